@@ -1,0 +1,89 @@
+"""The samples that every contender reads. Only numpy is imported, so that every peer's environment can."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+Sample = dict[str, Any]
+
+MIN_SHARDS = 8
+SHARD_BYTES = 256 * 2**20
+# A sample's first latents spell its number in this base, whose digits float16 holds exactly.
+_BASE = 1024
+_PLACES = np.array([1, _BASE, _BASE**2])
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch_size: int
+    default_count: int
+    record: np.dtype  # One sample's fields, with their shapes and dtypes.
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.record.names or ()
+
+    def sample(self, index: int) -> Sample:
+        sample: Sample = {}
+        for position, name in enumerate(self.fields):
+            shape = self.record[name].shape
+            if name == "cls":
+                sample[name] = index % 1000
+            elif name == "mask":
+                sample[name] = np.arange(shape[0]) <= index % shape[0]
+            else:
+                start = (index * 7919 + position * 104_729) % 2**19
+                sample[name] = _noise()[start : start + np.prod(shape)].reshape(shape).copy()
+        sample["latents"][0, 0, : len(_PLACES)] = index // _PLACES % _BASE
+        return sample
+
+    def samples(self, count: int) -> Iterator[Sample]:
+        return map(self.sample, range(count))
+
+    def samples_per_shard(self, count: int) -> int:
+        shards = max(MIN_SHARDS, -(-count * self.record.itemsize // SHARD_BYTES))
+        even = -(-count // shards)
+        return even if even * (shards - 1) < count else max(1, count // shards)
+
+    def check(self, batch: Mapping[str, Any]) -> None:
+        """Raise unless this is a full, shuffled batch of distinct samples, right in every value."""
+        arrays = {name: batch[name].numpy() for name in self.fields}
+        for name, array in arrays.items():
+            wanted = (self.record[name].base, (self.batch_size, *self.record[name].shape))
+            if (array.dtype, array.shape) != wanted:
+                raise AssertionError(f"{name} is {(array.dtype, array.shape)}, not {wanted}.")
+        indices = arrays["latents"][:, 0, 0, : len(_PLACES)].astype(np.int64) @ _PLACES
+        for row, index in enumerate(indices.tolist()):
+            for name, value in self.sample(index).items():
+                if not np.array_equal(arrays[name][row], value):
+                    raise AssertionError(f"Row {row} does not hold the {name} of sample {index}.")
+        if len(set(indices)) < len(indices) or (np.diff(indices) == 1).all():
+            raise AssertionError(f"The batch repeats samples or is not shuffled: {indices}.")
+
+
+@cache
+def _noise() -> np.ndarray:
+    # Slicing one pool is far quicker than drawing each sample. Only RandomState promises the same
+    # numbers in every version of numpy.
+    return np.random.RandomState(0).standard_normal(2**20).astype(np.float16)
+
+
+SMALL = Workload("small", 256, 100_000, np.dtype([("latents", "f2", (4, 32, 32)), ("cls", "i8")]))
+LARGE = Workload(
+    "large",
+    32,
+    2_560,
+    np.dtype(
+        [
+            ("latents", "f2", (32, 16, 16)),
+            ("text", "f2", (96, 1024)),
+            ("mask", "?", (96,)),
+            ("teacher", "f2", (256, 384)),
+        ]
+    ),
+)
+WORKLOADS = {workload.name: workload for workload in (SMALL, LARGE)}
