@@ -1,0 +1,1 @@
+"""Running a conversion: cutting the work, doing it in parallel, resuming it."""

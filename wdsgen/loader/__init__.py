@@ -1,0 +1,1 @@
+"""Running a plan: from positions to delivered batches."""

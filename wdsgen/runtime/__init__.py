@@ -1,0 +1,1 @@
+"""What every layer uses: errors, argument checks, threads and worker processes."""

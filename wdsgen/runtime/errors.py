@@ -1,0 +1,33 @@
+"""The exceptions and the warning that users see."""
+
+import warnings
+
+
+class WdsgenError(Exception):
+    """The base of every error caused by input. Its message says where, what, and what to do."""
+
+
+class StorageError(WdsgenError):
+    """A file could not be read or written. The data may be sound, so `--on-error skip` never hides it."""
+
+
+class MissingError(StorageError):
+    """There is no such file."""
+
+
+class DamagedError(WdsgenError):
+    """Stored bytes are not what was written."""
+
+
+class WdsgenWarning(UserWarning):
+    """Something that works, but may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WdsgenWarning, stacklevel=3)
+
+
+def cause_of(error: BaseException) -> str:
+    """The first line of another library's error, for use inside one of our sentences."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

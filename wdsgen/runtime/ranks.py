@@ -1,0 +1,55 @@
+"""Which process of a distributed job this is."""
+
+import os
+import sys
+
+from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.errors import WdsgenError
+
+# Slurm sets SLURM_NTASKS for a batch script too, which is one process. Only srun sets the step's count.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+
+
+def launched() -> tuple[int | None, int]:
+    """The rank and world size of `torch.distributed`, or else of the launcher, which may not know the rank yet."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for rank, size in _LAUNCHERS:
+        if (world_size := _variable(size)) is not None:
+            return _variable(rank), world_size
+    return 0, 1
+
+
+def find_rank(rank: int | None, world_size: int | None, *, guess: bool = False) -> tuple[int, int]:
+    """Fill in what the user left out. With `guess`, a rank that nobody knows yet is 0."""
+    if rank is None or world_size is None:
+        found_rank, found_size = launched()
+        world_size = found_size if world_size is None else world_size
+        if rank is None and (world_size == found_size or world_size == 1):
+            rank = found_rank if world_size != 1 else 0
+    if rank is None and not guess:
+        raise WdsgenError(
+            f"The world size is {world_size}, and the rank is unknown. "
+            "Pass rank, set RANK, or initialise torch.distributed first."
+        )
+    rank, world_size = whole("rank", rank or 0, 0), whole("world_size", world_size)
+    if rank >= world_size:
+        raise WdsgenError(f"Rank {rank} does not exist in a world of {world_size}. Check rank and world_size.")
+    return rank, world_size
+
+
+def ranks_on_this_machine() -> int:
+    return max(next(filter(None, map(_variable, _ON_THIS_MACHINE)), 1), 1)
+
+
+def _variable(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    if value and not value.removeprefix("-").isdecimal():
+        raise WdsgenError(f"The environment variable {name} must be a whole number, not {value!r}.")
+    return int(value) if value and int(value) >= 0 else None

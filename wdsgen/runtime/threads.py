@@ -1,0 +1,93 @@
+"""Working ahead on threads, in order, and stopping promptly.
+
+Everything here is pulled by its consumer. No thread waits for room in a queue, so an abandoned
+iterator cannot hang the interpreter's exit.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import repeat, takewhile
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_thread = threading.local()
+_NEVER = threading.Event()
+_END: Any = object()
+
+
+def cpu_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pause(seconds: float = 0) -> None:
+    """Sleep, but raise as soon as this thread's pool is closing. Long jobs call it between their parts."""
+    stop = getattr(_thread, "stop", _NEVER)
+    if stop.is_set() or (seconds and stop.wait(seconds)):
+        raise CancelledError
+
+
+@contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool that, on leaving, drops waiting jobs and interrupts running ones at their next `pause`."""
+    stop = threading.Event()
+    pool = ThreadPoolExecutor(threads, "wdsgen", lambda: setattr(_thread, "stop", stop))
+    owner = os.getpid()
+    try:
+        yield pool
+    finally:
+        if os.getpid() == owner:  # a forked child has the pool's locks but none of its threads
+            stop.set()
+            # The garbage collector can close a generator on one of the pool's own threads.
+            pool.shutdown(wait=not hasattr(_thread, "stop"), cancel_futures=True)
+
+
+def ordered_map(
+    function: Callable[[T], R],
+    items: Iterable[T],
+    *,
+    threads: int,
+    ahead: float,
+    weigh: Callable[[T], float] = lambda item: 1,
+) -> Generator[R, None, None]:
+    """Like `map`, with items of a total weight of up to `ahead` in progress (and always one)."""
+    pending: deque[tuple[Future[R], float]] = deque()
+    load = 0.0
+    failure: Exception | None = None
+
+    def until_failure() -> Iterator[T]:
+        # Results that precede a failure of `items` are good, and are delivered before it is raised.
+        nonlocal failure
+        try:
+            yield from items
+        except Exception as error:
+            failure = error
+
+    with thread_pool(threads) as pool:
+        for item in until_failure():
+            weight = weigh(item)
+            pending.append((pool.submit(function, item), weight))
+            load += weight
+            # What is about to be handed over does not count, so the work goes on while it is used.
+            while len(pending) > 1 and load + weight - pending[0][1] > ahead:
+                load -= pending[0][1]
+                yield pending.popleft()[0].result()
+        while pending:
+            yield pending.popleft()[0].result()
+    if failure:
+        raise failure
+
+
+def read_ahead(items: Iterable[T], count: int = 1) -> Generator[T, None, None]:
+    """Produce the next `count` items on another thread."""
+    results = ordered_map(lambda it: next(it, _END), repeat(iter(items)), threads=1, ahead=count)
+    try:
+        yield from takewhile(lambda item: item is not _END, results)
+    finally:
+        results.close()

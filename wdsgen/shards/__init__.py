@@ -1,0 +1,1 @@
+"""The format on disk, and the classes that write and read it."""

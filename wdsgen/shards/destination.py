@@ -1,0 +1,91 @@
+"""The folder that a set is written to: what may be there already, and what we may delete."""
+
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
+from wdsgen.shards.manifest import HOME, MANIFEST, WORK, Manifest, find_manifest, write_manifest
+from wdsgen.storage.location import Location
+
+_CLAIM = f"{WORK}/claim.json"
+_SPLIT = r"[A-Za-z0-9][A-Za-z0-9_-]*"
+_OUR_SHARD = re.compile(rf"({_SPLIT})/\d{{6,}}\.tar")
+
+
+def check_split_name(name: Any) -> str:
+    if not isinstance(name, str) or not re.fullmatch(_SPLIT, name):
+        raise WdsgenError(f"A split's name may have only ASCII letters, digits, _ and -, unlike {name!r}.")
+    return name
+
+
+def shard_name(split: str, number: int) -> str:
+    return f"{split}/{number:06d}.tar"
+
+
+class Destination:
+    """What a folder holds before we write to it.
+
+    A writer leaves a claim before its first shard and removes it after the manifest, so that a later
+    run can tell our unfinished work from other people's data.
+    """
+
+    def __init__(self, root: Location, *, overwrite: bool) -> None:
+        self.root = root
+        self.staging = root / WORK
+        if root.entry():
+            raise WdsgenError(f"{root} is a file. Give a folder for the set.")
+        self._names = {entry.name for entry in root.files()}
+        self.manifest: Manifest | None = None
+        self.claim: dict[str, Any] | None = None
+        with suppress(DamagedError) if overwrite else suppress():
+            self.manifest = find_manifest(root) if MANIFEST in self._names else None
+        with suppress(MissingError, ValueError):
+            self.claim = json.loads((root / _CLAIM).read()) if _CLAIM in self._names else None
+
+    def require_ours(self) -> None:
+        """Refuse a folder whose data wdsgen did not write."""
+        is_set = MANIFEST in self._names or self.claim is not None
+        is_foreign = (self.manifest and self.manifest.foreign) or (self.claim or {}).get("command") == "index"
+        others = sorted(name for name in self._names if not name.startswith(f"{HOME}/") and name != ".DS_Store")
+        if others and (is_foreign or not is_set):
+            raise WdsgenError(
+                f"{self.root} holds other data, such as {others[0]}. Choose an empty folder: "
+                "--overwrite replaces only a set that wdsgen wrote."
+            )
+
+    def start(self, claim: dict[str, Any]) -> None:
+        (self.root / _CLAIM).write(json.dumps(claim).encode(), self.staging)
+        self.claim = claim
+
+    def clear(self, claim: dict[str, Any], *, shards: bool = True) -> None:
+        """Remove the set, and start anew. Files that are not the set's stay."""
+        ours = self._our_shards() if shards else []
+        # In this order, a kill at any point leaves a folder that is ours and does not look finished.
+        self.start(claim | {"splits": sorted({*claim["splits"], *(name.split("/")[0] for name in ours)})})
+        (self.root / MANIFEST).remove()
+        for name in [*ours, *(name for name in self._names if name.startswith(f"{HOME}/") and name != _CLAIM)]:
+            (self.root / name).remove()
+        self._names, self.manifest = set(), None
+        self.start(claim)
+
+    def remove_shards(self, splits: Collection[str], keep: Collection[str] = ()) -> None:
+        """Remove what an earlier, unfinished run wrote to these splits."""
+        for name in self._names - set(keep):
+            if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits:
+                (self.root / name).remove()
+
+    def has_files_in(self, split: str) -> bool:
+        return any(name.startswith(f"{split}/") for name in self._names)
+
+    def finish(self, manifest: Manifest) -> None:
+        write_manifest(self.root, manifest)
+        self.staging.remove_tree()
+
+    def _our_shards(self) -> list[str]:
+        splits = {*(self.manifest.splits if self.manifest else ()), *(self.claim or {}).get("splits", ())}
+        # Without a readable manifest, the index files still name the splits.
+        splits |= {name[len(HOME) + 1 : -len(".wids.json")] for name in self._names if name.endswith(".wids.json")}
+        return [name for name in self._names if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits]

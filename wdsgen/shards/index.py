@@ -1,0 +1,216 @@
+"""A split's index, in two files with a row for each sample.
+
+The catalog holds what a plan or a query needs, and is read a column at a time. The locations say where
+the bytes lie, and are read a page at a time, so that a rank reads only the pages of its own samples.
+"""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.shards.fields import Field
+from wdsgen.shards.manifest import HOME, WORK, Shard, Split
+from wdsgen.shards.shard import SCORE
+from wdsgen.shards.sidefiles import SideFileReader, write_side_file
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.location import Location
+
+PAGE_ROWS = 1024
+_CACHED_BYTES = 64 << 20
+_CATALOG_ROWS = 1 << 20
+_FACTS = ("width", "height", "latent_width", "latent_height", "text_length", "cls", "group")
+_LISTED_BUCKETS = 100
+
+
+def location_dtype(field_count: int, key_size: int, stacked: bool) -> np.dtype:
+    own = [("row", "<u4"), ("row_start", "<u4"), ("row_size", "<u4"), ("row_checksum", "<u8")]
+    return np.dtype(
+        [
+            *[("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")],
+            *[("group", "<i8"), ("text_length", "<u4")],
+            *[("start", "<u4", (field_count,)), ("bytes", "<u4", (field_count,))],
+            *(own if stacked else []),
+            ("key", f"S{key_size}"),
+        ]
+    )
+
+
+def write_index(
+    root: Location,
+    split: str,
+    fields: Sequence[Field],
+    stacked: str | None,
+    shards: Sequence[tuple[Shard, pa.Table]],
+    shard_root: Location | None = None,
+) -> Split:
+    """Each table is a `ShardIndex`'s. Its positions need only sort the samples into the source's order."""
+    import pyarrow.compute as pc
+
+    entries = [shard for shard, _ in shards]
+    table = pa.concat_tables([table for shard, table in shards if shard.samples], promote_options="default")
+    numbers = np.repeat(np.arange(len(entries), dtype=np.uint32), [shard.samples for shard in entries])
+    position = np.empty(len(table), np.int64)
+    position[np.argsort(table["position"].to_numpy(), kind="stable")] = np.arange(len(table))
+    key_size = pc.max(pc.binary_length(table["key"])).as_py()
+    dtype = location_dtype(len(fields), key_size, bool(stacked))
+
+    def fill_locations(file: IO[bytes]) -> None:
+        for start in range(0, len(table), 1 << 16):
+            part = table.slice(start, 1 << 16)
+            file.write(_locations(part, numbers[start : start + len(part)], start, fields, dtype).tobytes())
+
+    scores = sorted(name for name in table.column_names if name.startswith(SCORE))
+    catalog = table.select(["key", "origin", *(name for name in _FACTS if name in table.column_names), *scores])
+    catalog = catalog.append_column("shard", pa.array(numbers)).append_column("position", pa.array(position))
+
+    def fill_catalog(file: IO[bytes]) -> None:
+        repetitive = [name for name in _FACTS[:-1] if name in table.column_names]
+        pq.write_table(catalog, file, _CATALOG_ROWS, compression="zstd", use_dictionary=repetitive)
+
+    _write_wids_list(root, split, entries, shard_root)
+    return Split(
+        samples=len(table),
+        fields=list(fields),
+        shards=entries,
+        catalog=write_side_file(root, f"{split}.catalog.parquet", fill_catalog),
+        locations=write_side_file(root, f"{split}.locations.bin", fill_locations, PAGE_ROWS * dtype.itemsize),
+        key_size=key_size,
+        stacked=stacked,
+        buckets=_buckets(table),
+        stats={name.removeprefix(SCORE): _statistics(table[name].drop_null().to_numpy()) for name in scores},
+        class_count=pc.max(table["cls"]).as_py() + 1 if "cls" in table.column_names else None,
+    )
+
+
+def _locations(part: pa.Table, shards: np.ndarray, first: int, fields: Sequence[Field], dtype: np.dtype) -> np.ndarray:
+    rows = np.zeros(len(part), dtype)
+    rows["shard"] = shards
+    rows["group"] = np.arange(first, first + len(part))  # without groups, each sample is its own
+    rows["key"] = part["key"].cast(pa.binary()).to_pylist()
+    for name in set(dtype.names or ()) & set(part.column_names) - {"key"}:
+        rows[name] = part[name].to_numpy()
+    for i, field in enumerate(fields):
+        for what in ("start", "bytes"):
+            rows[what][:, i] = part[f"{what}:{field.key}"].to_numpy()
+    return rows
+
+
+def _buckets(table: pa.Table) -> list[dict[str, int]]:
+    sides = ["latent_width", "latent_height"] if "latent_width" in table.column_names else ["width", "height"]
+    if sides[0] not in table.column_names:
+        return []
+    counts = table.group_by(sides).aggregate([([], "count_all")])
+    top = counts.sort_by([("count_all", "descending"), *((side, "ascending") for side in sides)])[:_LISTED_BUCKETS]
+    return [{"width": row[sides[0]], "height": row[sides[1]], "samples": row["count_all"]} for row in top.to_pylist()]
+
+
+def _statistics(values: np.ndarray) -> dict[str, float]:
+    measures = {"mean": values.mean(), "std": values.std(), "min": values.min(), "max": values.max()}
+    return {"count": len(values)} | {name: float(value) for name, value in measures.items()}
+
+
+def _write_wids_list(root: Location, split: str, shards: Sequence[Shard], shard_root: Location | None) -> None:
+    listed = [
+        {
+            "url": str(shard_root / shard.name) if shard_root else f"../{shard.name}",
+            "nsamples": shard.records,
+            "filesize": shard.size,
+        }
+        for shard in shards
+    ]
+    body = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}
+    (root / HOME / f"{split}.wids.json").write(json.dumps(body, indent=1).encode(), root / WORK)
+
+
+class Index:
+    """Reads a split's index as far as it is asked to. Safe for threads."""
+
+    def __init__(self, root: Location, split: Split, cache: Cache | None) -> None:
+        self._arguments = (root, split, cache)
+        self._catalog = SideFileReader(root, split.catalog, cache)
+        self._locations = SideFileReader(root, split.locations, cache)
+        self._dtype = location_dtype(len(split.fields), split.key_size, bool(split.stacked))
+        self._pages: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._lock = threading.Lock()
+        self._parquet: Any = None
+
+    def __reduce__(self) -> tuple[type["Index"], tuple[Any, ...]]:
+        return Index, self._arguments
+
+    def column_names(self) -> list[str]:
+        with self._lock:
+            return list(self._open().schema_arrow.names)
+
+    def column(self, name: str) -> np.ndarray:
+        """A column of the catalog. A missing score is NaN."""
+        with self._lock:
+            count = self._open().num_row_groups
+            # A part at a time, since Arrow's allocator is slow to give back what a whole column would take.
+            parts = (self._part(group, name).to_numpy() for group in range(count))
+            return _joined(parts, self._arguments[1].samples)
+
+    def cell(self, name: str, row: int) -> Any:
+        with self._lock:
+            size = self._open().metadata.row_group(0).num_rows
+            return self._part(row // size, name)[row % size].as_py()
+
+    def locations(self, rows: np.ndarray) -> np.ndarray:
+        # As opaque bytes, since numpy copies a structured row field by field.
+        found = np.empty(len(rows), f"V{self._dtype.itemsize}")
+        order = np.argsort(rows, kind="stable")
+        pages, within = np.divmod(rows[order], PAGE_ROWS)
+        numbers, firsts = np.unique(pages, return_index=True)
+        edges = [*firsts.tolist(), len(rows)]
+        spans = {number: slice(edges[i], edges[i + 1]) for i, number in enumerate(numbers.tolist())}
+        with self._lock:
+            for number, page in self._read_pages(list(spans), found.dtype):
+                found[order[spans[number]]] = page[within[spans[number]]]
+        return found.view(self._dtype)
+
+    def _read_pages(self, numbers: list[int], dtype: np.dtype) -> Iterable[tuple[int, np.ndarray]]:
+        runs: list[list[int]] = []
+        for number in numbers:
+            if number in self._pages:
+                self._pages.move_to_end(number)
+                yield number, self._pages[number]
+            elif runs and runs[-1][-1] == number - 1 and len(runs[-1]) < 16:
+                runs[-1].append(number)
+            else:
+                runs.append([number])
+
+        def read(run: list[int]) -> np.ndarray:
+            return np.frombuffer(self._locations.pages(run[0], run[-1] + 1), dtype)
+
+        is_near = self._arguments[0].is_local or len(runs) < 2
+        results = map(read, runs) if is_near else ordered_map(read, runs, threads=16, ahead=32)
+        for run, rows in zip(runs, results, strict=True):
+            for i, number in enumerate(run):
+                page = self._pages[number] = rows[i * PAGE_ROWS : (i + 1) * PAGE_ROWS].copy()
+                if len(self._pages) * PAGE_ROWS * dtype.itemsize > _CACHED_BYTES:
+                    self._pages.popitem(last=False)
+                yield number, page
+
+    def _open(self) -> Any:
+        if self._parquet is None:
+            self._parquet = pq.ParquetFile(self._catalog.open(), pre_buffer=False)
+        return self._parquet
+
+    def _part(self, group: int, name: str) -> Any:
+        return self._open().read_row_group(group, [name], use_threads=False)[name]
+
+
+def _joined(parts: Iterable[np.ndarray], count: int) -> np.ndarray:
+    whole, start = np.empty(0), 0
+    for part in parts:
+        if not start:
+            whole = np.empty(count, part.dtype)
+        whole[start : start + len(part)] = part
+        start += len(part)
+    return whole

@@ -1,0 +1,30 @@
+"""The largest inputs that we take without being asked to."""
+
+from dataclasses import dataclass
+
+from wdsgen.runtime.arguments import format_bytes
+from wdsgen.runtime.errors import WdsgenError
+
+LARGEST_RECORD = 2**32 - 1
+"""The index holds sizes in 32 bits."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_pixels: int = 178_000_000
+    max_line_size: int = 64_000_000
+    max_array_size: int = 2_000_000_000
+    """For one field of one sample, of whatever kind."""
+
+    def check_pixels(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise WdsgenError(
+                f"the image claims {width}×{height} pixels, over the limit of {self.max_pixels:,} (--max-pixels)"
+            )
+
+    def check_size(self, what: str, size: int) -> None:
+        if size > self.max_array_size:
+            raise WdsgenError(
+                f"{what} claims {format_bytes(size)}, "
+                f"over the limit of {format_bytes(self.max_array_size)} (--max-array-size)"
+            )

@@ -1,0 +1,159 @@
+"""What all stages share: their order, their random draws, and running in a plain pipeline."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from wdsgen.plan.hashing import derive, uniform
+from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.ranks import launched
+from wdsgen.shards import npy
+from wdsgen.shards.collate import Allocate, to_tensors
+from wdsgen.shards.dataset import Dataset
+
+T = TypeVar("T")
+
+ORDER = (
+    "read_shards",
+    "bucket_batch (or group_by_prompt or k_repeat)",
+    "decode",
+    "sample_latents",
+    "pick_caption",
+    "rewrite_captions",
+    "cfg_dropout",
+    "tokenize",
+    "normalize_scores",
+)
+
+
+def wrong_order(problem: str) -> WdsgenError:
+    return WdsgenError(f"{problem}. Stages run in this order: {', '.join(ORDER)}.")
+
+
+class Context(NamedTuple):
+    """What a stage knows about a batch besides its content."""
+
+    key: int
+    """Differs for every global batch."""
+    slots: np.ndarray
+    """Each sample's place in the global batch."""
+    owned: bool = False
+    """Nobody else holds the batch's arrays, so they may be changed in place."""
+    allocate: Allocate = np.empty
+
+
+class Stage:
+    """An iterator in, an iterator out. The class's name is the stage's, so it is written like a function's."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._salt = derive(type(self).__name__, whole("seed", seed, 0))
+        self._passes = 0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"
+
+    @property
+    def _place(self) -> int:
+        return next(i for i, names in enumerate(ORDER) if any(c.__name__ in names for c in type(self).__mro__))
+
+    def _pass_key(self) -> int:
+        """In a plain pipeline, a key that differs for each pass, worker and rank."""
+        from torch.utils.data import get_worker_info
+
+        # A DataLoader copies the stage anew for each pass, so there it is the worker's seed that changes.
+        worker = get_worker_info()
+        self._passes += 1
+        return derive(self._salt, self._passes, worker.seed if worker else "main", launched()[0] or 0)
+
+
+class BatchStage(Stage):
+    """Changes decoded batches one by one. It computes on numpy arrays, so that helper processes need no torch."""
+
+    _precedes: ClassVar[Mapping[str, str]] = {}
+    """Batch keys that show that a later stage has run already, and that stage."""
+
+    def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        key = self._pass_key()
+        for number, batch in enumerate(batches):
+            yield self._run(batch, derive(key, number))
+
+    def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        """The keys to set. A value of None removes its key."""
+        raise NotImplementedError
+
+    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+        """Take what is needed from a Loader's sets, and refuse what cannot work. `keys` are the decoded ones."""
+
+    def _bound(self, datasets: Sequence[Dataset], keys: Collection[str], occurrence: int) -> Self:
+        stage = copy.copy(self)
+        stage._salt = derive(self._salt, occurrence)
+        stage._bind(datasets, keys)
+        return stage
+
+    def _run(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
+        """Apply the stage to a batch of tensors that others may hold."""
+        name = type(self).__name__
+        if not isinstance(batch, Mapping) or isinstance(batch.get("__key__"), str):
+            raise wrong_order(f"{name} takes decoded batches, so it must follow a batching stage and decode")
+        for found, later in self._precedes.items():
+            if found in batch:
+                raise wrong_order(f"{name} must come before {later}")
+        count = _length(batch)
+        slots = slots if slots is not None and len(slots) == count else np.arange(count)
+        changes = to_tensors(self._apply(_Arrays(batch), Context(key, slots)))
+        for field, value in changes.items():
+            if npy.is_tensor(value) and npy.is_tensor(batch.get(field)):
+                changes[field] = value.to(batch[field].device)
+        return changed(batch, changes)
+
+    def _draw(self, context: Context, purpose: str = "") -> np.ndarray:
+        """A number in [0, 1) for each sample."""
+        return uniform(derive(context.key, self._salt, purpose), context.slots)
+
+    def _require(self, key: str, present: Collection[str]) -> None:
+        if key not in present:
+            found = ", ".join(name for name in present if not name.startswith("__"))
+            raise WdsgenError(
+                f"{type(self).__name__} needs {key!r}, and the batches have only {found}. "
+                "Check the set's fields, and decode's."
+            )
+
+
+def changed(batch: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in {**batch, **changes}.items() if value is not None or key not in changes}
+
+
+def agreed(datasets: Sequence[Dataset], value_of: Callable[[Dataset], T], argument: str) -> T:
+    """What all the sets of a mixture say."""
+    first, *others = map(value_of, datasets)
+    if any(other != first for other in others):
+        raise WdsgenError(f"The sets of the mixture differ in their {argument}. Pass {argument}= to the stage.")
+    return first
+
+
+def _length(batch: Mapping[str, Any]) -> int:
+    sized = (value for value in (batch.get("__key__"), *batch.values()) if isinstance(value, list) or np.ndim(value))
+    return len(next(sized, ()))
+
+
+class _Arrays(Mapping[str, Any]):
+    """A batch whose tensors turn into arrays as they are asked for."""
+
+    def __init__(self, batch: Mapping[str, Any]) -> None:
+        self._batch = batch
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._batch[key]
+        return npy.to_array(value) if npy.is_tensor(value) else value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._batch
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batch)
+
+    def __len__(self) -> int:
+        return len(self._batch)

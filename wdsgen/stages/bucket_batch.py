@@ -1,0 +1,105 @@
+"""Batches of one shape."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from wdsgen.runtime.arguments import Size, parse_size, whole
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.fields import ROWS, decode_value
+from wdsgen.shards.images import measure_image
+from wdsgen.shards.stacked import split_rows
+from wdsgen.stages.aspect_buckets import aspect_buckets
+from wdsgen.stages.batching import Batching, Label, Sample, field_of, grid_of, sample_error
+
+_POOL_BYTES = 128 << 20
+"""A row keeps its whole record alive, so the pool counts records in full."""
+
+
+class bucket_batch(Batching):
+    """Lists of samples that share a latent shape or an aspect bucket. With neither, all are one bucket.
+
+    Args:
+        batch_size: For each rank. Either a number, or one for each bucket: a mapping or function from
+            the bucket's (width, height), which is its crop or else its latent grid.
+        aspect: From `aspect_buckets`, or a list of (width, height). `decode` crops images to fit.
+        tail: A bucket's last, incomplete batch is filled with repeats that are false in `valid`
+            ("pad"), left out ("drop"), or yielded as it is ("short").
+        seed: In a plain pipeline, for shuffling the rows of stacked records.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | Mapping[Any, int] | Callable[[Size], int],
+        *,
+        aspect: Iterable[Any] | None = None,
+        tail: str = "pad",
+        seed: int = 0,
+    ) -> None:
+        super().__init__(tail, seed)
+        self._size: int | dict[Size, int] | Callable[[Size], int]
+        if isinstance(batch_size, Mapping):
+            self._size = {parse_size("A key of batch_size", size): count for size, count in batch_size.items()}
+        else:
+            self._size = batch_size if callable(batch_size) else whole("batch_size", batch_size)
+        self._aspect = aspect if aspect is None or isinstance(aspect, aspect_buckets) else aspect_buckets(aspect)
+
+    def _slots(self, label: Label, world_size: int) -> int:
+        if isinstance(self._size, int):
+            return self._size * world_size
+        if label.size is None:
+            raise WdsgenError("These samples are all one bucket, so batch_size must be a number. Or pass aspect=.")
+        count = self._size.get(label.size) if isinstance(self._size, dict) else self._size(label.size)
+        return whole(f"The batch_size of the bucket {label.size}", count) * world_size
+
+    def _identity(self) -> str:
+        return super()._identity() + (f" {self._aspect!r}" if self._aspect else "")
+
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+        outliers, example = 0, ""
+        for sample in self._rows(samples):
+            crop = None
+            if self._aspect:
+                buckets, is_outlier = self._aspect._assign(*np.array([_image_size(sample)]).T)
+                crop = self._aspect[int(buckets[0])]
+                if is_outlier[0]:
+                    outliers, example = outliers + 1, example or repr(sample.get("__key__"))
+                    if self._aspect._drops:
+                        continue
+            yield Label(crop, grid_of(sample)), [sample]
+        if self._aspect and outliers:
+            self._aspect._report(outliers, example)
+
+    def _rows(self, records: Iterator[Sample]) -> Iterator[Sample]:
+        """Open stacked records, and mix their rows, which no earlier stage could."""
+        shuffler = random.Random(self._pass_key())
+        pool: list[Sample] = []
+        held = 0
+
+        def drain() -> Iterator[Sample]:
+            shuffler.shuffle(pool)
+            while pool:
+                yield pool.pop()
+
+        for record in records:
+            if ROWS not in record:
+                yield record
+                continue
+            pool += split_rows(record)
+            held += sum(len(value) if isinstance(value, bytes) else 1 << 16 for value in record.values())
+            if held > _POOL_BYTES:
+                yield from drain()
+                held = 0
+        yield from drain()
+
+
+def _image_size(sample: Sample) -> Size:
+    image = field_of(sample, "image")
+    if image is None:
+        raise sample_error(sample, "it has no image, and aspect buckets need one. Leave out aspect=")
+    try:
+        return measure_image(decode_value(*image))
+    except WdsgenError as error:
+        raise sample_error(sample, error) from None

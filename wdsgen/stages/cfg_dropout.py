@@ -1,0 +1,167 @@
+"""Classifier-free guidance dropout, as a stage and as a function on tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from wdsgen.runtime.arguments import one_of, probability
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards import npy
+from wdsgen.shards.dataset import Dataset
+from wdsgen.shards.null import Null, check_null, make_null, same_null
+from wdsgen.stages.base import BatchStage, Context
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
+
+_EMBEDDINGS = ("text", "pooled")
+"""These keys, and those that begin with one and an underscore, such as text_2, hold the caption's meaning."""
+
+
+class cfg_dropout(BatchStage):
+    """With probability `p`, swaps all of a sample's conditioning for the null, and marks it in `dropped`.
+
+    Its text, mask and pooled embedding become the null's, its caption empty, and its class the null class.
+
+    Args:
+        null: The encoded empty prompt: a tensor [L,D], a dict by batch key such as `Dataset.null`, or
+            "zeros". A Loader takes it, and the null class, from the set.
+    """
+
+    _precedes: ClassVar = {"text_ids": "tokenize"}
+
+    def __init__(self, p: float, *, null: Any = None, seed: int = 0) -> None:
+        super().__init__(seed)
+        self._p = probability("p", p)
+        self._zeros = isinstance(null, str) and bool(one_of("A null given as text", null, ("zeros",)))
+        self._null: Null = {} if null is None or self._zeros else make_null(null)
+        self._cast: dict[tuple[str, np.dtype], np.ndarray] = {}
+
+    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+        stored = [{key: value for key, value in dataset._null.items() if key != "cls"} for dataset in datasets]
+        stored = [null for null in stored if null]
+        own = self._null
+        if stored and not self._zeros and not own.keys() - {"cls"}:
+            if not all(same_null(stored[0], other) for other in stored[1:]):
+                raise WdsgenError("The sets of the mixture have different nulls. Pass null= to cfg_dropout.")
+            own = stored[0] | own
+        classes = [int(dataset._null["cls"]) for dataset in datasets if "cls" in dataset._null]
+        self._null, self._cast = ({"cls": np.array(max(classes))} if classes else {}) | own, {}
+        self._conditioning(keys)
+        if "text" in keys and (shape := datasets[0].fields["text"].shape):
+            check_null(self._null, shape[1])
+
+    def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        keys = self._conditioning(batch)
+        dropped = self._draw(context) < self._p
+        changes: dict[str, Any] = {"dropped": dropped | batch["dropped"] if "dropped" in batch else dropped}
+        rows = np.flatnonzero(dropped)
+        for key in keys if len(rows) else ():
+            values = batch[key]
+            if key == "caption":
+                changes[key] = ["" if is_dropped else text for text, is_dropped in zip(values, dropped, strict=True)]
+            elif key in self._null:
+                changes[key] = _swapped(values, rows, self._null_like(key, values), context)
+            else:
+                changes[key] = values if context.owned else values.copy()
+                changes[key][rows] = np.ones((), values.dtype) if key == "mask" else np.zeros((), values.dtype)
+        return changes
+
+    def _conditioning(self, present: Collection[str]) -> list[str]:
+        embeddings = [key for key in present if key.split("_")[0] in _EMBEDDINGS]
+        if lacking := [key for key in embeddings if key not in self._null and not self._zeros]:
+            raise WdsgenError(
+                f"cfg_dropout has no null for {', '.join(lacking)}. Store the encoded empty prompt with "
+                '`wdsgen convert --null FILE`, or pass null=: a tensor, a dict such as dataset.null, or "zeros".'
+            )
+        if "cls" in present and "cls" not in self._null:
+            raise WdsgenError('cfg_dropout has no null class. Pass null=dataset.null, or null={"cls": number}.')
+        others = ("caption", "label", *(["mask"] if "text" in present else []), *self._null.keys() - {"mask"})
+        keys = [key for key in present if key in embeddings or key in others]
+        if not keys:
+            raise WdsgenError("cfg_dropout has nothing to drop: the batches have no text, caption, class or label.")
+        return keys
+
+    def _null_like(self, key: str, values: np.ndarray) -> np.ndarray:
+        null = self._null[key]
+        if (key, values.dtype) not in self._cast:
+            is_floating = npy.is_floating(values.dtype)
+            cast = npy.cast(null, npy.dtype_name(values.dtype)) if is_floating else null.astype(values.dtype)
+            if npy.non_finite(cast):
+                raise WdsgenError(f"The null's {key} is not finite in {values.dtype}. Decode to a dtype with more range.")
+            self._cast[key, values.dtype] = cast
+        has_tokens = key == "mask" or null.ndim == 2
+        if values.ndim != null.ndim + 1 or values.shape[1 + has_tokens :] != null.shape[has_tokens:]:
+            raise WdsgenError(
+                f"The null's {key} has shape {list(null.shape)}, and a sample's has {list(values.shape[1:])}. "
+                "Encode the empty prompt with the same model."
+            )
+        return self._cast[key, values.dtype]
+
+
+def _swapped(values: np.ndarray, rows: np.ndarray, null: np.ndarray, context: Context) -> np.ndarray:
+    if null.ndim and len(null) > values.shape[1]:
+        out = context.allocate((len(values), *null.shape), values.dtype)
+        out[:, : values.shape[1]], out[:, values.shape[1] :] = values, 0
+    else:
+        out = values if context.owned else values.copy()
+    if null.ndim and len(null) < out.shape[1]:
+        out[rows, : len(null)], out[rows, len(null) :] = null, 0
+    else:
+        out[rows] = null
+    return out
+
+
+def apply_cfg_dropout(
+    values: "Tensor",
+    p: "float | Tensor",
+    *,
+    null: "Tensor | float",
+    mask: "Tensor | None" = None,
+    null_mask: "Tensor | None" = None,
+    generator: "Generator | None" = None,
+) -> "tuple[Tensor, Tensor | None, Tensor]":
+    """CFG dropout for conditioning that is computed in the training step, on any device.
+
+    Args:
+        values: Text [B,L,D], pooled embeddings [B,D] or classes [B]. They are left as they are.
+        p: A probability, or a bool [B] of the samples to drop, such as an earlier call returned.
+        null: One sample's worth, or one for each sample. Text may be shorter or longer than `values`.
+        mask, null_mask: For text: [B,L], and [L] or [B,L]. By default all true.
+
+    Returns:
+        The new values, the new mask (for text, else None), and which samples were dropped.
+    """
+    import torch
+    from torch.nn.functional import pad
+
+    count, device = len(values), values.device
+    if isinstance(p, torch.Tensor):
+        if p.dtype != torch.bool or p.shape != (count,):
+            raise WdsgenError(f"p must be a probability, or a bool tensor with an item for each of {count} samples.")
+        dropped = p.to(device)
+    else:
+        draws = torch.rand(count, generator=generator, device=generator.device if generator else device)
+        dropped = draws.to(device) < probability("p", p)
+    null = torch.as_tensor(null).to(device, values.dtype)
+    null = null.expand(1, *values.shape[1:]) if null.ndim == 0 else null[None] if null.ndim < values.ndim else null
+    fixed = 2 if values.ndim == 3 else 1
+    if null.ndim != values.ndim or len(null) not in (1, count) or null.shape[fixed:] != values.shape[fixed:]:
+        raise WdsgenError(f"A null of shape {list(null.shape)} does not fit values of shape {list(values.shape)}.")
+    if values.ndim != 3:
+        return torch.where(dropped.view(-1, *[1] * (values.ndim - 1)), null, values), None, dropped
+
+    length = max(values.shape[1], null.shape[1])
+
+    def padded(text: "Tensor", given: "Tensor | None", name: str) -> "tuple[Tensor, Tensor]":
+        tokens = torch.ones(text.shape[1], device=device) if given is None else given.to(device)
+        if tokens.shape not in (text.shape[1:2], (1, text.shape[1]), (count, text.shape[1])):
+            raise WdsgenError(f"{name} has shape {list(tokens.shape)}, and its text has {text.shape[1]} tokens.")
+        extra = length - text.shape[1]
+        return pad(text, (0, 0, 0, extra)), pad(torch.atleast_2d(tokens) != 0, (0, extra))
+
+    (values, kept), (null, swapped) = padded(values, mask, "mask"), padded(null, null_mask, "null_mask")
+    swapped[:, 0] |= ~swapped.any(dim=1)  # attention over no token at all gives NaN
+    new_mask = torch.where(dropped[:, None], swapped, kept)
+    return torch.where(dropped[:, None, None], null, values), new_mask, dropped

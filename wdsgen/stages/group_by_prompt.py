@@ -1,0 +1,28 @@
+"""Batches of whole prompt groups."""
+
+from collections.abc import Iterator
+
+from wdsgen.runtime.arguments import whole
+from wdsgen.stages.batching import Batching, Label, Sample
+from wdsgen.stages.groups import whole_groups
+
+
+class group_by_prompt(Batching):
+    """Lists of `prompts_per_batch` whole groups for each rank. `batch["group"]` tells them apart.
+
+    Args:
+        tail: As in `bucket_batch`. A group that is repeated as padding gets a negative id of its own.
+    """
+
+    _unit = "prompts"
+    _whole_groups = True
+
+    def __init__(self, prompts_per_batch: int, *, tail: str = "pad") -> None:
+        super().__init__(tail)
+        self._size = whole("prompts_per_batch", prompts_per_batch)
+
+    def _slots(self, label: Label, world_size: int) -> int:
+        return self._size * world_size
+
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+        return whole_groups(samples)

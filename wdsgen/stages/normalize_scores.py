@@ -1,0 +1,71 @@
+"""A score as a regression target."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.dataset import Dataset
+from wdsgen.shards.fields import scores_of
+from wdsgen.shards.shard import SCORE
+from wdsgen.stages.base import BatchStage, Context, agreed
+
+T = TypeVar("T")
+
+
+class normalize_scores(BatchStage):
+    """Adds `raw_y`, the score named `target`, and `y` = (raw_y − mean) / max(std, 1e-8), both float32 [B].
+
+    Args:
+        stats: {"mean": ..., "std": ...}, or `Dataset.stats`. A Loader takes the train split's.
+    """
+
+    def __init__(self, target: str, *, stats: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        self._target = target
+        self._moments = None if stats is None else _moments(stats, target)
+
+    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+        for dataset in datasets:
+            column = dataset._column(SCORE + self._target)
+            if missing := len(dataset) if column is None else int(np.isnan(column).sum()):
+                known = ", ".join(dataset._entry.stats) or "none"
+                raise WdsgenError(
+                    f"{missing:,} of the {len(dataset):,} samples of {dataset!r} have no {self._target} score. "
+                    f"Choose another (it has: {known}), or select those that have it with "
+                    f"where=lambda s: np.isfinite(s[{self._target!r}])."
+                )
+        self._require("meta", keys)
+        self._moments = self._moments or agreed(datasets, lambda one: _moments(one.stats, self._target), "stats")
+
+    def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        self._require("meta", batch)
+        if self._moments is None:
+            raise WdsgenError("In a plain pipeline, normalize_scores needs stats=, such as dataset.stats.")
+        scores = [scores_of(meta).get(self._target) for meta in batch["meta"]]
+        if None in scores:
+            example = f", such as {batch['__key__'][scores.index(None)]!r}," if "__key__" in batch else ""
+            raise WdsgenError(
+                f"{scores.count(None)} samples of a batch{example} have no {self._target} score. Choose another target."
+            )
+        raw, (mean, std) = np.array(scores, np.float64), self._moments
+        return {"raw_y": raw.astype(np.float32), "y": ((raw - mean) / std).astype(np.float32)}
+
+
+def denormalize(y: T, stats: Mapping[str, Any]) -> T:
+    """Undo `normalize_scores`, on a tensor, array or number. `stats` are one score's: `dataset.stats[target]`."""
+    mean, std = _moments(stats, next(iter(stats), "") if len(stats) == 1 else None)
+    values: Any = y
+    return values * std + mean
+
+
+def _moments(stats: Mapping[str, Any], target: str | None) -> tuple[float, float]:
+    try:
+        own = stats[target] if target is not None and target in stats else stats
+        return float(own["mean"]), max(float(own["std"]), 1e-8)
+    except (KeyError, TypeError, ValueError):
+        raise WdsgenError(
+            f'The stats have no "mean" and "std"{f" for {target}" if target else ""}: {stats!r:.200}. '
+            "Pass one score's, such as dataset.stats[target]."
+        ) from None

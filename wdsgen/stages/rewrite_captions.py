@@ -1,0 +1,46 @@
+"""Lower-casing and trigger words."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
+
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.dataset import Dataset
+from wdsgen.stages.base import BatchStage, Context
+
+
+class rewrite_captions(BatchStage):
+    """Rewrites `caption`.
+
+    Args:
+        lower: Lower-case it. Replacements keep their own case.
+        replace: From whole words, in any letter case, to what takes their place. Both are literal text.
+    """
+
+    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_ids": "tokenize"}
+
+    def __init__(self, *, lower: bool = False, replace: Mapping[str, str] | None = None) -> None:
+        super().__init__()
+        replace = replace or {}
+        if not isinstance(replace, Mapping) or not all(
+            word and isinstance(word, str) and isinstance(text, str) for word, text in replace.items()
+        ):
+            raise WdsgenError(f'replace must map words to text, as in {{"TOK": "<s0><s1>"}}, not {replace!r}.')
+        self._lower = lower
+        words = sorted(replace, key=len, reverse=True)
+        self._replacements = [replace[word] for word in words]
+        choices = "|".join(f"({re.escape(word)})" for word in words)
+        self._pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE) if words else None
+
+    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+        self._require("caption", keys)
+
+    def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        self._require("caption", batch)
+        return {"caption": list(map(self._rewrite, batch["caption"]))}
+
+    def _rewrite(self, caption: str) -> str:
+        caption = caption.lower() if self._lower else caption
+        if self._pattern is None:
+            return caption
+        return self._pattern.sub(lambda match: self._replacements[(match.lastindex or 1) - 1], caption)

@@ -1,0 +1,1 @@
+"""Bytes by URL: ranges, retries and a cache."""

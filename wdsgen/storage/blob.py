@@ -1,0 +1,140 @@
+"""One version of one file, read by range or as a stream."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from wdsgen.runtime.errors import DamagedError
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.http import Version
+from wdsgen.storage.location import Location
+
+_STREAM_RANGE = 8 << 20
+
+
+@dataclass(frozen=True)
+class Blob:
+    location: Location
+    size: int
+    content: str
+    """Names the bytes, for the cache."""
+    cache: Cache | None = None
+    tag: str | None = None
+    """The ETag that every answer must have. Files that we hold checksums for need none."""
+
+    @classmethod
+    def current(cls, location: Location, cache: Cache | None = None) -> "Blob":
+        """The file as it is now. A later read notices if it has been replaced."""
+        version = Version()
+        location.read(0, 1, version)
+        size = len(location.read()) if version.size is None else version.size
+        return cls(location, size, f"{location} {size} {version.tag}", cache if version.tag else None, version.tag)
+
+    def read(self, start: int, stop: int) -> bytes:
+        stop = min(stop, self.size)
+        if stop <= start:
+            return b""
+        if self.cache and not self.location.is_local:
+            return self.cache.read(self.content, self.size, start, stop, self._fetch)
+        return self._fetch(start, stop)
+
+    def read_checked(self, start: int, stop: int, check: Callable[[bytes], None]) -> bytes:
+        """Read a range that `check` must accept. It gets a second try, in case the fault was on the way."""
+        for last_try in (False, True):
+            data = self.read(start, stop)
+            try:
+                check(data)
+                break
+            except DamagedError:
+                if self.cache:
+                    self.cache.forget(self.content)
+                if last_try:
+                    raise
+        return data
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = self.location.read(start, stop, Version(self.size, self.tag))
+        if len(data) != stop - start:
+            raise DamagedError(f"{self.location} is cut: it should have {self.size:,} bytes. Restore the file.")
+        return data
+
+
+class RangeFile(io.RawIOBase):
+    """A seekable file over a function that reads ranges."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        stop = min(self._position + len(view), self._size)
+        data = self._read(self._position, stop) if stop > self._position else b""
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, pieces: Generator[bytes, None, None]) -> None:
+        self._pieces, self._rest = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def open_file(location: Location, buffer: int = 1 << 20) -> io.BufferedReader:
+    """Open a file for reads anywhere in it."""
+    if location.is_local:
+        with location.explaining("read"):
+            return open(location.url, "rb")
+    blob = Blob.current(location)
+    return io.BufferedReader(RangeFile(blob.read, blob.size), buffer)
+
+
+@contextmanager
+def open_stream(location: Location, cache: Cache | None = None) -> Iterator[io.BufferedReader]:
+    """Open a file to be read from start to end. A remote one is fetched ahead, several ranges at a time."""
+    if location.is_local:
+        with open_file(location) as file:
+            yield file
+        return
+    blob = Blob.current(location, cache)
+    starts = range(0, blob.size, _STREAM_RANGE)
+    pieces = ordered_map(lambda start: blob.read(start, start + _STREAM_RANGE), starts, threads=4, ahead=4)
+    with closing(pieces):
+        yield io.BufferedReader(_Stream(pieces), 1 << 16)
+
+
+@contextmanager
+def local_path(location: Location) -> Iterator[str]:
+    """A path to the file, for libraries that need one. A remote file is downloaded for the block."""
+    if location.is_local:
+        yield location.url
+        return
+    copy: IO[bytes]
+    with tempfile.NamedTemporaryFile(prefix="wdsgen-") as copy:
+        with location.explaining("download"), open_stream(location) as stream:
+            shutil.copyfileobj(stream, copy, 1 << 20)
+            copy.flush()
+        yield copy.name

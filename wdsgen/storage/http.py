@@ -1,0 +1,140 @@
+"""Ranges over HTTP, which is also how S3 and GCS objects are read.
+
+fsspec's `cat_file` starts a broken range again from its first byte and takes a server's word that it
+honoured `Range`. It also costs s3fs about 2 ms of CPU a request. This reader does none of that.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from urllib.parse import unquote
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+
+from wdsgen.runtime.errors import DamagedError, warn
+from wdsgen.runtime.threads import pause
+from wdsgen.storage.retry import Patience, StatusError, may_pass
+
+Request = Callable[[], tuple[str, Mapping[str, str]]]
+"""Gives a URL and headers. It is asked before every try, since signatures and tokens expire."""
+
+_PIECE = 1 << 20
+# Redirects only. Faults are ours to retry, so that a read can go on from where it broke.
+_REDIRECTS = urllib3.Retry(
+    total=None, connect=False, read=False, other=0, redirect=8, respect_retry_after_header=False
+)
+
+
+@dataclass
+class Version:
+    """Which version of a file is being read. The first answer fills in what is unknown; the rest must agree."""
+
+    size: int | None = None
+    tag: str | None = None
+
+    def expect(self, size: int | None, tag: str | None) -> None:
+        if size is not None and self.size not in (None, size):
+            raise DamagedError(f"it has {size:,} bytes and should have {self.size:,}, so it was cut or replaced")
+        if tag and self.tag not in (None, tag):
+            raise DamagedError("it was replaced while it was being read")
+        self.size, self.tag = self.size if size is None else size, tag or self.tag
+
+
+class HttpClient:
+    """Connections for one process. Safe for threads."""
+
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
+        self._pools: dict[tuple[str | None, str | None], urllib3.PoolManager] = {}
+        self._warned = False
+
+    def read(self, request: Request, start: int, stop: int | None, version: Version) -> bytes:
+        """The bytes from `start` to `stop`, or to the end of the file if that comes first."""
+        pieces, failures = [], 0
+        while True:
+            try:
+                for piece in self._pieces(request, start, stop, version):
+                    pieces.append(piece)
+                    start += len(piece)
+                    failures = 0
+                return b"".join(pieces)
+            except Exception as error:
+                failures += 1
+                if failures > self._patience.retries or not may_pass(error):
+                    raise
+            self._patience.wait(failures)
+
+    def _pieces(self, request: Request, start: int, stop: int | None, version: Version) -> Iterator[bytes]:
+        with self._get(request, f"bytes={start}-{'' if stop is None else stop - 1}") as response:
+            if response.status not in (200, 206, 416):
+                raise StatusError(response.status)
+            position, size = _extent(response, start)
+            version.expect(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
+            if response.status == 416:  # the file ends at or before `start`
+                return
+            if position > start:
+                raise ConnectionError(f"the server sent bytes from {position} when asked for {start}")
+            if response.status == 200 and start > _PIECE and not self._warned:
+                self._warned = True
+                warn("The server ignores Range requests, so reads start from the top of each file and are slow.")
+            ends = [end for end in (stop, version.size) if end is not None]
+            while not ends or position < min(ends):
+                pause()
+                piece = response.read1(min([_PIECE, *(end - position for end in ends)]), decode_content=False)
+                if not piece and version.size is None:
+                    return
+                if not piece:
+                    raise ConnectionError("the connection closed early")
+                if position + len(piece) > start:
+                    yield piece[max(start - position, 0) :]
+                position += len(piece)
+
+    @contextmanager
+    def _get(self, request: Request, span: str) -> Iterator[urllib3.BaseHTTPResponse]:
+        url, given = request()
+        parts = urllib3.util.parse_url(url)
+        headers = {**given, "Range": span, "Accept-Encoding": "identity"}
+        if parts.auth:
+            headers |= urllib3.make_headers(basic_auth=unquote(parts.auth))
+        response = self._pool(parts).request(
+            "GET",
+            parts._replace(auth=None).url,
+            headers=headers,
+            preload_content=False,
+            retries=_REDIRECTS,
+            timeout=self._patience.timeout,
+        )
+        try:
+            yield response
+        finally:
+            if response.length_remaining == 0:
+                response.drain_conn()
+            else:
+                response.close()  # a connection with unread bytes cannot serve another request
+            response.release_conn()
+
+    def _pool(self, url: urllib3.util.Url) -> urllib3.PoolManager:
+        key = (url.scheme, url.netloc)
+        if key not in self._pools:
+            proxy = None if proxy_bypass(url.netloc or "") else getproxies().get(url.scheme or "")
+            if proxy:
+                login = urllib3.util.parse_url(proxy).auth
+                headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+                self._pools[key] = urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=64)
+            else:
+                self._pools[key] = urllib3.PoolManager(maxsize=64)
+        return self._pools[key]
+
+
+def _extent(response: urllib3.BaseHTTPResponse, asked: int) -> tuple[int, int | None]:
+    """Where in the file the body starts, and the file's size if the answer tells."""
+    match = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", response.headers.get("Content-Range", "").strip())
+    if match:
+        return int(match[1] or asked), None if match[2] == "*" else int(match[2])
+    if response.status == 206:
+        return asked, None
+    if response.status == 416:
+        return asked, None if asked else 0
+    return 0, response.length_remaining

@@ -1,0 +1,216 @@
+"""A file or folder, by path or fsspec URL."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import IO, Any, NamedTuple
+from urllib.parse import unquote
+
+from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
+from wdsgen.storage import urls
+from wdsgen.storage.backend import Backend, backend_for, stamp_of
+from wdsgen.storage.http import Version
+
+Url = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+
+class Entry(NamedTuple):
+    """A file found in a folder."""
+
+    name: str
+    """Its path from that folder, with forward slashes."""
+    size: int
+    stamp: str
+    """Changes when the file does."""
+
+
+class Location:
+    """Picklable and safe across forks. Every failure is a `WdsgenError`; `str()` shows no secret."""
+
+    def __init__(self, url: Url, options: Options = None) -> None:
+        if not isinstance(url, str | os.PathLike) or not os.fspath(url):
+            raise WdsgenError(f"Expected a path or URL, not {url!r}.")
+        self.url = urls.normalise(url)
+        self.options = dict(options or {})
+
+    def __str__(self) -> str:
+        return urls.redact(self.url)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __truediv__(self, name: str) -> "Location":
+        return self._at(urls.join(self.url, name))
+
+    @property
+    def parent(self) -> "Location":
+        return self._at(urls.parent_and_name(self.url)[0])
+
+    @property
+    def name(self) -> str:
+        return urls.parent_and_name(self.url)[1]
+
+    @property
+    def is_local(self) -> bool:
+        """If so, `url` is an absolute path."""
+        return urls.is_local(self.url)
+
+    def name_within(self, folder: "Location") -> str | None:
+        """This location's path from `folder`: "" for the folder itself, None if it lies elsewhere."""
+        inner, outer = (
+            (os.path.realpath(place.url) if place.is_local else place.url).rstrip("/") + "/"
+            for place in (self, folder)
+        )
+        return inner[len(outer) : -1] if inner.startswith(outer) else None
+
+    @contextmanager
+    def explaining(self, doing: str) -> Iterator[None]:
+        """Report a failure inside the block as a failure to `doing` ("read", "write") this file."""
+        try:
+            yield
+        except (WdsgenError, CancelledError, MemoryError):
+            raise
+        except Exception as error:
+            # The original may quote a signed URL, so it is kept out of the traceback.
+            raise self._backend.explain(self.url, doing, error) from None
+
+    def read(self, start: int = 0, stop: int | None = None, version: Version | None = None) -> bytes:
+        """The bytes from `start` to `stop`, or to the end of the file if that comes first."""
+        version = version or Version()
+        try:
+            with self.explaining("read"):
+                if not self.is_local:
+                    return self._backend.read(self.url, start, stop, version)
+                with open(self.url, "rb") as file:
+                    status = os.fstat(file.fileno())
+                    version.expect(status.st_size, str(status.st_mtime_ns))
+                    file.seek(start)
+                    return file.read(-1 if stop is None else max(min(stop, status.st_size) - start, 0))
+        except DamagedError as error:
+            raise DamagedError(f"{self}: {error}. Restore the file and run again.") from None
+
+    def entry(self) -> Entry | None:
+        """This file's size and stamp, or None for a folder or a missing file."""
+        with suppress(MissingError), self.explaining("read"):
+            if self.is_local:
+                status = os.stat(self.url)
+                is_file = not os.path.isdir(self.url)
+                return Entry(self.name, status.st_size, str(status.st_mtime_ns)) if is_file else None
+            if urls.is_http(self.url):
+                version = Version()
+                # A server answers for a folder with a page that lists it.
+                if self.read(0, 256, version).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+                    return None
+                size = len(self.read()) if version.size is None else version.size
+                return Entry(self.name, size, version.tag or "")
+            info = self._backend.call(self.url, lambda fs, path: fs.info(path))
+            return Entry(self.name, info["size"], stamp_of(info)) if info["type"] == "file" else None
+        return None
+
+    def files(self) -> list[Entry]:
+        """Every file below this folder, sorted by name. A missing folder has none."""
+        with suppress(MissingError), self.explaining("list"):
+            if self.is_local:
+                return sorted(_walk(self.url, "", frozenset()))
+            root = self._backend.path(self.url).rstrip("/")
+            found = self._backend.call(self.url, lambda fs, path: fs.find(path, detail=True))
+            below = {
+                path[len(root) :].lstrip("/"): info
+                for path, info in found.items()
+                if (path.startswith(root + "/") or not root) and not path.endswith("/")
+            }
+            if urls.is_http(self.url):  # a page of links gives no sizes
+                entries = ((name, (self / name).entry()) for name in map(unquote, below))
+                return sorted(entry._replace(name=name) for name, entry in entries if entry)
+            return sorted(Entry(name, info["size"], stamp_of(info)) for name, info in below.items())
+        return []
+
+    @contextmanager
+    def create(self, staging: "Location | None" = None) -> Iterator[IO[bytes]]:
+        """Write a file that appears whole or not at all.
+
+        A local file is renamed into place from `staging` (its own folder by default); any other is
+        uploaded from the temporary folder.
+        """
+        with self.explaining("write"):
+            if not self.is_local:
+                with tempfile.NamedTemporaryFile(prefix="wdsgen-", buffering=1 << 20) as file:
+                    yield file
+                    file.flush()
+                    self._backend.call(self.url, lambda fs, path: _upload(fs, file.name, path))
+                return
+            folder = (staging or self.parent).url
+            os.makedirs(folder, exist_ok=True)
+            temporary = os.path.join(folder, f"{uuid.uuid4().hex}.partial")
+            try:
+                with open(temporary, "wb", buffering=1 << 20) as local:
+                    yield local
+                os.makedirs(self.parent.url, exist_ok=True)
+                os.replace(temporary, self.url)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.remove(temporary)
+
+    def write(self, data: bytes, staging: "Location | None" = None) -> None:
+        with self.create(staging) as file:
+            file.write(data)
+
+    def remove(self) -> None:
+        """Delete this file, if it exists, and a local folder that this leaves empty."""
+        with suppress(MissingError), self.explaining("delete"):
+            if self.is_local:
+                os.remove(self.url)
+                with suppress(OSError):
+                    os.rmdir(self.parent.url)
+            else:
+                self._backend.call(self.url, lambda fs, path: fs.rm_file(path))
+
+    def remove_tree(self) -> None:
+        if self.is_local:
+            with suppress(MissingError), self.explaining("delete"):
+                shutil.rmtree(self.url)
+        for entry in self.files():
+            (self / entry.name).remove()
+
+    def glob(self) -> list["Location"]:
+        """What this URL's wildcards match, sorted."""
+        before, _, after = urls.split(self.url)
+        with self.explaining("list"):
+            paths = self._backend.call(self.url, lambda fs, path: fs.glob(path))
+        return [self._at(path if "://" in path else before + path + after) for path in sorted(paths)]
+
+    @property
+    def _backend(self) -> Backend:
+        return backend_for(self.url, {} if self.is_local else self.options)
+
+    def _at(self, url: str) -> "Location":
+        other = object.__new__(Location)
+        other.url, other.options = url, self.options
+        return other
+
+
+def _upload(fs: Any, local: str, path: str) -> None:
+    if not fs.async_impl:  # object stores have no folders, and would take this as a request for a bucket
+        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+    fs.put_file(local, path)
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
+    """Follows links, as the Hugging Face cache and hand-made subsets need, but not round a loop."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    with os.scandir(folder) as scan:
+        entries = list(scan)
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+        else:
+            # A broken link is listed too, so that reading it fails by name.
+            with suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=entry.is_file())
+                yield Entry(prefix + entry.name, status.st_size, str(status.st_mtime_ns))
