@@ -1,0 +1,88 @@
+"""Convert image-generation training data to WebDataset tars, and stream it fast, exactly and resumably.
+
+The names here are the public surface. Each is imported when first used, so that commands start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dataset",
+    "Loader",
+    "Mixture",
+    "WdsgenError",
+    "WdsgenWarning",
+    "Writer",
+    "apply_cfg_dropout",
+    "aspect_buckets",
+    "bucket_batch",
+    "cfg_dropout",
+    "convert",
+    "decode",
+    "denormalize",
+    "encode",
+    "group_by_prompt",
+    "index",
+    "k_repeat",
+    "normalize_scores",
+    "pick_caption",
+    "read_shards",
+    "recipes",
+    "rewrite_captions",
+    "sample_latents",
+    "tokenize",
+    "verify",
+]
+
+if TYPE_CHECKING:
+    from wdsgen import recipes
+    from wdsgen.conversion.convert import convert
+    from wdsgen.conversion.indexing import index
+    from wdsgen.encoding.encode import encode
+    from wdsgen.loader.loader import Loader
+    from wdsgen.loader.mixture import Mixture
+    from wdsgen.runtime.errors import WdsgenError, WdsgenWarning
+    from wdsgen.shards.dataset import Dataset
+    from wdsgen.shards.verify import verify
+    from wdsgen.shards.writer import Writer
+    from wdsgen.stages.aspect_buckets import aspect_buckets
+    from wdsgen.stages.bucket_batch import bucket_batch
+    from wdsgen.stages.cfg_dropout import apply_cfg_dropout, cfg_dropout
+    from wdsgen.stages.decode import decode
+    from wdsgen.stages.group_by_prompt import group_by_prompt
+    from wdsgen.stages.k_repeat import k_repeat
+    from wdsgen.stages.normalize_scores import denormalize, normalize_scores
+    from wdsgen.stages.pick_caption import pick_caption
+    from wdsgen.stages.read_shards import read_shards
+    from wdsgen.stages.rewrite_captions import rewrite_captions
+    from wdsgen.stages.sample_latents import sample_latents
+    from wdsgen.stages.tokenize import tokenize
+else:
+    # Any other name is a stage, in a file of its own.
+    _MODULES = {
+        "Dataset": "shards.dataset",
+        "Loader": "loader.loader",
+        "Mixture": "loader.mixture",
+        "WdsgenError": "runtime.errors",
+        "WdsgenWarning": "runtime.errors",
+        "Writer": "shards.writer",
+        "apply_cfg_dropout": "stages.cfg_dropout",
+        "convert": "conversion.convert",
+        "denormalize": "stages.normalize_scores",
+        "encode": "encoding.encode",
+        "index": "conversion.indexing",
+        "verify": "shards.verify",
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'wdsgen' has no attribute {name!r}")
+        if name == "recipes":
+            return import_module("wdsgen.recipes")
+        module = import_module(f"wdsgen.{_MODULES.get(name, f'stages.{name}')}")
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

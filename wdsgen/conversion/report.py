@@ -1,0 +1,26 @@
+"""What a conversion tells its caller."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+Progress = Callable[[int, int], None]
+"""Is given the work done and the work in all, in about the bytes that it takes."""
+
+
+@dataclass
+class Report:
+    kind: str
+    """The source's layout."""
+    dest: str
+    samples: dict[str, int]
+    """By split."""
+    shards: int
+    size: int
+    """Of the shards, in bytes."""
+    skipped: int = 0
+    """Unusable samples that were left out. `.wdsgen/skipped.jsonl` lists them."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """All else that is worth knowing, such as {"hidden files ignored": 2, "images encoded": 5}."""
+    reused: int = 0
+    """The shards that an earlier run had finished."""
+    seconds: float = 0.0

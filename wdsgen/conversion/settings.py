@@ -1,0 +1,73 @@
+"""The options that every conversion takes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from wdsgen.runtime.arguments import one_of, parse_bytes, whole
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import option
+from wdsgen.shards import images, npy
+from wdsgen.shards.destination import check_split_name
+from wdsgen.shards.limits import Limits
+from wdsgen.sources.base import Reading
+
+_WITHOUT_EFFECT_ON_BYTES = ("workers", "ray", "on_error", "overwrite", "null", "max_pixels", "max_line_size", "max_array_size")
+
+
+@dataclass
+class Settings:
+    shard_size: Any = option("256MB", "About how large a shard is.")
+    workers: int | None = option(None, "How many processes. The bytes do not depend on it. Default: every core.")
+    ray: str | None = option(None, "Run on the Ray cluster at this address.")
+    seed: int = option(0, "For the shuffle of the train split.")
+    shuffle: bool = option(True, "Shuffle the train split while writing it.")
+    split: Any = option(None, "Such as train=0.9,val=0.1, by a hash of each sample's group or origin.")
+    dtype: Any = option(None, "Store floating tensors as float16, bfloat16 or float32. Default: their own.")
+    null: Any = option(None, "A .pt or .npy file with the encoded empty prompt, for CFG dropout.")
+    on_error: str = option("stop", "At an unusable sample: stop, or skip it and list it.")
+    overwrite: bool = option(False, "Replace the wdsgen set at DEST.")
+    image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
+    max_side: int | None = option(None, "Shrink images that have a longer side.")
+    encoding: str | None = option(None, "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
+    max_pixels: int = option(Limits.max_pixels, "The largest image to accept.")
+    max_line_size: Any = option("64MB", "The longest line of text to accept.")
+    max_array_size: Any = option("2GB", "The largest field of one sample to accept.")
+
+    def __post_init__(self) -> None:
+        for name in ("shard_size", "max_line_size", "max_array_size"):
+            setattr(self, name, parse_bytes(name, getattr(self, name)))
+        for name in ("workers", "max_side"):
+            if getattr(self, name) is not None:
+                setattr(self, name, whole(name, getattr(self, name)))
+        self.seed, self.max_pixels = whole("seed", self.seed, 0), whole("max_pixels", self.max_pixels)
+        self.split = None if self.split is None else _shares(self.split)
+        self.dtype = None if self.dtype is None else npy.float_name(self.dtype)
+        one_of("on_error", self.on_error, ("stop", "skip"))
+        if self.image_format is not None:
+            name = str(self.image_format).lower().replace("jpeg", "jpg")
+            self.image_format = one_of("image_format", name, images.FORMATS)
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise WdsgenError(f"{self.encoding!r} is no known encoding. Try cp1252 or utf-16.") from None
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(Limits(self.max_pixels, self.max_line_size, self.max_array_size), self.encoding)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the shards' bytes."""
+        return {name: value for name, value in vars(self).items() if name not in _WITHOUT_EFFECT_ON_BYTES}
+
+
+def _shares(given: Any) -> dict[str, float]:
+    try:
+        pairs = given.items() if isinstance(given, Mapping) else [part.split("=") for part in given.split(",")]
+        shares = {check_split_name(name.strip()): float(share) for name, share in pairs}
+        if len(shares) == len(pairs) and min(shares.values()) >= 0 and math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
+            return shares
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise WdsgenError(f"split must give shares that add up to 1, such as train=0.9,val=0.1, not {given!r}.")

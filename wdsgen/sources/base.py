@@ -1,0 +1,144 @@
+"""What a source is to the converter."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.shards.limits import Limits
+from wdsgen.shards.null import Null
+from wdsgen.sources.listing import Listing
+
+Sample = dict[str, Any]
+"""What `Writer.write` takes. Here `__key__` only lends its readable start to the key, `__notes__` lists what
+a summary should count, and a stacked record gives `__origins__`, one for each row."""
+
+MEMBER_OVERHEAD = 768
+"""What a tar adds to a member, on average: a header and padding."""
+
+ROW_BITS = 32
+
+
+class Piece(NamedTuple):
+    """A part of a source that can be read by itself. The converter shuffles pieces into shards."""
+
+    name: str
+    """The file, from the source's root. With `start`, it tells the piece from all others."""
+    size: int
+    """About how many bytes its samples will take in a tar."""
+    samples: int = 1
+    """About how many there are."""
+    start: int = 0
+    stamp: str = ""
+    """With `data`, it changes when any input of these samples does."""
+    split: str | None = None
+    """None leaves the split to `--split`, or else to train."""
+    data: Any = None
+    """What else `read` needs, in plain values whose repr is always the same."""
+
+
+class Lead(NamedTuple):
+    """A sample that has been found, and may not be loaded yet."""
+
+    origin: str
+    """Unique, and the same wherever the source lies: "shards/0007.pt, row 12"."""
+    load: Callable[[], Sample]
+    """Called once, on any thread, perhaps after later leads were found. If the sample is unusable, it raises
+    a `WdsgenError` that gives the cause alone: "latents has 3 NaN values"."""
+    position: int = 0
+    """Set by `Source.leads`: the piece's number among those asked for, then the lead's within the piece."""
+
+
+def unusable(cause: str | WdsgenError) -> Callable[[], NoReturn]:
+    """The `load` of a sample that is known to be bad."""
+
+    def load() -> NoReturn:
+        raise WdsgenError(str(cause))
+
+    return load
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The converter's settings that bear on every source."""
+
+    limits: Limits = field(default_factory=Limits)
+    encoding: str | None = None
+    """Of text files. None is UTF-8, or what a byte order mark says."""
+
+
+@dataclass
+class Facts:
+    """What a source knows about the set as a whole."""
+
+    classes: list[str] | None = None
+    null: Null = field(default_factory=dict)
+    latent_scale: float | list[float] | None = None
+    latent_shift: float | list[float] | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+
+class Source:
+    """One kind of input.
+
+    The converter builds it, calls `pieces` once, and then pickles it for each worker, which calls `read`.
+    So it should keep little, and leave the listing and open files out of its pickle.
+    """
+
+    kind: ClassVar[str]
+    """The value of `--from`."""
+    looks_for: ClassVar[str]
+    """Completes "Looked for ...", such as "*.pt files"."""
+
+    @dataclass(frozen=True)
+    class Options:
+        """The source's own, declared with `runtime.options.option`."""
+
+    image_format: str | None = "jpg"
+    """How images are stored, unless the user says."""
+    optional: Sequence[str] = ()
+    """Those of `CAPTION` and `LOSS_MASK` that the set has, though its first sample may lack them."""
+    runs_models: ClassVar[bool] = False
+    """If so, it gets one worker for each GPU, or one for the whole CPU, and not one for each core."""
+    basis: Any = None
+    """What all samples depend on besides their pieces and the options, as JSON values: a label map, say."""
+
+    def __init__(self, listing: Listing, options: Any, reading: Reading) -> None:
+        self.root, self.options, self.reading = listing.root, options, reading
+        self.counts: Counter[str] = Counter()
+        """What was met while listing, for the summary: {"blank lines": 3}."""
+
+    @classmethod
+    def recognises(cls, listing: Listing) -> bool:
+        """From the names alone, where they suffice."""
+        raise NotImplementedError
+
+    def pieces(self, listing: Listing, grain: int) -> Iterable[Piece]:
+        """In the source's order. Pieces of about `grain` bytes shuffle best; larger ones work too.
+
+        A group lies within one piece. An error here stops the conversion, whatever `--on-error` says.
+        """
+        raise NotImplementedError
+
+    def read(self, piece: Piece) -> Iterator[Lead]:
+        """Called on one thread, in the source's order. A `WdsgenError` makes the rest of the piece unusable."""
+        raise NotImplementedError
+
+    def facts(self) -> Facts:
+        """Asked of a worker's copy."""
+        return Facts()
+
+    def leads(self, pieces: Sequence[Piece]) -> Iterator[Lead]:
+        """The samples of one unit of work. A source that wraps another may yield them in any order."""
+        for number, piece in enumerate(pieces):
+            first = position = number << ROW_BITS
+            try:
+                for origin, load, _ in self.read(piece):
+                    yield Lead(origin, load, position)
+                    position += 1
+            except StorageError:
+                raise
+            except WdsgenError as error:
+                rest = f", from sample {piece.start + position - first}" if position > first or piece.start else ""
+                yield Lead(piece.name + rest, unusable(error), position)
