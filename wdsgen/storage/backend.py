@@ -110,7 +110,9 @@ class Backend:
         info = self.call(url, lambda fs, path: fs.info(path))
         version.expect(info["size"], stamp_of(info))
         stop = info["size"] if stop is None else min(stop, info["size"])
-        return self.call(url, lambda fs, path: fs.cat_file(path, start=start, end=stop)) if stop > start else b""
+        return (
+            self.call(url, lambda fs, path: fs.cat_file(path, start=start, end=stop)) if stop > start else b""
+        )
 
     def explain(self, url: str, doing: str, error: Exception) -> StorageError:
         """Turn any library's failure into one that names the URL and the cure, and no secret."""
@@ -121,9 +123,15 @@ class Backend:
         )
         kind, advice = StorageError, "Check the URL and the storage options."
         if isinstance(error, FileNotFoundError | NotADirectoryError) or status == 404:
-            kind, cause, advice = MissingError, "there is no such file", "Check the path, or restore the file."
+            kind, cause, advice = (
+                MissingError,
+                "there is no such file",
+                "Check the path, or restore the file.",
+            )
         elif isinstance(error, ImportError):
-            advice = f'Install it with `pip install "wdsgen[{extra}]"`.' if extra else "Install what it names."
+            advice = (
+                f'Install it with `pip install "wdsgen[{extra}]"`.' if extra else "Install what it names."
+            )
         elif (
             isinstance(error, PermissionError)
             or status in (401, 403)
@@ -133,7 +141,9 @@ class Backend:
         elif urls.is_local(url):
             cause, advice = getattr(error, "strerror", None) or cause, "Put that right and run again."
         elif may_pass(error):
-            advice = f"It failed {self._patience.retries + 1} times in a row. Check the network and the server."
+            advice = (
+                f"It failed {self._patience.retries + 1} times in a row. Check the network and the server."
+            )
         return kind(urls.redact(f"Cannot {doing} {url}: {cause}. {advice}", self._options))
 
     def _exclusive(self) -> AbstractContextManager[Any]:

@@ -33,7 +33,9 @@ class Blob:
         version = Version()
         location.read(0, 1, version)
         size = len(location.read()) if version.size is None else version.size
-        return cls(location, size, f"{location} {size} {version.tag}", cache if version.tag else None, version.tag)
+        return cls(
+            location, size, f"{location} {size} {version.tag}", cache if version.tag else None, version.tag
+        )
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
@@ -60,7 +62,9 @@ class Blob:
     def _fetch(self, start: int, stop: int) -> bytes:
         data = self.location.read(start, stop, Version(self.size, self.tag))
         if len(data) != stop - start:
-            raise DamagedError(f"{self.location} is cut: it should have {self.size:,} bytes. Restore the file.")
+            raise DamagedError(
+                f"{self.location} is cut: it should have {self.size:,} bytes. Restore the file."
+            )
         return data
 
 

@@ -35,7 +35,9 @@ class Cache:
     def __reduce__(self) -> tuple[type["Cache"], tuple[str, int]]:
         return Cache, (self._folder, self._limit)
 
-    def read(self, content: str, size: int, start: int, stop: int, fetch: Callable[[int, int], bytes]) -> bytes:
+    def read(
+        self, content: str, size: int, start: int, stop: int, fetch: Callable[[int, int], bytes]
+    ) -> bytes:
         """A range of the file whose identity is `content`. `fetch(start, stop)` supplies what is missing."""
         first, last = start // CHUNK, -(-stop // CHUNK)
         chunks = self._load(content, size, first, last)
@@ -77,7 +79,10 @@ class Cache:
 
     def _store(self, content: str, size: int, first: int, data: bytes) -> None:
         view = memoryview(data)
-        sums = [_checksum(content, first + at // CHUNK, view[at : at + CHUNK]) for at in range(0, len(data), CHUNK)]
+        sums = [
+            _checksum(content, first + at // CHUNK, view[at : at + CHUNK])
+            for at in range(0, len(data), CHUNK)
+        ]
         try:
             with self._lock:
                 if self._make_room(len(data) + 8192):  # the table and the last block take whole pages
@@ -90,7 +95,9 @@ class Cache:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                warn(f"Cannot write to the cache in {self._folder}: {cause_of(error)}. Reading goes on without it.")
+                warn(
+                    f"Cannot write to the cache in {self._folder}: {cause_of(error)}. Reading goes on without it."
+                )
 
     def _make_room(self, count: int) -> bool:
         if count > self._limit:
@@ -102,7 +109,9 @@ class Cache:
                 for entry in scan:
                     with suppress(FileNotFoundError):
                         if entry.name.endswith(_SUFFIX):
-                            entries.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
+                            entries.append(
+                                (entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path)
+                            )
             free = self._limit - sum(used for _, used, _ in entries)
             for _, used, path in sorted(entries):
                 if free >= count:

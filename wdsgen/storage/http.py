@@ -36,7 +36,9 @@ class Version:
 
     def expect(self, size: int | None, tag: str | None) -> None:
         if size is not None and self.size not in (None, size):
-            raise DamagedError(f"it has {size:,} bytes and should have {self.size:,}, so it was cut or replaced")
+            raise DamagedError(
+                f"it has {size:,} bytes and should have {self.size:,}, so it was cut or replaced"
+            )
         if tag and self.tag not in (None, tag):
             raise DamagedError("it was replaced while it was being read")
         self.size, self.tag = self.size if size is None else size, tag or self.tag
@@ -78,7 +80,9 @@ class HttpClient:
                 raise ConnectionError(f"the server sent bytes from {position} when asked for {start}")
             if response.status == 200 and start > _PIECE and not self._warned:
                 self._warned = True
-                warn("The server ignores Range requests, so reads start from the top of each file and are slow.")
+                warn(
+                    "The server ignores Range requests, so reads start from the top of each file and are slow."
+                )
             ends = [end for end in (stop, version.size) if end is not None]
             while not ends or position < min(ends):
                 pause()
@@ -130,7 +134,9 @@ class HttpClient:
 
 def _extent(response: urllib3.BaseHTTPResponse, asked: int) -> tuple[int, int | None]:
     """Where in the file the body starts, and the file's size if the answer tells."""
-    match = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", response.headers.get("Content-Range", "").strip())
+    match = re.fullmatch(
+        r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", response.headers.get("Content-Range", "").strip()
+    )
     if match:
         return int(match[1] or asked), None if match[2] == "*" else int(match[2])
     if response.status == 206:

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import pause
 
-_PASSING_ERRNOS = (errno.EBUSY, errno.EAGAIN, errno.EIO, errno.ETIMEDOUT, getattr(errno, "EREMOTEIO", errno.EIO))
+_PASSING_ERRNOS = (
+    errno.EBUSY,
+    errno.EAGAIN,
+    errno.EIO,
+    errno.ETIMEDOUT,
+    getattr(errno, "EREMOTEIO", errno.EIO),
+)
 _NETWORK_PACKAGES = ("aiohttp", "urllib3", "http", "ssl", "socket")
 _NETWORK_ERRORS = ("ConnectionError", "HTTPClientError", "IncompleteReadError", "ResponseStreamingError")
 
