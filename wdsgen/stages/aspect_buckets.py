@@ -38,12 +38,16 @@ class aspect_buckets(Sequence[Size]):
     ) -> None:
         if sizes is None:
             limits = {"area": area, "step": step, "min_side": min_side, "max_side": max_side}
-            sizes = _scheme(*(whole(name, value) for name, value in limits.items()), base)
+            sizes = _scheme(**{name: whole(name, value) for name, value in limits.items()}, base=base)
         if isinstance(sizes, str) or not isinstance(sizes, Iterable):
-            raise WdsgenError(f"Aspect buckets are a list of (width, height), not {sizes!r}. For an area, pass area=.")
+            raise WdsgenError(
+                f"Aspect buckets are a list of (width, height), not {sizes!r}. For an area, pass area=."
+            )
         self._sizes = sorted({parse_size("A bucket", size) for size in sizes}, key=lambda s: (s[0] / s[1], s))
         if not self._sizes:
-            raise WdsgenError("There are no aspect buckets. List sizes, or give an area of min_side² or more.")
+            raise WdsgenError(
+                "There are no aspect buckets. List sizes, or give an area of min_side² or more."
+            )
         if not isinstance(max_error, int | float) or not max_error >= 0:
             raise WdsgenError(f"max_error must be a number of 0 or more, not {max_error!r}.")
         self._max_error = max_error
@@ -79,7 +83,11 @@ class aspect_buckets(Sequence[Size]):
         return buckets, np.abs(ratios - distinct[nearest]) > math.log1p(self._max_error) + 1e-12
 
     def _report(self, count: int, example: str) -> None:
-        fate = "left out" if self._drops else 'cropped hard. Pass outliers="drop" to leave them out, or add buckets'
+        fate = (
+            "left out"
+            if self._drops
+            else 'cropped hard. Pass outliers="drop" to leave them out, or add buckets'
+        )
         warn(
             f"{count:,} images, such as {example}, are over {self._max_error:.0%} from the ratio of every "
             f"aspect bucket, and are {fate}."

@@ -1,6 +1,7 @@
 """What all stages share: their order, their random draws, and running in a plain pipeline."""
 
 import copy
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -46,7 +47,7 @@ class Context(NamedTuple):
 
 
 class Stage:
-    """An iterator in, an iterator out. The class's name is the stage's, so it is written like a function's."""
+    """An iterator in, an iterator out. Each class is named like a function, as it is used like one."""
 
     def __init__(self, seed: int = 0) -> None:
         self._salt = derive(type(self).__name__, whole("seed", seed, 0))
@@ -57,7 +58,8 @@ class Stage:
 
     @property
     def _place(self) -> int:
-        return next(i for i, names in enumerate(ORDER) if any(c.__name__ in names for c in type(self).__mro__))
+        own = {kind.__name__ for kind in type(self).__mro__}
+        return next(i for i, names in enumerate(ORDER) if own.intersection(re.findall(r"\w+", names)))
 
     def _pass_key(self) -> int:
         """In a plain pipeline, a key that differs for each pass, worker and rank."""
@@ -70,7 +72,7 @@ class Stage:
 
 
 class BatchStage(Stage):
-    """Changes decoded batches one by one. It computes on numpy arrays, so that helper processes need no torch."""
+    """Changes decoded batches one by one. It computes in numpy, so that helper processes need no torch."""
 
     _precedes: ClassVar[Mapping[str, str]] = {}
     """Batch keys that show that a later stage has run already, and that stage."""
@@ -85,7 +87,7 @@ class BatchStage(Stage):
         raise NotImplementedError
 
     def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
-        """Take what is needed from a Loader's sets, and refuse what cannot work. `keys` are the decoded ones."""
+        """Take what is needed from a Loader's sets, and refuse what cannot work on the decoded `keys`."""
 
     def _bound(self, datasets: Sequence[Dataset], keys: Collection[str], occurrence: int) -> Self:
         stage = copy.copy(self)
@@ -123,20 +125,24 @@ class BatchStage(Stage):
 
 
 def changed(batch: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in {**batch, **changes}.items() if value is not None or key not in changes}
+    return {
+        key: value for key, value in {**batch, **changes}.items() if value is not None or key not in changes
+    }
 
 
 def agreed(datasets: Sequence[Dataset], value_of: Callable[[Dataset], T], argument: str) -> T:
     """What all the sets of a mixture say."""
     first, *others = map(value_of, datasets)
     if any(other != first for other in others):
-        raise WdsgenError(f"The sets of the mixture differ in their {argument}. Pass {argument}= to the stage.")
+        raise WdsgenError(
+            f"The sets of the mixture differ in their {argument}. Pass {argument}= to the stage."
+        )
     return first
 
 
 def _length(batch: Mapping[str, Any]) -> int:
-    sized = (value for value in (batch.get("__key__"), *batch.values()) if isinstance(value, list) or np.ndim(value))
-    return len(next(sized, ()))
+    values = [batch.get("__key__", 0), *batch.values()]
+    return next((len(one) for one in values if isinstance(one, list | tuple) or getattr(one, "ndim", 0)), 0)
 
 
 class _Arrays(Mapping[str, Any]):

@@ -1,4 +1,4 @@
-"""What the batching stages share. Each describes its batches to a Loader, and makes them in a plain pipeline."""
+"""What the batching stages share. Each describes its batches to a Loader, or else makes them itself."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle, islice
@@ -35,7 +35,7 @@ class Label(NamedTuple):
 
 
 class Batching(Stage):
-    """A batch is made of items of one bucket. An item is a sample or, where `_unit` says so, a prompt group."""
+    """A batch is made of items of one bucket. An item is a sample or, as `_unit` says, a prompt group."""
 
     _unit = "samples"
     _whole_groups = False
@@ -76,7 +76,9 @@ class Batching(Stage):
 
     def _raw(self, sample: Any) -> Sample:
         if not isinstance(sample, Mapping) or "group" in sample or sample.keys() == {"url"}:
-            raise wrong_order(f"{type(self).__name__} takes raw samples, so it goes after read_shards and before decode")
+            raise wrong_order(
+                f"{type(self).__name__} takes raw samples, so it goes after read_shards and before decode"
+            )
         return dict(sample)
 
     def _batch(self, label: Label, slots: int, items: list[list[Sample]]) -> Iterator[list[Sample]]:

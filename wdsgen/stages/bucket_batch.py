@@ -41,16 +41,22 @@ class bucket_batch(Batching):
         super().__init__(tail, seed)
         self._size: int | dict[Size, int] | Callable[[Size], int]
         if isinstance(batch_size, Mapping):
-            self._size = {parse_size("A key of batch_size", size): count for size, count in batch_size.items()}
+            self._size = {
+                parse_size("A key of batch_size", size): count for size, count in batch_size.items()
+            }
         else:
             self._size = batch_size if callable(batch_size) else whole("batch_size", batch_size)
-        self._aspect = aspect if aspect is None or isinstance(aspect, aspect_buckets) else aspect_buckets(aspect)
+        self._aspect = (
+            aspect if aspect is None or isinstance(aspect, aspect_buckets) else aspect_buckets(aspect)
+        )
 
     def _slots(self, label: Label, world_size: int) -> int:
         if isinstance(self._size, int):
             return self._size * world_size
         if label.size is None:
-            raise WdsgenError("These samples are all one bucket, so batch_size must be a number. Or pass aspect=.")
+            raise WdsgenError(
+                "These samples are all one bucket, so batch_size must be a number. Or pass aspect=."
+            )
         count = self._size.get(label.size) if isinstance(self._size, dict) else self._size(label.size)
         return whole(f"The batch_size of the bucket {label.size}", count) * world_size
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 _EMBEDDINGS = ("text", "pooled")
-"""These keys, and those that begin with one and an underscore, such as text_2, hold the caption's meaning."""
+"""Floating fields with these keys, or with one and a suffix such as text_2, hold the caption's meaning."""
 
 
 class cfg_dropout(BatchStage):
@@ -29,7 +29,7 @@ class cfg_dropout(BatchStage):
             "zeros". A Loader takes it, and the null class, from the set.
     """
 
-    _precedes: ClassVar = {"text_ids": "tokenize"}
+    _precedes: ClassVar = {"text_valid": "tokenize"}
 
     def __init__(self, p: float, *, null: Any = None, seed: int = 0) -> None:
         super().__init__(seed)
@@ -39,7 +39,9 @@ class cfg_dropout(BatchStage):
         self._cast: dict[tuple[str, np.dtype], np.ndarray] = {}
 
     def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
-        stored = [{key: value for key, value in dataset._null.items() if key != "cls"} for dataset in datasets]
+        stored = [
+            {key: value for key, value in dataset._null.items() if key != "cls"} for dataset in datasets
+        ]
         stored = [null for null in stored if null]
         own = self._null
         if stored and not self._zeros and not own.keys() - {"cls"}:
@@ -48,39 +50,53 @@ class cfg_dropout(BatchStage):
             own = stored[0] | own
         classes = [int(dataset._null["cls"]) for dataset in datasets if "cls" in dataset._null]
         self._null, self._cast = ({"cls": np.array(max(classes))} if classes else {}) | own, {}
-        self._conditioning(keys)
-        if "text" in keys and (shape := datasets[0].fields["text"].shape):
+        fields = datasets[0].fields
+        self._conditioning(
+            keys, [key for key in keys if key in fields and fields[key].dtype in npy.FLOAT_NAMES]
+        )
+        if "text" in keys and (shape := fields["text"].shape):
             check_null(self._null, shape[1])
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        keys = self._conditioning(batch)
+        # Only the likely keys are looked at: a user's other values may not convert to arrays.
+        named = {key: batch[key] for key in batch if _names_embedding(key)}
+        keys = self._conditioning(batch, [key for key, value in named.items() if _is_floating(value)])
         dropped = self._draw(context) < self._p
         changes: dict[str, Any] = {"dropped": dropped | batch["dropped"] if "dropped" in batch else dropped}
         rows = np.flatnonzero(dropped)
         for key in keys if len(rows) else ():
             values = batch[key]
             if key == "caption":
-                changes[key] = ["" if is_dropped else text for text, is_dropped in zip(values, dropped, strict=True)]
+                changes[key] = [
+                    "" if is_dropped else text for text, is_dropped in zip(values, dropped, strict=True)
+                ]
             elif key in self._null:
                 changes[key] = _swapped(values, rows, self._null_like(key, values), context)
             else:
                 changes[key] = values if context.owned else values.copy()
-                changes[key][rows] = np.ones((), values.dtype) if key == "mask" else np.zeros((), values.dtype)
+                changes[key][rows] = (
+                    np.ones((), values.dtype) if key == "mask" else np.zeros((), values.dtype)
+                )
         return changes
 
-    def _conditioning(self, present: Collection[str]) -> list[str]:
-        embeddings = [key for key in present if key.split("_")[0] in _EMBEDDINGS]
+    def _conditioning(self, present: Collection[str], floating: Collection[str]) -> list[str]:
+        embeddings = list(filter(_names_embedding, floating))
         if lacking := [key for key in embeddings if key not in self._null and not self._zeros]:
             raise WdsgenError(
                 f"cfg_dropout has no null for {', '.join(lacking)}. Store the encoded empty prompt with "
-                '`wdsgen convert --null FILE`, or pass null=: a tensor, a dict such as dataset.null, or "zeros".'
+                "`wdsgen convert --null FILE`, or pass null=: a tensor, a dict such as dataset.null, "
+                'or "zeros".'
             )
         if "cls" in present and "cls" not in self._null:
-            raise WdsgenError('cfg_dropout has no null class. Pass null=dataset.null, or null={"cls": number}.')
+            raise WdsgenError(
+                'cfg_dropout has no null class. Pass null=dataset.null, or null={"cls": number}.'
+            )
         others = ("caption", "label", *(["mask"] if "text" in present else []), *self._null.keys() - {"mask"})
         keys = [key for key in present if key in embeddings or key in others]
         if not keys:
-            raise WdsgenError("cfg_dropout has nothing to drop: the batches have no text, caption, class or label.")
+            raise WdsgenError(
+                "cfg_dropout has nothing to drop: the batches have no text, caption, class or label."
+            )
         return keys
 
     def _null_like(self, key: str, values: np.ndarray) -> np.ndarray:
@@ -89,15 +105,26 @@ class cfg_dropout(BatchStage):
             is_floating = npy.is_floating(values.dtype)
             cast = npy.cast(null, npy.dtype_name(values.dtype)) if is_floating else null.astype(values.dtype)
             if npy.non_finite(cast):
-                raise WdsgenError(f"The null's {key} is not finite in {values.dtype}. Decode to a dtype with more range.")
+                raise WdsgenError(
+                    f"The null's {key} is not finite in {values.dtype}. Decode to a dtype with more range."
+                )
             self._cast[key, values.dtype] = cast
-        has_tokens = key == "mask" or null.ndim == 2
+        has_tokens = "mask" in key.split("_") or null.ndim == 2
         if values.ndim != null.ndim + 1 or values.shape[1 + has_tokens :] != null.shape[has_tokens:]:
             raise WdsgenError(
-                f"The null's {key} has shape {list(null.shape)}, and a sample's has {list(values.shape[1:])}. "
-                "Encode the empty prompt with the same model."
+                f"The null's {key} has shape {list(null.shape)}, and a sample's has "
+                f"{list(values.shape[1:])}. Encode the empty prompt with the same model."
             )
         return self._cast[key, values.dtype]
+
+
+def _names_embedding(key: str) -> bool:
+    first, *others = key.split("_")
+    return first in _EMBEDDINGS and not {"mask", "ids"}.intersection(others)
+
+
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and npy.is_floating(value.dtype)
 
 
 def _swapped(values: np.ndarray, rows: np.ndarray, null: np.ndarray, context: Context) -> np.ndarray:
@@ -139,16 +166,26 @@ def apply_cfg_dropout(
     count, device = len(values), values.device
     if isinstance(p, torch.Tensor):
         if p.dtype != torch.bool or p.shape != (count,):
-            raise WdsgenError(f"p must be a probability, or a bool tensor with an item for each of {count} samples.")
+            raise WdsgenError(
+                f"p must be a probability, or a bool tensor with an item for each of {count} samples."
+            )
         dropped = p.to(device)
     else:
         draws = torch.rand(count, generator=generator, device=generator.device if generator else device)
         dropped = draws.to(device) < probability("p", p)
     null = torch.as_tensor(null).to(device, values.dtype)
-    null = null.expand(1, *values.shape[1:]) if null.ndim == 0 else null[None] if null.ndim < values.ndim else null
+    null = (
+        null.expand(1, *values.shape[1:])
+        if null.ndim == 0
+        else null[None]
+        if null.ndim < values.ndim
+        else null
+    )
     fixed = 2 if values.ndim == 3 else 1
     if null.ndim != values.ndim or len(null) not in (1, count) or null.shape[fixed:] != values.shape[fixed:]:
-        raise WdsgenError(f"A null of shape {list(null.shape)} does not fit values of shape {list(values.shape)}.")
+        raise WdsgenError(
+            f"A null of shape {list(null.shape)} does not fit values of shape {list(values.shape)}."
+        )
     if values.ndim != 3:
         return torch.where(dropped.view(-1, *[1] * (values.ndim - 1)), null, values), None, dropped
 
@@ -157,7 +194,9 @@ def apply_cfg_dropout(
     def padded(text: "Tensor", given: "Tensor | None", name: str) -> "tuple[Tensor, Tensor]":
         tokens = torch.ones(text.shape[1], device=device) if given is None else given.to(device)
         if tokens.shape not in (text.shape[1:2], (1, text.shape[1]), (count, text.shape[1])):
-            raise WdsgenError(f"{name} has shape {list(tokens.shape)}, and its text has {text.shape[1]} tokens.")
+            raise WdsgenError(
+                f"{name} has shape {list(tokens.shape)}, and its text has {text.shape[1]} tokens."
+            )
         extra = length - text.shape[1]
         return pad(text, (0, 0, 0, extra)), pad(torch.atleast_2d(tokens) != 0, (0, extra))
 

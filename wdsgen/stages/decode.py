@@ -48,7 +48,11 @@ class decode(BatchStage):
         seed: int = 0,
     ) -> None:
         super().__init__(seed)
-        keys = None if fields is None else frozenset(map(_batch_key, [fields] if isinstance(fields, str) else fields))
+        keys = (
+            None
+            if fields is None
+            else frozenset(map(_batch_key, [fields] if isinstance(fields, str) else fields))
+        )
         self._named = keys or frozenset()
         self._decoding = Decoding(
             None if size is None else parse_size("size", size),
@@ -77,8 +81,12 @@ class decode(BatchStage):
             raise wrong_order("decode takes raw samples, or the lists that a batching stage makes of them")
         for sample in samples:
             if ROWS in sample:
-                raise sample_error(sample, "it stacks a prompt group. Put bucket_batch or group_by_prompt before decode")
-        context = Context(key, slots if slots is not None and len(slots) == len(samples) else np.arange(len(samples)))
+                raise sample_error(
+                    sample, "it stacks a prompt group. Put bucket_batch or group_by_prompt before decode"
+                )
+        context = Context(
+            key, slots if slots is not None and len(slots) == len(samples) else np.arange(len(samples))
+        )
         arrays = self._collate(samples, context)
         self._check_fields({*arrays, *(meaning(name)[0] for name in samples[0] if name[:2] != "__")})
         self._check_augmentation(arrays)
@@ -110,7 +118,9 @@ class decode(BatchStage):
         return [
             View(place if self._random_crop else None, self._flip and side < 0.5)
             for context in contexts
-            for place, side in zip(*(self._draw(context, what).tolist() for what in ("crop", "flip")), strict=True)
+            for place, side in zip(
+                *(self._draw(context, what).tolist() for what in ("crop", "flip")), strict=True
+            )
         ]
 
     def _finish(
@@ -126,10 +136,14 @@ class decode(BatchStage):
         if array.dtype == dtype:
             return array
         out = context.allocate(array.shape, dtype)
-        npy.to_tensor(out).copy_(npy.to_tensor(array))  # torch converts 16-bit floats ten times as fast as numpy
+        npy.to_tensor(out).copy_(
+            npy.to_tensor(array)
+        )  # torch converts 16-bit floats ten times as fast as numpy
         if (self._dtype == "float16" or array.itemsize == 8) and npy.non_finite(out):
             key = next(key for key, row in zip(keys, out, strict=True) if npy.non_finite(np.asarray(row)))
-            raise WdsgenError(f"Sample {key!r}: {name} is not finite in {self._dtype}. Decode to a dtype with more range.")
+            raise WdsgenError(
+                f"Sample {key!r}: {name} is not finite in {self._dtype}. Decode to a dtype with more range."
+            )
         return out
 
     def _check_fields(self, present: Collection[str]) -> None:

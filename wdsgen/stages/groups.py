@@ -32,7 +32,9 @@ def _gathered(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
         if group is not None:  # from another reader, which does not say how large a group is
             members = list(run)
             if first_keys.setdefault(group, members[0].get("__key__")) != members[0].get("__key__"):
-                raise sample_error(members[0], "its group was torn apart by a shuffle. Read with wdsgen.read_shards")
+                raise sample_error(
+                    members[0], "its group was torn apart by a shuffle. Read with wdsgen.read_shards"
+                )
             if len(first_keys) > _REMEMBERED:
                 first_keys.popitem(last=False)
             yield members

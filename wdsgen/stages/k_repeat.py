@@ -29,7 +29,9 @@ class k_repeat(Batching):
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         if self._placement == "scatter":
-            raise WdsgenError('Only a Loader can scatter copies over the ranks. Use one, or placement="together".')
+            raise WdsgenError(
+                'Only a Loader can scatter copies over the ranks. Use one, or placement="together".'
+            )
         self._check_divides(1)
         return super().__call__(samples)
 
@@ -54,6 +56,10 @@ class k_repeat(Batching):
     def _check_divides(self, world_size: int) -> None:
         total = self._size * world_size
         if total % self._copies:
-            batch = f"{total} samples ({world_size} ranks × {self._size})" if world_size > 1 else f"{total} samples"
+            batch = (
+                f"{total} samples ({world_size} ranks × {self._size})"
+                if world_size > 1
+                else f"{total} samples"
+            )
             divisors = ", ".join(str(k) for k in range(1, total + 1) if total % k == 0)
             raise WdsgenError(f"k={self._copies} does not divide the batch of {batch}. These do: {divisors}.")

@@ -32,12 +32,14 @@ class normalize_scores(BatchStage):
             if missing := len(dataset) if column is None else int(np.isnan(column).sum()):
                 known = ", ".join(dataset._entry.stats) or "none"
                 raise WdsgenError(
-                    f"{missing:,} of the {len(dataset):,} samples of {dataset!r} have no {self._target} score. "
-                    f"Choose another (it has: {known}), or select those that have it with "
+                    f"{missing:,} of the {len(dataset):,} samples of {dataset!r} have no {self._target} "
+                    f"score. Choose another (it has: {known}), or select those that have it with "
                     f"where=lambda s: np.isfinite(s[{self._target!r}])."
                 )
         self._require("meta", keys)
-        self._moments = self._moments or agreed(datasets, lambda one: _moments(one.stats, self._target), "stats")
+        self._moments = self._moments or agreed(
+            datasets, lambda one: _moments(one.stats, self._target), "stats"
+        )
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         self._require("meta", batch)
@@ -47,14 +49,15 @@ class normalize_scores(BatchStage):
         if None in scores:
             example = f", such as {batch['__key__'][scores.index(None)]!r}," if "__key__" in batch else ""
             raise WdsgenError(
-                f"{scores.count(None)} samples of a batch{example} have no {self._target} score. Choose another target."
+                f"{scores.count(None)} samples of a batch{example} have no {self._target} score. "
+                "Choose another target."
             )
         raw, (mean, std) = np.array(scores, np.float64), self._moments
         return {"raw_y": raw.astype(np.float32), "y": ((raw - mean) / std).astype(np.float32)}
 
 
 def denormalize(y: T, stats: Mapping[str, Any]) -> T:
-    """Undo `normalize_scores`, on a tensor, array or number. `stats` are one score's: `dataset.stats[target]`."""
+    """Undo `normalize_scores` on a tensor, array or number, given `dataset.stats[target]`."""
     mean, std = _moments(stats, next(iter(stats), "") if len(stats) == 1 else None)
     values: Any = y
     return values * std + mean

@@ -13,7 +13,7 @@ class pick_caption(BatchStage):
     A sample without that list keeps its caption.
     """
 
-    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_ids": "tokenize"}
+    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
 
     def __init__(self, *, seed: int = 0) -> None:
         super().__init__(seed)
@@ -28,6 +28,8 @@ class pick_caption(BatchStage):
         captions = list(batch["caption"])
         for i, (meta, draw) in enumerate(zip(batch.get("meta", ()), self._draw(context), strict=False)):
             listed = meta.get("captions") if isinstance(meta, Mapping) else None
-            if isinstance(listed, list) and (texts := [text for text in listed if isinstance(text, str) and text]):
+            if isinstance(listed, list) and (
+                texts := [text for text in listed if isinstance(text, str) and text]
+            ):
                 captions[i] = texts[int(draw * len(texts))]
         return {"caption": captions}

@@ -46,7 +46,9 @@ class read_shards(Stage):
 
     def __call__(self, shards: Iterable[Any] | None = None) -> Iterator[dict[str, Any]]:
         if shards is None:
-            raise wrong_order("read_shards needs URLs before it, such as from wds.SimpleShardList(dataset.urls)")
+            raise wrong_order(
+                "read_shards needs URLs before it, such as from wds.SimpleShardList(dataset.urls)"
+            )
         numbers = count()
         for shard in [shards] if isinstance(shards, str | os.PathLike) else shards:
             url = shard.get("url") if isinstance(shard, Mapping) else shard

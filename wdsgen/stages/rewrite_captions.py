@@ -17,7 +17,7 @@ class rewrite_captions(BatchStage):
         replace: From whole words, in any letter case, to what takes their place. Both are literal text.
     """
 
-    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_ids": "tokenize"}
+    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
 
     def __init__(self, *, lower: bool = False, replace: Mapping[str, str] | None = None) -> None:
         super().__init__()
@@ -25,7 +25,9 @@ class rewrite_captions(BatchStage):
         if not isinstance(replace, Mapping) or not all(
             word and isinstance(word, str) and isinstance(text, str) for word, text in replace.items()
         ):
-            raise WdsgenError(f'replace must map words to text, as in {{"TOK": "<s0><s1>"}}, not {replace!r}.')
+            raise WdsgenError(
+                f'replace must map words to text, as in {{"TOK": "<s0><s1>"}}, not {replace!r}.'
+            )
         self._lower = lower
         words = sorted(replace, key=len, reverse=True)
         self._replacements = [replace[word] for word in words]

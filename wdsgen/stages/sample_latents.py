@@ -74,5 +74,7 @@ def _factors(name: str, value: Any) -> np.ndarray | None:
 
 def _by_channel(name: str, factors: np.ndarray, values: np.ndarray) -> np.ndarray:
     if len(factors) != 1 and values.shape[1:2] != factors.shape:
-        raise WdsgenError(f"{name} has {len(factors)} values, and the latents have shape {list(values.shape[1:])}.")
+        raise WdsgenError(
+            f"{name} has {len(factors)} values, and the latents have shape {list(values.shape[1:])}."
+        )
     return factors.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 2))

@@ -54,9 +54,12 @@ class tokenize(BatchStage):
         if eos_id is None and (append_eos or fill_id is None):
             raise WdsgenError("The tokenizer has no end-of-text token that is known here. Pass eos_id.")
         for name, number in (("eos_id", eos_id), ("fill_id", fill_id)):
-            if number is not None and (whole(name, number, 0) >= 2**32 or vocabulary.id_to_token(number) is None):
+            if number is not None and (
+                whole(name, number, 0) >= 2**32 or vocabulary.id_to_token(number) is None
+            ):
                 raise WdsgenError(
-                    f"{name} {number} is not in the tokenizer's vocabulary of {vocabulary.get_vocab_size():,}."
+                    f"{name} {number} is not in the tokenizer's vocabulary of "
+                    f"{vocabulary.get_vocab_size():,}. Pass an id that it has."
                 )
         self._end = [eos_id] if append_eos else []
         self._fill = eos_id if fill_id is None else fill_id
@@ -92,7 +95,8 @@ def _read(tokenizer: Any) -> tuple[str, str | None]:
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if not hasattr(backend, "to_str"):
             raise WdsgenError(
-                f"tokenize needs a tokenizers.Tokenizer, a fast tokenizer or a tokenizer.json, not {type(tokenizer)}."
+                f"tokenize needs a tokenizers.Tokenizer, a fast tokenizer or a tokenizer.json, "
+                f"not {type(tokenizer)}."
             )
         return backend.to_str(), getattr(tokenizer, "eos_token", None)
     file = Location(tokenizer)
@@ -100,7 +104,9 @@ def _read(tokenizer: Any) -> tuple[str, str | None]:
     token = None
     with suppress(WdsgenError, ValueError, KeyError, TypeError):
         token = json.loads((file.parent / "tokenizer_config.json").read())["eos_token"]
-    return file.read().decode("utf-8-sig", "replace"), token.get("content") if isinstance(token, dict) else token
+    return file.read().decode("utf-8-sig", "replace"), token.get("content") if isinstance(
+        token, dict
+    ) else token
 
 
 def _load(definition: str) -> tuple[Any, Callable[[str], list[int]]]:
@@ -109,10 +115,17 @@ def _load(definition: str) -> tuple[Any, Callable[[str], list[int]]]:
     try:
         tokenizer = Tokenizer.from_str(definition)
     except Exception as error:
-        raise WdsgenError(f"The tokenizer is not a tokenizer.json that can be read: {cause_of(error)}.") from None
+        raise WdsgenError(
+            f"The tokenizer is not a tokenizer.json that can be read: {cause_of(error)}."
+        ) from None
     if hasattr(tokenizer, "compile"):  # 1.x
         compiled = tokenizer.compile()
-        options = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+        options = {
+            "add_special_tokens": False,
+            "encode_special_tokens": True,
+            "padding": None,
+            "truncation": None,
+        }
         return compiled, lambda text: compiled.encode(text, **options).ids
     tokenizer.no_padding()
     tokenizer.no_truncation()

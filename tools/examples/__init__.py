@@ -1,0 +1,1 @@
+"""Short trainers that checkpoint and resume: with torchrun, Accelerate and Lightning."""
