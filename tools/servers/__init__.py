@@ -1,0 +1,21 @@
+"""Storage servers on loopback, and a proxy that spoils their answers, for tests and benchmarks.
+
+with s3_server("minio") as store, Proxy(store, latency=0.03) as proxy:
+    loader = wdsgen.Loader(f"{proxy.url}/set", ..., storage_options=proxy.options)
+"""
+
+import os
+
+from tools.servers.files import http_server
+from tools.servers.proxy import Drop, Proxy, Refuse, Stall
+from tools.servers.stores import Store, gcs_server, s3_server
+
+__all__ = ["Drop", "Proxy", "Refuse", "Stall", "Store", "gcs_server", "http_server", "s3_server"]
+
+# Clients must reach these servers alone. gcsfs probes the metadata service even when it has a token.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+)
