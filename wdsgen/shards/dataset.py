@@ -38,7 +38,9 @@ class Columns(Mapping[str, np.ndarray]):
         if name not in self._names:
             raise WdsgenError(f"The index has no column {name!r}. It has {', '.join(sorted(self._names))}.")
         column = self._index.column(self._names[name])
-        return column.astype(np.int64) if column.dtype.kind in "iu" else column  # so that products cannot wrap
+        return (
+            column.astype(np.int64) if column.dtype.kind in "iu" else column
+        )  # so that products cannot wrap
 
     def __getattr__(self, name: str) -> np.ndarray:
         if name.startswith("_"):
@@ -80,7 +82,8 @@ class Dataset:
         self._manifest = read_manifest(self._root)
         if split not in self._manifest.splits:
             raise WdsgenError(
-                f"{self._root} has no split {split!r}. Pass one that it has: {', '.join(self._manifest.splits)}."
+                f"{self._root} has no split {split!r}. "
+                f"Pass one that it has: {', '.join(self._manifest.splits)}."
             )
         self._entry = self._manifest.splits[split]
         self._use_cache(None if cache_dir is None else Cache(cache_dir, cache_size))
@@ -131,7 +134,7 @@ class Dataset:
 
     @property
     def stats(self) -> dict[str, dict[str, float]]:
-        """For each score: the count, mean, population std, min and max in the train split, whichever is open."""
+        """Each score's count, mean, population std, min and max in the train split, whichever is open."""
         stats = self._manifest.splits.get("train", self._entry).stats
         return {name: dict(values) for name, values in stats.items()}
 
@@ -166,7 +169,9 @@ class Dataset:
     @cached_property
     def _null(self) -> Null:
         null = read_null(self._root, self._manifest, self._cache)
-        counts = [split.class_count for split in self._manifest.splits.values() if split.class_count is not None]
+        counts = [
+            split.class_count for split in self._manifest.splits.values() if split.class_count is not None
+        ]
         if counts:
             null.setdefault("cls", np.array(max(len(self.classes or ()), *counts)))
         return null

@@ -40,8 +40,11 @@ class Destination:
         self._names = {entry.name for entry in root.files()}
         self.manifest: Manifest | None = None
         self.claim: dict[str, Any] | None = None
-        with suppress(DamagedError) if overwrite else suppress():
+        try:
             self.manifest = find_manifest(root) if MANIFEST in self._names else None
+        except DamagedError:
+            if not overwrite:
+                raise
         with suppress(MissingError, ValueError):
             self.claim = json.loads((root / _CLAIM).read()) if _CLAIM in self._names else None
 
@@ -49,7 +52,9 @@ class Destination:
         """Refuse a folder whose data wdsgen did not write."""
         is_set = MANIFEST in self._names or self.claim is not None
         is_foreign = (self.manifest and self.manifest.foreign) or (self.claim or {}).get("command") == "index"
-        others = sorted(name for name in self._names if not name.startswith(f"{HOME}/") and name != ".DS_Store")
+        others = sorted(
+            name for name in self._names if not name.startswith(f"{HOME}/") and name != ".DS_Store"
+        )
         if others and (is_foreign or not is_set):
             raise WdsgenError(
                 f"{self.root} holds other data, such as {others[0]}. Choose an empty folder: "
@@ -66,7 +71,10 @@ class Destination:
         # In this order, a kill at any point leaves a folder that is ours and does not look finished.
         self.start(claim | {"splits": sorted({*claim["splits"], *(name.split("/")[0] for name in ours)})})
         (self.root / MANIFEST).remove()
-        for name in [*ours, *(name for name in self._names if name.startswith(f"{HOME}/") and name != _CLAIM)]:
+        for name in [
+            *ours,
+            *(name for name in self._names if name.startswith(f"{HOME}/") and name != _CLAIM),
+        ]:
             (self.root / name).remove()
         self._names, self.manifest = set(), None
         self.start(claim)
@@ -87,5 +95,7 @@ class Destination:
     def _our_shards(self) -> list[str]:
         splits = {*(self.manifest.splits if self.manifest else ()), *(self.claim or {}).get("splits", ())}
         # Without a readable manifest, the index files still name the splits.
-        splits |= {name[len(HOME) + 1 : -len(".wids.json")] for name in self._names if name.endswith(".wids.json")}
+        splits |= {
+            name[len(HOME) + 1 : -len(".wids.json")] for name in self._names if name.endswith(".wids.json")
+        }
         return [name for name in self._names if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits]

@@ -28,7 +28,7 @@ _IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp")
 
 
 class Kind(IntEnum):
-    """In the order of a record's members. Tensors lead, so that they lie alike in every record of a bucket."""
+    """In the order of a record's members. Tensors lead, so that they lie alike throughout a bucket."""
 
     TENSOR = 0
     INTEGER = 1

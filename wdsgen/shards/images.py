@@ -102,7 +102,9 @@ def _from_pixels(pixels: np.ndarray, channels_first: bool) -> Image.Image:
     if pixels.dtype != np.uint8:
         values = npy.widen(pixels) / (65535 if pixels.dtype == np.uint16 else 1)
         if not (values.min() >= 0 and values.max() <= 1):
-            raise WdsgenError(f"pixels must be uint8, or lie in 0..1; these reach {values.min()}..{values.max()}")
+            raise WdsgenError(
+                f"pixels must be uint8, or lie in 0..1; these reach {values.min()}..{values.max()}"
+            )
         pixels = np.rint(values * 255).astype(np.uint8)
     return Image.fromarray(np.ascontiguousarray(pixels))
 
@@ -125,7 +127,9 @@ def measure_image(value: Any) -> Size:
     with reading_image("the image"):
         image = open_image(value)
         is_untagged = image.format == "PNG" and isinstance(value, bytes) and b"eXIf" not in value
-        return upright_size(image.size, 1 if is_untagged and b"Raw profile" not in value else orientation(image))
+        return upright_size(
+            image.size, 1 if is_untagged and b"Raw profile" not in value else orientation(image)
+        )
 
 
 def is_jpeg(image: Image.Image) -> bool:
@@ -151,9 +155,15 @@ def _flattened(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's convert() clips these at 255 where it should scale them.
         values = np.asarray(image).astype(np.float32)
-        full = 65535 if image.mode.startswith("I;16") else next(n for n in (1, 255, 65535, np.inf) if values.max() <= n)
+        full = (
+            65535
+            if image.mode.startswith("I;16")
+            else next(n for n in (1, 255, 65535, np.inf) if values.max() <= n)
+        )
         if values.min() < 0 or full == np.inf:
-            raise WdsgenError(f"the image has 32-bit values of no known range ({values.min()}..{values.max()})")
+            raise WdsgenError(
+                f"the image has 32-bit values of no known range ({values.min()}..{values.max()})"
+            )
         values[values == image.info.get("transparency")] = full
         return Image.fromarray(np.rint(values * (255 / full)).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -189,7 +199,9 @@ def shrunk_size(size: Size, max_side: int | None) -> Size:
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
-def store_image(value: Any, suffix: str | None, max_side: int | None, limits: Limits) -> tuple[Any, Size, int]:
+def store_image(
+    value: Any, suffix: str | None, max_side: int | None, limits: Limits
+) -> tuple[Any, Size, int]:
     """Check an image, and give its bytes for the tar, its upright size and the orientation it came with.
 
     A file that needs no correction comes back as the same object. So does any, if `suffix` is None.

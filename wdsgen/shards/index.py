@@ -67,7 +67,9 @@ def write_index(
             file.write(_locations(part, numbers[start : start + len(part)], start, fields, dtype).tobytes())
 
     scores = sorted(name for name in table.column_names if name.startswith(SCORE))
-    catalog = table.select(["key", "origin", *(name for name in _FACTS if name in table.column_names), *scores])
+    catalog = table.select(
+        ["key", "origin", *(name for name in _FACTS if name in table.column_names), *scores]
+    )
     catalog = catalog.append_column("shard", pa.array(numbers)).append_column("position", pa.array(position))
 
     def fill_catalog(file: IO[bytes]) -> None:
@@ -89,7 +91,9 @@ def write_index(
     )
 
 
-def _locations(part: pa.Table, shards: np.ndarray, first: int, fields: Sequence[Field], dtype: np.dtype) -> np.ndarray:
+def _locations(
+    part: pa.Table, shards: np.ndarray, first: int, fields: Sequence[Field], dtype: np.dtype
+) -> np.ndarray:
     rows = np.zeros(len(part), dtype)
     rows["shard"] = shards
     rows["group"] = np.arange(first, first + len(part))  # without groups, each sample is its own
@@ -107,8 +111,13 @@ def _buckets(table: pa.Table) -> list[dict[str, int]]:
     if sides[0] not in table.column_names:
         return []
     counts = table.group_by(sides).aggregate([([], "count_all")])
-    top = counts.sort_by([("count_all", "descending"), *((side, "ascending") for side in sides)])[:_LISTED_BUCKETS]
-    return [{"width": row[sides[0]], "height": row[sides[1]], "samples": row["count_all"]} for row in top.to_pylist()]
+    top = counts.sort_by([("count_all", "descending"), *((side, "ascending") for side in sides)])[
+        :_LISTED_BUCKETS
+    ]
+    return [
+        {"width": row[sides[0]], "height": row[sides[1]], "samples": row["count_all"]}
+        for row in top.to_pylist()
+    ]
 
 
 def _statistics(values: np.ndarray) -> dict[str, float]:
@@ -116,7 +125,9 @@ def _statistics(values: np.ndarray) -> dict[str, float]:
     return {"count": len(values)} | {name: float(value) for name, value in measures.items()}
 
 
-def _write_wids_list(root: Location, split: str, shards: Sequence[Shard], shard_root: Location | None) -> None:
+def _write_wids_list(
+    root: Location, split: str, shards: Sequence[Shard], shard_root: Location | None
+) -> None:
     listed = [
         {
             "url": str(shard_root / shard.name) if shard_root else f"../{shard.name}",

@@ -19,7 +19,8 @@ class Limits:
     def check_pixels(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
             raise WdsgenError(
-                f"the image claims {width}×{height} pixels, over the limit of {self.max_pixels:,} (--max-pixels)"
+                f"the image claims {width}×{height} pixels, "
+                f"over the limit of {self.max_pixels:,} (--max-pixels)"
             )
 
     def check_size(self, what: str, size: int) -> None:

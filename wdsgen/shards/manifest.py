@@ -81,7 +81,8 @@ def find_manifest(root: Location) -> Manifest | None:
         version = body["format_version"]
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise WdsgenError(
-                f"{root} has format version {version}, and this wdsgen reads up to {FORMAT_VERSION}. Upgrade wdsgen."
+                f"{root} has format version {version}, "
+                f"and this wdsgen reads up to {FORMAT_VERSION}. Upgrade wdsgen."
             )
         if body.pop("checksum") != _checksum(body):
             raise ValueError
@@ -89,14 +90,18 @@ def find_manifest(root: Location) -> Manifest | None:
     except MissingError:
         return None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise DamagedError(f"{location} is damaged or was edited. Restore it, or convert the set again.") from None
+        raise DamagedError(
+            f"{location} is damaged or was edited. Restore it, or convert the set again."
+        ) from None
 
 
 def read_manifest(root: Location) -> Manifest:
     if manifest := find_manifest(root):
         return manifest
     if (root / WORK).files():
-        raise WdsgenError(f"{root} is unfinished: it has no manifest yet. Run its conversion again to finish it.")
+        raise WdsgenError(
+            f"{root} is unfinished: it has no manifest yet. Run its conversion again to finish it."
+        )
     raise MissingError(
         f"{root} is not a wdsgen set, or is an unfinished one: it has no {MANIFEST}. "
         "Make a set with `wdsgen convert`, or index existing tars with `wdsgen index`."
@@ -109,7 +114,7 @@ def _checksum(body: dict[str, Any]) -> str:
 
 def _parse(body: dict[str, Any]) -> Manifest:
     def split(values: dict[str, Any]) -> Split:
-        parts = {
+        parts: dict[str, Any] = {
             "fields": [
                 Field(item["name"], item["dtype"], None if item["shape"] is None else tuple(item["shape"]))
                 for item in values["fields"]

@@ -47,12 +47,15 @@ def is_floating(dtype: np.dtype) -> bool:
 def float_name(dtype: Any) -> str:
     """The name of a floating dtype given as text, or as torch's or numpy's object."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    return one_of("dtype", {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(name, name), FLOAT_NAMES)
+    return one_of(
+        "dtype", {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(name, name), FLOAT_NAMES
+    )
 
 
 @lru_cache(4096)
 def make_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
-    text = f"{{'descr': {dtype.descr if dtype.names else dtype.str!r}, 'fortran_order': False, 'shape': {shape}, }}"
+    descr = dtype.descr if dtype.names else dtype.str
+    text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (-(len(text) + 11) % 64) + "\n"
     return _MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text.encode()
 
@@ -76,7 +79,9 @@ def _parse_header(text: bytes, length: int) -> Header:
     try:
         fields = ast.literal_eval(text.decode("latin-1"))
         dtype, shape, fortran = np.dtype(fields["descr"]), tuple(fields["shape"]), fields["fortran_order"]
-        if not isinstance(fortran, bool) or not all(type(side) is int and 0 <= side < 2**40 for side in shape):
+        if not isinstance(fortran, bool) or not all(
+            type(side) is int and 0 <= side < 2**40 for side in shape
+        ):
             raise ValueError(shape)
     except Exception:
         raise WdsgenError("its .npy header is damaged") from None

@@ -41,14 +41,18 @@ def make_null(given: Any) -> Null:
         has_batch_side = array.ndim == {"text": 3, "mask": 2, "pooled": 2}.get(key) and len(array) == 1
         null[key] = (array[0] if has_batch_side else array).copy()
     if not null.keys() & {"text", "pooled", "cls", "label"}:
-        raise WdsgenError(f"The null has none of text, text_embeddings, pooled and cls; it has {list(values)}.")
+        raise WdsgenError(
+            f"The null has none of text, text_embeddings, pooled and cls; it has {list(values)}."
+        )
     if "text" in null:
         shape = null["text"].shape
         if len(shape) != 2 or not shape[0]:
             raise WdsgenError(f"The null's text must have shape [L, D] or [1, L, D], not {list(shape)}.")
         mask = null["mask"] = npy.widen(null.get("mask", np.ones(shape[0]))) != 0
         if mask.shape != shape[:1]:
-            raise WdsgenError(f"The null's mask has shape {list(mask.shape)}, and its text has {shape[0]} tokens.")
+            raise WdsgenError(
+                f"The null's mask has shape {list(mask.shape)}, and its text has {shape[0]} tokens."
+            )
         mask[0] |= not mask.any()  # attention over no token at all gives NaN
     return null
 
@@ -73,4 +77,6 @@ def write_null(root: Location, null: Null) -> dict[str, SideFile]:
 
 
 def read_null(root: Location, manifest: Manifest, cache: Cache | None = None) -> Null:
-    return {key: npy.to_array(SideFileReader(root, entry, cache).read()) for key, entry in manifest.null.items()}
+    return {
+        key: npy.to_array(SideFileReader(root, entry, cache).read()) for key, entry in manifest.null.items()
+    }

@@ -112,7 +112,9 @@ def make_record(sample: Mapping[str, Any], key: str, origin: str, encoding: Enco
             data = b"%d" % number
         elif kind is Kind.IMAGE:
             suffix = None if encoding.in_place else name
-            data, record.image_size, turn = images.store_image(decoded, suffix, encoding.max_side, encoding.limits)
+            data, record.image_size, turn = images.store_image(
+                decoded, suffix, encoding.max_side, encoding.limits
+            )
             if data is not decoded:
                 record.notes.append("images encoded")
         elif kind is Kind.LOSS_MASK:
@@ -126,7 +128,9 @@ def make_record(sample: Mapping[str, Any], key: str, origin: str, encoding: Enco
 
 
 @lru_cache(64)
-def _layout(names: tuple[str, ...], image_format: str | None, in_place: bool) -> list[tuple[str, str, str, Kind]]:
+def _layout(
+    names: tuple[str, ...], image_format: str | None, in_place: bool
+) -> list[tuple[str, str, str, Kind]]:
     """For each field: the name given, the name to store, the batch key and the kind. Images precede masks."""
     layout: dict[str, tuple[str, str, str, Kind]] = {}
     for given in names:
@@ -151,7 +155,9 @@ def _stored_name(given: str, batch_key: str, kind: Kind, image_format: str | Non
         return image_format or name.rpartition(".")[2].replace("jpeg", "jpg")
     if kind is Kind.TENSOR and not name.endswith("npy"):
         return f"{batch_key}.npy"
-    return {"caption": CAPTION, "loss_mask": LOSS_MASK if kind is Kind.LOSS_MASK else name}.get(batch_key, name)
+    return {"caption": CAPTION, "loss_mask": LOSS_MASK if kind is Kind.LOSS_MASK else name}.get(
+        batch_key, name
+    )
 
 
 def _store_tensor(record: Record, name: str, batch_key: str, array: np.ndarray, encoding: Encoding) -> bytes:
@@ -164,7 +170,9 @@ def _store_tensor(record: Record, name: str, batch_key: str, array: np.ndarray, 
     elif encoding.dtype and npy.is_floating(array.dtype):
         array = npy.cast(array, encoding.dtype)
         if fault := npy.non_finite(array):
-            raise WdsgenError(f"{batch_key} has {fault} in {encoding.dtype}; choose a --dtype with more range")
+            raise WdsgenError(
+                f"{batch_key} has {fault} in {encoding.dtype}; choose a --dtype with more range"
+            )
     record.tensors[name] = (array.dtype, shape)
     if batch_key == "latents":
         record.latent_size = latent_size(shape)
@@ -207,7 +215,8 @@ def _store_plain(record: Record, name: str, batch_key: str, kind: Kind, value: A
         with images.reading_image(name):
             return images.encode_image(images.open_image(value), suffix)
     raise WdsgenError(
-        f"{name} cannot hold a {type(value).__name__}; a field's suffix gives its type: .npy, .txt, .json, .cls"
+        f"{name} cannot hold a {type(value).__name__}; "
+        "a field's suffix gives its type: .npy, .txt, .json, .cls"
     )
 
 
@@ -221,5 +230,7 @@ def _integer(name: str, value: Any, least: int) -> int:
     if type(value) is not int and (isinstance(value, np.ndarray) or npy.is_tensor(value)):
         value = value.item() if value.reshape(-1).shape[0] == 1 else value
     if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
-        raise WdsgenError(f"{name} must be a whole number{' of 0 or more' if least == 0 else ''}, not {value!r}")
+        raise WdsgenError(
+            f"{name} must be a whole number{' of 0 or more' if least == 0 else ''}, not {value!r}"
+        )
     return int(value)

@@ -18,14 +18,21 @@ def fields_of(record: Record) -> list[Field]:
 def clash(expected: Field, found: Field) -> str | None:
     """Why two fields with one batch key cannot share a batch."""
     if expected.dtype != found.dtype:
-        return f"{found.key} is {found.dtype} where other samples have {expected.dtype} (--dtype makes them one)"
+        return (
+            f"{found.key} is {found.dtype} where other samples have {expected.dtype} (--dtype makes them one)"
+        )
     if expected.shape is not None and found.shape is not None:
         # A latent grid and a text's length may vary. Channels and widths may not.
-        fixed = {"latents": slice(-2), "latents_std": slice(-2), "text": slice(1, None), "teacher": slice(1, None)}
+        fixed = {
+            "latents": slice(-2),
+            "latents_std": slice(-2),
+            "text": slice(1, None),
+            "teacher": slice(1, None),
+        }
         sides = fixed.get(found.key, slice(0))
         if len(expected.shape) == len(found.shape) and expected.shape[sides] == found.shape[sides]:
             return None
-    elif expected.name == found.name or _interchangeable(expected.name) and _interchangeable(found.name):
+    elif expected.name == found.name or (_interchangeable(expected.name) and _interchangeable(found.name)):
         return None
     return f"{found} does not match {expected} in other samples"
 

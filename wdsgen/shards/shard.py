@@ -43,7 +43,9 @@ class Rows(NamedTuple):
     scores: Sequence[Mapping[str, float]]
 
 
-def index_rows(record: Record, data: bytes, starts: Mapping[str, int], keys: Sequence[str], position: int) -> Rows:
+def index_rows(
+    record: Record, data: bytes, starts: Mapping[str, int], keys: Sequence[str], position: int
+) -> Rows:
     """`data` is the record as it lies in the tar, and `keys` are the split's batch keys, in order."""
     spans = {meaning(name)[0]: (start, len(record.members[name])) for name, start in starts.items()}
     places = [number for key in keys for number in spans.get(key, (0, 0))]
@@ -95,7 +97,8 @@ class ShardIndex:
         count = len(self._values)
         cells = zip(*self._values, strict=True) if count else [()] * len(self._types)
         columns = {
-            column: pa.array(values, kind) for (column, kind), values in zip(self._types.items(), cells, strict=True)
+            column: pa.array(values, kind)
+            for (column, kind), values in zip(self._types.items(), cells, strict=True)
         }
         columns["offset"] = pa.array(self._offsets, pa.uint64())
         for score, values in self._scores.items():

@@ -17,7 +17,9 @@ from wdsgen.storage.location import Location
 _DIGITS = 16
 
 
-def write_side_file(root: Location, name: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18) -> SideFile:
+def write_side_file(
+    root: Location, name: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
+) -> SideFile:
     checksums = []
     with (root / HOME / name).create(root / WORK) as file, tempfile.SpooledTemporaryFile(1 << 26) as draft:
         fill(draft)
@@ -32,7 +34,9 @@ def write_side_file(root: Location, name: str, fill: Callable[[IO[bytes]], objec
 class SideFileReader:
     def __init__(self, root: Location, entry: SideFile, cache: Cache | None) -> None:
         self._entry = entry
-        self._blob = Blob(root / HOME / entry.name, entry.size, xxh3_64_hexdigest(entry.checksums.encode()), cache)
+        self._blob = Blob(
+            root / HOME / entry.name, entry.size, xxh3_64_hexdigest(entry.checksums.encode()), cache
+        )
 
     def pages(self, first: int, last: int) -> bytes:
         """Pages `first` to `last`, that one excluded."""

@@ -21,7 +21,9 @@ def stacked_values(sample: Mapping[str, Any]) -> tuple[str, Any, list[Any] | Non
     marker = decode_value(ROWS, sample[ROWS])
     name = marker.get("tensor") if isinstance(marker, dict) else None
     if not isinstance(name, str) or not name.endswith(".npy") or name not in sample:
-        raise WdsgenError(f'{ROWS} is reserved for stacked records, and must name an .npy field under "tensor"')
+        raise WdsgenError(
+            f'{ROWS} is reserved for stacked records, and must name an .npy field under "tensor"'
+        )
     rows = decode_value(name, sample[name])
     metas = decode_value("json", sample["json"]) if "json" in sample else None
     count = rows.shape[0] if rows.ndim else 0

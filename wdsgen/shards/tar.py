@@ -107,7 +107,9 @@ def _entries(stream: BufferedIOBase, limits: Limits) -> Iterator[tuple[str, int,
     while True:
         block = stream.read(BLOCK)
         if len(block) < BLOCK:
-            raise DamagedError(f"it is cut at byte {position + len(block):,}, before its end mark. Restore the file")
+            raise DamagedError(
+                f"it is cut at byte {position + len(block):,}, before its end mark. Restore the file"
+            )
         if not block[0] and not any(block):
             while rest := stream.read(1 << 16):
                 if rest.strip(b"\0"):
@@ -140,7 +142,7 @@ def _entries(stream: BufferedIOBase, limits: Limits) -> Iterator[tuple[str, int,
 
 
 def _read(stream: BufferedIOBase, size: int) -> bytes:
-    """Large members are read in parts, so that a false size cannot claim memory that the file does not fill."""
+    """In parts, so that a false size cannot claim memory that the file does not fill."""
     part = 1 << 26
     if size <= part:
         return stream.read(size)

@@ -43,7 +43,10 @@ class HashedStream(BufferedIOBase):
 
 
 def verify(
-    url: Url, *, storage_options: Options = None, progress: Callable[[int, int], None] = lambda done, total: None
+    url: Url,
+    *,
+    storage_options: Options = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Verdict:
     """Read every byte of a set, and check its structure, its checksums and that its values are finite."""
     root = Location(url, storage_options)
@@ -106,10 +109,14 @@ def _check_shard(dataset: Dataset, blob: Blob, checksum: str, rows: range) -> No
             if samples:  # `wdsgen index --on-error skip` leaves unusable records in the tar
                 _check_values(record, blob.location)
     if expected or stream.hash.hexdigest() != checksum:
-        raise DamagedError(f"{blob.location} does not match its checksum, so it is damaged or was replaced. Restore it.")
+        raise DamagedError(
+            f"{blob.location} does not match its checksum, so it is damaged or was replaced. Restore it."
+        )
 
 
 def _check_values(record: TarRecord, location: Location) -> None:
     for name, data in record.members.items():
         if meaning(name)[1] is Kind.TENSOR and (fault := npy.non_finite(decode_value(name, data))):
-            raise DamagedError(f"{location}: sample {record.key!r} has {fault} in {name}. Convert the set again.")
+            raise DamagedError(
+                f"{location}: sample {record.key!r} has {fault} in {name}. Convert the set again."
+            )

@@ -111,7 +111,9 @@ class Writer:
             schema = self._schema or Schema.like(record)
             schema.admit(record)
             if record.group != self._group and record.group in self._groups:
-                raise WdsgenError("its group was left earlier, and a group's samples must be written together")
+                raise WdsgenError(
+                    "its group was left earlier, and a group's samples must be written together"
+                )
             data, starts = record.packed()
             rows = index_rows(record, data, starts, list(schema.fields), self._count)
         except WdsgenError as error:
@@ -138,10 +140,14 @@ class Writer:
         self._closed = True
         root = self._destination.root
         if self._schema is None:
-            raise WdsgenError(f"No sample was written to the {self._split} split of {root}, so it was not made.")
+            raise WdsgenError(
+                f"No sample was written to the {self._split} split of {root}, so it was not made."
+            )
         self._finish_shard()
         fields = list(self._schema.fields.values())
-        self._manifest.splits[self._split] = write_index(root, self._split, fields, self._stacked, self._shards)
+        self._manifest.splits[self._split] = write_index(
+            root, self._split, fields, self._stacked, self._shards
+        )
         if self._null:
             self._manifest.null = write_null(root, self._null)
         self._destination.finish(self._manifest)
@@ -158,17 +164,28 @@ class Writer:
                 "Name another split, or pass overwrite=True to replace the whole set."
             )
         if claim and not manifest and claim.get("command") != "Writer":
-            raise WdsgenError(f"{destination.root} holds an unfinished conversion. Finish it, or pass overwrite=True.")
+            raise WdsgenError(
+                f"{destination.root} holds an unfinished conversion. Finish it, or pass overwrite=True."
+            )
         if destination.has_files_in(self._split) and self._split not in (claim or {}).get("splits", ()):
             raise WdsgenError(f"{destination.root / self._split} holds other data. Name another split.")
-        if manifest and manifest.null and self._null and not same_null(read_null(destination.root, manifest), self._null):
-            raise WdsgenError(f"{destination.root} already has another null, and its splits share one. Leave null out.")
+        if (
+            manifest
+            and manifest.null
+            and self._null
+            and not same_null(read_null(destination.root, manifest), self._null)
+        ):
+            raise WdsgenError(
+                f"{destination.root} already has another null, and its splits share one. Leave null out."
+            )
         return manifest or Manifest(provenance={"command": "Writer"})
 
     def _adopt(self, name: str, value: Any) -> None:
         if value is not None:
             if getattr(self._manifest, name) not in (None, value):
-                raise WdsgenError(f"{self._destination.root} already has other {name}, which its splits share.")
+                raise WdsgenError(
+                    f"{self._destination.root} already has other {name}, which its splits share."
+                )
             setattr(self._manifest, name, value)
 
     def _key(self, sample: Mapping[str, Any]) -> str:
@@ -204,7 +221,9 @@ class Writer:
         if self._overwrite:
             destination.clear(claim)
         else:
-            destination.remove_shards(set((destination.claim or {}).get("splits", ())) - set(self._manifest.splits))
+            destination.remove_shards(
+                set((destination.claim or {}).get("splits", ())) - set(self._manifest.splits)
+            )
             destination.start(claim)
 
     def _shard_name(self) -> str:
