@@ -1,0 +1,104 @@
+"""Tables as people and spreadsheets save them. Every cell stays the text that was typed: NA is no null."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.sources.text import Row, TextFile
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 100
+"""Lines."""
+
+
+def column_name(text: str) -> str:
+    """One spelling for `Image Path`, `imagePath` and `image-path`: `image_path`."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text.strip()).lower()
+
+
+def table_rows(
+    file: TextFile, required: Sequence[str], optional: Sequence[str], counts: Counter[str]
+) -> Iterator[Row]:
+    """The rows under the header, which is the first line that names the `required` columns.
+
+    A row has the number of its first line, and as its value a dict by `column_name`.
+    """
+    lines = list(file.lines())
+    # The module has one limit for the whole process, of 128 KB at first.
+    csv.field_size_limit(max(csv.field_size_limit(), file.reading.limits.max_line_size))
+    at, delimiter, names = _header(file, lines, required, optional)
+    counts["lines above the header ignored"] += sum(bool(line.text.strip()) for line in lines[:at])
+    at += 1
+    while at < len(lines):
+        row = lines[at]
+        try:
+            cells, used = _record(lines, at, delimiter)
+        except csv.Error:
+            # The next line starts afresh, so that a stray quote swallows no rows.
+            at += 1
+            yield row._replace(fault=row.fault or 'its quotes do not pair up; write a " inside quotes as ""')
+            continue
+        fault = next((line.fault for line in lines[at : at + used] if line.fault), None)
+        at += used
+        if not cells:
+            counts["empty rows ignored"] += 1
+        elif _names(cells, [*required, *optional]) == names:
+            counts["repeated headers ignored"] += 1
+        elif len(cells) > len(names):
+            yield row._replace(
+                fault=f"it has {len(cells)} cells where the header has {len(names)}; "
+                f"put quotes round a text that contains {delimiter!r}"
+            )
+        else:
+            cells += [""] * (len(names) - len(cells))
+            value = {name: cell for name, cell in zip(names, cells, strict=True) if name}
+            yield row._replace(fault=fault, value=value)
+
+
+def _header(
+    file: TextFile, lines: list[Row], required: Sequence[str], optional: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    nearest: list[str] = []
+    for at, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in _DELIMITERS:
+            try:
+                names = _names(_record([line], 0, delimiter)[0], [*required, *optional])
+            except csv.Error:
+                continue
+            if not set(required) <= set(names):
+                nearest = max(
+                    nearest, names, key=lambda n: (len(set(required) & set(n)), len(n) > 1, bool(n))
+                )
+                continue
+            twice = [name for name, count in Counter(names).items() if name and count > 1]
+            if fault := line.fault or (twice and f"two columns are named {twice[0]}; rename one"):
+                raise WdsgenError(f"{file.location}, line {line.number}: {fault}.")
+            return at, delimiter, names
+    found = f"the nearest has {', '.join(map(repr, nearest))[:300]}" if nearest else "it is empty"
+    raise WdsgenError(
+        f"{file.location} has no header with {' and '.join(required)}; {found}. "
+        "Name the columns in its first line."
+    )
+
+
+def _names(cells: list[str], known: Sequence[str]) -> list[str]:
+    spellings = {name.replace("_", ""): name for name in known}
+    return [spellings.get(name.replace("_", ""), name) for name in map(column_name, cells)]
+
+
+def _record(lines: list[Row], at: int, delimiter: str) -> tuple[list[str], int]:
+    """The stripped cells of the row that starts at this line, up to its last full one, and its count of lines."""
+    try:
+        texts = (lines[i].text for i in range(at, len(lines)))
+        reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+        cells = next(reader, [])
+    except csv.Error:  # a strict reader also refuses mere spaces after a closing quote
+        tight = re.sub(rf'" +(?=[{delimiter}]|$)', '"', lines[at].text)
+        reader = csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True)
+        cells = next(reader, [])
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells, reader.line_num
