@@ -7,6 +7,8 @@ import mmap
 import pickle
 import re
 import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -28,59 +30,68 @@ _SAFETENSORS_DTYPES = {
 
 
 def load_tensors(location: Location, limits: Limits) -> Any:
-    """What a .pt, .npy or .safetensors file holds, whatever its name. `npy.to_array` takes any of its values.
+    """What a .pt, .npy or .safetensors file holds, whatever its name.
 
-    The file is mapped where its format allows, so only the parts that are used take memory, and only
-    while a value is alive.
+    Its values may be tensors or arrays; `npy.to_array` takes both. A `WdsgenError` gives the cause alone.
+    """
+    with open_tensors(location, limits) as load:
+        return load()
+
+
+@contextmanager
+def open_tensors(location: Location, limits: Limits) -> Iterator[Callable[[], Any]]:
+    """A function that maps the file anew at each call, where its format allows.
+
+    The parts that were used take memory until a call's values are gone, so a large file is read with
+    many calls. The values stay good after the block.
     """
     if not location.is_local and len(data := location.read(0, _FETCHED_AT_ONCE)) < _FETCHED_AT_ONCE:
-        return _load(io.BytesIO(data), location, limits)
-    # A download stays readable through its mapping after it is deleted.
-    with local_path(location) as path, location.explaining("read"), open(path, "rb") as file:
-        return _load(file, location, limits)
+        content = _load(io.BytesIO(data), limits)
+        yield lambda: content
+        return
+    with local_path(location) as path:
+
+        def load() -> Any:
+            with location.explaining("read"), open(path, "rb") as file:
+                return _load(file, limits)
+
+        if is_mappable(Location(path)):
+            yield load
+        else:
+            content = load()
+            yield lambda: content
 
 
-def is_mapped_in_place(location: Location) -> bool:
-    """Whether loading the file again, for another part of it, costs next to nothing."""
-    return location.is_local and not location.read(0, 2).startswith(pickle.PROTO)
+def is_mappable(location: Location) -> bool:
+    """False for a remote file, and for one in the format of PyTorch before 1.6."""
+    return location.is_local and not location.read(0, 1).startswith(pickle.PROTO)
 
 
-def _load(file: IO[bytes], location: Location, limits: Limits) -> Any:
+def _load(file: IO[bytes], limits: Limits) -> Any:
     start = file.read(16)
     file.seek(0)
     try:
         if start.startswith(b"\x93NUMPY"):
-            limits.check_size("the array", npy.read_header(_content(file)).total)
-            return npy.from_bytes(_content(file))
-        if start[8:9] == b"{" and not start.startswith(_ZIP) and not any(start[4:8]):
+            content = _content(file)
+            limits.check_size("its array", npy.read_header(content).total)
+            return npy.from_bytes(content)
+        if start[4:9] == b"\0\0\0\0{":
             return _load_safetensors(_content(file))
         if start.startswith((_ZIP, pickle.PROTO)):
             return _load_torch(file, start.startswith(_ZIP) and _is_uncompressed(file, limits))
-    except _Unsafe as error:
-        raise WdsgenError(
-            f"{location} needs arbitrary pickle{error}, which can run code. If you trust it, open it with "
-            "torch.load(weights_only=False), and torch.save only its tensors."
-        ) from None
-    except WdsgenError as error:
-        raise WdsgenError(f"{location} cannot be used: {error}.") from None
-    except ImportError:
+    except (WdsgenError, ImportError):
         raise
     except Exception as error:  # torch raises a dozen kinds on a bad file
-        cause = cause_of(error).partition(". ")[0]
-        raise WdsgenError(f"{location} is cut or damaged ({cause}). Restore the file.") from None
+        raise WdsgenError(f"it is cut or damaged ({cause_of(error).partition('. ')[0]})") from None
     if start.startswith(b"version https://"):
-        raise WdsgenError(f"{location} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
-    raise WdsgenError(f"{location} is empty, or is not a .pt, .npy or .safetensors file. Restore the file.")
+        raise WdsgenError("it is only a Git LFS pointer; `git lfs pull` fetches the data")
+    raise WdsgenError("it is empty, or is not a .pt, .npy or .safetensors file")
 
 
 def _content(file: IO[bytes]) -> memoryview:
     if isinstance(file, io.BytesIO):
         return memoryview(file.getvalue())
     return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-class _Unsafe(Exception):
-    pass
 
 
 def _is_uncompressed(file: IO[bytes], limits: Limits) -> bool:
@@ -103,7 +114,31 @@ def _load_torch(file: IO[bytes], can_map: bool) -> Any:
         return torch.load(file.name if can_map else file, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
-        raise _Unsafe(f" (for {needed[1]})" if needed else "") from None
+        raise WdsgenError(
+            f"it needs arbitrary pickle{f' (for {needed[1]})' if needed else ''}, which can run code. "
+            "If you trust it, open it with torch.load(weights_only=False), and torch.save only its tensors"
+        ) from None
+    except RuntimeError as error:
+        if "unable to mmap" not in str(error):
+            raise
+    # torch asks for a writable mapping, which Linux refuses for a file larger than memory. Ours is read-only.
+    return _mapped(torch.load(file, map_location="meta", weights_only=True), _content(file))
+
+
+def _mapped(value: Any, content: memoryview) -> Any:
+    """The arrays that tensors without data stand for."""
+    import torch
+
+    if isinstance(value, dict):
+        return {name: _mapped(item, content) for name, item in value.items()}
+    if not isinstance(value, torch.Tensor):
+        return value
+    start = getattr(value.untyped_storage(), "_checkpoint_offset", None)
+    if start is None:
+        raise WdsgenError("it is larger than memory, and this torch cannot map it; upgrade torch")
+    dtype = npy.to_array(torch.empty(0, dtype=value.dtype)).dtype
+    strides = [stride * dtype.itemsize for stride in value.stride()]
+    return np.ndarray(value.shape, dtype, content, start + value.storage_offset() * dtype.itemsize, strides)
 
 
 def _load_safetensors(data: memoryview) -> dict[str, np.ndarray]:

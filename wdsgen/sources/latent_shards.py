@@ -1,0 +1,132 @@
+"""Files that each hold the latents and text embeddings of many samples."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import option
+from wdsgen.shards import npy
+from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Sample, Source
+from wdsgen.sources.listing import Listing
+from wdsgen.sources.splits import splits_of
+from wdsgen.sources.tensors import is_mappable, load_tensors, open_tensors
+
+_SUFFIXES = (".pt", ".pth", ".safetensors")
+_KEYS = {
+    "latents": ("latents.npy", "NCHW"),
+    "text_embeddings": ("text.npy", "NLD"),
+    "text_mask": ("mask.npy", "NL"),
+    "teacher_features": ("teacher.npy", "NTF"),
+}
+_WINDOW = 64 << 20
+"""How much is read through one mapping. Its pages count as the worker's memory until it is closed."""
+
+
+class LatentShards(Source):
+    kind = "latent-shards"
+    looks_for = "*.pt files with latents, text_embeddings and text_mask"
+
+    @dataclass(frozen=True)
+    class Options:
+        max_text_tokens: int | None = option(None, "Refuse text embeddings with more tokens.")
+
+        def __post_init__(self) -> None:
+            if self.max_text_tokens is not None:
+                whole("max_text_tokens", self.max_text_tokens)
+
+    @classmethod
+    def recognises(cls, listing: Listing) -> bool:
+        # A checkpoint that lies among photographs does not make them latents.
+        return len(listing.ending(*_SUFFIXES)) > len(listing.ending(".jpg", ".jpeg", ".png", ".webp"))
+
+    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+        files = listing.ending(*_SUFFIXES)
+        self.counts["other files ignored"] += len(listing.files) - len(files)
+        splits = splits_of(entry.name for entry in files)
+        for entry in files:
+            piece = Piece(entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name])
+            if not (arrays := self._peek(entry.name)):
+                yield piece._replace(samples=max(entry.size >> 18, 1), data=(entry.size, None))
+                continue
+            count, size = len(arrays["latents"]), _row_size(arrays)
+            step = max(grain // size, 1)
+            for start in range(0, count, step):
+                rows = min(step, count - start)
+                yield piece._replace(size=rows * size, samples=rows, start=start, data=(entry.size, rows))
+
+    def read(self, piece: Piece) -> Iterator[Lead]:
+        row, rows = piece.start, piece.data[1]
+        with open_tensors(self.root / piece.name, self.reading.limits) as load:
+            while True:
+                content = load()
+                arrays = self._arrays(content)
+                notes = [f"ignored values of {key}" for key in content if key not in _KEYS]
+                stop = len(arrays["latents"]) if rows is None else piece.start + rows
+                if stop > len(arrays["latents"]):
+                    raise WdsgenError("it changed during the conversion")
+                window = range(row, min(row + max(_WINDOW // _row_size(arrays), 1), stop))
+                for number in window:
+                    yield Lead(f"{piece.name}, row {number}", partial(_sample, arrays, number, notes))
+                if (row := window.stop) == stop:
+                    return
+
+    def _peek(self, name: str) -> dict[str, np.ndarray] | None:
+        """None for a file that is best read whole, or is unusable: `read` says why, where it can be skipped."""
+        location = self.root / name
+        try:
+            return (
+                self._arrays(load_tensors(location, self.reading.limits)) if is_mappable(location) else None
+            )
+        except WdsgenError:
+            return None
+
+    def _arrays(self, content: Any) -> dict[str, np.ndarray]:
+        present = [key for key in content if content[key] is not None] if isinstance(content, Mapping) else []
+        if missing := [key for key in list(_KEYS)[:3] if key not in present]:
+            has = ", ".join(map(str, present[:10])) or f"only a {type(content).__name__}"
+            hint = ". If it is the encoded empty prompt, name it with --null" * ("latents" in missing)
+            raise WdsgenError(f"it has no {' or '.join(missing)}; it has {has}{hint}")
+        arrays = {key: _array(key, content[key]) for key in _KEYS if key in present}
+        count, _, height, width = arrays["latents"].shape
+        tokens = arrays["text_embeddings"].shape[1]
+        starts = {"text_mask": (count, tokens), "teacher_features": (count, height * width)}
+        for key, array in arrays.items():
+            start = starts.get(key, (count,))
+            if array.shape[: len(start)] != start:
+                raise WdsgenError(
+                    f"{key} has shape {list(array.shape)}, and must start with {list(start)} "
+                    f"for {count} latents of {width}×{height} and {tokens} tokens"
+                )
+        if tokens > (self.options.max_text_tokens or tokens):
+            raise WdsgenError(
+                f"its text has {tokens} tokens, over the limit of {self.options.max_text_tokens} (--max-text-tokens)"
+            )
+        return arrays
+
+
+def _array(key: str, value: Any) -> np.ndarray:
+    sides = _KEYS[key][1]
+    try:
+        array = npy.to_array(value)
+    except (WdsgenError, TypeError, RuntimeError):
+        raise WdsgenError(f"{key} is not one dense tensor of a dtype that .npy can hold") from None
+    if array.ndim != len(sides) or not array.size:
+        raise WdsgenError(
+            f"{key} must have shape [{', '.join(sides)}], none of them 0, not {list(array.shape)}"
+        )
+    if key != "text_mask" and not npy.is_floating(array.dtype):
+        raise WdsgenError(f"{key} must be floating, not {array.dtype}")
+    return array
+
+
+def _row_size(arrays: dict[str, np.ndarray]) -> int:
+    return sum(array.nbytes // len(array) + MEMBER_OVERHEAD for array in arrays.values())
+
+
+def _sample(arrays: dict[str, np.ndarray], row: int, notes: list[str]) -> Sample:
+    return {_KEYS[key][0]: array[row] for key, array in arrays.items()} | {"__notes__": notes}
