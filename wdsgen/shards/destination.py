@@ -37,21 +37,33 @@ class Destination:
         self.staging = root / WORK
         if root.entry():
             raise WdsgenError(f"{root} is a file. Give a folder for the set.")
-        self._names = {entry.name for entry in root.files()}
+        entries = root.files()
+        self.state = [entry for entry in entries if entry.name.startswith(f"{HOME}/")]
+        """Changes when anyone starts or finishes writing here."""
+        self._names = {entry.name for entry in entries}
         self.manifest: Manifest | None = None
         self.claim: dict[str, Any] | None = None
         try:
             self.manifest = find_manifest(root) if MANIFEST in self._names else None
+            self._is_foreign = bool(self.manifest and self.manifest.foreign)
         except DamagedError:
             if not overwrite:
                 raise
+            # Another tool's tars can have names like ours, so in doubt they are not ours to delete.
+            self._is_foreign = b'"foreign": false' not in (root / MANIFEST).read()
         with suppress(MissingError, ValueError):
-            self.claim = json.loads((root / _CLAIM).read()) if _CLAIM in self._names else None
+            claim = json.loads((root / _CLAIM).read()) if _CLAIM in self._names else None
+            self.claim = claim if isinstance(claim, dict) else None
+
+    @property
+    def claimed(self) -> set[str]:
+        """The splits that unfinished work has begun."""
+        return set((self.claim or {}).get("splits", ()))
 
     def require_ours(self) -> None:
         """Refuse a folder whose data wdsgen did not write."""
         is_set = MANIFEST in self._names or self.claim is not None
-        is_foreign = (self.manifest and self.manifest.foreign) or (self.claim or {}).get("command") == "index"
+        is_foreign = self._is_foreign or (self.claim or {}).get("command") == "index"
         others = sorted(
             name for name in self._names if not name.startswith(f"{HOME}/") and name != ".DS_Store"
         )
@@ -68,6 +80,9 @@ class Destination:
     def clear(self, claim: dict[str, Any], *, shards: bool = True) -> None:
         """Remove the set, and start anew. Files that are not the set's stay."""
         ours = self._our_shards() if shards else []
+        for name in sorted(self._names - set(ours)) if shards else ():
+            if (match := _OUR_SHARD.fullmatch(name)) and match[1] in claim["splits"]:
+                raise WdsgenError(f"{self.root / name} is not part of the set, and is in the way. Move it.")
         # In this order, a kill at any point leaves a folder that is ours and does not look finished.
         self.start(claim | {"splits": sorted({*claim["splits"], *(name.split("/")[0] for name in ours)})})
         (self.root / MANIFEST).remove()
@@ -93,7 +108,7 @@ class Destination:
         self.staging.remove_tree()
 
     def _our_shards(self) -> list[str]:
-        splits = {*(self.manifest.splits if self.manifest else ()), *(self.claim or {}).get("splits", ())}
+        splits = {*(self.manifest.splits if self.manifest else ()), *self.claimed}
         # Without a readable manifest, the index files still name the splits.
         splits |= {
             name[len(HOME) + 1 : -len(".wids.json")] for name in self._names if name.endswith(".wids.json")

@@ -34,6 +34,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PNG_TAGS = (b"eXIf", b"Raw profile", b"XML:com.adobe.xmp", b"exif\0")
 _raising_limit = threading.Lock()
 
 
@@ -126,10 +127,11 @@ def measure_image(value: Any) -> Size:
     """The upright size, from the header alone where that is safe."""
     with reading_image("the image"):
         image = open_image(value)
-        is_untagged = image.format == "PNG" and isinstance(value, bytes) and b"eXIf" not in value
-        return upright_size(
-            image.size, 1 if is_untagged and b"Raw profile" not in value else orientation(image)
+        is_untagged = (
+            image.format == "PNG" and isinstance(value, bytes) and not any(tag in value for tag in _PNG_TAGS)
         )
+        turn = 1 if is_untagged else orientation(image)
+        return upright_size(image.size, turn)
 
 
 def is_jpeg(image: Image.Image) -> bool:
@@ -155,12 +157,9 @@ def _flattened(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's convert() clips these at 255 where it should scale them.
         values = np.asarray(image).astype(np.float32)
-        full = (
-            65535
-            if image.mode.startswith("I;16")
-            else next(n for n in (1, 255, 65535, np.inf) if values.max() <= n)
-        )
-        if values.min() < 0 or full == np.inf:
+        is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+        full = 65535 if is_16_bit else next((top for top in (1, 255, 65535) if values.max() <= top), 0)
+        if values.min() < 0 or not full:
             raise WdsgenError(
                 f"the image has 32-bit values of no known range ({values.min()}..{values.max()})"
             )

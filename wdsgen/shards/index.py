@@ -151,6 +151,7 @@ class Index:
         self._pages: OrderedDict[int, np.ndarray] = OrderedDict()
         self._lock = threading.Lock()
         self._parquet: Any = None
+        self._cells: tuple[tuple[int, str] | None, Any] = (None, None)
 
     def __reduce__(self) -> tuple[type["Index"], tuple[Any, ...]]:
         return Index, self._arguments
@@ -170,7 +171,9 @@ class Index:
     def cell(self, name: str, row: int) -> Any:
         with self._lock:
             size = self._open().metadata.row_group(0).num_rows
-            return self._part(row // size, name)[row % size].as_py()
+            if self._cells[0] != (row // size, name):  # kept, or a loop over the rows would be quadratic
+                self._cells = ((row // size, name), self._part(row // size, name))
+            return self._cells[1][row % size].as_py()
 
     def locations(self, rows: np.ndarray) -> np.ndarray:
         # As opaque bytes, since numpy copies a structured row field by field.

@@ -94,7 +94,10 @@ def from_bytes(data: Buffer) -> np.ndarray:
     dtype, shape, fortran, length, total = read_header(data)
     if total != len(data):
         raise WdsgenError(f"its header claims shape {shape}, or {total:,} bytes, and it has {len(data):,}")
-    return np.ndarray(shape, dtype, data, length, order="F" if fortran else "C")
+    try:
+        return np.ndarray(shape, dtype, data, length, order="F" if fortran else "C")
+    except ValueError:  # too many sides, or vast ones beside a 0
+        raise WdsgenError(f"its header claims the impossible shape {shape}") from None
 
 
 def _check_dtype(dtype: np.dtype) -> None:
@@ -115,7 +118,7 @@ def to_array(value: Any) -> np.ndarray:
     else:
         try:
             array = np.asarray(value)
-        except ValueError:
+        except (ValueError, TypeError, RuntimeError):
             raise WdsgenError("it is not a rectangular array of numbers") from None
         if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # from JAX or ml_dtypes
             array = array.view(BFLOAT16)

@@ -20,7 +20,13 @@ from wdsgen.shards.stacked import stacked_values
 
 _FIELD_NAME = re.compile(r"[a-z0-9_][a-z0-9_.+-]*")
 _RESERVED_KEYS = ("valid", "dropped")
-_SPECIAL_KEYS = {"image": Kind.IMAGE, "caption": Kind.TEXT, "group": Kind.INTEGER, "cls": Kind.INTEGER}
+_SPECIAL_KEYS = {
+    "image": Kind.IMAGE,
+    "caption": Kind.TEXT,
+    "group": Kind.INTEGER,
+    "cls": Kind.INTEGER,
+    "rows": Kind.JSON,
+}
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,8 @@ def make_record(sample: Mapping[str, Any], key: str, origin: str, encoding: Enco
     if ROWS in values:
         record.stacked, rows, metas = stacked_values(values)
         record.origins = sample.get("__origins__") or [f"{origin}, row {i}" for i in range(len(rows))]
+        if len(record.origins) != len(rows):
+            raise WdsgenError(f"__origins__ must have an item for each of the record's {len(rows)} rows")
         record.scores = [scores_of(meta) for meta in metas or ()]
 
     turn = 1
@@ -155,9 +163,11 @@ def _stored_name(given: str, batch_key: str, kind: Kind, image_format: str | Non
         return image_format or name.rpartition(".")[2].replace("jpeg", "jpg")
     if kind is Kind.TENSOR and not name.endswith("npy"):
         return f"{batch_key}.npy"
-    return {"caption": CAPTION, "loss_mask": LOSS_MASK if kind is Kind.LOSS_MASK else name}.get(
-        batch_key, name
-    )
+    return {
+        "caption": CAPTION,
+        "group": GROUP,
+        "loss_mask": LOSS_MASK if kind is Kind.LOSS_MASK else name,
+    }.get(batch_key, name)
 
 
 def _store_tensor(record: Record, name: str, batch_key: str, array: np.ndarray, encoding: Encoding) -> bytes:

@@ -10,6 +10,12 @@ from wdsgen.shards.records import Record
 _FILLED = {"caption": "missing captions", "loss_mask": "missing loss masks"}
 
 
+def fillable(names: Iterable[str]) -> list[str]:
+    """Those of `CAPTION` and `LOSS_MASK` that a sample names, under any of their names."""
+    meanings = set(map(meaning, names))
+    return [name for name in (CAPTION, LOSS_MASK) if meaning(name) in meanings]
+
+
 def fields_of(record: Record) -> list[Field]:
     tensors = {name: (npy.dtype_name(dtype), shape) for name, (dtype, shape) in record.tensors.items()}
     return [Field(name, *tensors.get(name, ())) for name in record.members]
@@ -85,7 +91,7 @@ class Schema:
             if field.name != expected.name and not (self._in_place and _interchangeable(field.name)):
                 raise WdsgenError(f"it has {field.name} where other samples have {expected.name}")
         missing = [key for key in self.fields if key not in found]
-        if needed := [self.fields[key].name for key in missing if key not in _FILLED]:
+        if needed := [self.fields[key].name for key in missing if not fillable([self.fields[key].name])]:
             raise WdsgenError(f"it lacks {' and '.join(needed)}, which other samples have")
         self.merge(found.values())
         return missing

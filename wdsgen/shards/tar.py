@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import BufferedIOBase, BufferedReader
 
-from wdsgen.runtime.errors import DamagedError, WdsgenError, cause_of
+from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError, cause_of
 from wdsgen.shards.limits import Limits
 
 BLOCK = 512
@@ -25,7 +25,8 @@ _REST = (b"0" + bytes(100) + b"ustar\00000").ljust(BLOCK - 156, b"\0")
 _FIXED_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _REST)
 _LONGEST_EXTENSION = 1 << 20
 _KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
-_NOT_DATA = re.compile(r"__[^/]*__(/|$)|(.*/)?__MACOSX/")
+_PAX_RECORD = re.compile(rb"(\d{1,7}) ([^=]+)=")
+NOT_DATA = re.compile(r"__[^/]*__(/|$)|(.*/)?(__MACOSX|\.ipynb_checkpoints)/")
 
 
 def header(name: bytes, size: int) -> bytes:
@@ -66,7 +67,7 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
     seen: set[str] = set()
     try:
         for name, offset, start, pieces in _entries(stream, limits):
-            match = _KEY_AND_FIELD.fullmatch(name) if name and not _NOT_DATA.match(name) else None
+            match = _KEY_AND_FIELD.fullmatch(name) if name and not NOT_DATA.match(name) else None
             if not match:
                 between += pieces
                 continue
@@ -89,7 +90,7 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise DamagedError(f"{where} cannot be read: {cause_of(error)}. Restore the file.") from None
     except WdsgenError as error:
-        if where in str(error):  # from the storage below, and complete
+        if isinstance(error, StorageError) or str(error).startswith(where):  # from below, and complete
             raise
         raise DamagedError(f"{where}: {error}.") from None
     if record:
@@ -130,7 +131,7 @@ def _entries(stream: BufferedIOBase, limits: Limits) -> Iterator[tuple[str, int,
         if kind == b"L":
             extended["path"] = _text(data)
         elif kind == b"x":
-            extended |= _pax(data, start)
+            extended |= _pax(data, start - BLOCK)
         elif not is_extension:
             if kind in b"12S" or any(key.startswith("GNU.sparse") for key in extended):
                 raise DamagedError(
@@ -182,13 +183,13 @@ def _text(data: bytes) -> str:
 
 
 def _pax(data: bytes, position: int) -> dict[str, str]:
-    values = {}
-    while data:
-        match = re.match(rb"(\d{1,7}) ([^=]+)=", data)
-        if not match or not match.end() < int(match[1]) <= len(data):
+    values, at = {}, 0
+    while at < len(data):
+        match = _PAX_RECORD.match(data, at)
+        if not match or not match.end() < at + int(match[1]) <= len(data):
             raise _bad_header(position)
-        values[_text(match[2])] = _text(data[match.end() : int(match[1]) - 1])
-        data = data[int(match[1]) :]
+        at += int(match[1])
+        values[_text(match[2])] = _text(data[match.end() : at - 1])
     return values
 
 
