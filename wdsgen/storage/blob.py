@@ -15,6 +15,8 @@ from wdsgen.storage.http import Version
 from wdsgen.storage.location import Location
 
 _STREAM_RANGE = 8 << 20
+_RANGELESS_RANGE = 128 << 20
+"""Large, since a server that ignores Range sends all that comes before each."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Blob:
     cache: Cache | None = None
     tag: str | None = None
     """The ETag that every answer must have. Files that we hold checksums for need none."""
+    has_ranges: bool = True
 
     @classmethod
     def current(cls, location: Location, cache: Cache | None = None) -> "Blob":
@@ -33,9 +36,9 @@ class Blob:
         version = Version()
         location.read(0, 1, version)
         size = len(location.read()) if version.size is None else version.size
-        return cls(
-            location, size, f"{location} {size} {version.tag}", cache if version.tag else None, version.tag
-        )
+        # The whole URL, since a query can choose the file. It is only ever stored as a hash.
+        content = f"{location.url} {size} {version.tag}"
+        return cls(location, size, content, cache if version.tag else None, version.tag, version.has_ranges)
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
@@ -124,8 +127,9 @@ def open_stream(location: Location, cache: Cache | None = None) -> Iterator[io.B
             yield file
         return
     blob = Blob.current(location, cache)
-    starts = range(0, blob.size, _STREAM_RANGE)
-    pieces = ordered_map(lambda start: blob.read(start, start + _STREAM_RANGE), starts, threads=4, ahead=4)
+    step, threads = (_STREAM_RANGE, 4) if blob.has_ranges else (_RANGELESS_RANGE, 1)
+    starts = range(0, blob.size, step)
+    pieces = ordered_map(lambda start: blob.read(start, start + step), starts, threads=threads, ahead=threads)
     with closing(pieces):
         yield io.BufferedReader(_Stream(pieces), 1 << 16)
 

@@ -15,22 +15,26 @@ from itertools import groupby
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from wdsgen.runtime.arguments import parse_bytes
-from wdsgen.runtime.errors import cause_of, warn
+from wdsgen.runtime.errors import WdsgenError, cause_of, warn
 from wdsgen.storage.location import Url
 
 CHUNK = 1 << 16
 _SUFFIX = ".wdsgen-cache"
-_SCANS = 32
-"""A process measures the folder each time it has added this fraction of the limit."""
+
+_lock = threading.Lock()
+# A thread that held it during a fork does not exist in the child.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Cache:
     def __init__(self, folder: Url, limit: int | str) -> None:
+        if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
+            raise WdsgenError("cache_dir must be the path of a local folder.")
         self._folder = os.path.abspath(os.path.expanduser(folder))
         self._limit = parse_bytes("cache_size", limit)
         self._allowance = 0
+        """How much may be added before the folder is measured again."""
         self._warned = False
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type["Cache"], tuple[str, int]]:
         return Cache, (self._folder, self._limit)
@@ -41,16 +45,18 @@ class Cache:
         """A range of the file whose identity is `content`. `fetch(start, stop)` supplies what is missing."""
         first, last = start // CHUNK, -(-stop // CHUNK)
         chunks = self._load(content, size, first, last)
-        pieces: list[bytes | memoryview] = []
+        pieces: list[memoryview] = []
         for missing, run in groupby(range(first, last), lambda number: number not in chunks):
             numbers = list(run)
             if missing:
                 data = fetch(numbers[0] * CHUNK, min((numbers[-1] + 1) * CHUNK, size))
                 self._store(content, size, numbers[0], data)
-                pieces.append(data)
+                pieces.append(memoryview(data))
             else:
                 pieces += [chunks[number] for number in numbers]
-        return b"".join(pieces)[start - first * CHUNK : stop - first * CHUNK]
+        pieces[-1] = pieces[-1][: len(pieces[-1]) - max(min(last * CHUNK, size) - stop, 0)]
+        pieces[0] = pieces[0][start - first * CHUNK :]
+        return b"".join(pieces)
 
     def forget(self, content: str) -> None:
         with suppress(OSError):
@@ -84,7 +90,7 @@ class Cache:
             for at in range(0, len(data), CHUNK)
         ]
         try:
-            with self._lock:
+            with _lock:
                 if self._make_room(len(data) + 8192):  # the table and the last block take whole pages
                     descriptor = os.open(self._path(content), os.O_WRONLY | os.O_CREAT, 0o666)
                     try:
@@ -95,33 +101,38 @@ class Cache:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                warn(
-                    f"Cannot write to the cache in {self._folder}: {cause_of(error)}. Reading goes on without it."
-                )
+                cause = cause_of(error)
+                warn(f"Cannot write to the cache in {self._folder}: {cause}. Reading goes on without it.")
 
     def _make_room(self, count: int) -> bool:
         if count > self._limit:
             return False
         if count > self._allowance:
-            os.makedirs(self._folder, exist_ok=True)
-            entries = []
-            with os.scandir(self._folder) as scan:
-                for entry in scan:
-                    with suppress(FileNotFoundError):
-                        if entry.name.endswith(_SUFFIX):
-                            entries.append(
-                                (entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path)
-                            )
+            entries = self._entries()
             free = self._limit - sum(used for _, used, _ in entries)
+            # Measuring is slow, so a full cache is cleared by more than is needed now.
+            wanted = max(count, self._limit // 32) if free < count else 0
             for _, used, path in sorted(entries):
-                if free >= count:
+                if free >= wanted:
                     break
                 with suppress(FileNotFoundError):
                     os.remove(path)
                 free += used
-            self._allowance = min(free, max(count, self._limit // _SCANS))
+            # Only a share, since other processes see the same free space.
+            self._allowance = min(free, max(count, free // 16, self._limit // 1024))
         self._allowance -= count
         return True
+
+    def _entries(self) -> list[tuple[int, int, str]]:
+        """Each entry's time of last use, bytes on disk, and path."""
+        os.makedirs(self._folder, exist_ok=True)
+        entries = []
+        with os.scandir(self._folder) as scan:
+            for entry in scan:
+                with suppress(FileNotFoundError):
+                    if entry.name.endswith(_SUFFIX):
+                        entries.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
+        return entries
 
 
 def _place(size: int, number: int) -> int:

@@ -15,7 +15,7 @@ import urllib3
 
 from wdsgen.runtime.errors import DamagedError, warn
 from wdsgen.runtime.threads import pause
-from wdsgen.storage.retry import Patience, StatusError, may_pass
+from wdsgen.storage.retry import Patience, StatusError
 
 Request = Callable[[], tuple[str, Mapping[str, str]]]
 """Gives a URL and headers. It is asked before every try, since signatures and tokens expire."""
@@ -29,10 +29,12 @@ _REDIRECTS = urllib3.Retry(
 
 @dataclass
 class Version:
-    """Which version of a file is being read. The first answer fills in what is unknown; the rest must agree."""
+    """The version of a file being read. The first answer fills in what is unknown; the rest must agree."""
 
     size: int | None = None
     tag: str | None = None
+    has_ranges: bool = True
+    """False once the server has sent the whole file in place of a part."""
 
     def expect(self, size: int | None, tag: str | None) -> None:
         if size is not None and self.size not in (None, size):
@@ -64,25 +66,22 @@ class HttpClient:
                 return b"".join(pieces)
             except Exception as error:
                 failures += 1
-                if failures > self._patience.retries or not may_pass(error):
-                    raise
-            self._patience.wait(failures)
+                self._patience.wait_or_raise(error, failures)
 
     def _pieces(self, request: Request, start: int, stop: int | None, version: Version) -> Iterator[bytes]:
         with self._get(request, f"bytes={start}-{'' if stop is None else stop - 1}") as response:
             if response.status not in (200, 206, 416):
-                raise StatusError(response.status)
+                raise _refusal(response)
             position, size = _extent(response, start)
             version.expect(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
             if response.status == 416:  # the file ends at or before `start`
                 return
             if position > start:
                 raise ConnectionError(f"the server sent bytes from {position} when asked for {start}")
-            if response.status == 200 and start > _PIECE and not self._warned:
+            version.has_ranges = response.status == 206
+            if not version.has_ranges and start > _PIECE and not self._warned:
                 self._warned = True
-                warn(
-                    "The server ignores Range requests, so reads start from the top of each file and are slow."
-                )
+                warn("The server ignores Range requests, so every read starts from the top of its file.")
             ends = [end for end in (stop, version.size) if end is not None]
             while not ends or position < min(ends):
                 pause()
@@ -130,6 +129,14 @@ class HttpClient:
             else:
                 self._pools[key] = urllib3.PoolManager(maxsize=64)
         return self._pools[key]
+
+
+def _refusal(response: urllib3.BaseHTTPResponse) -> StatusError:
+    """S3 gives its reason in the body. Only the code is taken, since the rest can quote the signature."""
+    body = response.read(4096).decode(errors="replace")
+    facts = dict(re.findall(r"<(Code|Region)>([\w.-]{1,64})<", body))
+    region = response.headers.get("x-amz-bucket-region") or facts.get("Region")
+    return StatusError(response.status, facts.get("Code"), region)
 
 
 def _extent(response: urllib3.BaseHTTPResponse, asked: int) -> tuple[int, int | None]:

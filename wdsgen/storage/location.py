@@ -4,29 +4,24 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple
-from urllib.parse import unquote
+from typing import IO, Any
 
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
+from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage import urls
 from wdsgen.storage.backend import Backend, backend_for, stamp_of
+from wdsgen.storage.failures import explain
+from wdsgen.storage.folders import Entry, is_page, linked_children, walk
 from wdsgen.storage.http import Version
 
 Url = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
-
-class Entry(NamedTuple):
-    """A file found in a folder."""
-
-    name: str
-    """Its path from that folder, with forward slashes."""
-    size: int
-    stamp: str
-    """Changes when the file does."""
+_REQUESTS = 8
+"""How many small requests run at once."""
 
 
 class Location:
@@ -35,11 +30,15 @@ class Location:
     def __init__(self, url: Url, options: Options = None) -> None:
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise WdsgenError(f"Expected a path or URL, not {url!r}.")
+        if not isinstance(options, Mapping | None):
+            raise WdsgenError(
+                f'storage_options must be a dict such as {{"anon": True}}, not a {type(options).__name__}.'
+            )
         self.url = urls.normalise(url)
         self.options = dict(options or {})
 
     def __str__(self) -> str:
-        return urls.redact(self.url)
+        return urls.shown(self.url)
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
@@ -69,19 +68,21 @@ class Location:
         return inner[len(outer) : -1] if inner.startswith(outer) else None
 
     @contextmanager
-    def explaining(self, doing: str) -> Iterator[None]:
+    def explaining(self, doing: str, kind: type[Exception] = Exception) -> Iterator[None]:
         """Report a failure inside the block as a failure to `doing` ("read", "write") this file."""
         try:
             yield
         except (WdsgenError, CancelledError, MemoryError):
             raise
-        except Exception as error:
+        except kind as error:
             # The original may quote a signed URL, so it is kept out of the traceback.
-            raise self._backend.explain(self.url, doing, error) from None
+            raise explain(self.url, self.options, doing, error) from None
 
     def read(self, start: int = 0, stop: int | None = None, version: Version | None = None) -> bytes:
         """The bytes from `start` to `stop`, or to the end of the file if that comes first."""
         version = version or Version()
+        if stop is not None and stop <= start:
+            return b""
         try:
             with self.explaining("read"):
                 if not self.is_local:
@@ -104,7 +105,7 @@ class Location:
             if urls.is_http(self.url):
                 version = Version()
                 # A server answers for a folder with a page that lists it.
-                if self.read(0, 256, version).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+                if is_page(self.read(0, 256, version)):
                     return None
                 size = len(self.read()) if version.size is None else version.size
                 return Entry(self.name, size, version.tag or "")
@@ -112,22 +113,33 @@ class Location:
             return Entry(self.name, info["size"], stamp_of(info)) if info["type"] == "file" else None
         return None
 
+    def children(self) -> dict[str, bool]:
+        """The names in this folder, and whether each is a folder. A missing folder has none."""
+        with suppress(MissingError), self.explaining("list"):
+            if self.is_local:
+                with os.scandir(self.url) as scan:
+                    return {entry.name: entry.is_dir() for entry in scan}
+            if urls.is_http(self.url):
+                page = self / ""
+                return linked_children(page.url, page.read())
+            found = self._list(lambda fs, path: fs.ls(path, detail=True))
+            return {name.rstrip("/"): info["type"] == "directory" for name, info in found.items()}
+        return {}
+
     def files(self) -> list[Entry]:
         """Every file below this folder, sorted by name. A missing folder has none."""
         with suppress(MissingError), self.explaining("list"):
             if self.is_local:
-                return sorted(_walk(self.url, "", frozenset()))
-            root = self._backend.path(self.url).rstrip("/")
-            found = self._backend.call(self.url, lambda fs, path: fs.find(path, detail=True))
-            below = {
-                path[len(root) :].lstrip("/"): info
-                for path, info in found.items()
-                if (path.startswith(root + "/") or not root) and not path.endswith("/")
-            }
-            if urls.is_http(self.url):  # a page of links gives no sizes
-                entries = ((name, (self / name).entry()) for name in map(unquote, below))
-                return sorted(entry._replace(name=name) for name, entry in entries if entry)
-            return sorted(Entry(name, info["size"], stamp_of(info)) for name, info in below.items())
+                return sorted(walk(self.url))
+            if urls.is_http(self.url):
+                return sorted(self._linked_files())
+            found = self._list(lambda fs, path: fs.find(path, detail=True).values())
+            # Consoles mark a folder with an empty object whose name ends in a slash.
+            return sorted(
+                Entry(name, info["size"], stamp_of(info))
+                for name, info in found.items()
+                if not name.endswith("/")
+            )
         return []
 
     @contextmanager
@@ -137,12 +149,18 @@ class Location:
         A local file is renamed into place from `staging` (its own folder by default); any other is
         uploaded from the temporary folder.
         """
-        with self.explaining("write"):
+        if urls.is_http(self.url):
+            raise WdsgenError(
+                f"Cannot write {self}: a web server is for reading. Write to a folder or a bucket."
+            )
+        # Any other error in the block is the caller's own.
+        with self.explaining("write", OSError):
             if not self.is_local:
                 with tempfile.NamedTemporaryFile(prefix="wdsgen-", buffering=1 << 20) as file:
                     yield file
                     file.flush()
-                    self._backend.call(self.url, lambda fs, path: _upload(fs, file.name, path))
+                    with self.explaining("write"):
+                        self._backend.call(self.url, lambda fs, path: _upload(fs, file.name, path))
                 return
             folder = (staging or self.parent).url
             os.makedirs(folder, exist_ok=True)
@@ -174,19 +192,35 @@ class Location:
         if self.is_local:
             with suppress(MissingError), self.explaining("delete"):
                 shutil.rmtree(self.url)
-        for entry in self.files():
-            (self / entry.name).remove()
+        places = [self / entry.name for entry in self.files()]
+        list(ordered_map(Location.remove, places, threads=_REQUESTS, ahead=4 * _REQUESTS))
 
-    def glob(self) -> list["Location"]:
-        """What this URL's wildcards match, sorted."""
-        before, _, after = urls.split(self.url)
-        with self.explaining("list"):
-            paths = self._backend.call(self.url, lambda fs, path: fs.glob(path))
-        return [self._at(path if "://" in path else before + path + after) for path in sorted(paths)]
+    def _list(self, action: Callable[[Any, str], Iterable[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+        """An fsspec listing, by path from this folder."""
+        root, infos = self._backend.call(self.url, lambda fs, path: (path.strip("/"), action(fs, path)))
+        prefix = f"{root}/" if root else ""
+        named = {info["name"].lstrip("/"): info for info in infos}
+        return {
+            name[len(prefix) :]: info
+            for name, info in named.items()
+            if name.startswith(prefix) and name != prefix
+        }
+
+    def _linked_files(self) -> Iterator[Entry]:
+        children = self.children()
+        # A page gives no sizes. A broken link is listed too, so that reading it fails by name.
+        yield from ordered_map(
+            lambda name: (self / name).entry() or Entry(name, 0, ""),
+            [name for name, is_folder in children.items() if not is_folder],
+            threads=_REQUESTS,
+            ahead=4 * _REQUESTS,
+        )
+        for name in (name for name, is_folder in children.items() if is_folder):
+            yield from (entry._replace(name=f"{name}/{entry.name}") for entry in (self / name).files())
 
     @property
     def _backend(self) -> Backend:
-        return backend_for(self.url, {} if self.is_local else self.options)
+        return backend_for(self.url, self.options)
 
     def _at(self, url: str) -> "Location":
         other = object.__new__(Location)
@@ -198,19 +232,3 @@ def _upload(fs: Any, local: str, path: str) -> None:
     if not fs.async_impl:  # object stores have no folders, and would take this as a request for a bucket
         fs.makedirs(path.rpartition("/")[0], exist_ok=True)
     fs.put_file(local, path)
-
-
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
-    """Follows links, as the Hugging Face cache and hand-made subsets need, but not round a loop."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    with os.scandir(folder) as scan:
-        entries = list(scan)
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-        else:
-            # A broken link is listed too, so that reading it fails by name.
-            with suppress(FileNotFoundError):
-                status = entry.stat(follow_symlinks=entry.is_file())
-                yield Entry(prefix + entry.name, status.st_size, str(status.st_mtime_ns))

@@ -1,18 +1,25 @@
 """Brace patterns and wildcards."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
-from wdsgen.runtime.errors import MissingError
+from wdsgen.runtime.errors import MissingError, StorageError
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location, Options, Url
+
+_WILDCARD = re.compile(r"[*?]|\[[^:]+\]")  # not the brackets of an IPv6 address
 
 
 def expand(pattern: Url, options: Options = None) -> list[Location]:
     """The locations that a pattern names. A path that exists is taken literally."""
     whole = Location(pattern, options)
-    if not set("{*?[") & set(urls.split(whole.url)[1]) or _exists(whole):
+    if not ("{" in whole.url or _has_wildcard(whole)) or _exists(whole):
         return [whole]
     try:
         names = list(braceexpand(whole.url, escape=False))
@@ -20,15 +27,59 @@ def expand(pattern: Url, options: Options = None) -> list[Location]:
         names = [whole.url]
     found: list[Location] = []
     for location in (Location(name, options) for name in names):
-        is_literal = not set("*?[") & set(urls.split(location.url)[1]) or _exists(location)
-        matches = [location] if is_literal else location.glob()
+        matches = _glob(location) if _has_wildcard(location) and not _exists(location) else [location]
         if not matches:
             raise MissingError(f"Nothing matches {location}. Check the pattern.")
         found += matches
     return found
 
 
+def _has_wildcard(location: Location) -> bool:
+    return bool(_WILDCARD.search(urls.split(location.url)[1]))
+
+
 def _exists(location: Location) -> bool:
     if location.is_local:
         return os.path.exists(location.url)
-    return not urls.is_http(location.url) and bool(location.entry() or location.files())
+    # A bucket that may be read but not listed refuses to say that a name is missing.
+    with suppress(StorageError):
+        return not urls.is_http(location.url) and bool(location.entry() or location.files())
+    return False
+
+
+def _glob(pattern: Location) -> list[Location]:
+    """Not fsspec's, which leaves out in silence a folder that it fails to list."""
+    before, path, after = urls.split(pattern.url)
+    parts = path.rstrip("/").split("/")
+    first = next(i for i, part in enumerate(parts) if _WILDCARD.search(part))
+    folder = Location(before + "".join(f"{part}/" for part in parts[:first]) + after, pattern.options)
+    rest = [unquote(part) if urls.is_http(pattern.url) else part for part in parts[first:]]
+    found = {match.url: match for match in _matches(folder, rest)}
+    return [found[url] for url in sorted(found)]
+
+
+def _matches(folder: Location, parts: list[str]) -> Iterator[Location]:
+    part, rest = parts[0], parts[1:]
+    if part == "**":
+        rest = rest or ["*"]
+        for entry in folder.files():  # one listing, and safe from loops of links
+            if _fits(entry.name.split("/"), [part, *rest]):
+                yield folder / entry.name
+        return
+    for name, is_folder in folder.children().items():
+        if _fits([name], [part]):
+            if not rest:
+                yield folder / name
+            elif is_folder:
+                yield from _matches(folder / name, rest)
+
+
+def _fits(names: list[str], parts: list[str]) -> bool:
+    """As in a shell, a wildcard does not match the dot that hides a name."""
+    if not names or not parts:
+        return not names and not parts
+    is_hidden = names[0].startswith(".") and not parts[0].startswith(".")
+    if parts[0] == "**":
+        return _fits(names, parts[1:]) or (not is_hidden and _fits(names[1:], parts))
+    is_match = names[0] == parts[0] or (not is_hidden and fnmatchcase(names[0], parts[0]))
+    return is_match and _fits(names[1:], parts[1:])
