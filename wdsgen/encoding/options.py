@@ -10,8 +10,6 @@ from wdsgen.runtime.options import option
 from wdsgen.shards import npy
 from wdsgen.stages.aspect_buckets import aspect_buckets
 
-MODELS = ("vae", "text_encoder", "tokenizer", "teacher")
-
 
 @dataclass
 class EncodeOptions:
@@ -42,7 +40,7 @@ class EncodeOptions:
         if self.size is not None and self.aspect_buckets is not None:
             raise WdsgenError("--aspect-buckets takes the place of --size. Give only one of them.")
         self.size = None if self.size is None else parse_size("size", self.size)
-        self.aspect_buckets = _buckets(self.aspect_buckets)
+        self.aspect_buckets = parse_buckets(self.aspect_buckets)
         if (self.vae is not None or self.teacher is not None) and not self.sizes:
             raise WdsgenError(
                 "Images must be cropped to be encoded. Give --size, such as 512 or 768x512, or --aspect-buckets."
@@ -69,7 +67,7 @@ class EncodeOptions:
         return dict(pair.split("=", 1) for pair in pairs)
 
 
-def _buckets(given: Any) -> aspect_buckets | None:
+def parse_buckets(given: Any) -> aspect_buckets | None:
     if given is None or given is False or isinstance(given, aspect_buckets):
         return given or None
     if given is True:

@@ -1,0 +1,93 @@
+"""The models of one run, taken together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from wdsgen.encoding.inputs import Input
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.teacher import Teacher
+from wdsgen.encoding.text_encoder import TextEncoder
+from wdsgen.encoding.vae import Vae
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards import npy
+from wdsgen.shards.null import make_null
+from wdsgen.shards.records import latent_size
+from wdsgen.sources.base import Facts
+
+Arrays = dict[str, np.ndarray]
+
+
+class Models:
+    def __init__(self, options: EncodeOptions) -> None:
+        self._options = options
+        self._vae = None if options.vae is None else Vae(options)
+        self._text = None if options.text_encoder is None else TextEncoder(options)
+        self._teacher = None if options.teacher is None else Teacher(options)
+        self._all = [model for model in (self._vae, self._text, self._teacher) if model]
+        self.stale = {key for model in self._all for key in model.replaces}
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {model.option: model.describe() for model in self._all}
+
+    def values(self) -> int:
+        """About how many numbers they add to a sample."""
+        size = max(self._options.sizes, key=lambda size: size[0] * size[1], default=(1, 1))
+        return (
+            (self._vae.values(size) if self._vae else 0)
+            + (self._text.values() if self._text else 0)
+            + (self._teacher.values((self._vae or self._teacher).grid(size)) if self._teacher else 0)
+        )
+
+    @torch.inference_mode()
+    def amend(self, facts: Facts) -> Facts:
+        """A source's facts, with the scaling and the null of these models."""
+        if self._vae:
+            scale, shift = self._vae.scaling()
+            facts = replace(facts, latent_scale=scale, latent_shift=shift)
+        if self._text:
+            [null] = self._rows(self._text([""])[0])
+            kept = {key: value for key, value in facts.null.items() if key not in self._text.replaces}
+            facts = replace(facts, null=kept | make_null(null))
+        return facts
+
+    @torch.inference_mode()
+    def __call__(self, batch: Sequence[Input]) -> list[Arrays]:
+        """For each sample of one bucket, its arrays by batch key."""
+        try:
+            return self._rows(self._run(batch))
+        except torch.cuda.OutOfMemoryError:
+            raise WdsgenError(
+                f"The GPU ran out of memory on a batch of {len(batch)}. "
+                "Lower --batch-size, or pass --model-dtype bfloat16."
+            ) from None
+
+    def _run(self, batch: Sequence[Input]) -> dict[str, torch.Tensor]:
+        output: dict[str, torch.Tensor] = {}
+        if images := [item.pixels for item in batch if item.pixels is not None]:
+            shape = (len(images), *images[0].shape)
+            pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
+            np.stack(images, out=pixels.numpy())
+            if self._vae:
+                output |= self._vae(pixels)
+            if self._teacher:
+                grid = latent_size(output["latents"].shape[1:]) if self._vae else batch[0].grid
+                output |= self._teacher(pixels, grid)
+        # Last, so that the captions are tokenized while a GPU works on the images.
+        if self._text:
+            embeddings, cut = self._text([item.caption for item in batch])
+            output |= embeddings
+            for item, is_cut in zip(batch, cut, strict=True):
+                item.carried["__notes__"] += ["captions cut"] * is_cut
+        return output
+
+    def _rows(self, output: dict[str, torch.Tensor]) -> list[Arrays]:
+        # A copy even on the CPU: a callable may write its next batch to the same tensor.
+        arrays = {key: npy.to_array(value.to("cpu", copy=True)) for key, value in output.items()}
+        rows = [dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True)]
+        for row in rows if self._options.trim_text else ():
+            row["text"], row["mask"] = row["text"][row["mask"]], row["mask"][row["mask"]]
+        return rows

@@ -1,0 +1,111 @@
+"""A source that passes another's samples through the models. The converter does all the rest."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from copy import deepcopy
+from functools import partial
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from wdsgen.conversion.settings import Settings
+from wdsgen.encoding.inputs import Input, Preparer
+from wdsgen.encoding.models import Models
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead
+from wdsgen.shards import npy
+from wdsgen.shards.fields import CAPTION
+from wdsgen.sources.base import Facts, Lead, Piece, Sample, Source, unusable
+from wdsgen.sources.listing import Listing
+
+_UNIT_SAMPLES = 1024
+"""The most in a unit, at the usual shard size. A kill loses a unit, and small latents cost much for their bytes."""
+_USUAL_SHARD = 256_000_000
+_THREADS = 16
+
+
+class Encoded(Source):
+    runs_models = True
+
+    def __init__(self, inner: Source, options: EncodeOptions, settings: Settings) -> None:
+        self._inner, self._models, self._batch_size = inner, Models(options), options.batch_size
+        self._prepare = Preparer(options, self._models.stale, inner.reading.limits, CAPTION in inner.optional)
+        for name in ("kind", "looks_for", "root", "reading", "counts", "image_format", "optional"):
+            setattr(self, name, getattr(inner, name))
+        self._described = self._models.describe()
+        names = {option: about.get("callable") or about["name"] for option, about in self._described.items()}
+        tokenizer = self._described.get("text_encoder", {}).get("tokenizer")
+        self.options = SimpleNamespace(
+            **vars(inner.options) | vars(options) | names | {"tokenizer": tokenizer}
+        )
+        self.basis = [inner.basis, self._described]
+
+        # What a sample will take, of its own and as a share of what it took in the source.
+        width = 2 if (settings.dtype or options.model_dtype) in ("float16", "bfloat16") else 4
+        pixels = max((size[0] * size[1] for size in options.sizes), default=0)
+        self._added = self._models.values() * width + (pixels // 2 if options.keep_images else 0) + 4096
+        self._keeps_input = not options.sizes
+        self._least = min(settings.shard_size, _USUAL_SHARD) // _UNIT_SAMPLES
+
+    def pieces(self, listing: Listing, grain: int) -> Iterable[Piece]:
+        # A line of prompt can grow a thousandfold, so the source is asked for pieces that much smaller.
+        trial = list(islice(deepcopy(self._inner).pieces(listing, grain), 64))
+        growth = sum(map(self._size, trial)) / max(sum(piece.size for piece in trial), 1)
+        # By a power of two, so that mending a file seldom moves the cuts.
+        grain = max(grain >> round(math.log2(max(growth, 1))), 1)
+        return (piece._replace(size=self._size(piece)) for piece in self._inner.pieces(listing, grain))
+
+    def _size(self, piece: Piece) -> int:
+        return max(piece.samples * self._added + piece.size * self._keeps_input, piece.samples * self._least)
+
+    def facts(self) -> Facts:
+        facts = self._models.amend(self._inner.facts())
+        facts.provenance = facts.provenance | {"models": self._described}
+        return facts
+
+    def leads(self, pieces: Sequence[Piece]) -> Iterator[Lead]:
+        """Three steps run at once: decoding on threads, the models on one, and the converter's on the caller's."""
+        threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
+        ahead = 2 * max(self._batch_size, threads)
+        inputs = ordered_map(self._input, self._inner.leads(pieces), threads=threads, ahead=ahead)
+        with closing(inputs), closing(read_ahead(self._batches(inputs))) as batches:
+            for batch in batches:
+                yield from batch
+
+    def _input(self, lead: Lead) -> Input | Lead:
+        try:
+            return self._prepare(lead)
+        except StorageError:
+            raise
+        except WdsgenError as error:
+            return lead._replace(load=unusable(error))
+
+    def _batches(self, inputs: Iterable[Input | Lead]) -> Iterator[list[Lead]]:
+        """Which samples share a batch depends on the unit alone, so that a unit done again has the same bytes."""
+        waiting: dict[Any, list[Input]] = {}
+        for item in inputs:
+            if isinstance(item, Lead):
+                yield [item]
+                continue
+            waiting.setdefault(item.bucket, []).append(item)
+            if len(waiting[item.bucket]) == self._batch_size:
+                yield self._encoded(waiting.pop(item.bucket))
+        yield from map(self._encoded, waiting.values())
+
+    def _encoded(self, batch: list[Input]) -> list[Lead]:
+        return [
+            Lead(item.origin, partial(_sample, item.carried, arrays), item.position)
+            for item, arrays in zip(batch, self._models(batch), strict=True)
+        ]
+
+
+def _sample(carried: Sample, arrays: dict[str, np.ndarray]) -> Sample:
+    for key, array in arrays.items():
+        if fault := npy.non_finite(array):
+            hint = " (some models overflow in --model-dtype float16)" if array.dtype == np.float16 else ""
+            raise WdsgenError(f"the model gave {key} with {fault}{hint}")
+    return carried | {f"{key}.npy": array for key, array in arrays.items()}
