@@ -8,13 +8,20 @@ from hypothesis import HealthCheck, settings
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

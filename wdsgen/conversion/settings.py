@@ -13,13 +13,24 @@ from wdsgen.shards.destination import check_split_name
 from wdsgen.shards.limits import Limits
 from wdsgen.sources.base import Reading
 
-_WITHOUT_EFFECT_ON_BYTES = ("workers", "ray", "on_error", "overwrite", "null", "max_pixels", "max_line_size", "max_array_size")
+_WITHOUT_EFFECT_ON_BYTES = (
+    "workers",
+    "ray",
+    "on_error",
+    "overwrite",
+    "null",
+    "max_pixels",
+    "max_line_size",
+    "max_array_size",
+)
 
 
 @dataclass
 class Settings:
     shard_size: Any = option("256MB", "About how large a shard is.")
-    workers: int | None = option(None, "How many processes. The bytes do not depend on it. Default: every core.")
+    workers: int | None = option(
+        None, "How many processes. The bytes do not depend on it. Default: every core."
+    )
     ray: str | None = option(None, "Run on the Ray cluster at this address.")
     seed: int = option(0, "For the shuffle of the train split.")
     shuffle: bool = option(True, "Shuffle the train split while writing it.")
@@ -57,6 +68,11 @@ class Settings:
     def reading(self) -> Reading:
         return Reading(Limits(self.max_pixels, self.max_line_size, self.max_array_size), self.encoding)
 
+    @property
+    def tolerance(self) -> str:
+        """The settings that decide which samples are left out."""
+        return f"{self.on_error} {self.reading.limits}"
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide the shards' bytes."""
         return {name: value for name, value in vars(self).items() if name not in _WITHOUT_EFFECT_ON_BYTES}
@@ -64,9 +80,15 @@ class Settings:
 
 def _shares(given: Any) -> dict[str, float]:
     try:
-        pairs = given.items() if isinstance(given, Mapping) else [part.split("=") for part in given.split(",")]
+        pairs = (
+            given.items() if isinstance(given, Mapping) else [part.split("=") for part in given.split(",")]
+        )
         shares = {check_split_name(name.strip()): float(share) for name, share in pairs}
-        if len(shares) == len(pairs) and min(shares.values()) >= 0 and math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
+        if (
+            len(shares) == len(pairs)
+            and min(shares.values()) >= 0
+            and math.isclose(sum(shares.values()), 1, abs_tol=1e-6)
+        ):
             return shares
     except (ValueError, TypeError, AttributeError):
         pass

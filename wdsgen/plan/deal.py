@@ -41,12 +41,6 @@ class Dealer:
         places = (hand.slots[:, None] * self.copies + np.arange(self.copies)).ravel()
         return Hand(*(np.repeat(column, self.copies) for column in hand))._replace(slots=places)
 
-    def size(self, count: int, slots: int) -> int:
-        """How many samples all the ranks together get from a last step of `count` items."""
-        if not self.short:
-            return slots * self.copies
-        return max(count * self.copies, self.world_size * (1 if self.scatter else self.copies))
-
     def _slice(self, items: np.ndarray, slots: int) -> Hand:
         # An incomplete batch is spread evenly, so that as few ranks as possible hold padding alone.
         first, last = (-(-rank * len(items) // self.world_size) for rank in (self.rank, self.rank + 1))
@@ -64,4 +58,6 @@ class Dealer:
     def _padded_by_item(self, hand: Hand, items: np.ndarray) -> Hand:
         """Make scattered padding whole groups too: `copies` repeats of one item, then of the next."""
         repeats = np.where(hand.valid, -1, hand.repeats // self.copies)
-        return hand._replace(items=np.where(hand.valid, hand.items, items[repeats % len(items)]), repeats=repeats)
+        return hand._replace(
+            items=np.where(hand.valid, hand.items, items[repeats % len(items)]), repeats=repeats
+        )

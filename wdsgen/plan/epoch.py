@@ -40,7 +40,9 @@ class Plan:
     def __init__(self, buckets: Sequence[Bucket], span: int, *, seed: int, shuffle: bool, drop: bool) -> None:
         self.buckets, self.span = buckets, span
         self._seed, self._shuffle = seed, shuffle
-        self.steps = [bucket.count // bucket.slots if drop else -(-bucket.count // bucket.slots) for bucket in buckets]
+        self.steps = [
+            bucket.count // bucket.slots if drop else -(-bucket.count // bucket.slots) for bucket in buckets
+        ]
 
     def __len__(self) -> int:
         return sum(self.steps)
@@ -76,11 +78,15 @@ class Plan:
         bucket, parts = self.buckets[number], []
         for i, share in enumerate(bucket.shares):
             copies, rest = divmod(share.count, len(share.items))
-            parts += [share.items + np.int64(copy * self.span) if copy else share.items for copy in range(copies)]
+            parts += [
+                share.items + np.int64(copy * self.span) if copy else share.items for copy in range(copies)
+            ]
             if rest:
                 # Each epoch takes the next stretch of one fixed cycle, so all items are seen equally often.
                 cycle = BlockOrder(len(share.items), bucket.block, derive(self._seed, "cycle", number, i))
-                chosen = np.sort(cycle.at((np.arange(rest) + epoch * rest % len(share.items)) % len(share.items)))
+                chosen = np.sort(
+                    cycle.at((np.arange(rest) + epoch * rest % len(share.items)) % len(share.items))
+                )
                 parts.append(share.items[chosen] + np.int64(copies * self.span))
         if len(parts) == 1:
             return parts[0]

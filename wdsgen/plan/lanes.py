@@ -16,7 +16,7 @@ _BLOCK_BYTES = 4 << 20
 
 
 def block_length(items: int, slots: int, item_bytes: float) -> int:
-    """A few MB where the bucket allows: every lane has two blocks or more, and a small bucket has no blocks."""
+    """A few MB where the bucket allows: every lane has two blocks or more, and a small bucket none."""
     if items * item_bytes <= _BLOCK_BYTES:
         return 1
     return max(min(int(_BLOCK_BYTES / item_bytes), items // slots // 2, items // 32), 1)

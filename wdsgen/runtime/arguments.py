@@ -45,7 +45,9 @@ def parse_size(name: str, value: Any) -> Size:
 def parse_bytes(name: str, value: Any) -> int:
     """Take a number of bytes, or text such as "256MB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?\s*", str(value).lower())
-    count = int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS.index(match[2] or "")) if match else 0
+    count = (
+        int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS.index(match[2] or "")) if match else 0
+    )
     if count < 1:
         raise WdsgenError(f"{name} must be a positive size such as 256MB or 2GiB, not {value!r}.")
     return count

@@ -16,7 +16,7 @@ _ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def launched() -> tuple[int | None, int]:
-    """The rank and world size of `torch.distributed`, or else of the launcher, which may not know the rank yet."""
+    """The rank and world size of `torch.distributed`, or of the launcher, which may lack the rank."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -40,7 +40,9 @@ def find_rank(rank: int | None, world_size: int | None, *, guess: bool = False) 
         )
     rank, world_size = whole("rank", rank or 0, 0), whole("world_size", world_size)
     if rank >= world_size:
-        raise WdsgenError(f"Rank {rank} does not exist in a world of {world_size}. Check rank and world_size.")
+        raise WdsgenError(
+            f"Rank {rank} does not exist in a world of {world_size}. Check rank and world_size."
+        )
     return rank, world_size
 
 

@@ -33,7 +33,7 @@ class Decoding:
 
 
 class Collator:
-    """Builds a batch from parts that are added one after another, so that each is used while it is in cache."""
+    """Builds a batch from parts that are added in turn, so that each is used while it is in cache."""
 
     def __init__(
         self,
@@ -56,7 +56,8 @@ class Collator:
             if isinstance(column, np.ndarray) and self._add_matrix(name, key, rows, column):
                 continue
             numbers = range(len(self._keys))[rows] if isinstance(rows, slice) else rows.tolist()
-            for row, value in zip(numbers, map(memoryview, column) if isinstance(column, np.ndarray) else column):  # noqa: B905
+            values = map(memoryview, column) if isinstance(column, np.ndarray) else column
+            for row, value in zip(numbers, values, strict=True):
                 try:
                     self._add_value(name, key, kind, row, value)
                 except WdsgenError as error:
@@ -150,10 +151,17 @@ class Collator:
         for row, value in sorted(self._masks.items(), key=lambda item: item[1] is None):
             try:
                 if value is None:
-                    self._array("loss_mask", (channels, *(size or (1, 1))[::-1]), np.dtype(np.float32))[row] = 1
+                    self._array("loss_mask", (channels, *(size or (1, 1))[::-1]), np.dtype(np.float32))[
+                        row
+                    ] = 1
                 else:
                     weights = fit_mask(value, size, self._view(row))
-                    self._put("loss_mask", row, np.broadcast_to(weights, (channels, *weights.shape)), "Give decode a size")
+                    self._put(
+                        "loss_mask",
+                        row,
+                        np.broadcast_to(weights, (channels, *weights.shape)),
+                        "Give decode a size",
+                    )
             except WdsgenError as error:
                 raise WdsgenError(f"Sample {self._keys[row]!r}: {error}.") from None
         return self._batch["loss_mask"]
@@ -198,7 +206,9 @@ def collate(
 def _one_of(names: list[str], sample: Mapping[str, Any]) -> Any:
     present = [name for name in names if name in sample]
     if len(present) > 1:
-        raise WdsgenError(f"{' and '.join(present)} have the same batch key; remove one with an earlier stage")
+        raise WdsgenError(
+            f"{' and '.join(present)} have the same batch key; remove one with an earlier stage"
+        )
     return decode_value(present[0], sample[present[0]]) if present else None
 
 

@@ -75,7 +75,9 @@ def _resized(image: Image.Image, target: Size) -> np.ndarray:
     # torch's vectorised kernel is Pillow's filter at several times the speed. Like Pillow, it keeps four
     # bytes to a pixel, so handing it those spares a repacking on each side.
     raw = bytearray(image.tobytes("raw", "RGBX") if image.mode == "RGB" else image.tobytes())
-    planes = torch.frombuffer(raw, dtype=torch.uint8).view(1, image.height, image.width, -1).permute(0, 3, 1, 2)
+    planes = (
+        torch.frombuffer(raw, dtype=torch.uint8).view(1, image.height, image.width, -1).permute(0, 3, 1, 2)
+    )
     resized = torch.nn.functional.interpolate(planes, (target[1], target[0]), mode="bicubic", antialias=True)
     return resized.numpy()[0, :3]
 

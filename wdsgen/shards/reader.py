@@ -55,7 +55,9 @@ class Shelf:
         """Raw samples, from the checked bytes of their extents."""
         samples = []
         metas: dict[int, Any] = {}
-        spans = zip(locations["key"].tolist(), locations["start"].tolist(), locations["bytes"].tolist(), strict=True)
+        spans = zip(
+            locations["key"].tolist(), locations["start"].tolist(), locations["bytes"].tolist(), strict=True
+        )
         for i, (key, starts, sizes) in enumerate(spans):
             record = memoryview(data[i][0])
             sample: dict[str, Any] = {"__key__": key.decode()}
@@ -76,7 +78,7 @@ class Shelf:
         return samples
 
     def read(self, locations: np.ndarray, fetched: Fetched | None = None) -> list[dict[str, Any]]:
-        """Raw samples from any storage. A range that is not among the `fetched`, or is wrong there, is read now."""
+        """Raw samples from any storage. A range that `fetched` lacks, or has wrong, is read now."""
         checked: dict[tuple[int, int], Buffer] = {}
 
         def read(i: int, shard: int, offset: int, size: int, checksum: int) -> Buffer:
@@ -107,7 +109,9 @@ class LocalReader:
         while self._files:
             os.close(self._files.popitem()[1])
 
-    def parts(self, locations: np.ndarray, names: Sequence[str]) -> Iterator[tuple[np.ndarray, dict[str, Column]]]:
+    def parts(
+        self, locations: np.ndarray, names: Sequence[str]
+    ) -> Iterator[tuple[np.ndarray, dict[str, Column]]]:
         """Yield some of the rows, with their fields. Each part is overwritten by the next.
 
         The samples are read in stored order, and neighbours with one system call.
@@ -129,11 +133,20 @@ class LocalReader:
         fields = [(name, self._shelf.names.index(name)) for name in names]
         # A field that lies at one place in every record is a column of the matrix.
         fixed = ((starts == starts[0]) & (lengths == lengths[0]) & (starts > 0)).all(axis=0).tolist()
-        shards, offsets, sizes, checksums = shards.tolist(), offsets.tolist(), sizes.tolist(), checksums.tolist()
+        shards, offsets, sizes, checksums = (
+            shards.tolist(),
+            offsets.tolist(),
+            sizes.tolist(),
+            checksums.tolist(),
+        )
 
         for first in range(0, len(order), count):
             last = min(first + count, len(order))
-            records = slots[: last - first] if is_even else [slot[:size] for slot, size in zip(slots, sizes[first:last])]  # noqa: B905
+            records = (
+                slots[: last - first]
+                if is_even
+                else [slot[:size] for slot, size in zip(slots, sizes[first:last], strict=False)]
+            )
             at = first
             while at < last:
                 end = next(runs)
@@ -148,8 +161,12 @@ class LocalReader:
                 if fixed[i]:
                     columns[name] = matrix[: last - first, starts[0, i] : starts[0, i] + lengths[0, i]]
                 else:
-                    spans = zip(records, starts[first:last, i].tolist(), lengths[first:last, i].tolist(), strict=True)
-                    columns[name] = [record[start : start + size] if start else None for record, start, size in spans]
+                    spans = zip(
+                        records, starts[first:last, i].tolist(), lengths[first:last, i].tolist(), strict=True
+                    )
+                    columns[name] = [
+                        record[start : start + size] if start else None for record, start, size in spans
+                    ]
             yield order[first:last], columns
 
     def _read(self, shard: int, offset: int, buffers: list[memoryview], size: int) -> None:

@@ -140,5 +140,6 @@ class Source:
             except StorageError:
                 raise
             except WdsgenError as error:
-                rest = f", from sample {piece.start + position - first}" if position > first or piece.start else ""
+                row = piece.start + position - first
+                rest = f", from row {row}" if row else ""
                 yield Lead(piece.name + rest, unusable(error), position)

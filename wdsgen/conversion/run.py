@@ -1,0 +1,272 @@
+"""Running a conversion, from wherever an earlier run stopped."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from wdsgen import __version__
+from wdsgen.conversion.finish import finish_set
+from wdsgen.conversion.job import Finding, Job, Probe, Task
+from wdsgen.conversion.pool import Pool, open_pool
+from wdsgen.conversion.receipts import Receipt, read_receipt, receipt_name
+from wdsgen.conversion.report import Progress, Report
+from wdsgen.conversion.settings import Settings
+from wdsgen.conversion.units import PIECES_PER_SHARD, cut_units, split_of
+from wdsgen.runtime.errors import StorageError, WdsgenError, warn
+from wdsgen.runtime.options import differences
+from wdsgen.shards import npy
+from wdsgen.shards.destination import Destination
+from wdsgen.shards.manifest import WORK, Manifest
+from wdsgen.shards.null import Null, check_null, make_null
+from wdsgen.sources.base import Piece, Source
+from wdsgen.sources.listing import Listing
+from wdsgen.sources.tensors import load_tensors
+from wdsgen.storage import urls
+from wdsgen.storage.location import Location
+
+
+def run_conversion(
+    source: Source, listing: Listing, dest: Location, settings: Settings, progress: Progress | None = None
+) -> Report:
+    started = time.monotonic()
+    if listing.is_folder and listing.root.name_within(dest) is not None:
+        raise WdsgenError(f"The source {listing.root} lies within DEST. Give the set a folder of its own.")
+    with _alone_in(dest):
+        conversion = _Conversion(source, listing, dest, settings)
+        manifest = conversion.finished() or conversion.run(progress or (lambda done, total: None))
+    shards = [shard for split in manifest.splits.values() for shard in split.shards]
+    for name, share in (settings.split or {}).items():
+        if share and name not in manifest.splits:
+            warn(f"No sample fell to the {name} split, so there is none. Give it a larger share.")
+    return Report(
+        kind=source.kind,
+        dest=str(dest),
+        samples={name: split.samples for name, split in manifest.splits.items()},
+        shards=len(shards),
+        size=sum(shard.size for shard in shards),
+        skipped=manifest.provenance["skipped"],
+        counts=manifest.provenance["counts"],
+        reused=conversion.reused,
+        seconds=round(time.monotonic() - started, 2),
+    )
+
+
+class _Conversion:
+    def __init__(self, source: Source, listing: Listing, dest: Location, settings: Settings) -> None:
+        self.reused = 0
+        self._source, self._settings, self._dest = source, settings, dest
+        self._destination = Destination(dest, overwrite=settings.overwrite)
+        self._destination.require_ours()
+        self._present = {entry.name: entry.size for entry in dest.files()}
+        self._null = _given_null(settings, listing.root)
+        self._pieces = list(source.pieces(listing, max(settings.shard_size // PIECES_PER_SHARD, 1)))
+        if not self._pieces:
+            raise WdsgenError(
+                f"{listing.root} has no samples for {source.kind}, which takes {source.looks_for}."
+            )
+        source.counts["hidden files ignored"] += listing.ignored
+        self._units = list(cut_units(self._pieces, settings))
+        self._options = _plain({"from": source.kind, **settings.identity(), **vars(source.options)})
+        basis = _digest(
+            __version__, self._options, _plain(source.basis), source.image_format, source.optional
+        )
+        self._digests = [_digest(basis, unit) for unit, _ in self._units]
+        nulls = [(key, npy.to_bytes(array)) for key, array in sorted(self._null.items())]
+        self._fingerprint = _digest(self._digests, nulls, settings.tolerance)
+
+    def finished(self) -> Manifest | None:
+        """The set, if this very conversion has made it already."""
+        manifest = self._destination.manifest
+        if manifest is None or self._settings.overwrite:
+            return None
+        shards = [shard for split in manifest.splits.values() for shard in split.shards]
+        if manifest.provenance.get("fingerprint") != self._fingerprint:
+            changes = differences(manifest.provenance.get("options", self._options), self._options)
+            fault = f"made with other options ({changes})" if changes else "made from other input or settings"
+        elif any(self._present.get(shard.name) != shard.size for shard in shards):
+            fault = "that has lost shards"
+        else:
+            self._destination.staging.remove_tree()
+            self.reused = len(shards)
+            return manifest
+        raise WdsgenError(f"{self._dest} already holds a set {fault}. Pass --overwrite to replace it.")
+
+    def run(self, progress: Progress) -> Manifest:
+        source, settings = self._source, self._settings
+        resumes = self._resumes()
+        job = Job(source, settings, self._dest)
+        with open_pool(
+            job, len(self._units), workers=settings.workers, ray=settings.ray, runs_models=source.runs_models
+        ) as pool:
+            # Nothing at the destination changes until the source has shown a usable sample.
+            splits = dict.fromkeys(unit.split for unit, _ in self._units)
+            findings = {split: self._probe(pool, split) for split in splits}
+            null = self._null or next(iter(findings.values())).facts.null
+            self._check(findings, null)
+            tasks = [
+                Task(
+                    unit,
+                    findings[unit.split].fields,
+                    _digest(digest, findings[unit.split].fields),
+                    pool.cores,
+                )
+                for (unit, _), digest in zip(self._units, self._digests, strict=True)
+            ]
+            receipts = self._start(tasks, sorted({*splits, *(settings.split or ())}), resumes)
+            self._work(pool, tasks, receipts, progress)
+        provenance = {
+            "command": "encode" if source.runs_models else "convert",
+            "wdsgen": __version__,
+            "source": str(source.root),
+            "options": self._options,
+            "fingerprint": self._fingerprint,
+        }
+        pairs = zip(tasks, self._units, strict=True)
+        numbered = [(receipts[task.fingerprint], numbers) for task, (_, numbers) in pairs]
+        return finish_set(self._destination, numbered, findings, null, source.counts, provenance)
+
+    def _resumes(self) -> bool:
+        claim = self._destination.claim
+        if claim is None or self._destination.manifest:
+            return False
+        if claim.get("options") == self._options:
+            return (
+                True  # also under --overwrite, so that the command that was killed can be run again as it was
+            )
+        if self._settings.overwrite or not any(name.endswith(".tar") for name in self._present):
+            return False
+        changes = differences(claim["options"], self._options) if "options" in claim else "by a Writer"
+        raise WdsgenError(
+            f"{self._dest} holds unfinished work that was begun otherwise ({changes}). "
+            "Run it as before to finish it, or pass --overwrite to start again."
+        )
+
+    def _probe(self, pool: Pool, split: str) -> Finding:
+        pieces: Sequence[Piece] = [
+            piece for piece in self._pieces if split_of(piece, self._settings) == split
+        ]
+        count = 1
+        while True:
+            [finding] = pool.map([Probe(pieces[:count])])
+            pieces, count = pieces[count:], 4 * count
+            if finding.fields or not pieces:
+                return finding
+
+    def _check(self, findings: dict[str, Finding], null: Null) -> None:
+        if not any(finding.fields for finding in findings.values()):
+            advice = " Run without --on-error skip to see why." if self._settings.on_error == "skip" else ""
+            raise WdsgenError(f"{self._source.root} has no usable sample for {self._source.kind}.{advice}")
+        for split, finding in findings.items():
+            if not finding.fields:
+                warn(f"The {split} split has no usable sample, and is left out.")
+            for field in finding.fields:
+                if field.key == "text" and field.shape:
+                    check_null(null, field.shape[1])
+
+    def _start(self, tasks: Sequence[Task], splits: list[str], resumes: bool) -> dict[str, Receipt]:
+        """Claim the destination, and keep just those of an earlier run's units that this run would make."""
+        claim = {"command": "convert", "splits": splits, "options": self._options}
+        if not resumes:
+            self._destination.clear(claim)
+            return {}
+        receipts = {}
+        for task in tasks:
+            is_there = receipt_name(task.fingerprint) in self._present
+            receipt = read_receipt(self._dest, task.fingerprint) if is_there else None
+            if (
+                receipt
+                and (not receipt.skipped or receipt.tolerance == self._settings.tolerance)
+                and all(self._present.get(shard.name) == shard.size for shard, _ in receipt.shards)
+            ):
+                receipts[task.fingerprint] = receipt
+        # Receipts go first, so that none ever vouches for a shard that another unit has replaced.
+        wanted = {*map(receipt_name, receipts), f"{WORK}/claim.json"}
+        for name in self._present:
+            if name.startswith(".wdsgen/") and name not in wanted:
+                (self._dest / name).remove()
+        kept = [shard.name for receipt in receipts.values() for shard, _ in receipt.shards]
+        self._destination.remove_shards({*splits, *(self._destination.claim or {})["splits"]}, kept)
+        self._destination.start(claim)
+        self.reused = len(kept)
+        return receipts
+
+    def _work(self, pool: Pool, tasks: list[Task], receipts: dict[str, Receipt], progress: Progress) -> None:
+        sizes = {task.fingerprint: task.unit.size for task in tasks}
+        done = {fingerprint: sizes[fingerprint] for fingerprint in receipts}
+        total = sum(sizes.values())
+
+        def notify(note: tuple[str, float]) -> None:
+            done[note[0]] = int(sizes[note[0]] * note[1])
+            progress(sum(list(done.values())), total)
+
+        progress(sum(done.values()), total)
+        remaining = [task for task in tasks if task.fingerprint not in receipts]
+        for _, task in zip(pool.map(remaining, notify), remaining, strict=True):
+            if not (receipt := read_receipt(self._dest, task.fingerprint)):
+                raise StorageError(
+                    f"What a worker wrote to {self._dest} is not there. All workers must share that storage."
+                )
+            receipts[task.fingerprint] = receipt
+            notify((task.fingerprint, 1))
+
+
+@contextmanager
+def _alone_in(dest: Location) -> Iterator[None]:
+    """Take turns with other processes, such as the ranks of a job that each call `convert`."""
+    descriptor, is_new = None, dest.is_local and not os.path.exists(dest.url)
+    with suppress(OSError):  # not every file system has locks, and one that cannot be written says so later
+        if dest.is_local:
+            os.makedirs(dest.url, exist_ok=True)
+            descriptor = os.open(dest.url, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if is_new:
+                os.rmdir(dest.url)  # only if nothing was written
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _given_null(settings: Settings, source_root: Location) -> Null:
+    given = settings.null
+    if isinstance(given, str | os.PathLike):
+        location = Location(given, source_root.options)
+        try:
+            given = load_tensors(location, settings.reading.limits)
+        except StorageError:
+            raise
+        except WdsgenError as error:
+            raise WdsgenError(f"The null {location} cannot be used: {str(error).rstrip('.')}.") from None
+    return {} if given is None else make_null(given)
+
+
+def _plain(values: Any) -> Any:
+    """As they come back from a manifest, and without secrets."""
+
+    def name(value: Any) -> str:
+        return (
+            os.fspath(value)
+            if isinstance(value, os.PathLike)
+            else getattr(value, "__qualname__", None) or repr(value)
+        )
+
+    def redacted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: redacted(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(redacted, value))
+        return urls.redact(value) if isinstance(value, str) else value
+
+    return redacted(json.loads(json.dumps(values, default=name)))
+
+
+def _digest(*parts: Any) -> str:
+    return xxh3_128_hexdigest(ascii(parts).encode())

@@ -1,0 +1,35 @@
+"""Unusable samples: stopping at one, or listing them all."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.manifest import HOME, WORK
+from wdsgen.storage.location import Location
+
+
+class Skip(NamedTuple):
+    position: int
+    origin: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.cause.rstrip('.')}."
+
+
+def skip(position: int, origin: str, cause: WdsgenError, on_error: str) -> Skip:
+    """Raises, unless `on_error` is "skip"."""
+    skipped = Skip(position, origin, str(cause))
+    if on_error != "skip":
+        raise WdsgenError(f"{skipped} Fix the file, or pass --on-error skip.") from None
+    return skipped
+
+
+def write_skipped(root: Location, skipped: Sequence[Skip]) -> None:
+    location = root / HOME / "skipped.jsonl"
+    if not skipped:
+        location.remove()
+        return
+    lines = (json.dumps({"origin": origin, "cause": cause}) + "\n" for _, origin, cause in sorted(skipped))
+    location.write("".join(lines).encode(), root / WORK)
