@@ -2,43 +2,45 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 Batch = TypeVar("Batch")
 
-MAX_EPOCHS = 5
-ENOUGH_SECONDS = 3.0
 # Loaders may drop or pad a last batch.
 TOLERANCE = 0.05
 
 
-def samples_per_second(
-    epoch: Callable[[], Iterable[Batch]],
-    batch_length: Callable[[Batch], int],
-    count: int,
-    *,
-    check: Callable[[Batch], None] | None = None,
-) -> float:
-    """The best rate of a few whole epochs of `count` samples, after one that warms caches and workers.
+class Effort(NamedTuple):
+    """Timing stops at whichever comes first."""
 
-    `check` is given the warm-up's first batch, so that no loader has to be abandoned midway for it.
-    """
+    epochs: int = 10
+    seconds: float = 2.0
 
-    def run(check: Callable[[Batch], None] | None) -> float:
-        delivered = 0
+
+def best_seconds(work: Callable[[], object], effort: Effort) -> float:
+    deadline, times = time.perf_counter() + effort.seconds, []
+    while not times or (len(times) < effort.epochs and time.perf_counter() < deadline):
         start = time.perf_counter()
-        for batch in epoch():
-            if check and not delivered:
-                check(batch)
-            delivered += batch_length(batch)
-        seconds = time.perf_counter() - start
-        if abs(delivered - count) > TOLERANCE * count:
-            raise AssertionError(f"An epoch delivered {delivered} of {count} samples.")
-        return min(delivered, count) / seconds
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
-    run(check)
-    deadline = time.perf_counter() + ENOUGH_SECONDS
-    rates = [run(None)]
-    while len(rates) < MAX_EPOCHS and time.perf_counter() < deadline:
-        rates.append(run(None))
-    return max(rates)
+
+def read_epoch(batches: Iterable[Batch], count: int, check: Callable[[Batch], None] | None = None) -> int:
+    """Take every batch, and check the first. Gives the number of samples."""
+    delivered = 0
+    for batch in batches:
+        if check and not delivered:
+            check(batch)
+        delivered += len(batch["latents" if "latents" in batch else "image"])
+    if abs(delivered - count) > TOLERANCE * count:
+        raise AssertionError(f"An epoch delivered {delivered} of {count} samples.")
+    return min(delivered, count)
+
+
+def samples_per_second(
+    epoch: Callable[[], Iterable[Batch]], count: int, check: Callable[[Batch], None], effort: Effort
+) -> float:
+    """The best rate of a few whole epochs, after one that is checked and warms caches and workers."""
+    delivered = read_epoch(epoch(), count, check)
+    return delivered / best_seconds(lambda: read_epoch(epoch(), count), effort)

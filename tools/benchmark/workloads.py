@@ -1,5 +1,6 @@
 """The samples that every contender reads. Only numpy is imported, so that every peer's environment can."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ _PLACES = np.array([1, _BASE, _BASE**2])
 @dataclass(frozen=True)
 class Workload:
     name: str
+    title: str
     batch_size: int
     default_count: int
     record: np.dtype  # One sample's fields, with their shapes and dtypes.
@@ -36,10 +38,12 @@ class Workload:
             elif name == "mask":
                 sample[name] = np.arange(shape[0]) <= index % shape[0]
             else:
-                start = (index * 7919 + position * 104_729) % 2**19
-                sample[name] = _noise()[start : start + np.prod(shape)].reshape(shape).copy()
+                sample[name] = noise(index * 7919 + position * 104_729, shape)
         sample["latents"][0, 0, : len(_PLACES)] = index // _PLACES % _BASE
         return sample
+
+    def count(self, quick: bool) -> int:
+        return 4 * self.batch_size if quick else self.default_count
 
     def samples(self, count: int) -> Iterator[Sample]:
         return map(self.sample, range(count))
@@ -49,6 +53,14 @@ class Workload:
         even = -(-count // shards)
         return even if even * (shards - 1) < count else max(1, count // shards)
 
+    def identify(self, sample: Mapping[str, Any]) -> int:
+        """The number of a sample that is right in every value."""
+        index = int(np.asarray(sample["latents"])[0, 0, : len(_PLACES)].astype(np.int64) @ _PLACES)
+        for name, value in self.sample(index).items():
+            if not np.array_equal(sample[name], value):
+                raise AssertionError(f"Sample {index} has the wrong {name}.")
+        return index
+
     def check(self, batch: Mapping[str, Any]) -> None:
         """Raise unless this is a full, shuffled batch of distinct samples, right in every value."""
         arrays = {name: batch[name].numpy() for name in self.fields}
@@ -56,25 +68,31 @@ class Workload:
             wanted = (self.record[name].base, (self.batch_size, *self.record[name].shape))
             if (array.dtype, array.shape) != wanted:
                 raise AssertionError(f"{name} is {(array.dtype, array.shape)}, not {wanted}.")
-        indices = arrays["latents"][:, 0, 0, : len(_PLACES)].astype(np.int64) @ _PLACES
-        for row, index in enumerate(indices.tolist()):
-            for name, value in self.sample(index).items():
-                if not np.array_equal(arrays[name][row], value):
-                    raise AssertionError(f"Row {row} does not hold the {name} of sample {index}.")
+        indices = [
+            self.identify({name: arrays[name][row] for name in arrays}) for row in range(self.batch_size)
+        ]
         if len(set(indices)) < len(indices) or (np.diff(indices) == 1).all():
             raise AssertionError(f"The batch repeats samples or is not shuffled: {indices}.")
 
 
+def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
+    start = seed % 2**19
+    return _pool()[start : start + math.prod(shape)].reshape(shape).copy()
+
+
 @cache
-def _noise() -> np.ndarray:
+def _pool() -> np.ndarray:
     # Slicing one pool is far quicker than drawing each sample. Only RandomState promises the same
     # numbers in every version of numpy.
     return np.random.RandomState(0).standard_normal(2**20).astype(np.float16)
 
 
-SMALL = Workload("small", 256, 100_000, np.dtype([("latents", "f2", (4, 32, 32)), ("cls", "i8")]))
+SMALL = Workload(
+    "small", "8 KB latents", 256, 51_200, np.dtype([("latents", "f2", (4, 32, 32)), ("cls", "i8")])
+)
 LARGE = Workload(
     "large",
+    "410 KB samples",
     32,
     2_560,
     np.dtype(

@@ -4,11 +4,10 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
 
+from tools.benchmark.run import Run
 from tools.benchmark.workloads import Workload
 
 _ROOT = Path(__file__).resolve().parents[3]
@@ -46,31 +45,16 @@ PEERS = {
 }
 
 
-class Measurement(TypedDict):
-    version: str
-    rate: float | None  # Samples a second at the best settings; None where the peer could not run.
-    settings: str | None
-    trials: dict[str, float]  # The rate of every setting tried.
-    error: str | None
-
-
-def measure_peer(name: str, workload: Workload, count: int, scratch_dir: Path, envs_dir: Path) -> Measurement:
-    """Install the peer if need be, time it on a copy of the workload in its format, and delete that copy."""
+def measure_peer(name: str, workload: Workload, count: int, run: Run) -> dict[str, float]:
+    """Samples a second for each of the peer's settings, on a copy of the workload in its own format."""
     peer = PEERS[name]
-    scratch_dir.mkdir(parents=True, exist_ok=True)
-    try:
-        python = _install(name, envs_dir.resolve() / peer.module)
-        with tempfile.TemporaryDirectory(dir=scratch_dir.resolve()) as scratch:
-            folder, result = Path(scratch, "data"), Path(scratch, "rates.json")
-            folder.mkdir()
-            _run(python, "-m", "tools.benchmark.peers.run", peer.module, workload.name, count, folder, result)
-            trials = json.loads(result.read_text())
-    except subprocess.CalledProcessError as failure:
-        last_lines = "\n".join(failure.stderr.strip().splitlines()[-5:])
-        error = f"{' '.join(failure.cmd[1:4])} exited with status {failure.returncode}:\n{last_lines}"
-        return Measurement(version=peer.version, rate=None, settings=None, trials={}, error=error)
-    best = max(trials, key=trials.get)
-    return Measurement(version=peer.version, rate=trials[best], settings=best, trials=trials, error=None)
+    python = _install(name, run.peer_envs / peer.module)
+    with run.temporary(needs=2 * count * workload.record.itemsize) as scratch:
+        folder, result = scratch / "data", scratch / "rates.json"
+        folder.mkdir()
+        arguments = (peer.module, workload.name, count, *run.effort, folder, result)
+        _run(python, "-m", "tools.benchmark.peers.run", *arguments)
+        return json.loads(result.read_text())
 
 
 def _install(name: str, env: Path) -> Path:
@@ -87,6 +71,9 @@ def _install(name: str, env: Path) -> Path:
 
 def _run(*command: object) -> None:
     environment = os.environ | _NO_REPORTING
-    subprocess.run(
-        list(map(str, command)), cwd=_ROOT, env=environment, check=True, capture_output=True, text=True
-    )
+    words = list(map(str, command))
+    done = subprocess.run(words, cwd=_ROOT, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(
+            f"{' '.join(words[1:4])} exited with status {done.returncode}:\n{done.stderr[-2000:]}"
+        )

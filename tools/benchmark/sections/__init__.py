@@ -1,0 +1,14 @@
+"""One file a section. Each has `measure(run)`, which yields rows."""
+
+SECTIONS = (
+    "latents",
+    "peers",
+    "writing",
+    "images",
+    "waiting",
+    "conversion",
+    "memory",
+    "storage",
+    "scale",
+    "encode",
+)

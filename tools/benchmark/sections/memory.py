@@ -1,0 +1,79 @@
+"""Peak memory of writing, converting and loading, at 1× and 10× the data."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import wdsgen
+from tools.benchmark import layouts
+from tools.benchmark.processes import in_fresh_process
+from tools.benchmark.rows import Row, require
+from tools.benchmark.run import Run
+from tools.benchmark.sets import size_of, write_latents
+from tools.benchmark.timing import read_epoch
+from tools.benchmark.workloads import LARGE, SMALL, Workload
+
+FLAT = 1.2
+"""Ten times the data may take this many times the memory, its index aside."""
+PROMPTS_PER_BATCH = 12
+
+
+def measure(run: Run) -> Iterator[Row]:
+    for workload, usual in ((LARGE, run.size(1024, 32)), (SMALL, run.size(40_960, 256))):
+        making, loading = {}, {}
+        for count in (usual, 10 * usual):
+            name = f"{count:,} samples"
+            with run.temporary(needs=2.5 * count * workload.record.itemsize) as scratch:
+                folder = scratch / "set"
+                if workload is LARGE:
+                    layouts.write_pt(scratch / "source", count, per_file=256)
+                    _, usage = in_fresh_process(layouts.timed_conversion, scratch / "source", folder)
+                    shutil.rmtree(scratch / "source")
+                else:
+                    _, usage = in_fresh_process(write_latents, folder, workload, count)
+                making[name] = usage.total
+                loading[name] = in_fresh_process(_load, folder, workload, count, _pause(run))[1].total
+                index = size_of(folder / ".wdsgen") / 1e6
+        for verb, peaks in (("Converting" if workload is LARGE else "Writing", making), ("Loading", loading)):
+            small, large = peaks.values()
+            work = f"{verb} {workload.title}, memory for 10× the data"
+            yield Row(work, peaks | {"the larger index": index}, "MB", (large - index) / small, most=FLAT)
+
+    folder, prompts = layouts.noise_score_set(run)
+    _, usage = in_fresh_process(_load_groups, folder, run.size(PROMPTS_PER_BATCH, 2), _pause(run))
+    figures = {"all processes": usage.total, "the train split": size_of(folder / "train") / 1e6}
+    yield Row(
+        f"Grouped batches of {prompts} × {layouts.NOISES} noise scores",
+        figures,
+        "MB",
+        usage.total,
+        " MB",
+        most=1000,
+    )
+
+
+def _pause(run: Run) -> float:
+    """How long the reader dwells on a batch, so that the loader fills all that it prefetches into."""
+    return 0.1 if run.quick else 1.5
+
+
+def _load(folder: Path, workload: Workload, count: int, pause: float) -> None:
+    with closing(wdsgen.Loader(folder, wdsgen.bucket_batch(workload.batch_size), wdsgen.decode())) as loader:
+        read_epoch(loader, count, workload.check)
+        read_epoch(loader, count, lambda batch: time.sleep(pause))
+
+
+def _load_groups(folder: Path, prompts_per_batch: int, pause: float) -> None:
+    stages = (wdsgen.group_by_prompt(prompts_per_batch), wdsgen.decode(), wdsgen.normalize_scores("hpsv2"))
+    with closing(wdsgen.Loader(folder, *stages)) as loader:
+        for _ in range(2):
+            rows = 0
+            for batch in loader:
+                layouts.check_noise(
+                    batch["latents"][0], batch["text"][0], int(batch["group"][0]), batch["meta"][0]
+                )
+                time.sleep(0 if rows else pause)
+                rows += int(batch["valid"].sum())
+            require(rows == len(wdsgen.Dataset(folder)), f"An epoch of {folder} had only {rows} rows.")

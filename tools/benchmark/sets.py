@@ -1,0 +1,77 @@
+"""The wdsgen sets that several sections read."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+import wdsgen
+from tools.benchmark import pictures
+from tools.benchmark.rows import require
+from tools.benchmark.run import Run
+from tools.benchmark.workloads import MIN_SHARDS, Sample, Workload, noise
+
+CROP = 256
+LEAST_PSNR = 40
+
+
+def as_members(sample: Sample) -> Sample:
+    return {name if name == "cls" else f"{name}.npy": value for name, value in sample.items()}
+
+
+def null_text(workload: Workload) -> np.ndarray | None:
+    return noise(0, workload.record["text"].shape) if "text" in workload.fields else None
+
+
+def write_latents(folder: Path, workload: Workload, count: int) -> None:
+    shard_size = workload.samples_per_shard(count) * workload.record.itemsize
+    with wdsgen.Writer(folder, shard_size=shard_size, null=null_text(workload)) as writer:
+        for sample in workload.samples(count):
+            writer.write(as_members(sample))
+
+
+def latent_set(run: Run, workload: Workload) -> Path:
+    count = workload.count(run.quick)
+    return run.kept(f"{workload.name}-{count}", lambda folder: write_latents(folder, workload, count))
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+class ImageSet:
+    """JPEGs of one size. A few pictures recur, and a sample's class says which it is."""
+
+    def __init__(self, run: Run, size: pictures.Size) -> None:
+        self.title = f"{size[0]}×{size[1]} JPEG"
+        self.batch_size = run.size(32, 4)
+        self.count = self.batch_size * run.size(64 if size == pictures.IMAGENET else 16, 4)
+        self.files = pictures.encoded(size, run.size(24, 2), run.photos)
+        self.references = [pictures.reference_crop(data, CROP).transpose(2, 0, 1) for data in self.files]
+        self.folder = run.kept(f"images-{self.count}-{xxh3_64_hexdigest(b''.join(self.files))}", self._write)
+
+    def stages(self, batch_size: int | None = None, **options: Any) -> list[Any]:
+        return [wdsgen.bucket_batch(batch_size or self.batch_size), wdsgen.decode(size=CROP, **options)]
+
+    def errors(self, batch: dict[str, Any]) -> list[float]:
+        """Each image's mean squared error against a full decode and Pillow's bicubic."""
+        pairs = zip(batch["image"].numpy(), batch["cls"].tolist(), strict=True)
+        return [
+            float(np.mean((image.astype(np.float32) - self.references[cls]) ** 2)) for image, cls in pairs
+        ]
+
+    def check(self, batch: dict[str, Any]) -> None:
+        # Loose, since the exact figure has a row of its own. Another picture would be near 10 dB.
+        require(psnr(max(self.errors(batch))) > 20, "An image is not the crop of its sample's picture.")
+
+    def _write(self, folder: Path) -> None:
+        numbers = [i % len(self.files) for i in range(self.count)]
+        shard_size = sum(len(self.files[number]) for number in numbers) // MIN_SHARDS
+        with wdsgen.Writer(folder, shard_size=shard_size) as writer:
+            for number in numbers:
+                writer.write({"jpg": self.files[number], "cls": number})
+
+
+def psnr(error: float) -> float:
+    return float(10 * np.log10(255**2 / max(error, 1e-5)))
