@@ -1,0 +1,118 @@
+"""The flags that commands share, and those that are made from dataclasses of options."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, fields
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, get_args
+
+import typer
+from rich.markup import escape
+
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+Url = Annotated[str, typer.Argument(metavar="URL", help="The set's folder or URL.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Storage = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option",
+        metavar="KEY=VALUE",
+        help="For fsspec, such as anon=true. Values may be JSON, and dots in a key nest. May repeat.",
+    ),
+]
+Split = Annotated[str | None, typer.Option(help="Which split. Default: train, or else the first.")]
+AspectBuckets = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZES", help="Buckets with the area of 1024 or 768x512, or a list as 512x512,640x384."
+    ),
+]
+Tail = Annotated[str | None, typer.Option(help="A bucket's last batch: pad, drop or short. Default: pad.")]
+
+
+def storage_options(pairs: Sequence[str] | None) -> dict[str, Any] | None:
+    options: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        *outer, name = parts = key.split(".")
+        if not equals or not all(parts):
+            # Not quoted, since it may be a secret.
+            raise WdsgenError(
+                "--storage-option takes KEY=VALUE, such as anon=true or client_kwargs.verify=false."
+            )
+        level = options
+        for part in outer:
+            level = level.setdefault(part, {})
+            if not isinstance(level, dict):
+                raise WdsgenError(f"--storage-option gives {part} both a value and keys. Remove one.")
+        try:
+            level[name] = json.loads(text)
+        except ValueError:
+            level[name] = text
+    return options or None
+
+
+def with_options(panels: Mapping[str, Any]) -> Callable[[Command], Command]:
+    """Give a command that takes `**options` a flag for each field of these dataclasses, by help panel.
+
+    A flag that the user leaves out arrives as None, so that the dataclass alone decides its default.
+    """
+    owners: dict[str, dict[str, Field[Any]]] = {}
+    for panel, options in panels.items():
+        for item in fields(options):
+            owners.setdefault(item.name, {})[panel] = item
+
+    def decorate(command: Command) -> Command:
+        own = [
+            item for item in inspect.signature(command).parameters.values() if item.kind != item.VAR_KEYWORD
+        ]
+        made = [_parameter(name, items) for name, items in owners.items()]
+        command.__signature__ = inspect.Signature([*own, *made])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != []}
+
+
+def _parameter(name: str, owners: Mapping[str, Field[Any]]) -> inspect.Parameter:
+    kinds = {_kind(item.type) for item in owners.values()}
+    if len(kinds) > 1:
+        raise TypeError(f"{' and '.join(owners)} share {flag(name)}, so they must give it one type.")
+    kind, names = kinds.pop(), flag(name)
+    if kind is bool and any(item.default is not False for item in owners.values()):
+        names += f"/{flag(f'no_{name}')}"
+    helps = {panel: _help(item) for panel, item in owners.items()}
+    if len(set(helps.values())) == 1:
+        text = next(iter(helps.values()))
+    else:
+        text = " ".join(f"{panel.removeprefix('--from ')}: {one}" for panel, one in helps.items())
+    first, *others = owners
+    panel = ", ".join([first, *(other.removeprefix("--from ") for other in others)])
+    option = typer.Option(names, help=escape(text), rich_help_panel=panel, show_default=False)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _kind(annotation: Any) -> Any:
+    kinds = set(get_args(annotation)) - {NoneType} if isinstance(annotation, UnionType) else {annotation}
+    if kinds == {Sequence[str]}:
+        return list[str]
+    return kinds.pop() if kinds in ({bool}, {int}, {float}) else str
+
+
+def _help(item: Field[Any]) -> str:
+    text, default = item.metadata["help"], item.default
+    if _kind(item.type) == list[str] and "repeat" not in text:
+        text += " May repeat."
+    if "Default" in text or default is None or default is False or default in ((), ""):
+        return text
+    shown = "yes" if default is True else ", ".join(default) if isinstance(default, tuple) else default
+    return f"{text} Default: {shown}."

@@ -1,0 +1,135 @@
+"""`wdsgen inspect`: what a set holds, from its manifest and index alone."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+import wdsgen
+from wdsgen.cli import flags, loading, terminal
+from wdsgen.cli.terminal import count, say, table
+from wdsgen.runtime.arguments import format_bytes
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.dataset import Dataset
+from wdsgen.shards.manifest import Split
+
+_LISTED = 12
+
+
+def inspect(
+    url: flags.Url,
+    split: flags.Split = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Show each bucket's steps and padding at this batch size for each rank."),
+    ] = None,
+    world_size: Annotated[int | None, typer.Option(min=1, help="The number of ranks. Default: 1.")] = None,
+    aspect_buckets: flags.AspectBuckets = None,
+    tail: flags.Tail = None,
+    storage: flags.Storage = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show a set's splits, fields, buckets and scores, and the Python that loads it."""
+    if batch_size is None and (world_size or aspect_buckets or tail):
+        raise WdsgenError(
+            "--world-size, --aspect-buckets and --tail describe batches. Give --batch-size too."
+        )
+    dataset = loading.open_split(url, split, flags.storage_options(storage))
+    stages, summary = loading.usual_stages(dataset), None
+    if batch_size:
+        later = [stage for stage in stages if stage.name in ("cfg_dropout", "normalize_scores")]
+        decoding = loading.decoding(dataset, is_cropped=bool(aspect_buckets))
+        stages = [loading.batching(batch_size, aspect_buckets, tail), *decoding, *later]
+        loader = wdsgen.Loader(dataset, stages[0].build(), rank=0, world_size=world_size or 1, threads=0)
+        summary = loader.summary()
+    facts = _facts(dataset) | {"python": loading.python_lines(dataset, stages)}
+    if as_json:
+        terminal.say_json(facts | {"summary": summary and asdict(summary)})
+        return
+    _show(facts, dataset)
+    for title, text in (("An epoch", summary), ("To load it", facts["python"])):
+        if text:
+            say()
+            say(title, "bold")
+            for line in str(text).split("\n"):
+                say(line)
+
+
+def _facts(dataset: Dataset) -> dict[str, Any]:
+    manifest = dataset._manifest
+    return {
+        "url": str(dataset._root),
+        "splits": {name: _split_facts(split) for name, split in manifest.splits.items()},
+        "classes": manifest.classes,
+        "null": {key: list(array.shape) for key, array in dataset._null.items()},
+        "latent_scale": manifest.latent_scale,
+        "latent_shift": manifest.latent_shift,
+        "provenance": manifest.provenance,
+    }
+
+
+def _split_facts(split: Split) -> dict[str, Any]:
+    return {
+        "samples": split.samples,
+        "shards": len(split.shards),
+        "size": sum(shard.size for shard in split.shards),
+        "fields": {field.key: asdict(field) for field in split.fields if field.key not in ("group", "rows")},
+        "buckets": split.buckets,
+        "scores": split.stats,
+    }
+
+
+def _show(facts: dict[str, Any], dataset: Dataset) -> None:
+    say(facts["url"], "bold")
+    rows = [
+        [name, f"{one['samples']:,}", f"{one['shards']:,}", format_bytes(one["size"])]
+        for name, one in facts["splits"].items()
+    ]
+    table("Split", ["samples", "shards", "size"], rows, numbers=3)
+    split = facts["splits"][dataset.split]
+    within = f" in {dataset.split}" if len(rows) > 1 else ""
+    rows = [
+        [key, one["name"], one["dtype"] or "", _shape(one["shape"])] for key, one in split["fields"].items()
+    ]
+    table(f"Batch key{within}", ["in the tar", "dtype", "shape"], rows)
+    if split["buckets"]:
+        what = "Latent grid" if "latents" in split["fields"] else "Image size"
+        table(what + within, ["samples", "share"], _bucket_rows(split), numbers=2)
+    if split["scores"]:
+        measures = ("mean", "std", "min", "max")
+        rows = [
+            [name, f"{stats['count']:,}", *(f"{stats[measure]:.4g}" for measure in measures)]
+            for name, stats in split["scores"].items()
+        ]
+        table(f"Score{within}", ["samples", *measures], rows, numbers=5)
+    if notes := _notes(facts, dataset):
+        say()
+        for note in notes:
+            say(note)
+
+
+def _bucket_rows(split: dict[str, Any]) -> list[list[str]]:
+    counts = {f"{one['width']}×{one['height']}": one["samples"] for one in split["buckets"][:_LISTED]}
+    if rest := split["samples"] - sum(counts.values()):
+        counts["others"] = rest
+    return [[name, f"{number:,}", f"{number / split['samples']:.1%}"] for name, number in counts.items()]
+
+
+def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
+    notes = []
+    if classes := facts["classes"]:
+        names = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
+        notes.append(f"{count(len(classes), 'class')}: {names}")
+    if facts["null"]:
+        parts = [f"{key} {_shape(shape) or dataset._null[key]}" for key, shape in facts["null"].items()]
+        notes.append(f"Null for CFG dropout: {', '.join(parts)}")
+    if "text" in dataset.fields and "text" not in facts["null"]:
+        notes.append("No null is stored for the text, so cfg_dropout needs null=.")
+    for key in ("latent_scale", "latent_shift"):
+        if facts[key] is not None:
+            notes.append(f"{key.replace('_', ' ').capitalize()}: {facts[key]}")
+    return notes
+
+
+def _shape(shape: Any) -> str:
+    return f"[{', '.join('*' if side is None else str(side) for side in shape)}]" if shape else ""

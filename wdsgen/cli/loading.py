@@ -1,0 +1,122 @@
+"""How a set is best loaded, as far as its fields tell: the stages, and the lines of Python that say so."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import wdsgen
+from wdsgen.encoding.options import parse_buckets
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.dataset import Dataset
+from wdsgen.shards.manifest import read_manifest
+from wdsgen.storage.location import Location, Options
+from wdsgen.storage.urls import redact
+
+SIZE = 256
+
+_FOLLOW_THE_GRID = ("latents", "latents_std", "teacher")
+
+
+class Call(NamedTuple):
+    """A stage that can be both built and printed."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+    def __str__(self) -> str:
+        texts = [*map(_literal, self.arguments), *(f"{key}={_literal(one)}" for key, one in self.keywords)]
+        return f"{self.name}({', '.join(texts)})"
+
+    def build(self) -> Any:
+        return getattr(wdsgen, self.name)(*self.arguments, **dict(self.keywords))
+
+
+def call(name: str, *arguments: Any, **keywords: Any) -> Call:
+    return Call(name, arguments, tuple((key, one) for key, one in keywords.items() if one is not None))
+
+
+def open_split(url: str, split: str | None, options: Options) -> Dataset:
+    if split is None:
+        splits = read_manifest(Location(url, options)).splits
+        split = "train" if "train" in splits else next(iter(splits))
+    return Dataset(url, split, storage_options=options)
+
+
+def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
+    return call("bucket_batch", batch_size, aspect=parse_buckets(aspect_buckets), tail=tail)
+
+
+def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) -> list[Call]:
+    """`decode` for the fields that can share a batch, and `sample_latents` where it has work to do."""
+    fields = dataset.fields
+    ragged = {key for key, field in fields.items() if None in (field.shape or ())} - {"text", "mask"}
+    if "latents" in fields:
+        ragged -= set(_FOLLOW_THE_GRID)
+    if size is None and not is_cropped and _needs_a_size(dataset):
+        size = SIZE
+    keys = [key for key in fields if key not in ragged] if ragged else None
+    calls = [call("decode", size=size, fields=keys)]
+    is_scaled = dataset.latent_scale is not None or dataset.latent_shift is not None
+    if "latents" in fields and ("latents_std" in fields or is_scaled):
+        calls.append(call("sample_latents"))
+    return calls
+
+
+def can_drop(dataset: Dataset) -> bool:
+    """Whether the set has conditioning, and a null for all of it."""
+    try:
+        wdsgen.cfg_dropout(0.1)._bind([dataset], dataset.fields)
+    except WdsgenError:
+        return False
+    return True
+
+
+def usual_stages(dataset: Dataset) -> list[Call]:
+    groups = dataset._column("group")
+    prompts = len(dataset) if groups is None else len(np.unique(groups))
+    complete = [name for name, stats in dataset._entry.stats.items() if stats["count"] == len(dataset)]
+    scoring = [call("normalize_scores", name) for name in complete[:1]]
+    if dataset.fields.keys() <= {"caption", "meta"} and prompts > 1:
+        return [call("k_repeat", 8, k=4), call("decode")]
+    if prompts < len(dataset):
+        return [call("group_by_prompt", min(prompts, 12)), *decoding(dataset), *scoring]
+    dropout = [call("cfg_dropout", 0.1)] if can_drop(dataset) and not scoring else []
+    return [call("bucket_batch", min(len(dataset), 32)), *decoding(dataset), *dropout, *scoring]
+
+
+def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
+    arguments = [_literal(str(dataset._root)), *(f"wdsgen.{stage}" for stage in stages)]
+    if dataset.split != "train":
+        arguments.append(f"split={_literal(dataset.split)}")
+    if options := dataset._root.options:
+        arguments.append(f"storage_options={redact(repr(options), options)}")
+    decode = next(stage for stage in stages if stage.name == "decode")
+    keys = [*dict(decode.keywords).get("fields", dataset.fields)]
+    keys = [key for key in keys if key != "latents_std" or "latents" not in keys]
+    keys += ["y"] if stages[-1].name == "normalize_scores" else []
+    used = ", ".join(f"batch[{_literal(key)}]" for key in keys)
+    body = "".join(f"    {argument},\n" for argument in arguments)
+    return f"import wdsgen\n\nloader = wdsgen.Loader(\n{body})\nfor batch in loader:\n    {used}"
+
+
+def _needs_a_size(dataset: Dataset) -> bool:
+    """Images do where they are for training. Beside latents, they do only if one grid has several sizes."""
+    if "latents" not in dataset.fields:
+        return bool(dataset.fields.keys() & {"image", "loss_mask"})
+    sides = [dataset._column(name) for name in ("latent_width", "latent_height", "width", "height")]
+    if "image" not in dataset.fields or sides[2] is None:
+        return False
+    rows = np.stack([np.zeros_like(sides[2]) if side is None else side for side in sides], 1)
+    shapes = np.unique(rows, axis=0)
+    return len(shapes) > len(np.unique(shapes[:, :2], axis=0))
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    text = repr(value)
+    if isinstance(value, wdsgen.aspect_buckets):
+        return f"wdsgen.{text}"
+    return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in value else text

@@ -1,0 +1,133 @@
+"""Printing. Results go to standard output, and all else to standard error. Users' text stays text."""
+
+import codecs
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+from rich import progress as bars
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from wdsgen.conversion.report import Progress
+from wdsgen.runtime.errors import WdsgenWarning
+
+# Control characters, marks that reorder or break a line, and the surrogates of file names that are not UTF-8.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_IN_ASCII = {"×": "x", "−": "-", "–": "-", "…": "...", "²": "^2"}
+_LOG_SECONDS = (5, 15, 30, 60, 120, 300)
+"""Between a log's progress lines. The last repeats."""
+
+
+def plain(text: str) -> str:
+    """One line, with an escape for each character that a terminal would act on or could not show."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1].replace("\\udc", "\\x"), text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console().print(Text(plain(text), style), soft_wrap=True)
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int = 0) -> None:
+    """No cell is ever cut or wrapped. The last `numbers` columns are aligned on the right."""
+    lines = [[plain(cell) for cell in row] for row in ([title, *header], *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    say()
+    for number, line in enumerate(lines):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        cells = [
+            gap + cell if i >= len(line) - numbers else cell + gap
+            for i, (cell, gap) in enumerate(zip(line, gaps, strict=True))
+        ]
+        say("  ".join(cells).rstrip(), "" if number else "bold")
+
+
+def complain(message: str, label: str = "error", style: str = "bold red") -> None:
+    text = Text.assemble((f"{label}: ", style), "\n".join(map(plain, message.split("\n"))))
+    Console(stderr=True).print(text, soft_wrap=True)
+
+
+def complain_of_usage(error: Any) -> None:
+    # A lone path is taken as DEST, though it was surely meant as SRC.
+    message = error.format_message().replace("argument 'SRC'", "SRC or DEST")
+    path = error.ctx.command_path if error.ctx else "wdsgen"
+    complain(f"{message}{'' if message.endswith(('.', '?', '?)')) else '.'} See `{path} --help`.")
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """While it lasts, each of our warnings is one line, and any text can be printed in any encoding."""
+    codecs.register_error("wdsgen", _stand_in)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="wdsgen")
+    with warnings.catch_warnings():
+        show_other, shown = warnings.showwarning, set()
+
+        def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+            if not issubclass(category, WdsgenWarning):
+                show_other(message, category, *place)
+            elif str(message) not in shown:
+                shown.add(str(message))
+                complain(str(message), "warning", "bold yellow")
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.simplefilter("always", WdsgenWarning)
+        yield
+
+
+def _stand_in(error: Any) -> tuple[str, int]:
+    text = error.object[error.start : error.end]
+    return "".join(_IN_ASCII.get(one, ascii(one)[1:-1]) for one in text), error.end
+
+
+@contextmanager
+def progress(doing: str) -> Iterator[Progress]:
+    """A bar on a terminal, and sparse lines in a log."""
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield _log_lines(doing)
+        return
+    columns = (doing, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
+    # Work is reported a shard at a time, so an estimate needs a long memory.
+    with bars.Progress(
+        *columns, bars.TimeRemainingColumn(), console=console, transient=True, speed_estimate_period=600
+    ) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _log_lines(doing: str) -> Progress:
+    start = last = monotonic()
+    lines, finished = 0, False
+
+    def report(done: int, total: int) -> None:
+        nonlocal last, lines, finished
+        now, pause = monotonic(), _LOG_SECONDS[min(lines, len(_LOG_SECONDS) - 1)]
+        if not finished and (done >= total or now - last >= pause):
+            last, lines, finished = now, lines + 1, done >= total
+            percent = 100 if finished else 100 * done // total
+            print(f"{doing}: {percent}% after {duration(now - start)}", file=sys.stderr, flush=True)
+
+    return report
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"

@@ -1,0 +1,27 @@
+"""`wdsgen verify`."""
+
+from dataclasses import asdict
+
+import typer
+
+import wdsgen
+from wdsgen.cli import flags, terminal
+from wdsgen.cli.terminal import count
+from wdsgen.storage.location import Location
+
+
+def verify(url: flags.Url, storage: flags.Storage = None, as_json: flags.Json = False) -> None:
+    """Read every byte of a set, and check its structure, its checksums and that its values are finite."""
+    options = flags.storage_options(storage)
+    with terminal.progress("Verifying") as progress:
+        verdict = wdsgen.verify(url, storage_options=options, progress=progress)
+    for problem in verdict.problems:
+        terminal.complain(problem)
+    checked = f"{count(verdict.samples, 'sample')} in {count(verdict.shards, 'shard')}"
+    if as_json:
+        terminal.say_json(asdict(verdict))
+    elif verdict.problems:
+        terminal.say(f"{Location(url)} has {count(len(verdict.problems), 'faulty file')}.", "bold red")
+    else:
+        terminal.say(f"{Location(url)} is sound: {checked}.", "bold green")
+    raise typer.Exit(1 if verdict.problems else 0)

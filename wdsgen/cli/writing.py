@@ -1,0 +1,121 @@
+"""The commands that make a set: convert, encode and index."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+import wdsgen
+from wdsgen.cli import flags, terminal
+from wdsgen.cli.terminal import count, say
+from wdsgen.conversion.report import Report
+from wdsgen.conversion.settings import Settings
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.runtime.arguments import format_bytes
+from wdsgen.shards.manifest import HOME
+from wdsgen.sources.kinds import KINDS
+from wdsgen.storage.location import Location
+
+_CONVERSION = {"Every source": Settings} | {f"--from {kind}": one.Options for kind, one in KINDS.items()}
+
+Sources = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SRC", help="Files, folders, URLs, globs or {brace} patterns.", show_default=False
+    ),
+]
+Dest = Annotated[
+    str, typer.Argument(metavar="DEST", help="A new or empty folder, or its URL.", show_default=False)
+]
+Kind = Annotated[
+    str | None,
+    typer.Option("--from", metavar="KIND", help=f"{', '.join(KINDS)}. Default: told from the files."),
+]
+
+
+@flags.with_options(_CONVERSION)
+def convert(
+    src: Sources,
+    dest: Dest,
+    kind: Kind = None,
+    storage: flags.Storage = None,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Convert training data to a set of shards. Run it again to go on after an interruption."""
+    _run("Converting", partial(wdsgen.convert, _one_or_all(src), dest, kind=kind), storage, as_json, options)
+
+
+@flags.with_options({"Models": EncodeOptions} | _CONVERSION)
+def encode(
+    src: Sources,
+    dest: Dest,
+    kind: Kind = None,
+    storage: flags.Storage = None,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
+    """Run models on pictures and captions, and store latents, text embeddings and teacher features."""
+    _run("Encoding", partial(wdsgen.encode, _one_or_all(src), dest, kind=kind), storage, as_json, options)
+
+
+def index(
+    url: Annotated[
+        list[str],
+        typer.Argument(metavar="URL", help="A folder of tars, or files or patterns.", show_default=False),
+    ],
+    index_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Put the index there, and not beside the tars.")
+    ] = None,
+    split: Annotated[str | None, typer.Option(help="The name of the tars' split. Default: train.")] = None,
+    on_error: Annotated[
+        str | None, typer.Option(help="At an unusable sample: stop, or skip it and list it. Default: stop.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing index.")] = False,
+    storage: flags.Storage = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Make tars that another tool wrote usable by the Loader, without changing them."""
+    options = {"index_url": index_url, "split": split, "on_error": on_error, "overwrite": overwrite}
+    _run("Indexing", partial(wdsgen.index, _one_or_all(url)), storage, as_json, options)
+
+
+def _one_or_all(sources: list[str]) -> Any:
+    return sources[0] if len(sources) == 1 else sources
+
+
+def _run(
+    doing: str, work: Callable[..., Report], storage: list[str] | None, as_json: bool, options: dict[str, Any]
+) -> None:
+    storage_options = flags.storage_options(storage)
+    try:
+        with terminal.progress(doing) as progress:
+            report = work(storage_options=storage_options, progress=progress, **flags.given(options))
+    except KeyboardInterrupt:
+        terminal.complain(
+            "Run the same command again to go on. Finished work is kept.", "stopped", "bold yellow"
+        )
+        raise
+    if as_json:
+        terminal.say_json(asdict(report))
+    else:
+        _summarise(report, " --storage-option ..." if storage else "")
+
+
+def _summarise(report: Report, storage_flags: str) -> None:
+    samples = count(sum(report.samples.values()), "sample")
+    shards = f"{count(report.shards, 'shard')}, {format_bytes(report.size)}"
+    say(f"{report.dest}: {samples} in {shards}", "bold green")
+    say(f"  from {report.kind}, in {terminal.duration(report.seconds)}")
+    say("  " + ", ".join(f"{split}: {number:,}" for split, number in report.samples.items()))
+    if report.reused:
+        say(f"  shards kept from an earlier run: {report.reused:,}")
+    for what, number in report.counts.items():
+        say(f"  {what}: {number:,}")
+    if report.skipped:
+        listed = Location(report.dest) / HOME / "skipped.jsonl"
+        say(f"  unusable samples skipped: {report.skipped:,}, listed in {listed}", "bold yellow")
+    say(f"Next: wdsgen inspect {shlex.quote(report.dest)}{storage_flags}")
