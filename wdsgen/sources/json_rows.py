@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string means a
 
 
 def json_rows(file: TextFile, span: Span | None = None) -> Iterator[Row]:
-    """The form is told from the content, since `.json` files are often JSON Lines. A blank line has no value."""
+    """The content tells the form, since `.json` files are often JSON Lines. A blank line has no value."""
     if _NOT_LINES.match(file.head):
         return _items(file, span)
     return map(_parsed, file.lines(span))

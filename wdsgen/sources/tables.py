@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.text import Row, TextFile
@@ -16,6 +17,11 @@ _HEADER_WITHIN = 100
 def column_name(text: str) -> str:
     """One spelling for `Image Path`, `imagePath` and `image-path`: `image_path`."""
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text.strip()).lower()
+
+
+def find_column(values: dict[str, Any], name: str) -> str:
+    """The key that stands for `name`, in whatever letter case. `name` itself if there is none."""
+    return name if name in values else next((k for k in values if column_name(k) == column_name(name)), name)
 
 
 def table_rows(
@@ -89,7 +95,7 @@ def _names(cells: list[str], known: Sequence[str]) -> list[str]:
 
 
 def _record(lines: list[Row], at: int, delimiter: str) -> tuple[list[str], int]:
-    """The stripped cells of the row that starts at this line, up to its last full one, and its count of lines."""
+    """The cells of the row that starts at this line, up to its last full one, and its count of lines."""
     try:
         texts = (lines[i].text for i in range(at, len(lines)))
         reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)

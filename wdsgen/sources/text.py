@@ -101,7 +101,7 @@ class TextFile:
 
     @contextmanager
     def open(self, span: Span | None) -> Iterator[IO[str]]:
-        """The text with its line ends and stray bytes as they are, so that `size_of` can follow the position."""
+        """The text with its line ends and stray bytes as they are, so that `size_of` can count them."""
         with ExitStack() as stack:
             file: IO[bytes]
             if span:

@@ -1,0 +1,167 @@
+"""Image files: in class folders, with captions beside them, or listed in a metadata file."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import option
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.shards.fields import CAPTION
+from wdsgen.sources.base import Facts, Piece
+from wdsgen.sources.image_metadata import (
+    CAPTION_COLUMNS,
+    Listed,
+    label_of,
+    listed_images,
+    metadata_files,
+    take_captions,
+)
+from wdsgen.sources.image_tree import Tree
+from wdsgen.sources.listing import Listing
+from wdsgen.sources.paths import plain_path
+from wdsgen.sources.pictures import Picture, Pictures
+from wdsgen.sources.tables import find_column
+from wdsgen.storage.location import Entry
+
+# Those that Pillow cannot open without a plugin are here too, so that they are named and not passed over.
+_IMAGES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
+    *(".jp2", ".ppm", ".pgm", ".heic", ".heif", ".jxl"),
+)
+_SIDECARS = (".txt", ".caption")
+_OUTSIDE_SPLITS = "it lies outside the train, val and test folders"
+_OUTSIDE_CLASSES = (
+    "it lies beside the class folders, not in one; --no-labels takes all images without classes"
+)
+
+
+class Folder(Pictures):
+    kind = "folder"
+    looks_for = "image files: in class folders, with .txt captions, or with a metadata.jsonl or metadata.csv"
+
+    @dataclass(frozen=True)
+    class Options:
+        extensions: Sequence[str] = option((), "The suffixes to take, such as jpg,png. Default: all images.")
+        labels: bool = option(True, "Take classes from the folders' names, or from the metadata's labels.")
+        caption_column: Sequence[str] = option((), "A column of captions. Default: caption, prompt and text.")
+
+    _classes: list[str] | None = None
+
+    @classmethod
+    def recognises(cls, listing: Listing) -> bool:
+        return any(entry.name.lower().endswith(_IMAGES) for entry in listing.files)
+
+    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+        chosen = tuple(f".{name.lstrip('*.').lower()}" for name in _parts(self.options.extensions)) or _IMAGES
+        # The layout is read from all images, so that choosing among them shifts no label.
+        images = listing.ending(*_IMAGES, *chosen)
+        tree = Tree(entry.name for entry in images)
+        tables = metadata_files(listing)
+        rows = list(listed_images(listing, self.reading, self.counts))
+        listed = {row.image for row in rows}
+        loose = [entry for entry in images if entry not in listed] if rows else images
+        covered = tuple(folder and f"{folder}/" for folder in tables)
+        self.counts["unlisted images ignored"] += sum(entry.name.startswith(covered) for entry in loose)
+        loose = [entry for entry in loose if not entry.name.startswith(covered)]
+        sidecars = _sidecars(listing, loose)
+        used = {*tables.values(), *sidecars.values()}
+        self.counts["other files ignored"] += len(listing.files) - len(images) - len(used)
+
+        pieces = self._from_rows(rows, tree) + self._from_files(loose, sidecars, tree, not tables)
+        if self.options.extensions:
+            kept = [p for p in pieces if isinstance(p.data, str) or p.name.lower().endswith(chosen)]
+            if not kept:
+                raise WdsgenError(f"{self.root} has no {' or '.join(chosen)} files. Check --extensions.")
+            self.counts["images with other suffixes ignored"] += len(pieces) - len(kept)
+            pieces = kept
+        pictures = [piece.data for piece in pieces if isinstance(piece.data, Picture)]
+        if any(picture.caption is not None for picture in pictures):
+            self.optional = (CAPTION,)
+        else:
+            self.counts["images without a caption"] += len(pictures)
+        if self.optional or all(picture.cls is None for picture in pictures):
+            advice = "Name its column with --caption-column." if tables else "That of a.jpg goes in a.txt."
+            self._say_if_uncaptioned(pieces, advice)
+        return self._apart(pieces) if rows else iter(pieces)
+
+    def facts(self) -> Facts:
+        return Facts(classes=self._classes)
+
+    def _from_files(
+        self, images: list[Entry], sidecars: dict[str, Entry], tree: Tree, may_label: bool
+    ) -> list[Piece]:
+        names = tree.classes()
+        if sidecars and (len(names) == 1 or tree.has_strays()):  # there, folders only keep things tidy
+            names = []
+        numbers = {name: i for i, name in enumerate(names)} if may_label and self.options.labels else {}
+        if numbers:
+            self._classes = self.basis = names
+            self.counts["classes that the train split lacks"] += len(tree.untrained())
+        pieces = []
+        for image in images:
+            split, name = tree.place(image.name)
+            if tree.has_splits and not split:
+                pieces.append(self._unusable(image.name, _OUTSIDE_SPLITS))
+            elif numbers and not name and tree.classes_of(split):
+                pieces.append(self._unusable(image.name, _OUTSIDE_CLASSES, split))
+            else:
+                pieces.append(self._piece(Picture(image, numbers.get(name), sidecars.get(image.name)), split))
+        return pieces
+
+    def _from_rows(self, rows: list[Listed], tree: Tree) -> list[Piece]:
+        columns = _parts(self.options.caption_column)
+        for column in columns:
+            if not any(find_column(row.values, column) in row.values for row in rows):
+                present = ", ".join(sorted({key for row in rows for key in row.values})) or "none"
+                raise WdsgenError(f"The metadata in {self.root} has no column {column!r}. It has {present}.")
+        splits = [tree.place(row.image.name if row.image else f"{row.folder}/")[0] for row in rows]
+        labels = [label_of(row.values) if self.options.labels else None for row in rows]
+        if any(isinstance(label, str) for label in labels):
+            self._classes = self.basis = sorted({str(label) for label in labels if label is not None})
+        numbers = {name: i for i, name in enumerate(self._classes or ())}
+        labelled = {split for split, label in zip(splits, labels, strict=True) if label is not None}
+
+        pieces = []
+        for row, split, label in zip(rows, splits, labels, strict=True):
+            try:
+                if not row.image:
+                    raise WdsgenError(row.fault)
+                if tree.has_splits and not split:
+                    raise WdsgenError(_OUTSIDE_SPLITS)
+                if label is None and split in labelled:
+                    raise WdsgenError("it has no label, and other rows do; --no-labels leaves classes out")
+                meta = dict(row.values)
+                texts = take_captions(meta, columns or CAPTION_COLUMNS)
+            except WdsgenError as error:
+                pieces.append(self._unusable(row.origin, str(error), split))
+                continue
+            meta |= {"captions": texts} if texts and len(texts) > 1 else {}
+            cls = None if label is None else numbers[str(label)] if numbers else int(label)
+            caption = None if texts is None else [*texts, ""][0]
+            pieces.append(self._piece(Picture(row.image, cls, caption, meta=meta), split))
+        return pieces
+
+
+def _parts(given: str | Sequence[str]) -> list[str]:
+    """From "a,b", or a list of such."""
+    parts = ",".join([given] if isinstance(given, str) else given or ()).split(",")
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _sidecars(listing: Listing, images: list[Entry]) -> dict[str, Entry]:
+    """By the image's name: a.jpg.txt, or else a.txt."""
+    if listing.is_folder:
+        texts = listing.ending(*_SIDECARS)
+    else:  # a pattern such as *.jpg lists no captions
+        names = [f"{posixpath.splitext(image.name)[0]}.txt" for image in images]
+        threads = 1 if listing.root.is_local else 16
+        entries = ordered_map(lambda name: (listing.root / name).entry(), names, threads=threads, ahead=64)
+        texts = [entry._replace(name=name) for name, entry in zip(names, entries, strict=True) if entry]
+    by_stem = {plain_path(posixpath.splitext(entry.name)[0]): entry for entry in texts}
+    found = {}
+    for image in images if by_stem else ():
+        name = plain_path(image.name)
+        if entry := by_stem.get(name) or by_stem.get(posixpath.splitext(name)[0]):
+            found[image.name] = entry
+    return found
