@@ -63,6 +63,8 @@ class cfg_dropout(BatchStage):
         keys = self._conditioning(batch, [key for key, value in named.items() if _is_floating(value)])
         dropped = self._draw(context) < self._p
         changes: dict[str, Any] = {"dropped": dropped | batch["dropped"] if "dropped" in batch else dropped}
+        # Fitted before any sample is dropped, so that a wrong null fails at the first step on every rank.
+        nulls = {key: self._null_like(key, batch[key]) for key in keys if key in self._null}
         rows = np.flatnonzero(dropped)
         for key in keys if len(rows) else ():
             values = batch[key]
@@ -70,8 +72,8 @@ class cfg_dropout(BatchStage):
                 changes[key] = [
                     "" if is_dropped else text for text, is_dropped in zip(values, dropped, strict=True)
                 ]
-            elif key in self._null:
-                changes[key] = _swapped(values, rows, self._null_like(key, values), context)
+            elif key in nulls:
+                changes[key] = _swapped(values, rows, nulls[key], context)
             else:
                 changes[key] = values if context.owned else values.copy()
                 changes[key][rows] = (

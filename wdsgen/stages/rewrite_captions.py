@@ -42,7 +42,9 @@ class rewrite_captions(BatchStage):
         return {"caption": list(map(self._rewrite, batch["caption"]))}
 
     def _rewrite(self, caption: str) -> str:
-        caption = caption.lower() if self._lower else caption
-        if self._pattern is None:
-            return caption
-        return self._pattern.sub(lambda match: self._replacements[(match.lastindex or 1) - 1], caption)
+        # Words are found first, since lower-casing can change them: İ becomes two characters.
+        case, pieces, end = str.lower if self._lower else str, [], 0
+        for match in self._pattern.finditer(caption) if self._pattern else ():
+            pieces += (case(caption[end : match.start()]), self._replacements[(match.lastindex or 1) - 1])
+            end = match.end()
+        return "".join([*pieces, case(caption[end:])])

@@ -39,6 +39,8 @@ class sample_latents(BatchStage):
         mean = batch["latents"]
         if not npy.is_floating(mean.dtype):
             raise WdsgenError(f"sample_latents needs floating latents, and these are {mean.dtype}.")
+        if "latents_std" not in batch and self._shift is None and self._scale is None:
+            return {}
         values = _wide(mean)
         if "latents_std" in batch:
             noise = np.empty(mean.shape, np.float32)
