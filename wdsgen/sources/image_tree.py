@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from wdsgen.sources.paths import plain_path
-from wdsgen.sources.splits import SPLIT_NAMES
+from wdsgen.sources.paths import SPLITS, plain_path
 
 
 class Tree:
@@ -49,9 +48,9 @@ class Tree:
 
     def _place(self, folder: str) -> tuple[str | None, str]:
         top, below = [*folder.split("/")[self._depth :], "", ""][:2]
-        split, name = (SPLIT_NAMES.get(top.lower()), below) if self.has_splits else (None, top)
+        split, name = (SPLITS.get(top.lower()), below) if self.has_splits else (None, top)
         return split, name and plain_path(name)
 
 
 def _is_split(path: list[str]) -> bool:
-    return bool(path) and path[0].lower() in SPLIT_NAMES
+    return bool(path) and path[0].lower() in SPLITS

@@ -1,4 +1,4 @@
-"""Finding a file by the path that a list gives for it, perhaps written on another system."""
+"""What paths mean, and finding a file by a path that was perhaps written on another system."""
 
 import posixpath
 import unicodedata
@@ -6,6 +6,9 @@ from functools import cached_property
 
 from wdsgen.sources.listing import Listing
 from wdsgen.storage.location import Entry, Location
+
+SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+"""The split that a file or folder of this name holds."""
 
 
 def plain_path(path: str) -> str:

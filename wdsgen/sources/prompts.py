@@ -12,7 +12,7 @@ from wdsgen.shards.fields import CAPTION
 from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Sample, Source
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.splits import SPLIT_NAMES
+from wdsgen.sources.paths import SPLITS
 from wdsgen.sources.tables import find_column
 from wdsgen.sources.text import Row, Span, TextFile
 from wdsgen.storage.location import Entry
@@ -33,7 +33,7 @@ class Prompts(Source):
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         if listing.is_folder:
-            return any(_stem(entry) in (*SPLIT_NAMES, "prompts") for entry in listing.files)
+            return any(_stem(entry) in (*SPLITS, "prompts") for entry in listing.files)
         return bool(listing.files) and len(listing.ending(*_SUFFIXES)) == len(listing.files)
 
     def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
@@ -63,10 +63,10 @@ class Prompts(Source):
             )
         if not listing.is_folder:
             is_alone = len(listing.files) == 1
-            return [(entry, None if is_alone else SPLIT_NAMES.get(_stem(entry))) for entry in listing.files]
+            return [(entry, None if is_alone else SPLITS.get(_stem(entry))) for entry in listing.files]
         by_split: dict[str, Entry] = {}
         for entry in listing.files:
-            split = SPLIT_NAMES.get(_stem(entry))
+            split = SPLITS.get(_stem(entry))
             if split and by_split.setdefault(split, entry) != entry:
                 raise WdsgenError(
                     f"{self.root} has both {by_split[split].name} and {entry.name} for the {split} split. "
