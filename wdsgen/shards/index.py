@@ -76,7 +76,7 @@ def write_index(
         repetitive = [name for name in _FACTS[:-1] if name in table.column_names]
         pq.write_table(catalog, file, _CATALOG_ROWS, compression="zstd", use_dictionary=repetitive)
 
-    _write_wids_list(root, split, entries, shard_root)
+    wids_location(root, split).write(wids_list(entries, shard_root), root / WORK)
     return Split(
         samples=len(table),
         fields=list(fields),
@@ -125,9 +125,11 @@ def _statistics(values: np.ndarray) -> dict[str, float]:
     return {"count": len(values)} | {name: float(value) for name, value in measures.items()}
 
 
-def _write_wids_list(
-    root: Location, split: str, shards: Sequence[Shard], shard_root: Location | None
-) -> None:
+def wids_location(root: Location, split: str) -> Location:
+    return root / HOME / f"{split}.wids.json"
+
+
+def wids_list(shards: Sequence[Shard], shard_root: Location | None) -> bytes:
     listed = [
         {
             "url": str(shard_root / shard.name) if shard_root else f"../{shard.name}",
@@ -137,7 +139,7 @@ def _write_wids_list(
         for shard in shards
     ]
     body = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}
-    (root / HOME / f"{split}.wids.json").write(json.dumps(body, indent=1).encode(), root / WORK)
+    return json.dumps(body, indent=1).encode()
 
 
 class Index:

@@ -35,6 +35,10 @@ def header(name: bytes, size: int) -> bytes:
     return b"%b%b%b%b%06o\0 %b" % (name.ljust(100, b"\0"), _MODE_AND_OWNER, digits, _TIME, total, _REST)
 
 
+class NotAdjacentError(DamagedError):
+    """The records that came before it lack members, so skipping the rest of the tar is no cure."""
+
+
 @dataclass
 class TarRecord:
     """The adjacent members that share a key."""
@@ -46,6 +50,8 @@ class TarRecord:
     """Where each member's data begins, counted from `offset`."""
     pieces: list[bytes] = field(default_factory=list)
     """Every byte from the first header to the last member's padding."""
+    ignored: int = 0
+    """The files passed over since the record before. The last record also counts those after it."""
 
 
 def decompressed(stream: BufferedReader) -> BufferedIOBase:
@@ -65,16 +71,18 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
     record: TarRecord | None = None
     between: list[bytes] = []
     seen: set[str] = set()
+    ignored = 0
     try:
         for name, offset, start, pieces in _entries(stream, limits):
             match = _KEY_AND_FIELD.fullmatch(name) if name and not NOT_DATA.match(name) else None
             if not match:
                 between += pieces
+                ignored += bool(name)
                 continue
             key, member = match[1], match[2].lower()
             if record is None or key != record.key:
                 if key in seen:
-                    raise DamagedError(
+                    raise NotAdjacentError(
                         f"the members of sample {key!r} are not adjacent. "
                         "Unpack the tar and pack it again with `tar --sort=name`"
                     )
@@ -86,14 +94,17 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
                 raise DamagedError(f"sample {key!r} has {member} twice. Give each sample a key of its own")
             record.members[member], record.starts[member] = pieces[-2], start - record.offset
             record.pieces += between + pieces
-            between = []
+            record.ignored += ignored
+            between, ignored = [], 0
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise DamagedError(f"{where} cannot be read: {cause_of(error)}. Restore the file.") from None
     except WdsgenError as error:
         if isinstance(error, StorageError) or str(error).startswith(where):  # from below, and complete
             raise
-        raise DamagedError(f"{where}: {error}.") from None
+        kind = type(error) if isinstance(error, DamagedError) else DamagedError
+        raise kind(f"{where}: {error}.") from None
     if record:
+        record.ignored += ignored
         yield record
 
 

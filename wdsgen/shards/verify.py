@@ -12,8 +12,9 @@ from wdsgen.runtime.threads import cpu_count, ordered_map, pause
 from wdsgen.shards import npy
 from wdsgen.shards.dataset import Dataset
 from wdsgen.shards.fields import Kind, decode_value, meaning
+from wdsgen.shards.index import wids_list, wids_location
 from wdsgen.shards.limits import LARGEST_RECORD, Limits
-from wdsgen.shards.manifest import read_manifest
+from wdsgen.shards.manifest import Manifest, read_manifest
 from wdsgen.shards.sidefiles import SideFileReader
 from wdsgen.shards.tar import TarRecord, read_records
 from wdsgen.storage.blob import Blob, open_stream
@@ -51,23 +52,14 @@ def verify(
     """Read every byte of a set, and check its structure, its checksums and that its values are finite."""
     root = Location(url, storage_options)
     manifest = read_manifest(root)
-    verdict = Verdict()
-    indexes = [entry for split in manifest.splits.values() for entry in (split.catalog, split.locations)]
-    unsound = set()
-    for entry in [*manifest.null.values(), *indexes]:
-        try:
-            for page in range(0, -(-entry.size // entry.page_size), 64):
-                SideFileReader(root, entry, None).pages(page, page + 64)
-        except WdsgenError as error:
-            verdict.problems.append(str(error))
-            unsound.add(entry)
-
+    faults = _side_file_faults(root, manifest)
+    verdict = Verdict(problems=list(faults.values()))
     jobs = []
     for name, split in manifest.splits.items():
         dataset = Dataset(url, name, storage_options=storage_options)
         ends = np.cumsum([shard.samples for shard in split.shards]).tolist()
         for number, (shard, end) in enumerate(zip(split.shards, ends, strict=True)):
-            rows = range(0) if split.locations in unsound else range(end - shard.samples, end)
+            rows = range(0) if split.locations.name in faults else range(end - shard.samples, end)
             jobs.append((dataset, number, shard, rows))
 
     def check(job: int) -> str | None:
@@ -86,6 +78,28 @@ def verify(
         done += jobs[job][2].size
         progress(done, total)
     return verdict
+
+
+def _side_file_faults(root: Location, manifest: Manifest) -> dict[str, str]:
+    """By the file's name."""
+    faults = {}
+    indexes = [entry for split in manifest.splits.values() for entry in (split.catalog, split.locations)]
+    for entry in [*manifest.null.values(), *indexes]:
+        try:
+            reader = SideFileReader(root, entry, None)
+            for page in range(0, -(-entry.size // entry.page_size), 64):
+                reader.pages(page, page + 64)
+        except WdsgenError as error:
+            faults[entry.name] = str(error)
+    shard_root = Location(manifest.shard_root) if manifest.shard_root else None
+    for name, split in manifest.splits.items():
+        location = wids_location(root, name)
+        try:
+            if location.read() != wids_list(split.shards, shard_root):
+                faults[location.name] = f"{location} does not match the manifest. Restore it."
+        except WdsgenError as error:
+            faults[location.name] = str(error)
+    return faults
 
 
 def _check_shard(dataset: Dataset, blob: Blob, checksum: str, rows: range) -> None:
