@@ -1,0 +1,136 @@
+"""Running tasks on the calling thread at first, and in helper processes once the work proves worth them.
+
+Threads start at once, but share the interpreter lock with each other and with the training loop. Helpers
+have their own, and take a second or two to start.
+"""
+
+import os
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from wdsgen.loader.arena import Parcel, Receiver, Sender, open_arena
+from wdsgen.loader.assembler import Assembler, Result, Task
+from wdsgen.runtime.errors import cause_of, warn
+from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
+
+_BUSY_SECONDS = 0.25
+"""Threads work this long before helpers are started."""
+
+
+class _Service:
+    """What runs in a helper."""
+
+    def __init__(self, assembler: Assembler, descriptor: int, needs_torch: bool) -> None:
+        self._pickled, self._descriptor, self._needs_torch = pickle.dumps(assembler), descriptor, needs_torch
+
+    def __call__(self, request: tuple[Task, list[int]] | None, notify: Notify) -> Parcel | None:
+        if request is None:
+            self._assembler, self._sender = pickle.loads(self._pickled), Sender(self._descriptor)
+            if self._needs_torch:
+                import torch  # noqa: F401
+            return None
+        task, released = request
+        self._sender.release(released)
+        return self._sender.pack(self._assembler(task, self._sender.allocate))
+
+
+class _Helper:
+    def __init__(self, assembler: Assembler, memory: int, needs_torch: bool) -> None:
+        descriptor = open_arena(memory)
+        try:
+            self._receiver = Receiver(descriptor)
+            service = _Service(assembler, descriptor, needs_torch)
+            environment = ONE_THREAD | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
+            self.worker = Worker(service, environment=environment, inherit=[descriptor])
+        finally:
+            os.close(descriptor)
+
+    def __call__(self, task: Task) -> Result:
+        if task.fetched:
+            task = task._replace(
+                fetched=[{at: bytes(data) for at, data in own.items()} for own in task.fetched]
+            )
+        return self._receiver.unpack(self.worker((task, self._receiver.released())))
+
+
+class Crew:
+    """Outlives epochs, so that helpers start once. `processes` is the Loader's argument."""
+
+    def __init__(
+        self, assembler: Assembler, size: int, processes: bool | None, memory: int, needs_torch: bool
+    ) -> None:
+        self.owner = os.getpid()
+        self._assembler, self._size, self._processes = assembler, size, processes
+        self._arguments = (assembler, max(memory, 1 << 30), needs_torch)
+        self._helpers: list[_Helper] = []
+        self._idle: deque[_Helper] = deque()
+        self._starters: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._busy = 0.0
+
+    def __call__(self, task: Task) -> Result:
+        if self._processes or (self._processes is None and self._busy > _BUSY_SECONDS):
+            self._start()
+        with self._helper() as helper:
+            if helper:
+                return helper(task)
+        started = time.perf_counter()
+        result = self._assembler(task)
+        self._busy += time.perf_counter() - started
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            self._processes = False
+        if os.getpid() == self.owner:
+            for helper in self._helpers:
+                helper.worker.kill()
+            for starter in self._starters:
+                starter.join()
+        for helper in self._helpers:
+            helper.worker.close()
+        self._idle.clear()
+
+    @contextmanager
+    def _helper(self) -> Iterator[_Helper | None]:
+        """An idle helper, if there is one. If it dies in the block, its task falls to the calling thread."""
+        helper = None
+        with suppress(IndexError):
+            helper = self._idle.pop()  # the last one used, so that a slow trainer keeps few of them warm
+        try:
+            yield helper
+        except WorkerDied:
+            self._give_up("one has died, perhaps for lack of memory")
+        else:
+            if helper:
+                self._idle.append(helper)
+
+    def _start(self) -> None:
+        with self._lock:
+            while len(self._starters) < self._size and self._processes is not False:
+                self._starters.append(threading.Thread(target=self._hire, name="wdsgen-start", daemon=True))
+                self._starters[-1].start()
+        if self._processes:
+            for starter in self._starters:
+                starter.join()
+
+    def _hire(self) -> None:
+        try:
+            with self._lock:
+                if self._processes is False:
+                    return
+                helper = _Helper(*self._arguments)
+                self._helpers.append(helper)
+            helper.worker(None)
+            self._idle.append(helper)
+        except Exception as error:
+            self._give_up(cause_of(error))
+
+    def _give_up(self, cause: str) -> None:
+        if self._processes is not False:
+            self._processes = False
+            warn(f"The Loader goes on with threads in place of helper processes: {cause}.")

@@ -1,0 +1,245 @@
+"""The Loader."""
+
+import copy
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+import torch
+import webdataset as wds
+
+from wdsgen.loader.items import Items
+from wdsgen.loader.mixture import Mixture
+from wdsgen.loader.position import Position, checked, restored
+from wdsgen.loader.prefetch import Prefetcher, Resources
+from wdsgen.loader.program import Program
+from wdsgen.loader.schedule import Schedule
+from wdsgen.loader.summary import Summary
+from wdsgen.runtime.arguments import one_of, parse_bytes, whole
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.ranks import find_rank
+from wdsgen.shards.dataset import CACHE_SIZE, Dataset
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.location import Options, Url
+
+
+class Loader(wds.DataPipeline):
+    """Batches from a set, planned on its index: equal steps on all ranks, every sample once, exact resume.
+
+    >>> loader = Loader("s3://bucket/set", bucket_batch(32), decode(), cfg_dropout(0.1))
+    >>> for batch in loader: ...
+
+    It prefetches by itself, and needs no `DataLoader`. It has one position: a finished pass moves it to
+    the next epoch, and a pass after `break` goes on from it.
+
+    Args:
+        source: A set's folder or fsspec URL, a `Dataset`, or a `Mixture`.
+        stages: A batching stage, then `decode` and others. Your own must give one batch for each they take.
+        shuffle: True reads in blocks of a few MB, "full" is a uniform permutation at the price of random
+            reads, and False is the source's order.
+        rank, world_size: By default `torch.distributed`'s, or else the launcher's.
+        threads: How many batches are made at once. With 0, each is made when it is asked for.
+        processes: Whether each thread's work is done in a helper process. By default, once it proves heavy.
+        memory: About the most to hold ahead of need. It never changes the order.
+        cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
+    """
+
+    def __init__(
+        self,
+        source: Url | Dataset | Mixture,
+        *stages: Any,
+        split: str = "train",
+        seed: int = 0,
+        shuffle: bool | str = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        threads: int | None = None,
+        processes: bool | None = None,
+        pin_memory: bool = False,
+        memory: int | str = "1GB",
+        storage_options: Options = None,
+        cache_dir: Url | None = None,
+        cache_size: int | str = CACHE_SIZE,
+    ) -> None:
+        super().__init__(*stages)
+        self._seed, self._ranks = whole("seed", seed, 0), (rank, world_size)
+        self._shuffle = one_of("shuffle", shuffle, ["full"]) if isinstance(shuffle, str) else bool(shuffle)
+        if pin_memory and not torch.cuda.is_available():
+            warn("pin_memory needs a CUDA device, and there is none, so batches are not pinned.")
+        self._resources = Resources(
+            None if threads is None else whole("threads", threads, 0),
+            processes,
+            parse_bytes("memory", memory),
+            pin_memory and torch.cuda.is_available(),
+        )
+        self._mixture = source if isinstance(source, Mixture) else None
+        cache = None if cache_dir is None else Cache(cache_dir, cache_size)
+        given = source._datasets if isinstance(source, Mixture) else [source]
+        datasets = [_opened(one, split, storage_options, cache) for one in given]
+        self._program = Program(self.pipeline, datasets)
+        self._sets = [Items(dataset, self._program.batching, not self._shuffle) for dataset in datasets]
+        self._planned: Schedule | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._position = Position()
+        self._schedule()
+
+    def __len__(self) -> int:
+        """The steps of a pass, which are the same on every rank."""
+        if self.repetitions < 0:
+            raise TypeError("A Loader that repeats without end has no length.")
+        return len(self._schedule()) * self.repetitions
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        if torch.utils.data.get_worker_info():
+            raise WdsgenError(
+                "A Loader cannot run in a DataLoader's worker, since each worker would repeat its batches. "
+                "Iterate over the Loader itself: it prefetches."
+            )
+        # Being a generator, this reads the position at the first batch. Frameworks set it after iter().
+        if self.step == len(self._schedule()) and not self._position.chosen:
+            self._position = Position(self.epoch + 1)
+        while True:
+            if not (yield from self._rest_of_epoch()):
+                continue
+            self._position = Position(self.epoch + 1)
+            if self.repetitions > 0 and self.epoch % self.repetitions == 0:
+                return
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prefetcher": None}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """How many of the epoch's batches have been delivered."""
+        return self._position.step
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. The current one is left as it is, so a restore stands."""
+        if whole("epoch", epoch, 0) == self._pass:
+            self._position = replace(self._position, chosen=True)
+        else:
+            self.seek(epoch * max(self.repetitions, 1), 0)
+
+    def seek(self, epoch: int, step: int = 0) -> None:
+        """Go to any step, without reading those before it."""
+        self._position = checked(epoch, step, len(self._schedule()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few JSON values, the same on every rank."""
+        return self._schedule().identity() | {"epoch": self.epoch, "step": self.step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position. The world size may differ, as long as the global batch size does not."""
+        self._position = restored(state, self._schedule().identity(), len(self._schedule()))
+
+    def summary(self) -> Summary:
+        """For each bucket: its samples, its steps, and how many samples are padded or dropped."""
+        return self._schedule().summary()
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """For frameworks that start each pass with `loader.sampler.set_epoch(epoch)`."""
+        return _Sampler(self)
+
+    def compose(self, *stages: Any) -> Self:
+        """Another Loader, at the same position, with more stages."""
+        other = copy.copy(self)
+        other.pipeline = [*self.pipeline, *stages]
+        other._stages_checked()
+        return other
+
+    def repeat(self, nepochs: int = -1, nbatches: int = -1) -> Self:
+        """Make each pass go through `nepochs` epochs or, by default, go on without end."""
+        if nbatches != -1:
+            self.with_epoch()
+        self.repetitions = -1 if nepochs == -1 else whole("nepochs", nepochs)
+        return self
+
+    def with_epoch(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise WdsgenError(
+            "A Loader knows its own length, and cannot be given another. Break out of the loop instead: "
+            "the next pass goes on from there. Mixture(samples=...) makes shorter epochs."
+        )
+
+    with_length = with_epoch
+
+    def iterator(self) -> Iterator[Any]:
+        return iter(self)
+
+    iterator1 = iterator
+
+    def close(self) -> None:
+        """End the helper processes now, rather than when the Loader is collected. It can still be used."""
+        if self._prefetcher:
+            self._prefetcher.close()
+
+    @property
+    def _pass(self) -> int:
+        return self.epoch // self.repetitions if self.repetitions > 0 else 0
+
+    def _schedule(self) -> Schedule:
+        # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.
+        world_size = find_rank(*self._ranks, guess=True)[1]
+        if self._planned is None or self._planned.world_size != world_size:
+            options: dict[str, Any] = {"world_size": world_size, "seed": self._seed, "shuffle": self._shuffle}
+            self._planned = Schedule(self._sets, self._mixture, self._program.batching, **options)
+        return self._planned
+
+    def _stages_checked(self) -> Prefetcher:
+        """Take up any change to `pipeline`, such as by `append`."""
+        if self.pipeline != self._program.stages:
+            if self.pipeline[:1] != self._program.stages[:1]:
+                raise WdsgenError("A Loader's batching stage cannot be changed. Make a new Loader.")
+            self._program = Program(self.pipeline, [items.dataset for items in self._sets])
+            self._prefetcher = None
+        self._prefetcher = self._prefetcher or Prefetcher(self._sets, self._program, self._resources)
+        return self._prefetcher
+
+    def _rest_of_epoch(self) -> Generator[Any, None, bool]:
+        """Returns False if someone else has moved the position meanwhile."""
+        prefetcher = self._stages_checked()
+        steps = self._schedule().steps(find_rank(*self._ranks)[0], self.epoch, self.step)
+        with closing(prefetcher.batches(steps)) as pairs:
+            for step, batch in self._program.finish(pairs, self.invoke):
+                self._position = Position(step.epoch, step.number + 1)
+                yield batch
+                if (self.epoch, self.step) != (step.epoch, step.number + 1):
+                    return False
+        return True
+
+
+class _Sampler:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the epoch afresh, as a DataLoader would, unless a state has just been restored."""
+        loader = self._loader
+        if not (loader._position.restored and epoch <= loader._pass):
+            loader.seek(epoch * max(loader.repetitions, 1))
+
+
+def _opened(source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None) -> Dataset:
+    if not isinstance(source, Dataset):
+        dataset = Dataset(source, split, storage_options=storage_options)
+    elif split not in ("train", source.split) or storage_options not in (None, source._root.options):
+        raise WdsgenError(f"{source!r} is open already. Give split and storage_options to Dataset.")
+    else:
+        dataset = copy.copy(source)
+    if cache:
+        dataset._use_cache(cache)
+    return dataset

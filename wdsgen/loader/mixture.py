@@ -1,0 +1,67 @@
+"""Several sets as one."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from wdsgen.plan.epoch import apportion
+from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.dataset import Dataset
+from wdsgen.storage.location import Url
+
+
+class Mixture:
+    """Sets for one `Loader` to read together, in exact proportions. `batch["dataset"]` tells them apart.
+
+    By default an epoch has every sample once. Where it has only a part of a set, the next epoch takes the
+    next part. Under `group_by_prompt` and `k_repeat`, all numbers count prompts.
+
+    Args:
+        weights: Each set's share of an epoch.
+        repeats: Instead, how many times an epoch goes through each set, such as [1, 10] or [0.5, 1].
+        samples: With weights, how many an epoch has. By default, as many as the sets have together.
+    """
+
+    def __init__(
+        self,
+        datasets: Sequence[Url | Dataset],
+        *,
+        weights: Sequence[float] | None = None,
+        repeats: Sequence[float] | None = None,
+        samples: int | None = None,
+    ) -> None:
+        if not isinstance(datasets, list | tuple) or not datasets:
+            raise WdsgenError(f"A Mixture takes a list of sets or their URLs, not {type(datasets).__name__}.")
+        if repeats is not None and (weights is not None or samples is not None):
+            raise WdsgenError("A Mixture takes either repeats, or weights and samples.")
+        self._datasets = list(datasets)
+        self._weights = _factors("weights", weights, len(datasets))
+        self._repeats = _factors("repeats", repeats, len(datasets))
+        self._samples = None if samples is None else whole("samples", samples)
+
+    def _counts(self, sizes: Sequence[int]) -> list[int]:
+        """How many items an epoch takes from each set."""
+        if self._repeats:
+            counts = [round(size * times) for size, times in zip(sizes, self._repeats, strict=True)]
+        else:
+            counts = apportion(self._samples or sum(sizes), self._weights or sizes)
+        for number, factor in enumerate(self._repeats or self._weights or sizes):
+            if factor and not counts[number]:
+                raise WdsgenError(f"Set {number} of the mixture would give no sample. Raise its share.")
+        return counts
+
+
+def _factors(name: str, given: Any, count: int) -> list[float] | None:
+    if given is None:
+        return None
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if not (
+        isinstance(values, list | tuple)
+        and len(values) == count
+        and all(isinstance(value, numbers.Real) and 0 <= float(value) < math.inf for value in values)
+        and any(values)
+    ):
+        raise WdsgenError(f"{name} must have a number of 0 or more for each of {count} sets, not {given!r}.")
+    return [float(value) for value in values]

@@ -1,0 +1,132 @@
+"""Batches made ahead of need, within a budget of memory, and delivered in order."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from wdsgen.loader.assembler import Assembler, Result, Task
+from wdsgen.loader.crew import Crew
+from wdsgen.loader.fetch import CONNECTIONS, Work, fetch_ahead
+from wdsgen.loader.items import Items
+from wdsgen.loader.program import Program
+from wdsgen.loader.schedule import Step
+from wdsgen.plan.lanes import CELL
+from wdsgen.runtime.ranks import ranks_on_this_machine
+from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool
+from wdsgen.shards.collate import to_tensors
+
+_TASK_BYTES = 48 << 20
+_LARGE_SAMPLE = 1 << 16
+"""From this size on, reading samples one by one costs nothing, and a task need not span many steps."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int | None
+    processes: bool | None
+    memory: int
+    pin_memory: bool
+
+
+class Prefetcher:
+    def __init__(self, sets: Sequence[Items], program: Program, resources: Resources) -> None:
+        datasets = [items.dataset for items in sets]
+        self._program, self._resources = program, resources
+        indexes, shelves = [one._index for one in datasets], [one._shelf for one in datasets]
+        self._assembler = Assembler(indexes, shelves, program.decoder, program.early)
+        self._is_remote = not all(shelf.is_local for shelf in shelves)
+        self._has_images = bool(program.decoder and program.keys & {"image", "loss_mask"})
+        self._sample_bytes = max(items.sample_bytes for items in sets)
+        cores = max(cpu_count() // ranks_on_this_machine(), 2)
+        most = 16 if self._has_images else 4
+        self._threads = min(cores, most) if resources.threads is None else resources.threads
+        self._crew: Crew | None = None
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.close()
+            self._crew = None
+
+    def batches(self, steps: Iterable[Step]) -> Generator[tuple[Step, Any], None, None]:
+        memory, threads = self._resources.memory, self._threads
+        run = self._hired() if threads else self._assembler
+        device = torch.cuda.current_device() if self._resources.pin_memory else None
+
+        def make(work: Work) -> tuple[Sequence[Step], Result]:
+            result = run(work[1]())
+            if self._program.decoder:
+                result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
+            return work[0], result
+
+        # Of the budget, half is for batches or, where there are fetches too, a quarter.
+        room = memory // (4 if self._is_remote else 2)
+        tasks = self._tasks(steps, min(_TASK_BYTES, room // (threads + 1)))
+        with ExitStack() as stack:
+            works: Iterator[Work] = ((task, partial(Task, task)) for task in tasks)
+            if self._is_remote:
+                pool = stack.enter_context(thread_pool(CONNECTIONS))
+                works = fetch_ahead(tasks, self._assembler, pool, memory * 5 // 8)
+                works = stack.enter_context(closing(read_ahead(works, 2)))
+            results: Iterator[tuple[Sequence[Step], Result]] = map(make, works)
+            if threads:
+
+                def weigh(work: Work) -> float:
+                    return max(sum(map(self._bytes, work[0])), room / (threads + 2))
+
+                ahead = ordered_map(make, works, threads=threads, ahead=room, weigh=weigh)
+                results = stack.enter_context(closing(ahead))
+            for task, (batches, error) in results:
+                batches.reverse()
+                for step in task[: len(batches)]:
+                    yield step, batches.pop()
+                if error:
+                    raise error
+
+    def _hired(self) -> Crew:
+        if self._crew is None or self._crew.owner != os.getpid():
+            resources, decoder = self._resources, self._program.decoder
+            # Fetched bytes would have to be copied to a helper, which only decoding images makes up for.
+            stays = resources.processes is None and (
+                not decoder or (self._is_remote and not self._has_images)
+            )
+            needs_torch = bool(decoder and ("image" in self._program.keys or decoder._dtype))
+            processes = False if stays else resources.processes
+            self._crew = Crew(self._assembler, self._threads, processes, resources.memory, needs_torch)
+        return self._crew
+
+    def _bytes(self, step: Step) -> float:
+        """About what the step's batch takes."""
+        decoder = self._program.decoder
+        if not (decoder and self._has_images):
+            return len(step.rows) * self._sample_bytes
+        size = step.label.crop or decoder._decoding.size
+        channels = 3 * ("image" in self._program.keys) + 4 * ("loss_mask" in self._program.keys)
+        pixels = channels * size[0] * size[1] if size else 8 * self._sample_bytes
+        return len(step.rows) * (self._sample_bytes + pixels)
+
+    def _tasks(self, steps: Iterable[Step], limit: int) -> Iterator[Sequence[Step]]:
+        """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
+        if self._has_images or self._sample_bytes >= _LARGE_SAMPLE:
+            limit = 0 if self._has_images else min(limit, 4 << 20)
+        task: list[Step] = []
+        size = 0.0
+        for step in steps:
+            task.append(step)
+            size += self._bytes(step)
+            if size + self._bytes(step) > limit or (step.number + 1) % CELL == 0:
+                yield task
+                task, size = [], 0
+        if task:
+            yield task
+
+
+def _pinned(batch: dict[str, Any], device: int | None) -> dict[str, Any]:
+    if device is None:
+        return batch
+    with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+        return {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in batch.items()}

@@ -1,0 +1,133 @@
+"""A Loader's stages: checked, bound to its sets, and divided into those that run ahead and the rest."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from wdsgen.loader.assembler import stamped
+from wdsgen.loader.schedule import Step
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.collate import to_tensors
+from wdsgen.shards.dataset import Dataset
+from wdsgen.shards.schema import clash
+from wdsgen.stages.base import BatchStage, Stage, wrong_order
+from wdsgen.stages.batching import Batching
+from wdsgen.stages.decode import decode
+from wdsgen.stages.read_shards import read_shards
+
+Pairs = Iterator[tuple[Step, Any]]
+
+
+class Program:
+    """Our stages run ahead, up to the first of the user's own. From there on, all run in the user's thread.
+
+    Attributes:
+        decoder, early: What runs ahead.
+        keys: The batch keys that decoding gives.
+    """
+
+    def __init__(self, stages: Sequence[Any], datasets: Sequence[Dataset]) -> None:
+        self.stages = list(stages)
+        _check_order(stages)
+        self.batching: Batching = stages[0]
+        decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
+        self.keys = _common_keys(decoder, datasets) if decoder else set()
+        if decoder and self.batching._aspect:
+            decoder._decoding_for(self.batching._aspect[0])
+        seen: Counter[type] = Counter()
+        bound = []
+        for stage in stages[1:]:
+            seen[type(stage)] += 1
+            is_ours = isinstance(stage, BatchStage)
+            bound.append(stage._bound(datasets, self.keys, seen[type(stage)]) if is_ours else stage)
+        ahead = list(takewhile(lambda stage: isinstance(stage, BatchStage), bound))
+        self.decoder: decode | None = ahead[0] if ahead else None
+        self.early: list[BatchStage] = ahead[1:]
+        self._late = bound[len(ahead) :]
+
+    def finish(self, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
+        """Run the stages that are left. `invoke(stage, batches)` is webdataset's way to start one."""
+        for stage in self._late:
+            pairs = _ours(stage, pairs) if isinstance(stage, BatchStage) else _theirs(stage, pairs, invoke)
+        return pairs
+
+
+def _check_order(stages: Sequence[Any]) -> None:
+    for stage in stages:
+        if isinstance(stage, type) and issubclass(stage, Stage):
+            raise WdsgenError(
+                f"{stage.__name__} is not a stage until it is called: write {stage.__name__}(...)."
+            )
+        if isinstance(stage, read_shards):
+            raise wrong_order("A Loader reads its shards by itself, so leave read_shards out")
+        if not callable(stage) and not hasattr(stage, "run"):
+            raise WdsgenError(
+                f"{stage!r:.80} is not a stage. Give the split by keyword, and a batch size to bucket_batch."
+            )
+    if not stages or not isinstance(stages[0], Batching):
+        raise wrong_order(
+            "A Loader's first stage must be a batching stage, such as bucket_batch(32). "
+            "It shuffles by itself, and Dataset(where=...) selects samples"
+        )
+    ours = [stage for stage in stages if isinstance(stage, Stage)]
+    for i, stage in enumerate(ours[1:]):
+        name, before = type(stage).__name__, ours[i]
+        if stage._place < before._place:
+            raise wrong_order(f"{name} must come before {type(before).__name__}")
+        if stage._place == before._place and isinstance(stage, Batching | decode):
+            raise wrong_order("A Loader takes one batching stage and one decode")
+    if len(ours) > 1 and not isinstance(ours[1], decode):
+        raise wrong_order(f"{type(ours[1]).__name__} needs decode before it")
+
+
+def _common_keys(decoder: decode, datasets: Sequence[Dataset]) -> set[str]:
+    first, keys = datasets[0], decoder._keys(datasets[0])
+    for other in datasets[1:]:
+        if different := sorted(keys ^ decoder._keys(other)):
+            common = sorted(keys & decoder._keys(other))
+            raise WdsgenError(
+                f"Only one of {first!r} and {other!r} has {', '.join(different)}. "
+                f"Decode what both have: decode(fields={common})."
+            )
+        for key in keys & first.fields.keys() & other.fields.keys():
+            if cause := clash(first.fields[key], other.fields[key]):
+                raise WdsgenError(f"{other!r} cannot be mixed with {first!r}: {cause}.")
+    return keys
+
+
+def _ours(stage: BatchStage, pairs: Pairs) -> Pairs:
+    for step, batch in pairs:
+        batch = stage._run(batch, step.key, step.slots)
+        yield step, to_tensors(stamped(batch, step)) if isinstance(stage, decode) else batch
+
+
+def _theirs(stage: Any, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
+    waiting: deque[Step] = deque()
+
+    def feed() -> Iterator[Any]:
+        for step, batch in pairs:
+            waiting.append(step)
+            yield batch
+
+    def fault(what: str) -> WdsgenError:
+        name = getattr(getattr(stage, "f", stage), "__name__", type(stage).__name__)
+        return WdsgenError(
+            f"The stage {name} {what}. In a Loader, a stage must give one batch for each that it takes, "
+            "or len() and resuming would be wrong. To select samples, use Dataset(where=...)."
+        )
+
+    batches = invoke(stage, feed())
+    if not hasattr(batches, "__next__"):
+        raise fault("is not a generator of batches; wrap a function of one batch in wds.map")
+    for batch in batches:
+        if not waiting:
+            raise fault("gave more batches than it took")
+        step = waiting.popleft()
+        # A stage may look ahead, as long as its batches show that it keeps their order.
+        number = batch.get("__step__") if isinstance(batch, Mapping) else None
+        if number != step.number if isinstance(number, int) else waiting:
+            raise fault(f"left out, held back or moved step {step.number}")
+        yield step, batch
+    if waiting or next(pairs, None):
+        raise fault("gave fewer batches than an epoch has")

@@ -1,0 +1,45 @@
+"""What an epoch will hold."""
+
+from dataclasses import astuple, dataclass
+
+
+@dataclass(frozen=True)
+class BucketSummary:
+    """Counts are for all ranks together, and in the summary's unit."""
+
+    name: str
+    samples: int
+    batch_size: int
+    """For one rank."""
+    steps: int
+    padded: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Prints as a table."""
+
+    steps: int
+    world_size: int
+    buckets: list[BucketSummary]
+    unit: str = "samples"
+    """Or "prompts"."""
+    outliers: int = 0
+    """Images that `aspect_buckets` leaves out."""
+
+    def __str__(self) -> str:
+        samples, padded, dropped = (
+            sum(getattr(bucket, name) for bucket in self.buckets) for name in ("samples", "padded", "dropped")
+        )
+        rows = [
+            ("bucket", self.unit, "batch", "steps", "padded", "dropped"),
+            *map(astuple, self.buckets),
+            *([("total", samples, "", self.steps, padded, dropped)] if len(self.buckets) > 1 else []),
+        ]
+        cells = [[cell if isinstance(cell, str) else f"{cell:,}" for cell in row] for row in rows]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
+        if self.outliers:
+            lines.append(f"{self.outliers:,} images fit no aspect bucket, and are left out.")
+        return "\n".join(lines)
