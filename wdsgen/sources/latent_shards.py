@@ -76,7 +76,7 @@ class LatentShards(Source):
                     return
 
     def _peek(self, name: str) -> dict[str, np.ndarray] | None:
-        """None for a file that is best read whole, or is unusable: `read` says why, where it can be skipped."""
+        """None if the file is best read whole, or is unusable: `read` says why, and can be skipped."""
         location = self.root / name
         try:
             return (
@@ -102,10 +102,8 @@ class LatentShards(Source):
                     f"{key} has shape {list(array.shape)}, and must start with {list(start)} "
                     f"for {count} latents of {width}×{height} and {tokens} tokens"
                 )
-        if tokens > (self.options.max_text_tokens or tokens):
-            raise WdsgenError(
-                f"its text has {tokens} tokens, over the limit of {self.options.max_text_tokens} (--max-text-tokens)"
-            )
+        if tokens > (limit := self.options.max_text_tokens or tokens):
+            raise WdsgenError(f"its text has {tokens} tokens, over the limit of {limit} (--max-text-tokens)")
         return arrays
 
 

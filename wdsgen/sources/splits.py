@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+from wdsgen.sources.paths import SPLITS
 
-_IN_FILE_NAME = re.compile(rf"(?:^|[-_.])({'|'.join(SPLIT_NAMES)})(?:[-_.]?\d|\.[a-z.\d]+$)")
+_IN_FILE_NAME = re.compile(rf"(?:^|[-_.])({'|'.join(SPLITS)})(?:[-_.]?\d|\.[a-z.\d]+$)")
 
 
 def splits_of(names: Iterable[str]) -> dict[str, str | None]:
@@ -15,11 +15,11 @@ def splits_of(names: Iterable[str]) -> dict[str, str | None]:
     """
     parts = {name: name.lower().split("/") for name in names}
     splits = {
-        name: next((SPLIT_NAMES[folder] for folder in path[:-1] if folder in SPLIT_NAMES), None)
+        name: next((SPLITS[folder] for folder in path[:-1] if folder in SPLITS), None)
         for name, path in parts.items()
     }
     if not any(splits.values()):
         matches = {name: _IN_FILE_NAME.search(path[-1]) for name, path in parts.items()}
         if all(matches.values()):  # in one name of many, such a word may mean anything
-            splits = {name: SPLIT_NAMES[match[1]] for name, match in matches.items() if match}
+            splits = {name: SPLITS[match[1]] for name, match in matches.items() if match}
     return splits if len(set(splits.values())) > 1 else dict.fromkeys(parts)

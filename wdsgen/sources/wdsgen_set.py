@@ -16,6 +16,7 @@ from wdsgen.shards.reader import Fetched, Shelf
 from wdsgen.shards.stacked import stack_marker
 from wdsgen.sources.base import Facts, Lead, Piece, Reading, Sample, Source
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.tar_samples import stored_format
 
 _FEW_SAMPLES = 50_000
 _LARGE_SAMPLE = 100_000
@@ -36,7 +37,7 @@ class WdsgenSet(Source):
         }
         fields = {key: field for dataset in self._datasets.values() for key, field in dataset.fields.items()}
         if "image" in fields:
-            self.image_format = fields["image"].name.removesuffix(".gz").split(".")[-1].replace("jpeg", "jpg")
+            self.image_format = stored_format(fields["image"].name)
         if self._manifest.foreign:  # only there may a sample lack a field
             self.optional = [name for name in (CAPTION, LOSS_MASK) if meaning(name)[0] in fields]
 

@@ -1,0 +1,95 @@
+"""Which columns of a Parquet file hold the image, the captions and the label."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from wdsgen.runtime.errors import WdsgenError
+
+CAPTION_COLUMNS = ("caption", "prompt", "text")
+LABEL_COLUMNS = ("class_label", "label")
+
+_TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
+
+
+class Columns(NamedTuple):
+    image: str
+    captions: tuple[str, ...]
+    label: str | None
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for name in (self.image, *self.captions, self.label) if name))
+
+
+def choose_columns(schema: pa.Schema, options: Any, has_label_map: bool) -> Columns:
+    """An error gives the cause and the cure."""
+    image = _named(schema, options.image_column, "--image-column")
+    kind = schema.field(image).type
+    is_struct = pa.types.is_struct(kind) and {"bytes", "path"} & {field.name for field in kind}
+    if not is_struct and not _is_text(kind):
+        raise WdsgenError(f"column {image!r} holds {kind}, not image files. Name another with --image-column")
+
+    captions = _chosen(schema, options.caption_columns, CAPTION_COLUMNS, "--caption-columns")
+    for name in captions:
+        kind = schema.field(name).type
+        if not _is_text(kind.value_type if is_list(kind) else kind):
+            raise WdsgenError(f"column {name!r} holds {kind}, not text. Name others with --caption-columns")
+
+    given = None if options.label_column is None else [options.label_column]
+    label = next(iter(_chosen(schema, given, LABEL_COLUMNS, "--label-column")), None)
+    if label is None and has_label_map:
+        raise WdsgenError(
+            f"it has no labels for --label-map, only {', '.join(schema.names)}. See --label-column"
+        )
+    if label and _is_text(kind := schema.field(label).type) and kind != pa.null() and not has_label_map:
+        raise WdsgenError(
+            f"column {label!r} holds names. List them with --label-map, or pass --label-column '' for none"
+        )
+    return Columns(image, tuple(captions), label)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return hasattr(kind, "value_field")
+
+
+def class_names(schema: pa.Schema, label: str | None) -> list[str] | None:
+    """What Hugging Face `datasets` notes of a ClassLabel column."""
+    with suppress(KeyError, TypeError, ValueError):
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
+        return [str(name) for name in names] or None
+    return None
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return str(kind) in _TEXT or pa.types.is_fixed_size_binary(kind)
+
+
+def _chosen(schema: pa.Schema, given: Sequence[str] | None, usual: Sequence[str], flag: str) -> list[str]:
+    if given is None:
+        return [found for name in usual if (found := _find(schema, name))]
+    parts = [
+        part
+        for name in ([given] if isinstance(given, str) else given)
+        for part in ([name] if name in schema.names else name.split(","))
+    ]
+    return [_named(schema, part, flag) for part in parts if part]
+
+
+def _named(schema: pa.Schema, name: str, flag: str) -> str:
+    if found := _find(schema, name):
+        return found
+    raise WdsgenError(
+        f"it has no column {name!r}, only {', '.join(schema.names)}. Name one of these with {flag}"
+    )
+
+
+def _find(schema: pa.Schema, name: str) -> str | None:
+    alike = [found for found in schema.names if found.strip().lower() == name.strip().lower()]
+    if alike.count(found := name if name in alike else next(iter(alike), None)) > 1:
+        raise WdsgenError(f"it has two columns named {found!r}. Write it again with one")
+    return found
