@@ -44,7 +44,9 @@ class Folder(Pictures):
     class Options:
         extensions: Sequence[str] = option((), "The suffixes to take, such as jpg,png. Default: all images.")
         labels: bool = option(True, "Take classes from the folders' names, or from the metadata's labels.")
-        caption_column: Sequence[str] = option((), "A column of captions. Default: caption, prompt and text.")
+        caption_columns: Sequence[str] = option(
+            (), "Columns of text or of lists of text, the preferred first. Default: caption, prompt, text."
+        )
 
     _classes: list[str] | None = None
 
@@ -81,7 +83,7 @@ class Folder(Pictures):
         else:
             self.counts["images without a caption"] += len(pictures)
         if self.optional or all(picture.cls is None for picture in pictures):
-            advice = "Name its column with --caption-column." if tables else "That of a.jpg goes in a.txt."
+            advice = "Name its column with --caption-columns." if tables else "That of a.jpg goes in a.txt."
             self._say_if_uncaptioned(pieces, advice)
         return self._apart(pieces) if rows else iter(pieces)
 
@@ -110,7 +112,7 @@ class Folder(Pictures):
         return pieces
 
     def _from_rows(self, rows: list[Listed], tree: Tree) -> list[Piece]:
-        columns = _parts(self.options.caption_column)
+        columns = _parts(self.options.caption_columns)
         for column in columns:
             if not any(find_column(row.values, column) in row.values for row in rows):
                 present = ", ".join(sorted({key for row in rows for key in row.values})) or "none"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError, cause_of
-from wdsgen.sources.text import Row, Span, TextFile
+from wdsgen.sources.text import Row, Span, TextFile, with_line_feeds
 
 _CHUNK = 1 << 20
-_BETWEEN = re.compile(r"[\s,]*")
+_BETWEEN = re.compile(r"[\s,\x1a]*")
 # An array, or objects that were printed over several lines each, as jq does.
 _NOT_LINES = re.compile(r"\s*(?:(\[)|\{[ \t]*[\r\n])")
 _DECODER = json.JSONDecoder(strict=False)  # a tab typed inside a string means a tab
@@ -57,7 +57,7 @@ def _items(file: TextFile, span: Span | None) -> Iterator[Row]:
                 continue
             value, end = _item(file, text, start, number, has_more)
             if end:
-                item, fault = file.checked(text[start:end])
+                item, fault = file.checked(with_line_feeds(text[start:end]))
                 file.check_length(item, f"item {number}")
                 position += file.size_of(text[done:end])
                 yield Row(number, item, position, fault, value if item.isascii() else _DECODER.decode(item))

@@ -97,7 +97,7 @@ def _names(cells: list[str], known: Sequence[str]) -> list[str]:
 def _record(lines: list[Row], at: int, delimiter: str) -> tuple[list[str], int]:
     """The cells of the row that starts at this line, up to its last full one, and its count of lines."""
     try:
-        texts = (lines[i].text for i in range(at, len(lines)))
+        texts = (lines[i].text + "\n" for i in range(at, len(lines)))
         reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
         cells = next(reader, [])
     except csv.Error:  # a strict reader also refuses mere spaces after a closing quote

@@ -35,7 +35,7 @@ class Row(NamedTuple):
     number: int
     """From 1."""
     text: str
-    """A line has its end, as one line feed."""
+    """Without its end, and with line feeds for any within it."""
     stop: int
     """The byte at which the next row may start."""
     fault: str | None = None
@@ -49,7 +49,7 @@ def read_lines(location: Location, reading: Reading) -> Iterator[str]:
     for row in TextFile(location, reading).lines():
         if row.fault:
             raise WdsgenError(f"{location}, line {row.number}: {row.fault}.")
-        yield row.text.removesuffix("\n")
+        yield row.text
 
 
 def read_text(location: Location, reading: Reading) -> str:
@@ -66,7 +66,11 @@ def decode_text(data: bytes, reading: Reading) -> str:
         text, fault = "", _not_in(encoding)
     if fault:
         raise WdsgenError(fault)
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").removesuffix("\x1a")
+    return with_line_feeds(text).lstrip("\ufeff").removesuffix("\x1a")
+
+
+def with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def too_long(reading: Reading) -> str:
@@ -89,13 +93,12 @@ class TextFile:
         """Only CR and LF end a line: `str.splitlines` would also cut a prompt at a form feed or U+2028."""
         position, _, number = span or (self.start, 0, 1)
         with self.open(span) as stream:
-            while raw := stream.readline(self.reading.limits.max_line_size + 3):
+            # DOS tools end a file with Ctrl-Z, and files that were joined have a mark at each seam.
+            while raw := stream.readline(self.reading.limits.max_line_size + 3).removesuffix("\x1a"):
                 position += self.size_of(raw)
                 line = raw.rstrip("\r\n")
                 self.check_length(line, f"line {number}")
-                # Files that were joined have a mark at each seam, and DOS tools end with Ctrl-Z.
-                text = line.removesuffix("\x1a") if line == raw else line + "\n"
-                text, fault = self.checked(text.lstrip("\ufeff"))
+                text, fault = self.checked(line.lstrip("\ufeff"))
                 yield Row(number, text, position, fault)
                 number += 1
 

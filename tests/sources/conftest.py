@@ -1,0 +1,15 @@
+import pytest
+
+import wdsgen
+from tests.sources.text_layouts import write
+
+
+@pytest.fixture
+def convert(tmp_path):
+    """Adds `files` to the folder NAME-source and converts it, or `src` in it. Gives the report and DEST."""
+
+    def run(files, name="set", src="", **options):
+        source = write(tmp_path / f"{name}-source", files) / src
+        return wdsgen.convert(source, tmp_path / name, workers=1, **options), tmp_path / name
+
+    return run
