@@ -57,7 +57,7 @@ def storage_options(pairs: Sequence[str] | None) -> dict[str, Any] | None:
     return options or None
 
 
-def with_options(panels: Mapping[str, Any]) -> Callable[[Command], Command]:
+def with_options(panels: Mapping[str, Any], only: Sequence[str] = ()) -> Callable[[Command], Command]:
     """Give a command that takes `**options` a flag for each field of these dataclasses, by help panel.
 
     A flag that the user leaves out arrives as None, so that the dataclass alone decides its default.
@@ -65,7 +65,8 @@ def with_options(panels: Mapping[str, Any]) -> Callable[[Command], Command]:
     owners: dict[str, dict[str, Field[Any]]] = {}
     for panel, options in panels.items():
         for item in fields(options):
-            owners.setdefault(item.name, {})[panel] = item
+            if item.name in only or not only:
+                owners.setdefault(item.name, {})[panel] = item
 
     def decorate(command: Command) -> Command:
         own = [

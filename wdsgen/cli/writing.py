@@ -46,7 +46,7 @@ def convert(
     **options: Any,
 ) -> None:
     """Convert training data to a set of shards. Run it again to go on after an interruption."""
-    _run("Converting", partial(wdsgen.convert, _one_or_all(src), dest, kind=kind), storage, as_json, options)
+    _run("Converting", partial(wdsgen.convert, src, dest, kind=kind), storage, as_json, options)
 
 
 @flags.with_options({"Models": EncodeOptions} | _CONVERSION)
@@ -59,9 +59,10 @@ def encode(
     **options: Any,
 ) -> None:
     """Run models on pictures and captions, and store latents, text embeddings and teacher features."""
-    _run("Encoding", partial(wdsgen.encode, _one_or_all(src), dest, kind=kind), storage, as_json, options)
+    _run("Encoding", partial(wdsgen.encode, src, dest, kind=kind), storage, as_json, options)
 
 
+@flags.with_options({"Reading": Settings}, only=("workers", "on_error", "max_pixels", "max_array_size"))
 def index(
     url: Annotated[
         list[str],
@@ -70,34 +71,32 @@ def index(
     index_url: Annotated[
         str | None, typer.Option(metavar="URL", help="Put the index there, and not beside the tars.")
     ] = None,
-    split: Annotated[str | None, typer.Option(help="The name of the tars' split. Default: train.")] = None,
-    on_error: Annotated[
-        str | None, typer.Option(help="At an unusable sample: stop, or skip it and list it. Default: stop.")
-    ] = None,
+    split: Annotated[str | None, typer.Option(help="Of tars whose names tell none. Default: train.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing index.")] = False,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
+    **options: Any,
 ) -> None:
     """Make tars that another tool wrote usable by the Loader, without changing them."""
-    options = {"index_url": index_url, "split": split, "on_error": on_error, "overwrite": overwrite}
-    _run("Indexing", partial(wdsgen.index, _one_or_all(url)), storage, as_json, options)
-
-
-def _one_or_all(sources: list[str]) -> Any:
-    return sources[0] if len(sources) == 1 else sources
+    options |= {"index_url": index_url, "split": split, "overwrite": overwrite}
+    advice = "The tars are untouched. Run the same command to index them."
+    _run("Indexing", partial(wdsgen.index, url), storage, as_json, options, advice)
 
 
 def _run(
-    doing: str, work: Callable[..., Report], storage: list[str] | None, as_json: bool, options: dict[str, Any]
+    doing: str,
+    work: Callable[..., Report],
+    storage: list[str] | None,
+    as_json: bool,
+    options: dict[str, Any],
+    if_stopped: str = "Run the same command again to go on from the finished shards.",
 ) -> None:
     storage_options = flags.storage_options(storage)
     try:
         with terminal.progress(doing) as progress:
             report = work(storage_options=storage_options, progress=progress, **flags.given(options))
     except KeyboardInterrupt:
-        terminal.complain(
-            "Run the same command again to go on. Finished work is kept.", "stopped", "bold yellow"
-        )
+        terminal.complain(if_stopped, "stopped", "bold yellow")
         raise
     if as_json:
         terminal.say_json(asdict(report))

@@ -1,0 +1,119 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageColor
+
+import wdsgen
+from tests.example_sets import NAMES
+from wdsgen.cli import lettering
+from wdsgen.cli.cards import rows_of
+from wdsgen.cli.sheet import DROPPED, PADDING
+
+pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
+
+
+def area_of(colour, path="sheet.png"):
+    with Image.open(path) as sheet:
+        return int((np.asarray(sheet) == ImageColor.getrgb(colour)).all(-1).sum())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_sheet_shows_the_batches_of_a_loader(run, sets, name):
+    drawn = run(
+        "preview", sets / name, *["--seed=3", "--step=1", "--batches=2", "--batch-size=4"], "--json"
+    ).json
+    loader = wdsgen.Loader(sets / name, wdsgen.bucket_batch(4), seed=3, threads=0)
+    expected = [[sample["__key__"] for sample in batch] for batch in islice(loader, 1, 3)]
+    assert drawn["batches"] == [{"step": 1, "keys": expected[0]}, {"step": 2, "keys": expected[1]}]
+    with Image.open(drawn["output"]) as sheet:
+        assert sheet.format == "PNG" and sheet.height > 200
+
+
+def test_images_are_drawn_as_cropped(run):
+    image = Image.new("RGB", (300, 100), "red")
+    image.paste("lime", (90, 0, 210, 100))
+    with wdsgen.Writer("set") as writer:
+        writer.write({"png": image})
+    run("preview", "set", "--batch-size", "1", "--size", "64")
+    assert area_of("lime") > 20_000 and area_of("red") == 0
+    run("preview", "set", "--batch-size", "1", "--aspect-buckets", "64x64,96x32")
+    assert area_of("red") > area_of("lime") > 2000
+
+
+def test_dropped_and_padding_samples_are_marked(run):
+    with wdsgen.Writer("set") as writer:
+        for i in range(4):
+            writer.write({"caption.txt": f"prompt {i}"})
+    run("preview", "set", "--batch-size", "4")
+    assert area_of(DROPPED) == area_of(PADDING) == 0
+    run("preview", "set", "--batch-size", "4", "--dropout", "1")
+    assert area_of(DROPPED) > 4 * 500 and area_of(PADDING) == 0
+    run("preview", "set", "--batch-size", "6")
+    assert area_of(DROPPED) == 0 and area_of(PADDING) > 2 * 500
+
+
+def test_a_card_has_its_own_samples_views_and_labels():
+    latents = torch.zeros(2, 4, 2, 3, dtype=torch.bfloat16)
+    latents[1, :, 0, 0] = 5
+    batch = {
+        "__key__": ["a", "b"],
+        "__step__": 7,
+        "latents": latents,
+        "loss_mask": torch.tensor([0.0, 1.0]).view(2, 1, 1, 1).expand(2, 4, 2, 3),
+        "cls": torch.tensor([2, 1]),
+        "meta": [{"hpsv2": 0.25}, {"tag": "é"}],
+        "valid": torch.tensor([True, False]),
+        "dropped": torch.tensor([True, False]),
+    }
+    [row] = rows_of([batch], ["cat", "dog"])
+    first, second = row.cards
+    assert row.title == "step 7" and "latents bfloat16 [2, 4, 2, 3]" in row.shapes
+    assert (first.notes, second.notes) == (
+        ["class 2", "hpsv2 0.25", "a"],
+        ["class 1: dog", '{"tag": "é"}', "b"],
+    )
+    assert (first.dropped, first.padding, second.dropped, second.padding) == (True, False, False, True)
+    assert [card.views["loss_mask"].getpixel((0, 0)) for card in row.cards] == [(0, 0, 0), (255, 255, 255)]
+    plain, marked = (np.asarray(card.views["latents"]) for card in row.cards)
+    assert (plain != marked).any(-1).tolist() == [[True, False, False], [False, False, False]]
+
+
+@pytest.fixture(params=["system fonts", "no fonts"])
+def fonts(request, monkeypatch):
+    if request.param == "no fonts":
+        monkeypatch.setattr(lettering, "_FONTS", ())
+    lettering._fonts.cache_clear()
+    yield
+    lettering._fonts.cache_clear()
+
+
+@pytest.mark.parametrize("text", ["word " * 9000, "x" * 9000, "猫 é × \U0001f431\0\x1b[2J\n\udcff " * 40])
+def test_any_text_stays_within_its_card(fonts, text):
+    lines = lettering.wrap(text, 13, 160, 4)
+    assert len(lines) == 4 and lines[-1].endswith("…")
+    assert all(line.isprintable() and 0 < lettering.width_of(line, 13) <= 165 for line in lines)
+
+
+def test_wrapping_loses_no_word(fonts):
+    text = "a green hexagon left of an orange star on navy"
+    lines = lettering.wrap(text, 13, 160, 4)
+    assert len(lines) > 1 and " ".join(lines) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("prompts", "--step 8", "steps 0 to 7"),
+        ("prompts", "--split dev", "train, test"),
+        ("prompts", "--aspect-buckets 512", "image"),
+        ("photos", "--size huge", "--size"),
+        ("photos", "--size 64 --aspect-buckets 64", "only one"),
+        ("scores", "--dropout 0.1", "null"),
+    ],
+)
+def test_what_cannot_be_drawn_is_explained(run, sets, tmp_path, name, flags, message):
+    result = run("preview", sets / name, *flags.split())
+    assert result.status == 1 and message in result.err
+    assert not list(tmp_path.iterdir())
