@@ -1,0 +1,203 @@
+"""A ready loader for each kind of trainer. Each uses only public names, so it can be copied and changed.
+
+`data` is a set's URL, a `Dataset` or a `Mixture`. Batch sizes are for each rank. `options` go to the
+`Loader`: `seed`, `pin_memory`, `storage_options` and so on.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from wdsgen import (
+    Dataset,
+    Loader,
+    Mixture,
+    WdsgenError,
+    aspect_buckets,
+    bucket_batch,
+    cfg_dropout,
+    decode,
+    group_by_prompt,
+    k_repeat,
+    normalize_scores,
+    pick_caption,
+    rewrite_captions,
+    sample_latents,
+    tokenize,
+)
+
+__all__ = [
+    "captioned_images",
+    "images_with_latents",
+    "labelled_images",
+    "latent_text_to_image",
+    "lora",
+    "noise_scores",
+    "rl_prompts",
+]
+
+_Url = str | os.PathLike[str]
+_Data = _Url | Dataset | Mixture
+_Size = int | tuple[int, int]
+_BatchSize = int | Mapping[Any, int] | Callable[[tuple[int, int]], int]
+
+
+class ScoreLoaders(NamedTuple):
+    train: Loader
+    val: Loader | None
+    test: Loader | None
+    stats: dict[str, float]
+
+
+class PromptLoaders(NamedTuple):
+    train: Loader | None
+    eval: Loader | None
+
+
+def latent_text_to_image(
+    data: _Data, batch_size: _BatchSize, *, dropout: float = 0.1, null: Any = None, **options: Any
+) -> Loader:
+    """Batches of one latent grid: `latents`, `text`, `mask`, and `teacher` where the set has it."""
+    stages = [bucket_batch(batch_size), decode(), sample_latents(), *_dropout(dropout, null)]
+    return Loader(data, *stages, **options)
+
+
+def noise_scores(
+    url: _Url,
+    target: str,
+    *,
+    prompts_per_batch: int = 12,
+    batch_size: int | None = None,
+    where: Callable[[Any], Any] | None = None,
+    **options: Any,
+) -> ScoreLoaders:
+    """Loaders for train, val and test, and the statistics for `denormalize`. An absent split is None.
+
+    Batches have `latents` (the noise), `text`, `mask`, `group`, `y` and `raw_y`. They hold whole prompts
+    or, with `batch_size`, that many shuffled rows.
+    """
+
+    def dataset(split: str) -> Dataset:
+        return Dataset(url, split, where=where, storage_options=options.get("storage_options"))
+
+    def loader(rows: Dataset, tail: str, **order: Any) -> Loader:
+        grouped = batch_size is None
+        batching = (
+            group_by_prompt(prompts_per_batch, tail=tail) if grouped else bucket_batch(batch_size, tail=tail)
+        )
+        return Loader(rows, batching, decode(), normalize_scores(target), **options | order)
+
+    train = dataset("train")
+    val, test = (
+        loader(dataset(split), "short", shuffle=False) if split in train.splits else None
+        for split in ("val", "test")
+    )
+    return ScoreLoaders(loader(train, "pad"), val, test, train.stats[target])
+
+
+def rl_prompts(
+    url: _Url,
+    batch_size: int,
+    k: int,
+    *,
+    placement: str = "scatter",
+    eval_batch_size: int | None = None,
+    **options: Any,
+) -> PromptLoaders:
+    """Loaders of `caption`, `meta` and `group`. An absent split is None.
+
+    `train` deals k copies of each prompt. `eval` reads the test split in order, divided over the ranks.
+    """
+    try:
+        splits = Dataset(url, "train", storage_options=options.get("storage_options")).splits
+    except WdsgenError:  # any fault other than the absent split is met again
+        splits = Dataset(url, "test", storage_options=options.get("storage_options")).splits
+    train = evaluation = None
+    if "train" in splits:
+        train = Loader(url, k_repeat(batch_size, k, placement=placement), decode(), **options)
+    if "test" in splits:
+        batching = bucket_batch(eval_batch_size or batch_size, tail="short")
+        evaluation = Loader(url, batching, decode(), split="test", **options | {"shuffle": False})
+    return PromptLoaders(train, evaluation)
+
+
+def captioned_images(
+    data: _Data,
+    batch_size: int,
+    tokenizer: Any,
+    *,
+    size: _Size = 256,
+    block_size: int = 16,
+    max_tokens: int = 256,
+    eos_id: int | None = None,
+    any_caption: bool = False,
+    dropout: float = 0.0,
+    **options: Any,
+) -> Loader:
+    """Batches of `image`, `caption`, `text_ids` and `text_valid`. `any_caption` draws among an image's."""
+    tokens = tokenize(tokenizer, block_size=block_size, max_tokens=max_tokens, eos_id=eos_id)
+    captions = [*([pick_caption()] if any_caption else []), *_dropout(dropout), tokens]
+    return Loader(data, bucket_batch(batch_size), decode(size=size), *captions, **options)
+
+
+def labelled_images(
+    data: _Data,
+    batch_size: int,
+    *,
+    size: _Size = 256,
+    crop: str = "center",
+    flip: bool = False,
+    dropout: float = 0.0,
+    **options: Any,
+) -> Loader:
+    """Batches of `image` and `cls`. A dropped sample's class is the number of classes."""
+    stages = [bucket_batch(batch_size), decode(size=size, crop=crop, flip=flip), *_dropout(dropout)]
+    return Loader(data, *stages, **options)
+
+
+def images_with_latents(
+    data: _Data,
+    batch_size: _BatchSize,
+    *,
+    size: _Size | None = None,
+    scale: Any = None,
+    shift: Any = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> Loader:
+    """Batches of `image`, `cls`, and `latents` sampled anew from the cached mean and std."""
+    stages = [decode(size=size), sample_latents(scale=scale, shift=shift), *_dropout(dropout)]
+    return Loader(data, bucket_batch(batch_size), *stages, **options)
+
+
+def lora(
+    data: _Data,
+    batch_size: _BatchSize,
+    *,
+    replace: Mapping[str, str] | None = None,
+    lower: bool = False,
+    aspect: Iterable[Any] | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> Loader:
+    """Batches of `caption`, `loss_mask` where the set has masks, and either `image` or `latents`.
+
+    Images are cropped to the `aspect` buckets, by default `aspect_buckets()`. A set from `wdsgen encode`
+    has its buckets already, and gives latents that are sampled anew.
+    """
+    first = data.datasets[0] if isinstance(data, Mixture) else data
+    if not isinstance(first, Dataset):
+        first = Dataset(first, options.get("split", "train"), storage_options=options.get("storage_options"))
+    if "latents" not in first.fields:
+        stages = [bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect), decode()]
+    elif aspect is None:
+        stages = [bucket_batch(batch_size), decode(fields=first.fields.keys() - {"image"}), sample_latents()]
+    else:
+        raise WdsgenError(f"{first!r} has latents, whose sizes are fixed. Leave out aspect, or encode again.")
+    captions = [rewrite_captions(lower=lower, replace=replace), *_dropout(dropout)]
+    return Loader(data, *stages, *captions, **options)
+
+
+def _dropout(p: float, null: Any = None) -> list[cfg_dropout]:
+    """No stage at 0, so that a set needs no null."""
+    return [cfg_dropout(p, null=null)] if p else []
