@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsgen.loader.schedule import Step
+from wdsgen.loader.task import Task, locate
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import pause
 from wdsgen.shards.collate import Allocate, Collator, collate
 from wdsgen.shards.index import Index
-from wdsgen.shards.reader import Fetched, LocalReader, Shelf
+from wdsgen.shards.reader import LocalReader, Shelf
 from wdsgen.stages.base import BatchStage, Context, changed
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample
 from wdsgen.stages.decode import decode
@@ -22,34 +23,10 @@ _OPEN_FILES = 16
 """For each thread and set. A task reads a shard's samples together, so more would gain little."""
 
 
-class Task(NamedTuple):
-    steps: Sequence[Step]
-    fetched: Sequence[Fetched] | None = None
-    """For each set."""
-
-
 class Result(NamedTuple):
     batches: list[Any]
     error: WdsgenError | None = None
     """Why the next step has no batch."""
-
-
-class Part(NamedTuple):
-    """The samples that one set gives to some steps."""
-
-    set: int
-    places: np.ndarray
-    """Among all the samples of those steps."""
-    locations: np.ndarray
-
-
-def locate(indexes: Sequence[Index], steps: Sequence[Step]) -> list[Part]:
-    rows = np.concatenate([step.rows for step in steps])
-    if steps[0].sets is None:
-        return [Part(0, np.arange(len(rows)), indexes[0].locations(rows))]
-    sets = np.concatenate([step.sets for step in steps])
-    places = {number: np.flatnonzero(sets == number) for number in set(sets.tolist())}
-    return [Part(number, own, indexes[number].locations(rows[own])) for number, own in places.items()]
 
 
 def stamped(batch: dict[str, Any], step: Step) -> dict[str, Any]:
@@ -79,14 +56,16 @@ class Assembler:
 
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Result:
         try:
+            task = task if task.parts else locate(self.indexes, task.steps)
             return Result(self._batches(task, allocate))
         except WdsgenError as error:
-            if len(task.steps) == 1 or (isinstance(error, StorageError) and not self._is_plain):
+            is_final = not task.parts or (isinstance(error, StorageError) and task.fetched)
+            if len(task.steps) == 1 or is_final:
                 return Result([], error)
         # One at a time, so that every batch before the fault is delivered.
         batches: list[Any] = []
-        for step in task.steps:
-            result = self(task._replace(steps=[step]), allocate)
+        for i in range(len(task.steps)):
+            result = self(task.only([i]), allocate)
             batches += result.batches
             if result.error:
                 break
@@ -95,48 +74,37 @@ class Assembler:
     def _batches(self, task: Task, allocate: Allocate) -> list[Any]:
         # Steps of one shape are read as one batch and then cut apart, since neighbours on disk go to
         # neighbouring steps, and can be read with one call.
-        alike: dict[Any, list[Step]] = {}
-        for step, length in zip(task.steps, self._text_lengths(task.steps), strict=True):
-            alike.setdefault((step.label, length), []).append(step)
+        longest_texts = np.maximum.reduceat(task.column("text_length"), task.edges[:-1]).tolist()
+        alike: dict[Any, list[int]] = {}
+        for i, step in enumerate(task.steps):
+            alike.setdefault((step.label, longest_texts[i]), []).append(i)
         batches: dict[int, Any] = {}
-        for (_, length), steps in alike.items():
+        for (_, length), chosen in alike.items():
             pause()
-            made = self._alike(steps, length, task.fetched, allocate)
-            batches.update(zip((step.number for step in steps), made, strict=True))
-        return [batches[step.number] for step in task.steps]
+            batches.update(zip(chosen, self._alike(task.only(chosen), length, allocate), strict=True))
+        return [batches[i] for i in range(len(task.steps))]
 
-    def _text_lengths(self, steps: Sequence[Step]) -> list[int]:
-        """The longest text of each step."""
-        if not any(name.startswith("text.") for name in self.shelves[0].names):
-            return [0] * len(steps)
-        lengths = _column(locate(self.indexes, steps), "text_length")
-        return np.maximum.reduceat(lengths, _edges(steps)[:-1]).tolist()
-
-    def _alike(
-        self, steps: list[Step], length: int, fetched: Sequence[Fetched] | None, allocate: Allocate
-    ) -> list[Any]:
-        parts, edges = locate(self.indexes, steps), _edges(steps)
-        spans = [slice(*pair) for pair in pairwise(edges)]
+    def _alike(self, task: Task, length: int, allocate: Allocate) -> list[Any]:
+        steps = task.steps
+        spans = [slice(*pair) for pair in pairwise(task.edges)]
         repeats = np.concatenate([step.repeats for step in steps])
-        valid, groups = repeats < 0, np.where(repeats < 0, _groups(parts, steps), -1 - repeats)
+        valid, groups = repeats < 0, np.where(repeats < 0, _groups(task), -1 - repeats)
         if self._decoder is None:
-            samples = self._raw(parts, fetched, valid, groups, steps[0])
+            samples = self._raw(task, valid, groups)
             return [samples[span] for span in spans]
 
         contexts = [Context(step.key, step.slots, True, allocate) for step in steps]
         decoding, views = self._decoder._decoding_for(steps[0].label.crop), self._decoder._views(contexts)
-        keys = b"\n".join(_column(parts, "key").tolist()).decode().split("\n")
-        if len(keys) != edges[-1]:  # a key in another tool's tar may hold anything
-            keys = [key.decode() for key in _column(parts, "key").tolist()]
+        keys = list(map(bytes.decode, task.column("key").tolist()))
         if self._is_plain:
             collator = Collator(decoding, keys, length, views, allocate)
-            for number, places, locations in parts:
+            for number, places, locations in task.parts:
                 names = list(filter(decoding.wants, self.shelves[number].names))
                 for rows, columns in self._reader(number).parts(locations, names):
                     collator.add(places[rows], columns)
             whole = collator.finish()
         else:
-            whole = collate(self._samples(parts, fetched, fill=True), decoding, views, allocate)
+            whole = collate(self._samples(task, fill=True), decoding, views, allocate)
         whole = self._decoder._finish(whole, keys, valid, groups, contexts[0])
 
         batches = []
@@ -153,49 +121,31 @@ class Assembler:
             readers[number] = LocalReader(self.shelves[number], _OPEN_FILES)
         return readers[number]
 
-    def _samples(self, parts: list[Part], fetched: Sequence[Fetched] | None, *, fill: bool) -> list[Sample]:
+    def _samples(self, task: Task, *, fill: bool) -> list[Sample]:
         """With `fill`, a member that a sample lacks is None, so that every batch has every key."""
         samples: dict[int, Sample] = {}
-        for number, places, locations in parts:
+        for number, places, locations in task.parts:
             shelf = self.shelves[number]
-            read = shelf.read(locations, fetched[number] if fetched else None)
+            read = shelf.read(locations, task.fetched[number] if task.fetched else None)
             if fill and not locations["start"].all():
                 read = [dict.fromkeys(shelf.names) | sample for sample in read]
             samples.update(zip(places.tolist(), read, strict=True))
         return [samples[place] for place in range(len(samples))]
 
-    def _raw(
-        self,
-        parts: list[Part],
-        fetched: Sequence[Fetched] | None,
-        valid: np.ndarray,
-        groups: np.ndarray,
-        step: Step,
-    ) -> list[Sample]:
+    def _raw(self, task: Task, valid: np.ndarray, groups: np.ndarray) -> list[Sample]:
         def own(value: Any) -> Any:
             return bytes(value) if isinstance(value, memoryview) else value
 
-        crop = {CROP: step.label.crop} if step.label.crop else {}
-        facts = zip(self._samples(parts, fetched, fill=False), valid.tolist(), groups.tolist(), strict=True)
+        crop = {CROP: task.steps[0].label.crop} if task.steps[0].label.crop else {}
+        facts = zip(self._samples(task, fill=False), valid.tolist(), groups.tolist(), strict=True)
         return [
             {**{name: own(value) for name, value in sample.items()}, VALID: is_valid, GROUP_ID: group, **crop}
             for sample, is_valid, group in facts
         ]
 
 
-def _edges(steps: Sequence[Step]) -> list[int]:
-    return np.cumsum([0, *(len(step.rows) for step in steps)]).tolist()
-
-
-def _column(parts: list[Part], name: str) -> np.ndarray:
-    if len(parts) == 1:
-        return parts[0].locations[name]
-    order = np.argsort(np.concatenate([part.places for part in parts]))
-    return np.concatenate([part.locations[name] for part in parts])[order]
-
-
-def _groups(parts: list[Part], steps: list[Step]) -> np.ndarray:
-    groups = _column(parts, "group")
+def _groups(task: Task) -> np.ndarray:
+    steps, groups = task.steps, task.column("group")
     if steps[0].sets is None:
         return groups
     # Sets may use the same ids, and a repeated group is a group of its own.

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from wdsgen.loader.arena import Parcel, Receiver, Sender, open_arena
-from wdsgen.loader.assembler import Assembler, Result, Task
+from wdsgen.loader.assembler import Assembler, Result
+from wdsgen.loader.task import Task
 from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
 

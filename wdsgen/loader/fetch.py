@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsgen.loader.assembler import Assembler, Task, locate
+from wdsgen.loader.assembler import Assembler
 from wdsgen.loader.schedule import Step
+from wdsgen.loader.task import Task, locate
 from wdsgen.runtime.errors import DamagedError
 from wdsgen.runtime.threads import pause
 from wdsgen.shards.npy import Buffer
@@ -36,7 +37,7 @@ class _Range(NamedTuple):
     start: int
 
 
-Window = list[tuple[Sequence[Step], list[Extent]]]
+Window = list[tuple[Task, list[Extent]]]
 Work = tuple[Sequence[Step], Callable[[], Task]]
 """A task's steps, and a function that gives the task once its bytes are there."""
 
@@ -56,8 +57,8 @@ def fetch_ahead(
         earlier, requested = (
             requested,
             [
-                (steps, partial(_arrived, steps, [(extent, held[extent]) for extent in extents], sets))
-                for steps, extents in reversed(window)
+                (task.steps, partial(_arrived, task, [(extent, held[extent]) for extent in extents], sets))
+                for task, extents in reversed(window)
             ],
         )
         held = {extent: held[extent] for extent in wanted if extent in held}
@@ -73,11 +74,12 @@ def _windows(tasks: Iterable[Sequence[Step]], assembler: Assembler, largest: int
     size, limit = 0, min(_FIRST_WINDOW, largest)
     for steps in tasks:
         extents: dict[Extent, None] = {}
-        for number, _, locations in locate(assembler.indexes, steps):
+        task = locate(assembler.indexes, steps)
+        for number, _, locations in task.parts:
             if not assembler.shelves[number].is_local:
                 ranges = assembler.shelves[number].extents(locations)[..., :3].reshape(-1, 3).tolist()
                 extents |= dict.fromkeys((number, *extent) for extent in ranges)
-        window.append((steps, list(extents)))
+        window.append((task, list(extents)))
         size += sum(extent[3] for extent in extents)
         if size >= limit or len(window) >= 4096:
             yield window
@@ -119,7 +121,7 @@ def _range_edges(extents: np.ndarray) -> list[int]:
     return [*np.flatnonzero(is_first).tolist(), len(extents)]
 
 
-def _arrived(steps: Sequence[Step], ranges: list[tuple[Extent, _Range]], sets: int) -> Task:
+def _arrived(task: Task, ranges: list[tuple[Extent, _Range]], sets: int) -> Task:
     views: dict[Future[bytes], memoryview] = {}
     for data in dict.fromkeys(data for _, (data, _) in ranges):
         while not wait([data], 0.1).done:
@@ -130,4 +132,4 @@ def _arrived(steps: Sequence[Step], ranges: list[tuple[Extent, _Range]], sets: i
     for (dataset, shard, offset, size), (data, start) in ranges:
         if data in views:
             fetched[dataset][shard, offset] = views[data][offset - start : offset - start + size]
-    return Task(steps, fetched)
+    return task._replace(fetched=fetched)

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from wdsgen.loader.assembler import Assembler, Result, Task
+from wdsgen.loader.assembler import Assembler, Result
 from wdsgen.loader.crew import Crew
 from wdsgen.loader.fetch import CONNECTIONS, Work, fetch_ahead
 from wdsgen.loader.items import Items
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Step
+from wdsgen.loader.task import Task
 from wdsgen.plan.lanes import CELL
 from wdsgen.runtime.ranks import ranks_on_this_machine
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool

@@ -1,0 +1,120 @@
+from itertools import islice
+
+import pytest
+
+import wdsgen
+from tests.loader.sets import load, numbers, write_set
+from wdsgen import WdsgenError
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("set"), [12, 8])
+
+
+def places(batches):
+    return [(batch["__epoch__"], batch["__step__"]) for batch in batches]
+
+
+def epoch(number, start=0):
+    return [(number, step) for step in range(start, 5)]
+
+
+def test_a_finished_pass_moves_on_and_a_broken_one_is_continued(folder):
+    loader = load(folder, 4)
+    assert places(loader) == epoch(0)
+    assert places(islice(loader, 2)) == [(1, 0), (1, 1)]
+    assert loader.state_dict()["step"] == 2
+    assert places(loader) == epoch(1, 2)
+
+
+def test_taking_exactly_len_batches_also_moves_on(folder):
+    loader = load(folder, 4)
+    assert places(islice(loader, 5)) + places(islice(loader, 5)) == epoch(0) + epoch(1)
+
+
+@pytest.mark.parametrize("taken", range(1, 11))
+def test_the_usual_training_loop_resumes_after_any_batch(folder, taken):
+    def train(loader, first):
+        for number in range(first, 3):
+            loader.set_epoch(number)
+            for batch in loader:
+                yield numbers(batch), number, loader.state_dict()
+
+    whole = list(train(load(folder, 4), 0))
+    _, number, state = whole[taken - 1]
+    loader = load(folder, 4)
+    loader.load_state_dict(state)
+    assert list(train(loader, number)) == whole[taken:]
+
+
+def test_seek_rewinds_and_a_live_iterator_follows(folder):
+    loader = load(folder, 4)
+    iterator = iter(loader)
+    first = [numbers(next(iterator)) for _ in range(3)]
+    loader.seek(0, 1)
+    assert numbers(next(iterator)) == first[1]
+    with pytest.raises(WdsgenError, match="has 5 steps"):
+        loader.seek(0, 6)
+
+
+def test_the_sampler_starts_a_pass_afresh_but_spares_a_restore(folder):
+    loader = load(folder, 4)
+    list(islice(loader, 2))
+    state = loader.state_dict()
+    loader.sampler.set_epoch(0)
+    assert places(loader) == epoch(0)
+    loader.load_state_dict(state)
+    loader.sampler.set_epoch(0)
+    assert places(loader) == epoch(0, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"seed": 1}, "seed"),
+        ({"shuffle": "full"}, "shuffle"),
+        ({"tail": "drop"}, "batching"),
+        ({"rank": 0, "world_size": 2}, "global_batch_size"),
+    ],
+)
+def test_a_state_of_another_order_is_refused(folder, change, name):
+    with pytest.raises(WdsgenError, match=f"its {name} is"):
+        load(folder, 4, **change).load_state_dict(load(folder, 4).state_dict())
+
+
+def test_a_state_follows_the_data_and_not_its_place(folder, tmp_path):
+    state = load(folder, 4).state_dict() | {"step": 3}
+    moved = load(write_set(tmp_path / "same", [12, 8]), 4)
+    moved.load_state_dict(state)
+    assert moved.step == 3
+    others = [
+        write_set(tmp_path / "other", [12, 8], first=1),
+        wdsgen.Dataset(folder, where=lambda s: s.cls > 0),
+    ]
+    for other in others:
+        with pytest.raises(WdsgenError, match="its data is"):
+            load(other, 4).load_state_dict(state)
+    for bad, message in [(state | {"plan_version": 2}, "plan_version"), ({"step": 1}, "not a state")]:
+        with pytest.raises(WdsgenError, match=message):
+            moved.load_state_dict(bad)
+
+
+def test_repeat_keeps_length_and_state_right(folder):
+    loader = load(folder, 4).repeat(2)
+    assert len(loader) == 10
+    list(islice(loader, 7))
+    resumed = load(folder, 4).repeat(2)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.set_epoch(0)
+    assert places(resumed) == epoch(1, 2)
+    assert places(resumed) == epoch(2) + epoch(3)
+    assert places(islice(load(folder, 4).repeat(), 15)) == epoch(0) + epoch(1) + epoch(2)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda x: x.with_epoch(3), lambda x: x.with_length(3), lambda x: x.repeat(1, 3)]
+)
+def test_inherited_methods_that_would_falsify_the_length_are_refused(folder, call):
+    with pytest.raises(WdsgenError, match="knows its own length"):
+        call(load(folder, 4))
