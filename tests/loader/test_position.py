@@ -46,6 +46,10 @@ def test_the_usual_training_loop_resumes_after_any_batch(folder, taken):
     loader = load(folder, 4)
     loader.load_state_dict(state)
     assert list(train(loader, number)) == whole[taken:]
+    loader.load_state_dict(state)
+    assert list(train(loader, loader.epoch)) == whole[taken:]
+    loader.load_state_dict(state)
+    assert [numbers(b) for _ in range(loader.epoch, 3) for b in loader] == [step[0] for step in whole[taken:]]
 
 
 def test_seek_rewinds_and_a_live_iterator_follows(folder):

@@ -75,7 +75,7 @@ class Loader(wds.DataPipeline):
         )
         self._mixture = source if isinstance(source, Mixture) else None
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
-        given = source._datasets if isinstance(source, Mixture) else [source]
+        given = source.datasets if isinstance(source, Mixture) else [source]
         datasets = [_opened(one, split, storage_options, cache) for one in given]
         self._program = Program(self.pipeline, datasets)
         self._sets = [Items(dataset, self._program.batching, not self._shuffle) for dataset in datasets]
@@ -100,13 +100,13 @@ class Loader(wds.DataPipeline):
                 "Iterate over the Loader itself: it prefetches."
             )
         # Being a generator, this reads the position at the first batch. Frameworks set it after iter().
-        if self.step == len(self._schedule()) and not self._position.chosen:
-            self._position = Position(self.epoch + 1)
+        if self._position.step == len(self._schedule()) and not self._position.chosen:
+            self._position = Position(self._position.epoch + 1)
         while True:
             if not (yield from self._rest_of_epoch()):
                 continue
-            self._position = Position(self.epoch + 1)
-            if self.repetitions > 0 and self.epoch % self.repetitions == 0:
+            self._position = Position(self._position.epoch + 1)
+            if self.repetitions > 0 and self._position.epoch % self.repetitions == 0:
                 return
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,12 +120,13 @@ class Loader(wds.DataPipeline):
 
     @property
     def epoch(self) -> int:
-        return self._position.epoch
+        """A state from an epoch's end restores to the next, so `range(loader.epoch, n)` is what is left."""
+        return self._position.epoch + self._is_restored_to_an_end
 
     @property
     def step(self) -> int:
         """How many of the epoch's batches have been delivered."""
-        return self._position.step
+        return 0 if self._is_restored_to_an_end else self._position.step
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The current one is left as it is, so a restore stands."""
@@ -140,7 +141,7 @@ class Loader(wds.DataPipeline):
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank."""
-        return self._schedule().identity() | {"epoch": self.epoch, "step": self.step}
+        return self._schedule().identity() | {"epoch": self._position.epoch, "step": self._position.step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position. The world size may differ, as long as the global batch size does not."""
@@ -188,8 +189,13 @@ class Loader(wds.DataPipeline):
             self._prefetcher.close()
 
     @property
+    def _is_restored_to_an_end(self) -> bool:
+        position = self._position
+        return position.restored and not position.chosen and position.step == len(self._schedule())
+
+    @property
     def _pass(self) -> int:
-        return self.epoch // self.repetitions if self.repetitions > 0 else 0
+        return self._position.epoch // self.repetitions if self.repetitions > 0 else 0
 
     def _schedule(self) -> Schedule:
         # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.
@@ -212,12 +218,12 @@ class Loader(wds.DataPipeline):
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Returns False if someone else has moved the position meanwhile."""
         prefetcher = self._stages_checked()
-        steps = self._schedule().steps(find_rank(*self._ranks)[0], self.epoch, self.step)
+        steps = self._schedule().steps(find_rank(*self._ranks)[0], self._position.epoch, self._position.step)
         with closing(prefetcher.batches(steps)) as pairs:
             for step, batch in self._program.finish(pairs, self.invoke):
                 self._position = Position(step.epoch, step.number + 1)
                 yield batch
-                if (self.epoch, self.step) != (step.epoch, step.number + 1):
+                if (self._position.epoch, self._position.step) != (step.epoch, step.number + 1):
                     return False
         return True
 

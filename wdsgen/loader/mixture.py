@@ -36,7 +36,7 @@ class Mixture:
             raise WdsgenError(f"A Mixture takes a list of sets or their URLs, not {type(datasets).__name__}.")
         if repeats is not None and (weights is not None or samples is not None):
             raise WdsgenError("A Mixture takes either repeats, or weights and samples.")
-        self._datasets = list(datasets)
+        self.datasets = list(datasets)
         self._weights = _factors("weights", weights, len(datasets))
         self._repeats = _factors("repeats", repeats, len(datasets))
         self._samples = None if samples is None else whole("samples", samples)

@@ -3,36 +3,31 @@
 from wdsgen.runtime.arguments import one_of
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
+from wdsgen.sources.captions_csv import CaptionsCsv
+from wdsgen.sources.folder import Folder
+from wdsgen.sources.hdf5 import Hdf5
+from wdsgen.sources.latent_shards import LatentShards
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.noise_scores import NoiseScores
+from wdsgen.sources.parquet import Parquet
+from wdsgen.sources.prompts import Prompts
+from wdsgen.sources.wdsgen_set import WdsgenSet
+from wdsgen.sources.webdataset import Webdataset
 
-_NAMES = (
-    ("wdsgen_set", "WdsgenSet"),
-    ("noise_scores", "NoiseScores"),
-    ("captions_csv", "CaptionsCsv"),
-    ("hdf5", "Hdf5"),
-    ("parquet", "Parquet"),
-    ("webdataset", "Webdataset"),
-    ("latent_shards", "LatentShards"),
-    ("folder", "Folder"),
-    ("prompts", "Prompts"),
-)
-
-
-def _present() -> dict[str, type[Source]]:  # TEMPORARY: plain imports once every source exists
-    import importlib
-
-    found = {}
-    for module, name in _NAMES:
-        try:
-            source = getattr(importlib.import_module(f"wdsgen.sources.{module}"), name)
-            found[source.kind] = source
-        except Exception as error:
-            if f"wdsgen.sources.{module}'" not in str(error):
-                print(f"{module}: {error!r}")
-    return found
-
-
-KINDS = _present()
+KINDS: dict[str, type[Source]] = {
+    source.kind: source
+    for source in (
+        WdsgenSet,
+        NoiseScores,
+        CaptionsCsv,
+        Hdf5,
+        Parquet,
+        Webdataset,
+        LatentShards,
+        Folder,
+        Prompts,
+    )
+}
 """The most telling layouts first: the first that recognises a listing takes it."""
 
 

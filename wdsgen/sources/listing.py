@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from wdsgen.runtime.errors import MissingError, WdsgenError
+from wdsgen.shards.manifest import HOME
 from wdsgen.storage import urls
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.storage.patterns import expand
@@ -42,7 +43,7 @@ class Listing:
                 raise MissingError(f"{place} does not exist, or has no files. Check the path.")
             for file in below:
                 if _is_litter(file.name):
-                    self.ignored += 1
+                    self.ignored += not file.name.startswith(f"{HOME}/")
                 else:
                     path = f"{name}/{file.name}" if name else file.name
                     found[path] = file._replace(name=path)
