@@ -127,6 +127,18 @@ def test_an_index_of_many_pages_and_row_groups_finds_every_sample(tmp_path, monk
         assert (dataset[i]["latents"].mean(), dataset.origin(i)) == (2 * i, f"sample {2 * i}")
 
 
+def test_damage_in_a_catalog_that_is_read_in_parts_is_named(tmp_path):
+    rng = np.random.default_rng(0)
+    metas = [{"scores": {f"s{i}": value for i, value in enumerate(rng.random(60))}} for _ in range(2600)]
+    path = write(tmp_path, [{"json": meta} for meta in metas]) / ".wdsgen" / "train.catalog.parquet"
+    assert path.stat().st_size > 2**20
+    assert len(Dataset(tmp_path, where=lambda s: s.s0 < 0.5)) == sum(m["scores"]["s0"] < 0.5 for m in metas)
+    with path.open("r+b") as file:
+        file.write(b"damage")
+    with pytest.raises(WdsgenError, match=r"train\.catalog\.parquet is damaged"):
+        Dataset(tmp_path, where=lambda s: s.s0 < 0.5)
+
+
 def test_a_set_can_be_moved_and_a_dataset_pickled(root, tmp_path):
     moved = shutil.copytree(root, tmp_path / "a [copy] {1..2}")
     dataset = pickle.loads(pickle.dumps(Dataset(moved, where=lambda s: s.cls == 4)))

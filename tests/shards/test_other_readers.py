@@ -130,7 +130,7 @@ def test_the_documented_index_leads_to_every_stacked_row(tmp_path):
     assert (found[4]["__key__"], found[4]["__group__"]) == ("000000001_01", 11)
 
 
-def test_the_catalog_and_the_null_are_as_documented(root):
+def test_the_catalog_the_buckets_and_the_null_are_as_documented(root):
     manifest = read_manifest(root)
     catalog = pq.read_table(io.BytesIO(read_side_file(root, manifest["splits"]["train"]["catalog"])))
     assert catalog.to_pylist()[5] == {
@@ -146,5 +146,7 @@ def test_the_catalog_and_the_null_are_as_documented(root):
         "cls": 0,
         "score:hpsv2": 1.25,
     }
+    buckets = [{"width": 4, "height": 4, "samples": 4}, {"width": 6, "height": 4, "samples": 3}]
+    assert manifest["splits"]["train"]["buckets"] == buckets
     null = {key: load(read_side_file(root, entry)).tolist() for key, entry in manifest["null"].items()}
     assert null == {"text": [[1] * 8] * 2, "mask": [True, True]}

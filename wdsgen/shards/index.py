@@ -110,13 +110,12 @@ def _buckets(table: pa.Table) -> list[dict[str, int]]:
     sides = ["latent_width", "latent_height"] if "latent_width" in table.column_names else ["width", "height"]
     if sides[0] not in table.column_names:
         return []
-    counts = table.group_by(sides).aggregate([([], "count_all")])
-    top = counts.sort_by([("count_all", "descending"), *((side, "ascending") for side in sides)])[
-        :_LISTED_BUCKETS
-    ]
+    width, height = (table[side].to_numpy().astype(np.int64) for side in sides)
+    sizes, counts = np.unique(width << 32 | height, return_counts=True)
+    top = np.argsort(-counts, kind="stable")[:_LISTED_BUCKETS]
     return [
-        {"width": row[sides[0]], "height": row[sides[1]], "samples": row["count_all"]}
-        for row in top.to_pylist()
+        {"width": size >> 32, "height": size & 0xFFFFFFFF, "samples": count}
+        for size, count in zip(sizes[top].tolist(), counts[top].tolist(), strict=True)
     ]
 
 
@@ -167,7 +166,7 @@ class Index:
         with self._lock:
             count = self._open().num_row_groups
             # A part at a time, since Arrow's allocator is slow to give back what a whole column would take.
-            parts = (self._part(group, name).to_numpy() for group in range(count))
+            parts = (_as_numpy(chunk) for group in range(count) for chunk in self._part(group, name).chunks)
             return _joined(parts, self._arguments[1].samples)
 
     def cell(self, name: str, row: int) -> Any:
@@ -220,6 +219,13 @@ class Index:
 
     def _part(self, group: int, name: str) -> Any:
         return self._open().read_row_group(group, [name], use_threads=False)[name]
+
+
+def _as_numpy(array: pa.Array) -> np.ndarray:
+    if array.null_count or not (pa.types.is_integer(array.type) or pa.types.is_float64(array.type)):
+        return array.to_numpy(zero_copy_only=False)
+    # to_numpy() imports pandas where it is installed, which would hold up the first batch.
+    return np.frombuffer(array.buffers()[1], str(array.type), array.offset + len(array))[array.offset :]
 
 
 def _joined(parts: Iterable[np.ndarray], count: int) -> np.ndarray:
