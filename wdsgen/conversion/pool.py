@@ -1,13 +1,14 @@
-"""Where tasks run: in this process, or in workers on this machine."""
+"""Where tasks run: in this process, in workers on this machine, or on Ray."""
 
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Protocol
 
 from wdsgen.runtime.threads import cpu_count, thread_pool
-from wdsgen.runtime.worker import Notify, Worker
+from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker
 
 Function = Callable[[Any, Notify], Any]
 
@@ -25,16 +26,31 @@ def open_pool(
     function: Function, tasks: int, *, workers: int | None, ray: str | None = None, runs_models: bool = False
 ) -> Iterator[Pool]:
     """A pool for about so many `tasks`. Each worker keeps one copy of `function(task, notify)`."""
+    if ray is not None:
+        from wdsgen.conversion.ray import ray_pool
+
+        with ray_pool(ray, function, tasks, workers, runs_models) as actors:
+            yield actors
+        return
     cores = workers or cpu_count()
-    count = 1 if runs_models else min(cores, tasks)
-    if count <= 1:
+    # A model uses a whole GPU, or else all the cores at once.
+    environments = _one_gpu_each()[:workers] if runs_models else [ONE_THREAD] * cores
+    environments = environments[:tasks]
+    if len(environments) <= 1:
         yield _ThisProcess(function, cores)
         return
-    pool = _Processes(function, count, cores // count)
-    try:
-        yield pool
-    finally:
-        pool.close()
+    with closing(_Processes(function, environments, max(cores // len(environments), 1))) as processes:
+        yield processes
+
+
+def _one_gpu_each() -> list[dict[str, str]]:
+    import torch
+
+    count = torch.cuda.device_count()
+    # torch numbers the visible ones from 0, and a child's list takes the place of ours.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",")[:count] if visible else map(str, range(count))
+    return [ONE_THREAD | {"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
 
 
 class _ThisProcess:
@@ -46,9 +62,9 @@ class _ThisProcess:
 
 
 class _Processes:
-    def __init__(self, function: Function, count: int, cores: int) -> None:
+    def __init__(self, function: Function, environments: Sequence[Mapping[str, str]], cores: int) -> None:
         self.cores = cores
-        self._workers = [Worker(function) for _ in range(count)]
+        self._workers = [Worker(function, environment=environment) for environment in environments]
         self._idle = self._workers[::-1]
         self._lock = threading.Lock()
 

@@ -1,6 +1,7 @@
 """A source that passes another's samples through the models. The converter does all the rest."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
@@ -53,7 +54,8 @@ class Encoded(Source):
 
     def pieces(self, listing: Listing, grain: int) -> Iterable[Piece]:
         # A line of prompt can grow a thousandfold, so the source is asked for pieces that much smaller.
-        trial = list(islice(deepcopy(self._inner).pieces(listing, grain), 64))
+        with warnings.catch_warnings(action="ignore"):  # the real listing repeats them
+            trial = list(islice(deepcopy(self._inner).pieces(listing, grain), 64))
         growth = sum(map(self._size, trial)) / max(sum(piece.size for piece in trial), 1)
         # By a power of two, so that mending a file seldom moves the cuts.
         grain = max(grain >> round(math.log2(max(growth, 1))), 1)

@@ -1,0 +1,159 @@
+"""A real Ray cluster on loopback."""
+
+import os
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import wdsgen
+from wdsgen import WdsgenError
+
+# Read when Ray is imported. Without it, Ray swaps 127.0.0.1 for the address that routes to a public server.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+ray = pytest.importorskip("ray")
+
+from ray.cluster_utils import Cluster  # noqa: E402
+
+from wdsgen.conversion.ray import ray_pool, share_out  # noqa: E402
+
+NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 80_000_000}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, (
+        "Ray was imported before it was kept to loopback"
+    )
+    # A short path, since those of Ray's sockets may not pass 107 bytes.
+    folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
+    with folder as home, pytest.MonkeyPatch.context() as patch:
+        # A head without this file asks the clouds' metadata services where it is, even with usage stats off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        patch.setenv("HOME", home)
+        patch.setenv("RAY_TMPDIR", home)
+        nodes = Cluster()
+        try:
+            nodes.add_node(
+                **NODE,
+                resources={"head": 1},
+                include_dashboard=False,
+                no_monitor=True,
+                _system_config={"health_check_initial_delay_ms": 0, "health_check_period_ms": 300},
+            )
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+@pytest.fixture
+def address(cluster):
+    return cluster.address
+
+
+@pytest.fixture
+def photos(tmp_path):
+    folder, random = tmp_path / "photos", np.random.default_rng(0)
+    folder.mkdir()
+    for i in range(40):
+        Image.fromarray(random.integers(0, 256, (32, 48, 3), np.uint8)).save(folder / f"{i:02d}.jpg")
+        (folder / f"{i:02d}.txt").write_text(f"photo {i}")
+    return folder
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_convert_gives_the_bytes_of_a_local_run_though_a_node_is_killed(cluster, address, photos, tmp_path):
+    local = wdsgen.convert(photos, tmp_path / "local", shard_size="20KB", workers=1)
+    assert local.shards > 4
+    doomed = cluster.add_node(**NODE)
+    with ray.init(address, log_to_driver=False):
+        # While this holds the head's core, all the work goes to the node that will die.
+        holder = ray.remote(num_cpus=1, resources={"head": 1})(type("Holder", (), {})).remote()
+        ray.get(holder.__ray_ready__.remote())
+
+        def progress(done, total):
+            if 0 < done < total and doomed in cluster.worker_nodes:
+                cluster.remove_node(doomed, allow_graceful=False)
+                ray.kill(holder)
+
+        wdsgen.convert(photos, tmp_path / "ray", shard_size="20KB", ray=address, progress=progress)
+        assert sorted(entry["Alive"] for entry in ray.nodes()) == [False, True]
+    assert files(tmp_path / "ray") == files(tmp_path / "local")
+
+
+def test_an_actor_keeps_its_model_from_unit_to_unit(address, photos, tmp_path):
+    calls = []
+
+    def text_encoder(captions):
+        calls.append(captions)
+        return np.tile([os.getpid(), len(calls)], (len(captions), 77, 384)).astype(np.float32)
+
+    report = wdsgen.encode(photos, tmp_path / "set", text_encoder=text_encoder, shard_size="2MB", ray=address)
+    assert not ray.is_initialized()
+    dataset = wdsgen.Dataset(tmp_path / "set")
+    processes, counts = zip(*{tuple(dataset[i]["text"][0, :2].tolist()) for i in range(40)}, strict=True)
+    assert len(set(counts)) == report.shards > 2
+    assert set(processes) == {float(dataset.null["text"][0, 0])} != {os.getpid()}
+
+
+def test_a_bad_sample_and_storage_that_is_not_shared_are_explained(address, photos, tmp_path):
+    with ray.init(address, log_to_driver=False):
+        # Each process has a memory file system of its own.
+        with pytest.raises(WdsgenError, match="must share that storage"):
+            wdsgen.convert(photos, "memory://unshared", ray=address)
+        wdsgen.convert(photos, "memory://here", workers=1)
+        with pytest.raises(WdsgenError, match=r"On the Ray node 127\.0\.0\.1: .* must see SRC and DEST"):
+            wdsgen.convert("memory://here", tmp_path / "set", ray=address)
+        (photos / "07.jpg").write_bytes(b"")
+        with pytest.raises(WdsgenError, match=r"^07\.jpg: the image is empty"):
+            wdsgen.convert(photos, tmp_path / "set", ray=address)
+
+
+def test_a_task_that_kills_every_worker_is_given_up(address, tmp_path):
+    def work(task, notify):
+        if task == "fatal":
+            (tmp_path / str(os.getpid())).touch()
+            os._exit(1)
+        notify("halfway")
+        while not (tmp_path / "heard").exists():
+            time.sleep(0.01)
+        return task
+
+    with ray_pool(address, work, 2, None, runs_models=False) as pool:
+        results = pool.map(["sound", "fatal"], lambda note: (tmp_path / "heard").write_text(note))
+        assert next(results) == "sound"
+        with pytest.raises(WdsgenError, match="workers keep ending"):
+            next(results)
+    assert (tmp_path / "heard").read_text() == "halfway"
+    assert len(list(tmp_path.glob("[0-9]*"))) == 3
+
+
+def test_models_get_a_gpu_each_or_else_a_node_each():
+    head, large, graphic = {"memory": 1.0}, {"CPU": 32.0}, {"CPU": 16.0, "GPU": 4.0}
+    assert share_out([head, large, graphic], runs_models=False) == (48, {"num_cpus": 1})
+    assert share_out([head, large, graphic, graphic], runs_models=True) == (8, {"num_gpus": 1, "num_cpus": 0})
+    assert share_out([head, large, large], runs_models=True) == (2, {"num_cpus": 32})
+
+
+def test_a_wrong_address_is_refused_at_once(photos, tmp_path):
+    with socket.socket() as closed:  # bound, so that nothing else can listen there
+        closed.bind(("127.0.0.1", 0))
+        for wrong, cause in ((f"127.0.0.1:{closed.getsockname()[1]}", "refused"), ("127.0.0.1", "HOST:PORT")):
+            with pytest.raises(WdsgenError, match=f"cannot be joined: .*{cause}"):
+                wdsgen.convert(photos, tmp_path / "set", ray=wrong)
+    assert not (tmp_path / "set").exists()
+
+
+def test_a_missing_extra_is_named(photos, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "wdsgen.conversion.ray")
+    with pytest.raises(WdsgenError, match="`ray` extra"):
+        wdsgen.convert(photos, tmp_path / "set", ray="127.0.0.1:1")
