@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,8 +31,9 @@ def best(trials: dict[str, float]) -> Best:
 
 
 def loader_rate(run: Run, url: Any, stages: Sequence[Any], count: int, check: Check, **options: Any) -> float:
-    with closing(wdsgen.Loader(url, *stages, **options)) as loader:
-        return samples_per_second(loader.__iter__, count, check, run.effort)
+    with wdsgen.Loader(url, *stages, **options) as loader:
+        warm_up = 0 if "processes" in options else run.warm_up  # told what to use, it starts with that
+        return samples_per_second(loader.__iter__, count, check, run.effort, warm_up)
 
 
 def plain_stages(workload: Workload) -> list[Any]:

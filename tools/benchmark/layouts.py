@@ -86,7 +86,8 @@ def write_latent_buckets(folder: Path, count: int) -> None:
 
 def write_mixed_ratios(folder: Path, count: int) -> None:
     """JPEGs from 1:3 to 3:1, most of them near the square."""
-    folder.mkdir()
+    folder = folder / "one-class"
+    folder.mkdir(parents=True)
     stretches = np.exp(np.random.default_rng(0).normal(0, 0.2, count).clip(-0.55, 0.55))
     for number, stretch in enumerate(stretches.tolist()):
         size = (round(25 * stretch) * 16, round(25 / stretch) * 16)

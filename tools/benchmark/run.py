@@ -24,6 +24,11 @@ class Run:
     def effort(self) -> Effort:
         return Effort(epochs=1) if self.quick else Effort()
 
+    @property
+    def warm_up(self) -> float:
+        """Seconds for a Loader to reach its steady state, since its helpers start in the background."""
+        return 0 if self.quick else 3
+
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
 

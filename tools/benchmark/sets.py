@@ -62,7 +62,7 @@ class ImageSet:
         ]
 
     def check(self, batch: dict[str, Any]) -> None:
-        # Loose, since the exact figure has a row of its own. Another picture would be near 10 dB.
+        # Loose, since the exact figure has a row of its own. Another picture would be far below it.
         require(psnr(max(self.errors(batch))) > 20, "An image is not the crop of its sample's picture.")
 
     def _write(self, folder: Path) -> None:

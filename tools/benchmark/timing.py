@@ -38,9 +38,23 @@ def read_epoch(batches: Iterable[Batch], count: int, check: Callable[[Batch], No
     return min(delivered, count)
 
 
+def warm(
+    epoch: Callable[[], Iterable[Batch]], count: int, check: Callable[[Batch], None], seconds: float
+) -> int:
+    """Run one checked epoch, and more until `seconds` have passed. Gives an epoch's number of samples."""
+    deadline = time.perf_counter() + seconds
+    while True:
+        delivered = read_epoch(epoch(), count, check)
+        if time.perf_counter() >= deadline:
+            return delivered
+
+
 def samples_per_second(
-    epoch: Callable[[], Iterable[Batch]], count: int, check: Callable[[Batch], None], effort: Effort
+    epoch: Callable[[], Iterable[Batch]],
+    count: int,
+    check: Callable[[Batch], None],
+    effort: Effort,
+    warm_up: float = 0,
 ) -> float:
-    """The best rate of a few whole epochs, after one that is checked and warms caches and workers."""
-    delivered = read_epoch(epoch(), count, check)
-    return delivered / best_seconds(lambda: read_epoch(epoch(), count), effort)
+    """The best rate of a few whole epochs, with caches and workers warm."""
+    return warm(epoch, count, check, warm_up) / best_seconds(lambda: read_epoch(epoch(), count), effort)

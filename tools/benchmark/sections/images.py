@@ -1,7 +1,6 @@
 """JPEGs to 256 crops: the rate, the error, and how the rate grows with threads."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -55,7 +54,7 @@ def _with_pillow(draft: bool, sample: dict[str, Any]) -> dict[str, Any]:
 def _errors(run: Run, images: ImageSet) -> Iterator[Row]:
     def errors(exact: bool) -> list[float]:
         stages = images.stages(len(images.files), exact=exact)
-        with closing(wdsgen.Loader(images.folder, *stages, shuffle=False, threads=0)) as loader:
+        with wdsgen.Loader(images.folder, *stages, shuffle=False, threads=0) as loader:
             return images.errors(next(iter(loader)))
 
     found, kind = errors(False), "photographs" if run.photos else "generated pictures"

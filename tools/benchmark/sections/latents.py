@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from tools.benchmark import contenders
 from tools.benchmark.rows import RATE, Row, require
 from tools.benchmark.run import CORES, Run
 from tools.benchmark.sets import latent_set, null_text
-from tools.benchmark.timing import read_epoch, samples_per_second
+from tools.benchmark.timing import Effort, best_seconds, read_epoch, warm
 from tools.benchmark.workloads import LARGE, SMALL, Workload
 
 
@@ -47,16 +46,18 @@ def measure(run: Run) -> Iterator[Row]:
 def _dropout(run: Run, folder: Path, workload: Workload) -> Row:
     """The two take turns, since the difference is smaller than a machine's drift."""
     stages, count = contenders.plain_stages(workload), workload.count(run.quick)
-    effort = run.effort._replace(seconds=run.effort.seconds / 3)
-    plain, dropping = [], []
-    for _ in range(run.size(3, 1)):
-        with closing(wdsgen.Loader(folder, *stages)) as loader:
-            plain.append(samples_per_second(loader.__iter__, count, workload.check, effort))
-        with closing(wdsgen.Loader(folder, *stages, wdsgen.cfg_dropout(0.1))) as loader:
-            check = partial(_check_dropout, workload, min(count, 1000))
-            dropping.append(samples_per_second(loader.__iter__, count, check, effort))
-    figures = {"without": max(plain), "with": max(dropping)}
-    cost = 100 * (1 - max(dropping) / max(plain))
+    with (
+        wdsgen.Loader(folder, *stages) as plain,
+        wdsgen.Loader(folder, *stages, wdsgen.cfg_dropout(0.1)) as dropping,
+    ):
+        warm(plain.__iter__, count, workload.check, run.warm_up)
+        warm(dropping.__iter__, count, partial(_check_dropout, workload, min(count, 1000)), run.warm_up)
+        figures = {"without": 0.0, "with": 0.0}
+        for _ in range(run.effort.epochs):
+            for name, loader in (("without", plain), ("with", dropping)):
+                rate = count / best_seconds(partial(read_epoch, loader, count), Effort(epochs=1))
+                figures[name] = max(figures[name], rate)
+    cost = 100 * (1 - figures["with"] / figures["without"])
     return Row(f"{workload.title}, cost of `cfg_dropout(0.1)`", figures, RATE, cost, "%", most=10)
 
 
@@ -84,7 +85,7 @@ def _cold(run: Run, folder: Path, workload: Workload) -> Row:
         return count / (time.perf_counter() - start)
 
     def ours() -> None:
-        with closing(wdsgen.Loader(folder, *contenders.plain_stages(workload))) as loader:
+        with wdsgen.Loader(folder, *contenders.plain_stages(workload)) as loader:
             read_epoch(loader, count, workload.check)
 
     def theirs(workers: int) -> None:

@@ -3,7 +3,6 @@
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 import wdsgen
@@ -12,7 +11,7 @@ from tools.benchmark.processes import in_fresh_process
 from tools.benchmark.rows import Row, require
 from tools.benchmark.run import Run
 from tools.benchmark.sets import size_of, write_latents
-from tools.benchmark.timing import read_epoch
+from tools.benchmark.timing import read_epoch, warm
 from tools.benchmark.workloads import LARGE, SMALL, Workload
 
 FLAT = 1.2
@@ -34,7 +33,7 @@ def measure(run: Run) -> Iterator[Row]:
                 else:
                     _, usage = in_fresh_process(write_latents, folder, workload, count)
                 making[name] = usage.total
-                loading[name] = in_fresh_process(_load, folder, workload, count, _pause(run))[1].total
+                loading[name] = in_fresh_process(_load, run, folder, workload, count)[1].total
                 index = size_of(folder / ".wdsgen") / 1e6
         for verb, peaks in (("Converting" if workload is LARGE else "Writing", making), ("Loading", loading)):
             small, large = peaks.values()
@@ -42,7 +41,7 @@ def measure(run: Run) -> Iterator[Row]:
             yield Row(work, peaks | {"the larger index": index}, "MB", (large - index) / small, most=FLAT)
 
     folder, prompts = layouts.noise_score_set(run)
-    _, usage = in_fresh_process(_load_groups, folder, run.size(PROMPTS_PER_BATCH, 2), _pause(run))
+    _, usage = in_fresh_process(_load_groups, run, folder)
     figures = {"all processes": usage.total, "the train split": size_of(folder / "train") / 1e6}
     yield Row(
         f"Grouped batches of {prompts} × {layouts.NOISES} noise scores",
@@ -59,21 +58,25 @@ def _pause(run: Run) -> float:
     return 0.1 if run.quick else 1.5
 
 
-def _load(folder: Path, workload: Workload, count: int, pause: float) -> None:
-    with closing(wdsgen.Loader(folder, wdsgen.bucket_batch(workload.batch_size), wdsgen.decode())) as loader:
-        read_epoch(loader, count, workload.check)
-        read_epoch(loader, count, lambda batch: time.sleep(pause))
+def _load(run: Run, folder: Path, workload: Workload, count: int) -> None:
+    with wdsgen.Loader(folder, wdsgen.bucket_batch(workload.batch_size), wdsgen.decode()) as loader:
+        warm(loader.__iter__, count, workload.check, run.warm_up)
+        read_epoch(loader, count, lambda batch: time.sleep(_pause(run)))
 
 
-def _load_groups(folder: Path, prompts_per_batch: int, pause: float) -> None:
-    stages = (wdsgen.group_by_prompt(prompts_per_batch), wdsgen.decode(), wdsgen.normalize_scores("hpsv2"))
-    with closing(wdsgen.Loader(folder, *stages)) as loader:
-        for _ in range(2):
+def _load_groups(run: Run, folder: Path) -> None:
+    stages = (
+        wdsgen.group_by_prompt(run.size(PROMPTS_PER_BATCH, 2)),
+        wdsgen.decode(),
+        wdsgen.normalize_scores("hpsv2"),
+    )
+    with wdsgen.Loader(folder, *stages) as loader:
+        for _ in range(run.size(3, 1)):
             rows = 0
             for batch in loader:
                 layouts.check_noise(
                     batch["latents"][0], batch["text"][0], int(batch["group"][0]), batch["meta"][0]
                 )
-                time.sleep(0 if rows else pause)
+                time.sleep(0 if rows else _pause(run))
                 rows += int(batch["valid"].sum())
             require(rows == len(wdsgen.Dataset(folder)), f"An epoch of {folder} had only {rows} rows.")

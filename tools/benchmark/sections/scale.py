@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,7 +70,7 @@ def measure(run: Run) -> Iterator[Row]:
 
 
 def _starts(title: str, job: Job, has_target: bool) -> Iterator[Row]:
-    with closing(job.loader()) as loader:
+    with job.loader() as loader:
         loader.seek(1, len(loader) * 9 // 10)
         batches = iter(loader)
         next(batches)
@@ -110,7 +109,7 @@ def _start(job: Job, state: dict[str, Any] | None) -> Start:
     import webdataset  # noqa: F401
 
     imported, opened = time.perf_counter(), _opened(job.folder)
-    with closing(job.loader()) as loader:
+    with job.loader() as loader:
         if state:
             loader.load_state_dict(state)
         batch = next(iter(loader))
@@ -121,7 +120,7 @@ def _start(job: Job, state: dict[str, Any] | None) -> Start:
 
 def _whole_epoch(job: Job) -> tuple[int, int]:
     opened, shards = _opened(job.folder), set()
-    with closing(job.loader()) as loader:
+    with job.loader() as loader:
         for step, batch in enumerate(loader):
             shards.update(int(key) // job.per_shard for key in batch["__key__"])
             if step % 16 == 0:

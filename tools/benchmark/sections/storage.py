@@ -4,7 +4,6 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,10 +122,8 @@ def _latency(run: Run, proxy: Proxy, url: str, workload: Workload) -> Row:
     return Row(work, figures, RATE, 100 * figures["with"] / figures["without"], "%", least=70)
 
 
-def _loader(url: str, workload: Workload, source: Store | Proxy, **options: Any) -> closing[Any]:
-    return closing(
-        wdsgen.Loader(url, *contenders.plain_stages(workload), storage_options=source.options, **options)
-    )
+def _loader(url: str, workload: Workload, source: Store | Proxy, **options: Any) -> Any:
+    return wdsgen.Loader(url, *contenders.plain_stages(workload), storage_options=source.options, **options)
 
 
 def _resume(run: Run, store: Store, url: str, workload: Workload) -> Row:
@@ -172,7 +169,7 @@ def _cache(run: Run, proxy: Proxy, url: str, workload: Workload) -> Row:
 
 def _shares(proxy: Proxy, title: str, folder: Path, url: str, batching: Any) -> Row:
     def digests(source: Any, **options: Any) -> list[int]:
-        with closing(wdsgen.Loader(source, batching, world_size=RANKS, **options)) as loader:
+        with wdsgen.Loader(source, batching, world_size=RANKS, **options) as loader:
             return [
                 hash(bytes(sample.get("jpg") or sample["latents.npy"]))
                 for batch in loader

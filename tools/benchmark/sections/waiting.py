@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def measure(run: Run) -> Iterator[Row]:
         title = f"{workload.title}, batch {workload.batch_size}"
         yield _train(run, title, latent_set(run, workload), contenders.plain_stages(workload), workload.check)
     # Batches that one core can decode within a step, since the loop takes another.
-    for size, batch_size in ((IMAGENET, run.size(32, 4)), (LARGE_PICTURE, run.size(8, 4))):
+    for size, batch_size in ((IMAGENET, run.size(16, 4)), (LARGE_PICTURE, 4)):
         images = ImageSet(run, size)
         yield _train(
             run, f"{images.title}, batch {batch_size}", images.folder, images.stages(batch_size), images.check
@@ -37,7 +36,7 @@ def _train(run: Run, title: str, folder: Path, stages: list[Any], check: contend
     turns = round(STEP_SECONDS * 100_000 / best_seconds(lambda: _spin(100_000), Effort()))
     alone = best_seconds(lambda: _spin(turns), run.effort)
     warm_up, waits, steps = run.size(60, 1), [], []
-    with closing(wdsgen.Loader(folder, *stages)) as loader:
+    with wdsgen.Loader(folder, *stages) as loader:
         batches = contenders.epochs(loader)
         check(next(batches))
         for _ in range(warm_up + run.size(200, 4)):
