@@ -7,7 +7,7 @@ from PIL import Image, ImageColor
 
 import wdsgen
 from tests.example_sets import NAMES
-from wdsgen.cli import lettering
+from wdsgen.cli import lettering, preview
 from wdsgen.cli.cards import rows_of
 from wdsgen.cli.sheet import DROPPED, PADDING
 
@@ -29,6 +29,19 @@ def test_the_sheet_shows_the_batches_of_a_loader(run, sets, name):
     assert drawn["batches"] == [{"step": 1, "keys": expected[0]}, {"step": 2, "keys": expected[1]}]
     with Image.open(drawn["output"]) as sheet:
         assert sheet.format == "PNG" and sheet.height > 200
+
+
+def test_each_card_names_the_file_that_its_sample_came_from(run, sets, monkeypatch):
+    cards = []
+
+    def draw_sheet(title, about, bars, rows):
+        cards.extend(card for row in rows for card in row.cards)
+        return Image.new("RGB", (1, 1))
+
+    monkeypatch.setattr(preview, "draw_sheet", draw_sheet)
+    run("preview", sets / "photos", "--size", "16")
+    assert len(cards) == 32
+    assert all(card.origin == f"{card.caption.split()[-1]}.jpg" for card in cards)
 
 
 def test_images_are_drawn_as_cropped(run):
@@ -67,13 +80,12 @@ def test_a_card_has_its_own_samples_views_and_labels():
         "valid": torch.tensor([True, False]),
         "dropped": torch.tensor([True, False]),
     }
-    [row] = rows_of([batch], ["cat", "dog"])
+    [row] = rows_of([batch], ["cat", "dog"], {"a": "a.jpg"})
     first, second = row.cards
     assert row.title == "step 7" and "latents bfloat16 [2, 4, 2, 3]" in row.shapes
-    assert (first.notes, second.notes) == (
-        ["class 2", "hpsv2 0.25", "a"],
-        ["class 1: dog", '{"tag": "é"}', "b"],
-    )
+    assert first.notes == ["class 2, the null", "hpsv2 0.25"]
+    assert second.notes == ["class 1: dog", '{"tag": "é"}']
+    assert (first.origin, second.origin) == ("a.jpg", "b")
     assert (first.dropped, first.padding, second.dropped, second.padding) == (True, False, False, True)
     assert [card.views["loss_mask"].getpixel((0, 0)) for card in row.cards] == [(0, 0, 0), (255, 255, 255)]
     plain, marked = (np.asarray(card.views["latents"]) for card in row.cards)

@@ -32,7 +32,7 @@ def tour(folder, pictures=300, epochs=5):
         command("convert pictures shapes --shard-size 2MB")
 
         heading("Add latents and text embeddings. Two small functions stand in for the models")
-        print('>>> wdsgen.encode("shapes", "shapes-encoded", vae=to_latents, text_encoder=to_text, ...)')
+        print('\n>>> wdsgen.encode("shapes", "shapes-encoded", vae=to_latents, text_encoder=to_text, ...)')
         wdsgen.encode(
             "shapes",
             "shapes-encoded",
@@ -82,10 +82,9 @@ def heading(text):
 
 
 def command(line):
-    print(f"$ wdsgen {line}", flush=True)
+    print(f"\n$ wdsgen {line}", flush=True)
     if status := run_command(shlex.split(line)):
         sys.exit(status)
-    print()
 
 
 if __name__ == "__main__":

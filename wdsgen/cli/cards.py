@@ -21,6 +21,7 @@ class Card(NamedTuple):
     """By batch key. The first is drawn large."""
     caption: str | None
     notes: list[str]
+    origin: str
     dropped: bool
     padding: bool
 
@@ -33,7 +34,8 @@ class Row(NamedTuple):
     cards: list[Card]
 
 
-def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None) -> list[Row]:
+def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None, origins: Mapping[str, str]) -> list[Row]:
+    """A sample is named by its key where `origins` lacks it."""
     colour = (
         _false_colour([_planes(batch["latents"]) for batch in batches])
         if _has(batches[0], "latents")
@@ -52,6 +54,7 @@ def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None) -> list[Row
                 _views(batch, i, colour),
                 batch["caption"][i] if "caption" in batch else None,
                 _notes(batch, i, classes),
+                origins.get(batch["__key__"][i], batch["__key__"][i]),
                 "dropped" in batch and bool(batch["dropped"][i]),
                 not batch["valid"][i],
             )
@@ -85,7 +88,8 @@ def _notes(batch: Batch, i: int, classes: Sequence[str] | None) -> list[str]:
     if _has(batch, "cls") and batch["cls"].ndim == 1:
         label = int(batch["cls"][i])
         name = f": {classes[label]}" if classes and 0 <= label < len(classes) else ""
-        notes.append(f"class {label}{name}")
+        is_null = "dropped" in batch and batch["dropped"][i]
+        notes.append(f"class {label}{', the null' if is_null else name}")
     if _has(batch, "text") and _has(batch, "mask"):
         notes.append(f"{int(batch['mask'][i].sum())} of {batch['mask'].shape[1]} tokens")
     meta = batch["meta"][i] if "meta" in batch else None
@@ -93,7 +97,7 @@ def _notes(batch: Batch, i: int, classes: Sequence[str] | None) -> list[str]:
         notes += [f"{name} {value:.4g}" for name, value in scores.items()]
     elif meta:
         notes.append(json.dumps(meta, ensure_ascii=False))
-    return [*notes[:3], batch["__key__"][i]]
+    return notes[:5]
 
 
 def _planes(tensor: Any) -> np.ndarray:

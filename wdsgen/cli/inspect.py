@@ -47,7 +47,8 @@ def inspect(
         terminal.say_json(facts | {"summary": summary and asdict(summary)})
         return
     _show(facts, dataset)
-    for title, text in (("An epoch", summary), ("To load it", facts["python"])):
+    epoch = f"An epoch on {count(world_size or 1, 'rank')}"
+    for title, text in ((epoch, summary), ("To load it", facts["python"])):
         if text:
             say()
             say(title, "bold")

@@ -105,12 +105,19 @@ def _needs_a_size(dataset: Dataset) -> bool:
     """Images do where they are for training. Beside latents, they do only if one grid has several sizes."""
     if "latents" not in dataset.fields:
         return bool(dataset.fields.keys() & {"image", "loss_mask"})
-    sides = [dataset._column(name) for name in ("latent_width", "latent_height", "width", "height")]
-    if "image" not in dataset.fields or sides[2] is None:
+    if "image" not in dataset.fields:
         return False
-    rows = np.stack([np.zeros_like(sides[2]) if side is None else side for side in sides], 1)
-    shapes = np.unique(rows, axis=0)
-    return len(shapes) > len(np.unique(shapes[:, :2], axis=0))
+    grids, sizes = _sizes(dataset, "latent_"), _sizes(dataset, "")
+    _, first, grid = np.unique(grids, return_index=True, return_inverse=True)
+    return bool((sizes != sizes[first][grid]).any())
+
+
+def _sizes(dataset: Dataset, prefix: str) -> np.ndarray:
+    """Each sample's width and height as one number."""
+    width, height = dataset._column(prefix + "width"), dataset._column(prefix + "height")
+    if width is None or height is None:
+        return np.zeros(len(dataset))
+    return width.astype(np.int64) << 32 | height.astype(np.int64)
 
 
 def _literal(value: Any) -> str:

@@ -13,9 +13,12 @@ from wdsgen.cli.sheet import Bar, draw_sheet
 from wdsgen.cli.terminal import count
 from wdsgen.runtime.arguments import parse_size
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.shards.dataset import Dataset
 from wdsgen.storage.location import Location
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
+_MOST_SEARCHED = 1_000_000
+"""Finding an origin reads every key of the index, which is not worth it in a larger set."""
 
 
 def preview(
@@ -65,9 +68,10 @@ def preview(
         ", ".join(map(str, stages)).replace("=Ellipsis", "=…"),
     ]
     bars = [Bar(one.name, one.samples, one.padded, one.dropped) for one in summary.buckets]
-    sheet = draw_sheet(dataset._root.name, about, bars, rows_of(drawn, dataset.classes))
+    origins = _origins(dataset, [key for batch in drawn for key in batch["__key__"]])
+    sheet = draw_sheet(dataset._root.name, about, bars, rows_of(drawn, dataset.classes, origins))
     file = io.BytesIO()
-    sheet.save(file, image_format, quality=92)
+    sheet.save(file, image_format, quality=92, optimize=True)
     target.write(file.getvalue())
 
     if as_json:
@@ -75,3 +79,15 @@ def preview(
         terminal.say_json({"output": str(target), "batches": keys})
     else:
         terminal.say(f"{target}: {count(len(drawn), 'batch')} of {summary.steps:,}", "bold green")
+
+
+def _origins(dataset: Dataset, keys: list[str]) -> dict[str, str]:
+    if len(dataset) > _MOST_SEARCHED:
+        return {}
+    rows: dict[str, list[int]] = {key: [] for key in keys}
+    for row, key in enumerate(dataset._index.column("key")):
+        if key in rows:
+            rows[key].append(row)
+    origins = dataset._index.column("origin")
+    # Other people's tars may use the same keys in every shard.
+    return {key: origins[found[0]] for key, found in rows.items() if len(found) == 1}

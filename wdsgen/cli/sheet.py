@@ -10,7 +10,7 @@ from wdsgen.cli.lettering import width_of, wrap, write
 
 WIDTH, _MARGIN, _GAP, _INSET = 1560, 28, 12, 8
 _INNER = WIDTH - 2 * _MARGIN
-_TALLEST_VIEW = 240
+_TALLEST_VIEW = 284
 _MOST_BARS = 36
 _TEXT, _SMALL = 13, 11
 
@@ -120,6 +120,7 @@ def _card(card: Card, width: int) -> Image.Image:
         x += length + 4
     y = max(y, 24 if marks else 0) + _INSET - 2
     texts = [(note, _SMALL, _FAINT, 1 if card.views else 2) for note in card.notes]
+    texts.append((card.origin, _SMALL, _FAINT, 3))
     if card.caption is not None:
         colour = _INK if card.caption.strip() else _FAINT
         texts.insert(0, (card.caption.strip() or "(empty caption)", _TEXT, colour, 4 if card.views else 8))
@@ -140,7 +141,7 @@ def _views(image: Image.Image, card: Card) -> int:
     image.paste(large, ((image.width - large.width) // 2, 0))
     bottom, x = large.height, _INSET
     for key, view in others:
-        small = _scaled(key, view, (image.width - 3 * _INSET) // 2, 56)
+        small = _scaled(key, view, (image.width - 3 * _INSET) // 2, 76)
         image.paste(small, (x, large.height + _INSET))
         bottom = large.height + _INSET + small.height + 14
         write(ImageDraw.Draw(image), x, bottom - 12, key, 10, _FAINT)
