@@ -78,7 +78,7 @@ def _windows(tasks: Iterable[Sequence[Step]], assembler: Assembler, largest: int
         for number, _, locations in task.parts:
             if not assembler.shelves[number].is_local:
                 ranges = assembler.shelves[number].extents(locations)[..., :3].reshape(-1, 3).tolist()
-                extents |= dict.fromkeys((number, *extent) for extent in ranges)
+                extents |= dict.fromkeys((number, shard, offset, size) for shard, offset, size in ranges)
         window.append((task, list(extents)))
         size += sum(extent[3] for extent in extents)
         if size >= limit or len(window) >= 4096:

@@ -129,5 +129,5 @@ def _theirs(stage: Any, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         if number != step.number if isinstance(number, int) else waiting:
             raise fault(f"left out, held back or moved step {step.number}")
         yield step, batch
-    if waiting or next(pairs, None):
+    if waiting or next(pairs, None) is not None:
         raise fault("gave fewer batches than an epoch has")

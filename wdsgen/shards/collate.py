@@ -55,8 +55,10 @@ class Collator:
             key, kind = meaning(name)
             if isinstance(column, np.ndarray) and self._add_matrix(name, key, rows, column):
                 continue
+            values = [row.data for row in column] if isinstance(column, np.ndarray) else column
+            if kind is Kind.INTEGER and self._add_integers(key, rows, values):
+                continue
             numbers = range(len(self._keys))[rows] if isinstance(rows, slice) else rows.tolist()
-            values = map(memoryview, column) if isinstance(column, np.ndarray) else column
             for row, value in zip(numbers, values, strict=True):
                 try:
                     self._add_value(name, key, kind, row, value)
@@ -93,6 +95,16 @@ class Collator:
         out.reshape(len(out), -1).view(np.uint8)[rows] = matrix[:, header.length :]
         if key == "text":
             self._lengths |= dict.fromkeys(np.arange(len(out))[rows].tolist(), self._length)
+        return True
+
+    def _add_integers(self, key: str, rows: Rows, values: list[Any]) -> bool:
+        """Parse a column of digits with one call. False if it holds anything else."""
+        if not isinstance(values[0], npy.Buffer):
+            return False
+        try:
+            self._array(key, (), np.dtype(np.int64))[rows] = list(map(int, values))
+        except (TypeError, ValueError, OverflowError):
+            return False
         return True
 
     def _add_value(self, name: str, key: str, kind: Kind, row: int, value: Any) -> None:
@@ -147,7 +159,7 @@ class Collator:
         latents = self._batch.get("latents")
         like = latents if latents is not None and latents.ndim == 4 else self._batch.get("image")
         size = self._decoding.size if like is None else (like.shape[-1], like.shape[-2])
-        channels = like.shape[1] if like is not None and like is latents else 1
+        channels = latents.shape[1] if latents is not None and like is latents else 1
         for row, value in sorted(self._masks.items(), key=lambda item: item[1] is None):
             try:
                 if value is None:

@@ -47,7 +47,7 @@ class Listing:
                 else:
                     path = f"{name}/{file.name}" if name else file.name
                     found[path] = file._replace(name=path)
-        unwanted = [name for place in exclude if (name := place.name_within(self.root))]
+        unwanted = [inner for place in exclude if (inner := place.name_within(self.root))]
         folders = tuple(f"{name}/" for name in unwanted)
         self.files = sorted(
             entry for name, entry in found.items() if name not in unwanted and not name.startswith(folders)
