@@ -1,0 +1,56 @@
+"""Train with Accelerate.
+
+accelerate launch -m tools.examples.train_accelerate SET OUTPUT
+
+On several CPU processes, start it with torchrun.
+"""
+
+import torch
+from accelerate import Accelerator
+
+import wdsgen
+from tools.examples.common import log, parse_arguments
+from tools.examples.model import TinyDenoiser, loss
+
+
+def main():
+    arguments = parse_arguments(__doc__)
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+
+    dataset = wdsgen.Dataset(arguments.data)
+    loader = wdsgen.recipes.latent_text_to_image(dataset, arguments.batch_size)
+    torch.manual_seed(0)
+    model = TinyDenoiser.for_dataset(dataset)
+    # The loader already yields this rank's share, so it is registered and not prepared.
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    accelerator.register_for_checkpointing(loader)
+
+    if checkpoints := sorted(arguments.output.glob("step-*")):
+        accelerator.load_state(checkpoints[-1])
+
+    for epoch in range(loader.epoch, arguments.epochs):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            value = loss(model, batch)
+            optimizer.zero_grad()
+            accelerator.backward(value)
+            optimizer.step()
+            log(accelerator.process_index, batch, value)
+            done = batch["__step__"] + 1
+            if done % arguments.save_every == 0 or done == len(loader):
+                save(accelerator, arguments.output / f"step-{epoch * len(loader) + done:09d}")
+    accelerator.end_training()
+
+
+def save(accelerator, folder):
+    """Only a whole checkpoint gets its name, so a kill cannot leave a broken one."""
+    partial = folder.with_name("partial")
+    accelerator.save_state(partial)
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        partial.rename(folder)
+    accelerator.wait_for_everyone()
+
+
+if __name__ == "__main__":
+    main()
