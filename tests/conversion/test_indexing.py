@@ -21,6 +21,8 @@ from tests.sources.binary_layouts import (
 )
 from wdsgen import WdsgenError
 
+pytestmark = pytest.mark.filterwarnings("ignore:A bucket that is smaller")
+
 
 @pytest.fixture
 def tars(tmp_path):
@@ -192,6 +194,10 @@ def test_the_index_does_not_depend_on_the_workers(tars, tmp_path):
 
 def test_real_tars(tmp_path, shared_data):
     wdsgen.index(shared_data / "tars/compressed.tar", index_url=tmp_path)
-    assert [sample["caption"] for sample in loaded(tmp_path)] == ["hello\n"] * 3
+    assert [sample["caption"] for sample in loaded(tmp_path, shuffle=False)] == [
+        "hello\n",
+        "world\n",
+        "gzip\n",
+    ]
     with pytest.raises(WdsgenError, match=r"sample\.tgz is compressed"):
         wdsgen.index(shared_data / "tars/sample.tgz", index_url=tmp_path / "other")

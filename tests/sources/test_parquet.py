@@ -152,7 +152,7 @@ def test_a_wrong_column_stops_even_a_run_that_skips(tmp_path, options, message):
     write_parquet(tmp_path / "src/a.parquet", image=JPEGS[:1], width=[12], label=["cat"])
     with pytest.raises(WdsgenError, match=rf"a\.parquet: .*{message}"):
         convert(tmp_path, on_error="skip", **options)
-    assert convert(tmp_path, label_column="").samples == {"train": 1}
+    assert convert(tmp_path, labels=False).samples == {"train": 1}
 
 
 def test_several_patterns_and_a_cap_on_files(tmp_path):

@@ -94,11 +94,11 @@ def test_a_cut_tar_is_named_and_its_whole_samples_can_be_saved(tmp_path):
         path.write_bytes(path.read_bytes()[: tar.getmember("000000002.txt").offset])
     (tmp_path / "src/1.tar").write_bytes(b"")
     with pytest.raises(
-        WdsgenError, match=r"^0\.tar, from sample 2: it is cut at byte [\d,]+, before its end mark\. F"
+        WdsgenError, match=r"^0\.tar, from row 2: it is cut at byte [\d,]+, before its end mark\. F"
     ):
         convert(tmp_path)
     assert convert(tmp_path, on_error="skip").samples == {"train": 2}
-    assert list(skipped(tmp_path / "set")) == ["0.tar, from sample 2", "1.tar"]
+    assert list(skipped(tmp_path / "set")) == ["0.tar, from row 2", "1.tar"]
 
 
 def test_splits_are_told_by_the_names_and_may_have_fields_of_their_own(tmp_path):
@@ -120,4 +120,8 @@ def test_real_tars(tmp_path, shared_data):
     assert [(s["png"], s["cls"]) for s in samples] == [(s["png"], s["cls"]) for s in expected]
 
     convert(tmp_path, shared_data / "tars/compressed.tar")
-    assert [sample["caption.txt"] for sample in stored(tmp_path / "set").values()] == [b"hello\n"] * 3
+    assert [sample["caption.txt"] for sample in stored(tmp_path / "set").values()] == [
+        b"hello\n",
+        b"world\n",
+        b"gzip\n",
+    ]

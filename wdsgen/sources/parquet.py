@@ -35,9 +35,10 @@ class Parquet(Source):
     @dataclass(frozen=True)
     class Options:
         image_column: str = option("image", "The column of encoded images, or of {bytes, path} structs.")
-        caption_columns: Sequence[str] | None = option(
-            None, "Columns of text or of lists of text, the preferred first. Default: caption, prompt, text."
+        caption_columns: Sequence[str] = option(
+            (), "Columns of text or of lists of text, the preferred first. Default: caption, prompt, text."
         )
+        labels: bool = option(True, "Take classes from the label column.")
         label_column: str | None = option(None, "Of class numbers or names. Default: class_label or label.")
         label_map: str | None = option(
             None, "A file of class names, one a line, in the order of their numbers."
@@ -51,7 +52,7 @@ class Parquet(Source):
     def __init__(self, listing: Listing, options: Any, reading: Reading) -> None:
         super().__init__(listing, options, reading)
         self._labels: LabelMap | None = None
-        if options.label_map is not None:
+        if options.label_map is not None and options.labels:
             self._labels = LabelMap.read(Location(options.label_map, self.root.options), reading)
         self._has_several_captions = False
         self._footers: dict[str, Any] = {}
@@ -110,7 +111,7 @@ class Parquet(Source):
     def _survey(self, name: str, schema: pa.Schema, rows: int) -> Columns:
         """Choose a file's columns, and note what they mean for the whole set."""
         try:
-            columns = choose_columns(schema, self.options, self.options.label_map is not None)
+            columns = choose_columns(schema, self.options)
         except WdsgenError as error:
             raise WdsgenError(f"{self.root / name}: {error}.") from None
         if self.options.label_map is None and (names := class_names(schema, columns.label)):

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from wdsgen.runtime.errors import WdsgenError
 
-CAPTION_COLUMNS = ("caption", "prompt", "text")
-LABEL_COLUMNS = ("class_label", "label")
+_CAPTION_COLUMNS = ("caption", "prompt", "text")
+_LABEL_COLUMNS = ("class_label", "label")
 
 _TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
 
@@ -25,7 +25,7 @@ class Columns(NamedTuple):
         return list(dict.fromkeys(name for name in (self.image, *self.captions, self.label) if name))
 
 
-def choose_columns(schema: pa.Schema, options: Any, has_label_map: bool) -> Columns:
+def choose_columns(schema: pa.Schema, options: Any) -> Columns:
     """An error gives the cause and the cure."""
     image = _named(schema, options.image_column, "--image-column")
     kind = schema.field(image).type
@@ -33,22 +33,22 @@ def choose_columns(schema: pa.Schema, options: Any, has_label_map: bool) -> Colu
     if not is_struct and not _is_text(kind):
         raise WdsgenError(f"column {image!r} holds {kind}, not image files. Name another with --image-column")
 
-    captions = _chosen(schema, options.caption_columns, CAPTION_COLUMNS, "--caption-columns")
+    captions = _chosen(schema, options.caption_columns, _CAPTION_COLUMNS, "--caption-columns")
     for name in captions:
         kind = schema.field(name).type
         if not _is_text(kind.value_type if is_list(kind) else kind):
             raise WdsgenError(f"column {name!r} holds {kind}, not text. Name others with --caption-columns")
 
-    given = None if options.label_column is None else [options.label_column]
-    label = next(iter(_chosen(schema, given, LABEL_COLUMNS, "--label-column")), None)
+    if not options.labels:
+        return Columns(image, tuple(captions), None)
+    label = next(iter(_chosen(schema, options.label_column, _LABEL_COLUMNS, "--label-column")), None)
+    has_label_map = options.label_map is not None
     if label is None and has_label_map:
         raise WdsgenError(
             f"it has no labels for --label-map, only {', '.join(schema.names)}. See --label-column"
         )
     if label and _is_text(kind := schema.field(label).type) and kind != pa.null() and not has_label_map:
-        raise WdsgenError(
-            f"column {label!r} holds names. List them with --label-map, or pass --label-column '' for none"
-        )
+        raise WdsgenError(f"column {label!r} holds names. List them with --label-map, or pass --no-labels")
     return Columns(image, tuple(captions), label)
 
 
@@ -70,7 +70,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _chosen(schema: pa.Schema, given: Sequence[str] | None, usual: Sequence[str], flag: str) -> list[str]:
-    if given is None:
+    if not given:
         return [found for name in usual if (found := _find(schema, name))]
     parts = [
         part

@@ -78,7 +78,7 @@ def _load(file: IO[bytes], limits: Limits) -> Any:
         if start[4:9] == b"\0\0\0\0{":
             return _load_safetensors(_content(file))
         if start.startswith((_ZIP, pickle.PROTO)):
-            return _load_torch(file, start.startswith(_ZIP) and _is_uncompressed(file, limits))
+            return _load_torch(file, start.startswith(_ZIP), limits)
     except (WdsgenError, ImportError):
         raise
     except Exception as error:  # torch raises a dozen kinds on a bad file
@@ -106,13 +106,15 @@ def _is_uncompressed(file: IO[bytes], limits: Limits) -> bool:
     return not packed
 
 
-def _load_torch(file: IO[bytes], can_map: bool) -> Any:
+def _load_torch(file: IO[bytes], is_zip: bool, limits: Limits) -> Any:
     import torch
 
-    can_map = can_map and not isinstance(file, io.BytesIO)
+    can_map = is_zip and _is_uncompressed(file, limits) and not isinstance(file, io.BytesIO)
     try:
         return torch.load(file.name if can_map else file, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError as error:
+        if not is_zip and not file.read(1):  # a cut in the legacy format looks like a strange pickle
+            raise ValueError("its end is missing") from None
         needed = re.search(r"GLOBAL (\S+)", str(error))
         raise WdsgenError(
             f"it needs arbitrary pickle{f' (for {needed[1]})' if needed else ''}, which can run code. "
