@@ -5,7 +5,6 @@ import socket
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,8 +32,8 @@ def cluster():
     # A short path, since those of Ray's sockets may not pass 107 bytes.
     folder = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
     with folder as home, pytest.MonkeyPatch.context() as patch:
-        # A head without this file asks the clouds' metadata services where it is, even with usage stats off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        # Even with the dashboard and usage stats off, that process asks the clouds' metadata services.
+        patch.setattr(ray._private.node.Node, "start_api_server", lambda self, **options: None)
         patch.setenv("HOME", home)
         patch.setenv("RAY_TMPDIR", home)
         nodes = Cluster()

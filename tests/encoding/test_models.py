@@ -1,8 +1,10 @@
 """Stored values against direct calls of the models."""
 
 import json
+import shutil
 
 import diffusers
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -168,3 +170,21 @@ def test_models_run_in_model_dtype_and_are_stored_in_dtype(pictures, pipeline, t
     torch.testing.assert_close(
         wdsgen.Dataset(tmp_path / "run")[0]["latents"], exact.bfloat16(), atol=0.05, rtol=0
     )
+
+
+def test_a_hub_pipeline_is_found_by_name_and_subfolder(pictures, pipeline, tmp_path, monkeypatch):
+    commit, repository = "c" * 40, tmp_path / "hub/models--test--pipeline"
+    shutil.copytree(pipeline, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name, root in (("named", "test/pipeline"), ("local", pipeline)):
+        wdsgen.encode(pictures, tmp_path / name, vae=root, text_encoder=f"{root}/text_encoder_2", size=16)
+    shards = [(tmp_path / name / "train/000000.tar").read_bytes() for name in ("named", "local")]
+    assert shards[0] == shards[1]
+    models = json.loads((tmp_path / "named/.wdsgen/manifest.json").read_text())["provenance"]["models"]
+    assert models["vae"] == {"name": "test/pipeline/vae", "revision": commit}
+    assert models["text_encoder"]["tokenizer"] == "test/pipeline/tokenizer_2"
+    with pytest.raises(wdsgen.WdsgenError, match=r"test/absent is not a folder, and the hub gave no config"):
+        wdsgen.encode(pictures, tmp_path / "set", vae="test/absent", size=16)

@@ -70,8 +70,8 @@ def _connected(address: str) -> Iterator[None]:
     except Exception as error:
         ray.shutdown()
         raise WdsgenError(
-            f"The Ray cluster at {address} cannot be joined: {cause_of(error)}. On one of its nodes, give auto or "
-            "the HOST:PORT that `ray start --head` printed; from elsewhere, ray://HOST:10001."
+            f"The Ray cluster at {address} cannot be joined: {cause_of(error)}. "
+            "On one of its nodes, give auto or the HOST:PORT that `ray start --head` printed."
         ) from None
     try:
         yield
@@ -80,7 +80,7 @@ def _connected(address: str) -> Iterator[None]:
 
 
 class _Actor:
-    """Values travel as pickles, since Ray would lend arrays its own memory, which ends with the connection."""
+    """Values travel as pickles: Ray would lend arrays its own memory, which ends with the connection."""
 
     def load(self, function: bytes, version: str) -> None:
         if version != __version__:
@@ -114,7 +114,7 @@ class _Actors:
             self._function = ray.put(ray.cloudpickle.dumps(function))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise WdsgenError(
-                f"The work cannot be sent to Ray: {cause_of(error)}. Give models and options that can be pickled."
+                f"The work cannot be sent to Ray: {cause_of(error)}. Give models that can be pickled."
             ) from None
         # The second thread answers for notes while the first runs a task.
         self._kind = ray.remote(max_concurrency=2, **needs)(_Actor)
@@ -123,7 +123,7 @@ class _Actors:
         """How many more actors may be lost before one answers."""
         self._idle: list[Any] = []
         self._calls: dict[Any, tuple[Any, int | None]] = {}
-        """For each call in flight, its actor and its task's number, or None until the actor is known to be up."""
+        """For each call in flight, its actor and its task's number: None asks whether the actor is up."""
         self._asking: dict[Any, Any] = {}
         """For each actor, a call for its notes that is in flight."""
         self._patience, self._next_ask = time.monotonic() + _PATIENCE_SECONDS, 0.0

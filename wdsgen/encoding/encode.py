@@ -28,14 +28,14 @@ def encode(
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
-    """Run models over a set, or over anything that `convert` takes. After an interruption, the same call goes on.
+    """Run models over a set, or anything that `convert` takes. If interrupted, the same call goes on.
 
     Each model is a hub name, a folder, a loaded model of diffusers or transformers, or your own callable.
 
     Args:
         vae: As a callable, from images [B,3,H,W] in -1..1 to latents, or to (mean, std).
         text_encoder: As a callable, from a list of captions to text [B,L,D], or to (text, mask, pooled).
-        teacher: As a callable, from images in 0..1 to features [B,H·W,F] on the latent grid, or a map [B,F,h,w].
+        teacher: As a callable, from images in 0..1 to [B,H·W,F] on the latent grid, or a map [B,F,h,w].
         size: A side, or (width, height).
         aspect_buckets: In place of `size`: what `wdsgen.aspect_buckets` returns, or a list of sizes.
         options: The other flags of `wdsgen encode`, such as dtype="bfloat16", trim_text=True or ray="auto".

@@ -43,7 +43,7 @@ class EncodeOptions:
         self.aspect_buckets = parse_buckets(self.aspect_buckets)
         if (self.vae is not None or self.teacher is not None) and not self.sizes:
             raise WdsgenError(
-                "Images must be cropped to be encoded. Give --size, such as 512 or 768x512, or --aspect-buckets."
+                "The models need a size. Give --size, such as 512 or 768x512, or --aspect-buckets."
             )
         if self.text_encoder is None and (self.tokenizer is not None or self.text_length or self.trim_text):
             raise WdsgenError("--tokenizer, --text-length and --trim-text need a --text-encoder. Give one.")

@@ -24,7 +24,7 @@ from wdsgen.sources.base import Facts, Lead, Piece, Sample, Source, unusable
 from wdsgen.sources.listing import Listing
 
 _UNIT_SAMPLES = 1024
-"""The most in a unit, at the usual shard size. A kill loses a unit, and small latents cost much for their bytes."""
+"""The most in a unit of the usual size. A kill loses a unit, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
 _THREADS = 16
 
@@ -70,7 +70,7 @@ class Encoded(Source):
         return facts
 
     def leads(self, pieces: Sequence[Piece]) -> Iterator[Lead]:
-        """Three steps run at once: decoding on threads, the models on one, and the converter's on the caller's."""
+        """Three things go on at once: threads decode, another runs the models, and the caller writes."""
         threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
         ahead = 2 * max(self._batch_size, threads)
         inputs = ordered_map(self._input, self._inner.leads(pieces), threads=threads, ahead=ahead)
@@ -87,7 +87,7 @@ class Encoded(Source):
             return lead._replace(load=unusable(error))
 
     def _batches(self, inputs: Iterable[Input | Lead]) -> Iterator[list[Lead]]:
-        """Which samples share a batch depends on the unit alone, so that a unit done again has the same bytes."""
+        """Batches depend on the unit alone, so that a unit done again has the same bytes."""
         waiting: dict[Any, list[Input]] = {}
         for item in inputs:
             if isinstance(item, Lead):

@@ -24,8 +24,8 @@ class Teacher(Model):
         super().__init__(options)
         if self.config and self.config.get("model_type") not in _KINDS:
             raise WdsgenError(
-                f"--teacher {self.files or type(self.given).__name__} is not a DINOv2 model. Give one such as "
-                "facebook/dinov2-base, or pass a function in Python."
+                f"--teacher {self.files or type(self.given).__name__} is not a DINOv2 model. "
+                "Give one such as facebook/dinov2-base, or pass a function in Python."
             )
         self._patch = self.config.get("patch_size", 14)
 

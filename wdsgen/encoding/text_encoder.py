@@ -108,7 +108,7 @@ class TextEncoder(Model):
         own = str(self.files or self.config.get("_name_or_path") or "")
         # In a pipeline, tokenizer_2 goes with text_encoder_2.
         beside = "../" + posixpath.basename(own).replace("text_encoder", "tokenizer")
-        name, places = (own, [beside, "."]) if given is None else (given, ["tokenizer", "."])
+        name, places = (own, [".", beside]) if given is None else (given, ["tokenizer", "."])
         try:
             return Pretrained.find("--tokenizer", name, places, "tokenizer_config.json")
         except WdsgenError:
