@@ -223,6 +223,28 @@ def test_a_bad_metadata_row_is_named_by_its_line(convert, row, cause):
     assert captions(convert({}, on_error="skip")[1]) == {"a.jpg": "a"}
 
 
+@pytest.mark.parametrize(
+    ("typed", "classes"),
+    [
+        (["7", "1.0", "2E+01"], [b"7", b"1", b"20"]),
+        (["van", "747", "bus"], [b"2", b"0", b"1"]),
+        (["7", "n/a", "1"], [b"7", b"1"]),
+        (["7", "NaN", "1"], [b"7", b"1"]),
+        (["4.5", "3", "1"], [None] * 3),
+    ],
+)
+def test_labels_are_numbers_or_names_and_one_odd_label_renumbers_nothing(convert, typed, classes):
+    table = "file_name,label\n" + "".join(f"{i}.jpg,{label}\n" for i, label in enumerate(typed))
+    report, dest = convert(images("0.jpg", "1.jpg", "2.jpg") | {"metadata.csv": table}, on_error="skip")
+    assert [record.get("cls") for _, record in sorted(stored(dest).items())] == classes
+    assert report.skipped == 3 - len(classes)
+
+
+def test_metadata_without_rows_is_refused(convert):
+    with pytest.raises(WdsgenError, match=r"metadata\.csv has no rows"):
+        convert(images("a.jpg") | {"metadata.csv": "file_name,text\n"})
+
+
 @pytest.mark.parametrize("turn", range(9))
 def test_exif_orientation_is_applied_once(convert, turn):
     exif = Image.Exif()
@@ -293,17 +315,15 @@ def test_a_remote_folder_gives_the_shards_of_a_local_one(convert, tmp_path):
     assert tars(tmp_path / "remote") == tars(convert(files)[1])
 
 
-def test_the_real_photographs_come_back_with_their_captions(convert, shared_data):
-    text = (shared_data / "coco_captions/captions.jsonl").read_text()
-    rows = list(map(json.loads, text.splitlines()))
-    files = {
-        row["file_name"]: (shared_data / "coco_captions" / row["file_name"]).read_bytes() for row in rows
-    }
-    records = stored(convert(files | {"metadata.jsonl": text})[1])
+def test_the_real_photographs_come_back_with_their_captions(shared_data, tmp_path):
+    source = shared_data / "coco_captions"
+    rows = list(map(json.loads, (source / "captions.jsonl").read_text().splitlines()))
+    wdsgen.convert(source, tmp_path / "set", workers=1)
+    records = stored(tmp_path / "set")
     assert len(records) == 27
     for row in rows:
         record = records[row["file_name"]]
-        assert record["jpg"] == files[row["file_name"]]
+        assert record["jpg"] == (source / row["file_name"]).read_bytes()
         assert record["caption.txt"].decode() == row["captions"][0].strip()
         assert json.loads(record["json"])["captions"] == [caption.strip() for caption in row["captions"]]
 

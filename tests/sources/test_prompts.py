@@ -13,9 +13,9 @@ ROWS = [
 ]
 
 
-def in_order(dest, split="train"):
+def in_order(dest, split="train", size=5):
     loader = wdsgen.Loader(
-        dest, wdsgen.bucket_batch(5, tail="short"), wdsgen.decode(), split=split, shuffle=False
+        dest, wdsgen.bucket_batch(size, tail="short"), wdsgen.decode(), split=split, shuffle=False
     )
     return list(loader)
 
@@ -51,7 +51,7 @@ def test_repeated_prompts_each_have_their_own_group(convert):
 )
 def test_every_other_key_is_kept_unchanged_and_in_order(convert, name, text):
     report, dest = convert({name: text}, shard_size=20_000)
-    [batch] = in_order(dest)
+    [batch] = in_order(dest, size=len(ROWS))
     assert report.shards > 1
     assert [{"prompt": c} | meta for c, meta in zip(batch["caption"], batch["meta"], strict=True)] == ROWS
     assert not any("prompt" in meta for meta in batch["meta"])
@@ -144,11 +144,11 @@ def test_the_real_prompt_lists_come_back_in_order(shared_data, tmp_path):
     for name in ("ocr", "geneval"):
         wdsgen.convert(shared_data / "prompts" / name, tmp_path / name, workers=1)
     lines = (shared_data / "prompts/ocr/test.txt").read_text().split("\n")
-    found = [caption for batch in in_order(tmp_path / "ocr", "test") for caption in batch["caption"]]
+    found = [caption for batch in in_order(tmp_path / "ocr", "test", 500) for caption in batch["caption"]]
     assert len(found) == 1018 and found == [line.strip() for line in lines]
     rows = (shared_data / "prompts/geneval/test_metadata.jsonl").read_text().splitlines()
     assert [
         meta | {"prompt": caption}
-        for batch in in_order(tmp_path / "geneval", "test")
+        for batch in in_order(tmp_path / "geneval", "test", 500)
         for caption, meta in zip(batch["caption"], batch["meta"], strict=True)
     ] == list(map(json.loads, rows))

@@ -12,23 +12,18 @@ from wdsgen.sources.base import Facts, Piece
 from wdsgen.sources.image_metadata import (
     CAPTION_COLUMNS,
     Listed,
-    label_of,
     listed_images,
     metadata_files,
+    read_labels,
     take_captions,
 )
 from wdsgen.sources.image_tree import Tree
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import plain_path
+from wdsgen.sources.paths import IMAGE_SUFFIXES, plain_path
 from wdsgen.sources.pictures import Picture, Pictures
 from wdsgen.sources.tables import find_column
 from wdsgen.storage.location import Entry
 
-# Those that Pillow cannot open without a plugin are here too, so that they are named and not passed over.
-_IMAGES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
-    *(".jp2", ".ppm", ".pgm", ".heic", ".heif", ".jxl"),
-)
 _SIDECARS = (".txt", ".caption")
 _OUTSIDE_SPLITS = "it lies outside the train, val and test folders"
 _OUTSIDE_CLASSES = (
@@ -52,12 +47,15 @@ class Folder(Pictures):
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        return any(entry.name.lower().endswith(_IMAGES) for entry in listing.files)
+        return any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in listing.files)
 
     def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
-        chosen = tuple(f".{name.lstrip('*.').lower()}" for name in _parts(self.options.extensions)) or _IMAGES
+        chosen = (
+            tuple(f".{name.lstrip('*.').lower()}" for name in _parts(self.options.extensions))
+            or IMAGE_SUFFIXES
+        )
         # The layout is read from all images, so that choosing among them shifts no label.
-        images = listing.ending(*_IMAGES, *chosen)
+        images = listing.ending(*IMAGE_SUFFIXES, *chosen)
         tree = Tree(entry.name for entry in images)
         tables = metadata_files(listing)
         rows = list(listed_images(listing, self.reading, self.counts))
@@ -82,7 +80,7 @@ class Folder(Pictures):
             self.optional = (CAPTION,)
         else:
             self.counts["images without a caption"] += len(pictures)
-        if self.optional or all(picture.cls is None for picture in pictures):
+        if self.optional or len({picture.cls for picture in pictures}) == 1:  # classes can do without
             advice = "Name its column with --caption-columns." if tables else "That of a.jpg goes in a.txt."
             self._say_if_uncaptioned(pieces, advice)
         return self._apart(pieces) if rows else iter(pieces)
@@ -118,10 +116,8 @@ class Folder(Pictures):
                 present = ", ".join(sorted({key for row in rows for key in row.values})) or "none"
                 raise WdsgenError(f"The metadata in {self.root} has no column {column!r}. It has {present}.")
         splits = [tree.place(row.image.name if row.image else f"{row.folder}/")[0] for row in rows]
-        labels = [label_of(row.values) if self.options.labels else None for row in rows]
-        if any(isinstance(label, str) for label in labels):
-            self._classes = self.basis = sorted({str(label) for label in labels if label is not None})
-        numbers = {name: i for i, name in enumerate(self._classes or ())}
+        labels, self._classes = read_labels([row.values if self.options.labels else {} for row in rows])
+        self.basis = self._classes
         labelled = {split for split, label in zip(splits, labels, strict=True) if label is not None}
 
         pieces = []
@@ -133,15 +129,16 @@ class Folder(Pictures):
                     raise WdsgenError(_OUTSIDE_SPLITS)
                 if label is None and split in labelled:
                     raise WdsgenError("it has no label, and other rows do; --no-labels leaves classes out")
+                if isinstance(label, str):
+                    raise WdsgenError(f"its label is {label[:80]!r}, where other rows have whole numbers")
                 meta = dict(row.values)
                 texts = take_captions(meta, columns or CAPTION_COLUMNS)
             except WdsgenError as error:
                 pieces.append(self._unusable(row.origin, str(error), split))
                 continue
             meta |= {"captions": texts} if texts and len(texts) > 1 else {}
-            cls = None if label is None else numbers[str(label)] if numbers else int(label)
             caption = None if texts is None else [*texts, ""][0]
-            pieces.append(self._piece(Picture(row.image, cls, caption, meta=meta), split))
+            pieces.append(self._piece(Picture(row.image, label, caption, meta=meta), split))
         return pieces
 
 

@@ -10,13 +10,14 @@ from wdsgen.sources.base import Reading
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.paths import Finder
-from wdsgen.sources.tables import find_column, table_rows
+from wdsgen.sources.tables import find_column, number_of, table_rows
 from wdsgen.sources.text import TextFile
 from wdsgen.storage.location import Entry
 
 CAPTION_COLUMNS = ("caption", "prompt", "text", "captions")
 LABEL_COLUMNS = ("class_label", "label")
 _NAMES = ("metadata.jsonl", "metadata.csv")
+_ALSO = "captions.jsonl"
 _FILE = "file_name"
 
 
@@ -38,6 +39,9 @@ def metadata_files(listing: Listing) -> dict[str, Entry]:
         folder, name = posixpath.split(entry.name)
         if name.lower() in _NAMES and found.setdefault(folder, entry) != entry:
             raise WdsgenError(f"{listing.root} has both {found[folder].name} and {entry.name}. Remove one.")
+    for entry in listing.ending(_ALSO):
+        if posixpath.basename(entry.name).lower() == _ALSO:
+            found.setdefault(posixpath.dirname(entry.name), entry)
     return found
 
 
@@ -46,7 +50,10 @@ def listed_images(listing: Listing, reading: Reading, counts: Counter[str]) -> I
     for folder, entry in metadata_files(listing).items():
         file = TextFile(listing.root / entry.name, reading)
         is_table = entry.name.lower().endswith(".csv")
-        for row in table_rows(file, [_FILE], LABEL_COLUMNS, counts) if is_table else json_rows(file):
+        rows = list(table_rows(file, [_FILE], LABEL_COLUMNS, counts) if is_table else json_rows(file))
+        if not any(row.text.strip() for row in rows):
+            raise WdsgenError(f"{file.location} has no rows. List the images in it, or remove it.")
+        for row in rows:
             listed = Listed(f"{entry.name}, {'line' if is_table else row_word(file)} {row.number}", folder)
             values = row.value if isinstance(row.value, dict) else {}
             key = find_column(values, _FILE)
@@ -75,11 +82,27 @@ def take_captions(values: dict[str, Any], columns: Sequence[str]) -> list[str] |
     return list(dict.fromkeys(texts)) if keys else None
 
 
-def label_of(values: dict[str, Any]) -> int | str | None:
-    """A class's number or name. Any other value under these keys is no class, and stays metadata."""
-    label = next(
-        (values[key] for name in LABEL_COLUMNS if (key := find_column(values, name)) in values), None
-    )
-    if isinstance(label, str):
-        return int(label) if label.removeprefix("-").isdecimal() and len(label) < 19 else label or None
-    return label if type(label) is int else None
+def read_labels(rows: Sequence[dict[str, Any]]) -> tuple[Sequence[int | str | None], list[str] | None]:
+    """Each row's class, and the classes' names if the labels are names.
+
+    Text that is left stands among numbers, such as "n/a". Labels of any other kind, such as lists or
+    ratings, are no classes.
+    """
+    labels = [_label(values) for values in rows]
+    numbers = [number_of(label) for label in labels]
+    kinds = Counter(type(number) for number in numbers if number is not None)
+    if kinds[str] > kinds.total() / 2:
+        names = sorted({str(label) for label in labels if label is not None})
+        places = {name: place for place, name in enumerate(names)}
+        return [None if label is None else places[str(label)] for label in labels], names
+    is_rating = any(type(number) is float and number % 1 > 0 for number in numbers)
+    if is_rating or not kinds[int] + kinds[float]:
+        return [None] * len(rows), None
+    return [
+        None if n is None else int(n) if type(n) in (int, float) and n % 1 == 0 else str(n) for n in numbers
+    ], None
+
+
+def _label(values: dict[str, Any]) -> Any:
+    labels = (values.get(find_column(values, name)) for name in LABEL_COLUMNS)
+    return next((label for label in labels if label not in (None, "")), None)

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.shards.fields import KNOWN_SCORES, scores_of
 from wdsgen.sources.json_rows import json_rows, row_word
+from wdsgen.sources.tables import number_of
 from wdsgen.sources.text import Row, TextFile
 
 Values = dict[str, Any]
@@ -84,7 +84,7 @@ def _checked(row: Row) -> Values:
     for key in ("prompt_id", "sample_idx"):
         if key not in values:
             raise WdsgenError(f"it has no {key}, only {', '.join(map(repr, values))[:300] or 'braces'}")
-        number = _number(values[key])
+        number = number_of(values[key])
         if type(number) not in (int, float) or not 0 <= number < 2**63 or number != int(number):
             raise WdsgenError(f"{key} must be a whole number of 0 or more, not {repr(values[key])[:80]}")
         values[key] = int(number)
@@ -93,16 +93,8 @@ def _checked(row: Row) -> Values:
     if not isinstance(values.get("scores"), dict | None):
         raise WdsgenError('scores must give each score by its name, such as {"hpsv2": 0.25}')
     for home, name in _score_places(values):
-        home[name] = _number(home[name])
+        home[name] = number_of(home[name])
     return values
-
-
-def _number(value: Any) -> Any:
-    """Some writers put quotes round their numbers."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return int(value) if value.isdecimal() else float(value)
-    return value
 
 
 def _score_places(values: Values) -> list[tuple[Values, str]]:

@@ -10,6 +10,12 @@ from wdsgen.storage.location import Entry, Location
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 """The split that a file or folder of this name holds."""
 
+# Those that Pillow cannot open without a plugin are here too, so that they are named and not passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
+    *(".jp2", ".ppm", ".pgm", ".heic", ".heif", ".jxl"),
+)
+
 
 def plain_path(path: str) -> str:
     """With forward slashes, no `./`, and composed accents: macOS stores é as e and a combining mark."""

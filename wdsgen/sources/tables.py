@@ -4,6 +4,8 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
@@ -14,6 +16,7 @@ _HEADER_WITHIN = 100
 """Lines."""
 
 
+@lru_cache(1024)
 def column_name(text: str) -> str:
     """One spelling for `Image Path`, `imagePath` and `image-path`: `image_path`."""
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text.strip()).lower()
@@ -22,6 +25,14 @@ def column_name(text: str) -> str:
 def find_column(values: dict[str, Any], name: str) -> str:
     """The key that stands for `name`, in whatever letter case. `name` itself if there is none."""
     return name if name in values else next((k for k in values if column_name(k) == column_name(name)), name)
+
+
+def number_of(value: Any) -> Any:
+    """The number that a text spells. Any other value as it is."""
+    if isinstance(value, str) and "_" not in value:  # Python would read the name 1_2 as 12
+        with suppress(ValueError):
+            return int(value) if value.isdecimal() else float(value)
+    return value
 
 
 def table_rows(

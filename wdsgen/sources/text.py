@@ -86,7 +86,7 @@ class TextFile:
         self.encoding, self.start = _sniff(head, reading)
         self.head = head[self.start :].decode(self.encoding, "replace")
         self._errors = _lossless(self.encoding)
-        if "\0" in self.head:
+        if ("\0" in self.head and "\ufffd" in self.head) or self.head.count("\0") > _HEAD // 8:
             raise WdsgenError(f"{location} is not text. Unpack it if it is compressed, or save it as UTF-8.")
 
     def lines(self, span: Span | None = None) -> Iterator[Row]:
