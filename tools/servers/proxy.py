@@ -4,9 +4,9 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from http.client import HTTPConnection, HTTPMessage, HTTPResponse
 from typing import Any, Self
@@ -23,6 +23,7 @@ class Refuse:
     """Answer with this status, without asking the store."""
 
     status: int = 503
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Stall(Drop):
 class Request:
     method: str
     path: str
-    """Unquoted, and without the query."""
+    query: str
+    """Unquoted, like the path."""
     headers: HTTPMessage
     sent: int = 0
     """Bytes of the answer's body that were passed on."""
@@ -98,12 +100,14 @@ class _Handler(QuietHandler):
 
     def relay(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, unquote(self.path.partition("?")[0]), self.headers)
+        path, _, query = self.path.partition("?")
+        request = Request(self.command, unquote(path), unquote(query), self.headers)
         fault = self._proxy.admit(request)
         time.sleep(self._proxy.latency)
         if isinstance(fault, Refuse):
             self.send_response(fault.status)
-            self.send_header("Content-Length", "0")
+            for name, value in {**fault.headers, "Content-Length": "0"}.items():
+                self.send_header(name, value)
             self.end_headers()
             return
         if fault is None or fault.after is not None:

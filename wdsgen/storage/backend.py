@@ -18,6 +18,9 @@ from wdsgen.storage.retry import Patience, StatusError, is_untrusted
 
 T = TypeVar("T")
 
+_PART = 16 << 20
+"""Of an upload to S3. s3fs holds ten in memory."""
+
 # Keyed by process, because fsspec's asynchronous file systems raise after a fork. A child keeps its
 # parent's entries all the same: collecting them would close sockets that the parent still uses.
 _backends: dict[tuple[int, str, str], "Backend"] = {}
@@ -51,6 +54,7 @@ class Backend:
         self._direct = allows_plain_get(self._routed)
         self._lock = threading.RLock()
         self._fs: Any = None
+        self._multipart_fs: Any = None
         self._signed = lru_cache(4096)(lambda path, minute: self.fs.url(path, expires=900))
 
     @property
@@ -85,6 +89,20 @@ class Backend:
         data = self._read_by_library(url, start, stop, version)
         self._direct = False
         return data
+
+    def upload(self, url: str, local: str) -> None:
+        def put(fs: Any, path: str) -> None:
+            if not fs.async_impl:  # object stores have no folders, and would take this as a new bucket
+                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            if self._kind != "s3" or os.path.getsize(local) < 2 * _PART:
+                fs.put_file(local, path)
+                return
+            # Only botocore can send one part again. Our own retry starts again from the first.
+            timeout = self._patience.timeout
+            self._multipart_fs = self._multipart_fs or connect(self._url, self._routed, timeout, tries=5)
+            self._multipart_fs.put_file(local, path, chunksize=_PART)
+
+        self.call(url, put)
 
     def _read_directly(self, url: str, start: int, stop: int | None, version: Version) -> bytes:
         read = partial(self._http.read, partial(self._request, url), start, stop, version)

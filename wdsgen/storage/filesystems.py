@@ -42,11 +42,13 @@ def route(url: str, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return routed
 
 
-def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> Any:
-    """A new fsspec file system."""
+def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float, tries: int = 1) -> Any:
+    """A new fsspec file system. botocore makes `tries` for a request, which multiply with ours."""
     from fsspec.core import url_to_fs
 
-    settings = {scheme: _settings(kind_of(scheme), options, timeout) for scheme, options in routed.items()}
+    settings = {
+        scheme: _settings(kind_of(scheme), options, timeout, tries) for scheme, options in routed.items()
+    }
     first = next(iter(settings))
     if kind_of(first) == "gs":
         # What gcsfs registers for gs:// is experimental, and asks Google over gRPC whatever the endpoint.
@@ -55,11 +57,11 @@ def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -
         return GCSFileSystem(**settings[first])
     fs = url_to_fs(url, **settings)[0]
     if kind_of(first) == "s3":
-        fs.retries = 1  # tries, that is. They would multiply with botocore's and ours.
+        fs.retries = 1  # one try, that is
     return fs
 
 
-def _settings(kind: str, given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
+def _settings(kind: str, given: Mapping[str, Any], timeout: float, tries: int) -> dict[str, Any]:
     # A shared instance may be the user's, with listings that another rank or worker has since changed.
     options = {**given, "skip_instance_cache": True}
     if kind in ("s3", "gs"):
@@ -67,7 +69,7 @@ def _settings(kind: str, given: Mapping[str, Any], timeout: float) -> dict[str, 
     if kind == "s3":
         options["config_kwargs"] = {
             "read_timeout": timeout,
-            "retries": {"total_max_attempts": 1},
+            "retries": {"total_max_attempts": tries},
             # botocore still signs URLs with version 2 by default, which newer buckets refuse.
             "signature_version": "s3v4",
             **options.get("config_kwargs", {}),

@@ -160,7 +160,7 @@ class Location:
                     yield file
                     file.flush()
                     with self.explaining("write"):
-                        self._backend.call(self.url, lambda fs, path: _upload(fs, file.name, path))
+                        self._backend.upload(self.url, file.name)
                 return
             folder = (staging or self.parent).url
             os.makedirs(folder, exist_ok=True)
@@ -226,9 +226,3 @@ class Location:
         other = object.__new__(Location)
         other.url, other.options = url, self.options
         return other
-
-
-def _upload(fs: Any, local: str, path: str) -> None:
-    if not fs.async_impl:  # object stores have no folders, and would take this as a request for a bucket
-        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-    fs.put_file(local, path)

@@ -51,7 +51,8 @@ def status_of(error: BaseException) -> int | None:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     if isinstance(status, int) and status >= 300:
         return status
-    return status_of(error.__cause__) if error.__cause__ else None
+    is_translated = type(error).__module__ == "builtins"  # as s3fs and fsspec raise them
+    return status_of(error.__cause__) if is_translated and error.__cause__ else None
 
 
 def is_untrusted(error: BaseException) -> bool:

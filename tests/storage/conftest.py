@@ -1,0 +1,88 @@
+import os
+import shutil
+import socket
+import uuid
+
+import pytest
+
+from tests.storage.helpers import Remote, write_latents
+from tools.servers import Proxy, gcs_server, http_server, s3_server
+
+
+@pytest.fixture(autouse=True)
+def connections(monkeypatch, tmp_path):
+    """Every (host, port) that this process asks for. Any but loopback is blocked, and fails the test."""
+    for name in os.environ:
+        if name.startswith(("AWS_", "GOOGLE_")) and name != "AWS_EC2_METADATA_DISABLED":
+            monkeypatch.delenv(name)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "no-credentials"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    asked, connect, look_up = set(), socket.socket.connect, socket.getaddrinfo
+
+    def note(host, port):
+        asked.add((host, port))
+        if host != "127.0.0.1":
+            raise RuntimeError(f"{host} is not one of the test's servers")
+
+    def guarded_connect(self, address):
+        if self.family != socket.AF_UNIX:
+            note(*address[:2])
+        return connect(self, address)
+
+    def guarded_look_up(host, port, *args, **kwargs):
+        note(host, port)
+        return look_up(host, port, *args, **kwargs)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded_connect)
+    monkeypatch.setattr(socket, "getaddrinfo", guarded_look_up)
+    yield asked
+    assert {host for host, _ in asked} <= {"127.0.0.1"}
+
+
+@pytest.fixture(scope="package")
+def moto():
+    with s3_server("moto") as store, Proxy(store) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="package")
+def minio():
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on the PATH")
+    with s3_server("minio") as store, Proxy(store) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="package")
+def gcs():
+    with gcs_server() as store, Proxy(store) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def http(tmp_path):
+    with http_server(tmp_path / "www") as store, Proxy(store) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def rangeless(tmp_path):
+    with http_server(tmp_path / "www", ranges=False) as store, Proxy(store) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def remote(request, tmp_path):
+    """An empty folder behind a proxy: on the server that `on(...)` names, or else on the web server."""
+    # A bucket's proxy lasts, so that its client does: making one is slower than most tests.
+    proxy = request.getfixturevalue(getattr(request, "param", "http"))
+    proxy.faults, proxy.latency = None, 0
+    proxy.requests.clear()
+    return Remote(proxy, uuid.uuid4().hex[:8], tmp_path / "www")
+
+
+@pytest.fixture(scope="package")
+def latents(tmp_path_factory):
+    """A local set of 240 samples in two buckets and several shards."""
+    return write_latents(tmp_path_factory.mktemp("storage") / "latents")
