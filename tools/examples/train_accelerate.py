@@ -29,7 +29,6 @@ def main():
         accelerator.load_state(checkpoints[-1])
 
     for epoch in range(loader.epoch, arguments.epochs):
-        loader.set_epoch(epoch)
         for batch in loader:
             value = loss(model, batch)
             optimizer.zero_grad()

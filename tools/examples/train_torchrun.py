@@ -32,8 +32,7 @@ def main():
         for name, state in torch.load(checkpoint, map_location="cpu", weights_only=True).items():
             parts[name].load_state_dict(state)
 
-    for epoch in range(loader.epoch, arguments.epochs):
-        loader.set_epoch(epoch)
+    for _ in range(loader.epoch, arguments.epochs):
         for batch in loader:
             value = loss(model, batch)
             optimizer.zero_grad()
