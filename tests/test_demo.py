@@ -1,12 +1,17 @@
 import csv
+import sys
 
+import pytest
 from PIL import Image
 
 from tools.tour.pictures import draw_pictures
 from tools.tour.run import tour
 
 
-def test_the_demo_learns_and_can_be_run_again(tmp_path, capsys):
+@pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")  # so few pictures fill no batch
+def test_the_demo_learns_without_any_extra_and_can_be_run_again(tmp_path, capsys, monkeypatch):
+    for extra in ("diffusers", "transformers", "accelerate", "ray", "s3fs", "gcsfs"):
+        monkeypatch.setitem(sys.modules, extra, None)
     (tmp_path / "shapes").mkdir()
     (tmp_path / "shapes" / "left by an earlier run").touch()
     losses = tour(tmp_path, pictures=24, epochs=4)

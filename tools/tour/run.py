@@ -33,7 +33,7 @@ def tour(folder, pictures=300, epochs=5):
 
         heading("Add latents and text embeddings. Two small functions stand in for the models")
         print('\n>>> wdsgen.encode("shapes", "shapes-encoded", vae=to_latents, text_encoder=to_text, ...)')
-        wdsgen.encode(
+        report = wdsgen.encode(
             "shapes",
             "shapes-encoded",
             vae=to_latents,
@@ -43,6 +43,7 @@ def tour(folder, pictures=300, epochs=5):
             trim_text=True,
             keep_images=True,
         )
+        print(f"{report.dest}: {report.samples['train']} samples in {report.seconds:.1f} s")
 
         heading("Look at the result")
         command("verify shapes-encoded")

@@ -26,7 +26,7 @@ def _run(arguments: list[str]) -> int:
     with terminal.session():
         try:
             return command().main(arguments or ["--help"], "wdsgen", standalone_mode=False) or 0
-        except WdsgenError as error:
+        except (WdsgenError, OSError) as error:  # such as a full disk under standard output
             terminal.complain(str(error))
             return 1
         except usage_error as error:
