@@ -1,5 +1,6 @@
 """Reading from S3, on a MinIO server on loopback."""
 
+import gc
 import shutil
 import statistics
 import time
@@ -71,6 +72,7 @@ def _rates(run: Run, store: Store, url: str, workload: Workload) -> Iterator[Row
         yield Row(
             work, figures, RATE, 100 * ours / alone.rate, "%", least=80, settings={"s3fs": alone.settings}
         )
+    gc.collect()  # or each forked worker would try to close the sessions that we are done with
     theirs = contenders.webdataset_rate(run, urls, workload, partial(_read_with_s3fs, store.options))
     yield Row(
         f"{workload.title}, against webdataset over s3fs",
