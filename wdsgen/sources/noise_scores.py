@@ -1,6 +1,7 @@
 """Initial noises with the scores of their images: one stacked record for each prompt."""
 
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -61,8 +62,11 @@ class NoiseScores(Source):
         self._ratios = _ratios(options.split_ratios)
         named = options.model_type
         model = TextModel() if named is None else MODELS[one_of("model_type", named, MODELS)]
-        given = {"key": options.embedding_key, "mask_key": options.mask_key, "length": options.text_length}
-        self._model = model._replace(**{name: value for name, value in given.items() if value is not None})
+        self._model = model._replace(
+            key=options.embedding_key or model.key,
+            mask_key=options.mask_key or model.mask_key,
+            length=options.text_length or model.length,
+        )
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
@@ -187,7 +191,7 @@ def _ratios(given: Any) -> list[Fraction]:
             Fraction(str(part).strip()) for part in (given.split(",") if isinstance(given, str) else given)
         ]
         ratios += [1 - sum(ratios, Fraction())] if len(ratios) == 2 else []
-        if len(ratios) == 3 and min(ratios) >= 0 and abs(sum(ratios) - 1) < 1e-6:
+        if len(ratios) == 3 and min(ratios) >= 0 and math.isclose(sum(ratios), 1, abs_tol=1e-6):
             return ratios
     except (ValueError, TypeError, ZeroDivisionError):
         pass
