@@ -130,6 +130,8 @@ def test_only_overwrite_replaces_an_index_and_it_never_removes_a_tar(tmp_path):
     for number in range(2):  # named as wdsgen names its own
         write_tar(tmp_path / f"train/{number:06d}.tar", captioned([number]))
     wdsgen.index(tmp_path)
+    assert wdsgen.index(tmp_path, progress=pytest.fail).samples == {"train": 2}
+    write_tar(tmp_path / "train/000000.tar", captioned(range(5)))
     with pytest.raises(WdsgenError, match="--overwrite"):
         wdsgen.index(tmp_path)
     wdsgen.index(tmp_path / "train/000001.tar", index_url=tmp_path, overwrite=True)
@@ -168,6 +170,13 @@ def test_unusable_samples_and_cut_tars_stop_it_or_are_listed(tars):
     assert list(skipped(tars)) == ["00000.tar, 000000000", "00000.tar, 000000002", "00002.tar"]
     assert_pictures(loaded(tars), [1, 3, 4, 5, 6, 7])
     assert wdsgen.verify(tars).problems == []
+
+
+def test_a_later_call_keeps_the_list_of_what_an_earlier_one_skipped(tmp_path):
+    for split in ("train", "val"):
+        write_tar(tmp_path / f"{split}.tar", [("a.cls", "1"), ("b.cls", "cat")])
+        assert wdsgen.index(tmp_path / f"{split}.tar", split=split, on_error="skip").skipped == 1
+    assert list(skipped(tmp_path)) == ["train.tar, b", "val.tar, b"]
 
 
 def test_values_that_are_not_finite_are_found(tmp_path):

@@ -93,7 +93,7 @@ def test_what_the_list_leaves_out_is_counted_and_what_it_invents_is_named(src, d
     with pytest.raises(WdsgenError, match=r"images\.h5 has no dataset 00000/img00000001\.png"):
         convert(src, dest)
     (src / "images_h5.json").write_text('["a.png"')
-    with pytest.raises(WdsgenError, match=r"images_h5\.json: .*remove it"):
+    with pytest.raises(WdsgenError, match=r"images_h5\.json cannot be read as a JSON list.*remove it"):
         convert(src, dest)
 
 

@@ -99,7 +99,7 @@ def test_a_null_among_the_shards_is_the_null_and_no_sample(src, tmp_path):
         ({"latents": torch.ones(4, 4, 4)}, r"latents must have shape \[N, C, H, W\]"),
         ({"latents": torch.ones(0, 4, 4, 4)}, "none of them 0"),
         ({"latents": torch.ones(4, 4, 4, 4, dtype=torch.int8)}, "must be floating"),
-        ({"latents": [torch.ones(4, 4, 4), torch.ones(4, 2, 2)]}, "not one dense tensor"),
+        ({"latents": [torch.ones(4, 4, 4), torch.ones(4, 2, 2)]}, "must be one tensor, not a list"),
         ({"latents": torch.ones(4, 8, 4, 4).half()}, r"\[8, 4, 4\] does not match"),
         ({"text_embeddings": torch.ones(4, 5, 9).half()}, r"\[5, 9\] does not match"),
         ({"latents": torch.ones(1).half().expand(4, 4, 10**5, 10**5)}, "--max-array-size"),

@@ -103,6 +103,13 @@ def test_label_names_are_numbered_by_the_map_however_it_was_saved(tmp_path, cont
     assert wdsgen.Dataset(tmp_path / "set").classes == ["dog", "cat", "bird"]
 
 
+def test_a_name_is_found_however_its_accents_and_spaces_were_typed(tmp_path):
+    write_parquet(tmp_path / "src/a.parquet", image=JPEGS[:1], label=["caf\xe9 noir"])
+    (tmp_path / "labels.txt").write_text("tea\ncafe\u0301\xa0noir", "utf-8")
+    convert(tmp_path, label_map=tmp_path / "labels.txt")
+    assert column(tmp_path, "cls") == [b"1"]
+
+
 @pytest.mark.parametrize(
     ("labels", "message"),
     [

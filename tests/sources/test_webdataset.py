@@ -69,6 +69,24 @@ def test_captions_and_masks_that_the_first_sample_lacks_are_kept(tmp_path):
     np.testing.assert_array_equal(pixels_of(samples[0]["png"]), pixels(0))
 
 
+def test_captions_are_read_however_they_were_saved(tmp_path):
+    text = "it\u2019s\r\nhere"
+    write_tar(
+        tmp_path / "src/0.tar",
+        [(f"{name}.txt", text.encode(name)) for name in ("utf-8-sig", "utf-16", "cp1252")],
+    )
+    with pytest.raises(WdsgenError, match=r"^0\.tar, cp1252: .*--encoding"):
+        convert(tmp_path)
+    convert(tmp_path, encoding="cp1252")
+    assert [s["caption.txt"].decode() for s in stored(tmp_path / "set").values()] == ["it\u2019s\nhere"] * 3
+
+
+def test_photographs_beside_their_archive_are_a_folder(tmp_path):
+    write_tar(tmp_path / "src/photos.tar", captioned([0]))
+    (tmp_path / "src/0.png").write_bytes(image_bytes(0))
+    assert convert(tmp_path).kind == "folder"
+
+
 def test_a_stray_file_at_the_start_is_the_fault_and_not_the_samples_after_it(tmp_path):
     write_tar(tmp_path / "src/0.tar", [("README.md", "read me"), *captioned(range(3))])
     with pytest.raises(WdsgenError, match=r"^0\.tar, README: it has md where other samples have png, json"):

@@ -4,7 +4,8 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+
+from xxhash import xxh3_128_hexdigest
 
 from wdsgen import __version__
 from wdsgen.conversion.pool import open_pool
@@ -21,6 +22,9 @@ from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tar_samples import SUFFIXES
 from wdsgen.storage.location import Entry, Location, Options, Url
+
+Scans = dict[str, tuple[Layout, list[Scan]]]
+"""By split."""
 
 
 def index(
@@ -55,54 +59,24 @@ def index(
     tars = _tars_by_split(listing, check_split_name(split))
     home = listing.root if index_url is None else Location(index_url, storage_options)
     destination = Destination(home, overwrite=overwrite)
-    manifest, folder = _manifest_to_extend(destination, listing.root, list(tars), overwrite)
-    names = {name: [entry._replace(name=folder + entry.name) for entry in tars[name]] for name in tars}
-    shard_root = Location(manifest.shard_root, storage_options) if manifest.shard_root else None
-
-    scans = _scan(
-        Scanner(shard_root or home, settings), names, settings, progress or (lambda done, total: None)
-    )
-    every = [scan for _, some in scans.values() for scan in some]
-    counts = sum((scan.counts for scan in every), Counter({"hidden files ignored": listing.ignored}))
-    counts = +(counts + Counter({"other files ignored": len(listing.files) - len(every)}))
-    skipped = [item for scan in every for item in scan.skipped]
-    if not any(scan.indexed for scan in every):
-        raise WdsgenError(
-            f"The tars in {listing.root} have no usable sample. {skipped[0] if skipped else ''}".strip()
-        )
-
-    earlier = _skipped_before(home) if manifest.provenance.get("skipped") else []
-    claim = {"command": "index", "splits": []}
-    if manifest.splits:
-        destination.start(claim)
-    else:
-        destination.clear(claim, shards=False)
-    for name, (layout, some) in scans.items():
-        if shards := [scan.indexed for scan in some if scan.indexed]:
-            schema = Schema(layout.fields)
-            for scan in some:
-                schema.merge(scan.fields)
-            fields = list(schema.fields.values())
-            manifest.splits[name] = write_index(home, name, fields, layout.stacked, shards, shard_root)
-        else:
-            warn(f"The {name} split has no usable sample, and is left out.")
-    listed = [Skip(number, origin, cause) for number, (_, origin, cause) in enumerate([*earlier, *skipped])]
-    write_skipped(home, listed)
-    provenance: dict[str, Any] = {"command": "index", "wdsgen": __version__, "source": str(listing.root)}
-    all_counts = counts + Counter(manifest.provenance.get("counts"))
-    manifest.provenance = provenance | {"skipped": len(listed), "counts": dict(sorted(all_counts.items()))}
-    destination.finish(manifest)
-
-    made = {name: manifest.splits[name] for name in scans if name in manifest.splits}
+    # The same call again, as at each start of a training script, finds its work done.
+    call = xxh3_128_hexdigest(ascii((str(listing.root), tars, settings.tolerance)).encode())
+    manifest = destination.manifest
+    if overwrite or manifest is None or call not in manifest.provenance.get("calls", ()):
+        manifest, folder = _manifest_to_extend(destination, listing.root, list(tars), overwrite)
+        root = Location(manifest.shard_root, storage_options) if manifest.shard_root else home
+        named = {name: [entry._replace(name=folder + entry.name) for entry in tars[name]] for name in tars}
+        scans = _scan(Scanner(root, settings), named, settings, progress or (lambda done, total: None))
+        _finish(destination, manifest, root, scans, listing, call)
+    made = {name: manifest.splits[name] for name in tars if name in manifest.splits}
     return Report(
         kind="webdataset",
         dest=str(home),
         samples={name: entry.samples for name, entry in made.items()},
         shards=sum(len(entry.shards) for entry in made.values()),
         size=sum(shard.size for entry in made.values() for shard in entry.shards),
-        skipped=len(skipped),
-        counts=dict(sorted(counts.items())),
         seconds=round(time.monotonic() - started, 2),
+        **manifest.provenance["calls"][call],
     )
 
 
@@ -146,13 +120,7 @@ def _manifest_to_extend(
     return manifest, f"{folder}/" if folder else ""
 
 
-def _skipped_before(home: Location) -> list[Skip]:
-    return [Skip(0, **json.loads(line)) for line in (home / HOME / "skipped.jsonl").read().splitlines()]
-
-
-def _scan(
-    scanner: Scanner, tars: dict[str, list[Entry]], settings: Settings, progress: Progress
-) -> dict[str, tuple[Layout, list[Scan]]]:
+def _scan(scanner: Scanner, tars: dict[str, list[Entry]], settings: Settings, progress: Progress) -> Scans:
     layouts = {split: scanner.layout([entry.name for entry in entries]) for split, entries in tars.items()}
     jobs = [(split, entry) for split, entries in tars.items() for entry in entries]
     total, done = sum(entry.size for _, entry in jobs), {}
@@ -162,7 +130,7 @@ def _scan(
         progress(sum(list(done.values())), total)
 
     progress(0, total)
-    scans: dict[str, tuple[Layout, list[Scan]]] = {split: (layout, []) for split, layout in layouts.items()}
+    scans: Scans = {split: (layout, []) for split, layout in layouts.items()}
     # A worker takes longer to start than a few megabytes take to read.
     with open_pool(
         scanner, len(jobs) if total > 16 << 20 or settings.workers else 1, workers=settings.workers
@@ -174,3 +142,45 @@ def _scan(
             scans[split][1].append(scan)
             notify((entry.name, entry.size))
     return scans
+
+
+def _finish(
+    destination: Destination, manifest: Manifest, root: Location, scans: Scans, listing: Listing, call: str
+) -> None:
+    """Add the scanned splits to the manifest. Nothing is written before this."""
+    home, every = destination.root, [scan for _, some in scans.values() for scan in some]
+    ignored = {
+        "hidden files ignored": listing.ignored,
+        "other files ignored": len(listing.files) - len(every),
+    }
+    counts = sum((scan.counts for scan in every), Counter(ignored))
+    skipped = [item for scan in every for item in scan.skipped]
+    if not any(scan.indexed for scan in every):
+        example = f" The first is {skipped[0]}" if skipped else ""
+        raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
+
+    calls = manifest.provenance.get("calls", {})
+    calls[call] = {"skipped": len(skipped), "counts": dict(sorted(counts.items()))}
+    if manifest.provenance.get("skipped"):  # earlier calls' stay first in the list
+        lines = (home / HOME / "skipped.jsonl").read().splitlines()
+        skipped += [Skip(number, **json.loads(line)) for number, line in enumerate(lines, -len(lines))]
+    if not manifest.splits:
+        destination.clear({"command": "index", "splits": []}, shards=False)
+    for name, (layout, some) in scans.items():
+        if not (shards := [scan.indexed for scan in some if scan.indexed]):
+            warn(f"The {name} split has no usable sample, and is left out.")
+            continue
+        schema = Schema(layout.fields)
+        schema.merge(field for scan in some for field in scan.fields)
+        fields, elsewhere = list(schema.fields.values()), root if manifest.shard_root else None
+        manifest.splits[name] = write_index(home, name, fields, layout.stacked, shards, elsewhere)
+    write_skipped(home, skipped)
+    manifest.provenance = {
+        "command": "index",
+        "wdsgen": __version__,
+        "source": str(root),
+        "skipped": len(skipped),
+        "counts": dict(sorted((counts + Counter(manifest.provenance.get("counts"))).items())),
+        "calls": calls,
+    }
+    destination.finish(manifest)

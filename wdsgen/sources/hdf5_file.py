@@ -74,12 +74,13 @@ class Hdf5File:
             self._reading.limits.check_size("it", entry.size)
             names = json.loads(decode_text(location.read(), self._reading))
             if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-                raise WdsgenError("it is not a list of names")
+                raise WdsgenError("it holds other values")
         except StorageError:
             raise
         except (WdsgenError, ValueError, RecursionError) as error:
             raise WdsgenError(
-                f"{location}: {cause_of(error)}. Fix it, or remove it to take all of {self.location.name}."
+                f"{location} cannot be read as a JSON list of names: {cause_of(error)}. "
+                f"Fix it, or remove it to take all of {self.location.name}."
             ) from None
         plain = dict.fromkeys(map(_plain, names))
         groups = {name.rpartition("/")[0] for name in plain}

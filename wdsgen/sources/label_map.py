@@ -1,5 +1,6 @@
 """Class names, and the numbers that labels stand for."""
 
+import unicodedata
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
@@ -15,7 +16,7 @@ class LabelMap:
         self.names = names
         self._numbers: dict[str, list[int]] = {}
         for number, name in enumerate(names):
-            self._numbers.setdefault(name, []).append(number)
+            self._numbers.setdefault(_plain(name), []).append(number)
 
     @classmethod
     def read(cls, location: Location, reading: Reading) -> "LabelMap":
@@ -28,7 +29,7 @@ class LabelMap:
         if label is None or label != label:
             raise WdsgenError("it has no label")
         if isinstance(label, bytes | str):
-            name = (label.decode(errors="replace") if isinstance(label, bytes) else label).strip()
+            name = _plain(label.decode(errors="replace") if isinstance(label, bytes) else label)
             numbers = self._numbers.get(name, [])
             if len(numbers) > 1:  # ImageNet has two cranes
                 raise WdsgenError(f"its label {name!r} is in the label map twice, as classes {numbers}")
@@ -43,3 +44,8 @@ class LabelMap:
         if self.names and label >= len(self.names):
             raise WdsgenError(f"its label is {label}, and there are only {len(self.names):,} classes")
         return int(label)
+
+
+def _plain(name: str) -> str:
+    """Names that look the same are the same, whichever way their accents and spaces were typed."""
+    return " ".join(unicodedata.normalize("NFC", name).split())

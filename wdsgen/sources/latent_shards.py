@@ -13,6 +13,7 @@ from wdsgen.runtime.options import option
 from wdsgen.shards import npy
 from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Sample, Source
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.paths import IMAGE_SUFFIXES
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tensors import is_mappable, load_tensors, open_tensors
 
@@ -42,7 +43,7 @@ class LatentShards(Source):
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         # A checkpoint that lies among photographs does not make them latents.
-        return len(listing.ending(*_SUFFIXES)) > len(listing.ending(".jpg", ".jpeg", ".png", ".webp"))
+        return len(listing.ending(*_SUFFIXES)) > len(listing.ending(*IMAGE_SUFFIXES))
 
     def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
         files = listing.ending(*_SUFFIXES)
@@ -109,10 +110,9 @@ class LatentShards(Source):
 
 def _array(key: str, value: Any) -> np.ndarray:
     sides = _KEYS[key][1]
-    try:
-        array = npy.to_array(value)
-    except (WdsgenError, TypeError, RuntimeError):
-        raise WdsgenError(f"{key} is not one dense tensor of a dtype that .npy can hold") from None
+    if not npy.is_tensor(value) and not isinstance(value, np.ndarray):
+        raise WdsgenError(f"{key} must be one tensor, not a {type(value).__name__}")
+    array = npy.to_array(value)
     if array.ndim != len(sides) or not array.size:
         raise WdsgenError(
             f"{key} must have shape [{', '.join(sides)}], none of them 0, not {list(array.shape)}"

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wdsgen.runtime.arguments import whole
-from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError, cause_of
+from wdsgen.runtime.errors import StorageError, WdsgenError, cause_of
 from wdsgen.runtime.options import option
 from wdsgen.shards.fields import CAPTION
 from wdsgen.sources.base import MEMBER_OVERHEAD, Facts, Lead, Piece, Reading, Sample, Source
 from wdsgen.sources.label_map import LabelMap
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.parquet_columns import Columns, choose_columns, class_names, is_list
+from wdsgen.sources.paths import IMAGE_SUFFIXES, locate
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.text import decode_text
 from wdsgen.storage.blob import open_file
@@ -84,8 +85,9 @@ class Parquet(Source):
                 continue
             yield from _cut(piece, metadata, self._survey(entry.name, schema, metadata.num_rows), grain)
         # Rows may give only a path, and the images beside the tables are then input too.
-        others = [entry for entry in listing.files if entry.name not in splits]
-        self.basis = [self._labels and self._labels.names, self._has_several_captions, others]
+        images = listing.ending(*IMAGE_SUFFIXES)
+        self.counts["other files ignored"] += len(listing.files) - len(tables) - len(images)
+        self.basis = [self._labels and self._labels.names, self._has_several_captions, images]
 
     def read(self, piece: Piece) -> Iterator[Lead]:
         location = self.root / piece.name
@@ -161,15 +163,12 @@ class Parquet(Source):
         if path.startswith("/"):  # a remote table has no business with this machine's files
             places = [Location(path)] if self.root.is_local else []
         else:
-            places = [self.root / posixpath.normpath(posixpath.join(posixpath.dirname(table), path))]
-            places.append(self.root / posixpath.normpath(path))
+            paths = (posixpath.join(posixpath.dirname(table), path), path)
+            places = [locate(self.root, posixpath.normpath(name)) for name in paths]
         for place in places:
-            try:
-                if entry := place.entry():
-                    self.reading.limits.check_size("its image", entry.size)
-                    return place.read()
-            except MissingError:
-                continue
+            if "\0" not in path and (entry := place.entry()):
+                self.reading.limits.check_size("its image", entry.size)
+                return place.read()
         raise WdsgenError(f"it has only its image's path, and there is no file {value}")
 
     def _texts(self, value: Any) -> Iterator[str]:
@@ -223,7 +222,8 @@ def _images_elsewhere(chunks: dict[str, Any], image: str, rows: int) -> int:
 @contextmanager
 def _open(location: Location, footer: Any = None) -> Iterator[Any]:
     try:
-        with open_file(location) as stream:
+        # Through a Python file, each page is held once more, and one page can have a thousand images.
+        with pa.OSFile(location.url) if location.is_local else open_file(location) as stream:
             # With a buffer Arrow reads a page at a time, and without one a row group's whole column.
             yield pq.ParquetFile(
                 stream,

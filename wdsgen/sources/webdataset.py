@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from wdsgen.shards.fields import CAPTION, LOSS_MASK, meaning
+from wdsgen.shards.fields import CAPTION, LOSS_MASK, Kind, meaning
 from wdsgen.shards.tar import TarRecord
 from wdsgen.sources.base import Lead, Piece, Reading, Sample, Source
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.paths import IMAGE_SUFFIXES
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tar_samples import SUFFIXES, Usual, peek, records_of, require_adjacent, stored_format
+from wdsgen.sources.text import decode_text
 
 
 class Webdataset(Source):
@@ -31,7 +33,7 @@ class Webdataset(Source):
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         # The archive that a folder of photographs was unpacked from often still lies in it.
-        return len(listing.ending(*SUFFIXES)) > len(listing.ending(".jpg", ".jpeg", ".png", ".webp"))
+        return len(listing.ending(*SUFFIXES)) > len(listing.ending(*IMAGE_SUFFIXES))
 
     def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
         tars = listing.ending(*SUFFIXES)
@@ -46,9 +48,15 @@ class Webdataset(Source):
             if not is_checked and not usual.fits(record):
                 require_adjacent(location, self.reading.limits)
                 is_checked = True
-            yield Lead(f"{piece.name}, {record.key}", partial(_sample, record, usual))
+            yield Lead(f"{piece.name}, {record.key}", partial(_sample, record, usual, self.reading))
 
 
-def _sample(record: TarRecord, usual: Usual) -> Sample:
+def _sample(record: TarRecord, usual: Usual, reading: Reading) -> Sample:
     usual.check(record)
-    return {**record.members, "__key__": record.key, "__notes__": ["hidden files ignored"] * record.ignored}
+    members = {
+        name: decode_text(data, reading)
+        if meaning(name)[1] is Kind.TEXT and not name.endswith(".gz")
+        else data
+        for name, data in record.members.items()
+    }
+    return {**members, "__key__": record.key, "__notes__": ["hidden files ignored"] * record.ignored}
