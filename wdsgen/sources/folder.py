@@ -81,7 +81,9 @@ class Folder(Pictures):
         else:
             self.counts["images without a caption"] += len(pictures)
         if self.optional or len({picture.cls for picture in pictures}) == 1:  # classes can do without
-            advice = "Name its column with --caption-columns." if tables else "That of a.jpg goes in a.txt."
+            advice = (
+                "Name its column with --caption-columns." if tables else "Put the caption of a.jpg in a.txt."
+            )
             self._say_if_uncaptioned(pieces, advice)
         return self._apart(pieces) if rows else iter(pieces)
 
