@@ -45,6 +45,9 @@ class Loader(wds.DataPipeline):
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
     """
 
+    batch_sampler = None
+    """Lightning looks for one beside `sampler`."""
+
     def __init__(
         self,
         source: Url | Dataset | Mixture,
