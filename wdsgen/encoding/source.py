@@ -59,7 +59,8 @@ class Encoded(Source):
         growth = sum(map(self._size, trial)) / max(sum(piece.size for piece in trial), 1)
         # By a power of two, so that mending a file seldom moves the cuts.
         grain = max(grain >> round(math.log2(max(growth, 1))), 1)
-        return (piece._replace(size=self._size(piece)) for piece in self._inner.pieces(listing, grain))
+        for piece in self._inner.pieces(listing, grain):
+            yield piece._replace(size=self._size(piece), data=piece)
 
     def _size(self, piece: Piece) -> int:
         return max(piece.samples * self._added + piece.size * self._keeps_input, piece.samples * self._least)
@@ -73,7 +74,8 @@ class Encoded(Source):
         """Three things go on at once: threads decode, another runs the models, and the caller writes."""
         threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
         ahead = 2 * max(self._batch_size, threads)
-        inputs = ordered_map(self._input, self._inner.leads(pieces), threads=threads, ahead=ahead)
+        leads = self._inner.leads([piece.data for piece in pieces])
+        inputs = ordered_map(self._input, leads, threads=threads, ahead=ahead)
         with closing(inputs), closing(read_ahead(self._batches(inputs))) as batches:
             for batch in batches:
                 yield from batch

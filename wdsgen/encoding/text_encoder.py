@@ -47,10 +47,12 @@ class TextEncoder(Model):
         return (min(length, 32) if self.options.trim_text else length) * width
 
     def describe(self) -> dict[str, Any]:
-        settings = {"text_length": self._length, "mask_padding": self._masks} if self.config else {}
+        about = super().describe()
+        if self.config:
+            about |= {"text_length": self._length, "mask_padding": self._masks}
         if files := self._tokenizer_files:
-            settings |= {"tokenizer": str(files), "tokenizer_revision": files.revision}
-        return super().describe() | settings
+            about |= {"tokenizer": str(files), "tokenizer_revision": files.revision}
+        return about
 
     def __call__(self, captions: list[str]) -> tuple[dict[str, torch.Tensor], list[bool]]:
         """The batch, and which captions were cut."""
@@ -95,8 +97,12 @@ class TextEncoder(Model):
 
     @cached_property
     def _tokenizer(self) -> Any:
-        files = self._tokenizer_files
-        tokenizer = files.load(library("transformers").AutoTokenizer) if files else self.options.tokenizer
+        tokenizer = self.options.tokenizer
+        if files := self._tokenizer_files:
+            # AutoTokenizer asks the hub for a config.json that a pipeline's folder lacks, and fails offline.
+            name = files.config.get("tokenizer_class", "") if files.subfolder else ""
+            transformers = library("transformers")
+            tokenizer = files.load(getattr(transformers, name, transformers.AutoTokenizer))
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
