@@ -66,7 +66,7 @@ def test_any_world_resumes_with_the_samples_and_draws_of_one_rank(uneven, world,
 
 
 def test_buckets_of_8_3_and_1_are_all_trained_on(tmp_path):
-    with pytest.warns(WdsgenWarning, match="has 3 samples.*has 1 samples"):
+    with pytest.warns(WdsgenWarning, match="has 3 samples.*has 1 sample,"):
         loader = load(write_set(tmp_path, [8, 3, 1]), 4)
     assert sorted(number for batch in loader for number in numbers(batch)) == list(range(12))
 

@@ -128,10 +128,13 @@ class Crew:
                 self._helpers.append(helper)
             helper.worker(None)
             self._idle.append(helper)
+        except WorkerDied:
+            self._give_up("one did not start")
         except Exception as error:
             self._give_up(cause_of(error))
 
     def _give_up(self, cause: str) -> None:
-        if self._processes is not False:
+        # The interpreter's exit ends the helpers too, and that is no fault.
+        if self._processes is not False and threading.main_thread().is_alive():
             self._processes = False
             warn(f"The Loader goes on with threads in place of helper processes: {cause}.")

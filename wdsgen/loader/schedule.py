@@ -12,7 +12,7 @@ from wdsgen.plan.deal import Dealer, Hand
 from wdsgen.plan.epoch import PLAN_VERSION, Bucket, Plan, Share, apportion
 from wdsgen.plan.hashing import derive
 from wdsgen.plan.lanes import block_length
-from wdsgen.runtime.arguments import Size
+from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.batching import Batching, Label
 
@@ -144,7 +144,7 @@ class Schedule:
         pairs = zip(self._labels, self._plan.buckets, strict=True)
         small = [(label, bucket) for label, bucket in pairs if bucket.count < bucket.slots]
         sizes = [
-            f"{'the set' if label == Label() else label} has {bucket.count:,} {unit}, "
+            f"{'the set' if label == Label() else label} has {counted(bucket.count, unit[:-1])}, "
             f"and a step takes {bucket.slots:,}"
             for label, bucket in small
         ]

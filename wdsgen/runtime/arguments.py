@@ -56,3 +56,7 @@ def parse_bytes(name: str, value: Any) -> int:
 def format_bytes(count: float) -> str:
     power = min((len(str(int(count))) - 1) // 3, len(_UNITS) - 1)
     return f"{count / 1000**power:.1f} {_UNITS[power].upper()}B" if power else f"{int(count)} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

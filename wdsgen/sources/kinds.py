@@ -1,6 +1,6 @@
 """Every kind of source, and telling which one a listing is."""
 
-from wdsgen.runtime.arguments import one_of
+from wdsgen.runtime.arguments import counted, one_of
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
 from wdsgen.sources.captions_csv import CaptionsCsv
@@ -37,8 +37,8 @@ def source_for(listing: Listing, kind: str | None) -> type[Source]:
     if found := next((source for source in KINDS.values() if source.recognises(listing)), None):
         return found
     layouts = "".join(f"\n  {source.kind}: {source.looks_for}" for source in KINDS.values())
-    example = f", such as {listing.files[0].name}," if listing.files else ""
+    example = f", such as {listing.files[0].name}" if listing.files else ""
     raise WdsgenError(
-        f"The {len(listing.files):,} files in {listing.root}{example} are in no known layout. "
+        f"{listing.root} is in no known layout: it has {counted(len(listing.files), 'file')}{example}. "
         f"Check the path, name the layout with --from, or use wdsgen.Writer. Looked for:{layouts}"
     )
