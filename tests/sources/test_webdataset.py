@@ -84,6 +84,7 @@ def test_captions_are_read_however_they_were_saved(tmp_path):
 def test_photographs_beside_their_archive_are_a_folder(tmp_path):
     write_tar(tmp_path / "src/photos.tar", captioned([0]))
     (tmp_path / "src/0.png").write_bytes(image_bytes(0))
+    (tmp_path / "src/0.txt").write_text("picture 0")
     assert convert(tmp_path).kind == "folder"
 
 

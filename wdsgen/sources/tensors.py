@@ -116,8 +116,9 @@ def _load_torch(file: IO[bytes], is_zip: bool, limits: Limits) -> Any:
         if not is_zip and not file.read(1):  # a cut in the legacy format looks like a strange pickle
             raise ValueError("its end is missing") from None
         needed = re.search(r"GLOBAL (\S+)", str(error))
+        reason = f"for {needed[1]}" if needed else "perhaps for a pickle_protocol other than torch's default"
         raise WdsgenError(
-            f"it needs arbitrary pickle{f' (for {needed[1]})' if needed else ''}, which can run code. "
+            f"it needs arbitrary pickle ({reason}), which can run code. "
             "If you trust it, open it with torch.load(weights_only=False), and torch.save only its tensors"
         ) from None
     except RuntimeError as error:

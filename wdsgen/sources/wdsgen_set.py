@@ -123,7 +123,7 @@ def _fetch(shelf: Shelf, locations: np.ndarray) -> Fetched:
 def _load(shelf: Shelf, locations: np.ndarray, origins: list[str], fetched: Fetched | None) -> Sample:
     """One record: a sample, or the rows that it stacks."""
     rows = shelf.read(locations, fetched)
-    sample = {
+    sample: Sample = {
         name: bytes(value) if isinstance(value, memoryview) else value for name, value in rows[0].items()
     }
     if GROUP in sample:
