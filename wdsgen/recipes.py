@@ -81,10 +81,8 @@ def noise_scores(
         return Dataset(url, split, where=where, storage_options=options.get("storage_options"))
 
     def loader(rows: Dataset, tail: str, **order: Any) -> Loader:
-        grouped = batch_size is None
-        batching = (
-            group_by_prompt(prompts_per_batch, tail=tail) if grouped else bucket_batch(batch_size, tail=tail)
-        )
+        grouped = group_by_prompt(prompts_per_batch, tail=tail)
+        batching = grouped if batch_size is None else bucket_batch(batch_size, tail=tail)
         return Loader(rows, batching, decode(), normalize_scores(target), **options | order)
 
     train = dataset("train")
@@ -117,7 +115,8 @@ def rl_prompts(
         train = Loader(url, k_repeat(batch_size, k, placement=placement), decode(), **options)
     if "test" in splits:
         batching = bucket_batch(eval_batch_size or batch_size, tail="short")
-        evaluation = Loader(url, batching, decode(), split="test", **options | {"shuffle": False})
+        options.update(split="test", shuffle=False)
+        evaluation = Loader(url, batching, decode(), **options)
     return PromptLoaders(train, evaluation)
 
 

@@ -101,6 +101,12 @@ def test_draws_follow_the_seed_survive_pickling_and_use_no_global_generator(ever
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_loaders_helper_processes_give_the_batches_of_its_own_thread(everything, tokenizer):
+    stages = chain(everything, tokenizer)
+    with wdsgen.Loader(everything, *stages, threads=1, processes=True) as helped:
+        assert plain(list(helped)) == plain(list(wdsgen.Loader(everything, *stages, threads=0)))
+
+
 def test_ranks_of_a_plain_pipeline_draw_differently(monkeypatch):
     draws = []
     monkeypatch.setenv("WORLD_SIZE", "2")

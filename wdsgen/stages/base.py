@@ -142,7 +142,8 @@ def agreed(datasets: Sequence[Dataset], value_of: Callable[[Dataset], T], argume
 
 def _length(batch: Mapping[str, Any]) -> int:
     values = [batch.get("__key__", 0), *batch.values()]
-    return next((len(one) for one in values if isinstance(one, list | tuple) or getattr(one, "ndim", 0)), 0)
+    columns = (one for one in values if isinstance(one, list | tuple) or getattr(one, "ndim", 0) > 0)
+    return len(next(columns, ()))
 
 
 class _Arrays(Mapping[str, Any]):

@@ -43,7 +43,8 @@ class rewrite_captions(BatchStage):
 
     def _rewrite(self, caption: str) -> str:
         # Words are found first, since lower-casing can change them: İ becomes two characters.
-        case, pieces, end = str.lower if self._lower else str, [], 0
+        case, end = str.lower if self._lower else str, 0
+        pieces: list[str] = []
         for match in self._pattern.finditer(caption) if self._pattern else ():
             pieces += (case(caption[end : match.start()]), self._replacements[(match.lastindex or 1) - 1])
             end = match.end()
