@@ -23,7 +23,7 @@ CAPTION = "discs of many sizes lie on a grey ground"
 
 def measure(scratch: Path, *, quick: bool = False) -> dict:
     """Samples a second of "encode" and of "bare", each the better of two rounds, and their "share"."""
-    count, batch_size, rounds = (2, 2, 1) if quick else (48, 16, 2)
+    count, batch_size, rounds = (2, 2, 1) if quick else (64, 16, 2)
     files = pictures.encoded(pictures.IMAGENET, min(count, 8))
     files = [files[number % len(files)] for number in range(count)]
     with wdsgen.Writer(scratch / "photos") as writer:
