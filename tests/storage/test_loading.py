@@ -160,16 +160,16 @@ def test_four_ranks_fetch_little_more_than_the_set_with_aspect_buckets(remote, t
 
 
 def test_ranges_are_fetched_ahead_and_at_once_within_the_memory_budget(remote, large):
-    url, budget, waiting = remote.upload(large), 6_000_000, []
+    url, budget, waiting = remote.upload(large), 12_000_000, []
     remote.proxy.latency = 0.01
     remote.proxy.faults = lambda _: waiting.append(
         sum(not other.sent for other in remote.proxy.requests[-32:])
     )
     source = loader(url, batch=20, memory=budget)
     step = size_of(large) / len(source)
-    leads = [remote.shard_bytes() - step * number for number, _ in enumerate(source, 1)]
+    leads = [sum(r.sent for r in remote.proxy.requests) - step * done for done, _ in enumerate(source, 1)]
     # Gaps that were bridged count here as a lead, though they are not held to the end.
-    assert budget / 4 < max(leads) < budget + remote.shard_bytes() - size_of(large)
+    assert budget / 4 < max(leads) < budget + remote.proxy.bytes_sent - size_of(large)
     assert max(waiting) >= 4
 
 

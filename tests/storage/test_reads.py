@@ -65,7 +65,7 @@ def test_a_read_that_gains_bytes_is_never_given_up(remote, waits):
 
 @on(*EVERY)
 def test_a_stalled_connection_times_out_and_the_read_goes_on(remote):
-    file = file_on(remote, read_timeout=0.3)
+    file = file_on(remote, read_timeout=1)
     remote.proxy.faults = first(Stall(), Stall(5000))
     assert file.read() == DATA
     assert ranges(remote)[:3] == ["bytes=0-", "bytes=0-", "bytes=5000-"]

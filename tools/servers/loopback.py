@@ -1,6 +1,7 @@
 """Serving on a free loopback port, from a thread or from another program."""
 
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -30,9 +31,11 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serve(handler: Callable[..., BaseHTTPRequestHandler]) -> Iterator[int]:
+def serve(handler: Callable[..., BaseHTTPRequestHandler], tls: ssl.SSLContext | None = None) -> Iterator[int]:
     """Serve from threads of this process. Gives the port."""
     with _Server((HOST, 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server.server_port

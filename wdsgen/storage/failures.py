@@ -7,7 +7,7 @@ from typing import Any
 from wdsgen.runtime.errors import MissingError, StorageError, cause_of
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import kind_of
-from wdsgen.storage.retry import may_pass, status_of
+from wdsgen.storage.retry import is_untrusted, may_pass, status_of
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _LOGINS = {
@@ -40,6 +40,8 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
         advice = f'Install it with `pip install "wdsgen[{extra}]"`.' if extra else "Install what it names."
     elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         advice = "Files pass through the temporary folder. Make room there, or set TMPDIR."
+    elif is_untrusted(error):
+        advice = "If you trust the server, name its certificate in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3."
     elif may_pass(error):
         advice = "Trying again did not help. Check the network and the server, or raise read_retries."
     elif (

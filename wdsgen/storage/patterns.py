@@ -7,7 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from wdsgen.runtime.errors import MissingError, StorageError
 from wdsgen.storage import urls
@@ -23,7 +23,7 @@ def expand(pattern: Url, options: Options = None) -> list[Location]:
         return [whole]
     try:
         names = list(braceexpand(whole.url, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # the braces do not pair
         names = [whole.url]
     found: list[Location] = []
     for location in (Location(name, options) for name in names):
