@@ -7,8 +7,8 @@ import typer
 
 import wdsgen
 from wdsgen.cli import flags, loading, terminal
-from wdsgen.cli.terminal import count, say, table
-from wdsgen.runtime.arguments import format_bytes
+from wdsgen.cli.terminal import say, table
+from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.shards.dataset import Dataset
 from wdsgen.shards.manifest import Split
@@ -47,7 +47,7 @@ def inspect(
         terminal.say_json(facts | {"summary": summary and asdict(summary)})
         return
     _show(facts, dataset)
-    epoch = f"An epoch on {count(world_size or 1, 'rank')}"
+    epoch = f"An epoch on {counted(world_size or 1, 'rank')}"
     for title, text in ((epoch, summary), ("To load it", facts["python"])):
         if text:
             say()
@@ -120,7 +120,7 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
     notes = []
     if classes := facts["classes"]:
         names = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
-        notes.append(f"{count(len(classes), 'class')}: {names}")
+        notes.append(f"{counted(len(classes), 'class')}: {names}")
     if facts["null"]:
         parts = [f"{key} {_shape(shape) or dataset._null[key]}" for key, shape in facts["null"].items()]
         notes.append(f"Null for CFG dropout: {', '.join(parts)}")

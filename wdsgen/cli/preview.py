@@ -10,8 +10,7 @@ import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.cards import rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
-from wdsgen.cli.terminal import count
-from wdsgen.runtime.arguments import parse_size
+from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.shards.dataset import Dataset
 from wdsgen.storage.location import Location
@@ -62,7 +61,7 @@ def preview(
     summary = loader.summary()
     if aspect_buckets:  # the histogram lists the sizes
         stages[0] = loading.call("bucket_batch", batch_size, aspect=..., tail=tail)
-    samples, steps = count(len(dataset), "sample"), count(summary.steps, "step")
+    samples, steps = counted(len(dataset), "sample"), counted(summary.steps, "step")
     about = [
         f"{dataset.split}: {samples}, {steps} an epoch, seed {seed}",
         ", ".join(map(str, stages)).replace("=Ellipsis", "=…"),
@@ -78,7 +77,7 @@ def preview(
         keys = [{"step": batch["__step__"], "keys": batch["__key__"]} for batch in drawn]
         terminal.say_json({"output": str(target), "batches": keys})
     else:
-        terminal.say(f"{target}: {count(len(drawn), 'batch')} of {summary.steps:,}", "bold green")
+        terminal.say(f"{target}: {counted(len(drawn), 'batch')} of {summary.steps:,}", "bold green")
 
 
 def _origins(dataset: Dataset, keys: list[str]) -> dict[str, str]:

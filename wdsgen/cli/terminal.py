@@ -30,10 +30,6 @@ def plain(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1].replace("\\udc", "\\x"), text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
-
-
 def say(text: str = "", style: str = "") -> None:
     Console().print(Text(plain(text), style), soft_wrap=True)
 

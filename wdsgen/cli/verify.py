@@ -6,7 +6,7 @@ import typer
 
 import wdsgen
 from wdsgen.cli import flags, terminal
-from wdsgen.cli.terminal import count
+from wdsgen.runtime.arguments import counted
 from wdsgen.storage.location import Location
 
 
@@ -17,11 +17,11 @@ def verify(url: flags.Url, storage: flags.Storage = None, as_json: flags.Json = 
         verdict = wdsgen.verify(url, storage_options=options, progress=progress)
     for problem in verdict.problems:
         terminal.complain(problem)
-    checked = f"{count(verdict.samples, 'sample')} in {count(verdict.shards, 'shard')}"
+    checked = f"{counted(verdict.samples, 'sample')} in {counted(verdict.shards, 'shard')}"
     if as_json:
         terminal.say_json(asdict(verdict))
     elif verdict.problems:
-        terminal.say(f"{Location(url)} has {count(len(verdict.problems), 'faulty file')}.", "bold red")
+        terminal.say(f"{Location(url)} has {counted(len(verdict.problems), 'faulty file')}.", "bold red")
     else:
         terminal.say(f"{Location(url)} is sound: {checked}.", "bold green")
     raise typer.Exit(1 if verdict.problems else 0)

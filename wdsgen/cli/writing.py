@@ -10,11 +10,11 @@ import typer
 
 import wdsgen
 from wdsgen.cli import flags, terminal
-from wdsgen.cli.terminal import count, say
+from wdsgen.cli.terminal import say
 from wdsgen.conversion.report import Report
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.runtime.arguments import format_bytes
+from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.shards.manifest import HOME
 from wdsgen.sources.kinds import KINDS
 from wdsgen.storage.location import Location
@@ -105,8 +105,8 @@ def _run(
 
 
 def _summarise(report: Report, storage_flags: str) -> None:
-    samples = count(sum(report.samples.values()), "sample")
-    shards = f"{count(report.shards, 'shard')}, {format_bytes(report.size)}"
+    samples = counted(sum(report.samples.values()), "sample")
+    shards = f"{counted(report.shards, 'shard')}, {format_bytes(report.size)}"
     say(f"{report.dest}: {samples} in {shards}", "bold green")
     say(f"  from {report.kind}, in {terminal.duration(report.seconds)}")
     say("  " + ", ".join(f"{split}: {number:,}" for split, number in report.samples.items()))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -104,10 +105,7 @@ class LocalReader:
         self._shelf, self._limit = shelf, open_files
         self._files: OrderedDict[int, int] = OrderedDict()
         self._scratch = np.empty(0, np.uint8)
-
-    def __del__(self) -> None:
-        while self._files:
-            os.close(self._files.popitem()[1])
+        weakref.finalize(self, _close, self._files)
 
     def parts(
         self, locations: np.ndarray, names: Sequence[str]
@@ -191,3 +189,8 @@ class LocalReader:
                 raise OSError
             self._files[shard] = descriptor
         return self._files[shard]
+
+
+def _close(files: Mapping[int, int]) -> None:
+    for descriptor in files.values():
+        os.close(descriptor)
