@@ -108,8 +108,9 @@ def test_the_experimental_gcs_client_is_not_used_even_where_it_is_the_default(re
 
 @on("minio", "moto")
 def test_a_missing_bucket_is_named_and_not_made(remote):
-    with pytest.raises(WdsgenError, match=r"Cannot write s3://absent/set.*no such bucket"):
-        write_latents("s3://absent/set", storage_options=remote.options)
+    for use in (write_latents, wdsgen.Dataset):
+        with pytest.raises(WdsgenError, match=r"s3://absent/set.*no such bucket"):
+            use("s3://absent/set", storage_options=remote.options)
     assert not filesystem(remote.proxy.store).exists("absent")
 
 

@@ -24,6 +24,8 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
     if isinstance(error, FileNotFoundError) and kind == "http" and isinstance(error.__cause__, Exception):
         error = error.__cause__
     status = status_of(error)
+    if "NoSuchBucket" in f"{error} {error.__cause__}":  # not a MissingError, which callers take for "no set"
+        return StorageError(f"{where}: there is no such bucket. Check its name and the endpoint, or make it.")
     if status == 404 or (status is None and isinstance(error, FileNotFoundError | NotADirectoryError)):
         if doing == "write":
             place = "bucket" if kind in _EXTRAS else "folder"
