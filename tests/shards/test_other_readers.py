@@ -86,9 +86,9 @@ def read_samples(root, name):
     decoders = {"npy": load, "cls": int, "id": int, "txt": bytes.decode, "json": json.loads}
     decoders["png"] = lambda data: Image.open(io.BytesIO(data))
     count = len(split["fields"])
-    layout = f"<IQIQqI{2 * count}I{'IIIQ' if split['stacked'] else ''}{split['key_size']}s"
+    layout = f"<IQIQqqI{2 * count}I{'IIIQ' if split['stacked'] else ''}{split['key_size']}s"
     for location in struct.iter_unpack(layout, read_side_file(root, split["locations"])):
-        shard, offset, size, checksum, group, _, *rest, key = location
+        shard, offset, size, checksum, group, _, _, *rest, key = location
         record = tars[shard][offset : offset + size]
         assert xxh3_64_intdigest(record) == checksum
         sample = {"__key__": key.rstrip(b"\0").decode(), "__group__": group}

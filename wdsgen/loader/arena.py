@@ -1,5 +1,6 @@
 """Memory that a helper process fills and the trainer reads, so that a batch crosses without a copy."""
 
+import io
 import math
 import mmap
 import os
@@ -91,7 +92,11 @@ class Sender:
             buffers.append((block, offset - blocks[block][0], raw.nbytes))
             return False
 
-        return Parcel(pickle.dumps(value, 5, buffer_callback=is_copied), blocks, buffers)
+        file = io.BytesIO()
+        pickler = pickle.Pickler(file, 5, buffer_callback=is_copied)
+        pickler.fast = True  # a batch has no cycles, and remembering each key would double the cost
+        pickler.dump(value)
+        return Parcel(file.getvalue(), blocks, buffers)
 
 
 class Receiver:

@@ -14,7 +14,8 @@ from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import pause
 from wdsgen.shards.collate import Allocate, Collator, collate
 from wdsgen.shards.index import Index
-from wdsgen.shards.reader import LocalReader, Shelf
+from wdsgen.shards.local_reader import LocalReader
+from wdsgen.shards.reader import Shelf
 from wdsgen.stages.base import BatchStage, Context, changed
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample
 from wdsgen.stages.decode import decode
@@ -99,10 +100,13 @@ class Assembler:
         if self._is_plain:
             collator = Collator(decoding, keys, length, views, allocate)
             for number, places, locations in task.parts:
-                names = list(filter(decoding.wants, self.shelves[number].names))
-                for rows, columns in self._reader(number).parts(locations, names):
-                    collator.add(places[rows], columns)
+                names = [
+                    name for name in self.shelves[number].names if decoding.wants(name) and name != "cls"
+                ]
+                self._reader(number).read(locations, names, collator, places)
             whole = collator.finish()
+            if decoding.wants("cls") and any("cls" in shelf.names for shelf in self.shelves):
+                whole["cls"] = task.column("cls").copy()  # parsing it is slow beside a small read
         else:
             whole = collate(self._samples(task, fill=True), decoding, views, allocate)
         whole = self._decoder._finish(whole, keys, valid, groups, contexts[0])

@@ -21,9 +21,7 @@ from wdsgen.runtime.ranks import ranks_on_this_machine
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool
 from wdsgen.shards.collate import to_tensors
 
-_TASK_BYTES = 48 << 20
-_LARGE_SAMPLE = 1 << 16
-"""From this size on, reading samples one by one costs nothing, and a task need not span many steps."""
+_TASK_BYTES = 56 << 20
 
 
 @dataclass(frozen=True)
@@ -112,8 +110,7 @@ class Prefetcher:
 
     def _tasks(self, steps: Iterable[Step], limit: int) -> Iterator[Sequence[Step]]:
         """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
-        if self._has_images or self._sample_bytes >= _LARGE_SAMPLE:
-            limit = 0 if self._has_images else min(limit, 4 << 20)
+        limit = 0 if self._has_images else limit
         task: list[Step] = []
         size = 0.0
         for step in steps:

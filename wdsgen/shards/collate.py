@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,15 @@ class Decoding:
         return key not in ("group", "rows") and (self.keys is None or key in self.keys)
 
 
+class Target(NamedTuple):
+    """Where the values go of an .npy member that has this header and size."""
+
+    header: bytes
+    rows: np.ndarray
+    """uint8 [B, bytes]."""
+    size: int
+
+
 class Collator:
     """Builds a batch from parts that are added in turn, so that each is used while it is in cache."""
 
@@ -45,6 +54,8 @@ class Collator:
     ) -> None:
         self._decoding, self._keys, self._views, self._allocate = decoding, keys, views, allocate
         self._length = decoding.text_length or longest_text
+        self.targets: dict[str, Target] = {}
+        """By member name, once `add` has met such a member. A reader may fill these rows itself."""
         self._batch: dict[str, Any] = {}
         self._lengths: dict[int, int] = {}
         self._masks: dict[int, Any] = {}
@@ -56,8 +67,6 @@ class Collator:
             if isinstance(column, np.ndarray) and self._add_matrix(name, key, rows, column):
                 continue
             values = [row.data for row in column] if isinstance(column, np.ndarray) else column
-            if kind is Kind.INTEGER and self._add_integers(key, rows, values):
-                continue
             numbers = range(len(self._keys))[rows] if isinstance(rows, slice) else rows.tolist()
             for row, value in zip(numbers, values, strict=True):
                 try:
@@ -67,8 +76,8 @@ class Collator:
 
     def finish(self) -> dict[str, Any]:
         batch = self._batch
-        if self._lengths and "mask" not in batch:
-            lengths = np.array([self._lengths[row] for row in range(len(self._keys))])
+        if self._length and "text" in batch and "mask" not in batch:
+            lengths = np.array([self._lengths.get(row, self._length) for row in range(len(self._keys))])
             batch["mask"] = np.arange(self._length) < lengths[:, None]
         if self._masks:
             batch["loss_mask"] = self._loss_masks()
@@ -76,36 +85,26 @@ class Collator:
 
     def _add_matrix(self, name: str, key: str, rows: Rows, matrix: np.ndarray) -> bool:
         """Copy like arrays with one call. False if they are not alike."""
-        if not name.endswith("npy"):
+        target = self.targets.get(name) or self._target(name, key, matrix[0].data)
+        if not target or target.size != matrix.shape[1]:
             return False
-        header = npy.read_header(matrix[0].data)
-        headers = matrix[:, : header.length].tobytes()
-        is_ragged = key in ("text", "mask") and self._length
-        if (
-            header.fortran
-            or not header.dtype.isnative
-            or header.total != matrix.shape[1]
-            or headers != headers[: header.length] * len(matrix)
-            or (is_ragged and header.shape[:1] != (self._length,))
-        ):
+        if matrix[:, : len(target.header)].tobytes() != target.header * len(matrix):
             return False
-        out = self._array(key, header.shape, np.dtype(bool) if is_ragged and key == "mask" else header.dtype)
-        if out.shape[1:] != header.shape or out.dtype != header.dtype:
-            return False
-        out.reshape(len(out), -1).view(np.uint8)[rows] = matrix[:, header.length :]
-        if key == "text":
-            self._lengths |= dict.fromkeys(np.arange(len(out))[rows].tolist(), self._length)
+        target.rows[rows] = matrix[:, len(target.header) :]
         return True
 
-    def _add_integers(self, key: str, rows: Rows, values: list[Any]) -> bool:
-        """Parse a column of digits with one call. False if it holds anything else."""
-        if not isinstance(values[0], npy.Buffer):
-            return False
-        try:
-            self._array(key, (), np.dtype(np.int64))[rows] = list(map(int, values))
-        except (TypeError, ValueError, OverflowError):
-            return False
-        return True
+    def _target(self, name: str, key: str, member: memoryview) -> Target | None:
+        if not name.endswith("npy") or meaning(name)[1] is not Kind.TENSOR:
+            return None
+        header = npy.read_header(member)
+        is_ragged = key in ("text", "mask") and self._length
+        if header.fortran or not header.dtype.isnative or (is_ragged and header.shape[:1] != (self._length,)):
+            return None
+        out = self._array(key, header.shape, np.dtype(bool) if is_ragged and key == "mask" else header.dtype)
+        if out.shape[1:] != header.shape or out.dtype != header.dtype or not out.size:
+            return None
+        rows = out.reshape(len(out), -1).view(np.uint8)
+        return self.targets.setdefault(name, Target(bytes(member[: header.length]), rows, header.total))
 
     def _add_value(self, name: str, key: str, kind: Kind, row: int, value: Any) -> None:
         if value is None and key not in ("caption", "loss_mask") and kind is not Kind.JSON:
@@ -157,7 +156,7 @@ class Collator:
     def _loss_masks(self) -> np.ndarray:
         """In the shape of the latents or, without them, of the image."""
         latents = self._batch.get("latents")
-        like = latents if latents is not None and latents.ndim == 4 else self._batch.get("image")
+        like: Any = latents if latents is not None and latents.ndim == 4 else self._batch.get("image")
         size = self._decoding.size if like is None else (like.shape[-1], like.shape[-2])
         channels = latents.shape[1] if latents is not None and like is latents else 1
         for row, value in sorted(self._masks.items(), key=lambda item: item[1] is None):

@@ -34,7 +34,7 @@ def location_dtype(field_count: int, key_size: int, stacked: bool) -> np.dtype:
     return np.dtype(
         [
             *[("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")],
-            *[("group", "<i8"), ("text_length", "<u4")],
+            *[("group", "<i8"), ("cls", "<i8"), ("text_length", "<u4")],
             *[("start", "<u4", (field_count,)), ("bytes", "<u4", (field_count,))],
             *(own if stacked else []),
             ("key", f"S{key_size}"),

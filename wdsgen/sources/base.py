@@ -122,7 +122,7 @@ class Source:
         raise NotImplementedError
 
     def read(self, piece: Piece) -> Iterator[Lead]:
-        """Called on one thread, in the source's order. A `WdsgenError` makes the rest of the piece unusable."""
+        """Called on one thread, in source order. A `WdsgenError` makes the rest of the piece unusable."""
         raise NotImplementedError
 
     def facts(self) -> Facts:
