@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,11 +11,11 @@ import numpy as np
 from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task, locate
 from wdsgen.plan.hashing import bits, derive
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
 from wdsgen.runtime.threads import pause
-from wdsgen.shards.collate import Allocate, Collator, collate
+from wdsgen.shards.batch_reader import BatchReader
+from wdsgen.shards.collate import Allocate, Collator, Decoding, collate
 from wdsgen.shards.index import Index
-from wdsgen.shards.local_reader import LocalReader
 from wdsgen.shards.reader import Shelf
 from wdsgen.stages.base import BatchStage, Context, changed
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample
@@ -49,7 +50,6 @@ class Assembler:
     ) -> None:
         self._arguments = (indexes, shelves, decoder, stages)
         self.indexes, self.shelves, self._decoder, self._stages = self._arguments
-        self._is_plain = all(shelf.is_local and not shelf.stacked for shelf in shelves)
         self._thread = threading.local()
 
     def __reduce__(self) -> tuple[type["Assembler"], tuple[Any, ...]]:
@@ -97,17 +97,12 @@ class Assembler:
         contexts = [Context(step.key, step.slots, True, allocate) for step in steps]
         decoding, views = self._decoder._decoding_for(steps[0].label.crop), self._decoder._views(contexts)
         keys = list(map(bytes.decode, task.column("key").tolist()))
-        if self._is_plain:
-            collator = Collator(decoding, keys, length, views, allocate)
-            for number, places, locations in task.parts:
-                names = [
-                    name for name in self.shelves[number].names if decoding.wants(name) and name != "cls"
-                ]
-                self._reader(number).read(locations, names, collator, places)
-            whole = collator.finish()
-            if decoding.wants("cls") and any("cls" in shelf.names for shelf in self.shelves):
-                whole["cls"] = task.column("cls").copy()  # parsing it is slow beside a small read
-        else:
+        whole = None
+        # Bytes that were damaged on their way get a second try, which only the slow way gives.
+        with suppress(DamagedError) if task.fetched else nullcontext():
+            if not any(shelf.stacked for shelf in self.shelves):
+                whole = self._read_plain(task, decoding, Collator(decoding, keys, length, views, allocate))
+        if whole is None:
             whole = collate(self._samples(task, fill=True), decoding, views, allocate)
         whole = self._decoder._finish(whole, keys, valid, groups, contexts[0])
 
@@ -119,18 +114,25 @@ class Assembler:
             batches.append(stamped(batch, step))
         return batches
 
-    def _reader(self, number: int) -> LocalReader:
+    def _read_plain(self, task: Task, decoding: Decoding, collator: Collator) -> dict[str, Any]:
         readers = vars(self._thread).setdefault("readers", {})
-        if number not in readers:
-            readers[number] = LocalReader(self.shelves[number], _OPEN_FILES)
-        return readers[number]
+        for number, places, locations in task.parts:
+            shelf = self.shelves[number]
+            if number not in readers:
+                readers[number] = BatchReader(shelf, _OPEN_FILES)
+            names = [name for name in shelf.names if decoding.wants(name) and name != "cls"]
+            readers[number].read(locations, names, collator, places, task.fetched_of(number))
+        batch = collator.finish()
+        if decoding.wants("cls") and "cls" in shelf.names:
+            batch["cls"] = task.column("cls").copy()  # parsing it is slow beside a small sample's read
+        return batch
 
     def _samples(self, task: Task, *, fill: bool) -> list[Sample]:
         """With `fill`, a member that a sample lacks is None, so that every batch has every key."""
         samples: dict[int, Sample] = {}
         for number, places, locations in task.parts:
             shelf = self.shelves[number]
-            read = shelf.read(locations, task.fetched[number] if task.fetched else None)
+            read = shelf.read(locations, task.fetched_of(number))
             if fill and not locations["start"].all():
                 read = [dict.fromkeys(shelf.names) | sample for sample in read]
             samples.update(zip(places.tolist(), read, strict=True))

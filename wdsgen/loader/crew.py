@@ -17,6 +17,7 @@ from wdsgen.loader.assembler import Assembler, Result
 from wdsgen.loader.task import Task
 from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
+from wdsgen.shards.collate import Allocate
 
 _BUSY_SECONDS = 0.25
 """Threads work this long before helpers are started."""
@@ -31,11 +32,13 @@ class _Service:
     def __call__(self, request: tuple[Task, list[int]] | None, notify: Notify) -> Parcel | None:
         if request is None:
             self._assembler, self._sender = pickle.loads(self._pickled), Sender(self._descriptor)
+            with suppress(AttributeError, OSError):  # so that waking a helper never takes the trainer's core
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             if self._needs_torch:
                 import torch  # noqa: F401
             return None
         task, released = request
-        self._sender.release(released)
+        self._sender.blocks.release(released)
         return self._sender.pack(self._assembler(task, self._sender.allocate))
 
 
@@ -51,11 +54,7 @@ class _Helper:
             os.close(descriptor)
 
     def __call__(self, task: Task) -> Result:
-        if task.fetched:
-            task = task._replace(
-                fetched=[{at: bytes(data) for at, data in own.items()} for own in task.fetched]
-            )
-        return self._receiver.unpack(self.worker((task, self._receiver.released())))
+        return self._receiver.unpack(self.worker((task, self._receiver.returned())))
 
 
 class Crew:
@@ -64,7 +63,7 @@ class Crew:
     def __init__(
         self, assembler: Assembler, size: int, processes: bool | None, memory: int, needs_torch: bool
     ) -> None:
-        self.owner = os.getpid()
+        self._owner = os.getpid()
         self._assembler, self._size, self._processes = assembler, size, processes
         self._arguments = (assembler, max(memory, 1 << 30), needs_torch)
         self._helpers: list[_Helper] = []
@@ -73,21 +72,21 @@ class Crew:
         self._lock = threading.Lock()
         self._busy = 0.0
 
-    def __call__(self, task: Task) -> Result:
+    def __call__(self, task: Task, allocate: Allocate) -> Result:
         if self._processes or (self._processes is None and self._busy > _BUSY_SECONDS):
             self._start()
         with self._helper() as helper:
             if helper:
-                return helper(task)
+                return helper(task.portable(self._assembler.shelves))
         started = time.perf_counter()
-        result = self._assembler(task)
+        result = self._assembler(task, allocate)
         self._busy += time.perf_counter() - started
         return result
 
     def close(self) -> None:
         with self._lock:
             self._processes = False
-        if os.getpid() == self.owner:
+        if os.getpid() == self._owner:
             for helper in self._helpers:
                 helper.worker.kill()
             for starter in self._starters:

@@ -2,6 +2,8 @@
 
 Tasks are taken a window at a time. A range is requested when a window first needs a part of it, and also
 covers whatever the following window wants next to that, so a window's edge costs no small requests.
+
+An extent is a start and a stop, both in one numbering of all the bytes of all the sets' shards.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,118 +20,152 @@ from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task, locate
 from wdsgen.runtime.errors import DamagedError
 from wdsgen.runtime.threads import pause
-from wdsgen.shards.npy import Buffer
+from wdsgen.shards.collate import Allocate
+from wdsgen.shards.fetched import Fetched
 
 CONNECTIONS = 32
 
 _FIRST_WINDOW = 4 << 20
-_LONGEST_RANGE = 4 << 20
+_LONGEST_RANGE = 8 << 20
 _LONGEST_GAP = 1 << 18
 _WASTE = 0.1
-"""The share of a window's bytes that may go to gaps, in return for fewer requests."""
+"""The share of the bytes that may go to gaps, in return for fewer requests."""
+_WASTE_ON_RESUMING = 0.4
+"""For the first window, whose samples lie among those of steps that are done."""
 
-Extent = tuple[int, int, int, int]
-"""Set, shard, offset and size."""
-
-
-class _Range(NamedTuple):
-    data: "Future[bytes]"
-    start: int
-
-
-Window = list[tuple[Task, list[Extent]]]
 Work = tuple[Sequence[Step], Callable[[], Task]]
 """A task's steps, and a function that gives the task once its bytes are there."""
 
-
-def fetch_ahead(
-    tasks: Iterable[Sequence[Step]], assembler: Assembler, pool: Executor, memory: int
-) -> Iterator[Work]:
-    """About `memory` bytes are held."""
-    held: dict[Extent, _Range] = {}
-    requested: list[Work] = []
-    # At most four windows are held: the one in use, two ahead, and one behind that shares their ranges.
-    for window, following in pairwise(chain(_windows(tasks, assembler, memory // 4), [[]])):
-        needed = dict.fromkeys(extent for _, extents in window for extent in extents)
-        wanted = {extent for _, extents in following for extent in extents}
-        _request([extent for extent in needed if extent not in held], wanted, held, assembler, pool)
-        sets = len(assembler.shelves)
-        earlier, requested = (
-            requested,
-            [
-                (task.steps, partial(_arrived, task, [(extent, held[extent]) for extent in extents], sets))
-                for task, extents in reversed(window)
-            ],
-        )
-        held = {extent: held[extent] for extent in wanted if extent in held}
-        while earlier:
-            yield earlier.pop()
-    while requested:
-        yield requested.pop()
+_Window = list[tuple[Task, np.ndarray]]
+"""Tasks, each with its extents as int64 [n, 2]."""
+_NOTHING = np.empty((0, 2), np.int64)
 
 
-def _windows(tasks: Iterable[Sequence[Step]], assembler: Assembler, largest: int) -> Iterator[Window]:
-    """They grow, so that the first batch comes soon."""
-    window: Window = []
-    size, limit = 0, min(_FIRST_WINDOW, largest)
-    for steps in tasks:
-        extents: dict[Extent, None] = {}
-        task = locate(assembler.indexes, steps)
-        for number, _, locations in task.parts:
-            if not assembler.shelves[number].is_local:
-                ranges = assembler.shelves[number].extents(locations)[..., :3].reshape(-1, 3).tolist()
-                extents |= dict.fromkeys((number, shard, offset, size) for shard, offset, size in ranges)
-        window.append((task, list(extents)))
-        size += sum(extent[3] for extent in extents)
-        if size >= limit or len(window) >= 4096:
+class _Haul(NamedTuple):
+    """The ranges requested for one window, in ascending order."""
+
+    extents: np.ndarray
+    data: "list[Future[memoryview]]"
+
+    def find(self, extents: np.ndarray) -> np.ndarray:
+        """The range that holds each extent, or -1."""
+        numbers = np.searchsorted(self.extents[:, 0], extents[:, 0], "right") - 1
+        return np.where(extents[:, 1] <= np.append(self.extents[:, 1], -1)[numbers], numbers, -1)
+
+
+class Fetcher:
+    def __init__(self, assembler: Assembler, pool: Executor, allocate: Allocate) -> None:
+        self._allocate = allocate
+        self._indexes, self._shelves, self._pool = assembler.indexes, assembler.shelves, pool
+        self._shards = [(i, n) for i, shelf in enumerate(self._shelves) for n in range(len(shelf.shards))]
+        self._firsts = np.cumsum([0, *(len(shelf.shards) for shelf in self._shelves)])
+        # Shards are numbered too far apart for a range to join two of them.
+        sizes = [shard.size + 2 * _LONGEST_GAP for shelf in self._shelves for shard in shelf.shards]
+        self._bases = np.cumsum([0, *sizes])
+
+    def works(self, tasks: Iterable[Sequence[Step]], memory: int) -> Iterator[Work]:
+        """About `memory` bytes are held: the window in use, two ahead, and one behind that shares ranges."""
+        haul = _Haul(_NOTHING, [])
+        requested: list[Work] = []
+        for number, (window, following) in enumerate(
+            pairwise(chain(self._windows(tasks, memory // 4), [[]]))
+        ):
+            needed, wanted = (np.concatenate([_NOTHING, *(e for _, e in one)]) for one in (window, following))
+            # The first batch waits for the first window, so that takes in little of the second.
+            is_trimmed = not number and np.diff(wanted).sum() > _LONGEST_RANGE
+            waste = _WASTE_ON_RESUMING if not number and window[0][0].steps[0].number else _WASTE
+            earlier, haul = haul, self._request(needed[haul.find(needed) < 0], wanted, is_trimmed, waste)
+            ready, requested = (
+                requested,
+                [
+                    (task.steps, partial(self._arrived, task, extents, (earlier, haul)))
+                    for task, extents in reversed(window)
+                ],
+            )
+            del earlier
+            while ready:
+                yield ready.pop()
+        while requested:
+            yield requested.pop()
+
+    def _windows(self, tasks: Iterable[Sequence[Step]], largest: int) -> Iterator[_Window]:
+        """They grow, so that the first batch comes soon."""
+        window: _Window = []
+        size, limit = 0, min(_FIRST_WINDOW, largest)
+        for steps in tasks:
+            task, extents = locate(self._indexes, steps), [_NOTHING]
+            for number, _, locations in task.parts:
+                if not self._shelves[number].is_local:
+                    shards, offsets, sizes = (
+                        self._shelves[number].extents(locations).reshape(-1, 4).T[:3].astype(np.int64)
+                    )
+                    starts = self._bases[self._firsts[number] + shards] + offsets
+                    extents.append(np.stack([starts, starts + sizes], axis=1))
+            window.append((task, _distinct(np.concatenate(extents))))
+            added = int(np.diff(window[-1][1]).sum())
+            size += added
+            if size + added > limit or len(window) >= 4096:
+                yield window
+                window, size, limit = [], 0, min(2 * max(limit, size), largest)
+        if window:
             yield window
-            window, size, limit = [], 0, min(2 * max(limit, size), largest)
-    if window:
-        yield window
+
+    def _request(self, needed: np.ndarray, wanted: np.ndarray, is_trimmed: bool, waste: float) -> _Haul:
+        """Request the ranges that hold the `needed` extents, in the order of need."""
+        if not len(needed):
+            return _Haul(_NOTHING, [])
+        ranges = _merged(_distinct(np.concatenate([needed, wanted])), waste)
+        numbers = _Haul(ranges, []).find(needed)
+        if is_trimmed:
+            ranges = ranges[:, ::-1].copy()
+            np.minimum.at(ranges[:, 0], numbers, needed[:, 0])
+            np.maximum.at(ranges[:, 1], numbers, needed[:, 1])
+        used, first_needs = np.unique(numbers, return_index=True)
+        ranges = ranges[used]
+        data = {
+            i: self._pool.submit(self._read, *ranges[i].tolist()) for i in np.argsort(first_needs).tolist()
+        }
+        return _Haul(ranges, [data[i] for i in range(len(ranges))])
+
+    def _place(self, start: int) -> tuple[int, int, int]:
+        """The set, the shard and the offset."""
+        number = int(np.searchsorted(self._bases, start, "right")) - 1
+        return *self._shards[number], start - int(self._bases[number])
+
+    def _read(self, start: int, stop: int) -> memoryview:
+        memory = self._allocate((stop - start,), np.dtype(np.uint8)).data
+        number, shard, offset = self._place(start)
+        self._shelves[number].shards[shard].read_into(offset, memory)
+        return memory
+
+    def _arrived(self, task: Task, extents: np.ndarray, hauls: Sequence[_Haul]) -> Task:
+        ranges: list[list[tuple[int, int, memoryview]]] = [[] for _ in self._shelves]
+        for haul in hauls:
+            numbers = haul.find(extents)
+            for i in np.unique(numbers[numbers >= 0]).tolist():
+                while not haul.data[i].done():
+                    wait([haul.data[i]], 0.1)
+                    pause()
+                number, shard, offset = self._place(int(haul.extents[i, 0]))
+                with suppress(DamagedError):  # the assembler reads those samples again, and names the first
+                    ranges[number].append((shard, offset, haul.data[i].result()))
+            extents = extents[numbers < 0]
+        return task._replace(fetched=list(map(Fetched, ranges)))
 
 
-def _request(
-    needed: list[Extent],
-    wanted: set[Extent],
-    held: dict[Extent, _Range],
-    assembler: Assembler,
-    pool: Executor,
-) -> None:
-    """Request the ranges that hold the `needed` extents, in the order of need."""
-    if not needed:
-        return
-    extents = sorted({*needed, *(extent for extent in wanted if extent not in held)})
-    edges = _range_edges(np.array(extents, np.int64))
-    range_of = dict(zip(extents, np.repeat(np.arange(len(edges) - 1), np.diff(edges)).tolist(), strict=True))
-    for number in dict.fromkeys(range_of[extent] for extent in needed):
-        members = extents[edges[number] : edges[number + 1]]
-        (dataset, shard, start, _), (_, _, offset, size) = members[0], members[-1]
-        data = pool.submit(assembler.shelves[dataset].shards[shard].read, start, offset + size)
-        held |= dict.fromkeys(members, _Range(data, start))
+def _distinct(extents: np.ndarray) -> np.ndarray:
+    """In ascending order."""
+    return extents[np.unique(extents[:, 0], return_index=True)[1]]
 
 
-def _range_edges(extents: np.ndarray) -> list[int]:
-    """Where to cut sorted extents into ranges. The smallest gaps are bridged, as far as the waste allows."""
-    sets, shards, offsets, sizes = extents.T
-    gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
-    near = np.flatnonzero((sets[1:] == sets[:-1]) & (shards[1:] == shards[:-1]) & (gaps <= _LONGEST_GAP))
+def _merged(extents: np.ndarray, waste: float) -> np.ndarray:
+    """Join neighbours, and bridge the smallest gaps as far as the `waste` allows."""
+    starts, stops = extents.T
+    gaps = starts[1:] - stops[:-1]
+    near = np.flatnonzero(gaps <= _LONGEST_GAP)
     near = near[np.argsort(gaps[near], kind="stable")]
     is_first = np.ones(len(extents), bool)
-    is_first[near[np.cumsum(gaps[near]) <= _WASTE * sizes.sum()] + 1] = False
-    starts = offsets[np.flatnonzero(is_first)[np.cumsum(is_first) - 1]]
-    is_first[1:] |= np.diff((offsets - starts) // _LONGEST_RANGE) != 0
-    return [*np.flatnonzero(is_first).tolist(), len(extents)]
-
-
-def _arrived(task: Task, ranges: list[tuple[Extent, _Range]], sets: int) -> Task:
-    views: dict[Future[bytes], memoryview] = {}
-    for data in dict.fromkeys(data for _, (data, _) in ranges):
-        while not wait([data], 0.1).done:
-            pause()
-        with suppress(DamagedError):  # the assembler reads those samples again, and names the first
-            views[data] = memoryview(data.result())
-    fetched: list[dict[tuple[int, int], Buffer]] = [{} for _ in range(sets)]
-    for (dataset, shard, offset, size), (data, start) in ranges:
-        if data in views:
-            fetched[dataset][shard, offset] = views[data][offset - start : offset - start + size]
-    return task._replace(fetched=fetched)
+    is_first[near[np.cumsum(gaps[near]) <= waste * (stops - starts).sum()] + 1] = False
+    run_starts = starts[np.flatnonzero(is_first)[np.cumsum(is_first) - 1]]
+    is_first[1:] |= np.diff((starts - run_starts) // _LONGEST_RANGE) != 0
+    return np.stack([starts[is_first], stops[np.roll(is_first, -1)]], axis=1)

@@ -7,19 +7,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from wdsgen.loader.assembler import Assembler, Result
 from wdsgen.loader.crew import Crew
-from wdsgen.loader.fetch import CONNECTIONS, Work, fetch_ahead
+from wdsgen.loader.fetch import CONNECTIONS, Fetcher, Work
 from wdsgen.loader.items import Items
+from wdsgen.loader.pool import Pool
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task
 from wdsgen.plan.lanes import CELL
 from wdsgen.runtime.ranks import ranks_on_this_machine
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool
-from wdsgen.shards.collate import to_tensors
+from wdsgen.shards.batch_reader import LARGE_RECORD
+from wdsgen.shards.collate import Allocate, to_tensors
 
 _TASK_BYTES = 56 << 20
 
@@ -44,20 +47,27 @@ class Prefetcher:
         cores = max(cpu_count() // ranks_on_this_machine(), 2)
         most = 16 if self._has_images else 4
         self._threads = min(cores, most) if resources.threads is None else resources.threads
+        self._owner = os.getpid()
         self._crew: Crew | None = None
+        self._pool: Pool | None = None
 
     def close(self) -> None:
         if self._crew:
             self._crew.close()
-            self._crew = None
+        self._crew = self._pool = None
 
     def batches(self, steps: Iterable[Step]) -> Generator[tuple[Step, Any], None, None]:
         memory, threads = self._resources.memory, self._threads
+        if self._owner != os.getpid():  # helpers and locks are the parent's
+            self._owner, self._crew, self._pool = os.getpid(), None, None
+        if self._is_remote:
+            self._pool = self._pool or Pool(2 * memory)
+        allocate: Allocate = self._pool.allocate if self._pool else np.empty
         run = self._hired() if threads else self._assembler
         device = torch.cuda.current_device() if self._resources.pin_memory else None
 
         def make(work: Work) -> tuple[Sequence[Step], Result]:
-            result = run(work[1]())
+            result = run(work[1](), allocate)
             if self._program.decoder:
                 result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
             return work[0], result
@@ -69,7 +79,7 @@ class Prefetcher:
             works: Iterator[Work] = ((task, partial(Task, task)) for task in tasks)
             if self._is_remote:
                 pool = stack.enter_context(thread_pool(CONNECTIONS))
-                works = fetch_ahead(tasks, self._assembler, pool, memory * 5 // 8)
+                works = Fetcher(self._assembler, pool, allocate).works(tasks, memory * 5 // 8)
                 works = stack.enter_context(closing(read_ahead(works, 2)))
             results: Iterator[tuple[Sequence[Step], Result]] = map(make, works)
             if threads:
@@ -87,7 +97,7 @@ class Prefetcher:
                     raise error
 
     def _hired(self) -> Crew:
-        if self._crew is None or self._crew.owner != os.getpid():
+        if self._crew is None:
             resources, decoder = self._resources, self._program.decoder
             # Fetched bytes would have to be copied to a helper, which only decoding images makes up for.
             stays = resources.processes is None and (
@@ -111,14 +121,16 @@ class Prefetcher:
     def _tasks(self, steps: Iterable[Step], limit: int) -> Iterator[Sequence[Step]]:
         """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
         limit = 0 if self._has_images else limit
+        # Large samples gain little by that, so their tasks start small, and the first batch comes soon.
+        room = limit if self._sample_bytes < LARGE_RECORD else 0
         task: list[Step] = []
         size = 0.0
         for step in steps:
             task.append(step)
             size += self._bytes(step)
-            if size + self._bytes(step) > limit or (step.number + 1) % CELL == 0:
+            if size + self._bytes(step) > room or (step.number + 1) % CELL == 0:
                 yield task
-                task, size = [], 0
+                task, size, room = [], 0, min(max(room, int(2 * size)), limit)
         if task:
             yield task
 

@@ -11,7 +11,7 @@ from wdsgen.loader.summary import BucketSummary, Summary
 from wdsgen.plan.deal import Dealer, Hand
 from wdsgen.plan.epoch import PLAN_VERSION, Bucket, Plan, Share, apportion
 from wdsgen.plan.hashing import derive
-from wdsgen.plan.lanes import block_length
+from wdsgen.plan.lanes import block_length, cell_length
 from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.batching import Batching, Label
@@ -118,9 +118,10 @@ class Schedule:
         # The rows of a stacked group lie together, so a block of them would be a batch of one prompt.
         has_rows = self._batching._unit == "samples" and any(s.dataset._entry.stacked for s in self._sets)
         if self._shuffle == "full" or has_rows:
-            return Bucket(shares, slots, 1)
+            return Bucket(shares, slots)
         item_bytes = max(items.sample_bytes * items.samples_per_item for items in self._sets)
-        return Bucket(shares, slots, block_length(sum(share.count for share in shares), slots, item_bytes))
+        block = block_length(sum(share.count for share in shares), slots, item_bytes)
+        return Bucket(shares, slots, block, cell_length(item_bytes))
 
     def _samples(self, hand: Hand) -> tuple[Any, ...]:
         """The last five fields of a `Step`."""

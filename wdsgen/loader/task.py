@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.loader.schedule import Step
+from wdsgen.shards.fetched import Fetched
 from wdsgen.shards.index import Index
-from wdsgen.shards.reader import Fetched
+from wdsgen.shards.reader import Shelf
 
 
 class Part(NamedTuple):
@@ -31,6 +32,19 @@ class Task(NamedTuple):
     def edges(self) -> list[int]:
         """Where each step's samples start, and where the last one's end."""
         return [0, *accumulate(len(step.rows) for step in self.steps)]
+
+    def fetched_of(self, number: int) -> Fetched | None:
+        return self.fetched[number] if self.fetched else None
+
+    def portable(self, shelves: Sequence[Shelf]) -> "Task":
+        """With its own bytes alone, for another process."""
+        if not self.fetched:
+            return self
+        fetched = [Fetched() for _ in shelves]
+        for number, _, locations in self.parts:
+            extents = shelves[number].extents(locations).reshape(-1, 4)[:, :3]
+            fetched[number] = self.fetched[number].copy(extents.tolist())
+        return self._replace(fetched=fetched)
 
     def column(self, name: str) -> np.ndarray:
         """A field of the locations, in the order of the samples."""

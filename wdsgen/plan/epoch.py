@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsgen.plan.hashing import derive, permutation
-from wdsgen.plan.lanes import BlockOrder, Lanes
+from wdsgen.plan.lanes import CELL, BlockOrder, Lanes
 
 PLAN_VERSION = 1
 """Raised by any change that gives a saved position another batch."""
@@ -27,7 +27,8 @@ class Bucket:
     shares: Sequence[Share]
     slots: int
     """Items in a global batch."""
-    block: int
+    block: int = 1
+    cell: int = CELL
 
     @property
     def count(self) -> int:
@@ -61,7 +62,7 @@ class Plan:
                 continue
             if number not in lanes:
                 key = derive(self._seed, epoch, "bucket", number)
-                lanes[number] = Lanes(members[number], bucket.slots, bucket.block, key)
+                lanes[number] = Lanes(members[number], bucket.slots, bucket.block, bucket.cell, key)
             yield number, lanes[number].take(step)
 
     def _turns(self, epoch: int, members: list[np.ndarray]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from wdsgen.plan.hashing import bits, derive, permutation
 
 CELL = 16
-"""Each lane is shuffled again within this many steps. Any longer stretch of it stays a few ranges on disk."""
+"""Each lane is shuffled again within this many steps at most. A longer stretch of it stays a few ranges."""
 
 _BLOCK_BYTES = 4 << 20
 
@@ -20,6 +20,11 @@ def block_length(items: int, slots: int, item_bytes: float) -> int:
     if items * item_bytes <= _BLOCK_BYTES:
         return 1
     return max(min(int(_BLOCK_BYTES / item_bytes), items // slots // 2, items // 32), 1)
+
+
+def cell_length(item_bytes: float) -> int:
+    """Shorter for large items, so that the cells of all a rank's lanes fit in memory together."""
+    return CELL if item_bytes < 1 << 17 else 4
 
 
 class BlockOrder:
@@ -39,7 +44,8 @@ class BlockOrder:
 
 
 class Lanes:
-    def __init__(self, items: np.ndarray, slots: int, block: int, key: int) -> None:
+    def __init__(self, items: np.ndarray, slots: int, block: int, cell: int, key: int) -> None:
+        self._steps = cell
         self._items, self._slots, self._key = items, slots, key
         self._length = len(items) // slots
         self._order = BlockOrder(len(items), block, key)
@@ -49,10 +55,10 @@ class Lanes:
         """The items of the bucket's `step`. After the last full step come those that are left over."""
         if step == self._length:
             return self._items[self._order.at(np.arange(self._length * self._slots, len(self._items)))]
-        number = step // CELL
+        number = step // self._steps
         if self._cell[0] != number:
-            steps = np.arange(number * CELL, min((number + 1) * CELL, self._length))
+            steps = np.arange(number * self._steps, min((number + 1) * self._steps, self._length))
             positions = steps[:, None] + np.arange(self._slots) * self._length  # [steps, slots]
             shuffled = positions[0] + np.argsort(bits(derive(self._key, "cell"), positions), axis=0)
             self._cell = (number, self._items[self._order.at(shuffled)])
-        return self._cell[1][step % CELL]
+        return self._cell[1][step % self._steps]

@@ -1,7 +1,7 @@
 """Reading samples at known places in the shards, and checking every byte read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,10 @@ from xxhash import xxh3_64_intdigest
 
 from wdsgen.runtime.errors import DamagedError
 from wdsgen.shards import npy
+from wdsgen.shards.fetched import Fetched
 from wdsgen.shards.fields import ROWS
 from wdsgen.shards.npy import Buffer
 from wdsgen.storage.blob import Blob
-
-Fetched = Mapping[tuple[int, int], Buffer]
-"""Unchecked bytes, by shard and offset."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Shelf:
                     raise self.damaged(locations[i])
 
             if (shard, offset) not in checked:  # the rows of a group share their first
-                data = fetched.get((shard, offset)) if fetched else None
+                data: Buffer | None = fetched.get(shard, offset, size) if fetched else None
                 if data is None or xxh3_64_intdigest(data) != checksum:
                     data = self.shards[shard].read_checked(offset, offset + size, check)
                 checked[shard, offset] = data

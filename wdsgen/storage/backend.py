@@ -13,7 +13,7 @@ from wdsgen.runtime.arguments import whole
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import allows_plain_get, connect, kind_of, route
-from wdsgen.storage.http import HttpClient, Version
+from wdsgen.storage.http import HttpClient, Version, Write
 from wdsgen.storage.retry import Patience, StatusError, is_untrusted
 
 T = TypeVar("T")
@@ -76,19 +76,27 @@ class Backend:
                 failures += 1
                 self._patience.wait_or_raise(error, failures)
 
-    def read(self, url: str, start: int, stop: int | None, version: Version) -> bytes:
-        if not self._direct:
-            return self._read_by_library(url, start, stop, version)
-        try:
-            return self._read_directly(url, start, stop, version)
-        except Exception as error:
-            # The libraries know more: of a bucket's other addresses, and of which certificates to trust.
-            is_misdirected = isinstance(error, StatusError) and error.status in (301, 400)
-            if self._kind == "http" or not (is_misdirected or is_untrusted(error)):
-                raise
-        data = self._read_by_library(url, start, stop, version)
+    def read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
+        def advance(piece: bytes) -> None:
+            nonlocal start
+            write(piece)
+            start += len(piece)
+
+        for may_move in (True, False) if self._direct else ():
+            try:
+                self._http.read(partial(self._request, url), start, stop, version, advance)
+                return
+            except Exception as error:
+                refusal = error if isinstance(error, StatusError) and error.status in (301, 400) else None
+                if may_move and self._kind == "s3" and refusal and refusal.region:
+                    self._move_to(refusal.region)
+                    continue
+                if self._kind == "http" or not (refusal or is_untrusted(error)):
+                    raise
+                break
+        # The libraries know more: of a bucket's other addresses, and of which certificates to trust.
+        write(self._read_by_library(url, start, stop, version))
         self._direct = False
-        return data
 
     def upload(self, url: str, local: str) -> None:
         def put(fs: Any, path: str) -> None:
@@ -103,16 +111,6 @@ class Backend:
             self._multipart_fs.put_file(local, path, chunksize=_PART)
 
         self.call(url, put)
-
-    def _read_directly(self, url: str, start: int, stop: int | None, version: Version) -> bytes:
-        read = partial(self._http.read, partial(self._request, url), start, stop, version)
-        try:
-            return read()
-        except StatusError as error:
-            if self._kind != "s3" or error.status not in (301, 400) or not error.region:
-                raise
-            self._move_to(error.region)
-        return read()
 
     def _read_by_library(self, url: str, start: int, stop: int | None, version: Version) -> bytes:
         info = self.call(url, lambda fs, path: fs.info(path))

@@ -48,6 +48,21 @@ class Blob:
             return self.cache.read(self.content, self.size, start, stop, self._fetch)
         return self._fetch(start, stop)
 
+    def read_into(self, start: int, memory: memoryview) -> None:
+        """Fill `memory`, from a range that lies within the file."""
+        if self.cache:
+            memory[:] = self.read(start, start + len(memory))
+            return
+        rest = memory
+
+        def write(piece: bytes) -> None:
+            nonlocal rest
+            rest[: len(piece)], rest = piece, rest[len(piece) :]
+
+        self.location.read_to(write, start, start + len(memory), Version(self.size, self.tag))
+        if rest:
+            raise self._cut()
+
     def read_checked(self, start: int, stop: int, check: Callable[[bytes], None]) -> bytes:
         """Read a range that `check` must accept. It gets a second try, in case the fault was on the way."""
         for last_try in (False, True):
@@ -65,10 +80,11 @@ class Blob:
     def _fetch(self, start: int, stop: int) -> bytes:
         data = self.location.read(start, stop, Version(self.size, self.tag))
         if len(data) != stop - start:
-            raise DamagedError(
-                f"{self.location} is cut: it should have {self.size:,} bytes. Restore the file."
-            )
+            raise self._cut()
         return data
+
+    def _cut(self) -> DamagedError:
+        return DamagedError(f"{self.location} is cut: it should have {self.size:,} bytes. Restore the file.")
 
 
 class RangeFile(io.RawIOBase):

@@ -21,6 +21,8 @@ from wdsgen.storage.retry import Patience, StatusError
 Request = Callable[[], tuple[str, Mapping[str, str]]]
 """Gives a URL and headers. It is asked before every try, since signatures and tokens expire."""
 
+Write = Callable[[bytes], object]
+
 _PIECE = 1 << 20
 # Redirects only. Faults are ours to retry, so that a read can go on from where it broke.
 _REDIRECTS = urllib3.Retry(
@@ -56,16 +58,16 @@ class HttpClient:
         self._pools: dict[tuple[str | None, str | None], urllib3.PoolManager] = {}
         self._warned = False
 
-    def read(self, request: Request, start: int, stop: int | None, version: Version) -> bytes:
-        """The bytes from `start` to `stop`, or to the end of the file if that comes first."""
-        pieces, failures = [], 0
+    def read(self, request: Request, start: int, stop: int | None, version: Version, write: Write) -> None:
+        """Write the bytes from `start` to `stop`, or to the end of the file if that comes first."""
+        failures = 0
         while True:
             try:
                 for piece in self._pieces(request, start, stop, version):
-                    pieces.append(piece)
+                    write(piece)
                     start += len(piece)
                     failures = 0
-                return b"".join(pieces)
+                return
             except Exception as error:
                 failures += 1
                 self._patience.wait_or_raise(error, failures)

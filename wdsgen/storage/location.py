@@ -15,7 +15,7 @@ from wdsgen.storage import urls
 from wdsgen.storage.backend import Backend, backend_for, stamp_of
 from wdsgen.storage.failures import explain
 from wdsgen.storage.folders import Entry, is_page, linked_children, walk
-from wdsgen.storage.http import Version
+from wdsgen.storage.http import Version, Write
 
 Url = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
@@ -80,18 +80,24 @@ class Location:
 
     def read(self, start: int = 0, stop: int | None = None, version: Version | None = None) -> bytes:
         """The bytes from `start` to `stop`, or to the end of the file if that comes first."""
-        version = version or Version()
+        pieces: list[bytes] = []
+        self.read_to(pieces.append, start, stop, version or Version())
+        return b"".join(pieces)
+
+    def read_to(self, write: Write, start: int, stop: int | None, version: Version) -> None:
+        """Like `read`, a piece at a time."""
         if stop is not None and stop <= start:
-            return b""
+            return
         try:
             with self.explaining("read"):
                 if not self.is_local:
-                    return self._backend.read(self.url, start, stop, version)
+                    self._backend.read(self.url, start, stop, version, write)
+                    return
                 with open(self.url, "rb") as file:
                     status = os.fstat(file.fileno())
                     version.expect(status.st_size, str(status.st_mtime_ns))
                     file.seek(start)
-                    return file.read(-1 if stop is None else max(min(stop, status.st_size) - start, 0))
+                    write(file.read(-1 if stop is None else max(min(stop, status.st_size) - start, 0)))
         except DamagedError as error:
             raise DamagedError(f"{self}: {error}. Restore the file and run again.") from None
 

@@ -1,4 +1,4 @@
-"""The fast way to read plain records from local files into a batch."""
+"""The fast way to read plain records into a batch."""
 
 import os
 import weakref
@@ -10,11 +10,12 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.shards.collate import Collator, Column
+from wdsgen.shards.fetched import Fetched
 from wdsgen.shards.reader import Shelf
 
 _PART = 1 << 19
 """How much is read before it is checked and copied on: little enough to stay in a core's own cache."""
-_LARGE_RECORD = 1 << 16
+LARGE_RECORD = 1 << 16
 """From this size on, a system call for each record costs less than a second copy of it."""
 
 
@@ -35,17 +36,35 @@ class _Route(NamedTuple):
     size: int
 
 
-class LocalReader:
-    """For one thread. It reads with `preadv`: mapping a shard would turn a cut file into a crash."""
+class BatchReader:
+    """For one thread. Local files are read with `preadv`: mapping them would make a cut file a crash."""
 
     def __init__(self, shelf: Shelf, open_files: int) -> None:
         self._shelf, self._limit = shelf, open_files
         self._files: OrderedDict[int, int] = OrderedDict()
         self._scratch = np.empty(0, np.uint8)
+        self._is_local = shelf.is_local
+        self._fetched: Fetched | None = None
         weakref.finalize(self, _close, self._files)
 
-    def read(self, locations: np.ndarray, names: Sequence[str], batch: Collator, rows: np.ndarray) -> None:
+    def read(
+        self,
+        locations: np.ndarray,
+        names: Sequence[str],
+        batch: Collator,
+        rows: np.ndarray,
+        fetched: Fetched | None,
+    ) -> None:
         """Check the samples, in stored order, and put their named members in the batch's `rows`."""
+        self._fetched = fetched
+        try:
+            self._read_records(locations, names, batch, rows)
+        finally:
+            self._fetched = None
+
+    def _read_records(
+        self, locations: np.ndarray, names: Sequence[str], batch: Collator, rows: np.ndarray
+    ) -> None:
         order = np.lexsort((locations["offset"], locations["shard"]))
         locations, rows = locations.take(order), rows[order]
         starts, lengths, largest = locations["start"], locations["bytes"], int(locations["size"].max())
@@ -57,7 +76,7 @@ class LocalReader:
             start, length = int(starts[0, i]), int(lengths[0, i])
             is_fixed = start and (starts[:, i] == start).all() and (lengths[:, i] == length).all()
             members.append(_Member(name, i, slice(start, start + length) if is_fixed else None))
-        if largest < _LARGE_RECORD or len(rows) == 1:
+        if largest < LARGE_RECORD or len(rows) == 1:
             self._read_in_parts(locations, members, batch, rows)
             return
         self._read_in_parts(locations[:1], members, batch, rows[:1])  # which shows the tensors' shapes
@@ -137,12 +156,13 @@ class LocalReader:
 
     def _read(self, shard: int, offset: int, buffers: list[memoryview], size: int) -> None:
         try:
-            if os.preadv(self._open(shard), buffers, offset) == size:
+            if self._is_local and os.preadv(self._open(shard), buffers, offset) == size:
                 return
         except OSError:
             pass
+        data = self._fetched.get(shard, offset, size) if self._fetched else None
         # A short read is legal, and a failure needs its explanation: the slow way gives either.
-        data = memoryview(self._shelf.shards[shard].read(offset, offset + size))
+        data = data or memoryview(self._shelf.shards[shard].read(offset, offset + size))
         for buffer in buffers:
             buffer[:], data = data[: len(buffer)], data[len(buffer) :]
 
