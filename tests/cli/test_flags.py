@@ -79,7 +79,8 @@ def test_every_command_takes_storage_options_and_json():
 
 def test_storage_options_take_json_and_nest():
     pairs = ["anon=true", "a.url=http://x/?p=q", "a.b.tries=3", 'key="0123"', 'h={"X.Y": "z"}', "empty="]
-    assert flags.storage_options(pairs) == {
+    assert flags.storage_options([*pairs, "secret=12345678"]) == {
+        "secret": "12345678",
         "anon": True,
         "a": {"url": "http://x/?p=q", "b": {"tries": 3}},
         "key": "0123",

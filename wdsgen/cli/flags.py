@@ -34,6 +34,8 @@ AspectBuckets = Annotated[
 ]
 Tail = Annotated[str | None, typer.Option(help="A bucket's last batch: pad, drop or short. Default: pad.")]
 
+_ALWAYS_TEXT = ("key", "secret", "token", "username", "password", "profile", "project")
+
 
 def storage_options(pairs: Sequence[str] | None) -> dict[str, Any] | None:
     options: dict[str, Any] = {}
@@ -53,6 +55,8 @@ def storage_options(pairs: Sequence[str] | None) -> dict[str, Any] | None:
         try:
             level[name] = json.loads(text)
         except ValueError:
+            level[name] = text
+        if isinstance(level[name], int | float) and (name in _ALWAYS_TEXT or "headers" in outer):
             level[name] = text
     return options or None
 

@@ -22,7 +22,7 @@ LONGEST_NAME = 100
 _MODE_AND_OWNER = b"0000644\0" + b"0000000\0" * 2
 _TIME = b"00000000000\0"
 _REST = (b"0" + bytes(100) + b"ustar\00000").ljust(BLOCK - 156, b"\0")
-_FIXED_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _REST)
+_REST_SUM = sum(b" " * 8 + _REST)
 _LONGEST_EXTENSION = 1 << 20
 _KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _PAX_RECORD = re.compile(rb"(\d{1,7}) ([^=]+)=")
@@ -30,9 +30,13 @@ NOT_DATA = re.compile(r"__[^/]*__(/|$)|(.*/)?(__MACOSX|\.ipynb_checkpoints)/")
 
 
 def header(name: bytes, size: int) -> bytes:
-    digits = b"%011o\0" % size
-    total = _FIXED_SUM + sum(name) + sum(digits)
-    return b"%b%b%b%b%06o\0 %b" % (name.ljust(100, b"\0"), _MODE_AND_OWNER, digits, _TIME, total, _REST)
+    start = b"%b%b%011o\0%b" % (name.ljust(100, b"\0"), _MODE_AND_OWNER, size, _TIME)
+    return b"%b%06o\0 %b" % (start, _byte_sum(start) + _REST_SUM, _REST)
+
+
+def _byte_sum(data: bytes) -> int:
+    """Modulo 65521. The low half of an Adler-32 is that plus one, and ten times as fast as sum()."""
+    return (zlib.adler32(data) & 0xFFFF) - 1
 
 
 class NotAdjacentError(DamagedError):
@@ -167,8 +171,7 @@ def _read(stream: BufferedIOBase, size: int) -> bytes:
 
 def _size(block: bytes, position: int, override: str | None) -> int:
     try:
-        # The low half of an Adler-32 is the sum of the bytes plus one, and it is ten times as fast as sum().
-        total = (zlib.adler32(block) & 0xFFFF) - 1 - sum(block[148:156]) + 8 * ord(" ")
+        total = _byte_sum(block) - sum(block[148:156]) + 8 * ord(" ")
         if (total - int(block[148:156].strip(b"\0 "), 8)) % 65521:
             raise ValueError
         if override is not None:

@@ -9,10 +9,11 @@ import numpy as np
 
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.shards.dataset import Dataset
+from wdsgen.shards.fetched import Fetched
 from wdsgen.shards.fields import CAPTION, GROUP, LOSS_MASK, ROWS, meaning
 from wdsgen.shards.manifest import MANIFEST, WORK, read_manifest
 from wdsgen.shards.null import read_null
-from wdsgen.shards.reader import Fetched, Shelf
+from wdsgen.shards.reader import Shelf
 from wdsgen.shards.stacked import stack_marker
 from wdsgen.sources.base import Facts, Lead, Piece, Reading, Sample, Source
 from wdsgen.sources.listing import Listing
@@ -104,20 +105,17 @@ def _reading_order(dataset: Dataset, sample_size: int) -> tuple[np.ndarray, np.n
 
 def _fetch(shelf: Shelf, locations: np.ndarray) -> Fetched:
     """The samples' bytes, with one request for each run of neighbours."""
-    runs: list[list[tuple[int, int, int]]] = []
-    end = None
+    runs: list[list[int]] = []
     for shard, offset, size in np.unique(shelf.extents(locations).reshape(-1, 4)[:, :3], axis=0).tolist():
-        if (shard, offset) != end:
-            runs.append([])
-        runs[-1].append((shard, offset, offset + size))
-        end = (shard, offset + size)
+        if not runs or runs[-1][::2] != [shard, offset]:
+            runs.append([shard, offset, offset])
+        runs[-1][2] += size
 
-    def fetch(run: list[tuple[int, int, int]]) -> Fetched:
-        shard, first, _ = run[0]
-        data = memoryview(shelf.shards[shard].read(first, run[-1][2]))
-        return {(shard, start): data[start - first : stop - first] for _, start, stop in run}
+    def fetch(run: list[int]) -> tuple[int, int, bytes]:
+        shard, start, stop = run
+        return shard, start, shelf.shards[shard].read(start, stop)
 
-    return {at: data for part in ordered_map(fetch, runs, threads=16, ahead=32) for at, data in part.items()}
+    return Fetched(ordered_map(fetch, runs, threads=16, ahead=32))
 
 
 def _load(shelf: Shelf, locations: np.ndarray, origins: list[str], fetched: Fetched | None) -> Sample:

@@ -172,7 +172,7 @@ class Location:
             os.makedirs(folder, exist_ok=True)
             temporary = os.path.join(folder, f"{uuid.uuid4().hex}.partial")
             try:
-                with open(temporary, "wb", buffering=8 << 20) as local:
+                with open(temporary, "wb", buffering=2 << 20) as local:
                     yield local
                 os.makedirs(self.parent.url, exist_ok=True)
                 os.replace(temporary, self.url)

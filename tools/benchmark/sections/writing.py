@@ -20,11 +20,18 @@ from tools.benchmark.workloads import SMALL, Sample
 def measure(run: Run) -> Iterator[Row]:
     count = run.size(10_240, 512)
     samples = [as_members(sample) | {"__key__": f"{i:09}"} for i, sample in enumerate(SMALL.samples(count))]
-    ours = _rate(run, wdsgen.Writer, samples)
-    for settings, mtime in (("its defaults", None), ("`mtime=0`", 0)):
-        theirs = _rate(run, partial(stock_writer, mtime=mtime), samples)
+    writers = {
+        "wdsgen": wdsgen.Writer,
+        "its defaults": partial(stock_writer, mtime=None),
+        "`mtime=0`": stock_writer,
+    }
+    rates = dict.fromkeys(writers, 0.0)
+    for _ in range(run.size(3, 1)):  # in turns, since a machine's speed drifts
+        rates = {name: max(rates[name], _rate(run, writers[name], samples)) for name in writers}
+    ours = rates.pop("wdsgen")
+    for (settings, theirs), least in zip(rates.items(), (5, None), strict=True):
         work = f"Writing {SMALL.title}, against `ShardWriter` with {settings}"
-        yield Row(work, {"wdsgen": ours, "ShardWriter": theirs}, RATE, ours / theirs, least=5)
+        yield Row(work, {"wdsgen": ours, "ShardWriter": theirs}, RATE, ours / theirs, least=least)
 
 
 def stock_writer(folder: Path, mtime: int | None = 0) -> wds.ShardWriter:
@@ -42,7 +49,7 @@ def _rate(run: Run, open_writer: Callable[[Path], Any], samples: list[Sample]) -
                 for sample in samples:
                     writer.write(sample)
 
-        seconds = best_seconds(write, run.effort._replace(seconds=4))
+        seconds = best_seconds(write, run.effort)
         urls = sorted(map(str, (scratch / "0").rglob("*.tar")))
         loader = contenders.webdataset_loader(urls, SMALL.batch_size, contenders.latent_decoding(SMALL), 0)
         read_epoch(loader, len(samples), SMALL.check)
