@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import threading
 import tracemalloc
 from itertools import islice
@@ -109,3 +111,15 @@ def test_fifty_epochs_of_abandoned_loaders_leak_nothing(folder, remote):
     finally:
         tracemalloc.stop()
     assert not [area for area in process.memory_maps() if "memfd:wdsgen" in area.path]
+
+
+def test_a_script_that_ends_in_mid_epoch_exits_in_silence(folder):
+    script = f"""
+import wdsgen
+stages = wdsgen.bucket_batch(2), wdsgen.decode()
+loaders = [wdsgen.Loader({str(folder)!r}, *stages, processes=p) for p in (False, True)]
+iterators = [iter(loader) for loader in loaders]
+print([len(next(iterator)["cls"]) for iterator in iterators])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[2, 2]\n", "")

@@ -33,7 +33,7 @@ from wdsgen.shards.shard import ShardWriter, index_rows
 from wdsgen.sources.base import Facts, Lead, Piece, Source
 from wdsgen.storage.location import Location
 
-_REMOTE_THREADS = 16
+_MOST_THREADS = 16
 _SLUG = 24
 
 
@@ -106,8 +106,8 @@ class Job:
         samples = max(unit.samples, 1)
         sample_size = max(unit.size // samples, 1)
         # Threads help where the interpreter lock is free: in image decoders, large copies and the network.
-        threads = task.cores if "image" in keys or sample_size > 1 << 16 else 1
-        threads = threads if self.source.root.is_local else max(threads, _REMOTE_THREADS)
+        threads = min(task.cores, _MOST_THREADS) if "image" in keys or sample_size > 1 << 16 else 1
+        threads = threads if self.source.root.is_local else _MOST_THREADS
         chunk = min(max((1 << 20) // sample_size, 1), 16)
         seen: dict[str, Schema] = {}
         with closing(self._records(unit.pieces, 1 if self.source.runs_models else threads, chunk)) as records:

@@ -2,10 +2,12 @@
 
 import fcntl
 import json
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
@@ -20,6 +22,7 @@ from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.units import PIECES_PER_SHARD, cut_units, split_of
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
 from wdsgen.runtime.options import differences
+from wdsgen.runtime.threads import cpu_count
 from wdsgen.shards import npy
 from wdsgen.shards.destination import Destination
 from wdsgen.shards.manifest import WORK, Manifest
@@ -207,6 +210,8 @@ class _Conversion:
 
         progress(sum(done.values()), total)
         remaining = [task for task in tasks if task.fingerprint not in receipts]
+        if not self._settings.ray:
+            remaining = _with_spare_cores(remaining, self._settings.workers or cpu_count())
         for _, task in zip(pool.map(remaining, notify), remaining, strict=True):
             if not (receipt := read_receipt(self._dest, task.fingerprint)):
                 raise StorageError(
@@ -214,6 +219,14 @@ class _Conversion:
                 )
             receipts[task.fingerprint] = receipt
             notify((task.fingerprint, 1))
+
+
+def _with_spare_cores(tasks: list[Task], cores: int) -> list[Task]:
+    """The last units get more threads, for the cores that the other workers are about to leave idle."""
+    sizes = [max(task.unit.size, 1) for task in tasks]
+    rests = reversed(list(accumulate(reversed(sizes))))
+    shares = (math.ceil(cores * size / rest) for size, rest in zip(sizes, rests, strict=True))
+    return [task._replace(cores=max(task.cores, share)) for task, share in zip(tasks, shares, strict=True)]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -221,8 +222,9 @@ class Loader(wds.DataPipeline):
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """Returns False if someone else has moved the position meanwhile."""
         prefetcher = self._stages_checked()
-        steps = self._schedule().steps(find_rank(*self._ranks)[0], self._position.epoch, self._position.step)
-        with closing(prefetcher.batches(steps)) as pairs:
+        steps, position = partial(self._schedule().steps, find_rank(*self._ranks)[0]), self._position
+        rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
+        with closing(prefetcher.batches(rest, following)) as pairs:
             for step, batch in self._program.finish(pairs, self.invoke):
                 self._position = Position(step.epoch, step.number + 1)
                 yield batch

@@ -1,7 +1,7 @@
 """Batches made ahead of need, within a budget of memory, and delivered in order."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -50,51 +50,75 @@ class Prefetcher:
         self._owner = os.getpid()
         self._crew: Crew | None = None
         self._pool: Pool | None = None
+        self._head: dict[Hashable, list[Any]] = {}
+        """The next epoch's first batches."""
 
     def close(self) -> None:
         if self._crew:
             self._crew.close()
         self._crew = self._pool = None
+        self._head.clear()
 
-    def batches(self, steps: Iterable[Step]) -> Generator[tuple[Step, Any], None, None]:
-        memory, threads = self._resources.memory, self._threads
+    def batches(
+        self, steps: Iterable[Step], following: Iterable[Step]
+    ) -> Generator[tuple[Step, Any], None, None]:
+        """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
         if self._owner != os.getpid():  # helpers and locks are the parent's
             self._owner, self._crew, self._pool = os.getpid(), None, None
-        if self._is_remote:
-            self._pool = self._pool or Pool(2 * memory)
-        allocate: Allocate = self._pool.allocate if self._pool else np.empty
-        run = self._hired() if threads else self._assembler
-        device = torch.cuda.current_device() if self._resources.pin_memory else None
+        # A quarter of the budget is for batches, and most of the rest for fetches. Images need more threads.
+        room = self._resources.memory // (2 if self._has_images and not self._is_remote else 4)
+        limit = min(_TASK_BYTES, room // (self._threads + 1))
+        upcoming: list[Sequence[Step]] = []
 
-        def make(work: Work) -> tuple[Sequence[Step], Result]:
-            result = run(work[1](), allocate)
-            if self._program.decoder:
-                result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
-            return work[0], result
+        def tasks() -> Iterator[Sequence[Step]]:
+            yield from self._tasks(steps, limit)
+            if self._threads and not self._is_remote:
+                upcoming.append(next(self._tasks(following, limit)))
+                yield upcoming[0]
 
-        # Of the budget, half is for batches or, where there are fetches too, a quarter.
-        room = memory // (4 if self._is_remote else 2)
-        tasks = self._tasks(steps, min(_TASK_BYTES, room // (threads + 1)))
         with ExitStack() as stack:
-            works: Iterator[Work] = ((task, partial(Task, task)) for task in tasks)
-            if self._is_remote:
-                pool = stack.enter_context(thread_pool(CONNECTIONS))
-                works = Fetcher(self._assembler, pool, allocate).works(tasks, memory * 5 // 8)
-                works = stack.enter_context(closing(read_ahead(works, 2)))
-            results: Iterator[tuple[Sequence[Step], Result]] = map(make, works)
-            if threads:
-
-                def weigh(work: Work) -> float:
-                    return max(sum(map(self._bytes, work[0])), room / (threads + 2))
-
-                ahead = ordered_map(make, works, threads=threads, ahead=room, weigh=weigh)
-                results = stack.enter_context(closing(ahead))
-            for task, (batches, error) in results:
+            for task, (batches, error) in self._results(tasks(), room, stack):
+                if upcoming and task is upcoming[0]:
+                    self._head = {} if error else {_name(task): batches}
+                    return
                 batches.reverse()
                 for step in task[: len(batches)]:
                     yield step, batches.pop()
                 if error:
                     raise error
+
+    def _results(
+        self, tasks: Iterator[Sequence[Step]], room: int, stack: ExitStack
+    ) -> Iterator[tuple[Sequence[Step], Result]]:
+        memory, threads = self._resources.memory, self._threads
+        allocate: Allocate = np.empty
+        works: Iterator[Work] = ((task, partial(Task, task)) for task in tasks)
+        if self._is_remote:
+            self._pool = self._pool or Pool(2 * memory)
+            allocate, connections = self._pool.allocate, stack.enter_context(thread_pool(CONNECTIONS))
+            works = Fetcher(self._assembler, connections, allocate).works(tasks, memory * 5 // 8)
+            works = stack.enter_context(closing(read_ahead(works, 2)))
+        run = self._hired() if threads else self._assembler
+        device = torch.cuda.current_device() if self._resources.pin_memory else None
+        head, self._head = self._head, {}
+
+        def make(work: Work) -> tuple[Sequence[Step], Result]:
+            steps, task = work
+            if head and (batches := head.pop(_name(steps), None)):
+                return steps, Result(batches)
+            result = run(task(), allocate)
+            if self._program.decoder:
+                result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
+            return steps, result
+
+        def weigh(work: Work) -> float:
+            return max(sum(map(self._bytes, work[0])), room / (threads + 2))
+
+        if not threads:
+            return map(make, works)
+        return stack.enter_context(
+            closing(ordered_map(make, works, threads=threads, ahead=room, weigh=weigh))
+        )
 
     def _hired(self) -> Crew:
         if self._crew is None:
@@ -133,6 +157,10 @@ class Prefetcher:
                 task, size, room = [], 0, min(max(room, int(2 * size)), limit)
         if task:
             yield task
+
+
+def _name(steps: Sequence[Step]) -> Hashable:
+    return tuple((step.key, step.rows.tobytes(), step.slots.tobytes()) for step in steps)
 
 
 def _pinned(batch: dict[str, Any], device: int | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Everything here is pulled by its consumer. No thread waits for room in a queue, 
 iterator cannot hang the interpreter's exit.
 """
 
+import atexit
 import os
 import threading
 from collections import deque
@@ -20,6 +21,10 @@ _thread = threading.local()
 _NEVER = threading.Event()
 _END: Any = object()
 
+# Python finishes a pool's queued jobs before it exits. This hook is the one that runs ahead of that.
+_exiting = threading.Event()
+getattr(threading, "_register_atexit", atexit.register)(_exiting.set)
+
 
 def cpu_count() -> int:
     """The cores that this process may use."""
@@ -29,7 +34,7 @@ def cpu_count() -> int:
 def pause(seconds: float = 0) -> None:
     """Sleep, but raise as soon as this thread's pool is closing. Long jobs call it between their parts."""
     stop = getattr(_thread, "stop", _NEVER)
-    if stop.is_set() or (seconds and stop.wait(seconds)):
+    if stop.is_set() or (stop is not _NEVER and _exiting.is_set()) or (seconds and stop.wait(seconds)):
         raise CancelledError
 
 
@@ -38,11 +43,13 @@ def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     """A pool that, on leaving, drops waiting jobs and interrupts running ones at their next `pause`."""
     stop = threading.Event()
     pool = ThreadPoolExecutor(threads, "wdsgen", lambda: setattr(_thread, "stop", stop))
-    owner = os.getpid()
+    # Bound here, since a generator that is still open at exit is closed after the modules are gone.
+    owner, getpid, exiting = os.getpid(), os.getpid, _exiting
     try:
         yield pool
     finally:
-        if os.getpid() == owner:  # a forked child has the pool's locks but none of its threads
+        # A forked child has the pool's locks but none of its threads.
+        if getpid() == owner and not exiting.is_set():
             stop.set()
             # The garbage collector can close a generator on one of the pool's own threads.
             pool.shutdown(wait=not hasattr(_thread, "stop"), cancel_futures=True)

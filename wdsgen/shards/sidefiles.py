@@ -21,7 +21,7 @@ def write_side_file(
     root: Location, name: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
 ) -> SideFile:
     checksums = []
-    with (root / HOME / name).create(root / WORK) as file, tempfile.SpooledTemporaryFile(1 << 26) as draft:
+    with (root / HOME / name).create(root / WORK) as file, tempfile.SpooledTemporaryFile(1 << 22) as draft:
         fill(draft)
         size = draft.tell()
         draft.seek(0)
