@@ -21,6 +21,7 @@ from wdsgen.shards.collate import Allocate
 
 _BUSY_SECONDS = 0.25
 """Threads work this long before helpers are started."""
+_RESTED_SECONDS = 0.02
 
 
 class _Service:
@@ -36,10 +37,15 @@ class _Service:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             if self._needs_torch:
                 import torch  # noqa: F401
+            self._finished = time.perf_counter()
             return None
         task, released = request
+        if time.perf_counter() - self._finished > _RESTED_SECONDS:
+            time.sleep(0.001)  # there is no hurry, and the trainer's thread may be about to wake on this core
         self._sender.blocks.release(released)
-        return self._sender.pack(self._assembler(task, self._sender.allocate))
+        parcel = self._sender.pack(self._assembler(task, self._sender.allocate))
+        self._finished = time.perf_counter()
+        return parcel
 
 
 class _Helper:

@@ -216,7 +216,9 @@ class Loader(wds.DataPipeline):
                 raise WdsgenError("A Loader's batching stage cannot be changed. Make a new Loader.")
             self._program = Program(self.pipeline, [items.dataset for items in self._sets])
             self._prefetcher = None
-        self._prefetcher = self._prefetcher or Prefetcher(self._sets, self._program, self._resources)
+        if self._prefetcher is None:
+            batch_size = self._schedule().largest_batch
+            self._prefetcher = Prefetcher(self._sets, self._program, self._resources, batch_size)
         return self._prefetcher
 
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:

@@ -36,7 +36,9 @@ class Resources:
 
 
 class Prefetcher:
-    def __init__(self, sets: Sequence[Items], program: Program, resources: Resources) -> None:
+    def __init__(
+        self, sets: Sequence[Items], program: Program, resources: Resources, batch_size: float
+    ) -> None:
         datasets = [items.dataset for items in sets]
         self._program, self._resources = program, resources
         indexes, shelves = [one._index for one in datasets], [one._shelf for one in datasets]
@@ -45,7 +47,11 @@ class Prefetcher:
         self._has_images = bool(program.decoder and program.keys & {"image", "loss_mask"})
         self._sample_bytes = max(items.sample_bytes for items in sets)
         cores = max(cpu_count() // ranks_on_this_machine(), 2)
-        most = 16 if self._has_images else 4
+        # A quarter of the budget is for batches, and most of the rest for fetches. Images need more threads.
+        self._room = resources.memory // (2 if self._has_images and not self._is_remote else 4)
+        # Each helper keeps the memory of a few batches, so very large ones are left to fewer helpers.
+        affordable = int(self._room / (2 * batch_size * self._sample_bytes))
+        most = 16 if self._has_images else min(max(affordable, 1), 4)
         self._threads = min(cores, most) if resources.threads is None else resources.threads
         self._owner = os.getpid()
         self._crew: Crew | None = None
@@ -65,9 +71,7 @@ class Prefetcher:
         """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
         if self._owner != os.getpid():  # helpers and locks are the parent's
             self._owner, self._crew, self._pool = os.getpid(), None, None
-        # A quarter of the budget is for batches, and most of the rest for fetches. Images need more threads.
-        room = self._resources.memory // (2 if self._has_images and not self._is_remote else 4)
-        limit = min(_TASK_BYTES, room // (self._threads + 1))
+        limit = min(_TASK_BYTES, self._room // (self._threads + 1))
         upcoming: list[Sequence[Step]] = []
 
         def tasks() -> Iterator[Sequence[Step]]:
@@ -77,7 +81,7 @@ class Prefetcher:
                 yield upcoming[0]
 
         with ExitStack() as stack:
-            for task, (batches, error) in self._results(tasks(), room, stack):
+            for task, (batches, error) in self._results(tasks(), stack):
                 if upcoming and task is upcoming[0]:
                     self._head = {} if error else {_name(task): batches}
                     return
@@ -88,9 +92,9 @@ class Prefetcher:
                     raise error
 
     def _results(
-        self, tasks: Iterator[Sequence[Step]], room: int, stack: ExitStack
+        self, tasks: Iterator[Sequence[Step]], stack: ExitStack
     ) -> Iterator[tuple[Sequence[Step], Result]]:
-        memory, threads = self._resources.memory, self._threads
+        memory, room, threads = self._resources.memory, self._room, self._threads
         allocate: Allocate = np.empty
         works: Iterator[Work] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:

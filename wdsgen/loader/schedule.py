@@ -71,6 +71,12 @@ class Schedule:
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def largest_batch(self) -> float:
+        """About how many samples a rank gets in a step, at most."""
+        items = max(bucket.slots for bucket in self._plan.buckets) * self._batching._copies / self.world_size
+        return items * max(one.samples_per_item for one in self._sets)
+
     def identity(self) -> dict[str, Any]:
         """All that a saved position depends on."""
         sizes = [bucket.slots * self._batching._copies for bucket in self._plan.buckets]

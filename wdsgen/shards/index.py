@@ -24,7 +24,7 @@ from wdsgen.storage.location import Location
 
 PAGE_ROWS = 1024
 _CACHED_BYTES = 64 << 20
-_CATALOG_ROWS = 1 << 20
+_CATALOG_ROWS = 1 << 17
 _FACTS = ("width", "height", "latent_width", "latent_height", "text_length", "cls", "group")
 _LISTED_BUCKETS = 100
 
