@@ -24,6 +24,9 @@ def measure(run: Run) -> Iterator[Row]:
                 others[name] = contenders.best(measure_peer(name, workload, count, run))
             except RuntimeError as error:
                 failures.append(f"{name}: {error}")
+            # A peer gets the best of many tries, and a machine's speed drifts, so these do too.
+            ours = max(ours, contenders.wdsgen_rate(run, folder, workload))
+            raw = max(raw, contenders.raw_rate(run, urls, count, min(CORES, len(urls))))
         ranking = sorted(others, key=others.get, reverse=True)
         for name in ranking:
             # With a peer missing, nobody knows which is the fastest.
