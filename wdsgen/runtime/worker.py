@@ -20,6 +20,8 @@ from wdsgen.runtime.errors import WdsgenError
 Notify = Callable[[Any], None]
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+# Or glibc returns each image's memory to the system, and faulting it in again takes a fifth of the time.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 # Ctrl-C reaches the whole process group, and is the parent's to handle.
 _PROGRAM = (
@@ -53,7 +55,7 @@ class Worker:
                 [sys.executable, "-c", _PROGRAM, str(far.fileno()), *sys.path],
                 stdin=subprocess.PIPE,
                 pass_fds=[far.fileno(), *inherit],
-                env={**os.environ, **environment},
+                env={**_KEEP_FREED_MEMORY, **os.environ, **environment},
             )
         self.close = weakref.finalize(self, _end, self._process, self._link, os.getpid())
 

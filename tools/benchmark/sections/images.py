@@ -38,6 +38,7 @@ def _against_pillow(run: Run, images: ImageSet, ours: float, least: float | None
     urls, decoding = wdsgen.Dataset(images.folder).urls, [wds.map(partial(_with_pillow, draft))]
     make = partial(contenders.webdataset_loader, urls, images.batch_size, decoding)
     theirs = contenders.best_of_workers(run, make, images.count, images.check)
+    ours = max(ours, _rate(run, images))  # two tries, as webdataset has
     name = "webdataset with Pillow" + " and `Image.draft`" * draft
     work = f"{images.title} to a {CROP} crop" + ", both at reduced scale" * draft
     figures = {"wdsgen": ours, name: theirs.rate}
