@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -46,7 +47,7 @@ def measure(run: Run) -> Iterator[Row]:
 
 
 def _jpeg_folder(run: Run) -> Row:
-    count, files = run.size(6000, 32), pictures.encoded(pictures.IMAGENET, run.size(24, 2), run.photos)
+    count, files = run.size(12_000, 32), pictures.encoded(pictures.IMAGENET, run.size(24, 2), run.photos)
     with run.temporary(needs=3 * count * len(files[0])) as scratch:
         source, dest = scratch / "source", scratch / "set"
         for i in range(count):
@@ -54,15 +55,28 @@ def _jpeg_folder(run: Run) -> Row:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(files[i % len(files)])
         run.settle()
-        figures = {}
-        for name, options in (("wdsgen", {}), ("wdsgen with one worker", {"workers": 1})):
-            figures[name] = count / in_fresh_process(layouts.timed_conversion, source, dest, options)[0]
+
+        def ours(**options: Any) -> float:
+            seconds = in_fresh_process(layouts.timed_conversion, source, dest, options)[0]
             layouts.check_pictures(dest, count, files)
-            shutil.rmtree(dest)
-        start = time.perf_counter()
-        written = _pillow_script(source, dest)
-        figures["Pillow and ShardWriter"] = count / (time.perf_counter() - start)
-        require(written == count, f"The script wrote {written} of {count} images.")
+            return seconds
+
+        def script() -> float:
+            start = time.perf_counter()
+            written = _pillow_script(source, dest)
+            require(written == count, f"The script wrote {written} of {count} images.")
+            return time.perf_counter() - start
+
+        ways = {
+            "wdsgen": ours,
+            "wdsgen with one worker": lambda: ours(workers=1),
+            "Pillow and ShardWriter": script,
+        }
+        figures = dict.fromkeys(ways, 0.0)
+        for _ in range(run.size(2, 1)):  # in turns, since whoever writes first pays for fresh page cache
+            for name, way in ways.items():
+                figures[name] = max(figures[name], count / way())
+                shutil.rmtree(dest)
     ratio = figures["wdsgen"] / figures["Pillow and ShardWriter"]
     return Row(f"A folder of {count:,} JPEGs, each checked", figures, "images/s", ratio, least=2)
 
