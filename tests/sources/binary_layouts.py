@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from tests.sources.tars import members_by_key
+
 
 def pixels(number, size=(12, 8)):
     return np.random.default_rng(number).integers(0, 256, (size[1], size[0], 3), np.uint8)
@@ -136,12 +138,7 @@ def captioned(numbers, suffix="png", prefix=""):
 
 def stored(dest, split="train"):
     """Each sample's members as `tarfile` finds them, by origin and in the source's order."""
-    members = {}
-    for path in sorted(Path(dest, split).glob("*.tar")):
-        with tarfile.open(path) as tar:
-            for info in tar:
-                key, _, name = info.name.partition(".")
-                members.setdefault(key, {})[name] = tar.extractfile(info).read()
+    members = members_by_key(dest, split)
     catalog = pq.read_table(Path(dest, ".wdsgen", f"{split}.catalog.parquet")).sort_by("position")
     assert len(catalog) == len(members)
     return {row["origin"]: members[row["key"]] for row in catalog.to_pylist()}

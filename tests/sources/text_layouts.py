@@ -2,12 +2,13 @@
 
 import io
 import json
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 from PIL import Image
+
+from tests.sources.tars import members_by_key
 
 # How editors, Windows and shells save the same text.
 SAVINGS = {
@@ -54,12 +55,7 @@ def pixels(data):
 
 def stored(dest, split="train"):
     """Each sample's members as `tarfile` reads them, by the origin that the index gives its key."""
-    records = {}
-    for path in sorted(Path(dest, split).glob("*.tar")):
-        with tarfile.open(path) as tar:
-            for member in tar:
-                key, _, field = member.name.partition(".")
-                records.setdefault(key, {})[field] = tar.extractfile(member).read()
+    records = members_by_key(dest, split)
     origins = {}
     for path in Path(dest, ".wdsgen").rglob("*.parquet"):
         if {"key", "origin"} <= set(pq.read_schema(path).names):

@@ -1,6 +1,5 @@
 """`index`: making other tools' tars a set, without changing them."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,11 +11,11 @@ from wdsgen.conversion.pool import open_pool
 from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.scanning import Layout, Scan, Scanner, Tar
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.skipped import Skip, write_skipped
+from wdsgen.conversion.skipped import read_skipped, write_skipped
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.shards.destination import Destination, check_split_name
 from wdsgen.shards.index import write_index
-from wdsgen.shards.manifest import HOME, Manifest
+from wdsgen.shards.manifest import Manifest
 from wdsgen.shards.schema import Schema
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
@@ -161,9 +160,8 @@ def _finish(
 
     calls = manifest.provenance.get("calls", {})
     calls[call] = {"skipped": len(skipped), "counts": dict(sorted(counts.items()))}
-    if manifest.provenance.get("skipped"):  # earlier calls' stay first in the list
-        lines = (home / HOME / "skipped.jsonl").read().splitlines()
-        skipped += [Skip(number, **json.loads(line)) for number, line in enumerate(lines, -len(lines))]
+    if manifest.provenance.get("skipped"):
+        skipped += read_skipped(home)
     if not manifest.splits:
         destination.clear({"command": "index", "splits": []}, shards=False)
     for name, (layout, some) in scans.items():

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 from xxhash import xxh3_64_digest
@@ -56,12 +55,8 @@ def read_receipt(root: Location, fingerprint: str) -> Receipt | None:
     streams = pa.BufferReader(data[end + 1 :])
     return Receipt(
         [(Shard(**shard), pa.ipc.open_stream(streams).read_all()) for shard in facts["shards"]],
-        {split: list(map(_field, fields)) for split, fields in facts["fields"].items()},
+        {split: list(map(Field.from_json, fields)) for split, fields in facts["fields"].items()},
         Counter(facts["counts"]),
         [Skip(*skipped) for skipped in facts["skipped"]],
         facts["tolerance"],
     )
-
-
-def _field(values: dict[str, Any]) -> Field:
-    return Field(values["name"], values["dtype"], None if values["shape"] is None else tuple(values["shape"]))

@@ -25,7 +25,7 @@ from wdsgen.runtime.options import differences
 from wdsgen.runtime.threads import cpu_count
 from wdsgen.shards import npy
 from wdsgen.shards.destination import Destination
-from wdsgen.shards.manifest import WORK, Manifest
+from wdsgen.shards.manifest import Manifest
 from wdsgen.shards.null import Null, check_null, make_null
 from wdsgen.sources.base import Piece, Source
 from wdsgen.sources.listing import Listing
@@ -66,7 +66,6 @@ class _Conversion:
         self._source, self._settings, self._dest = source, settings, dest
         self._destination = Destination(dest, overwrite=settings.overwrite)
         self._destination.require_ours()
-        self._present = {entry.name: entry.size for entry in dest.files()}
         self._null = _given_null(settings, listing.root)
         self._pieces = list(source.pieces(listing, max(settings.shard_size // PIECES_PER_SHARD, 1)))
         if not self._pieces:
@@ -92,7 +91,7 @@ class _Conversion:
         if manifest.provenance.get("fingerprint") != self._fingerprint:
             changes = differences(manifest.provenance.get("options", self._options), self._options)
             fault = f"made with other options ({changes})" if changes else "made from other input or settings"
-        elif any(self._present.get(shard.name) != shard.size for shard in shards):
+        elif any(self._destination.sizes.get(shard.name) != shard.size for shard in shards):
             fault = "that has lost shards"
         else:
             self._destination.staging.remove_tree()
@@ -142,7 +141,7 @@ class _Conversion:
             return (
                 True  # also under --overwrite, so that the command that was killed can be run again as it was
             )
-        if self._settings.overwrite or not any(name.endswith(".tar") for name in self._present):
+        if self._settings.overwrite or not any(name.endswith(".tar") for name in self._destination.sizes):
             return False
         changes = differences(claim["options"], self._options) if "options" in claim else "by a Writer"
         raise WdsgenError(
@@ -180,21 +179,18 @@ class _Conversion:
             return {}
         receipts = {}
         for task in tasks:
-            is_there = receipt_name(task.fingerprint) in self._present
+            is_there = receipt_name(task.fingerprint) in self._destination.sizes
             receipt = read_receipt(self._dest, task.fingerprint) if is_there else None
             if (
                 receipt
                 and (not receipt.skipped or receipt.tolerance == self._settings.tolerance)
-                and all(self._present.get(shard.name) == shard.size for shard, _ in receipt.shards)
+                and all(self._destination.sizes.get(shard.name) == shard.size for shard, _ in receipt.shards)
             ):
                 receipts[task.fingerprint] = receipt
         # Receipts go first, so that none ever vouches for a shard that another unit has replaced.
-        wanted = {*map(receipt_name, receipts), f"{WORK}/claim.json"}
-        for name in self._present:
-            if name.startswith(".wdsgen/") and name not in wanted:
-                (self._dest / name).remove()
+        self._destination.remove_side_files(keep=set(map(receipt_name, receipts)))
         kept = [shard.name for receipt in receipts.values() for shard, _ in receipt.shards]
-        self._destination.remove_shards({*splits, *(self._destination.claim or {})["splits"]}, kept)
+        self._destination.remove_shards({*splits, *self._destination.claimed}, kept)
         self._destination.start(claim)
         self.reused = len(kept)
         return receipts

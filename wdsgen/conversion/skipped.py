@@ -8,6 +8,8 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.shards.manifest import HOME, WORK
 from wdsgen.storage.location import Location
 
+_LIST = f"{HOME}/skipped.jsonl"
+
 
 class Skip(NamedTuple):
     position: int
@@ -26,8 +28,14 @@ def skip(position: int, origin: str, cause: WdsgenError, on_error: str) -> Skip:
     return skipped
 
 
+def read_skipped(root: Location) -> list[Skip]:
+    """With negative positions, so that they stay ahead of any that are added."""
+    lines = (root / _LIST).read().splitlines()
+    return [Skip(number, **json.loads(line)) for number, line in enumerate(lines, -len(lines))]
+
+
 def write_skipped(root: Location, skipped: Sequence[Skip]) -> None:
-    location = root / HOME / "skipped.jsonl"
+    location = root / _LIST
     if not skipped:
         location.remove()
         return

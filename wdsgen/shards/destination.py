@@ -40,11 +40,12 @@ class Destination:
         entries = root.files()
         self.state = [entry for entry in entries if entry.name.startswith(f"{HOME}/")]
         """Changes when anyone starts or finishes writing here."""
-        self._names = {entry.name for entry in entries}
+        self.sizes = {entry.name: entry.size for entry in entries}
+        """Of the files that were here, by name."""
         self.manifest: Manifest | None = None
         self.claim: dict[str, Any] | None = None
         try:
-            self.manifest = find_manifest(root) if MANIFEST in self._names else None
+            self.manifest = find_manifest(root) if MANIFEST in self.sizes else None
             self._is_foreign = bool(self.manifest and self.manifest.foreign)
         except DamagedError:
             if not overwrite:
@@ -52,7 +53,7 @@ class Destination:
             # Another tool's tars can have names like ours, so in doubt they are not ours to delete.
             self._is_foreign = b'"foreign": false' not in (root / MANIFEST).read()
         with suppress(MissingError, ValueError):
-            claim = json.loads((root / _CLAIM).read()) if _CLAIM in self._names else None
+            claim = json.loads((root / _CLAIM).read()) if _CLAIM in self.sizes else None
             self.claim = claim if isinstance(claim, dict) else None
 
     @property
@@ -62,10 +63,10 @@ class Destination:
 
     def require_ours(self) -> None:
         """Refuse a folder whose data wdsgen did not write."""
-        is_set = MANIFEST in self._names or self.claim is not None
+        is_set = MANIFEST in self.sizes or self.claim is not None
         is_foreign = self._is_foreign or (self.claim or {}).get("command") == "index"
         others = sorted(
-            name for name in self._names if not name.startswith(f"{HOME}/") and name != ".DS_Store"
+            name for name in self.sizes if not name.startswith(f"{HOME}/") and name != ".DS_Store"
         )
         if others and (is_foreign or not is_set):
             raise WdsgenError(
@@ -80,28 +81,32 @@ class Destination:
     def clear(self, claim: dict[str, Any], *, shards: bool = True) -> None:
         """Remove the set, and start anew. Files that are not the set's stay."""
         ours = self._our_shards() if shards else []
-        for name in sorted(self._names - set(ours)) if shards else ():
+        for name in sorted(self.sizes.keys() - set(ours)) if shards else ():
             if (match := _OUR_SHARD.fullmatch(name)) and match[1] in claim["splits"]:
                 raise WdsgenError(f"{self.root / name} is not part of the set, and is in the way. Move it.")
         # In this order, a kill at any point leaves a folder that is ours and does not look finished.
         self.start(claim | {"splits": sorted({*claim["splits"], *(name.split("/")[0] for name in ours)})})
         (self.root / MANIFEST).remove()
-        for name in [
-            *ours,
-            *(name for name in self._names if name.startswith(f"{HOME}/") and name != _CLAIM),
-        ]:
+        for name in ours:
             (self.root / name).remove()
-        self._names, self.manifest = set(), None
+        self.remove_side_files()
+        self.sizes, self.manifest = {}, None
         self.start(claim)
+
+    def remove_side_files(self, keep: Collection[str] = ()) -> None:
+        """Remove what was under `.wdsgen/`, but for the claim."""
+        for name in self.sizes.keys() - {_CLAIM, *keep}:
+            if name.startswith(f"{HOME}/"):
+                (self.root / name).remove()
 
     def remove_shards(self, splits: Collection[str], keep: Collection[str] = ()) -> None:
         """Remove what an earlier, unfinished run wrote to these splits."""
-        for name in self._names - set(keep):
+        for name in self.sizes.keys() - set(keep):
             if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits:
                 (self.root / name).remove()
 
     def has_files_in(self, split: str) -> bool:
-        return any(name.startswith(f"{split}/") for name in self._names)
+        return any(name.startswith(f"{split}/") for name in self.sizes)
 
     def finish(self, manifest: Manifest) -> None:
         write_manifest(self.root, manifest)
@@ -111,6 +116,6 @@ class Destination:
         splits = {*(self.manifest.splits if self.manifest else ()), *self.claimed}
         # Without a readable manifest, the index files still name the splits.
         splits |= {
-            name[len(HOME) + 1 : -len(".wids.json")] for name in self._names if name.endswith(".wids.json")
+            name[len(HOME) + 1 : -len(".wids.json")] for name in self.sizes if name.endswith(".wids.json")
         }
-        return [name for name in self._names if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits]
+        return [name for name in self.sizes if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits]

@@ -66,6 +66,12 @@ class Field:
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
 
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Field":
+        return cls(
+            values["name"], values["dtype"], None if values["shape"] is None else tuple(values["shape"])
+        )
+
     @property
     def key(self) -> str:
         """Its name in a batch."""

@@ -115,10 +115,7 @@ def _checksum(body: dict[str, Any]) -> str:
 def _parse(body: dict[str, Any]) -> Manifest:
     def split(values: dict[str, Any]) -> Split:
         parts: dict[str, Any] = {
-            "fields": [
-                Field(item["name"], item["dtype"], None if item["shape"] is None else tuple(item["shape"]))
-                for item in values["fields"]
-            ],
+            "fields": list(map(Field.from_json, values["fields"])),
             "shards": [Shard(**item) for item in values["shards"]],
             "catalog": SideFile(**values["catalog"]),
             "locations": SideFile(**values["locations"]),
