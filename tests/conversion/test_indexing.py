@@ -172,6 +172,60 @@ def test_unusable_samples_and_cut_tars_stop_it_or_are_listed(tars):
     assert wdsgen.verify(tars).problems == []
 
 
+def stop_at_the_last_tar(tars, **options):
+    write_tar(tars / "00003.tar", [*captioned([12]), ("stray.cls", "1")])
+    with pytest.raises(WdsgenError, match=r"^00003\.tar, stray"):
+        wdsgen.index(tars, **options)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_rerun_reads_only_the_tars_that_are_left_or_have_changed(tars, tmp_path, workers):
+    own, fresh = {"index_url": tmp_path / "own", "workers": workers}, tmp_path / "fresh"
+    stop_at_the_last_tar(tars, **own)
+    with pytest.raises(WdsgenError, match="unfinished"):
+        wdsgen.Dataset(tmp_path / "own")
+    write_tar(tars / "00001.tar", captioned(range(4, 7)))
+    assert wdsgen.index(tars, on_error="skip", **own).reused == 2
+    assert wdsgen.index(tars, on_error="skip", index_url=fresh).reused == 0
+    assert files_in(tmp_path / "own") == files_in(fresh)
+    assert_pictures(loaded(tmp_path / "own"), [*range(7), *range(8, 13)])
+
+
+def test_what_an_interrupted_run_skipped_still_stops_a_stricter_one(tars):
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    write_tar(tars / "00000.tar", [*captioned(range(4)), ("stray.cls", "1")])
+    with pytest.raises(KeyboardInterrupt):
+        wdsgen.index(tars, on_error="skip", progress=interrupt)
+    with pytest.raises(WdsgenError, match=r"^00000\.tar, stray"):
+        wdsgen.index(tars)
+
+
+def test_a_damaged_receipt_is_made_again(tars):
+    stop_at_the_last_tar(tars)
+    receipt = next(tars.glob(".wdsgen/scans/*"))
+    receipt.write_bytes(receipt.read_bytes()[:-9])
+    assert wdsgen.index(tars, on_error="skip").reused == 2
+    assert_pictures(loaded(tars), range(13))
+    assert not (tars / ".wdsgen/scans").exists()
+
+
+def test_tars_whose_indexing_stopped_can_still_be_converted(tars, tmp_path):
+    stop_at_the_last_tar(tars)
+    report = wdsgen.convert(tars, tmp_path / "set", on_error="skip", workers=1)
+    assert (report.kind, report.samples) == ("webdataset", {"train": 13})
+
+
+def test_a_place_that_cannot_be_written_is_named_before_all_tars_are_read(tars):
+    (tars / ".wdsgen").symlink_to("nowhere/at-all")
+    notes = []
+    with pytest.raises(WdsgenError, match=r"\.wdsgen"):
+        wdsgen.index(tars, progress=lambda done, total: notes.append(done / total))
+    assert max(notes) < 0.5
+
+
 def test_a_later_call_keeps_the_list_of_what_an_earlier_one_skipped(tmp_path):
     for split in ("train", "val"):
         write_tar(tmp_path / f"{split}.tar", [("a.cls", "1"), ("b.cls", "cat")])

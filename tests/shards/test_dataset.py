@@ -8,7 +8,7 @@ import torch
 
 from tests.shards.sets import numbered, plain, stacked, varied, write
 from wdsgen import Dataset, WdsgenError
-from wdsgen.shards import index
+from wdsgen.shards import index, index_writer
 
 SAMPLES = varied(12)
 
@@ -120,7 +120,8 @@ def test_the_rows_of_stacked_records_are_samples(tmp_path):
 
 def test_an_index_of_many_pages_and_row_groups_finds_every_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(index, "PAGE_ROWS", 16)
-    monkeypatch.setattr(index, "_CATALOG_ROWS", 50)
+    monkeypatch.setattr(index_writer, "PAGE_ROWS", 16)
+    monkeypatch.setattr(index_writer, "_CATALOG_ROWS", 50)
     monkeypatch.setattr(index, "_CACHED_BYTES", 4000)
     dataset = Dataset(write(tmp_path, numbered(333), shard_size="100kB"), where=lambda s: s.cls % 2 == 0)
     for i in np.random.default_rng(0).permutation(167).tolist():

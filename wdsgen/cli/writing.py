@@ -19,6 +19,7 @@ from wdsgen.shards.manifest import HOME
 from wdsgen.sources.kinds import KINDS
 from wdsgen.storage.location import Location
 
+_IF_STOPPED = "Run the same command again to go on from the finished shards."
 _CONVERSION = {"Every source": Settings} | {f"--from {kind}": one.Options for kind, one in KINDS.items()}
 
 Sources = Annotated[
@@ -79,8 +80,7 @@ def index(
 ) -> None:
     """Make tars that another tool wrote usable by the Loader, without changing them."""
     options |= {"index_url": index_url, "split": split, "overwrite": overwrite}
-    advice = "The tars are untouched. Run the same command to index them."
-    _run("Indexing", partial(wdsgen.index, url), storage, as_json, options, advice)
+    _run("Indexing", partial(wdsgen.index, url), storage, as_json, options)
 
 
 def _run(
@@ -89,14 +89,13 @@ def _run(
     storage: list[str] | None,
     as_json: bool,
     options: dict[str, Any],
-    if_stopped: str = "Run the same command again to go on from the finished shards.",
 ) -> None:
     storage_options = flags.storage_options(storage)
     try:
         with terminal.progress(doing) as progress:
             report = work(storage_options=storage_options, progress=progress, **flags.given(options))
     except KeyboardInterrupt:
-        terminal.complain(if_stopped, "stopped", "bold yellow")
+        terminal.complain(_IF_STOPPED, "stopped", "bold yellow")
         raise
     if as_json:
         terminal.say_json(asdict(report))

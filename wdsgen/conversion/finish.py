@@ -1,76 +1,54 @@
 """From the units' receipts to a finished set."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
+from wdsgen.conversion.harvest import Harvest
 from wdsgen.conversion.job import Finding
-from wdsgen.conversion.receipts import Receipt
-from wdsgen.conversion.skipped import Skip, write_skipped
+from wdsgen.conversion.skipped import write_skipped
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.shards.destination import Destination
-from wdsgen.shards.index import write_index
-from wdsgen.shards.manifest import Manifest, Shard
+from wdsgen.shards.index_writer import IndexWriter
+from wdsgen.shards.manifest import Manifest
 from wdsgen.shards.null import Null, write_null
-from wdsgen.shards.schema import Schema
-from wdsgen.sources.base import ROW_BITS
 
 
 def finish_set(
     destination: Destination,
-    receipts: Sequence[tuple[Receipt, Sequence[int]]],
+    harvest: Harvest,
     findings: Mapping[str, Finding],
     null: Null,
-    counts: Counter[str],
     provenance: dict[str, Any],
 ) -> Manifest:
-    """Each receipt comes with the numbers that its pieces have in the source."""
-    shards: dict[str, list[tuple[Shard, pa.Table]]] = {}
-    schemas: dict[str, Schema] = {}
-    skipped: list[Skip] = []
-    for receipt, numbers in receipts:
-        pieces = np.array(numbers, np.int64)
-        for shard, table in receipt.shards:
-            column = table.column_names.index("position")
-            positions = pa.array(_in_source(table["position"].to_numpy(), pieces))
-            split = shard.name.partition("/")[0]
-            shards.setdefault(split, []).append((shard, table.set_column(column, "position", positions)))
-        for split, fields in receipt.fields.items():
-            schemas.setdefault(split, Schema(fields)).merge(fields)
-        skipped += [
-            item._replace(position=int(_in_source(item.position, pieces))) for item in receipt.skipped
-        ]
-        counts = counts + receipt.counts
-
     root, facts = destination.root, next(iter(findings.values())).facts
     manifest = Manifest(
         classes=facts.classes, latent_scale=facts.latent_scale, latent_shift=facts.latent_shift
     )
-    for split in sorted(shards, key=lambda name: (name != "train", name != "val", name)):
-        _check_keys(shards[split])
-        stacked = findings.get(split, findings.get("train"))
-        fields = list(schemas[split].fields.values())
-        manifest.splits[split] = write_index(root, split, fields, stacked and stacked.stacked, shards[split])
+    for split in sorted(harvest.indexes, key=lambda name: (name != "train", name != "val", name)):
+        index, finding = harvest.indexes[split], findings.get(split, findings.get("train"))
+        _check_keys(index)
+        manifest.splits[split] = index.finish(harvest.fields(split), finding and finding.stacked)
     manifest.null = write_null(root, null)
-    counted = {
-        "skipped": len(skipped),
-        "counts": {name: counts[name] for name in sorted(counts) if counts[name]},
-    }
+    counted = {"skipped": len(harvest.skipped), "counts": dict(sorted((+harvest.counts).items()))}
     manifest.provenance = provenance | facts.provenance | counted
-    write_skipped(root, skipped)
+    write_skipped(root, harvest.skipped)
     destination.finish(manifest)
     return manifest
 
 
-def _in_source(position: Any, pieces: np.ndarray) -> Any:
-    return pieces[position >> ROW_BITS] << ROW_BITS | position & (1 << ROW_BITS) - 1
-
-
-def _check_keys(shards: Sequence[tuple[Shard, pa.Table]]) -> None:
-    table = pa.concat_tables(table.select(["key", "origin"]) for _, table in shards)
-    if len(table["key"].unique()) < len(table):
-        origin = Counter(table["origin"].to_pylist()).most_common(1)[0][0]
-        raise WdsgenError(f"{origin} is in the source twice. Remove one, and run again.")
+def _check_keys(index: IndexWriter) -> None:
+    """By their hashes first, which take far less memory."""
+    keys = (key for table in index.tables() for key in table["key"].to_pylist())
+    count = sum(shard.samples for shard in index.shards)
+    hashes = np.fromiter((xxh3_64_intdigest(key.encode()) for key in keys), np.uint64, count)
+    hashes.sort()
+    suspects, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), set()
+    for table in index.tables() if suspects else ():
+        for key, origin in zip(table["key"].to_pylist(), table["origin"].to_pylist(), strict=True):
+            if key in seen:
+                raise WdsgenError(f"{origin} is in the source twice. Remove one, and run again.")
+            if xxh3_64_intdigest(key.encode()) in suspects:
+                seen.add(key)

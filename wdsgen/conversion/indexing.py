@@ -4,26 +4,25 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from xxhash import xxh3_128_hexdigest
-
 from wdsgen import __version__
+from wdsgen.conversion.harvest import Harvest
 from wdsgen.conversion.pool import open_pool
+from wdsgen.conversion.receipts import digest, standing_receipts
 from wdsgen.conversion.report import Progress, Report
-from wdsgen.conversion.scanning import Layout, Scan, Scanner, Tar
+from wdsgen.conversion.scanning import Layout, Scanner, Tar
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import read_skipped, write_skipped
+from wdsgen.conversion.work import receipts_of
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.shards.destination import Destination, check_split_name
-from wdsgen.shards.index import write_index
-from wdsgen.shards.manifest import Manifest
-from wdsgen.shards.schema import Schema
+from wdsgen.shards.destination import Destination, alone_in, check_split_name
+from wdsgen.shards.manifest import HOME, Manifest
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tar_samples import SUFFIXES
 from wdsgen.storage.location import Entry, Location, Options, Url
 
-Scans = dict[str, tuple[Layout, list[Scan]]]
-"""By split."""
+_SCANS = f"{HOME}/scans"
+"""For receipts. In the usual folder of unfinished work, they would make the tars look like half a set."""
 
 
 def index(
@@ -41,7 +40,8 @@ def index(
 ) -> Report:
     """Read WebDataset tars once, check every sample, and write an index with which a `Loader` can use them.
 
-    The report's `dest` is what to give the `Loader`.
+    The report's `dest` is what to give the `Loader`. After an interruption, the same call goes on from
+    the tars that were read.
 
     Args:
         url: A folder of tars, a pattern such as "s3://bucket/{000..099}.tar", or several.
@@ -57,16 +57,22 @@ def index(
     listing = Listing(url, storage_options)
     tars = _tars_by_split(listing, check_split_name(split))
     home = listing.root if index_url is None else Location(index_url, storage_options)
-    destination = Destination(home, overwrite=overwrite)
     # The same call again, as at each start of a training script, finds its work done.
-    call = xxh3_128_hexdigest(ascii((str(listing.root), tars, settings.tolerance)).encode())
-    manifest = destination.manifest
-    if overwrite or manifest is None or call not in manifest.provenance.get("calls", ()):
-        manifest, folder = _manifest_to_extend(destination, listing.root, list(tars), overwrite)
-        root = Location(manifest.shard_root, storage_options) if manifest.shard_root else home
-        named = {name: [entry._replace(name=folder + entry.name) for entry in tars[name]] for name in tars}
-        scans = _scan(Scanner(root, settings), named, settings, progress or (lambda done, total: None))
-        _finish(destination, manifest, root, scans, listing, call)
+    call = digest(str(listing.root), tars, settings.tolerance)
+    with alone_in(home):
+        destination, reused = Destination(home, overwrite=overwrite), 0
+        manifest = destination.manifest
+        if overwrite or manifest is None or call not in manifest.provenance.get("calls", ()):
+            manifest, folder = _manifest_to_extend(destination, listing.root, list(tars), overwrite)
+            root = Location(manifest.shard_root, storage_options) if manifest.shard_root else home
+            named = {name: [one._replace(name=folder + one.name) for one in tars[name]] for name in tars}
+            ignored = {
+                "hidden files ignored": listing.ignored,
+                "other files ignored": len(listing.files) - sum(map(len, tars.values())),
+            }
+            harvest = Harvest(home, Counter(ignored))
+            layouts, reused = _scan(root, named, settings, harvest, progress or (lambda done, total: None))
+            _finish(destination, manifest, root, layouts, harvest, call)
     made = {name: manifest.splits[name] for name in tars if name in manifest.splits}
     return Report(
         kind="webdataset",
@@ -74,6 +80,7 @@ def index(
         samples={name: entry.samples for name, entry in made.items()},
         shards=sum(len(entry.shards) for entry in made.values()),
         size=sum(shard.size for entry in made.values() for shard in entry.shards),
+        reused=reused,
         seconds=round(time.monotonic() - started, 2),
         **manifest.provenance["calls"][call],
     )
@@ -119,59 +126,62 @@ def _manifest_to_extend(
     return manifest, f"{folder}/" if folder else ""
 
 
-def _scan(scanner: Scanner, tars: dict[str, list[Entry]], settings: Settings, progress: Progress) -> Scans:
+def _scan(
+    root: Location, tars: dict[str, list[Entry]], settings: Settings, harvest: Harvest, progress: Progress
+) -> tuple[dict[str, Layout], int]:
+    """Fill the harvest. Gives each split's layout, and how many tars an earlier run had scanned."""
+    folder = harvest.root / _SCANS
+    scanner = Scanner(root, settings, folder)
     layouts = {split: scanner.layout([entry.name for entry in entries]) for split, entries in tars.items()}
-    jobs = [(split, entry) for split, entries in tars.items() for entry in entries]
-    total, done = sum(entry.size for _, entry in jobs), {}
-
-    def notify(note: tuple[str, int]) -> None:
-        done[note[0]] = note[1]
-        progress(sum(list(done.values())), total)
-
-    progress(0, total)
-    scans: Scans = {split: (layout, []) for split, layout in layouts.items()}
+    tasks = [
+        Tar(
+            entry.name,
+            entry.size,
+            split,
+            layout,
+            digest(__version__, str(root), entry, split, layout.identity),
+        )
+        for split, layout in layouts.items()
+        for entry in tars[split]
+    ]
+    kept = {one for one, _ in standing_receipts(folder, (t.fingerprint for t in tasks), settings.tolerance)}
+    sizes = [task.size for task in tasks if task.fingerprint not in kept]
     # A worker takes longer to start than a few megabytes take to read.
-    with open_pool(
-        scanner, len(jobs) if total > 16 << 20 or settings.workers else 1, workers=settings.workers
-    ) as pool:
-        tasks = [
-            Tar(entry.name, number, layouts[split], pool.cores) for number, (split, entry) in enumerate(jobs)
-        ]
-        for scan, (split, entry) in zip(pool.map(tasks, notify), jobs, strict=True):
-            scans[split][1].append(scan)
-            notify((entry.name, entry.size))
-    return scans
+    count = len(sizes) if sum(sizes) > 16 << 20 or settings.workers else 1
+    with open_pool(scanner, count, workers=settings.workers) as pool:
+        tasks = [task._replace(cores=pool.cores) for task in tasks]
+        for number, receipt in enumerate(receipts_of(pool, tasks, kept, folder, progress)):
+            harvest.add(receipt, [number], tasks[number].split)
+    return layouts, len(kept)
 
 
 def _finish(
-    destination: Destination, manifest: Manifest, root: Location, scans: Scans, listing: Listing, call: str
+    destination: Destination,
+    manifest: Manifest,
+    root: Location,
+    layouts: dict[str, Layout],
+    harvest: Harvest,
+    call: str,
 ) -> None:
-    """Add the scanned splits to the manifest. Nothing is written before this."""
-    home, every = destination.root, [scan for _, some in scans.values() for scan in some]
-    ignored = {
-        "hidden files ignored": listing.ignored,
-        "other files ignored": len(listing.files) - len(every),
-    }
-    counts = sum((scan.counts for scan in every), Counter(ignored))
-    skipped = [item for scan in every for item in scan.skipped]
-    if not any(scan.indexed for scan in every):
+    """Add the scanned splits to the manifest. An index that is there stays as it is until this."""
+    home, counts, skipped = destination.root, harvest.counts, harvest.skipped
+    if not harvest.indexes:
+        (home / _SCANS).remove_tree()
         example = f" The first is {skipped[0]}" if skipped else ""
         raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
 
     calls = manifest.provenance.get("calls", {})
-    calls[call] = {"skipped": len(skipped), "counts": dict(sorted(counts.items()))}
+    calls[call] = {"skipped": len(skipped), "counts": dict(sorted((+counts).items()))}
     if manifest.provenance.get("skipped"):
         skipped += read_skipped(home)
     if not manifest.splits:
         destination.clear({"command": "index", "splits": []}, shards=False)
-    for name, (layout, some) in scans.items():
-        if not (shards := [scan.indexed for scan in some if scan.indexed]):
+    for name, layout in layouts.items():
+        if name not in harvest.indexes:
             warn(f"The {name} split has no usable sample, and is left out.")
             continue
-        schema = Schema(layout.fields)
-        schema.merge(field for scan in some for field in scan.fields)
-        fields, elsewhere = list(schema.fields.values()), root if manifest.shard_root else None
-        manifest.splits[name] = write_index(home, name, fields, layout.stacked, shards, elsewhere)
+        elsewhere = root if manifest.shard_root else None
+        manifest.splits[name] = harvest.indexes[name].finish(harvest.fields(name), layout.stacked, elsewhere)
     write_skipped(home, skipped)
     manifest.provenance = {
         "command": "index",
@@ -182,3 +192,4 @@ def _finish(
         "calls": calls,
     }
     destination.finish(manifest)
+    (home / _SCANS).remove_tree()

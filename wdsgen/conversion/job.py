@@ -1,9 +1,6 @@
 """What a worker does: look at a split's first sample, and turn a unit into shards."""
 
-import os
 import re
-import tempfile
-import time
 import unicodedata
 from base64 import b32encode
 from bisect import bisect
@@ -20,6 +17,7 @@ from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import Skip, skip
 from wdsgen.conversion.spool import Spool
 from wdsgen.conversion.units import Unit
+from wdsgen.conversion.work import share_noter
 from wdsgen.plan.hashing import derive
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
@@ -32,6 +30,7 @@ from wdsgen.shards.schema import Schema
 from wdsgen.shards.shard import ShardWriter, index_rows
 from wdsgen.sources.base import Facts, Lead, Piece, Source
 from wdsgen.storage.location import Location
+from wdsgen.storage.scratch import Scratch
 
 _MOST_THREADS = 16
 _SLUG = 24
@@ -51,12 +50,16 @@ class Finding(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Asks for a unit's shards and receipt. Its notes are its fingerprint and the share that is done."""
+    """Asks for a unit's shards and receipt."""
 
     unit: Unit
     fields: list[Field]
     fingerprint: str
     cores: int
+
+    @property
+    def size(self) -> int:
+        return self.unit.size
 
 
 @dataclass
@@ -80,29 +83,23 @@ class Job:
         unit, settings, staging = task.unit, self.settings, self.dest / WORK
         receipt = Receipt(tolerance=settings.tolerance)
         keys = list(Schema(task.fields).fields)
-        folder = staging.url if staging.is_local and os.path.isdir(staging.url) else tempfile.gettempdir()
-        # Sources report their own failures, so an OSError here is the spool's.
-        try:
-            with tempfile.TemporaryFile(buffering=1 << 20, dir=folder) as file:
-                spool = Spool(file)
-                self._gather(task, keys, spool, receipt, notify)
-                for split in receipt.fields:
-                    seed = settings.seed if settings.shuffle and split == "train" else None
-                    shards = spool.shards(split, unit.shards, settings.shard_size, seed)
-                    for number, records in enumerate(shards, unit.first_shard):
-                        name = shard_name(split, number)
-                        with (self.dest / name).create(staging) as out:
-                            writer = ShardWriter(out, keys)
-                            for data, rows in records:
-                                writer.add(data, rows)
-                            receipt.shards.append(writer.finish(name))
-        except OSError:
-            with Location(folder).explaining("write to"):
-                raise
-        write_receipt(self.dest, task.fingerprint, receipt)
+        with closing(Scratch(staging)) as scratch:
+            spool = Spool(scratch)
+            self._gather(task, keys, spool, receipt, notify)
+            for split in receipt.fields:
+                seed = settings.seed if settings.shuffle and split == "train" else None
+                shards = spool.shards(split, unit.shards, settings.shard_size, seed)
+                for number, records in enumerate(shards, unit.first_shard):
+                    name = shard_name(split, number)
+                    with (self.dest / name).create(staging) as out:
+                        writer = ShardWriter(out, keys)
+                        for data, rows in records:
+                            writer.add(data, rows)
+                        receipt.shards.append(writer.finish(name))
+        write_receipt(staging, task.fingerprint, receipt)
 
     def _gather(self, task: Task, keys: list[str], spool: Spool, receipt: Receipt, notify: Notify) -> None:
-        unit, expected, noted = task.unit, Schema(task.fields), time.monotonic()
+        unit, expected, note = task.unit, Schema(task.fields), share_noter(task, notify)
         samples = max(unit.samples, 1)
         sample_size = max(unit.size // samples, 1)
         # Threads help where the interpreter lock is free: in image decoders, large copies and the network.
@@ -112,9 +109,7 @@ class Job:
         seen: dict[str, Schema] = {}
         with closing(self._records(unit.pieces, 1 if self.source.runs_models else threads, chunk)) as records:
             for done, (lead, record) in enumerate(records):
-                if time.monotonic() > noted + 0.2:
-                    noted = time.monotonic()
-                    notify((task.fingerprint, min(done / samples, 1)))
+                note(done / samples)
                 if isinstance(record, Skip):
                     receipt.skipped.append(record)
                     continue
@@ -154,12 +149,12 @@ class Job:
             return lead, record
 
         leads = iter(self.source.leads(pieces))
-        if threads == 1:
-            yield from map(record_of, leads)
-            return
-        chunks: Iterator[list[Lead]] = iter(lambda: list(islice(leads, chunk)), [])
+        chunks: Iterator[list[Lead]] = iter(lambda: list(islice(leads, chunk if threads > 1 else 1)), [])
         results = ordered_map(
-            lambda some: list(map(record_of, some)), chunks, threads=threads, ahead=2 * threads
+            lambda some: list(map(record_of, some)),
+            chunks,
+            threads=threads if threads > 1 else 0,
+            ahead=2 * threads,
         )
         with closing(results):
             for result in results:

@@ -1,16 +1,18 @@
-"""What a finished unit leaves under `.wdsgen/work`, so that a later run need not do it again."""
+"""What is left of a converted unit or an indexed tar, so that a later run need not do it again."""
 
 import json
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
-from xxhash import xxh3_64_digest
+from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from wdsgen.conversion.skipped import Skip
 from wdsgen.runtime.errors import MissingError
 from wdsgen.shards.fields import Field
-from wdsgen.shards.manifest import WORK, Shard
+from wdsgen.shards.manifest import Shard
+from wdsgen.shards.shard import table_bytes
 from wdsgen.storage.location import Location
 
 
@@ -27,25 +29,25 @@ class Receipt:
     """The settings under which those were skipped."""
 
 
+def digest(*parts: object) -> str:
+    """A fingerprint of values whose repr is always the same."""
+    return xxh3_128_hexdigest(ascii(parts).encode())
+
+
 def receipt_name(fingerprint: str) -> str:
-    return f"{WORK}/{fingerprint}.receipt"
+    return f"{fingerprint}.receipt"
 
 
-def write_receipt(root: Location, fingerprint: str, receipt: Receipt) -> None:
+def write_receipt(folder: Location, fingerprint: str, receipt: Receipt) -> None:
     """A checksum, a line of JSON, then each shard's rows as an Arrow stream."""
-    sink = pa.BufferOutputStream()
-    facts = vars(receipt) | {"shards": [shard for shard, _ in receipt.shards]}
-    sink.write(json.dumps(facts, default=vars).encode() + b"\n")
-    for _, table in receipt.shards:
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table)
-    body = sink.getvalue().to_pybytes()
-    (root / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
+    facts = json.dumps(vars(receipt) | {"shards": [shard for shard, _ in receipt.shards]}, default=vars)
+    body = b"".join([facts.encode(), b"\n", *(table_bytes(table) for _, table in receipt.shards)])
+    (folder / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
 
 
-def read_receipt(root: Location, fingerprint: str) -> Receipt | None:
+def read_receipt(folder: Location, fingerprint: str) -> Receipt | None:
     try:
-        data = (root / receipt_name(fingerprint)).read()
+        data = (folder / receipt_name(fingerprint)).read()
     except MissingError:
         return None
     if xxh3_64_digest(memoryview(data)[8:]) != data[:8]:
@@ -60,3 +62,14 @@ def read_receipt(root: Location, fingerprint: str) -> Receipt | None:
         [Skip(*skipped) for skipped in facts["skipped"]],
         facts["tolerance"],
     )
+
+
+def standing_receipts(
+    folder: Location, fingerprints: Iterable[str], tolerance: str
+) -> Iterator[tuple[str, Receipt]]:
+    """Those of an earlier run that are whole, and left out nothing that this run might keep or stop at."""
+    there = folder.children()
+    for fingerprint in fingerprints:
+        receipt = read_receipt(folder, fingerprint) if receipt_name(fingerprint) in there else None
+        if receipt and (not receipt.skipped or receipt.tolerance == tolerance):
+            yield fingerprint, receipt

@@ -1,31 +1,29 @@
 """Running a conversion, from wherever an earlier run stopped."""
 
-import fcntl
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any
 
-from xxhash import xxh3_128_hexdigest
-
 from wdsgen import __version__
 from wdsgen.conversion.finish import finish_set
+from wdsgen.conversion.harvest import Harvest
 from wdsgen.conversion.job import Finding, Job, Probe, Task
 from wdsgen.conversion.pool import Pool, open_pool
-from wdsgen.conversion.receipts import Receipt, read_receipt, receipt_name
+from wdsgen.conversion.receipts import digest, receipt_name, standing_receipts
 from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.units import PIECES_PER_SHARD, cut_units, split_of
+from wdsgen.conversion.work import receipts_of
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
 from wdsgen.runtime.options import differences
 from wdsgen.runtime.threads import cpu_count
 from wdsgen.shards import npy
-from wdsgen.shards.destination import Destination
-from wdsgen.shards.manifest import Manifest
+from wdsgen.shards.destination import Destination, alone_in
+from wdsgen.shards.manifest import WORK, Manifest
 from wdsgen.shards.null import Null, check_null, make_null
 from wdsgen.sources.base import Piece, Source
 from wdsgen.sources.listing import Listing
@@ -40,7 +38,7 @@ def run_conversion(
     started = time.monotonic()
     if listing.is_folder and listing.root.name_within(dest) is not None:
         raise WdsgenError(f"The source {listing.root} lies within DEST. Give the set a folder of its own.")
-    with _alone_in(dest):
+    with alone_in(dest):
         conversion = _Conversion(source, listing, dest, settings)
         manifest = conversion.finished() or conversion.run(progress or (lambda done, total: None))
     shards = [shard for split in manifest.splits.values() for shard in split.shards]
@@ -75,12 +73,10 @@ class _Conversion:
         source.counts["hidden files ignored"] += listing.ignored
         self._units = list(cut_units(self._pieces, settings))
         self._options = _plain({"from": source.kind, **settings.identity(), **vars(source.options)})
-        basis = _digest(
-            __version__, self._options, _plain(source.basis), source.image_format, source.optional
-        )
-        self._digests = [_digest(basis, unit) for unit, _ in self._units]
+        basis = digest(__version__, self._options, _plain(source.basis), source.image_format, source.optional)
+        self._digests = [digest(basis, unit) for unit, _ in self._units]
         nulls = [(key, npy.to_bytes(array)) for key, array in sorted(self._null.items())]
-        self._fingerprint = _digest(self._digests, nulls, settings.tolerance)
+        self._fingerprint = digest(self._digests, nulls, settings.tolerance)
 
     def finished(self) -> Manifest | None:
         """The set, if this very conversion has made it already."""
@@ -115,13 +111,18 @@ class _Conversion:
                 Task(
                     unit,
                     findings[unit.split].fields,
-                    _digest(digest, findings[unit.split].fields),
+                    digest(own, findings[unit.split].fields),
                     pool.cores,
                 )
-                for (unit, _), digest in zip(self._units, self._digests, strict=True)
+                for (unit, _), own in zip(self._units, self._digests, strict=True)
             ]
-            receipts = self._start(tasks, sorted({*splits, *(settings.split or ())}), resumes)
-            self._work(pool, tasks, receipts, progress)
+            kept = self._start(tasks, sorted({*splits, *(settings.split or ())}), resumes)
+            if not settings.ray:
+                tasks = _with_spare_cores(tasks, kept, settings.workers or cpu_count())
+            harvest = Harvest(self._dest, source.counts)
+            receipts = receipts_of(pool, tasks, kept, self._destination.staging, progress)
+            for receipt, (_, numbers) in zip(receipts, self._units, strict=True):
+                harvest.add(receipt, numbers)
         provenance = {
             "command": "encode" if source.runs_models else "convert",
             "wdsgen": __version__,
@@ -129,18 +130,14 @@ class _Conversion:
             "options": self._options,
             "fingerprint": self._fingerprint,
         }
-        pairs = zip(tasks, self._units, strict=True)
-        numbered = [(receipts[task.fingerprint], numbers) for task, (_, numbers) in pairs]
-        return finish_set(self._destination, numbered, findings, null, source.counts, provenance)
+        return finish_set(self._destination, harvest, findings, null, provenance)
 
     def _resumes(self) -> bool:
         claim = self._destination.claim
         if claim is None or self._destination.manifest:
             return False
         if claim.get("options") == self._options:
-            return (
-                True  # also under --overwrite, so that the command that was killed can be run again as it was
-            )
+            return True  # also under --overwrite, so that a killed command can be run again as it was
         if self._settings.overwrite or not any(name.endswith(".tar") for name in self._destination.sizes):
             return False
         changes = differences(claim["options"], self._options) if "options" in claim else "by a Writer"
@@ -171,77 +168,34 @@ class _Conversion:
                 if field.key == "text" and field.shape:
                     check_null(null, field.shape[1])
 
-    def _start(self, tasks: Sequence[Task], splits: list[str], resumes: bool) -> dict[str, Receipt]:
+    def _start(self, tasks: Sequence[Task], splits: list[str], resumes: bool) -> Collection[str]:
         """Claim the destination, and keep just those of an earlier run's units that this run would make."""
         claim = {"command": "convert", "splits": splits, "options": self._options}
         if not resumes:
             self._destination.clear(claim)
-            return {}
-        receipts = {}
-        for task in tasks:
-            is_there = receipt_name(task.fingerprint) in self._destination.sizes
-            receipt = read_receipt(self._dest, task.fingerprint) if is_there else None
-            if (
-                receipt
-                and (not receipt.skipped or receipt.tolerance == self._settings.tolerance)
-                and all(self._destination.sizes.get(shard.name) == shard.size for shard, _ in receipt.shards)
-            ):
-                receipts[task.fingerprint] = receipt
+            return ()
+        sizes, fingerprints = self._destination.sizes, [task.fingerprint for task in tasks]
+        standing = standing_receipts(self._destination.staging, fingerprints, self._settings.tolerance)
+        kept = {
+            fingerprint: [shard.name for shard, _ in receipt.shards]
+            for fingerprint, receipt in standing
+            if all(sizes.get(shard.name) == shard.size for shard, _ in receipt.shards)
+        }
         # Receipts go first, so that none ever vouches for a shard that another unit has replaced.
-        self._destination.remove_side_files(keep=set(map(receipt_name, receipts)))
-        kept = [shard.name for receipt in receipts.values() for shard, _ in receipt.shards]
-        self._destination.remove_shards({*splits, *self._destination.claimed}, kept)
+        self._destination.remove_side_files(keep={f"{WORK}/{receipt_name(one)}" for one in kept})
+        shards = [name for names in kept.values() for name in names]
+        self._destination.remove_shards({*splits, *self._destination.claimed}, shards)
         self._destination.start(claim)
-        self.reused = len(kept)
-        return receipts
-
-    def _work(self, pool: Pool, tasks: list[Task], receipts: dict[str, Receipt], progress: Progress) -> None:
-        sizes = {task.fingerprint: task.unit.size for task in tasks}
-        done = {fingerprint: sizes[fingerprint] for fingerprint in receipts}
-        total = sum(sizes.values())
-
-        def notify(note: tuple[str, float]) -> None:
-            done[note[0]] = int(sizes[note[0]] * note[1])
-            progress(sum(list(done.values())), total)
-
-        progress(sum(done.values()), total)
-        remaining = [task for task in tasks if task.fingerprint not in receipts]
-        if not self._settings.ray:
-            remaining = _with_spare_cores(remaining, self._settings.workers or cpu_count())
-        for _, task in zip(pool.map(remaining, notify), remaining, strict=True):
-            if not (receipt := read_receipt(self._dest, task.fingerprint)):
-                raise StorageError(
-                    f"What a worker wrote to {self._dest} is not there. All workers must share that storage."
-                )
-            receipts[task.fingerprint] = receipt
-            notify((task.fingerprint, 1))
+        self.reused = len(shards)
+        return kept
 
 
-def _with_spare_cores(tasks: list[Task], cores: int) -> list[Task]:
+def _with_spare_cores(tasks: list[Task], kept: Collection[str], cores: int) -> list[Task]:
     """The last units get more threads, for the cores that the other workers are about to leave idle."""
-    sizes = [max(task.unit.size, 1) for task in tasks]
+    sizes = [0 if task.fingerprint in kept else max(task.size, 1) for task in tasks]
     rests = reversed(list(accumulate(reversed(sizes))))
-    shares = (math.ceil(cores * size / rest) for size, rest in zip(sizes, rests, strict=True))
+    shares = (math.ceil(cores * size / max(rest, 1)) for size, rest in zip(sizes, rests, strict=True))
     return [task._replace(cores=max(task.cores, share)) for task, share in zip(tasks, shares, strict=True)]
-
-
-@contextmanager
-def _alone_in(dest: Location) -> Iterator[None]:
-    """Take turns with other processes, such as the ranks of a job that each call `convert`."""
-    descriptor, is_new = None, dest.is_local and not os.path.exists(dest.url)
-    with suppress(OSError):  # not every file system has locks, and one that cannot be written says so later
-        if dest.is_local:
-            os.makedirs(dest.url, exist_ok=True)
-            descriptor = os.open(dest.url, os.O_RDONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            if is_new:
-                os.rmdir(dest.url)  # only if nothing was written
-        if descriptor is not None:
-            os.close(descriptor)
 
 
 def _given_null(settings: Settings, source_root: Location) -> Null:
@@ -275,7 +229,3 @@ def _plain(values: Any) -> Any:
         return urls.redact(value) if isinstance(value, str) else value
 
     return redacted(json.loads(json.dumps(values, default=name)))
-
-
-def _digest(*parts: Any) -> str:
-    return xxh3_128_hexdigest(ascii(parts).encode())

@@ -1,28 +1,24 @@
 """What a worker of `index` does: read one tar, check its samples, and note where they lie."""
 
-import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-import pyarrow as pa
-
+from wdsgen.conversion.receipts import Receipt, write_receipt
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.skipped import Skip, skip
+from wdsgen.conversion.skipped import skip
+from wdsgen.conversion.work import share_noter
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.runtime.worker import Notify
 from wdsgen.shards.fields import Field
 from wdsgen.shards.limits import LARGEST_RECORD
-from wdsgen.shards.manifest import Shard
 from wdsgen.shards.records import Encoding, Record, make_record
 from wdsgen.shards.schema import Schema
 from wdsgen.shards.shard import ShardIndex, index_rows
 from wdsgen.shards.tar import TarRecord, decompressed
 from wdsgen.shards.verify import HashedStream
-from wdsgen.sources.base import ROW_BITS
 from wdsgen.sources.tar_samples import Usual, peek, records_in, records_of, require_adjacent
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
@@ -35,28 +31,27 @@ class Layout(NamedTuple):
     fields: list[Field]
     stacked: str | None
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All of it that bears on a scan, in values whose repr is always the same."""
+        return sorted(self.usual.keys), self.fields, self.stacked
+
 
 class Tar(NamedTuple):
-    """Asks for a `Scan`. Its notes are the name and the bytes read."""
+    """Asks for a receipt, which has no shard if the tar has no usable sample."""
 
     name: str
-    number: int
+    size: int
+    split: str
     layout: Layout
-    cores: int
-
-
-@dataclass
-class Scan:
-    indexed: tuple[Shard, pa.Table] | None = None
-    """None if the tar has no usable sample."""
-    fields: list[Field] = field(default_factory=list)
-    skipped: list[Skip] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
+    fingerprint: str
+    cores: int = 1
 
 
 class Scanner:
-    def __init__(self, root: Location, settings: Settings) -> None:
+    def __init__(self, root: Location, settings: Settings, receipts: Location) -> None:
         self._root, self._on_error, self._limits = root, settings.on_error, settings.reading.limits
+        self._receipts, self._tolerance = receipts, settings.tolerance
 
     def layout(self, names: Sequence[str]) -> Layout:
         """From the first usable sample. What is wrong with others is left for their scan to say."""
@@ -69,16 +64,18 @@ class Scanner:
                         return Layout(usual, list(schema.fields.values()), record.stacked)
         return Layout(usual, [], None)
 
-    def __call__(self, tar: Tar, notify: Notify) -> Scan:
+    def __call__(self, tar: Tar, notify: Notify) -> None:
         try:
-            return self._scan(tar, notify)
+            receipt = self._scan(tar, notify)
         except DamagedError as error:
             # All of it is left out, or `verify` could never pass the set.
-            return Scan(skipped=[skip(tar.number << ROW_BITS, tar.name, error, self._on_error)])
+            receipt = Receipt(skipped=[skip(0, tar.name, error, self._on_error)])
+        receipt.tolerance = self._tolerance
+        write_receipt(self._receipts, tar.fingerprint, receipt)
 
-    def _scan(self, tar: Tar, notify: Notify) -> Scan:
+    def _scan(self, tar: Tar, notify: Notify) -> Receipt:
         location, usual = self._root / tar.name, tar.layout.usual
-        schema, scan, noted = Schema(tar.layout.fields, in_place=True), Scan(), time.monotonic()
+        schema, receipt, note = Schema(tar.layout.fields, in_place=True), Receipt(), share_noter(tar, notify)
         keys = list(schema.fields)
         rows = ShardIndex(keys)
         with open_stream(location) as file:
@@ -90,40 +87,32 @@ class Scanner:
             stream = HashedStream(file)
             records = records_in(stream, location, self._limits)
             # Only image decoders leave the interpreter lock for long enough.
-            threads = tar.cores if "image" in keys else 1
-            checked = (
-                (self._check(tar.name, found, usual) for found in records)
-                if threads == 1
-                else ordered_map(
-                    lambda found: self._check(tar.name, found, usual),
-                    records,
-                    threads=threads,
-                    ahead=4 * threads,
-                )
-            )
+            threads = tar.cores if "image" in keys and tar.cores > 1 else 0
+            check = partial(self._check, tar.name, usual=usual)
+            checked = ordered_map(check, records, threads=threads, ahead=4 * threads)
             with closing(checked):
-                for position, (found, record) in enumerate(checked, tar.number << ROW_BITS):
+                for position, (found, record) in enumerate(checked):
                     try:
                         if isinstance(record, WdsgenError):
                             raise record
                         schema.admit(record)
                         data = b"".join(found.pieces)
                         rows.add(index_rows(record, data, found.starts, keys, position), found.offset)
-                        scan.counts.update(record.notes)
+                        receipt.counts.update(record.notes)
                     except WdsgenError as error:
                         if self._on_error == "stop" and not usual.fits(found):
                             require_adjacent(location, self._limits)
-                        scan.skipped.append(skip(position, f"{tar.name}, {found.key}", error, self._on_error))
-                    scan.counts["hidden files ignored"] += found.ignored
-                    if time.monotonic() > noted + 0.2:
-                        noted = time.monotonic()
-                        notify((tar.name, found.offset))
+                        receipt.skipped.append(
+                            skip(position, f"{tar.name}, {found.key}", error, self._on_error)
+                        )
+                    receipt.counts["hidden files ignored"] += found.ignored
+                    note(found.offset / max(tar.size, 1))
         shard, table = rows.finish(tar.name, stream.size, stream.hash.hexdigest())
         if shard.samples:
-            scan.indexed, scan.fields = (shard, table), list(schema.fields.values())
+            receipt.shards, receipt.fields = [(shard, table)], {tar.split: list(schema.fields.values())}
         else:
-            scan.counts["tars with no usable sample left out"] += 1
-        return scan
+            receipt.counts["tars with no usable sample left out"] += 1
+        return receipt
 
     def _check(self, name: str, found: TarRecord, usual: Usual) -> tuple[TarRecord, Record | WdsgenError]:
         try:

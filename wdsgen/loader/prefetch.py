@@ -118,8 +118,6 @@ class Prefetcher:
         def weigh(work: Work) -> float:
             return max(sum(map(self._bytes, work[0])), room / (threads + 2))
 
-        if not threads:
-            return map(make, works)
         return stack.enter_context(
             closing(ordered_map(make, works, threads=threads, ahead=room, weigh=weigh))
         )

@@ -131,7 +131,7 @@ class Schedule:
 
     def _samples(self, hand: Hand) -> tuple[Any, ...]:
         """The last five fields of a `Step`."""
-        items, _, slots, repeats = hand
+        items, slots, repeats = hand
         if not self._is_mixture and not self._batching._whole_groups:
             return self._sets[0].rows(items), slots, repeats
         copies, items = np.divmod(items.astype(np.int64), self._starts[-1])

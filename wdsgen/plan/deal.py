@@ -12,11 +12,14 @@ class Hand(NamedTuple):
     """One rank's part of a step."""
 
     items: np.ndarray
-    valid: np.ndarray
     slots: np.ndarray
     """Each item's place in the global batch, which no world size changes. Padding lies past its end."""
     repeats: np.ndarray
     """For padding, which repeat it is: the copies of one repeated item share a number. -1 where valid."""
+
+    @property
+    def valid(self) -> np.ndarray:
+        return self.repeats < 0
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,12 @@ class Dealer:
         places = np.arange(first, first + size)
         valid = places < last
         if last - first == size:
-            return Hand(items[first:last], valid, places, np.full(size, -1))
+            return Hand(items[first:last], places, np.full(size, -1))
         padding_before = self.rank * size - first if not self.short else self.rank - first
         repeats = np.where(valid, -1, padding_before + places - last)
         # A rank repeats its own items where it has any, so that padding costs no further reads.
         sources = first + (places - first) % (last - first) if last > first else repeats % len(items)
-        return Hand(items[sources], valid, np.where(valid, places, slots + repeats), repeats)
+        return Hand(items[sources], np.where(valid, places, slots + repeats), repeats)
 
     def _padded_by_item(self, hand: Hand, items: np.ndarray) -> Hand:
         """Make scattered padding whole groups too: `copies` repeats of one item, then of the next."""

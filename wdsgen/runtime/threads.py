@@ -63,7 +63,13 @@ def ordered_map(
     ahead: float,
     weigh: Callable[[T], float] = lambda item: 1,
 ) -> Generator[R, None, None]:
-    """Like `map`, with items of a total weight of up to `ahead` in progress (and always one)."""
+    """Like `map`, with items of a total weight of up to `ahead` in progress (and always one).
+
+    With no threads, each item is done when its result is asked for.
+    """
+    if not threads:
+        yield from map(function, items)
+        return
     pending: deque[tuple[Future[R], float]] = deque()
     load = 0.0
     failure: Exception | None = None

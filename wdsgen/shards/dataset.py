@@ -38,9 +38,8 @@ class Columns(Mapping[str, np.ndarray]):
         if name not in self._names:
             raise WdsgenError(f"The index has no column {name!r}. It has {', '.join(sorted(self._names))}.")
         column = self._index.column(self._names[name])
-        return (
-            column.astype(np.int64) if column.dtype.kind in "iu" else column
-        )  # so that products cannot wrap
+        # Widened, so that products cannot wrap.
+        return column.astype(np.int64) if column.dtype.kind in "iu" else column
 
     def __getattr__(self, name: str) -> np.ndarray:
         if name.startswith("_"):

@@ -1,9 +1,11 @@
 """The folder that a set is written to: what may be there already, and what we may delete."""
 
+import fcntl
 import json
+import os
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
@@ -23,6 +25,25 @@ def check_split_name(name: Any) -> str:
 
 def shard_name(split: str, number: int) -> str:
     return f"{split}/{number:06d}.tar"
+
+
+@contextmanager
+def alone_in(dest: Location) -> Iterator[None]:
+    """Take turns with other processes, such as the ranks of a job that each call `convert` or `index`."""
+    descriptor, is_new = None, dest.is_local and not os.path.exists(dest.url)
+    with suppress(OSError):  # not every file system has locks, and one that cannot be written says so later
+        if dest.is_local:
+            os.makedirs(dest.url, exist_ok=True)
+            descriptor = os.open(dest.url, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if is_new:
+                os.rmdir(dest.url)  # only if nothing was written
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 class Destination:

@@ -4,29 +4,23 @@ The catalog holds what a plan or a query needs, and is read a column at a time. 
 the bytes lie, and are read a page at a time, so that a rank reads only the pages of its own samples.
 """
 
-import json
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from typing import IO, Any
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.shards.fields import Field
-from wdsgen.shards.manifest import HOME, WORK, Shard, Split
-from wdsgen.shards.shard import SCORE
-from wdsgen.shards.sidefiles import SideFileReader, write_side_file
+from wdsgen.shards.manifest import Split
+from wdsgen.shards.sidefiles import SideFileReader
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
 PAGE_ROWS = 1024
 _CACHED_BYTES = 64 << 20
-_CATALOG_ROWS = 1 << 17
-_FACTS = ("width", "height", "latent_width", "latent_height", "text_length", "cls", "group")
-_LISTED_BUCKETS = 100
 
 
 def location_dtype(field_count: int, key_size: int, stacked: bool) -> np.dtype:
@@ -40,105 +34,6 @@ def location_dtype(field_count: int, key_size: int, stacked: bool) -> np.dtype:
             ("key", f"S{key_size}"),
         ]
     )
-
-
-def write_index(
-    root: Location,
-    split: str,
-    fields: Sequence[Field],
-    stacked: str | None,
-    shards: Sequence[tuple[Shard, pa.Table]],
-    shard_root: Location | None = None,
-) -> Split:
-    """Each table is a `ShardIndex`'s. Its positions need only sort the samples into the source's order."""
-    import pyarrow.compute as pc
-
-    entries = [shard for shard, _ in shards]
-    table = pa.concat_tables([table for shard, table in shards if shard.samples], promote_options="default")
-    numbers = np.repeat(np.arange(len(entries), dtype=np.uint32), [shard.samples for shard in entries])
-    position = np.empty(len(table), np.int64)
-    position[np.argsort(table["position"].to_numpy(), kind="stable")] = np.arange(len(table))
-    key_size = pc.max(pc.binary_length(table["key"])).as_py()
-    dtype = location_dtype(len(fields), key_size, bool(stacked))
-
-    def fill_locations(file: IO[bytes]) -> None:
-        for start in range(0, len(table), 1 << 16):
-            part = table.slice(start, 1 << 16)
-            file.write(_locations(part, numbers[start : start + len(part)], start, fields, dtype).tobytes())
-
-    scores = sorted(name for name in table.column_names if name.startswith(SCORE))
-    catalog = table.select(
-        ["key", "origin", *(name for name in _FACTS if name in table.column_names), *scores]
-    )
-    catalog = catalog.append_column("shard", pa.array(numbers)).append_column("position", pa.array(position))
-
-    def fill_catalog(file: IO[bytes]) -> None:
-        repetitive = [name for name in _FACTS[:-1] if name in table.column_names]
-        pq.write_table(catalog, file, _CATALOG_ROWS, compression="zstd", use_dictionary=repetitive)
-
-    wids_location(root, split).write(wids_list(entries, shard_root), root / WORK)
-    return Split(
-        samples=len(table),
-        fields=list(fields),
-        shards=entries,
-        catalog=write_side_file(root, f"{split}.catalog.parquet", fill_catalog),
-        locations=write_side_file(root, f"{split}.locations.bin", fill_locations, PAGE_ROWS * dtype.itemsize),
-        key_size=key_size,
-        stacked=stacked,
-        buckets=_buckets(table),
-        stats={name.removeprefix(SCORE): _statistics(table[name].drop_null().to_numpy()) for name in scores},
-        class_count=pc.max(table["cls"]).as_py() + 1 if "cls" in table.column_names else None,
-    )
-
-
-def _locations(
-    part: pa.Table, shards: np.ndarray, first: int, fields: Sequence[Field], dtype: np.dtype
-) -> np.ndarray:
-    rows = np.zeros(len(part), dtype)
-    rows["shard"] = shards
-    rows["group"] = np.arange(first, first + len(part))  # without groups, each sample is its own
-    rows["key"] = part["key"].cast(pa.binary()).to_pylist()
-    for name in set(dtype.names or ()) & set(part.column_names) - {"key"}:
-        rows[name] = part[name].to_numpy()
-    for i, field in enumerate(fields):
-        for what in ("start", "bytes"):
-            rows[what][:, i] = part[f"{what}:{field.key}"].to_numpy()
-    return rows
-
-
-def _buckets(table: pa.Table) -> list[dict[str, int]]:
-    sides = ["latent_width", "latent_height"] if "latent_width" in table.column_names else ["width", "height"]
-    if sides[0] not in table.column_names:
-        return []
-    width, height = (table[side].to_numpy().astype(np.int64) for side in sides)
-    sizes, counts = np.unique(width << 32 | height, return_counts=True)
-    top = np.argsort(-counts, kind="stable")[:_LISTED_BUCKETS]
-    return [
-        {"width": size >> 32, "height": size & 0xFFFFFFFF, "samples": count}
-        for size, count in zip(sizes[top].tolist(), counts[top].tolist(), strict=True)
-    ]
-
-
-def _statistics(values: np.ndarray) -> dict[str, float]:
-    measures = {"mean": values.mean(), "std": values.std(), "min": values.min(), "max": values.max()}
-    return {"count": len(values)} | {name: float(value) for name, value in measures.items()}
-
-
-def wids_location(root: Location, split: str) -> Location:
-    return root / HOME / f"{split}.wids.json"
-
-
-def wids_list(shards: Sequence[Shard], shard_root: Location | None) -> bytes:
-    listed = [
-        {
-            "url": str(shard_root / shard.name) if shard_root else f"../{shard.name}",
-            "nsamples": shard.records,
-            "filesize": shard.size,
-        }
-        for shard in shards
-    ]
-    body = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}
-    return json.dumps(body, indent=1).encode()
 
 
 class Index:
@@ -167,7 +62,7 @@ class Index:
             count = self._open().num_row_groups
             # A part at a time, since Arrow's allocator is slow to give back what a whole column would take.
             parts = (_as_numpy(chunk) for group in range(count) for chunk in self._part(group, name).chunks)
-            return _joined(parts, self._arguments[1].samples)
+            return joined(parts, self._arguments[1].samples)
 
     def cell(self, name: str, row: int) -> Any:
         with self._lock:
@@ -204,7 +99,7 @@ class Index:
             return np.frombuffer(self._locations.pages(run[0], run[-1] + 1), dtype)
 
         is_near = self._arguments[0].is_local or len(runs) < 2
-        results = map(read, runs) if is_near else ordered_map(read, runs, threads=16, ahead=32)
+        results = ordered_map(read, runs, threads=0 if is_near else 16, ahead=32)
         for run, rows in zip(runs, results, strict=True):
             for i, number in enumerate(run):
                 page = self._pages[number] = rows[i * PAGE_ROWS : (i + 1) * PAGE_ROWS].copy()
@@ -228,7 +123,8 @@ def _as_numpy(array: pa.Array) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], str(array.type), array.offset + len(array))[array.offset :]
 
 
-def _joined(parts: Iterable[np.ndarray], count: int) -> np.ndarray:
+def joined(parts: Iterable[np.ndarray], count: int) -> np.ndarray:
+    """Like `np.concatenate`, holding one part at a time."""
     whole, start = np.empty(0), 0
     for part in parts:
         if not start:

@@ -75,7 +75,7 @@ def index_rows(
 
 
 class ShardIndex:
-    """Collects the rows of one shard. The table's columns are what `index.write_index` takes."""
+    """Collects the rows of one shard. The table's columns are what an `IndexWriter` takes."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         spans = {f"{what}:{key}": pa.uint32() for key in keys for what in ("start", "bytes")}
@@ -105,6 +105,14 @@ class ShardIndex:
             columns[SCORE + score] = pa.array(map(values.get, range(count)), pa.float64())
         table = pa.table({column: array for column, array in columns.items() if array.null_count < count})
         return Shard(name, size, count, self._records, checksum), table
+
+
+def table_bytes(table: pa.Table) -> bytes:
+    """As an Arrow stream."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return sink.getvalue().to_pybytes()
 
 
 class ShardWriter:

@@ -1,12 +1,10 @@
 """The files beside the tars, written and read in checked pages."""
 
 import io
-import tempfile
 from collections.abc import Callable
-from functools import partial
-from typing import IO
+from typing import IO, Any, cast
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from wdsgen.runtime.errors import DamagedError
 from wdsgen.shards.manifest import HOME, WORK, SideFile
@@ -20,15 +18,32 @@ _DIGITS = 16
 def write_side_file(
     root: Location, name: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
 ) -> SideFile:
-    checksums = []
-    with (root / HOME / name).create(root / WORK) as file, tempfile.SpooledTemporaryFile(1 << 22) as draft:
-        fill(draft)
-        size = draft.tell()
-        draft.seek(0)
-        for data in iter(partial(draft.read, page), b""):
-            file.write(data)
-            checksums.append(xxh3_64_hexdigest(data))
-    return SideFile(name, size, page, "".join(checksums))
+    with (root / HOME / name).create(root / WORK) as file:
+        paged = _Paged(file, page)
+        fill(cast(IO[bytes], paged))
+    return SideFile(name, paged.size, page, "".join(digest.hexdigest() for digest in paged.digests))
+
+
+class _Paged(io.RawIOBase):
+    """Hashes each page on its way to the file."""
+
+    def __init__(self, file: IO[bytes], page: int) -> None:
+        self._file, self._page = file, page
+        self.size = 0
+        self.digests: list[xxh3_64] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        while rest:
+            if not (used := self.size % self._page):
+                self.digests.append(xxh3_64())
+            part, rest = rest[: self._page - used], rest[self._page - used :]
+            self.digests[-1].update(part)
+            self.size += len(part)
+        return self._file.write(data)
 
 
 class SideFileReader:

@@ -12,7 +12,7 @@ from wdsgen.runtime.threads import cpu_count, ordered_map, pause
 from wdsgen.shards import npy
 from wdsgen.shards.dataset import Dataset
 from wdsgen.shards.fields import Kind, decode_value, meaning
-from wdsgen.shards.index import wids_list, wids_location
+from wdsgen.shards.index_writer import wids_list, wids_location
 from wdsgen.shards.limits import LARGEST_RECORD, Limits
 from wdsgen.shards.manifest import Manifest, read_manifest
 from wdsgen.shards.sidefiles import SideFileReader

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from wdsgen.runtime.arguments import parse_bytes, whole
 from wdsgen.runtime.errors import WdsgenError
@@ -16,9 +16,8 @@ from wdsgen.shards import npy, tar
 from wdsgen.shards.addition import Addition
 from wdsgen.shards.destination import check_split_name, shard_name
 from wdsgen.shards.fields import ROWS
-from wdsgen.shards.index import write_index
+from wdsgen.shards.index_writer import IndexWriter
 from wdsgen.shards.limits import Limits
-from wdsgen.shards.manifest import Shard
 from wdsgen.shards.null import check_null, make_null
 from wdsgen.shards.records import Encoding, Record, make_record
 from wdsgen.shards.schema import Schema, fillable
@@ -85,7 +84,8 @@ class Writer:
 
         self._schema: Schema | None = None
         self._stacked: str | None = None
-        self._shards: list[tuple[Shard, pa.Table]] = []
+        self._target = self._root
+        """What is being written."""
         self._file = ExitStack()
         self._shard: ShardWriter | None = None
         self._named: set[str] = set()
@@ -127,7 +127,7 @@ class Writer:
             self._shard_for(record, schema).add(data, rows)
         except BaseException:  # the shard may hold a part of the record
             self._abandon()
-            with (self._root / self._shard_name()).explaining("write"):
+            with self._target.explaining("write"):
                 raise
         self._is_numbered.append(given_key is None)
         if given_key is not None:
@@ -148,8 +148,13 @@ class Writer:
             raise WdsgenError(f"No sample was written to {self._root / self._split}, so it was not made.")
         self._finish_shard()
         fields = list(self._schema.fields.values())
-        self._addition.finish(write_index(self._root, self._split, fields, self._stacked, self._shards))
+        self._addition.finish(self._index.finish(fields, self._stacked))
         self._closed, self._failed = True, False
+
+    @cached_property
+    def _index(self) -> IndexWriter:
+        """Made on first use, when the set's folder is there for it."""
+        return IndexWriter(self._root, self._split)
 
     def _admitted(self, sample: Mapping[str, Any], number: int) -> tuple[Record, Schema]:
         key = self._key(sample.get("__key__"), number)
@@ -186,20 +191,20 @@ class Writer:
         if self._shard and self._shard.size >= self._shard_size and not continues_group:
             self._finish_shard()
         if self._shard is None:
-            location = self._root / self._shard_name()
-            file = self._file.enter_context(location.create(self._addition.staging))
+            self._target = self._root / self._shard_name()
+            file = self._file.enter_context(self._target.create(self._addition.staging))
             self._shard = ShardWriter(file, list(schema.fields))
         return self._shard
 
     def _shard_name(self) -> str:
-        return shard_name(self._split, len(self._shards))
+        return shard_name(self._split, len(self._index.shards))
 
     def _finish_shard(self) -> None:
         if self._shard:
             with self._file:
                 finished = self._shard.finish(self._shard_name())
                 self._addition.require_owned()
-            self._shards.append(finished)
+            self._index.add(*finished)
             self._shard = None
 
     def _abandon(self) -> None:

@@ -156,7 +156,7 @@ def _sidecars(listing: Listing, images: list[Entry]) -> dict[str, Entry]:
         texts = listing.ending(*_SIDECARS)
     else:  # a pattern such as *.jpg lists no captions
         names = [f"{posixpath.splitext(image.name)[0]}.txt" for image in images]
-        threads = 1 if listing.root.is_local else 16
+        threads = 0 if listing.root.is_local else 16
         entries = ordered_map(lambda name: (listing.root / name).entry(), names, threads=threads, ahead=64)
         texts = [entry._replace(name=name) for name, entry in zip(names, entries, strict=True) if entry]
     by_stem = {plain_path(posixpath.splitext(entry.name)[0]): entry for entry in texts}

@@ -122,10 +122,8 @@ class NoiseScores(Source):
             yield Lead(piece.name, unusable(group))
             return
         entries = [group.embedding, *(entry for entry, _ in group.rows)]
-        if self.root.is_local:
-            text, *noises = map(self._load, entries)
-        else:
-            text, *noises = ordered_map(self._load, entries, threads=_REMOTE_THREADS, ahead=_REMOTE_THREADS)
+        threads = 0 if self.root.is_local else _REMOTE_THREADS
+        text, *noises = ordered_map(self._load, entries, threads=threads, ahead=_REMOTE_THREADS)
         forms = Counter(_form(noise) for noise in noises if not isinstance(noise, str))
         usual = max(forms, key=forms.__getitem__, default="")
         kept = []

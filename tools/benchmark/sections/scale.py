@@ -138,7 +138,7 @@ def _generate(shards: int, per_shard: int, folder: Path) -> None:
     from PIL import Image
 
     from wdsgen.shards.destination import shard_name
-    from wdsgen.shards.index import write_index
+    from wdsgen.shards.index_writer import IndexWriter
     from wdsgen.shards.manifest import read_manifest, write_manifest
     from wdsgen.storage.location import Location
 
@@ -149,19 +149,21 @@ def _generate(shards: int, per_shard: int, folder: Path) -> None:
             Image.new("RGB", (width, height), "teal").save(file := io.BytesIO(), "JPEG")
             latents = np.full((4, height, width), place, np.float16)
             writer.write({"latents.npy": latents, "jpg": file.getvalue(), "cls": place})
-    [(shard, table)] = writer._shards
+        writer._finish_shard()
+        [shard], [table] = writer._index.shards, writer._index.tables()
 
-    positions, parts = np.random.default_rng(0).permutation(shards * per_shard).reshape(shards, -1), []
+    root = Location(folder)
+    index, table = IndexWriter(root, "train"), table.drop_columns("shard")
+    positions = np.random.default_rng(0).permutation(shards * per_shard).reshape(shards, -1)
     for number in range(shards):
         name = shard_name("train", number)
         if number:
             os.link(folder / shard.name, folder / name)
         keys = pc.utf8_lpad(pa.array(np.arange(per_shard) + number * per_shard).cast(pa.string()), 9, "0")
         own = {"key": keys, "origin": keys, "position": pa.array(positions[number])}
-        parts.append(
-            (replace(shard, name=name), pa.table({name: table[name] for name in table.column_names} | own))
+        index.add(
+            replace(shard, name=name), pa.table({name: table[name] for name in table.column_names} | own)
         )
-    root = Location(folder)
     manifest = read_manifest(root)
-    manifest.splits["train"] = write_index(root, "train", manifest.splits["train"].fields, None, parts)
+    manifest.splits["train"] = index.finish(manifest.splits["train"].fields, None)
     write_manifest(root, manifest)
