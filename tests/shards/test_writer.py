@@ -1,6 +1,8 @@
 import errno
 import io
 import json
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -305,3 +307,15 @@ def test_a_set_is_written_and_read_by_url(tmp_path):
     url = write(f"memory://{tmp_path}", numbered(3), shard_size=1)
     write(url, numbered(2, 5), overwrite=True)
     assert (classes(url), verify(url).problems) == ([5, 6], [])
+
+
+def test_a_writer_that_outlives_the_modules_ends_in_silence(tmp_path):
+    script = """
+import os, sys, wdsgen
+from wdsgen.storage import scratch
+with wdsgen.Writer(sys.argv[1]) as writer:
+    writer.write({"cls": 1})
+os.kept = scratch, writer
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -19,12 +19,15 @@ class Scratch:
     It lies in `folder` if that is a local one that exists, since the temporary folder is often small.
     """
 
+    _raw: io.RawIOBase | None = None
+
     def __init__(self, folder: Location) -> None:
         is_there = folder.is_local and os.path.isdir(folder.url)
         self._folder = folder if is_there else Location(tempfile.gettempdir())
         self._size = 0
         with self._folder.explaining("write to", OSError):
             self._file = tempfile.TemporaryFile(buffering=1 << 20, dir=self._folder.url)  # noqa: SIM115
+        self._raw = cast(io.BufferedRandom, self._file).raw
 
     def append(self, data: bytes) -> Span:
         try:
@@ -51,8 +54,8 @@ class Scratch:
         return data
 
     def close(self) -> None:
-        if hasattr(self, "_file"):
-            # Without a flush: the disk may be full, or this may be a forked child.
-            cast(io.BufferedRandom, self._file).raw.close()
+        # No flush, as the disk may be full or this a forked child. No global, as Python may be exiting.
+        if self._raw:
+            self._raw.close()
 
     __del__ = close
