@@ -102,6 +102,9 @@ def test_values_that_are_not_finite_are_counted(name):
     assert fault(torch.finfo(dtype).max, torch.finfo(dtype).min, -0.0) is None
     assert fault(1, -np.inf) == "1 infinite value"
     assert fault(np.nan, np.inf, -np.nan, 0) == "2 NaN and 1 infinite values"
+    assert npy.non_finite(npy.to_array(torch.tensor(-np.inf, dtype=dtype))) == "1 infinite value"
+    turned = torch.tensor([[0, np.nan, 1], [2, 3, 4]], dtype=dtype).T
+    assert npy.non_finite(npy.to_array(turned)) == "1 NaN value"
 
 
 @pytest.mark.parametrize(

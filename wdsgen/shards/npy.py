@@ -24,6 +24,8 @@ Buffer = bytes | bytearray | memoryview
 
 _MAGIC = b"\x93NUMPY"
 _INFINITY_BITS = {np.dtype("float16"): 0x7C00, BFLOAT16: 0x7F80}
+_UNSIGNED = np.array(0x7FFF, np.uint16)
+"""All the bits of a 16-bit float but its sign."""
 
 
 class Header(NamedTuple):
@@ -101,7 +103,7 @@ def from_bytes(data: Buffer) -> np.ndarray:
 
 
 def _check_dtype(dtype: np.dtype) -> None:
-    if dtype != BFLOAT16 and (dtype.kind not in "biufc" or dtype.char in "gG"):
+    if (dtype.kind not in "biufc" or dtype.char in "gG") and dtype != BFLOAT16:
         raise WdsgenError(f"it has dtype {dtype}; only numbers are taken, and nothing is unpickled")
 
 
@@ -113,7 +115,7 @@ def to_array(value: Any) -> np.ndarray:
     """A little-endian array from a tensor, an array, `.npy` bytes or nested lists."""
     if isinstance(value, Buffer):
         array = from_bytes(value)
-    elif is_tensor(value):
+    elif type(value) is not np.ndarray and is_tensor(value):  # asking torch is slow
         array = _from_tensor(value)
     else:
         try:
@@ -171,7 +173,8 @@ def non_finite(array: np.ndarray) -> str | None:
         return None
     # numpy's isfinite takes ten times as long on 16-bit floats as this test of the exponent.
     if infinity := _INFINITY_BITS.get(array.dtype):
-        if np.maximum.reduce(array.view(np.uint16) & 0x7FFF, axis=None) < infinity:
+        magnitudes = array.view(_UNSIGNED.dtype) & _UNSIGNED
+        if magnitudes.item(magnitudes.argmax()) < infinity:  # `max` takes longer to start than this to finish
             return None
     elif np.isfinite(array).all():
         return None

@@ -80,25 +80,26 @@ class ShardIndex:
     def __init__(self, keys: Sequence[str]) -> None:
         spans = {f"{what}:{key}": pa.uint32() for key in keys for what in ("start", "bytes")}
         self._types = _COLUMNS | spans
-        self._values: list[tuple[Any, ...]] = []
+        self._cells: list[Any] = []
+        """Row after row."""
         self._offsets: list[int] = []
         self._scores: dict[str, dict[int, float]] = {}
         self._records = 0
 
     def add(self, rows: Rows, offset: int) -> None:
-        for number, scores in enumerate(rows.scores, len(self._values)):
+        for number, scores in enumerate(rows.scores, len(self._offsets)):
             for name, value in scores.items():
                 self._scores.setdefault(name, {})[number] = value
-        self._values += rows.values
-        self._offsets += [offset] * len(rows.values)
+        for row in rows.values:
+            self._cells += row
+            self._offsets.append(offset)
         self._records += 1
 
     def finish(self, name: str, size: int, checksum: str) -> tuple[Shard, pa.Table]:
-        count = len(self._values)
-        cells = zip(*self._values, strict=True) if count else [()] * len(self._types)
+        count, width = len(self._offsets), len(self._types)
         columns = {
-            column: pa.array(values, kind)
-            for (column, kind), values in zip(self._types.items(), cells, strict=True)
+            column: pa.array(self._cells[i::width], kind)
+            for i, (column, kind) in enumerate(self._types.items())
         }
         columns["offset"] = pa.array(self._offsets, pa.uint64())
         for score, values in self._scores.items():

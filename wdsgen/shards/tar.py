@@ -10,6 +10,7 @@ import zlib
 from bz2 import BZ2File
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from io import BufferedIOBase, BufferedReader
 
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError, cause_of
@@ -30,8 +31,14 @@ NOT_DATA = re.compile(r"__[^/]*__(/|$)|(.*/)?(__MACOSX|\.ipynb_checkpoints)/")
 
 
 def header(name: bytes, size: int) -> bytes:
-    start = b"%b%b%011o\0%b" % (name.ljust(100, b"\0"), _MODE_AND_OWNER, size, _TIME)
-    return b"%b%06o\0 %b" % (start, _byte_sum(start) + _REST_SUM, _REST)
+    return name.ljust(LONGEST_NAME, b"\0") + _after_name(size, _byte_sum(name))
+
+
+@lru_cache(1024)
+def _after_name(size: int, name_sum: int) -> bytes:
+    """Tensors repeat their sizes, and numbered keys have few sums."""
+    start = b"%b%011o\0%b" % (_MODE_AND_OWNER, size, _TIME)
+    return b"%b%06o\0 %b" % (start, name_sum + _byte_sum(start) + _REST_SUM, _REST)
 
 
 def _byte_sum(data: bytes) -> int:
