@@ -13,9 +13,9 @@ from wdsgen.cli import flags, terminal
 from wdsgen.cli.terminal import say
 from wdsgen.conversion.report import Report
 from wdsgen.conversion.settings import Settings
+from wdsgen.conversion.skipped import SKIPPED_LIST
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.arguments import counted, format_bytes
-from wdsgen.shards.manifest import HOME
 from wdsgen.sources.kinds import KINDS
 from wdsgen.storage.location import Location
 
@@ -114,6 +114,6 @@ def _summarise(report: Report, storage_flags: str) -> None:
     for what, number in report.counts.items():
         say(f"  {what}: {number:,}")
     if report.skipped:
-        listed = Location(report.dest) / HOME / "skipped.jsonl"
+        listed = Location(report.dest) / SKIPPED_LIST
         say(f"  unusable samples skipped: {report.skipped:,}, listed in {listed}", "bold yellow")
     say(f"Next: wdsgen inspect {shlex.quote(report.dest)}{storage_flags}")

@@ -32,8 +32,7 @@ def finish_set(
         _check_keys(index)
         manifest.splits[split] = index.finish(harvest.fields(split), finding and finding.stacked)
     manifest.null = write_null(root, null)
-    counted = {"skipped": len(harvest.skipped), "counts": dict(sorted((+harvest.counts).items()))}
-    manifest.provenance = provenance | facts.provenance | counted
+    manifest.provenance = provenance | facts.provenance | harvest.tally()
     write_skipped(root, harvest.skipped)
     destination.finish(manifest)
     return manifest
@@ -42,8 +41,7 @@ def finish_set(
 def _check_keys(index: IndexWriter) -> None:
     """By their hashes first, which take far less memory."""
     keys = (key for table in index.tables() for key in table["key"].to_pylist())
-    count = sum(shard.samples for shard in index.shards)
-    hashes = np.fromiter((xxh3_64_intdigest(key.encode()) for key in keys), np.uint64, count)
+    hashes = np.fromiter((xxh3_64_intdigest(key.encode()) for key in keys), np.uint64, index.samples)
     hashes.sort()
     suspects, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), set()
     for table in index.tables() if suspects else ():

@@ -25,11 +25,10 @@ class Harvest:
         self.skipped: list[Skip] = []
         self._schemas: dict[str, Schema] = {}
 
-    def add(self, receipt: Receipt, numbers: Sequence[int], split: str | None = None) -> None:
-        """`numbers` are those of its pieces in the source. Without `split`, a shard's folder tells it."""
+    def add(self, receipt: Receipt, numbers: Sequence[int]) -> None:
+        """`numbers` are those of its pieces in the source."""
         pieces = np.array(numbers, np.int64)
-        for shard, table in receipt.shards:
-            name = split or shard.name.partition("/")[0]
+        for name, shard, table in receipt.shards:
             if name not in self.indexes:
                 self.indexes[name] = IndexWriter(self.root, name)
             column = table.column_names.index("position")
@@ -40,6 +39,10 @@ class Harvest:
         for item in receipt.skipped:
             self.skipped.append(item._replace(position=int(_in_source(item.position, pieces))))
         self.counts.update(receipt.counts)
+
+    def tally(self) -> dict[str, Any]:
+        """For the manifest, and from there for a `Report`."""
+        return {"skipped": len(self.skipped), "counts": dict(sorted((+self.counts).items()))}
 
     def fields(self, split: str) -> list[Field]:
         return list(self._schemas[split].fields.values())

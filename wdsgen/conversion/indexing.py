@@ -151,7 +151,7 @@ def _scan(
     with open_pool(scanner, count, workers=settings.workers) as pool:
         tasks = [task._replace(cores=pool.cores) for task in tasks]
         for number, receipt in enumerate(receipts_of(pool, tasks, kept, folder, progress)):
-            harvest.add(receipt, [number], tasks[number].split)
+            harvest.add(receipt, [number])
     return layouts, len(kept)
 
 
@@ -164,14 +164,14 @@ def _finish(
     call: str,
 ) -> None:
     """Add the scanned splits to the manifest. An index that is there stays as it is until this."""
-    home, counts, skipped = destination.root, harvest.counts, harvest.skipped
+    home, skipped = destination.root, list(harvest.skipped)
     if not harvest.indexes:
         (home / _SCANS).remove_tree()
         example = f" The first is {skipped[0]}" if skipped else ""
         raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
 
     calls = manifest.provenance.get("calls", {})
-    calls[call] = {"skipped": len(skipped), "counts": dict(sorted((+counts).items()))}
+    calls[call] = harvest.tally()
     if manifest.provenance.get("skipped"):
         skipped += read_skipped(home)
     if not manifest.splits:
@@ -188,7 +188,7 @@ def _finish(
         "wdsgen": __version__,
         "source": str(root),
         "skipped": len(skipped),
-        "counts": dict(sorted((counts + Counter(manifest.provenance.get("counts"))).items())),
+        "counts": dict(sorted((harvest.counts + Counter(manifest.provenance.get("counts"))).items())),
         "calls": calls,
     }
     destination.finish(manifest)

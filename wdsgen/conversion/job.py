@@ -95,7 +95,7 @@ class Job:
                         writer = ShardWriter(out, keys)
                         for data, rows in records:
                             writer.add(data, rows)
-                        receipt.shards.append(writer.finish(name))
+                        receipt.shards.append((split, *writer.finish(name)))
         write_receipt(staging, task.fingerprint, receipt)
 
     def _gather(self, task: Task, keys: list[str], spool: Spool, receipt: Receipt, notify: Notify) -> None:
@@ -149,12 +149,12 @@ class Job:
             return lead, record
 
         leads = iter(self.source.leads(pieces))
-        chunks: Iterator[list[Lead]] = iter(lambda: list(islice(leads, chunk if threads > 1 else 1)), [])
+        if threads == 1:
+            yield from map(record_of, leads)
+            return
+        chunks: Iterator[list[Lead]] = iter(lambda: list(islice(leads, chunk)), [])
         results = ordered_map(
-            lambda some: list(map(record_of, some)),
-            chunks,
-            threads=threads if threads > 1 else 0,
-            ahead=2 * threads,
+            lambda some: list(map(record_of, some)), chunks, threads=threads, ahead=2 * threads
         )
         with closing(results):
             for result in results:

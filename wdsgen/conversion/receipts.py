@@ -20,7 +20,8 @@ from wdsgen.storage.location import Location
 class Receipt:
     """Positions in it count the unit's own pieces, so that it outlives changes elsewhere in the source."""
 
-    shards: list[tuple[Shard, pa.Table]] = field(default_factory=list)
+    shards: list[tuple[str, Shard, pa.Table]] = field(default_factory=list)
+    """Each with its split, and its rows."""
     fields: dict[str, list[Field]] = field(default_factory=dict)
     """By split."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -40,8 +41,9 @@ def receipt_name(fingerprint: str) -> str:
 
 def write_receipt(folder: Location, fingerprint: str, receipt: Receipt) -> None:
     """A checksum, a line of JSON, then each shard's rows as an Arrow stream."""
-    facts = json.dumps(vars(receipt) | {"shards": [shard for shard, _ in receipt.shards]}, default=vars)
-    body = b"".join([facts.encode(), b"\n", *(table_bytes(table) for _, table in receipt.shards)])
+    shards = [(split, shard) for split, shard, _ in receipt.shards]
+    facts = json.dumps(vars(receipt) | {"shards": shards}, default=vars)
+    body = b"".join([facts.encode(), b"\n", *(table_bytes(table) for _, _, table in receipt.shards)])
     (folder / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
 
 
@@ -56,7 +58,7 @@ def read_receipt(folder: Location, fingerprint: str) -> Receipt | None:
     facts = json.loads(data[8:end])
     streams = pa.BufferReader(data[end + 1 :])
     return Receipt(
-        [(Shard(**shard), pa.ipc.open_stream(streams).read_all()) for shard in facts["shards"]],
+        [(split, Shard(**one), pa.ipc.open_stream(streams).read_all()) for split, one in facts["shards"]],
         {split: list(map(Field.from_json, fields)) for split, fields in facts["fields"].items()},
         Counter(facts["counts"]),
         [Skip(*skipped) for skipped in facts["skipped"]],

@@ -177,9 +177,9 @@ class _Conversion:
         sizes, fingerprints = self._destination.sizes, [task.fingerprint for task in tasks]
         standing = standing_receipts(self._destination.staging, fingerprints, self._settings.tolerance)
         kept = {
-            fingerprint: [shard.name for shard, _ in receipt.shards]
+            fingerprint: [shard.name for _, shard, _ in receipt.shards]
             for fingerprint, receipt in standing
-            if all(sizes.get(shard.name) == shard.size for shard, _ in receipt.shards)
+            if all(sizes.get(shard.name) == shard.size for _, shard, _ in receipt.shards)
         }
         # Receipts go first, so that none ever vouches for a shard that another unit has replaced.
         self._destination.remove_side_files(keep={f"{WORK}/{receipt_name(one)}" for one in kept})

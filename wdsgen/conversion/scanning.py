@@ -109,7 +109,8 @@ class Scanner:
                     note(found.offset / max(tar.size, 1))
         shard, table = rows.finish(tar.name, stream.size, stream.hash.hexdigest())
         if shard.samples:
-            receipt.shards, receipt.fields = [(shard, table)], {tar.split: list(schema.fields.values())}
+            receipt.shards = [(tar.split, shard, table)]
+            receipt.fields = {tar.split: list(schema.fields.values())}
         else:
             receipt.counts["tars with no usable sample left out"] += 1
         return receipt

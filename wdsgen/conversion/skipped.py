@@ -8,7 +8,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.shards.manifest import HOME, WORK
 from wdsgen.storage.location import Location
 
-_LIST = f"{HOME}/skipped.jsonl"
+SKIPPED_LIST = f"{HOME}/skipped.jsonl"
 
 
 class Skip(NamedTuple):
@@ -30,12 +30,12 @@ def skip(position: int, origin: str, cause: WdsgenError, on_error: str) -> Skip:
 
 def read_skipped(root: Location) -> list[Skip]:
     """With negative positions, so that they stay ahead of any that are added."""
-    lines = (root / _LIST).read().splitlines()
+    lines = (root / SKIPPED_LIST).read().splitlines()
     return [Skip(number, **json.loads(line)) for number, line in enumerate(lines, -len(lines))]
 
 
 def write_skipped(root: Location, skipped: Sequence[Skip]) -> None:
-    location = root / _LIST
+    location = root / SKIPPED_LIST
     if not skipped:
         location.remove()
         return

@@ -30,7 +30,7 @@ class IndexWriter:
         self._scratch = Scratch(root / WORK)
         self._spans: list[Span] = []
         self._schema = pa.schema([])
-        self._samples = self._key_size = 0
+        self.samples = self._key_size = 0
         self._sizes: Counter[int] = Counter()
         """Of latent grids or images, each as its width << 32 | its height."""
         self._class_count: int | None = None
@@ -43,7 +43,7 @@ class IndexWriter:
         self._spans.append(self._scratch.append(table_bytes(table)))
         self.shards.append(shard)
         self._schema = pa.unify_schemas([self._schema, table.schema])
-        self._samples += len(table)
+        self.samples += len(table)
         self._key_size = max(self._key_size, pc.max(pc.binary_length(table["key"])).as_py())
         self._sizes.update(_sizes(table))
         if "cls" in table.column_names:
@@ -66,7 +66,7 @@ class IndexWriter:
         wids_location(root, split).write(wids_list(self.shards, shard_root), root / WORK)
         fill_locations = partial(self._fill_locations, fields, dtype)
         entry = Split(
-            samples=self._samples,
+            samples=self.samples,
             fields=list(fields),
             shards=self.shards,
             catalog=write_side_file(root, f"{split}.catalog.parquet", partial(self._fill_catalog, scores)),
@@ -85,7 +85,7 @@ class IndexWriter:
         return entry
 
     def _column(self, name: str) -> np.ndarray:
-        return joined((table[name].to_numpy() for table in self.tables()), self._samples)
+        return joined((table[name].to_numpy() for table in self.tables()), self.samples)
 
     def _parts(self, rows: int) -> Iterator[tuple[int, pa.Table]]:
         """All rows, so many at a time, each part with the number of its first."""
@@ -97,7 +97,7 @@ class IndexWriter:
                 together = pa.concat_tables(waiting)
                 yield first, together.slice(0, rows)
                 first, waiting = first + rows, [together.slice(rows)]
-        if first < self._samples:
+        if first < self.samples:
             yield first, pa.concat_tables(waiting)
 
     def _fill_catalog(self, scores: list[str], file: IO[bytes]) -> None:
