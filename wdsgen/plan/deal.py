@@ -49,9 +49,9 @@ class Dealer:
         first, last = (-(-rank * len(items) // self.world_size) for rank in (self.rank, self.rank + 1))
         size = max(last - first, 1) if self.short else slots // self.world_size
         places = np.arange(first, first + size)
-        valid = places < last
         if last - first == size:
             return Hand(items[first:last], places, np.full(size, -1))
+        valid = places < last
         padding_before = self.rank * size - first if not self.short else self.rank - first
         repeats = np.where(valid, -1, padding_before + places - last)
         # A rank repeats its own items where it has any, so that padding costs no further reads.

@@ -24,7 +24,7 @@ Buffer = bytes | bytearray | memoryview
 
 _MAGIC = b"\x93NUMPY"
 _INFINITY_BITS = {np.dtype("float16"): 0x7C00, BFLOAT16: 0x7F80}
-_UNSIGNED = np.array(0x7FFF, np.uint16)
+_MAGNITUDE_BITS = np.array(0x7FFF, np.uint16)
 """All the bits of a 16-bit float but its sign."""
 
 
@@ -108,6 +108,8 @@ def _check_dtype(dtype: np.dtype) -> None:
 
 
 def is_tensor(value: Any) -> bool:
+    if type(value) is np.ndarray:  # asking torch is slow
+        return False
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
 
 
@@ -115,7 +117,7 @@ def to_array(value: Any) -> np.ndarray:
     """A little-endian array from a tensor, an array, `.npy` bytes or nested lists."""
     if isinstance(value, Buffer):
         array = from_bytes(value)
-    elif type(value) is not np.ndarray and is_tensor(value):  # asking torch is slow
+    elif is_tensor(value):
         array = _from_tensor(value)
     else:
         try:
@@ -173,7 +175,7 @@ def non_finite(array: np.ndarray) -> str | None:
         return None
     # numpy's isfinite takes ten times as long on 16-bit floats as this test of the exponent.
     if infinity := _INFINITY_BITS.get(array.dtype):
-        magnitudes = array.view(_UNSIGNED.dtype) & _UNSIGNED
+        magnitudes = array.view(_MAGNITUDE_BITS.dtype) & _MAGNITUDE_BITS
         if magnitudes.item(magnitudes.argmax()) < infinity:  # `max` takes longer to start than this to finish
             return None
     elif np.isfinite(array).all():

@@ -69,10 +69,9 @@ class Record:
             path = f"{self.key}.{name}".encode()
             if len(path) > tar.LONGEST_NAME:
                 raise WdsgenError(f"the name {path.decode()} is longer than a tar's {tar.LONGEST_NAME} bytes")
-            size = len(data)
-            pieces += (tar.header(path, size), data, tar.END[: -size % tar.BLOCK])
-            starts[name] = start = position + tar.BLOCK
-            position = start + size + -size % tar.BLOCK
+            pieces += (tar.header(path, len(data)), data, bytes(-len(data) % tar.BLOCK))
+            starts[name] = position + tar.BLOCK
+            position += tar.BLOCK + len(data) + len(pieces[-1])
         if position > LARGEST_RECORD:
             raise WdsgenError("the sample takes over 4 GiB, which is the format's limit")
         return b"".join(pieces), starts

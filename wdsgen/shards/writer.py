@@ -174,7 +174,7 @@ class Writer:
         if given is not None:
             if not _KEY.fullmatch(key):
                 raise WdsgenError("a key must be ASCII, without dots, spaces or backslashes")
-            if "/" in key and tar.NOT_DATA.match(f"{key}.cls"):
+            if tar.NOT_DATA.match(f"{key}.cls"):
                 raise WdsgenError("readers pass over a folder whose name starts with __")
         is_earlier_number = len(key) == 9 and key.isdigit() and int(key) < number
         if key in self._named or (is_earlier_number and self._is_numbered[int(key)]):
