@@ -17,7 +17,7 @@ import webdataset as wds
 import wdsgen
 from tests.shards.sets import plain, stacked, varied, write
 from wdsgen import WdsgenError
-from wdsgen.shards import tar
+from wdsgen.format import tar
 
 CASES = 40
 SHARD = "train/000001.tar"

@@ -43,10 +43,9 @@ if TYPE_CHECKING:
     from wdsgen.encoding.encode import encode
     from wdsgen.loader.loader import Loader
     from wdsgen.loader.mixture import Mixture
+    from wdsgen.read.dataset import Dataset
+    from wdsgen.read.verify import verify
     from wdsgen.runtime.errors import WdsgenError, WdsgenWarning
-    from wdsgen.shards.dataset import Dataset
-    from wdsgen.shards.verify import verify
-    from wdsgen.shards.writer import Writer
     from wdsgen.stages.aspect_buckets import aspect_buckets
     from wdsgen.stages.bucket_batch import bucket_batch
     from wdsgen.stages.cfg_dropout import apply_cfg_dropout, cfg_dropout
@@ -59,21 +58,22 @@ if TYPE_CHECKING:
     from wdsgen.stages.rewrite_captions import rewrite_captions
     from wdsgen.stages.sample_latents import sample_latents
     from wdsgen.stages.tokenize import tokenize
+    from wdsgen.write.writer import Writer
 else:
     # Any other name is a stage, in a file of its own.
     _MODULES = {
-        "Dataset": "shards.dataset",
+        "Dataset": "read.dataset",
         "Loader": "loader.loader",
         "Mixture": "loader.mixture",
         "WdsgenError": "runtime.errors",
         "WdsgenWarning": "runtime.errors",
-        "Writer": "shards.writer",
+        "Writer": "write.writer",
         "apply_cfg_dropout": "stages.cfg_dropout",
         "convert": "conversion.convert",
         "denormalize": "stages.normalize_scores",
         "encode": "encoding.encode",
         "index": "conversion.indexing",
-        "verify": "shards.verify",
+        "verify": "read.verify",
     }
 
     def __getattr__(name: str) -> Any:

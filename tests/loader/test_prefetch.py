@@ -65,8 +65,8 @@ def test_an_arena_is_used_again_and_overflows_into_copies():
         sender.blocks.release(receiver.returned())
         array = sender.allocate((400_000,), np.dtype("u1"))
         array[:] = value
-        parcel = sender.pack(array)
-        return receiver.unpack(parcel), len(parcel.pickled) > 400_000
+        shared = sender.pack(array)
+        return receiver.unpack(shared), len(shared.pickled) > 400_000
 
     assert [send(value)[1] for value in range(9)] == [False] * 9
     held = [send(value) for value in range(4)]

@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wdsgen.plan.deal import Dealer
 from wdsgen.plan.epoch import Bucket, Plan, Share, apportion
 from wdsgen.plan.lanes import block_length
+from wdsgen.plan.slices import BatchSplitter
 
 shapes = st.lists(
     st.tuples(st.integers(1, 300), st.integers(1, 12), st.integers(1, 40)), min_size=1, max_size=4
@@ -78,8 +78,8 @@ def test_without_blocks_every_item_is_as_likely_at_every_place():
 def test_a_rank_reads_long_runs():
     block = block_length(100_000, 64, 10_000)
     plan, _ = plan_of([(100_000, 64, block)])
-    dealer = Dealer(1, 4, short=False)
-    own = np.unique(np.concatenate([dealer.deal(items, 64, 0).items for _, items in plan.walk(0)]))
+    dealer = BatchSplitter(1, 4, short=False)
+    own = np.unique(np.concatenate([dealer.split_batch(items, 64, 0).items for _, items in plan.walk(0)]))
     assert len(own) / (np.diff(own) > 1).sum() > 2_000_000 / 10_000
 
 
@@ -89,7 +89,10 @@ def test_ranks_share_a_step_without_loss_and_keep_their_slots(world, each, copie
     items = np.arange(100, 100 + data.draw(st.integers(1, slots)))
 
     def hands(size):
-        return [Dealer(rank, size, short, copies, scatter).deal(items, slots, 7) for rank in range(size)]
+        return [
+            BatchSplitter(rank, size, short, copies, scatter).split_batch(items, slots, 7)
+            for rank in range(size)
+        ]
 
     def valid(size):
         return sorted(

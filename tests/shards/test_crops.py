@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.shards.pictures import as_a_camera_stores, encoded, psnr, scene
-from wdsgen.shards.crops import View, fit_image, fit_mask
+from wdsgen.codecs.crops import View, fit_image, fit_mask
 
 
 def by_pillow(data, target):

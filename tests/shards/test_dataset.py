@@ -8,7 +8,8 @@ import torch
 
 from tests.shards.sets import numbered, plain, stacked, varied, write
 from wdsgen import Dataset, WdsgenError
-from wdsgen.shards import index, index_writer
+from wdsgen.read import index
+from wdsgen.write import index_writer
 
 SAMPLES = varied(12)
 

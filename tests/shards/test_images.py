@@ -9,9 +9,9 @@ from PIL import Image, ImageFile, ImageOps
 
 from tests.shards.pictures import as_a_camera_stores, encoded, psnr, scene
 from wdsgen import WdsgenError
-from wdsgen.shards import images
-from wdsgen.shards.limits import Limits
-from wdsgen.shards.records import Encoding, make_record
+from wdsgen.codecs import images
+from wdsgen.codecs.limits import Limits
+from wdsgen.write.records import StoreOptions, make_record
 
 SCENE = scene(96, 64)
 MASK = scene(96, 64, seed=1).convert("L")
@@ -19,7 +19,7 @@ MASK = scene(96, 64, seed=1).convert("L")
 
 def stored(sample, **encoding):
     """The record, and its images as a reader that knows nothing of EXIF sees them."""
-    record = make_record(sample, "key", "origin", Encoding(**encoding))
+    record = make_record(sample, "key", "origin", StoreOptions(**encoding))
     opened = [Image.open(io.BytesIO(data)) for data in record.members.values()]
     for image in opened:
         assert image.mode in ("RGB", "L")

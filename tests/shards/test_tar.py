@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wdsgen import WdsgenError
-from wdsgen.shards import tar
-from wdsgen.shards.limits import Limits
+from wdsgen.codecs.limits import Limits
+from wdsgen.format import tar
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 payloads = st.one_of(st.binary(max_size=40), st.sampled_from([511, 512, 513, 1024]).map(bytes))
@@ -65,7 +65,7 @@ def test_records_hold_what_tarfile_packed_and_say_where_it_lies(format, data):
     assert [(record.key, record.members) for record in records] == list(samples.items())
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         for record in records:
-            assert packed[record.offset :].startswith(b"".join(record.pieces))
+            assert packed[record.offset :].startswith(b"".join(record.raw))
             for name, start in record.starts.items():
                 assert record.offset + start == archive.getmember(f"{record.key}.{name}").offset_data
 
@@ -94,7 +94,7 @@ def test_clutter_is_passed_over_and_counted_even_inside_a_sample():
     (record,) = read(packed)
     assert (record.key, record.members) == ("a", {"jpg": b"1", "txt": b"2"})
     assert record.ignored == len(clutter) + 1
-    assert b"".join(record.pieces)[record.starts["txt"]] == ord("2")
+    assert b"".join(record.raw)[record.starts["txt"]] == ord("2")
 
 
 @pytest.mark.parametrize("format", FORMATS)

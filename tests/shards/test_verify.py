@@ -7,7 +7,7 @@ import torch
 import wdsgen
 from tests.shards.sets import stacked, varied, write
 from wdsgen import WdsgenError, verify
-from wdsgen.shards import npy
+from wdsgen.codecs import npy
 
 
 def flipped(data, at):

@@ -13,7 +13,7 @@ from PIL import Image
 from tests.shards.pictures import encoded, scene
 from tests.shards.sets import files, load, members, numbered, stacked, varied, write
 from wdsgen import Dataset, WdsgenError, Writer, verify
-from wdsgen.shards.shard import ShardWriter
+from wdsgen.write.shard import ShardWriter
 
 
 def classes(root, split="train"):

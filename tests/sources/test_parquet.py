@@ -194,7 +194,7 @@ def test_a_large_row_group_is_streamed(tmp_path):
     del table
     source, listing, _, _ = open_source(tmp_path / "src", tmp_path / "set", None, None, {})
     before, held = pa.total_allocated_bytes(), []
-    for row, lead in enumerate(source.leads(list(source.pieces(listing, 1 << 20)))):
+    for row, lead in enumerate(source.samples(list(source.chunks(listing, 1 << 20)))):
         assert lead.load()["jpg"][-1] == row % 256
         held.append(pa.total_allocated_bytes() - before)
     assert len(held) == 400

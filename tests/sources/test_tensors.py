@@ -8,9 +8,9 @@ import torch
 
 from tests.sources.binary_layouts import in_memory, npy_bytes
 from wdsgen import WdsgenError
+from wdsgen.codecs import npy
+from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import MissingError
-from wdsgen.shards import npy
-from wdsgen.shards.limits import Limits
 from wdsgen.sources.tensors import load_tensors
 from wdsgen.storage.location import Location
 

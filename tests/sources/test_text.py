@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from tests.sources.text_layouts import SAVINGS, write
 from wdsgen import WdsgenError
-from wdsgen.shards.limits import Limits
+from wdsgen.codecs.limits import Limits
 from wdsgen.sources import json_rows as json_module
-from wdsgen.sources.base import Reading
+from wdsgen.sources.base import ReadOptions
 from wdsgen.sources.json_rows import json_rows
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.paths import Finder
@@ -39,7 +39,7 @@ def saved(tmp_path):
 @pytest.fixture
 def table(saved):
     def read(content):
-        rows = table_rows(TextFile(saved(content), Reading()), ["image_path", "caption"], [], Counter())
+        rows = table_rows(TextFile(saved(content), ReadOptions()), ["image_path", "caption"], [], Counter())
         return [(row.number, row.fault) if row.fault else row.value for row in rows]
 
     return read
@@ -48,36 +48,38 @@ def table(saved):
 @pytest.mark.parametrize("saving", SAVINGS)
 def test_text_is_the_same_however_it_was_saved(saved, saving):
     data = SAVINGS[saving]("\n".join(LINES) + "\n")
-    assert list(read_lines(saved(data), Reading())) == LINES
-    assert read_text(saved(data), Reading()) == decode_text(data, Reading()).strip() == "\n".join(LINES)
+    assert list(read_lines(saved(data), ReadOptions())) == LINES
+    assert (
+        read_text(saved(data), ReadOptions()) == decode_text(data, ReadOptions()).strip() == "\n".join(LINES)
+    )
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
 def test_a_span_gives_the_lines_that_the_whole_file_gives(saved, saving):
-    file = TextFile(saved(SAVINGS[saving]("\n".join(LINES * 2) + "\n")), Reading())
+    file = TextFile(saved(SAVINGS[saving]("\n".join(LINES * 2) + "\n")), ReadOptions())
     rows = list(file.lines())
     assert list(file.lines(Span(rows[2].stop, rows[6].stop, 4))) == rows[3:7]
 
 
 def test_joined_files_lose_the_mark_at_their_seam(saved):
-    assert read_text(saved("a\n".encode("utf-8-sig") + "b\n".encode("utf-8-sig")), Reading()) == "a\nb"
+    assert read_text(saved("a\n".encode("utf-8-sig") + "b\n".encode("utf-8-sig")), ReadOptions()) == "a\nb"
 
 
 def test_a_legacy_encoding_is_named_and_never_guessed(saved):
     file = saved(b"fine\nit\x92s\n")
     with pytest.raises(WdsgenError, match=r"file, line 2: .*UTF-8.*0x92.*--encoding"):
-        read_text(file, Reading())
-    assert read_text(file, Reading(encoding="cp1252")) == "fine\nit\u2019s"
+        read_text(file, ReadOptions())
+    assert read_text(file, ReadOptions(encoding="cp1252")) == "fine\nit\u2019s"
 
 
 @pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_an_encoding_given_for_one_file_does_not_garble_the_others(saved, saved_as):
-    assert read_text(saved("café Á".encode(saved_as)), Reading(encoding="cp1252")) == "café Á"
+    assert read_text(saved("café Á".encode(saved_as)), ReadOptions(encoding="cp1252")) == "café Á"
 
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "utf-16-be"])
 def test_multibyte_encodings_are_read_when_named(saved, encoding):
-    assert read_text(saved("表\n猫".encode(encoding)), Reading(encoding=encoding)) == "表\n猫"
+    assert read_text(saved("表\n猫".encode(encoding)), ReadOptions(encoding=encoding)) == "表\n猫"
 
 
 @pytest.mark.parametrize(
@@ -90,11 +92,11 @@ def test_multibyte_encodings_are_read_when_named(saved, encoding):
 )
 def test_what_is_not_text_is_refused(saved, data, message):
     with pytest.raises(WdsgenError, match=message):
-        read_text(saved(data), Reading())
+        read_text(saved(data), ReadOptions())
 
 
 def test_a_line_past_the_limit_is_refused_with_the_option(saved):
-    reading = Reading(Limits(max_line_size=10))
+    reading = ReadOptions(Limits(max_line_size=10))
     assert read_text(saved("x" * 10 + "\r\ny"), reading) == "x" * 10 + "\ny"
     with pytest.raises(WdsgenError, match=r"line 2: .* 10 B \(--max-line-size\)"):
         read_text(saved("a\n" + "x" * 11), reading)
@@ -107,7 +109,9 @@ def test_a_line_past_the_limit_is_refused_with_the_option(saved):
 )
 def test_an_array_streams_to_what_json_loads_gives(tmp_path_factory, values, indent, saving, escaped):
     data = SAVINGS[saving](json.dumps(values, indent=indent, ensure_ascii=escaped))
-    file = TextFile(Location(write(tmp_path_factory.getbasetemp(), {"a.json": data}) / "a.json"), Reading())
+    file = TextFile(
+        Location(write(tmp_path_factory.getbasetemp(), {"a.json": data}) / "a.json"), ReadOptions()
+    )
     with mock.patch.object(json_module, "_CHUNK", 3):
         rows = list(json_rows(file))
         assert [row.value for row in rows] == values
@@ -125,11 +129,11 @@ def test_an_array_streams_to_what_json_loads_gives(tmp_path_factory, values, ind
 )
 def test_a_broken_array_is_refused(saved, text, message):
     with pytest.raises(WdsgenError, match=message):
-        list(json_rows(TextFile(saved(text), Reading())))
+        list(json_rows(TextFile(saved(text), ReadOptions())))
 
 
 def test_a_broken_json_line_spoils_no_other(saved):
-    rows = list(json_rows(TextFile(saved('{"a": 1}\n{"a": \n{"a": 3}'), Reading())))
+    rows = list(json_rows(TextFile(saved('{"a": 1}\n{"a": \n{"a": 3}'), ReadOptions())))
     assert [row.value for row in rows] == [{"a": 1}, None, {"a": 3}]
     assert [bool(row.fault) for row in rows] == [False, True, False]
 
@@ -159,7 +163,7 @@ def test_a_table_gives_back_what_the_csv_module_wrote(tmp_path_factory, texts, d
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([("file", "caption"), *(("a", text) for text in texts)])
     path = write(tmp_path_factory.getbasetemp(), {"a.csv": buffer.getvalue()}) / "a.csv"
-    rows = table_rows(TextFile(Location(path), Reading()), ["file"], [], Counter())
+    rows = table_rows(TextFile(Location(path), ReadOptions()), ["file"], [], Counter())
     assert [row.value["caption"] for row in rows] == [text.strip() for text in texts]
 
 

@@ -14,7 +14,7 @@ from tests.sources.binary_layouts import (
     write_tar,
 )
 from wdsgen import WdsgenError
-from wdsgen.shards.stacked import stack_marker
+from wdsgen.format.stacked import stack_marker
 from wdsgen.sources import wdsgen_set
 
 

@@ -10,7 +10,7 @@ import webdataset as wds
 
 from tests.stages.helpers import in_a_loader, in_a_plain_pipeline, randn, rows, write
 from wdsgen import WdsgenError, bucket_batch, decode, denormalize, group_by_prompt, normalize_scores
-from wdsgen.shards.stacked import stack_marker
+from wdsgen.format.stacked import stack_marker
 
 SIZES = {10: 3, 11: 4, 12: 1, 13: 4, 14: 2, 15: 4, 16: 4}
 NUMBERS = {group: [group * 10 + row for row in range(size)] for group, size in SIZES.items()}
@@ -49,7 +49,7 @@ def groups_of(batch):
 
 
 @pytest.mark.parametrize(("tail", "counts"), [("pad", [3, 3, 3]), ("drop", [3, 3]), ("short", [1, 3, 3])])
-def test_batches_hold_whole_groups_and_padding_has_negative_ids_of_its_own(run, dataset, tail, counts):
+def test_batches_hold_takes_whole_groupsand_padding_has_negative_ids_of_its_own(run, dataset, tail, counts):
     batches = list(run(dataset, group_by_prompt(3, tail=tail), decode()))
     assert sorted(len(groups_of(batch)) for batch in batches) == counts
     real = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from wdsgen.shards.fields import scores_of
+from wdsgen.codecs.fields import scores_of
 
 Batch = Mapping[str, Any]
 
@@ -51,7 +51,7 @@ def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None, origins: Ma
         ]
         cards = [
             Card(
-                _views(batch, i, colour),
+                views(batch, i, colour),
                 batch["caption"][i] if "caption" in batch else None,
                 _notes(batch, i, classes),
                 origins.get(batch["__key__"][i], batch["__key__"][i]),
@@ -70,9 +70,7 @@ def _has(batch: Batch, key: str) -> bool:
     return hasattr(batch.get(key), "shape")
 
 
-def _views(
-    batch: Batch, i: int, colour: Callable[[np.ndarray], Image.Image] | None
-) -> dict[str, Image.Image]:
+def views(batch: Batch, i: int, colour: Callable[[np.ndarray], Image.Image] | None) -> dict[str, Image.Image]:
     views = {}
     if _has(batch, "image"):
         views["image"] = _picture(_planes(batch["image"][i : i + 1])[0])

@@ -8,10 +8,10 @@ import typer
 import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.terminal import say, table
+from wdsgen.format.manifest import Split
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.manifest import Split
 
 _LISTED = 12
 

@@ -7,9 +7,9 @@ import numpy as np
 
 import wdsgen
 from wdsgen.encoding.options import parse_buckets
+from wdsgen.format.manifest import read_manifest
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.manifest import read_manifest
 from wdsgen.storage.location import Location, Options
 from wdsgen.storage.urls import redact
 

@@ -10,9 +10,9 @@ import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.cards import rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
 from wdsgen.storage.location import Location
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}

@@ -110,7 +110,7 @@ def _row(row: Row) -> Image.Image:
 
 def _card(card: Card, width: int) -> Image.Image:
     image, draw = _canvas(width, 4 * _TALLEST_VIEW, _CARD)
-    y = _views(image, card)
+    y = views(image, card)
     marks = [("dropped", DROPPED)] * card.dropped + [("padding", PADDING)] * card.padding
     x = float(_INSET)
     for mark, colour in marks:
@@ -132,7 +132,7 @@ def _card(card: Card, width: int) -> Image.Image:
     return image.crop((0, 0, width, y + _INSET - 2))
 
 
-def _views(image: Image.Image, card: Card) -> int:
+def views(image: Image.Image, card: Card) -> int:
     """The first view across the card, and the others small and named below it. Returns their bottom."""
     if not card.views:
         return 0

@@ -1,4 +1,4 @@
-"""From the units' receipts to a finished set."""
+"""From the jobs' receipts to a finished set."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,34 +6,32 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from wdsgen.conversion.harvest import Harvest
-from wdsgen.conversion.job import Finding
+from wdsgen.conversion.converter import ProbeResult
+from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.skipped import write_skipped
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.null import Null, write_null
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.destination import Destination
-from wdsgen.shards.index_writer import IndexWriter
-from wdsgen.shards.manifest import Manifest
-from wdsgen.shards.null import Null, write_null
+from wdsgen.write.destination import Destination
+from wdsgen.write.index_writer import IndexWriter
 
 
 def finish_set(
     destination: Destination,
-    harvest: Harvest,
-    findings: Mapping[str, Finding],
+    builder: IndexBuilder,
+    probes: Mapping[str, ProbeResult],
     null: Null,
     provenance: dict[str, Any],
 ) -> Manifest:
-    root, facts = destination.root, next(iter(findings.values())).facts
-    manifest = Manifest(
-        classes=facts.classes, latent_scale=facts.latent_scale, latent_shift=facts.latent_shift
-    )
-    for split in sorted(harvest.indexes, key=lambda name: (name != "train", name != "val", name)):
-        index, finding = harvest.indexes[split], findings.get(split, findings.get("train"))
+    root, info = destination.root, next(iter(probes.values())).info
+    manifest = Manifest(classes=info.classes, latent_scale=info.latent_scale, latent_shift=info.latent_shift)
+    for split in sorted(builder.indexes, key=lambda name: (name != "train", name != "val", name)):
+        index, probe = builder.indexes[split], probes.get(split, probes.get("train"))
         _check_keys(index)
-        manifest.splits[split] = index.finish(harvest.fields(split), finding and finding.stacked)
+        manifest.splits[split] = index.finish(builder.fields(split), probe and probe.stacked)
     manifest.null = write_null(root, null)
-    manifest.provenance = provenance | facts.provenance | harvest.tally()
-    write_skipped(root, harvest.skipped)
+    manifest.provenance = provenance | info.provenance | builder.tally()
+    write_skipped(root, builder.skipped)
     destination.finish(manifest)
     return manifest
 

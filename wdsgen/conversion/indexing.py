@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Sequence
 
 from wdsgen import __version__
-from wdsgen.conversion.harvest import Harvest
-from wdsgen.conversion.pool import open_pool
+from wdsgen.conversion.executor import open_executor
+from wdsgen.conversion.index_builder import IndexBuilder
+from wdsgen.conversion.progress import receipts_of
 from wdsgen.conversion.receipts import digest, standing_receipts
 from wdsgen.conversion.report import Progress, Report
-from wdsgen.conversion.scanning import Layout, Scanner, Tar
+from wdsgen.conversion.scanning import Layout, Scanner, ScanRequest
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import read_skipped, write_skipped
-from wdsgen.conversion.work import receipts_of
+from wdsgen.format.manifest import HOME, Manifest
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.shards.destination import Destination, alone_in, check_split_name
-from wdsgen.shards.manifest import HOME, Manifest
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tar_samples import SUFFIXES
 from wdsgen.storage.location import Entry, Location, Options, Url
+from wdsgen.write.destination import Destination, alone_in, check_split_name
 
 _SCANS = f"{HOME}/scans"
 """For receipts. In the usual folder of unfinished work, they would make the tars look like half a set."""
@@ -70,9 +70,9 @@ def index(
                 "hidden files ignored": listing.ignored,
                 "other files ignored": len(listing.files) - sum(map(len, tars.values())),
             }
-            harvest = Harvest(home, Counter(ignored))
-            layouts, reused = _scan(root, named, settings, harvest, progress or (lambda done, total: None))
-            _finish(destination, manifest, root, layouts, harvest, call)
+            builder = IndexBuilder(home, Counter(ignored))
+            layouts, reused = _scan(root, named, settings, builder, progress or (lambda done, total: None))
+            _finish(destination, manifest, root, layouts, builder, call)
     made = {name: manifest.splits[name] for name in tars if name in manifest.splits}
     return Report(
         kind="webdataset",
@@ -127,14 +127,18 @@ def _manifest_to_extend(
 
 
 def _scan(
-    root: Location, tars: dict[str, list[Entry]], settings: Settings, harvest: Harvest, progress: Progress
+    root: Location,
+    tars: dict[str, list[Entry]],
+    settings: Settings,
+    builder: IndexBuilder,
+    progress: Progress,
 ) -> tuple[dict[str, Layout], int]:
-    """Fill the harvest. Gives each split's layout, and how many tars an earlier run had scanned."""
-    folder = harvest.root / _SCANS
+    """Fill the builder. Gives each split's layout, and how many tars an earlier run had scanned."""
+    folder = builder.root / _SCANS
     scanner = Scanner(root, settings, folder)
     layouts = {split: scanner.layout([entry.name for entry in entries]) for split, entries in tars.items()}
     tasks = [
-        Tar(
+        ScanRequest(
             entry.name,
             entry.size,
             split,
@@ -148,10 +152,10 @@ def _scan(
     sizes = [task.size for task in tasks if task.fingerprint not in kept]
     # A worker takes longer to start than a few megabytes take to read.
     count = len(sizes) if sum(sizes) > 16 << 20 or settings.workers else 1
-    with open_pool(scanner, count, workers=settings.workers) as pool:
+    with open_executor(scanner, count, workers=settings.workers) as pool:
         tasks = [task._replace(cores=pool.cores) for task in tasks]
         for number, receipt in enumerate(receipts_of(pool, tasks, kept, folder, progress)):
-            harvest.add(receipt, [number])
+            builder.add(receipt, [number])
     return layouts, len(kept)
 
 
@@ -160,35 +164,35 @@ def _finish(
     manifest: Manifest,
     root: Location,
     layouts: dict[str, Layout],
-    harvest: Harvest,
+    builder: IndexBuilder,
     call: str,
 ) -> None:
     """Add the scanned splits to the manifest. An index that is there stays as it is until this."""
-    home, skipped = destination.root, list(harvest.skipped)
-    if not harvest.indexes:
+    home, skipped = destination.root, list(builder.skipped)
+    if not builder.indexes:
         (home / _SCANS).remove_tree()
         example = f" The first is {skipped[0]}" if skipped else ""
         raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
 
     calls = manifest.provenance.get("calls", {})
-    calls[call] = harvest.tally()
+    calls[call] = builder.tally()
     if manifest.provenance.get("skipped"):
         skipped += read_skipped(home)
     if not manifest.splits:
         destination.clear({"command": "index", "splits": []}, shards=False)
     for name, layout in layouts.items():
-        if name not in harvest.indexes:
+        if name not in builder.indexes:
             warn(f"The {name} split has no usable sample, and is left out.")
             continue
         elsewhere = root if manifest.shard_root else None
-        manifest.splits[name] = harvest.indexes[name].finish(harvest.fields(name), layout.stacked, elsewhere)
+        manifest.splits[name] = builder.indexes[name].finish(builder.fields(name), layout.stacked, elsewhere)
     write_skipped(home, skipped)
     manifest.provenance = {
         "command": "index",
         "wdsgen": __version__,
         "source": str(root),
         "skipped": len(skipped),
-        "counts": dict(sorted((harvest.counts + Counter(manifest.provenance.get("counts"))).items())),
+        "counts": dict(sorted((builder.counts + Counter(manifest.provenance.get("counts"))).items())),
         "calls": calls,
     }
     destination.finish(manifest)

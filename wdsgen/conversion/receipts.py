@@ -1,4 +1,4 @@
-"""What is left of a converted unit or an indexed tar, so that a later run need not do it again."""
+"""What is left of a converted job or an indexed tar, so that a later run need not do it again."""
 
 import json
 from collections import Counter
@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
+from wdsgen.codecs.fields import Field
 from wdsgen.conversion.skipped import Skip
+from wdsgen.format.manifest import Shard
 from wdsgen.runtime.errors import MissingError
-from wdsgen.shards.fields import Field
-from wdsgen.shards.manifest import Shard
-from wdsgen.shards.shard import table_bytes
 from wdsgen.storage.location import Location
+from wdsgen.write.shard import table_bytes
 
 
 @dataclass
 class Receipt:
-    """Positions in it count the unit's own pieces, so that it outlives changes elsewhere in the source."""
+    """Positions in it count the job's own chunks, so that it outlives changes elsewhere in the source."""
 
     shards: list[tuple[str, Shard, pa.Table]] = field(default_factory=list)
     """Each with its split, and its rows."""
@@ -42,8 +42,8 @@ def receipt_name(fingerprint: str) -> str:
 def write_receipt(folder: Location, fingerprint: str, receipt: Receipt) -> None:
     """A checksum, a line of JSON, then each shard's rows as an Arrow stream."""
     shards = [(split, shard) for split, shard, _ in receipt.shards]
-    facts = json.dumps(vars(receipt) | {"shards": shards}, default=vars)
-    body = b"".join([facts.encode(), b"\n", *(table_bytes(table) for _, _, table in receipt.shards)])
+    info = json.dumps(vars(receipt) | {"shards": shards}, default=vars)
+    body = b"".join([info.encode(), b"\n", *(table_bytes(table) for _, _, table in receipt.shards)])
     (folder / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
 
 
@@ -55,14 +55,14 @@ def read_receipt(folder: Location, fingerprint: str) -> Receipt | None:
     if xxh3_64_digest(memoryview(data)[8:]) != data[:8]:
         return None
     end = data.index(b"\n", 8)
-    facts = json.loads(data[8:end])
+    info = json.loads(data[8:end])
     streams = pa.BufferReader(data[end + 1 :])
     return Receipt(
-        [(split, Shard(**one), pa.ipc.open_stream(streams).read_all()) for split, one in facts["shards"]],
-        {split: list(map(Field.from_json, fields)) for split, fields in facts["fields"].items()},
-        Counter(facts["counts"]),
-        [Skip(*skipped) for skipped in facts["skipped"]],
-        facts["tolerance"],
+        [(split, Shard(**one), pa.ipc.open_stream(streams).read_all()) for split, one in info["shards"]],
+        {split: list(map(Field.from_json, fields)) for split, fields in info["fields"].items()},
+        Counter(info["counts"]),
+        [Skip(*skipped) for skipped in info["skipped"]],
+        info["tolerance"],
     )
 
 

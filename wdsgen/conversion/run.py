@@ -9,27 +9,27 @@ from itertools import accumulate
 from typing import Any
 
 from wdsgen import __version__
+from wdsgen.codecs import npy
+from wdsgen.conversion.converter import Converter, ConvertRequest, ProbeRequest, ProbeResult
+from wdsgen.conversion.executor import Executor, open_executor
 from wdsgen.conversion.finish import finish_set
-from wdsgen.conversion.harvest import Harvest
-from wdsgen.conversion.job import Finding, Job, Probe, Task
-from wdsgen.conversion.pool import Pool, open_pool
+from wdsgen.conversion.index_builder import IndexBuilder
+from wdsgen.conversion.jobs import CHUNKS_PER_SHARD, cut_jobs, split_of
+from wdsgen.conversion.progress import receipts_of
 from wdsgen.conversion.receipts import digest, receipt_name, standing_receipts
 from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.units import PIECES_PER_SHARD, cut_units, split_of
-from wdsgen.conversion.work import receipts_of
+from wdsgen.format.manifest import WORK, Manifest
+from wdsgen.format.null import Null, check_null, make_null
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
 from wdsgen.runtime.options import differences
 from wdsgen.runtime.threads import cpu_count
-from wdsgen.shards import npy
-from wdsgen.shards.destination import Destination, alone_in
-from wdsgen.shards.manifest import WORK, Manifest
-from wdsgen.shards.null import Null, check_null, make_null
-from wdsgen.sources.base import Piece, Source
+from wdsgen.sources.base import InputChunk, Source
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.tensors import load_tensors
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location
+from wdsgen.write.destination import Destination, alone_in
 
 
 def run_conversion(
@@ -65,16 +65,16 @@ class _Conversion:
         self._destination = Destination(dest, overwrite=settings.overwrite)
         self._destination.require_ours()
         self._null = _given_null(settings, listing.root)
-        self._pieces = list(source.pieces(listing, max(settings.shard_size // PIECES_PER_SHARD, 1)))
-        if not self._pieces:
+        self._chunks = list(source.chunks(listing, max(settings.shard_size // CHUNKS_PER_SHARD, 1)))
+        if not self._chunks:
             raise WdsgenError(
                 f"{listing.root} has no samples for {source.kind}, which takes {source.looks_for}."
             )
         source.counts["hidden files ignored"] += listing.ignored
-        self._units = list(cut_units(self._pieces, settings))
+        self._jobs = list(cut_jobs(self._chunks, settings))
         self._options = _plain({"from": source.kind, **settings.identity(), **vars(source.options)})
         basis = digest(__version__, self._options, _plain(source.basis), source.image_format, source.optional)
-        self._digests = [digest(basis, unit) for unit, _ in self._units]
+        self._digests = [digest(basis, job) for job, _ in self._jobs]
         nulls = [(key, npy.to_bytes(array)) for key, array in sorted(self._null.items())]
         self._fingerprint = digest(self._digests, nulls, settings.tolerance)
 
@@ -98,31 +98,35 @@ class _Conversion:
     def run(self, progress: Progress) -> Manifest:
         source, settings = self._source, self._settings
         resumes = self._resumes()
-        job = Job(source, settings, self._dest)
-        with open_pool(
-            job, len(self._units), workers=settings.workers, ray=settings.ray, runs_models=source.runs_models
+        converter = Converter(source, settings, self._dest)
+        with open_executor(
+            converter,
+            len(self._jobs),
+            workers=settings.workers,
+            ray=settings.ray,
+            runs_models=source.runs_models,
         ) as pool:
             # Nothing at the destination changes until the source has shown a usable sample.
-            splits = dict.fromkeys(unit.split for unit, _ in self._units)
-            findings = {split: self._probe(pool, split) for split in splits}
-            null = self._null or next(iter(findings.values())).facts.null
-            self._check(findings, null)
+            splits = dict.fromkeys(job.split for job, _ in self._jobs)
+            probes = {split: self._probe(pool, split) for split in splits}
+            null = self._null or next(iter(probes.values())).info.null
+            self._check(probes, null)
             tasks = [
-                Task(
-                    unit,
-                    findings[unit.split].fields,
-                    digest(own, findings[unit.split].fields),
+                ConvertRequest(
+                    job,
+                    probes[job.split].fields,
+                    digest(own, probes[job.split].fields),
                     pool.cores,
                 )
-                for (unit, _), own in zip(self._units, self._digests, strict=True)
+                for (job, _), own in zip(self._jobs, self._digests, strict=True)
             ]
             kept = self._start(tasks, sorted({*splits, *(settings.split or ())}), resumes)
             if not settings.ray:
                 tasks = _with_spare_cores(tasks, kept, settings.workers or cpu_count())
-            harvest = Harvest(self._dest, source.counts)
+            builder = IndexBuilder(self._dest, source.counts)
             receipts = receipts_of(pool, tasks, kept, self._destination.staging, progress)
-            for receipt, (_, numbers) in zip(receipts, self._units, strict=True):
-                harvest.add(receipt, numbers)
+            for receipt, (_, numbers) in zip(receipts, self._jobs, strict=True):
+                builder.add(receipt, numbers)
         provenance = {
             "command": "encode" if source.runs_models else "convert",
             "wdsgen": __version__,
@@ -130,7 +134,7 @@ class _Conversion:
             "options": self._options,
             "fingerprint": self._fingerprint,
         }
-        return finish_set(self._destination, harvest, findings, null, provenance)
+        return finish_set(self._destination, builder, probes, null, provenance)
 
     def _resumes(self) -> bool:
         claim = self._destination.claim
@@ -146,30 +150,30 @@ class _Conversion:
             "Run it as before to finish it, or pass --overwrite to start again."
         )
 
-    def _probe(self, pool: Pool, split: str) -> Finding:
-        pieces: Sequence[Piece] = [
-            piece for piece in self._pieces if split_of(piece, self._settings) == split
+    def _probe(self, pool: Executor, split: str) -> ProbeResult:
+        chunks: Sequence[InputChunk] = [
+            chunk for chunk in self._chunks if split_of(chunk, self._settings) == split
         ]
         count = 1
         while True:
-            [finding] = pool.map([Probe(pieces[:count])])
-            pieces, count = pieces[count:], 4 * count
-            if finding.fields or not pieces:
-                return finding
+            [probe] = pool.map([ProbeRequest(chunks[:count])])
+            chunks, count = chunks[count:], 4 * count
+            if probe.fields or not chunks:
+                return probe
 
-    def _check(self, findings: dict[str, Finding], null: Null) -> None:
-        if not any(finding.fields for finding in findings.values()):
+    def _check(self, probes: dict[str, ProbeResult], null: Null) -> None:
+        if not any(probe.fields for probe in probes.values()):
             advice = " Run without --on-error skip to see why." if self._settings.on_error == "skip" else ""
             raise WdsgenError(f"{self._source.root} has no usable sample for {self._source.kind}.{advice}")
-        for split, finding in findings.items():
-            if not finding.fields:
+        for split, probe in probes.items():
+            if not probe.fields:
                 warn(f"The {split} split has no usable sample, and is left out.")
-            for field in finding.fields:
+            for field in probe.fields:
                 if field.key == "text" and field.shape:
                     check_null(null, field.shape[1])
 
-    def _start(self, tasks: Sequence[Task], splits: list[str], resumes: bool) -> Collection[str]:
-        """Claim the destination, and keep just those of an earlier run's units that this run would make."""
+    def _start(self, tasks: Sequence[ConvertRequest], splits: list[str], resumes: bool) -> Collection[str]:
+        """Claim the destination, and keep just those of an earlier run's jobs that this run would make."""
         claim = {"command": "convert", "splits": splits, "options": self._options}
         if not resumes:
             self._destination.clear(claim)
@@ -181,7 +185,7 @@ class _Conversion:
             for fingerprint, receipt in standing
             if all(sizes.get(shard.name) == shard.size for _, shard, _ in receipt.shards)
         }
-        # Receipts go first, so that none ever vouches for a shard that another unit has replaced.
+        # Receipts go first, so that none ever vouches for a shard that another job has replaced.
         self._destination.remove_side_files(keep={f"{WORK}/{receipt_name(one)}" for one in kept})
         shards = [name for names in kept.values() for name in names]
         self._destination.remove_shards({*splits, *self._destination.claimed}, shards)
@@ -190,8 +194,8 @@ class _Conversion:
         return kept
 
 
-def _with_spare_cores(tasks: list[Task], kept: Collection[str], cores: int) -> list[Task]:
-    """The last units get more threads, for the cores that the other workers are about to leave idle."""
+def _with_spare_cores(tasks: list[ConvertRequest], kept: Collection[str], cores: int) -> list[ConvertRequest]:
+    """The last jobs get more threads, for the cores that the other workers are about to leave idle."""
     sizes = [0 if task.fingerprint in kept else max(task.size, 1) for task in tasks]
     rests = reversed(list(accumulate(reversed(sizes))))
     shares = (math.ceil(cores * size / max(rest, 1)) for size, rest in zip(sizes, rests, strict=True))

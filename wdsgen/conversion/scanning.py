@@ -5,39 +5,39 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
+from wdsgen.codecs.fields import Field
+from wdsgen.codecs.limits import LARGEST_RECORD
+from wdsgen.conversion.progress import share_noter
 from wdsgen.conversion.receipts import Receipt, write_receipt
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import skip
-from wdsgen.conversion.work import share_noter
+from wdsgen.format.tar import TarRecord, decompressed
+from wdsgen.read.verify import HashedStream
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.runtime.worker import Notify
-from wdsgen.shards.fields import Field
-from wdsgen.shards.limits import LARGEST_RECORD
-from wdsgen.shards.records import Encoding, Record, make_record
-from wdsgen.shards.schema import Schema
-from wdsgen.shards.shard import ShardIndex, index_rows
-from wdsgen.shards.tar import TarRecord, decompressed
-from wdsgen.shards.verify import HashedStream
-from wdsgen.sources.tar_samples import Usual, peek, records_in, records_of, require_adjacent
+from wdsgen.sources.tar_samples import InferredSchema, peek, records_in, records_of, require_adjacent
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
+from wdsgen.write.records import Record, StoreOptions, make_record
+from wdsgen.write.schema import Schema
+from wdsgen.write.shard import ShardIndex, index_rows
 
 
 class Layout(NamedTuple):
     """What all of a split's samples must be like."""
 
-    usual: Usual
+    inferred: InferredSchema
     fields: list[Field]
     stacked: str | None
 
     @property
     def identity(self) -> tuple[object, ...]:
         """All of it that bears on a scan, in values whose repr is always the same."""
-        return sorted(self.usual.keys), self.fields, self.stacked
+        return sorted(self.inferred.keys), self.fields, self.stacked
 
 
-class Tar(NamedTuple):
+class ScanRequest(NamedTuple):
     """Asks for a receipt, which has no shard if the tar has no usable sample."""
 
     name: str
@@ -55,16 +55,16 @@ class Scanner:
 
     def layout(self, names: Sequence[str]) -> Layout:
         """From the first usable sample. What is wrong with others is left for their scan to say."""
-        usual = peek([self._root / name for name in names], self._limits)
+        inferred = peek([self._root / name for name in names], self._limits)
         for name in names:
             with suppress(DamagedError), closing(records_of(self._root / name, self._limits)) as found:
-                for _, record in (self._check(name, item, usual) for item in found):
+                for _, record in (self._check(name, item, inferred) for item in found):
                     if isinstance(record, Record):
-                        schema = Schema.like(record, usual.optional, in_place=True)
-                        return Layout(usual, list(schema.fields.values()), record.stacked)
-        return Layout(usual, [], None)
+                        schema = Schema.like(record, inferred.optional, in_place=True)
+                        return Layout(inferred, list(schema.fields.values()), record.stacked)
+        return Layout(inferred, [], None)
 
-    def __call__(self, tar: Tar, notify: Notify) -> None:
+    def __call__(self, tar: ScanRequest, notify: Notify) -> None:
         try:
             receipt = self._scan(tar, notify)
         except DamagedError as error:
@@ -73,8 +73,8 @@ class Scanner:
         receipt.tolerance = self._tolerance
         write_receipt(self._receipts, tar.fingerprint, receipt)
 
-    def _scan(self, tar: Tar, notify: Notify) -> Receipt:
-        location, usual = self._root / tar.name, tar.layout.usual
+    def _scan(self, tar: ScanRequest, notify: Notify) -> Receipt:
+        location, inferred = self._root / tar.name, tar.layout.inferred
         schema, receipt, note = Schema(tar.layout.fields, in_place=True), Receipt(), share_noter(tar, notify)
         keys = list(schema.fields)
         rows = ShardIndex(keys)
@@ -88,7 +88,7 @@ class Scanner:
             records = records_in(stream, location, self._limits)
             # Only image decoders leave the interpreter lock for long enough.
             threads = tar.cores if "image" in keys and tar.cores > 1 else 0
-            check = partial(self._check, tar.name, usual=usual)
+            check = partial(self._check, tar.name, inferred=inferred)
             checked = ordered_map(check, records, threads=threads, ahead=4 * threads)
             with closing(checked):
                 for position, (found, record) in enumerate(checked):
@@ -96,11 +96,11 @@ class Scanner:
                         if isinstance(record, WdsgenError):
                             raise record
                         schema.admit(record)
-                        data = b"".join(found.pieces)
+                        data = b"".join(found.raw)
                         rows.add(index_rows(record, data, found.starts, keys, position), found.offset)
                         receipt.counts.update(record.notes)
                     except WdsgenError as error:
-                        if self._on_error == "stop" and not usual.fits(found):
+                        if self._on_error == "stop" and not inferred.fits(found):
                             require_adjacent(location, self._limits)
                         receipt.skipped.append(
                             skip(position, f"{tar.name}, {found.key}", error, self._on_error)
@@ -115,12 +115,14 @@ class Scanner:
             receipt.counts["tars with no usable sample left out"] += 1
         return receipt
 
-    def _check(self, name: str, found: TarRecord, usual: Usual) -> tuple[TarRecord, Record | WdsgenError]:
+    def _check(
+        self, name: str, found: TarRecord, inferred: InferredSchema
+    ) -> tuple[TarRecord, Record | WdsgenError]:
         try:
-            usual.check(found)
-            if sum(map(len, found.pieces)) > LARGEST_RECORD:
+            inferred.check(found)
+            if sum(map(len, found.raw)) > LARGEST_RECORD:
                 raise WdsgenError("it takes over 4 GiB, which is the format's limit")
-            encoding = Encoding(limits=self._limits, in_place=True)
+            encoding = StoreOptions(limits=self._limits, in_place=True)
             return found, make_record(found.members, found.key, f"{name}, {found.key}", encoding)
         except WdsgenError as error:
             return found, error

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wdsgen.runtime.arguments import one_of, parse_bytes, whole
+from wdsgen.codecs import images, npy
+from wdsgen.codecs.limits import Limits
+from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.shards import images, npy
-from wdsgen.shards.destination import check_split_name
-from wdsgen.shards.limits import Limits
-from wdsgen.sources.base import Reading
+from wdsgen.sources.base import ReadOptions
+from wdsgen.write.destination import check_split_name
 
 _WITHOUT_EFFECT_ON_BYTES = (
     "workers",
@@ -51,22 +51,22 @@ class Settings:
             setattr(self, name, parse_bytes(name, getattr(self, name)))
         for name in ("workers", "max_side"):
             if getattr(self, name) is not None:
-                setattr(self, name, whole(name, getattr(self, name)))
-        self.seed, self.max_pixels = whole("seed", self.seed, 0), whole("max_pixels", self.max_pixels)
+                setattr(self, name, check_int(name, getattr(self, name)))
+        self.seed, self.max_pixels = check_int("seed", self.seed, 0), check_int("max_pixels", self.max_pixels)
         self.split = None if self.split is None else _shares(self.split)
         self.dtype = None if self.dtype is None else npy.float_name(self.dtype)
-        one_of("on_error", self.on_error, ("stop", "skip"))
+        check_choice("on_error", self.on_error, ("stop", "skip"))
         if self.image_format is not None:
             name = str(self.image_format).lower().replace("jpeg", "jpg")
-            self.image_format = one_of("image_format", name, images.FORMATS)
+            self.image_format = check_choice("image_format", name, images.FORMATS)
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise WdsgenError(f"{self.encoding!r} is no known encoding. Try cp1252 or utf-16.") from None
 
     @property
-    def reading(self) -> Reading:
-        return Reading(Limits(self.max_pixels, self.max_line_size, self.max_array_size), self.encoding)
+    def reading(self) -> ReadOptions:
+        return ReadOptions(Limits(self.max_pixels, self.max_line_size, self.max_array_size), self.encoding)
 
     @property
     def tolerance(self) -> str:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from wdsgen.format.manifest import HOME, WORK
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.manifest import HOME, WORK
 from wdsgen.storage.location import Location
 
 SKIPPED_LIST = f"{HOME}/skipped.jsonl"

@@ -1,19 +1,19 @@
-"""Putting a unit's records in their order, on disk rather than in memory."""
+"""Putting a job's records in their order, on disk rather than in memory."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from wdsgen.plan.hashing import derive
-from wdsgen.shards.records import Record
-from wdsgen.shards.shard import Rows
-from wdsgen.storage.scratch import Scratch, Span
+from wdsgen.storage.scratch import Scratch, ScratchRange
+from wdsgen.write.records import Record
+from wdsgen.write.shard import IndexRows
 
 
 class _Entry(NamedTuple):
     position: int
-    span: Span
+    span: ScratchRange
     bucket: tuple[float, ...]
-    rows: Rows
+    rows: IndexRows
 
 
 class Spool:
@@ -22,7 +22,7 @@ class Spool:
         # A group is one item, and so is a sample without a group.
         self._items: dict[str, dict[int | str, list[_Entry]]] = {}
 
-    def add(self, split: str, record: Record, position: int, data: bytes, rows: Rows) -> None:
+    def add(self, split: str, record: Record, position: int, data: bytes, rows: IndexRows) -> None:
         # Images lie in order of aspect ratio, which leaves runs under any later choice of buckets.
         width, height = record.image_size or (1, 1)
         bucket = (*(record.latent_size or ()), width / height)
@@ -32,7 +32,7 @@ class Spool:
 
     def shards(
         self, split: str, most: int, size: int, seed: int | None
-    ) -> Iterator[Iterator[tuple[bytes, Rows]]]:
+    ) -> Iterator[Iterator[tuple[bytes, IndexRows]]]:
         """The records of up to `most` shards of about `size`: shuffled by `seed`, or in source order."""
         named = [(name, sorted(entries)) for name, entries in self._items[split].items()]
         named.sort(key=lambda item: item[1][0].position if seed is None else derive(seed, item[0]))

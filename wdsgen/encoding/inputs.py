@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from wdsgen.codecs import images
+from wdsgen.codecs.crops import View, fit_image, fit_mask
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK, decode_value, parse_field_name
+from wdsgen.codecs.limits import Limits
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards import images
-from wdsgen.shards.crops import View, fit_image, fit_mask
-from wdsgen.shards.fields import CAPTION, LOSS_MASK, decode_value, meaning
-from wdsgen.shards.limits import Limits
-from wdsgen.shards.records import latent_size
-from wdsgen.sources.base import Lead, Sample
+from wdsgen.sources.base import LazySample, Sample
 from wdsgen.stages.rewrite_captions import rewrite_captions
+from wdsgen.write.records import latent_size
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Input:
 
 
 class Preparer:
-    """Raises a `WdsgenError` that gives the cause alone, as a lead's `load` does."""
+    """Raises a `WdsgenError` that gives the cause alone, as a lazy sample's `load` does."""
 
     def __init__(
         self, options: EncodeOptions, stale: set[str], limits: Limits, may_lack_caption: bool
@@ -48,12 +48,12 @@ class Preparer:
         self._limits = limits
         self._rewriter = rewrite_captions(lower=options.lower, replace=options.replacements)
 
-    def __call__(self, lead: Lead) -> Input:
-        sample = lead.load()
-        names = {meaning(name)[0]: name for name, value in sample.items() if value is not None}
+    def __call__(self, lazy: LazySample) -> Input:
+        sample = lazy.load()
+        names = {parse_field_name(name)[0]: name for name, value in sample.items() if value is not None}
         carried = {name: sample[name] for key, name in names.items() if key not in self._dropped}
         carried["__notes__"] = list(sample.get("__notes__", ()))
-        item = Input(lead.origin, lead.position, carried)
+        item = Input(lazy.origin, lazy.position, carried)
 
         def value_of(key: str) -> Any:
             return decode_value(names[key], sample[names[key]], self._limits) if key in names else None
@@ -62,7 +62,7 @@ class Preparer:
             if not isinstance(caption := value_of("caption"), str):
                 raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
             del carried[names["caption"]]
-            item.caption = carried[CAPTION] = self._rewriter._rewrite(caption)
+            item.caption = carried[CAPTION] = self._rewriter.rewrite(caption)
         elif self._needs_caption:
             raise WdsgenError("it has no caption for the text encoder")
 
@@ -96,8 +96,8 @@ class Preparer:
         return fit_image(image, target, View(), exact=True), mask
 
     def _bucket(self, size: Size, notes: list[str]) -> Size:
-        [number], [is_outlier] = self._buckets._assign(np.array(size[:1]), np.array(size[1:]))
-        if is_outlier and self._buckets._drops:
+        [number], [is_outlier] = self._buckets.assign(np.array(size[:1]), np.array(size[1:]))
+        if is_outlier and self._buckets.drops_outliers:
             raise WdsgenError(f"the image is {size[0]}×{size[1]}, far from the ratio of every aspect bucket")
         if is_outlier:
             notes.append("images far from every aspect bucket")

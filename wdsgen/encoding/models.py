@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsgen.codecs import npy
 from wdsgen.encoding.inputs import Input
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.teacher import Teacher
 from wdsgen.encoding.text_encoder import TextEncoder
 from wdsgen.encoding.vae import Vae
+from wdsgen.format.null import make_null
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards import npy
-from wdsgen.shards.null import make_null
-from wdsgen.shards.records import latent_size
-from wdsgen.sources.base import Facts
+from wdsgen.sources.base import SetInfo
+from wdsgen.write.records import latent_size
 
 Arrays = dict[str, np.ndarray]
 
@@ -43,16 +43,16 @@ class Models:
         )
 
     @torch.inference_mode()
-    def amend(self, facts: Facts) -> Facts:
-        """A source's facts, with the scaling and the null of these models."""
+    def amend(self, info: SetInfo) -> SetInfo:
+        """A source's info, with the scaling and the null of these models."""
         if self._vae:
             scale, shift = self._vae.scaling()
-            facts = replace(facts, latent_scale=scale, latent_shift=shift)
+            info = replace(info, latent_scale=scale, latent_shift=shift)
         if self._text:
             [null] = self._rows(self._text([""])[0])
-            kept = {key: value for key, value in facts.null.items() if key not in self._text.replaces}
-            facts = replace(facts, null=kept | make_null(null))
-        return facts
+            kept = {key: value for key, value in info.null.items() if key not in self._text.replaces}
+            info = replace(info, null=kept | make_null(null))
+        return info
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Input]) -> list[Arrays]:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wdsgen.runtime.arguments import parse_size, whole
+from wdsgen.codecs import npy
+from wdsgen.runtime.arguments import check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.shards import npy
 from wdsgen.stages.aspect_buckets import aspect_buckets
 
 
@@ -47,8 +47,8 @@ class EncodeOptions:
             )
         if self.text_encoder is None and (self.tokenizer is not None or self.text_length or self.trim_text):
             raise WdsgenError("--tokenizer, --text-length and --trim-text need a --text-encoder. Give one.")
-        self.batch_size = whole("batch_size", self.batch_size)
-        self.text_length = None if self.text_length is None else whole("text_length", self.text_length, 2)
+        self.batch_size = check_int("batch_size", self.batch_size)
+        self.text_length = None if self.text_length is None else check_int("text_length", self.text_length, 2)
         self.model_dtype = None if self.model_dtype is None else npy.float_name(self.model_dtype)
         self.keep_images = self.vae is None if self.keep_images is None else self.keep_images
 

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs import npy
+from wdsgen.codecs.fields import CAPTION
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.inputs import Input, Preparer
 from wdsgen.encoding.models import Models
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead
-from wdsgen.shards import npy
-from wdsgen.shards.fields import CAPTION
-from wdsgen.sources.base import Facts, Lead, Piece, Sample, Source, unusable
+from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
 from wdsgen.sources.listing import Listing
 
-_UNIT_SAMPLES = 1024
-"""The most in a unit of the usual size. A kill loses a unit, and small latents cost much for their bytes."""
+_JOB_SAMPLES = 1024
+"""The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
 _THREADS = 16
 
@@ -50,49 +50,49 @@ class Encoded(Source):
         pixels = max((size[0] * size[1] for size in options.sizes), default=0)
         self._added = self._models.values() * width + (pixels // 2 if options.keep_images else 0) + 4096
         self._keeps_input = not options.sizes
-        self._least = min(settings.shard_size, _USUAL_SHARD) // _UNIT_SAMPLES
+        self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 
-    def pieces(self, listing: Listing, grain: int) -> Iterable[Piece]:
-        # A line of prompt can grow a thousandfold, so the source is asked for pieces that much smaller.
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterable[InputChunk]:
+        # A line of prompt can grow a thousandfold, so the source is asked for chunks that much smaller.
         with warnings.catch_warnings(action="ignore"):  # the real listing repeats them
-            trial = list(islice(deepcopy(self._inner).pieces(listing, grain), 64))
-        growth = sum(map(self._size, trial)) / max(sum(piece.size for piece in trial), 1)
-        # By a power of two, so that mending a file seldom moves the cuts.
-        grain = max(grain >> round(math.log2(max(growth, 1))), 1)
-        for piece in self._inner.pieces(listing, grain):
-            yield piece._replace(size=self._size(piece), data=piece)
+            trial = list(islice(deepcopy(self._inner).chunks(listing, chunk_size), 64))
+        growth = sum(map(self._size, trial)) / max(sum(chunk.size for chunk in trial), 1)
+        # By a power of two, so that fixing a file seldom moves the cuts.
+        chunk_size = max(chunk_size >> round(math.log2(max(growth, 1))), 1)
+        for chunk in self._inner.chunks(listing, chunk_size):
+            yield chunk._replace(size=self._size(chunk), data=chunk)
 
-    def _size(self, piece: Piece) -> int:
-        return max(piece.samples * self._added + piece.size * self._keeps_input, piece.samples * self._least)
+    def _size(self, chunk: InputChunk) -> int:
+        return max(chunk.samples * self._added + chunk.size * self._keeps_input, chunk.samples * self._least)
 
-    def facts(self) -> Facts:
-        facts = self._models.amend(self._inner.facts())
-        facts.provenance = facts.provenance | {"models": self._described}
-        return facts
+    def info(self) -> SetInfo:
+        info = self._models.amend(self._inner.info())
+        info.provenance = info.provenance | {"models": self._described}
+        return info
 
-    def leads(self, pieces: Sequence[Piece]) -> Iterator[Lead]:
+    def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
         """Three things go on at once: threads decode, another runs the models, and the caller writes."""
         threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
         ahead = 2 * max(self._batch_size, threads)
-        leads = self._inner.leads([piece.data for piece in pieces])
-        inputs = ordered_map(self._input, leads, threads=threads, ahead=ahead)
+        samples = self._inner.samples([chunk.data for chunk in chunks])
+        inputs = ordered_map(self._input, samples, threads=threads, ahead=ahead)
         with closing(inputs), closing(read_ahead(self._batches(inputs))) as batches:
             for batch in batches:
                 yield from batch
 
-    def _input(self, lead: Lead) -> Input | Lead:
+    def _input(self, lazy: LazySample) -> Input | LazySample:
         try:
-            return self._prepare(lead)
+            return self._prepare(lazy)
         except StorageError:
             raise
         except WdsgenError as error:
-            return lead._replace(load=unusable(error))
+            return lazy._replace(load=unusable(error))
 
-    def _batches(self, inputs: Iterable[Input | Lead]) -> Iterator[list[Lead]]:
-        """Batches depend on the unit alone, so that a unit done again has the same bytes."""
+    def _batches(self, inputs: Iterable[Input | LazySample]) -> Iterator[list[LazySample]]:
+        """Batches depend on the job alone, so that a job done again has the same bytes."""
         waiting: dict[Any, list[Input]] = {}
         for item in inputs:
-            if isinstance(item, Lead):
+            if isinstance(item, LazySample):
                 yield [item]
                 continue
             waiting.setdefault(item.bucket, []).append(item)
@@ -100,9 +100,9 @@ class Encoded(Source):
                 yield self._encoded(waiting.pop(item.bucket))
         yield from map(self._encoded, waiting.values())
 
-    def _encoded(self, batch: list[Input]) -> list[Lead]:
+    def _encoded(self, batch: list[Input]) -> list[LazySample]:
         return [
-            Lead(item.origin, partial(_sample, item.carried, arrays), item.position)
+            LazySample(item.origin, partial(_sample, item.carried, arrays), item.position)
             for item, arrays in zip(batch, self._models(batch), strict=True)
         ]
 

@@ -1,4 +1,4 @@
-"""Memory that a helper process fills and the trainer reads, so that a batch crosses without a copy."""
+"""Memory that a worker process fills and the trainer reads, so that a batch crosses without a copy."""
 
 import io
 import math
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.loader.pool import SMALL, Blocks, Loans
+from wdsgen.loader.memory import SMALL, Blocks, Leases
 
 
-class Parcel(NamedTuple):
+class SharedBatch(NamedTuple):
     pickled: bytes
     blocks: list[tuple[int, int]]
     """The offset and size of all that was allocated for it."""
@@ -38,7 +38,7 @@ def open_arena(size: int) -> int:
 
 
 class Sender:
-    """The helper's side."""
+    """The worker's side."""
 
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, 0)
@@ -53,7 +53,7 @@ class Sender:
         self._fresh.append(block)
         return np.ndarray(shape, dtype, self._memory, block[0])
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> SharedBatch:
         blocks, self._fresh = sorted(self._fresh), []
         buffers = []
 
@@ -70,19 +70,19 @@ class Sender:
         pickler = pickle.Pickler(file, 5, buffer_callback=is_copied)
         pickler.fast = True  # a batch has no cycles, and remembering each key would double the cost
         pickler.dump(value)
-        return Parcel(file.getvalue(), blocks, buffers)
+        return SharedBatch(file.getvalue(), blocks, buffers)
 
 
-class Receiver(Loans):
+class Receiver(Leases):
     """The trainer's side."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(mmap.mmap(descriptor, 0))
 
-    def unpack(self, parcel: Parcel) -> Any:
-        blocks = [self.lend(*block) for block in parcel.blocks]
-        buffers = [blocks[block][start : start + size] for block, start, size in parcel.buffers]
-        return pickle.loads(parcel.pickled, buffers=buffers)
+    def unpack(self, shared: SharedBatch) -> Any:
+        blocks = [self.lend(*block) for block in shared.blocks]
+        buffers = [blocks[block][start : start + size] for block, start, size in shared.buffers]
+        return pickle.loads(shared.pickled, buffers=buffers)
 
 
 def _address(buffer: Any) -> int:

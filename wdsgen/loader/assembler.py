@@ -1,4 +1,4 @@
-"""From steps to batches of arrays: the work that is done ahead, on a thread or in a helper process."""
+"""From steps to batches of arrays: the work that is done ahead, on a thread or in a worker process."""
 
 import threading
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ import numpy as np
 from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task, locate
 from wdsgen.plan.hashing import bits, derive
+from wdsgen.read.batch_reader import BatchReader
+from wdsgen.read.collate import Allocate, Collator, DecodeOptions, collate
+from wdsgen.read.index import Index
+from wdsgen.read.reader import ShardReader
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
-from wdsgen.runtime.threads import pause
-from wdsgen.shards.batch_reader import BatchReader
-from wdsgen.shards.collate import Allocate, Collator, Decoding, collate
-from wdsgen.shards.index import Index
-from wdsgen.shards.reader import Shelf
+from wdsgen.runtime.threads import check_cancelled
 from wdsgen.stages.base import BatchStage, Context, changed
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample
 from wdsgen.stages.decode import decode
@@ -44,7 +44,7 @@ class Assembler:
     def __init__(
         self,
         indexes: Sequence[Index],
-        shelves: Sequence[Shelf],
+        shelves: Sequence[ShardReader],
         decoder: decode | None,
         stages: Sequence[BatchStage],
     ) -> None:
@@ -78,10 +78,10 @@ class Assembler:
         longest_texts = np.maximum.reduceat(task.column("text_length"), task.edges[:-1]).tolist()
         alike: dict[Any, list[int]] = {}
         for i, step in enumerate(task.steps):
-            alike.setdefault((step.label, longest_texts[i]), []).append(i)
+            alike.setdefault((step.bucket_key, longest_texts[i]), []).append(i)
         batches: dict[int, Any] = {}
         for (_, length), chosen in alike.items():
-            pause()
+            check_cancelled()
             batches.update(zip(chosen, self._alike(task.only(chosen), length, allocate), strict=True))
         return [batches[i] for i in range(len(task.steps))]
 
@@ -95,7 +95,7 @@ class Assembler:
             return [samples[span] for span in spans]
 
         contexts = [Context(step.key, step.slots, True, allocate) for step in steps]
-        decoding, views = self._decoder._decoding_for(steps[0].label.crop), self._decoder._views(contexts)
+        decoding, views = self._decoder.options_for(steps[0].bucket_key.crop), self._decoder.views(contexts)
         keys = list(map(bytes.decode, task.column("key").tolist()))
         whole = None
         # Bytes that were damaged on their way get a second try, which only the slow way gives.
@@ -114,7 +114,7 @@ class Assembler:
             batches.append(stamped(batch, step))
         return batches
 
-    def _read_plain(self, task: Task, decoding: Decoding, collator: Collator) -> dict[str, Any]:
+    def _read_plain(self, task: Task, decoding: DecodeOptions, collator: Collator) -> dict[str, Any]:
         readers = vars(self._thread).setdefault("readers", {})
         for number, places, locations in task.parts:
             shelf = self.shelves[number]
@@ -142,7 +142,7 @@ class Assembler:
         def own(value: Any) -> Any:
             return bytes(value) if isinstance(value, memoryview) else value
 
-        crop = {CROP: task.steps[0].label.crop} if task.steps[0].label.crop else {}
+        crop = {CROP: task.steps[0].bucket_key.crop} if task.steps[0].bucket_key.crop else {}
         facts = zip(self._samples(task, fill=False), valid.tolist(), groups.tolist(), strict=True)
         return [
             {**{name: own(value) for name, value in sample.items()}, VALID: is_valid, GROUP_ID: group, **crop}

@@ -18,10 +18,10 @@ import numpy as np
 from wdsgen.loader.assembler import Assembler
 from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task, locate
+from wdsgen.read.collate import Allocate
+from wdsgen.read.fetched import Fetched
 from wdsgen.runtime.errors import DamagedError
-from wdsgen.runtime.threads import pause
-from wdsgen.shards.collate import Allocate
-from wdsgen.shards.fetched import Fetched
+from wdsgen.runtime.threads import check_cancelled
 
 CONNECTIONS = 32
 
@@ -33,7 +33,7 @@ _WASTE = 0.1
 _WASTE_ON_RESUMING = 0.4
 """For the first window, whose samples lie among those of steps that are done."""
 
-Work = tuple[Sequence[Step], Callable[[], Task]]
+PendingTask = tuple[Sequence[Step], Callable[[], Task]]
 """A task's steps, and a function that gives the task once its bytes are there."""
 
 _Window = list[tuple[Task, np.ndarray]]
@@ -41,7 +41,7 @@ _Window = list[tuple[Task, np.ndarray]]
 _NOTHING = np.empty((0, 2), np.int64)
 
 
-class _Haul(NamedTuple):
+class _Requests(NamedTuple):
     """The ranges requested for one window, in ascending order."""
 
     extents: np.ndarray
@@ -63,10 +63,10 @@ class Fetcher:
         sizes = [shard.size + 2 * _LONGEST_GAP for shelf in self._shelves for shard in shelf.shards]
         self._bases = np.cumsum([0, *sizes])
 
-    def works(self, tasks: Iterable[Sequence[Step]], memory: int) -> Iterator[Work]:
+    def works(self, tasks: Iterable[Sequence[Step]], memory: int) -> Iterator[PendingTask]:
         """About `memory` bytes are held: the window in use, two ahead, and one behind that shares ranges."""
-        haul = _Haul(_NOTHING, [])
-        requested: list[Work] = []
+        requests = _Requests(_NOTHING, [])
+        requested: list[PendingTask] = []
         for number, (window, following) in enumerate(
             pairwise(chain(self._windows(tasks, memory // 4), [[]]))
         ):
@@ -74,11 +74,14 @@ class Fetcher:
             # The first batch waits for the first window, so that takes in little of the second.
             is_trimmed = not number and np.diff(wanted).sum() > _LONGEST_RANGE
             waste = _WASTE_ON_RESUMING if not number and window[0][0].steps[0].number else _WASTE
-            earlier, haul = haul, self._request(needed[haul.find(needed) < 0], wanted, is_trimmed, waste)
+            earlier, requests = (
+                requests,
+                self._request(needed[requests.find(needed) < 0], wanted, is_trimmed, waste),
+            )
             ready, requested = (
                 requested,
                 [
-                    (task.steps, partial(self._arrived, task, extents, (earlier, haul)))
+                    (task.steps, partial(self._arrived, task, extents, (earlier, requests)))
                     for task, extents in reversed(window)
                 ],
             )
@@ -110,12 +113,12 @@ class Fetcher:
         if window:
             yield window
 
-    def _request(self, needed: np.ndarray, wanted: np.ndarray, is_trimmed: bool, waste: float) -> _Haul:
+    def _request(self, needed: np.ndarray, wanted: np.ndarray, is_trimmed: bool, waste: float) -> _Requests:
         """Request the ranges that hold the `needed` extents, in the order of need."""
         if not len(needed):
-            return _Haul(_NOTHING, [])
+            return _Requests(_NOTHING, [])
         ranges = _merged(_distinct(np.concatenate([needed, wanted])), waste)
-        numbers = _Haul(ranges, []).find(needed)
+        numbers = _Requests(ranges, []).find(needed)
         if is_trimmed:
             ranges = ranges[:, ::-1].copy()
             np.minimum.at(ranges[:, 0], numbers, needed[:, 0])
@@ -125,7 +128,7 @@ class Fetcher:
         data = {
             i: self._pool.submit(self._read, *ranges[i].tolist()) for i in np.argsort(first_needs).tolist()
         }
-        return _Haul(ranges, [data[i] for i in range(len(ranges))])
+        return _Requests(ranges, [data[i] for i in range(len(ranges))])
 
     def _place(self, start: int) -> tuple[int, int, int]:
         """The set, the shard and the offset."""
@@ -138,17 +141,17 @@ class Fetcher:
         self._shelves[number].shards[shard].read_into(offset, memory)
         return memory
 
-    def _arrived(self, task: Task, extents: np.ndarray, hauls: Sequence[_Haul]) -> Task:
+    def _arrived(self, task: Task, extents: np.ndarray, windows: Sequence[_Requests]) -> Task:
         ranges: list[list[tuple[int, int, memoryview]]] = [[] for _ in self._shelves]
-        for haul in hauls:
-            numbers = haul.find(extents)
+        for requests in windows:
+            numbers = requests.find(extents)
             for i in np.unique(numbers[numbers >= 0]).tolist():
-                while not haul.data[i].done():
-                    wait([haul.data[i]], 0.1)
-                    pause()
-                number, shard, offset = self._place(int(haul.extents[i, 0]))
+                while not requests.data[i].done():
+                    wait([requests.data[i]], 0.1)
+                    check_cancelled()
+                number, shard, offset = self._place(int(requests.extents[i, 0]))
                 with suppress(DamagedError):  # the assembler reads those samples again, and names the first
-                    ranges[number].append((shard, offset, haul.data[i].result()))
+                    ranges[number].append((shard, offset, requests.data[i].result()))
             extents = extents[numbers < 0]
         return task._replace(fetched=list(map(Fetched, ranges)))
 

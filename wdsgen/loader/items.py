@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
-from wdsgen.stages.batching import Batching, Label
+from wdsgen.stages.batching import Batching, BucketKey
 
 _CHUNK = 1 << 19
 """Columns are worked through in parts, since a set may have a hundred million rows."""
@@ -26,9 +26,9 @@ class Items:
         self.dataset, self.outliers = dataset, 0
         self._firsts: np.ndarray | None = None
         self._counts: np.ndarray | None = None
-        if batching._unit == "prompts" and (groups := dataset._column("group")) is not None:
+        if batching.unit == "prompts" and (groups := dataset._column("group")) is not None:
             self._firsts, counts = _runs(groups)
-            self._counts = counts if batching._whole_groups else None
+            self._counts = counts if batching.takes_whole_groups else None
             if len(np.unique(groups[self._firsts])) < len(counts):
                 raise WdsgenError(
                     f"The samples of a prompt group lie apart in {dataset!r}. "
@@ -71,7 +71,7 @@ class Items:
             return None
         return self._of_items(widths), self._of_items(heights)
 
-    def _sorted_into_buckets(self, batching: Batching) -> dict[Label, np.ndarray]:
+    def _sorted_into_buckets(self, batching: Batching) -> dict[BucketKey, np.ndarray]:
         grids, codes = self._grids()
         crops = self._add_crops(batching, codes, len(grids))
         buckets: dict[int, list[np.ndarray]] = {}
@@ -85,7 +85,7 @@ class Items:
                 buckets.setdefault(int(part[order[first]]), []).append(items)
         del codes
         return {
-            Label(crops[code // len(grids)], grids[code % len(grids)]): np.concatenate(buckets.pop(code))
+            BucketKey(crops[code // len(grids)], grids[code % len(grids)]): np.concatenate(buckets.pop(code))
             for code in list(buckets)
             if code // len(grids) < len(crops)
         }
@@ -110,7 +110,7 @@ class Items:
         self, batching: Batching, codes: np.ndarray, grids: int
     ) -> Sequence[tuple[int, int] | None]:
         """Add each item's aspect bucket to its code. One past the last bucket is for those left out."""
-        aspect = batching._aspect
+        aspect = batching.aspect
         if aspect is None:
             return [None]
         sides = self._sides("width", "height")
@@ -121,13 +121,17 @@ class Items:
             )
         count, example = 0, 0
         for start in range(0, self.count, _CHUNK):
-            crops, is_outlier = aspect._assign(*(side[start : start + _CHUNK] for side in sides))
+            crops, is_outlier = aspect.assign(*(side[start : start + _CHUNK] for side in sides))
             example = example if count else start + int(is_outlier.argmax())
             count += int(is_outlier.sum())
-            codes[start : start + _CHUNK] += np.where(is_outlier & aspect._drops, len(aspect), crops) * grids
+            codes[start : start + _CHUNK] += (
+                np.where(is_outlier & aspect.drops_outliers, len(aspect), crops) * grids
+            )
         if count:
-            aspect._report(count, self.dataset._index.cell("origin", int(self.rows(np.array([example]))[0])))
-            self.outliers = count if aspect._drops else 0
+            aspect.warn_of_outliers(
+                count, self.dataset._index.cell("origin", int(self.rows(np.array([example]))[0]))
+            )
+            self.outliers = count if aspect.drops_outliers else 0
         return list(aspect)
 
 

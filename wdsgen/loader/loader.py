@@ -17,10 +17,10 @@ from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Schedule
 from wdsgen.loader.summary import Summary
-from wdsgen.runtime.arguments import one_of, parse_bytes, whole
+from wdsgen.read.dataset import CACHE_SIZE, Dataset
+from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.ranks import find_rank
-from wdsgen.shards.dataset import CACHE_SIZE, Dataset
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Options, Url
 
@@ -41,7 +41,7 @@ class Loader(wds.DataPipeline):
             reads, and False is the source's order.
         rank, world_size: By default `torch.distributed`'s, or else the launcher's.
         threads: How many batches are made at once. With 0, each is made when it is asked for.
-        processes: Whether each thread's work is done in a helper process. By default, once it proves heavy.
+        processes: Whether each thread's work is done in a worker process. By default, once it proves heavy.
         memory: About the most to hold ahead of need. It never changes the order.
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
     """
@@ -67,12 +67,14 @@ class Loader(wds.DataPipeline):
         cache_size: int | str = CACHE_SIZE,
     ) -> None:
         super().__init__(*stages)
-        self._seed, self._ranks = whole("seed", seed, 0), (rank, world_size)
-        self._shuffle = one_of("shuffle", shuffle, ["full"]) if isinstance(shuffle, str) else bool(shuffle)
+        self._seed, self._ranks = check_int("seed", seed, 0), (rank, world_size)
+        self._shuffle = (
+            check_choice("shuffle", shuffle, ["full"]) if isinstance(shuffle, str) else bool(shuffle)
+        )
         if pin_memory and not torch.cuda.is_available():
             warn("pin_memory needs a CUDA device, and there is none, so batches are not pinned.")
         self._resources = Resources(
-            None if threads is None else whole("threads", threads, 0),
+            None if threads is None else check_int("threads", threads, 0),
             processes,
             parse_bytes("memory", memory),
             pin_memory and torch.cuda.is_available(),
@@ -134,7 +136,7 @@ class Loader(wds.DataPipeline):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The current one is left as it is, so a restore stands."""
-        if whole("epoch", epoch, 0) == self._pass:
+        if check_int("epoch", epoch, 0) == self._pass:
             self._position = replace(self._position, chosen=True)
         else:
             self.seek(epoch * max(self.repetitions, 1), 0)
@@ -171,7 +173,7 @@ class Loader(wds.DataPipeline):
         """Make each pass go through `nepochs` epochs or, by default, go on without end."""
         if nbatches != -1:
             self.with_epoch()
-        self.repetitions = -1 if nepochs == -1 else whole("nepochs", nepochs)
+        self.repetitions = -1 if nepochs == -1 else check_int("nepochs", nepochs)
         return self
 
     def with_epoch(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -188,7 +190,7 @@ class Loader(wds.DataPipeline):
     iterator1 = iterator
 
     def close(self) -> None:
-        """End the helper processes now, rather than when the Loader is collected. It can still be used."""
+        """End the worker processes now, rather than when the Loader is collected. It can still be used."""
         if self._prefetcher:
             self._prefetcher.close()
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from wdsgen.plan.epoch import apportion
-from wdsgen.runtime.arguments import whole
+from wdsgen.read.dataset import Dataset
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
 from wdsgen.storage.location import Url
 
 
@@ -39,7 +39,7 @@ class Mixture:
         self.datasets = list(datasets)
         self._weights = _factors("weights", weights, len(datasets))
         self._repeats = _factors("repeats", repeats, len(datasets))
-        self._samples = None if samples is None else whole("samples", samples)
+        self._samples = None if samples is None else check_int("samples", samples)
 
     def _counts(self, sizes: Sequence[int]) -> list[int]:
         """How many items an epoch takes from each set."""

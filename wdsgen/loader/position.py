@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
 
 _CURES = {
@@ -27,9 +27,9 @@ class Position:
 
 
 def checked(epoch: Any, step: Any, length: int, *, restored: bool = False) -> Position:
-    if whole("step", step, 0) > length:
+    if check_int("step", step, 0) > length:
         raise WdsgenError(f"An epoch has {length:,} steps, so there is no step {step}.")
-    return Position(whole("epoch", epoch, 0), int(step), restored=restored)
+    return Position(check_int("epoch", epoch, 0), int(step), restored=restored)
 
 
 def restored(state: Any, identity: Mapping[str, Any], length: int) -> Position:

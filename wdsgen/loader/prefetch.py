@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from wdsgen.loader.assembler import Assembler, Result
-from wdsgen.loader.crew import Crew
-from wdsgen.loader.fetch import CONNECTIONS, Fetcher, Work
+from wdsgen.loader.fetch import CONNECTIONS, Fetcher, PendingTask
 from wdsgen.loader.items import Items
-from wdsgen.loader.pool import Pool
+from wdsgen.loader.memory import MemoryPool
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task
+from wdsgen.loader.workers import WorkerPool
 from wdsgen.plan.lanes import CELL
+from wdsgen.read.batch_reader import LARGE_RECORD
+from wdsgen.read.collate import Allocate, to_tensors
 from wdsgen.runtime.ranks import ranks_on_this_machine
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool
-from wdsgen.shards.batch_reader import LARGE_RECORD
-from wdsgen.shards.collate import Allocate, to_tensors
 
 _TASK_BYTES = 56 << 20
 
@@ -49,28 +49,28 @@ class Prefetcher:
         cores = max(cpu_count() // ranks_on_this_machine(), 2)
         # A quarter of the budget is for batches, and most of the rest for fetches. Images need more threads.
         self._room = resources.memory // (2 if self._has_images and not self._is_remote else 4)
-        # Each helper keeps the memory of a few batches, so very large ones are left to fewer helpers.
+        # Each worker keeps the memory of a few batches, so very large ones are left to fewer workers.
         affordable = int(self._room / (2 * batch_size * self._sample_bytes))
         most = 16 if self._has_images else min(max(affordable, 1), 4)
         self._threads = min(cores, most) if resources.threads is None else resources.threads
         self._owner = os.getpid()
-        self._crew: Crew | None = None
-        self._pool: Pool | None = None
+        self._workers: WorkerPool | None = None
+        self._pool: MemoryPool | None = None
         self._head: dict[Hashable, list[Any]] = {}
         """The next epoch's first batches."""
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.close()
-        self._crew = self._pool = None
+        if self._workers:
+            self._workers.close()
+        self._workers = self._pool = None
         self._head.clear()
 
     def batches(
         self, steps: Iterable[Step], following: Iterable[Step]
     ) -> Generator[tuple[Step, Any], None, None]:
         """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
-        if self._owner != os.getpid():  # helpers and locks are the parent's
-            self._owner, self._crew, self._pool = os.getpid(), None, None
+        if self._owner != os.getpid():  # workers and locks are the parent's
+            self._owner, self._workers, self._pool = os.getpid(), None, None
         limit = min(_TASK_BYTES, self._room // (self._threads + 1))
         upcoming: list[Sequence[Step]] = []
 
@@ -96,17 +96,17 @@ class Prefetcher:
     ) -> Iterator[tuple[Sequence[Step], Result]]:
         memory, room, threads = self._resources.memory, self._room, self._threads
         allocate: Allocate = np.empty
-        works: Iterator[Work] = ((task, partial(Task, task)) for task in tasks)
+        works: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:
-            self._pool = self._pool or Pool(2 * memory)
+            self._pool = self._pool or MemoryPool(2 * memory)
             allocate, connections = self._pool.allocate, stack.enter_context(thread_pool(CONNECTIONS))
             works = Fetcher(self._assembler, connections, allocate).works(tasks, memory * 5 // 8)
             works = stack.enter_context(closing(read_ahead(works, 2)))
-        run = self._hired() if threads else self._assembler
+        run = self._worker_pool() if threads else self._assembler
         device = torch.cuda.current_device() if self._resources.pin_memory else None
         head, self._head = self._head, {}
 
-        def make(work: Work) -> tuple[Sequence[Step], Result]:
+        def make(work: PendingTask) -> tuple[Sequence[Step], Result]:
             steps, task = work
             if head and (batches := head.pop(_name(steps), None)):
                 return steps, Result(batches)
@@ -115,31 +115,33 @@ class Prefetcher:
                 result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
             return steps, result
 
-        def weigh(work: Work) -> float:
+        def weigh(work: PendingTask) -> float:
             return max(sum(map(self._bytes, work[0])), room / (threads + 2))
 
         return stack.enter_context(
             closing(ordered_map(make, works, threads=threads, ahead=room, weigh=weigh))
         )
 
-    def _hired(self) -> Crew:
-        if self._crew is None:
+    def _worker_pool(self) -> WorkerPool:
+        if self._workers is None:
             resources, decoder = self._resources, self._program.decoder
-            # Fetched bytes would have to be copied to a helper, which only decoding images makes up for.
+            # Fetched bytes would have to be copied to a worker, which only decoding images makes up for.
             stays = resources.processes is None and (
                 not decoder or (self._is_remote and not self._has_images)
             )
             needs_torch = bool(decoder and ("image" in self._program.keys or decoder._dtype))
             processes = False if stays else resources.processes
-            self._crew = Crew(self._assembler, self._threads, processes, resources.memory, needs_torch)
-        return self._crew
+            self._workers = WorkerPool(
+                self._assembler, self._threads, processes, resources.memory, needs_torch
+            )
+        return self._workers
 
     def _bytes(self, step: Step) -> float:
         """About what the step's batch takes."""
         decoder = self._program.decoder
         if not (decoder and self._has_images):
             return len(step.rows) * self._sample_bytes
-        size = step.label.crop or decoder._decoding.size
+        size = step.bucket_key.crop or decoder.options.size
         channels = 3 * ("image" in self._program.keys) + 4 * ("loss_mask" in self._program.keys)
         pixels = channels * size[0] * size[1] if size else 8 * self._sample_bytes
         return len(step.rows) * (self._sample_bytes + pixels)

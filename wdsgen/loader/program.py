@@ -7,14 +7,14 @@ from typing import Any
 
 from wdsgen.loader.assembler import stamped
 from wdsgen.loader.schedule import Step
+from wdsgen.read.collate import to_tensors
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.collate import to_tensors
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.schema import clash
 from wdsgen.stages.base import BatchStage, Stage, wrong_order
 from wdsgen.stages.batching import Batching
 from wdsgen.stages.decode import decode
 from wdsgen.stages.read_shards import read_shards
+from wdsgen.write.schema import clash
 
 Pairs = Iterator[tuple[Step, Any]]
 
@@ -33,14 +33,14 @@ class Program:
         self.batching: Batching = stages[0]
         decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
         self.keys = _common_keys(decoder, datasets) if decoder else set()
-        if decoder and self.batching._aspect:
-            decoder._decoding_for(self.batching._aspect[0])
+        if decoder and self.batching.aspect:
+            decoder.options_for(self.batching.aspect[0])
         seen: Counter[type] = Counter()
         bound = []
         for stage in stages[1:]:
             seen[type(stage)] += 1
             is_ours = isinstance(stage, BatchStage)
-            bound.append(stage._bound(datasets, self.keys, seen[type(stage)]) if is_ours else stage)
+            bound.append(stage.bound(datasets, self.keys, seen[type(stage)]) if is_ours else stage)
         ahead = list(takewhile(lambda stage: isinstance(stage, BatchStage), bound))
         self.decoder: decode | None = ahead[0] if ahead else None
         self.early: list[BatchStage] = ahead[1:]
@@ -73,9 +73,9 @@ def _check_order(stages: Sequence[Any]) -> None:
     ours = [stage for stage in stages if isinstance(stage, Stage)]
     for i, stage in enumerate(ours[1:]):
         name, before = type(stage).__name__, ours[i]
-        if stage._place < before._place:
+        if stage.place < before.place:
             raise wrong_order(f"{name} must come before {type(before).__name__}")
-        if stage._place == before._place and isinstance(stage, Batching | decode):
+        if stage.place == before.place and isinstance(stage, Batching | decode):
             raise wrong_order("A Loader takes one batching stage and one decode")
     if len(ours) > 1 and not isinstance(ours[1], decode):
         raise wrong_order(f"{type(ours[1]).__name__} needs decode before it")
@@ -98,7 +98,7 @@ def _common_keys(decoder: decode, datasets: Sequence[Dataset]) -> set[str]:
 
 def _ours(stage: BatchStage, pairs: Pairs) -> Pairs:
     for step, batch in pairs:
-        batch = stage._run(batch, step.key, step.slots)
+        batch = stage.apply_to_tensors(batch, step.key, step.slots)
         yield step, to_tensors(stamped(batch, step)) if isinstance(stage, decode) else batch
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.loader.schedule import Step
-from wdsgen.shards.fetched import Fetched
-from wdsgen.shards.index import Index
-from wdsgen.shards.reader import Shelf
+from wdsgen.read.fetched import Fetched
+from wdsgen.read.index import Index
+from wdsgen.read.reader import ShardReader
 
 
 class Part(NamedTuple):
@@ -36,7 +36,7 @@ class Task(NamedTuple):
     def fetched_of(self, number: int) -> Fetched | None:
         return self.fetched[number] if self.fetched else None
 
-    def portable(self, shelves: Sequence[Shelf]) -> "Task":
+    def portable(self, shelves: Sequence[ShardReader]) -> "Task":
         """With its own bytes alone, for another process."""
         if not self.fetched:
             return self

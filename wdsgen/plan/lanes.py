@@ -46,7 +46,7 @@ class BlockOrder:
 class Lanes:
     def __init__(self, items: np.ndarray, slots: int, block: int, cell: int, key: int) -> None:
         self._steps = cell
-        self._items, self._slots, self._key = items, slots, key
+        self._items, self.slots, self._key = items, slots, key
         self._length = len(items) // slots
         self._order = BlockOrder(len(items), block, key)
         self._cell = (-1, items[:0])
@@ -54,11 +54,11 @@ class Lanes:
     def take(self, step: int) -> np.ndarray:
         """The items of the bucket's `step`. After the last full step come those that are left over."""
         if step == self._length:
-            return self._items[self._order.at(np.arange(self._length * self._slots, len(self._items)))]
+            return self._items[self._order.at(np.arange(self._length * self.slots, len(self._items)))]
         number = step // self._steps
         if self._cell[0] != number:
             steps = np.arange(number * self._steps, min((number + 1) * self._steps, self._length))
-            positions = steps[:, None] + np.arange(self._slots) * self._length  # [steps, slots]
+            positions = steps[:, None] + np.arange(self.slots) * self._length  # [steps, slots]
             shuffled = positions[0] + np.argsort(bits(derive(self._key, "cell"), positions), axis=0)
             self._cell = (number, self._items[self._order.at(shuffled)])
         return self._cell[1][step % self._steps]

@@ -13,19 +13,19 @@ Size = tuple[int, int]
 _UNITS = ("", "k", "m", "g", "t")
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def check_int(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise WdsgenError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
-def probability(name: str, value: Any) -> float:
+def check_probability(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise WdsgenError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise WdsgenError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
@@ -39,7 +39,7 @@ def parse_size(name: str, value: Any) -> Size:
         value = (value, value)
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise WdsgenError(f"{name} must be a side or (width, height), such as 512 or 768x512, not {value!r}.")
-    return whole(name, value[0]), whole(name, value[1])
+    return check_int(name, value[0]), check_int(name, value[1])
 
 
 def parse_bytes(name: str, value: Any) -> int:

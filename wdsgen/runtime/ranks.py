@@ -3,7 +3,7 @@
 import os
 import sys
 
-from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
 
 # Slurm sets SLURM_NTASKS for a batch script too, which is one process. Only srun sets the step's count.
@@ -38,7 +38,7 @@ def find_rank(rank: int | None, world_size: int | None, *, guess: bool = False) 
             f"The world size is {world_size}, and the rank is unknown. "
             "Pass rank, set RANK, or initialise torch.distributed first."
         )
-    rank, world_size = whole("rank", rank or 0, 0), whole("world_size", world_size)
+    rank, world_size = check_int("rank", rank or 0, 0), check_int("world_size", world_size)
     if rank >= world_size:
         raise WdsgenError(
             f"Rank {rank} does not exist in a world of {world_size}. Check rank and world_size."

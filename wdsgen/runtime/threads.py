@@ -31,7 +31,7 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def pause(seconds: float = 0) -> None:
+def check_cancelled(seconds: float = 0) -> None:
     """Sleep, but raise as soon as this thread's pool is closing. Long jobs call it between their parts."""
     stop = getattr(_thread, "stop", _NEVER)
     if stop.is_set() or (stop is not _NEVER and _exiting.is_set()) or (seconds and stop.wait(seconds)):
@@ -40,7 +40,7 @@ def pause(seconds: float = 0) -> None:
 
 @contextmanager
 def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool that, on leaving, drops waiting jobs and interrupts running ones at their next `pause`."""
+    """A pool that, on leaving, drops waiting jobs and interrupts running ones in `check_cancelled`."""
     stop = threading.Event()
     pool = ThreadPoolExecutor(threads, "wdsgen", lambda: setattr(_thread, "stop", stop))
     # Bound here, since a generator that is still open at exit is closed after the modules are gone.

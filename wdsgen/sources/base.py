@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+from wdsgen.codecs.limits import Limits
+from wdsgen.format.null import Null
 from wdsgen.runtime.errors import StorageError, WdsgenError
-from wdsgen.shards.limits import Limits
-from wdsgen.shards.null import Null
 from wdsgen.sources.listing import Listing
 
 Sample = dict[str, Any]
 """What `Writer.write` takes. Here `__key__` only lends its readable start to the key, `__notes__` lists what
-a summary should count, and a stacked record gives `__origins__`, one for each row."""
+a summary should count, and a stacked record gives `__origins__`, one for each row. `__columns__` maps further
+columns of the index to the sample's values, such as {"repeats": 10}."""
 
 MEMBER_OVERHEAD = 768
 """What a tar adds to a member, on average: a header and padding."""
@@ -20,11 +21,11 @@ MEMBER_OVERHEAD = 768
 ROW_BITS = 32
 
 
-class Piece(NamedTuple):
-    """A part of a source that can be read by itself. The converter shuffles pieces into shards."""
+class InputChunk(NamedTuple):
+    """A part of a source that can be read by itself. The converter shuffles chunks into shards."""
 
     name: str
-    """The file, from the source's root. With `start`, it tells the piece from all others."""
+    """The file, from the source's root. With `start`, it tells the chunk from all others."""
     size: int
     """About how many bytes its samples will take in a tar."""
     samples: int = 1
@@ -38,16 +39,16 @@ class Piece(NamedTuple):
     """What else `read` needs, in plain values whose repr is always the same."""
 
 
-class Lead(NamedTuple):
+class LazySample(NamedTuple):
     """A sample that has been found, and may not be loaded yet."""
 
     origin: str
     """Unique, and the same wherever the source lies: "shards/0007.pt, row 12"."""
     load: Callable[[], Sample]
-    """Called once, on any thread, perhaps after later leads were found. If the sample is unusable, it raises
+    """Called once, on any thread, perhaps after later samples were found. For an unusable sample it raises
     a `WdsgenError` that gives the cause alone: "latents has 3 NaN values"."""
     position: int = 0
-    """Set by `Source.leads`: the piece's number among those asked for, then the lead's within the piece."""
+    """Set by `Source.samples`: the chunk's number among those asked for, then the sample's within it."""
 
 
 def unusable(cause: str | WdsgenError) -> Callable[[], NoReturn]:
@@ -60,7 +61,7 @@ def unusable(cause: str | WdsgenError) -> Callable[[], NoReturn]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The converter's settings that bear on every source."""
 
     limits: Limits = field(default_factory=Limits)
@@ -69,7 +70,7 @@ class Reading:
 
 
 @dataclass
-class Facts:
+class SetInfo:
     """What a source knows about the set as a whole."""
 
     classes: list[str] | None = None
@@ -82,7 +83,7 @@ class Facts:
 class Source:
     """One kind of input.
 
-    The converter builds it, calls `pieces` once, and then pickles it for each worker, which calls `read`.
+    The converter builds it, calls `chunks` once, and then pickles it for each worker, which calls `read`.
     So it should keep little, and leave the listing and open files out of its pickle.
     """
 
@@ -102,44 +103,46 @@ class Source:
     runs_models: ClassVar[bool] = False
     """If so, it gets one worker for each GPU, or one for the whole CPU, and not one for each core."""
     basis: Any = None
-    """What all samples depend on besides their pieces and the options, as JSON values: a label map, say."""
+    """What all samples depend on besides their chunks and the options, as JSON values: a label map, say."""
 
-    def __init__(self, listing: Listing, options: Any, reading: Reading) -> None:
+    def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
         self.root, self.options, self.reading = listing.root, options, reading
         self.counts: Counter[str] = Counter()
         """What was met while listing, for the summary: {"blank lines": 3}."""
+        self.notes: list[str] = []
+        """Sentences for the summary and for `--dry-run`: how SRC was read, and what was left unread."""
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         """From the names alone, where they suffice."""
         raise NotImplementedError
 
-    def pieces(self, listing: Listing, grain: int) -> Iterable[Piece]:
-        """In the source's order. Pieces of about `grain` bytes shuffle best; larger ones work too.
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterable[InputChunk]:
+        """In the source's order. Chunks of about `chunk_size` bytes shuffle best; larger ones work too.
 
-        A group lies within one piece. An error here stops the conversion, whatever `--on-error` says.
+        A group lies within one chunk. An error here stops the conversion, whatever `--on-error` says.
         """
         raise NotImplementedError
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        """Called on one thread, in source order. A `WdsgenError` makes the rest of the piece unusable."""
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        """Called on one thread, in source order. A `WdsgenError` makes the rest of the chunk unusable."""
         raise NotImplementedError
 
-    def facts(self) -> Facts:
+    def info(self) -> SetInfo:
         """Asked of a worker's copy."""
-        return Facts()
+        return SetInfo()
 
-    def leads(self, pieces: Sequence[Piece]) -> Iterator[Lead]:
-        """The samples of one unit of work. A source that wraps another may yield them in any order."""
-        for number, piece in enumerate(pieces):
+    def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
+        """The samples of one job of work. A source that wraps another may yield them in any order."""
+        for number, chunk in enumerate(chunks):
             first = position = number << ROW_BITS
             try:
-                for origin, load, _ in self.read(piece):
-                    yield Lead(origin, load, position)
+                for origin, load, _ in self.read(chunk):
+                    yield LazySample(origin, load, position)
                     position += 1
             except StorageError:
                 raise
             except WdsgenError as error:
-                row = piece.start + position - first
+                row = chunk.start + position - first
                 rest = f", from row {row}" if row else ""
-                yield Lead(piece.name + rest, unusable(error), position)
+                yield LazySample(chunk.name + rest, unusable(error), position)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.fields import CAPTION, LOSS_MASK
-from wdsgen.sources.base import Piece
+from wdsgen.sources.base import InputChunk
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.paths import Finder
 from wdsgen.sources.pictures import Picture, Pictures
@@ -26,19 +26,19 @@ class CaptionsCsv(Pictures):
             return any(entry.name.lower() in _NAMES for entry in listing.files)
         return len(listing.ending(".csv", ".tsv")) == len(listing.files) == 1
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         table = self._table(listing)
         finder = Finder(listing)
         file = TextFile(self.root / table.name, self.reading)
         rows = table_rows(file, ("image_path", "caption"), ("mask_path",), self.counts)
-        pieces = [self._listed(table.name, row, finder) for row in rows]
-        if not pieces:
+        chunks = [self._listed(table.name, row, finder) for row in rows]
+        if not chunks:
             raise WdsgenError(f"{file.location} has a header and no rows. List the images in it.")
-        pictures = [piece.data for piece in pieces if isinstance(piece.data, Picture)]
+        pictures = [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
         used = {table, *(picture.image for picture in pictures), *(picture.mask for picture in pictures)}
         self.counts["unlisted files ignored"] += sum(entry not in used for entry in listing.files)
-        self._say_if_uncaptioned(pieces, f"Fill in the caption column of {table.name}.")
-        return self._apart(pieces)
+        self._say_if_uncaptioned(chunks, f"Fill in the caption column of {table.name}.")
+        return self._apart(chunks)
 
     def _table(self, listing: Listing) -> Entry:
         tables = [entry for entry in listing.ending(".csv", ".tsv") if "/" not in entry.name]
@@ -48,7 +48,7 @@ class CaptionsCsv(Pictures):
             raise WdsgenError(f"{self.root} has {found}. Name the one table that lists the images.")
         return tables[0]
 
-    def _listed(self, table: str, row: Row, finder: Finder) -> Piece:
+    def _listed(self, table: str, row: Row, finder: Finder) -> InputChunk:
         origin = f"{table}, line {row.number}"
         if row.fault:
             return self._unusable(origin, row.fault)
@@ -61,4 +61,4 @@ class CaptionsCsv(Pictures):
         mask = finder.find(mask_path) if mask_path else None
         if mask_path and not mask:
             return self._unusable(origin, f"there is no mask {mask_path!r}")
-        return self._piece(Picture(image, caption=caption, mask=mask, meta=rest or None))
+        return self._chunk(Picture(image, caption=caption, mask=mask, meta=rest or None))

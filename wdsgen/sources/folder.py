@@ -4,11 +4,11 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from wdsgen.codecs.fields import CAPTION
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.shards.fields import CAPTION
-from wdsgen.sources.base import Facts, Piece
+from wdsgen.sources.base import InputChunk, SetInfo
 from wdsgen.sources.image_metadata import (
     CAPTION_COLUMNS,
     Listed,
@@ -49,7 +49,7 @@ class Folder(Pictures):
     def recognises(cls, listing: Listing) -> bool:
         return any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in listing.files)
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         chosen = (
             tuple(f".{name.lstrip('*.').lower()}" for name in _parts(self.options.extensions))
             or IMAGE_SUFFIXES
@@ -68,14 +68,14 @@ class Folder(Pictures):
         used = {*tables.values(), *sidecars.values()}
         self.counts["other files ignored"] += len(listing.files) - len(images) - len(used)
 
-        pieces = self._from_rows(rows, tree) + self._from_files(loose, sidecars, tree, not tables)
+        chunks = self._from_rows(rows, tree) + self._from_files(loose, sidecars, tree, not tables)
         if self.options.extensions:
-            kept = [p for p in pieces if isinstance(p.data, str) or p.name.lower().endswith(chosen)]
+            kept = [p for p in chunks if isinstance(p.data, str) or p.name.lower().endswith(chosen)]
             if not kept:
                 raise WdsgenError(f"{self.root} has no {' or '.join(chosen)} files. Check --extensions.")
-            self.counts["images with other suffixes ignored"] += len(pieces) - len(kept)
-            pieces = kept
-        pictures = [piece.data for piece in pieces if isinstance(piece.data, Picture)]
+            self.counts["images with other suffixes ignored"] += len(chunks) - len(kept)
+            chunks = kept
+        pictures = [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
         if any(picture.caption is not None for picture in pictures):
             self.optional = (CAPTION,)
         else:
@@ -84,15 +84,15 @@ class Folder(Pictures):
             advice = (
                 "Name its column with --caption-columns." if tables else "Put the caption of a.jpg in a.txt."
             )
-            self._say_if_uncaptioned(pieces, advice)
-        return self._apart(pieces) if rows else iter(pieces)
+            self._say_if_uncaptioned(chunks, advice)
+        return self._apart(chunks) if rows else iter(chunks)
 
-    def facts(self) -> Facts:
-        return Facts(classes=self._classes)
+    def info(self) -> SetInfo:
+        return SetInfo(classes=self._classes)
 
     def _from_files(
         self, images: list[Entry], sidecars: dict[str, Entry], tree: Tree, may_label: bool
-    ) -> list[Piece]:
+    ) -> list[InputChunk]:
         names = tree.classes()
         if sidecars and (len(names) == 1 or tree.has_strays()):  # there, folders only keep things tidy
             names = []
@@ -100,18 +100,18 @@ class Folder(Pictures):
         if numbers:
             self._classes = self.basis = names
             self.counts["classes that the train split lacks"] += len(tree.untrained())
-        pieces = []
+        chunks = []
         for image in images:
             split, name = tree.place(image.name)
             if tree.has_splits and not split:
-                pieces.append(self._unusable(image.name, _OUTSIDE_SPLITS))
+                chunks.append(self._unusable(image.name, _OUTSIDE_SPLITS))
             elif numbers and not name and tree.classes_of(split):
-                pieces.append(self._unusable(image.name, _OUTSIDE_CLASSES, split))
+                chunks.append(self._unusable(image.name, _OUTSIDE_CLASSES, split))
             else:
-                pieces.append(self._piece(Picture(image, numbers.get(name), sidecars.get(image.name)), split))
-        return pieces
+                chunks.append(self._chunk(Picture(image, numbers.get(name), sidecars.get(image.name)), split))
+        return chunks
 
-    def _from_rows(self, rows: list[Listed], tree: Tree) -> list[Piece]:
+    def _from_rows(self, rows: list[Listed], tree: Tree) -> list[InputChunk]:
         columns = _parts(self.options.caption_columns)
         for column in columns:
             if not any(find_column(row.values, column) in row.values for row in rows):
@@ -122,7 +122,7 @@ class Folder(Pictures):
         self.basis = self._classes
         labelled = {split for split, label in zip(splits, labels, strict=True) if label is not None}
 
-        pieces = []
+        chunks = []
         for row, split, label in zip(rows, splits, labels, strict=True):
             try:
                 if not row.image:
@@ -136,12 +136,12 @@ class Folder(Pictures):
                 meta = dict(row.values)
                 texts = take_captions(meta, columns or CAPTION_COLUMNS)
             except WdsgenError as error:
-                pieces.append(self._unusable(row.origin, str(error), split))
+                chunks.append(self._unusable(row.origin, str(error), split))
                 continue
             meta |= {"captions": texts} if texts and len(texts) > 1 else {}
             caption = None if texts is None else [*texts, ""][0]
-            pieces.append(self._piece(Picture(row.image, label, caption, meta=meta), split))
-        return pieces
+            chunks.append(self._chunk(Picture(row.image, label, caption, meta=meta), split))
+        return chunks
 
 
 def _parts(given: str | Sequence[str]) -> list[str]:

@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsgen.codecs import npy
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import flag, option
-from wdsgen.shards import npy
-from wdsgen.sources.base import MEMBER_OVERHEAD, Facts, Lead, Piece, Reading, Sample, Source, unusable
+from wdsgen.sources.base import (
+    MEMBER_OVERHEAD,
+    InputChunk,
+    LazySample,
+    ReadOptions,
+    Sample,
+    SetInfo,
+    Source,
+    unusable,
+)
 from wdsgen.sources.hdf5_file import LABELS, Hdf5File
 from wdsgen.sources.label_map import LabelMap
 from wdsgen.sources.listing import Listing
@@ -52,7 +61,7 @@ class Hdf5(Source):
             for name in ("latent_scale", "latent_shift"):
                 object.__setattr__(self, name, _per_channel(name, getattr(self, name)))
 
-    def __init__(self, listing: Listing, options: Any, reading: Reading) -> None:
+    def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
         super().__init__(listing, options, reading)
         self._latents = f"{(options.latents or 'latents').removesuffix('.h5')}.h5"
         self._files: dict[str, dict[str, Hdf5File]] = {}
@@ -64,7 +73,7 @@ class Hdf5(Source):
             posixpath.basename(entry.name) in (_IMAGES, "latents.h5") for entry in listing.ending(".h5")
         )
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         found = [posixpath.split(entry.name) for entry in listing.ending(".h5")]
         folders = sorted({folder for folder, name in found if name in (_IMAGES, self._latents)})
         splits = splits_of(f"{folder}/" for folder in folders)
@@ -82,18 +91,20 @@ class Hdf5(Source):
             items = self._items(self._files[folder])
             size = sum(entry.size for entry in entries.values()) // max(len(items), 1)
             size += MEMBER_OVERHEAD * 2 * len(entries)
-            step, stamp = max(grain // size, 1), repr(list(entries.values()))
+            step, stamp = max(chunk_size // size, 1), repr(list(entries.values()))
             for start in range(0, len(items), step):
                 chosen = items[start : start + step]
                 name = posixpath.join(folder, next(iter(entries)))
-                yield Piece(name, size * len(chosen), len(chosen), start, stamp, splits[f"{folder}/"], chosen)
+                yield InputChunk(
+                    name, size * len(chosen), len(chosen), start, stamp, splits[f"{folder}/"], chosen
+                )
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        folder = posixpath.dirname(piece.name)
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        folder = posixpath.dirname(chunk.name)
         files = self._files[folder]
         with ExitStack() as stack:
             opened = {name: stack.enter_context(file.open()) for name, file in files.items()}
-            for item in piece.data:
+            for item in chunk.data:
                 origin = posixpath.join(folder, ", ".join(next(iter(item.names.items()))))
                 try:
                     if item.fault:
@@ -104,12 +115,12 @@ class Hdf5(Source):
                 except StorageError:
                     raise
                 except WdsgenError as error:
-                    yield Lead(origin, unusable(error))
+                    yield LazySample(origin, unusable(error))
                 else:
-                    yield Lead(origin, partial(self._sample, item, contents))
+                    yield LazySample(origin, partial(self._sample, item, contents))
 
-    def facts(self) -> Facts:
-        return Facts(latent_scale=self.options.latent_scale, latent_shift=self.options.latent_shift)
+    def info(self) -> SetInfo:
+        return SetInfo(latent_scale=self.options.latent_scale, latent_shift=self.options.latent_shift)
 
     def _items(self, files: dict[str, Hdf5File]) -> list[_Item]:
         """Images and latents, paired by the number in their names."""

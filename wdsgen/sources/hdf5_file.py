@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wdsgen.codecs import npy
 from wdsgen.runtime.errors import StorageError, WdsgenError, cause_of
-from wdsgen.shards import npy
-from wdsgen.sources.base import Reading
+from wdsgen.sources.base import ReadOptions
 from wdsgen.sources.text import decode_text
 from wdsgen.storage.blob import Blob, RangeFile
 from wdsgen.storage.location import Location
@@ -26,7 +26,7 @@ _PAGE = 1 << 18
 class Hdf5File:
     """Picklable. Names have forward slashes here, whatever they have in the file."""
 
-    def __init__(self, location: Location, reading: Reading) -> None:
+    def __init__(self, location: Location, reading: ReadOptions) -> None:
         self.location, self._reading = location, reading
         self._blob = None if location.is_local else Blob.current(location)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import Reading
+from wdsgen.sources.base import ReadOptions
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.paths import Finder
@@ -45,7 +45,7 @@ def metadata_files(listing: Listing) -> dict[str, Entry]:
     return found
 
 
-def listed_images(listing: Listing, reading: Reading, counts: Counter[str]) -> Iterator[Listed]:
+def listed_images(listing: Listing, reading: ReadOptions, counts: Counter[str]) -> Iterator[Listed]:
     finder = Finder(listing)
     for folder, entry in metadata_files(listing).items():
         file = TextFile(listing.root / entry.name, reading)

@@ -1,6 +1,6 @@
 """Every kind of source, and telling which one a listing is."""
 
-from wdsgen.runtime.arguments import counted, one_of
+from wdsgen.runtime.arguments import check_choice, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
 from wdsgen.sources.captions_csv import CaptionsCsv
@@ -33,7 +33,7 @@ KINDS: dict[str, type[Source]] = {
 
 def source_for(listing: Listing, kind: str | None) -> type[Source]:
     if kind is not None:
-        return KINDS[one_of("--from", kind, KINDS)]
+        return KINDS[check_choice("--from", kind, KINDS)]
     if found := next((source for source in KINDS.values() if source.recognises(listing)), None):
         return found
     layouts = "".join(f"\n  {source.kind}: {source.looks_for}" for source in KINDS.values())

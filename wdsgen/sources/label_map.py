@@ -4,7 +4,7 @@ import unicodedata
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import Reading
+from wdsgen.sources.base import ReadOptions
 from wdsgen.sources.text import read_lines
 from wdsgen.storage.location import Location
 
@@ -19,7 +19,7 @@ class LabelMap:
             self._numbers.setdefault(_plain(name), []).append(number)
 
     @classmethod
-    def read(cls, location: Location, reading: Reading) -> "LabelMap":
+    def read(cls, location: Location, reading: ReadOptions) -> "LabelMap":
         names = [name for line in read_lines(location, reading) if (name := line.strip())]
         if not names:
             raise WdsgenError(f"The label map {location} is empty. It needs one class name a line.")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.runtime.arguments import whole
+from wdsgen.codecs import npy
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.shards import npy
-from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Sample, Source
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.paths import IMAGE_SUFFIXES
 from wdsgen.sources.splits import splits_of
@@ -38,41 +38,41 @@ class LatentShards(Source):
 
         def __post_init__(self) -> None:
             if self.max_text_tokens is not None:
-                whole("max_text_tokens", self.max_text_tokens)
+                check_int("max_text_tokens", self.max_text_tokens)
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         # A checkpoint that lies among photographs does not make them latents.
         return len(listing.ending(*_SUFFIXES)) > len(listing.ending(*IMAGE_SUFFIXES))
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         files = listing.ending(*_SUFFIXES)
         self.counts["other files ignored"] += len(listing.files) - len(files)
         splits = splits_of(entry.name for entry in files)
         for entry in files:
-            piece = Piece(entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name])
+            chunk = InputChunk(entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name])
             if not (arrays := self._peek(entry.name)):
-                yield piece._replace(samples=max(entry.size >> 18, 1), data=(entry.size, None))
+                yield chunk._replace(samples=max(entry.size >> 18, 1), data=(entry.size, None))
                 continue
             count, size = len(arrays["latents"]), _row_size(arrays)
-            step = max(grain // size, 1)
+            step = max(chunk_size // size, 1)
             for start in range(0, count, step):
                 rows = min(step, count - start)
-                yield piece._replace(size=rows * size, samples=rows, start=start, data=(entry.size, rows))
+                yield chunk._replace(size=rows * size, samples=rows, start=start, data=(entry.size, rows))
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        row, rows = piece.start, piece.data[1]
-        with open_tensors(self.root / piece.name, self.reading.limits) as load:
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        row, rows = chunk.start, chunk.data[1]
+        with open_tensors(self.root / chunk.name, self.reading.limits) as load:
             while True:
                 content = load()
                 arrays = self._arrays(content)
                 notes = [f"ignored values of {key}" for key in content if key not in _KEYS]
-                stop = len(arrays["latents"]) if rows is None else piece.start + rows
+                stop = len(arrays["latents"]) if rows is None else chunk.start + rows
                 if stop > len(arrays["latents"]):
                     raise WdsgenError("it changed during the conversion")
                 window = range(row, min(row + max(_WINDOW // _row_size(arrays), 1), stop))
                 for number in window:
-                    yield Lead(f"{piece.name}, row {number}", partial(_sample, arrays, number, notes))
+                    yield LazySample(f"{chunk.name}, row {number}", partial(_sample, arrays, number, notes))
                 if (row := window.stop) == stop:
                     return
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
+from wdsgen.format.manifest import HOME
 from wdsgen.runtime.errors import MissingError, WdsgenError
-from wdsgen.shards.manifest import HOME
 from wdsgen.storage import urls
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.storage.patterns import expand

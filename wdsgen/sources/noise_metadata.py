@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from wdsgen.codecs.fields import KNOWN_SCORES, scores_of
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.fields import KNOWN_SCORES, scores_of
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.tables import number_of
 from wdsgen.sources.text import Row, TextFile

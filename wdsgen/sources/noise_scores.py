@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.runtime.arguments import one_of, whole
+from wdsgen.codecs import npy
+from wdsgen.codecs.fields import CAPTION, ROWS, scores_of
+from wdsgen.format.stacked import stack_marker
+from wdsgen.runtime.arguments import check_choice, check_int
 from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.shards import npy
-from wdsgen.shards.fields import CAPTION, ROWS, scores_of
-from wdsgen.shards.stacked import stack_marker
-from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Reading, Sample, Source, unusable
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, Source, unusable
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.noise_metadata import merge_metadata, score_fault
 from wdsgen.sources.prompt_embeddings import MODELS, TextModel, finite_array, text_fields
@@ -54,14 +54,14 @@ class NoiseScores(Source):
         split_seed: int = option(42, "For dealing the prompts to train, val and test.")
         split_ratios: str | Sequence[float] = option("0.8,0.1,0.1", "The shares of train, val and test.")
 
-    def __init__(self, listing: Listing, options: Options, reading: Reading) -> None:
+    def __init__(self, listing: Listing, options: Options, reading: ReadOptions) -> None:
         super().__init__(listing, options, reading)
         for name, least in (("text_length", 1), ("max_prompts", 1), ("split_seed", 0)):
             if getattr(options, name) is not None:
-                whole(name, getattr(options, name), least)
+                check_int(name, getattr(options, name), least)
         self._ratios = _ratios(options.split_ratios)
         named = options.model_type
-        model = TextModel() if named is None else MODELS[one_of("model_type", named, MODELS)]
+        model = TextModel() if named is None else MODELS[check_choice("model_type", named, MODELS)]
         self._model = model._replace(
             key=options.embedding_key or model.key,
             mask_key=options.mask_key or model.mask_key,
@@ -72,7 +72,7 @@ class NoiseScores(Source):
     def recognises(cls, listing: Listing) -> bool:
         return any(_TENSORS.fullmatch(entry.name) for entry in listing.files)
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         names = [entry.name for entry in listing.files if _METADATA.fullmatch(entry.name)]
         if not names:
             raise WdsgenError(f"{self.root} has no metadata*.jsonl, which holds the scores. Check the path.")
@@ -92,7 +92,7 @@ class NoiseScores(Source):
         splits = self._splits(ids)
 
         for origin, cause in metadata.faults:
-            yield Piece(origin, 0, data=cause)
+            yield InputChunk(origin, 0, data=cause)
         sizes, scores = [], Counter[str]()
         for prompt_id in ids:
             split, embedding, rows = splits[prompt_id], tensors.get((prompt_id,)), []
@@ -100,9 +100,9 @@ class NoiseScores(Source):
                 noise = tensors.get((prompt_id, index))
                 if not embedding or not noise:
                     name = f"noise/p{prompt_id:04d}_s{index:02d}" if embedding else f"embeds/p{prompt_id:04d}"
-                    yield Piece(origin, 0, split=split, data=f"there is no {name}.pt")
+                    yield InputChunk(origin, 0, split=split, data=f"there is no {name}.pt")
                 elif fault := score_fault(values):
-                    yield Piece(origin, 0, split=split, data=fault)
+                    yield InputChunk(origin, 0, split=split, data=fault)
                 else:
                     rows.append((noise, json.dumps(values)))
                     scores.update(scores_of(values).keys())
@@ -110,16 +110,16 @@ class NoiseScores(Source):
                 sizes.append(len(rows))
                 size = embedding.size + sum(noise.size for noise, _ in rows) + 7 * MEMBER_OVERHEAD
                 group = Group(prompt_id, embedding, rows)
-                yield Piece(embedding.name, size, len(rows), split=split, data=group)
+                yield InputChunk(embedding.name, size, len(rows), split=split, data=group)
         self.counts["short groups"] += len(sizes) - sizes.count(max(sizes, default=0))
         self.counts.update({f"rows without {name}": sum(sizes) - count for name, count in scores.items()})
         self.counts["rows without any score"] += 0 if scores else sum(sizes)
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        """Loads at once, since a bad noise must be a lead of its own for the rest of its group to be kept."""
-        group = piece.data
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        """Loads at once, since a bad noise must be a sample of its own for the rest of its group to stay."""
+        group = chunk.data
         if isinstance(group, str):
-            yield Lead(piece.name, unusable(group))
+            yield LazySample(chunk.name, unusable(group))
             return
         entries = [group.embedding, *(entry for entry, _ in group.rows)]
         threads = 0 if self.root.is_local else _REMOTE_THREADS
@@ -129,15 +129,17 @@ class NoiseScores(Source):
         kept = []
         for (entry, values), noise in zip(group.rows, noises, strict=True):
             if isinstance(text, str):
-                yield Lead(entry.name, unusable(f"its prompt's {group.embedding.name}: {text}"))
+                yield LazySample(entry.name, unusable(f"its prompt's {group.embedding.name}: {text}"))
             elif isinstance(noise, str):
-                yield Lead(entry.name, unusable(noise))
+                yield LazySample(entry.name, unusable(noise))
             elif _form(noise) != usual:
-                yield Lead(entry.name, unusable(f"it is {_form(noise)}, and its prompt's others are {usual}"))
+                yield LazySample(
+                    entry.name, unusable(f"it is {_form(noise)}, and its prompt's others are {usual}")
+                )
             else:
                 kept.append((entry.name, noise, json.loads(values)))
         if kept:
-            yield Lead(group.embedding.name, lambda: _record(group.id, text, kept))
+            yield LazySample(group.embedding.name, lambda: _record(group.id, text, kept))
 
     def _splits(self, ids: Sequence[int]) -> dict[int, str]:
         """Published test sets were drawn just so."""
@@ -158,7 +160,7 @@ class NoiseScores(Source):
                 raise WdsgenError(f"it holds a dict of {', '.join(map(str, value))}, not one tensor")
             return finite_array("latents", value, "CHW", self.reading.limits)
         except MissingError:
-            return "it is gone, or is a link that leads nowhere"
+            return "it is gone, or is a link that samples nowhere"
         except StorageError:
             raise
         except WdsgenError as error:

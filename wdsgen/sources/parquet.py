@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wdsgen.runtime.arguments import whole
+from wdsgen.codecs.fields import CAPTION
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import StorageError, WdsgenError, cause_of
 from wdsgen.runtime.options import option
-from wdsgen.shards.fields import CAPTION
-from wdsgen.sources.base import MEMBER_OVERHEAD, Facts, Lead, Piece, Reading, Sample, Source
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, SetInfo, Source
 from wdsgen.sources.label_map import LabelMap
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.parquet_columns import Columns, choose_columns, class_names, is_list
@@ -48,9 +48,9 @@ class Parquet(Source):
 
         def __post_init__(self) -> None:
             if self.max_files is not None:
-                whole("max_files", self.max_files)
+                check_int("max_files", self.max_files)
 
-    def __init__(self, listing: Listing, options: Any, reading: Reading) -> None:
+    def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
         super().__init__(listing, options, reading)
         self._labels: LabelMap | None = None
         if options.label_map is not None and options.labels:
@@ -64,7 +64,7 @@ class Parquet(Source):
         twins = (f"{entry.name.rpartition('.')[0]}.tar" for entry in _tables(listing))
         return any(name not in listing.by_name for name in twins)
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         tables = _tables(listing) or listing.ending(*_SUFFIXES)
         splits = splits_of(entry.name for entry in tables)
         taken = dict.fromkeys(splits.values(), 0)
@@ -74,41 +74,41 @@ class Parquet(Source):
                 self.counts["files past --max-files left out"] += 1
                 continue
             taken[split] += 1
-            piece = Piece(entry.name, entry.size, stamp=f"{entry.size} {entry.stamp}", split=split)
+            chunk = InputChunk(entry.name, entry.size, stamp=f"{entry.size} {entry.stamp}", split=split)
             try:
                 with _open(self.root / entry.name) as file:
                     metadata, schema = file.metadata, file.schema_arrow
             except StorageError:
                 raise
             except WdsgenError:
-                yield piece  # `read` says why, and can be skipped
+                yield chunk  # `read` says why, and can be skipped
                 continue
-            yield from _cut(piece, metadata, self._survey(entry.name, schema, metadata.num_rows), grain)
+            yield from _cut(chunk, metadata, self._survey(entry.name, schema, metadata.num_rows), chunk_size)
         # Rows may give only a path, and the images beside the tables are then input too.
         images = listing.ending(*IMAGE_SUFFIXES)
         self.counts["other files ignored"] += len(listing.files) - len(tables) - len(images)
         self.basis = [self._labels and self._labels.names, self._has_several_captions, images]
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        location = self.root / piece.name
-        if piece.data is None:
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        location = self.root / chunk.name
+        if chunk.data is None:
             with _open(location):
                 raise StorageError(f"{location} changed during the conversion. Run it again.")
-        groups, columns = piece.data
-        row, count = piece.start, min(max(_BATCH * piece.samples // piece.size, 1), 1024)
-        with _open(location, self._footers.get(piece.name)) as file:
+        groups, columns = chunk.data
+        row, count = chunk.start, min(max(_BATCH * chunk.samples // chunk.size, 1), 1024)
+        with _open(location, self._footers.get(chunk.name)) as file:
             # A footer describes every row group, so parsing it anew for each would take quadratic time.
-            self._footers = {piece.name: file.metadata}
+            self._footers = {chunk.name: file.metadata}
             for batch in file.iter_batches(count, list(groups), columns.names, use_threads=False):
                 arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
                 for i in range(len(batch)):
-                    yield Lead(f"{piece.name}, row {row}", partial(self._sample, piece, arrays, i))
+                    yield LazySample(f"{chunk.name}, row {row}", partial(self._sample, chunk, arrays, i))
                     row += 1
-        if row != piece.start + piece.samples:
+        if row != chunk.start + chunk.samples:
             raise WdsgenError("it is damaged: it has fewer rows than its footer counts")
 
-    def facts(self) -> Facts:
-        return Facts(classes=self._labels.names if self._labels else None)
+    def info(self) -> SetInfo:
+        return SetInfo(classes=self._labels.names if self._labels else None)
 
     def _survey(self, name: str, schema: pa.Schema, rows: int) -> Columns:
         """Choose a file's columns, and note what they mean for the whole set."""
@@ -133,9 +133,9 @@ class Parquet(Source):
         )
         return columns
 
-    def _sample(self, piece: Piece, arrays: dict[str, pa.Array], row: int) -> Sample:
-        columns = piece.data[1]
-        sample: Sample = {"jpg": self._image(_cell(arrays, columns.image, row), piece.name)}
+    def _sample(self, chunk: InputChunk, arrays: dict[str, pa.Array], row: int) -> Sample:
+        columns = chunk.data[1]
+        sample: Sample = {"jpg": self._image(_cell(arrays, columns.image, row), chunk.name)}
         captions = [text for name in columns.captions for text in self._texts(_cell(arrays, name, row))]
         if captions:
             sample[CAPTION] = captions[0]
@@ -144,7 +144,7 @@ class Parquet(Source):
         if columns.label:
             label = _cell(arrays, columns.label, row)
             # Hugging Face marks the withheld labels of a test split so.
-            if label == -1 and piece.split == "test":
+            if label == -1 and chunk.split == "test":
                 sample["__notes__"] = ["test images without a label"]
             else:
                 sample["cls"] = (self._labels or LabelMap([])).number(label)
@@ -191,32 +191,32 @@ def _cell(arrays: dict[str, pa.Array], name: str, row: int) -> Any:
         raise WdsgenError(f"{name} is not UTF-8, which Parquet's text must be") from None
 
 
-def _cut(file: Piece, metadata: Any, columns: Columns, grain: int) -> Iterator[Piece]:
-    """Runs of row groups. A group cannot be entered in its middle, so a large one is a large piece."""
+def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> Iterator[InputChunk]:
+    """Runs of row groups. A group cannot be entered in its middle, so a large one is a large chunk."""
     paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
     used = [i for i, path in enumerate(paths) if path in columns.names or path.split(".")[0] in columns.names]
     overhead = MEMBER_OVERHEAD * min(len(columns.names), 3)
     first = start = rows = size = 0
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
-        chunks = {paths[i]: group.column(i) for i in used}
+        stored = {paths[i]: group.column(i) for i in used}
         rows += group.num_rows
-        size += sum(chunk.total_uncompressed_size for chunk in chunks.values()) + overhead * group.num_rows
-        size += _USUAL_IMAGE * _images_elsewhere(chunks, columns.image, group.num_rows)
-        if rows and (size >= grain or number == metadata.num_row_groups - 1):
+        size += sum(column.total_uncompressed_size for column in stored.values()) + overhead * group.num_rows
+        size += _USUAL_IMAGE * _images_elsewhere(stored, columns.image, group.num_rows)
+        if rows and (size >= chunk_size or number == metadata.num_row_groups - 1):
             yield file._replace(
                 size=size, samples=rows, start=start, data=(range(first, number + 1), columns)
             )
             first, start, rows, size = number + 1, start + rows, 0, 0
 
 
-def _images_elsewhere(chunks: dict[str, Any], image: str, rows: int) -> int:
-    chunk = chunks.get(f"{image}.bytes") or chunks.get(image)
-    if chunk is None:
+def _images_elsewhere(stored: dict[str, Any], image: str, rows: int) -> int:
+    column = stored.get(f"{image}.bytes") or stored.get(image)
+    if column is None:
         return rows
-    if chunk.statistics is None:
+    if column.statistics is None:
         return 0
-    return rows if chunk.statistics.logical_type.type == "STRING" else chunk.statistics.null_count or 0
+    return rows if column.statistics.logical_type.type == "STRING" else column.statistics.null_count or 0
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What paths mean, and finding a file by a path that was perhaps written on another system."""
+"""What paths mean, and probe a file by a path that was perhaps written on another system."""
 
 import posixpath
 import unicodedata

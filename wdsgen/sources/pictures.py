@@ -1,4 +1,4 @@
-"""What the sources of loose image files share: a piece for each image, and reading it."""
+"""What the sources of loose image files share: a chunk for each image, and reading it."""
 
 import posixpath
 from collections import Counter
@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.runtime.errors import MissingError, WdsgenError, warn
-from wdsgen.shards.fields import CAPTION, LOSS_MASK
-from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Sample, Source
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
 from wdsgen.sources.paths import locate
 from wdsgen.sources.text import decode_text, too_long
 from wdsgen.storage.location import Entry
@@ -24,29 +24,29 @@ class Picture(NamedTuple):
 
 
 class Pictures(Source):
-    """A piece is named for its origin. Its data is a `Picture`, or the reason that it is unusable."""
+    """A chunk is named for its origin. Its data is a `Picture`, or the reason that it is unusable."""
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        yield Lead(piece.name, partial(self._sample, piece.data))
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        yield LazySample(chunk.name, partial(self._sample, chunk.data))
 
-    def _piece(self, picture: Picture, split: str | None = None) -> Piece:
+    def _chunk(self, picture: Picture, split: str | None = None) -> InputChunk:
         size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
-        return Piece(picture.image.name, size, split=split, data=picture)
+        return InputChunk(picture.image.name, size, split=split, data=picture)
 
-    def _unusable(self, origin: str, cause: str, split: str | None = None) -> Piece:
-        return Piece(origin, 0, split=split, data=cause)
+    def _unusable(self, origin: str, cause: str, split: str | None = None) -> InputChunk:
+        return InputChunk(origin, 0, split=split, data=cause)
 
-    def _apart(self, pieces: Sequence[Piece]) -> Iterator[Piece]:
+    def _apart(self, chunks: Sequence[InputChunk]) -> Iterator[InputChunk]:
         """An image that is listed again, with another caption say, is another sample."""
         seen: Counter[str] = Counter()
-        for piece in pieces:
-            seen[piece.name] += 1
-            is_again = seen[piece.name] > 1
+        for chunk in chunks:
+            seen[chunk.name] += 1
+            is_again = seen[chunk.name] > 1
             self.counts["images listed again"] += is_again
-            yield piece._replace(name=f"{piece.name}, copy {seen[piece.name]}") if is_again else piece
+            yield chunk._replace(name=f"{chunk.name}, copy {seen[chunk.name]}") if is_again else chunk
 
-    def _say_if_uncaptioned(self, pieces: Sequence[Piece], advice: str) -> None:
-        captions = [piece.data.caption for piece in pieces if isinstance(piece.data, Picture)]
+    def _say_if_uncaptioned(self, chunks: Sequence[InputChunk], advice: str) -> None:
+        captions = [chunk.data.caption for chunk in chunks if isinstance(chunk.data, Picture)]
         if captions and not any(text.size if isinstance(text, Entry) else text for text in captions):
             warn(f"No caption was found in {self.root}. {advice}")
 
@@ -68,7 +68,7 @@ class Pictures(Source):
         try:
             return locate(self.root, entry.name).read()
         except MissingError:
-            raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
+            raise WdsgenError(f"{what} is gone, or is a link that samples nowhere") from None
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsgen.codecs import npy
+from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards import npy
-from wdsgen.shards.limits import Limits
 from wdsgen.sources.base import Sample
 
 _KEY, _MASK_KEY = "prompt_embeds", "prompt_attention_mask"

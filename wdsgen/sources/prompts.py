@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from wdsgen.codecs.fields import CAPTION
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.shards.fields import CAPTION
-from wdsgen.sources.base import MEMBER_OVERHEAD, Lead, Piece, Sample, Source
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.paths import SPLITS
@@ -36,24 +36,24 @@ class Prompts(Source):
             return any(_stem(entry) in (*SPLITS, "prompts") for entry in listing.files)
         return bool(listing.files) and len(listing.ending(*_SUFFIXES)) == len(listing.files)
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         chosen = self._choose(listing)
         self.counts["other files ignored"] += len(listing.files) - len(chosen)
         self._files = {entry.name: TextFile(self.root / entry.name, self.reading) for entry, _ in chosen}
         self._has_json = any(map(_is_json, self._files))
         is_empty = True
         for entry, split in chosen:
-            for piece in self._cut(entry, split, grain):
+            for chunk in self._cut(entry, split, chunk_size):
                 is_empty = False
-                yield piece
+                yield chunk
         if is_empty and chosen:
             raise WdsgenError(f"{self.root / chosen[0][0].name} has no prompts. Check the path.")
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        place = f"{piece.name}, {row_word(self._files[piece.name]) if _is_json(piece.name) else 'line'} "
-        for row in self._rows(piece.name, piece.data):
-            if row.fault or self._prompt(piece.name, row) is not None:
-                yield Lead(f"{place}{row.number}", partial(self._sample, piece.name, row))
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        place = f"{chunk.name}, {row_word(self._files[chunk.name]) if _is_json(chunk.name) else 'line'} "
+        for row in self._rows(chunk.name, chunk.data):
+            if row.fault or self._prompt(chunk.name, row) is not None:
+                yield LazySample(f"{place}{row.number}", partial(self._sample, chunk.name, row))
 
     def _choose(self, listing: Listing) -> list[tuple[Entry, str | None]]:
         """The files and their splits. A file that is given alone is the train split, whatever its name."""
@@ -77,7 +77,7 @@ class Prompts(Source):
         named = [entry for entry in listing.files if _stem(entry) == "prompts"]
         return [(entry, None) for entry in named or listing.ending(*_SUFFIXES)]
 
-    def _cut(self, entry: Entry, split: str | None, grain: int) -> Iterator[Piece]:
+    def _cut(self, entry: Entry, split: str | None, chunk_size: int) -> Iterator[InputChunk]:
         """By the size of the text, not of its bytes, so that how a file was saved changes no shard."""
         name, stamp = entry.name, f"{entry.size} {entry.stamp}"
         overhead = MEMBER_OVERHEAD * (1 + self._has_json)
@@ -94,11 +94,11 @@ class Prompts(Source):
                 lacking = lacking or row
             else:
                 self.counts["blank lines skipped"] += 1
-            if size >= grain:
-                yield Piece(name, size, samples, before, stamp, split, span)
+            if size >= chunk_size:
+                yield InputChunk(name, size, samples, before, stamp, split, span)
                 span, before, samples, size = Span(row.stop, 0, row.number + 1), before + samples, 0, 0
         if samples:
-            yield Piece(name, size, samples, before, stamp, split, span)
+            yield InputChunk(name, size, samples, before, stamp, split, span)
         elif lacking and not before:
             keys = ", ".join(map(repr, lacking.value))[:300] if isinstance(lacking.value, dict) else ""
             raise WdsgenError(

@@ -7,21 +7,21 @@ from io import BufferedIOBase
 from itertools import islice
 from typing import NamedTuple
 
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK, parse_field_name
+from wdsgen.codecs.limits import Limits
+from wdsgen.format.tar import NotAdjacentError, TarRecord, decompressed, read_records
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
-from wdsgen.shards.fields import CAPTION, LOSS_MASK, meaning
-from wdsgen.shards.limits import Limits
-from wdsgen.shards.tar import NotAdjacentError, TarRecord, decompressed, read_records
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 
-_OPTIONAL = {meaning(name)[0] for name in (CAPTION, LOSS_MASK)}
+_OPTIONAL = {parse_field_name(name)[0] for name in (CAPTION, LOSS_MASK)}
 _PEEKED_RECORDS = 256
 _PEEKED_BYTES = 8 << 20
 
 
-class Usual(NamedTuple):
+class InferredSchema(NamedTuple):
     """What the samples at the start of some of a split's tars are like."""
 
     keys: frozenset[str]
@@ -76,7 +76,7 @@ def require_adjacent(location: Location, limits: Limits) -> None:
         pass  # reported when the reading gets there
 
 
-def peek(tars: Sequence[Location], limits: Limits) -> Usual:
+def peek(tars: Sequence[Location], limits: Limits) -> InferredSchema:
     kinds: Counter[frozenset[str]] = Counter()
     names: Counter[str] = Counter()
     size = 0
@@ -89,15 +89,15 @@ def peek(tars: Sequence[Location], limits: Limits) -> Usual:
                 for record in islice(records, _PEEKED_RECORDS):
                     kinds[_needed(record)] += 1
                     names.update(record.members.keys())
-                    size += sum(map(len, record.pieces))
+                    size += sum(map(len, record.raw))
                     if record.offset > _PEEKED_BYTES:
                         break
         except DamagedError:
             continue
     keys = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
-    commonest = {meaning(name)[0]: name for name, _ in reversed(names.most_common())}
-    return Usual(keys, commonest, size // max(kinds.total(), 1) or 1 << 20)
+    commonest = {parse_field_name(name)[0]: name for name, _ in reversed(names.most_common())}
+    return InferredSchema(keys, commonest, size // max(kinds.total(), 1) or 1 << 20)
 
 
 def _needed(record: TarRecord) -> frozenset[str]:
-    return frozenset(meaning(name)[0] for name in record.members) - _OPTIONAL
+    return frozenset(parse_field_name(name)[0] for name in record.members) - _OPTIONAL

@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from wdsgen.codecs import npy
+from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import WdsgenError, cause_of
-from wdsgen.shards import npy
-from wdsgen.shards.limits import Limits
 from wdsgen.storage.blob import local_path
 from wdsgen.storage.location import Location
 

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from wdsgen.runtime.arguments import format_bytes
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import Reading
+from wdsgen.sources.base import ReadOptions
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
 
@@ -44,7 +44,7 @@ class Row(NamedTuple):
     """What the text stands for, in JSON or a table."""
 
 
-def read_lines(location: Location, reading: Reading) -> Iterator[str]:
+def read_lines(location: Location, reading: ReadOptions) -> Iterator[str]:
     """Every line, blank ones too, without its end."""
     for row in TextFile(location, reading).lines():
         if row.fault:
@@ -52,12 +52,12 @@ def read_lines(location: Location, reading: Reading) -> Iterator[str]:
         yield row.text
 
 
-def read_text(location: Location, reading: Reading) -> str:
+def read_text(location: Location, reading: ReadOptions) -> str:
     """The whole file, with a line feed between its lines and none after the last."""
     return "\n".join(read_lines(location, reading))
 
 
-def decode_text(data: bytes, reading: Reading) -> str:
+def decode_text(data: bytes, reading: ReadOptions) -> str:
     """A small file's text. An error gives the cause alone."""
     encoding, mark = _sniff(data[:_HEAD], reading)
     try:
@@ -73,14 +73,14 @@ def with_line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def too_long(reading: Reading) -> str:
+def too_long(reading: ReadOptions) -> str:
     return f"it is longer than the limit of {format_bytes(reading.limits.max_line_size)} (--max-line-size)"
 
 
 class TextFile:
     """Streams a file, or a span of it. Picklable."""
 
-    def __init__(self, location: Location, reading: Reading) -> None:
+    def __init__(self, location: Location, reading: ReadOptions) -> None:
         self.location, self.reading = location, reading
         head = location.read(0, _HEAD)
         self.encoding, self.start = _sniff(head, reading)
@@ -131,7 +131,7 @@ class TextFile:
             )
 
 
-def _sniff(head: bytes, reading: Reading) -> tuple[str, int]:
+def _sniff(head: bytes, reading: ReadOptions) -> tuple[str, int]:
     """The encoding, and the length of its byte order mark. A mark outranks `--encoding`."""
     for name in _MARKED:
         if head.startswith(mark := "\ufeff".encode(name)):

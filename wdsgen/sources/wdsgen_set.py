@@ -7,29 +7,29 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs.fields import CAPTION, GROUP, LOSS_MASK, ROWS, parse_field_name
+from wdsgen.format.manifest import MANIFEST, WORK, read_manifest
+from wdsgen.format.null import read_null
+from wdsgen.format.stacked import stack_marker
+from wdsgen.read.dataset import Dataset
+from wdsgen.read.fetched import Fetched
+from wdsgen.read.reader import ShardReader
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.fetched import Fetched
-from wdsgen.shards.fields import CAPTION, GROUP, LOSS_MASK, ROWS, meaning
-from wdsgen.shards.manifest import MANIFEST, WORK, read_manifest
-from wdsgen.shards.null import read_null
-from wdsgen.shards.reader import Shelf
-from wdsgen.shards.stacked import stack_marker
-from wdsgen.sources.base import Facts, Lead, Piece, Reading, Sample, Source
+from wdsgen.sources.base import InputChunk, LazySample, ReadOptions, Sample, SetInfo, Source
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.tar_samples import stored_format
 
 _FEW_SAMPLES = 50_000
 _LARGE_SAMPLE = 100_000
 """With so few samples, or samples of so many bytes, a request for each costs little."""
-_LARGEST_PIECE = 32 << 20
+_LARGEST_CHUNK = 32 << 20
 
 
 class WdsgenSet(Source):
     kind = "wdsgen"
     looks_for = f"a set that wdsgen wrote or indexed, with {MANIFEST}"
 
-    def __init__(self, listing: Listing, options: Any, reading: Reading) -> None:
+    def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
         super().__init__(listing, options, reading)
         self._manifest = read_manifest(self.root)
         self._datasets = {
@@ -40,25 +40,25 @@ class WdsgenSet(Source):
         if "image" in fields:
             self.image_format = stored_format(fields["image"].name)
         if self._manifest.foreign:  # only there may a sample lack a field
-            self.optional = [name for name in (CAPTION, LOSS_MASK) if meaning(name)[0] in fields]
+            self.optional = [name for name in (CAPTION, LOSS_MASK) if parse_field_name(name)[0] in fields]
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         # An unfinished set is recognised too, or its tars would pass for all of its data.
         return listing.is_folder and bool((listing.root / MANIFEST).entry() or (listing.root / WORK).files())
 
-    def pieces(self, listing: Listing, grain: int) -> Iterator[Piece]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         shards = {shard.name for split in self._manifest.splits.values() for shard in split.shards}
         self.counts["files outside the set ignored"] += len(listing.by_name.keys() - shards)
         for split, dataset in self._datasets.items():
             size = sum(shard.size for shard in dataset._entry.shards) // len(dataset)
             rows, starts = _reading_order(dataset, size)
-            step = max(min(grain, _LARGEST_PIECE) // size, 1)
+            step = max(min(chunk_size, _LARGEST_CHUNK) // size, 1)
             firsts = starts[np.unique(starts // step, return_index=True)[1]].tolist()
             origins = dataset._index.column("origin")
             for first, last in pairwise([*firsts, len(rows)]):
                 chosen = rows[first:last]
-                yield Piece(
+                yield InputChunk(
                     split,
                     size * len(chosen),
                     len(chosen),
@@ -68,26 +68,26 @@ class WdsgenSet(Source):
                     (chosen.tolist(), origins[chosen].tolist()),
                 )
 
-    def read(self, piece: Piece) -> Iterator[Lead]:
-        dataset, (rows, origins) = self._datasets[piece.name], piece.data
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        dataset, (rows, origins) = self._datasets[chunk.name], chunk.data
         shelf, locations = dataset._shelf, dataset._index.locations(np.array(rows))
         fetched = None if shelf.is_local else _fetch(shelf, locations)
         first = 0
         for _, record in groupby(locations[["shard", "offset"]].tolist()):
             last = first + len(list(record))
-            yield Lead(
+            yield LazySample(
                 origins[first], partial(_load, shelf, locations[first:last], origins[first:last], fetched)
             )
             first = last
 
-    def facts(self) -> Facts:
+    def info(self) -> SetInfo:
         manifest = self._manifest
         null = read_null(self.root, manifest)
-        return Facts(manifest.classes, null, manifest.latent_scale, manifest.latent_shift)
+        return SetInfo(manifest.classes, null, manifest.latent_scale, manifest.latent_shift)
 
 
 def _reading_order(dataset: Dataset, sample_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, and the places among them where a piece may start.
+    """The rows, and the places among them where a chunk may start.
 
     They come in the order of the set's own source where that is cheap, and otherwise as they are stored.
     """
@@ -103,7 +103,7 @@ def _reading_order(dataset: Dataset, sample_size: int) -> tuple[np.ndarray, np.n
     return rows, np.flatnonzero(np.diff(together[rows], prepend=-1))
 
 
-def _fetch(shelf: Shelf, locations: np.ndarray) -> Fetched:
+def _fetch(shelf: ShardReader, locations: np.ndarray) -> Fetched:
     """The samples' bytes, with one request for each run of neighbours."""
     runs: list[list[int]] = []
     for shard, offset, size in np.unique(shelf.extents(locations).reshape(-1, 4)[:, :3], axis=0).tolist():
@@ -118,7 +118,7 @@ def _fetch(shelf: Shelf, locations: np.ndarray) -> Fetched:
     return Fetched(ordered_map(fetch, runs, threads=16, ahead=32))
 
 
-def _load(shelf: Shelf, locations: np.ndarray, origins: list[str], fetched: Fetched | None) -> Sample:
+def _load(shelf: ShardReader, locations: np.ndarray, origins: list[str], fetched: Fetched | None) -> Sample:
     """One record: a sample, or the rows that it stacks."""
     rows = shelf.read(locations, fetched)
     sample: Sample = {

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from wdsgen.runtime.arguments import Size, one_of, parse_size, whole
+from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
 
 _AREA = 768 * 512
@@ -38,7 +38,7 @@ class aspect_buckets(Sequence[Size]):
     ) -> None:
         if sizes is None:
             limits = {"area": area, "step": step, "min_side": min_side, "max_side": max_side}
-            sizes = _scheme(**{name: whole(name, value) for name, value in limits.items()}, base=base)
+            sizes = _scheme(**{name: check_int(name, value) for name, value in limits.items()}, base=base)
         if isinstance(sizes, str) or not isinstance(sizes, Iterable):
             raise WdsgenError(
                 f"Aspect buckets are a list of (width, height), not {sizes!r}. For an area, pass area=."
@@ -51,7 +51,7 @@ class aspect_buckets(Sequence[Size]):
         if not isinstance(max_error, int | float) or not max_error >= 0:
             raise WdsgenError(f"max_error must be a number of 0 or more, not {max_error!r}.")
         self._max_error = max_error
-        self._drops = one_of("outliers", outliers, ("keep", "drop")) == "drop"
+        self.drops_outliers = check_choice("outliers", outliers, ("keep", "drop")) == "drop"
         self._ratios = np.log([width / height for width, height in self._sizes])
         self._areas = np.log([width * height for width, height in self._sizes])
 
@@ -66,10 +66,10 @@ class aspect_buckets(Sequence[Size]):
         return self._sizes[number]
 
     def __repr__(self) -> str:
-        dropping = f", max_error={self._max_error}, outliers='drop'" if self._drops else ""
+        dropping = f", max_error={self._max_error}, outliers='drop'" if self.drops_outliers else ""
         return f"aspect_buckets({self._sizes}{dropping})"
 
-    def _assign(self, widths: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def assign(self, widths: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each image's bucket, and whether it is an outlier. Among buckets of one ratio, the area decides."""
         ratios = np.log(widths / heights)
         distinct, first, counts = np.unique(self._ratios, return_index=True, return_counts=True)
@@ -82,10 +82,10 @@ class aspect_buckets(Sequence[Size]):
             buckets[chosen] += np.searchsorted((areas[1:] + areas[:-1]) / 2 + 1e-12, own)
         return buckets, np.abs(ratios - distinct[nearest]) > math.log1p(self._max_error) + 1e-12
 
-    def _report(self, count: int, example: str) -> None:
+    def warn_of_outliers(self, count: int, example: str) -> None:
         fate = (
             "left out"
-            if self._drops
+            if self.drops_outliers
             else 'cropped hard. Pass outliers="drop" to leave them out, or add buckets'
         )
         warn(

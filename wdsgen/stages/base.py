@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from wdsgen.codecs import npy
 from wdsgen.plan.hashing import derive, uniform
-from wdsgen.runtime.arguments import whole
+from wdsgen.read.collate import Allocate, to_tensors
+from wdsgen.read.dataset import Dataset
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.ranks import launched
-from wdsgen.shards import npy
-from wdsgen.shards.collate import Allocate, to_tensors
-from wdsgen.shards.dataset import Dataset
 
 T = TypeVar("T")
 
@@ -50,14 +50,14 @@ class Stage:
     """An iterator in, an iterator out. Each class is named like a function, as it is used like one."""
 
     def __init__(self, seed: int = 0) -> None:
-        self._salt = derive(type(self).__name__, whole("seed", seed, 0))
+        self._salt = derive(type(self).__name__, check_int("seed", seed, 0))
         self._passes = 0
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"
 
     @property
-    def _place(self) -> int:
+    def place(self) -> int:
         own = {kind.__name__ for kind in type(self).__mro__}
         return next(i for i, names in enumerate(ORDER) if own.intersection(re.findall(r"\w+", names)))
 
@@ -72,7 +72,7 @@ class Stage:
 
 
 class BatchStage(Stage):
-    """Changes decoded batches one by one. It computes in numpy, so that helper processes need no torch."""
+    """Changes decoded batches one by one. It computes in numpy, so that worker processes need no torch."""
 
     _precedes: ClassVar[Mapping[str, str]] = {}
     """Batch keys that show that a later stage has run already, and that stage."""
@@ -80,7 +80,7 @@ class BatchStage(Stage):
     def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         key = self._pass_key()
         for number, batch in enumerate(batches):
-            yield self._run(batch, derive(key, number))
+            yield self.apply_to_tensors(batch, derive(key, number))
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         """The keys to set. A value of None removes its key."""
@@ -89,13 +89,13 @@ class BatchStage(Stage):
     def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
         """Take what is needed from a Loader's sets, and refuse what cannot work on the decoded `keys`."""
 
-    def _bound(self, datasets: Sequence[Dataset], keys: Collection[str], occurrence: int) -> Self:
+    def bound(self, datasets: Sequence[Dataset], keys: Collection[str], occurrence: int) -> Self:
         stage = copy.copy(self)
         stage._salt = derive(self._salt, occurrence)
         stage._bind(datasets, keys)
         return stage
 
-    def _run(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
+    def apply_to_tensors(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
         """Apply the stage to a batch of tensors that others may hold."""
         name = type(self).__name__
         if not isinstance(batch, Mapping) or isinstance(batch.get("__key__"), str):

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from wdsgen.runtime.arguments import Size, one_of
+from wdsgen.codecs.fields import Kind, decode_value, parse_field_name
+from wdsgen.runtime.arguments import Size, check_choice
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.fields import Kind, decode_value, meaning
-from wdsgen.shards.records import latent_size
 from wdsgen.stages.aspect_buckets import aspect_buckets
 from wdsgen.stages.base import Stage, wrong_order
+from wdsgen.write.records import latent_size
 
 Sample = dict[str, Any]
 
@@ -19,7 +19,7 @@ VALID, GROUP_ID, CROP = "__valid__", "__group__", "__crop__"
 _OPEN_BUCKETS = 256
 
 
-class Label(NamedTuple):
+class BucketKey(NamedTuple):
     """What the samples of a bucket have in common."""
 
     crop: Size | None = None
@@ -35,44 +35,44 @@ class Label(NamedTuple):
 
 
 class Batching(Stage):
-    """A batch is made of items of one bucket. An item is a sample or, as `_unit` says, a prompt group."""
+    """A batch is made of items of one bucket. An item is a sample or, as `unit` says, a prompt group."""
 
-    _unit = "samples"
-    _whole_groups = False
+    unit = "samples"
+    takes_whole_groups = False
     """Whether a group stands for all its samples, or for its first."""
-    _aspect: aspect_buckets | None = None
-    _copies = 1
-    _scatters = False
+    aspect: aspect_buckets | None = None
+    copies = 1
+    scatters = False
 
     def __init__(self, tail: str, seed: int = 0) -> None:
         super().__init__(seed)
-        self._tail = one_of("tail", tail, ("pad", "drop", "short"))
+        self.tail = check_choice("tail", tail, ("pad", "drop", "short"))
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        waiting: dict[Label, tuple[int, list[list[Sample]]]] = {}
-        for label, item in self._items(map(self._raw, samples)):
-            if label not in waiting:
+        waiting: dict[BucketKey, tuple[int, list[list[Sample]]]] = {}
+        for bucket, item in self._items(map(self._raw, samples)):
+            if bucket not in waiting:
                 if len(waiting) == _OPEN_BUCKETS:
                     fullest = max(waiting, key=lambda other: len(waiting[other][1]) / waiting[other][0])
                     yield from self._batch(fullest, *waiting.pop(fullest))
-                waiting[label] = (self._slots(label, 1), [])
-            slots, items = waiting[label]
+                waiting[bucket] = (self.slots(bucket, 1), [])
+            slots, items = waiting[bucket]
             items.append(item)
             if len(items) == slots:
-                yield from self._batch(label, *waiting.pop(label))
-        for label, (slots, items) in waiting.items():
-            yield from self._batch(label, slots, items)
+                yield from self._batch(bucket, *waiting.pop(bucket))
+        for bucket, (slots, items) in waiting.items():
+            yield from self._batch(bucket, slots, items)
 
-    def _slots(self, label: Label, world_size: int) -> int:
+    def slots(self, bucket: BucketKey, world_size: int) -> int:
         """The items in a global batch."""
         raise NotImplementedError
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
         raise NotImplementedError
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """All that decides the batches, except their size."""
-        return f"{type(self).__name__} tail={self._tail}"
+        return f"{type(self).__name__} tail={self.tail}"
 
     def _raw(self, sample: Any) -> Sample:
         if not isinstance(sample, Mapping) or "group" in sample or sample.keys() == {"url"}:
@@ -81,23 +81,25 @@ class Batching(Stage):
             )
         return dict(sample)
 
-    def _batch(self, label: Label, slots: int, items: list[list[Sample]]) -> Iterator[list[Sample]]:
-        if len(items) < slots and self._tail == "drop":
+    def _batch(self, bucket: BucketKey, slots: int, items: list[list[Sample]]) -> Iterator[list[Sample]]:
+        if len(items) < slots and self.tail == "drop":
             return
-        repeats = enumerate(islice(cycle(items), slots - len(items) if self._tail == "pad" else 0))
+        repeats = enumerate(islice(cycle(items), slots - len(items) if self.tail == "pad" else 0))
         padding = [[sample | {VALID: False, GROUP_ID: -1 - i} for sample in item] for i, item in repeats]
-        facts = {CROP: label.crop} if label.crop else {}
-        yield [sample | facts for item in items + padding for sample in item for _ in range(self._copies)]
+        facts = {CROP: bucket.crop} if bucket.crop else {}
+        yield [sample | facts for item in items + padding for sample in item for _ in range(self.copies)]
 
 
 def field_of(sample: Sample, key: str) -> tuple[str, Any] | None:
     """The name and raw value of the member that has this batch key."""
-    return next((item for item in sample.items() if item[0][:2] != "__" and meaning(item[0])[0] == key), None)
+    return next(
+        (item for item in sample.items() if item[0][:2] != "__" and parse_field_name(item[0])[0] == key), None
+    )
 
 
 def grid_of(sample: Sample) -> Size | None:
     latents = field_of(sample, "latents")
-    if latents is None or meaning(latents[0])[1] is not Kind.TENSOR:
+    if latents is None or parse_field_name(latents[0])[1] is not Kind.TENSOR:
         return None
     try:
         return latent_size(decode_value(*latents).shape)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.runtime.arguments import Size, parse_size, whole
+from wdsgen.codecs.fields import ROWS, decode_value
+from wdsgen.codecs.images import measure_image
+from wdsgen.format.stacked import split_rows
+from wdsgen.runtime.arguments import Size, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.fields import ROWS, decode_value
-from wdsgen.shards.images import measure_image
-from wdsgen.shards.stacked import split_rows
 from wdsgen.stages.aspect_buckets import aspect_buckets
-from wdsgen.stages.batching import Batching, Label, Sample, field_of, grid_of, sample_error
+from wdsgen.stages.batching import Batching, BucketKey, Sample, field_of, grid_of, sample_error
 
 _POOL_BYTES = 128 << 20
 """A row keeps its whole record alive, so the pool counts records in full."""
@@ -45,38 +45,38 @@ class bucket_batch(Batching):
                 parse_size("A key of batch_size", size): count for size, count in batch_size.items()
             }
         else:
-            self._size = batch_size if callable(batch_size) else whole("batch_size", batch_size)
-        self._aspect = (
+            self._size = batch_size if callable(batch_size) else check_int("batch_size", batch_size)
+        self.aspect = (
             aspect if aspect is None or isinstance(aspect, aspect_buckets) else aspect_buckets(aspect)
         )
 
-    def _slots(self, label: Label, world_size: int) -> int:
+    def slots(self, bucket: BucketKey, world_size: int) -> int:
         if isinstance(self._size, int):
             return self._size * world_size
-        if label.size is None:
+        if bucket.size is None:
             raise WdsgenError(
                 "These samples are all one bucket, so batch_size must be a number. Or pass aspect=."
             )
-        count = self._size.get(label.size) if isinstance(self._size, dict) else self._size(label.size)
-        return whole(f"The batch_size of the bucket {label.size}", count) * world_size
+        count = self._size.get(bucket.size) if isinstance(self._size, dict) else self._size(bucket.size)
+        return check_int(f"The batch_size of the bucket {bucket.size}", count) * world_size
 
-    def _identity(self) -> str:
-        return super()._identity() + (f" {self._aspect!r}" if self._aspect else "")
+    def identity(self) -> str:
+        return super().identity() + (f" {self.aspect!r}" if self.aspect else "")
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
         outliers, example = 0, ""
         for sample in self._rows(samples):
             crop = None
-            if self._aspect:
-                buckets, is_outlier = self._aspect._assign(*np.array([_image_size(sample)]).T)
-                crop = self._aspect[int(buckets[0])]
+            if self.aspect:
+                buckets, is_outlier = self.aspect.assign(*np.array([_image_size(sample)]).T)
+                crop = self.aspect[int(buckets[0])]
                 if is_outlier[0]:
                     outliers, example = outliers + 1, example or repr(sample.get("__key__"))
-                    if self._aspect._drops:
+                    if self.aspect.drops_outliers:
                         continue
-            yield Label(crop, grid_of(sample)), [sample]
-        if self._aspect and outliers:
-            self._aspect._report(outliers, example)
+            yield BucketKey(crop, grid_of(sample)), [sample]
+        if self.aspect and outliers:
+            self.aspect.warn_of_outliers(outliers, example)
 
     def _rows(self, records: Iterator[Sample]) -> Iterator[Sample]:
         """Open stacked records, and mix their rows, which no earlier stage could."""

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from wdsgen.runtime.arguments import one_of, probability
+from wdsgen.codecs import npy
+from wdsgen.format.null import Null, check_null, make_null, same_null
+from wdsgen.read.dataset import Dataset
+from wdsgen.runtime.arguments import check_choice, check_probability
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards import npy
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.null import Null, check_null, make_null, same_null
 from wdsgen.stages.base import BatchStage, Context
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ class cfg_dropout(BatchStage):
 
     def __init__(self, p: float, *, null: Any = None, seed: int = 0) -> None:
         super().__init__(seed)
-        self._p = probability("p", p)
-        self._zeros = isinstance(null, str) and bool(one_of("A null given as text", null, ("zeros",)))
+        self._p = check_probability("p", p)
+        self._zeros = isinstance(null, str) and bool(check_choice("A null given as text", null, ("zeros",)))
         self._null: Null = {} if null is None or self._zeros else make_null(null)
         self._cast: dict[tuple[str, np.dtype], np.ndarray] = {}
 
@@ -174,7 +174,7 @@ def apply_cfg_dropout(
         dropped = p.to(device)
     else:
         draws = torch.rand(count, generator=generator, device=generator.device if generator else device)
-        dropped = draws.to(device) < probability("p", p)
+        dropped = draws.to(device) < check_probability("p", p)
     null = torch.as_tensor(null).to(device, values.dtype)
     null = (
         null.expand(1, *values.shape[1:])

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.runtime.arguments import Size, one_of, parse_size, whole
+from wdsgen.codecs import npy
+from wdsgen.codecs.crops import View
+from wdsgen.codecs.fields import GROUP, ROWS, decode_value, parse_field_name
+from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
+from wdsgen.read.dataset import Dataset
+from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards import npy
-from wdsgen.shards.collate import Decoding, collate, only_sample, to_tensors
-from wdsgen.shards.crops import View
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.fields import GROUP, ROWS, decode_value, meaning
-from wdsgen.shards.records import group_id
 from wdsgen.stages.base import BatchStage, Context, wrong_order
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample, sample_error
+from wdsgen.write.records import group_id
 
 _ALWAYS = {"__key__", "valid", "group"}
 
@@ -54,19 +54,19 @@ class decode(BatchStage):
             else frozenset(map(_batch_key, [fields] if isinstance(fields, str) else fields))
         )
         self._named = keys or frozenset()
-        self._decoding = Decoding(
+        self.options = DecodeOptions(
             None if size is None else parse_size("size", size),
             keys | {"mask"} if keys and "text" in keys else keys,
-            None if text_length is None else whole("text_length", text_length),
+            None if text_length is None else check_int("text_length", text_length),
             exact,
         )
         self._dtype = None if dtype is None else npy.float_name(dtype)
-        self._random_crop = one_of("crop", crop, ("center", "random")) == "random"
+        self._random_crop = check_choice("crop", crop, ("center", "random")) == "random"
         self._flip = flip
 
     def _keys(self, dataset: Dataset) -> set[str]:
         """The batch keys that this set's fields give."""
-        keys = {key for key, field in dataset.fields.items() if self._decoding.wants(field.name)}
+        keys = {key for key, field in dataset.fields.items() if self.options.wants(field.name)}
         return keys | {"mask"} if "text" in keys else keys
 
     def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
@@ -74,7 +74,7 @@ class decode(BatchStage):
             self._check_fields({*dataset.fields, *self._keys(dataset)})
         self._check_augmentation(keys)
 
-    def _run(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
+    def apply_to_tensors(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
         is_lone = isinstance(batch, Mapping)
         samples = [batch] if is_lone else batch
         if not isinstance(samples, list | tuple) or not samples or not all(map(_is_raw, samples)):
@@ -88,7 +88,7 @@ class decode(BatchStage):
             key, slots if slots is not None and len(slots) == len(samples) else np.arange(len(samples))
         )
         arrays = self._collate(samples, context)
-        self._check_fields({*arrays, *(meaning(name)[0] for name in samples[0] if name[:2] != "__")})
+        self._check_fields({*arrays, *(parse_field_name(name)[0] for name in samples[0] if name[:2] != "__")})
         self._check_augmentation(arrays)
         tensors = to_tensors(arrays)
         if not is_lone:
@@ -97,8 +97,8 @@ class decode(BatchStage):
         return only_sample(tensors)
 
     def _collate(self, samples: Sequence[Sample], context: Context) -> dict[str, Any]:
-        decoding = self._decoding_for(samples[0].get(CROP))
-        batch = collate(samples, decoding, self._views([context]), context.allocate)
+        decoding = self.options_for(samples[0].get(CROP))
+        batch = collate(samples, decoding, self.views([context]), context.allocate)
         return self._finish(
             batch,
             [sample.get("__key__", "") for sample in samples],
@@ -107,12 +107,12 @@ class decode(BatchStage):
             context,
         )
 
-    def _decoding_for(self, crop: Size | None) -> Decoding:
-        if crop and self._decoding.size:
+    def options_for(self, crop: Size | None) -> DecodeOptions:
+        if crop and self.options.size:
             raise WdsgenError("Aspect buckets give each batch its size. Leave size out of decode.")
-        return replace(self._decoding, size=crop) if crop else self._decoding
+        return replace(self.options, size=crop) if crop else self.options
 
-    def _views(self, contexts: Sequence[Context]) -> list[View] | None:
+    def views(self, contexts: Sequence[Context]) -> list[View] | None:
         if not (self._random_crop or self._flip):
             return None
         return [
@@ -160,7 +160,7 @@ class decode(BatchStage):
 
 
 def _batch_key(name: str) -> str:
-    return name if name in ("text", "id") else meaning(name)[0]
+    return name if name in ("text", "id") else parse_field_name(name)[0]
 
 
 def _is_raw(sample: Any) -> bool:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from wdsgen.runtime.arguments import whole
-from wdsgen.stages.batching import Batching, Label, Sample
+from wdsgen.runtime.arguments import check_int
+from wdsgen.stages.batching import Batching, BucketKey, Sample
 from wdsgen.stages.groups import whole_groups
 
 
@@ -14,15 +14,15 @@ class group_by_prompt(Batching):
         tail: As in `bucket_batch`. A group that is repeated as padding gets a negative id of its own.
     """
 
-    _unit = "prompts"
-    _whole_groups = True
+    unit = "prompts"
+    takes_whole_groups = True
 
     def __init__(self, prompts_per_batch: int, *, tail: str = "pad") -> None:
         super().__init__(tail)
-        self._size = whole("prompts_per_batch", prompts_per_batch)
+        self._size = check_int("prompts_per_batch", prompts_per_batch)
 
-    def _slots(self, label: Label, world_size: int) -> int:
+    def slots(self, bucket: BucketKey, world_size: int) -> int:
         return self._size * world_size
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
         return whole_groups(samples)

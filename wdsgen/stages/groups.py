@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from wdsgen.shards.fields import GROUP, ROWS, decode_value
-from wdsgen.shards.stacked import split_rows
-from wdsgen.stages.batching import Label, Sample, grid_of, sample_error
+from wdsgen.codecs.fields import GROUP, ROWS, decode_value
+from wdsgen.format.stacked import split_rows
+from wdsgen.stages.batching import BucketKey, Sample, grid_of, sample_error
 from wdsgen.stages.read_shards import MEMBERSHIP
 
 _REMEMBERED = 10_000
 
 
-def whole_groups(samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+def whole_groups(samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
     """Each group with its bucket. A sample without a group is one of its own."""
     for records in _gathered(samples):
         rows = [row for record in records for row in split_rows(record)]
-        yield Label(grid=grid_of(rows[0])), rows
+        yield BucketKey(grid=grid_of(rows[0])), rows
 
 
 def _gathered(samples: Iterator[Sample]) -> Iterator[list[Sample]]:

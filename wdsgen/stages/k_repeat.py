@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from wdsgen.runtime.arguments import one_of, whole
+from wdsgen.runtime.arguments import check_choice, check_int
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.batching import Batching, Label, Sample
+from wdsgen.stages.batching import Batching, BucketKey, Sample
 from wdsgen.stages.groups import whole_groups
 
 
@@ -17,14 +17,14 @@ class k_repeat(Batching):
         tail: As in `bucket_batch`.
     """
 
-    _unit = "prompts"
+    unit = "prompts"
 
     def __init__(self, batch_size: int, k: int, *, placement: str | None = None, tail: str = "drop") -> None:
         super().__init__(tail)
-        self._size, self._copies = whole("batch_size", batch_size), whole("k", k)
-        self._placement = placement and one_of("placement", placement, ("scatter", "together"))
-        self._scatters = placement != "together"
-        if not self._scatters:
+        self._size, self.copies = check_int("batch_size", batch_size), check_int("k", k)
+        self._placement = placement and check_choice("placement", placement, ("scatter", "together"))
+        self.scatters = placement != "together"
+        if not self.scatters:
             self._check_divides(1)
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
@@ -35,31 +35,31 @@ class k_repeat(Batching):
         self._check_divides(1)
         return super().__call__(samples)
 
-    def _slots(self, label: Label, world_size: int) -> int:
+    def slots(self, bucket: BucketKey, world_size: int) -> int:
         self._check_divides(world_size)
-        return self._size * world_size // self._copies
+        return self._size * world_size // self.copies
 
-    def _identity(self) -> str:
-        return f"{super()._identity()} k={self._copies} {'scatter' if self._scatters else 'together'}"
+    def identity(self) -> str:
+        return f"{super().identity()} k={self.copies} {'scatter' if self.scatters else 'together'}"
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Label, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
         prompts = 0
-        for label, group in whole_groups(samples):
+        for bucket, group in whole_groups(samples):
             prompts += 1
-            yield label, group[:1]
-        if self._tail == "drop" and 0 < prompts < self._size // self._copies:
+            yield bucket, group[:1]
+        if self.tail == "drop" and 0 < prompts < self._size // self.copies:
             raise WdsgenError(
-                f"A batch takes {self._size // self._copies} distinct prompts, and there are {prompts}. "
+                f"A batch takes {self._size // self.copies} distinct prompts, and there are {prompts}. "
                 "Lower batch_size, or raise k."
             )
 
     def _check_divides(self, world_size: int) -> None:
         total = self._size * world_size
-        if total % self._copies:
+        if total % self.copies:
             batch = (
                 f"{total} samples ({world_size} ranks × {self._size})"
                 if world_size > 1
                 else f"{total} samples"
             )
             divisors = ", ".join(str(k) for k in range(1, total + 1) if total % k == 0)
-            raise WdsgenError(f"k={self._copies} does not divide the batch of {batch}. These do: {divisors}.")
+            raise WdsgenError(f"k={self.copies} does not divide the batch of {batch}. These do: {divisors}.")

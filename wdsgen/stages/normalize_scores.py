@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from wdsgen.codecs.fields import scores_of
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
-from wdsgen.shards.fields import scores_of
-from wdsgen.shards.shard import SCORE
 from wdsgen.stages.base import BatchStage, Context, agreed
+from wdsgen.write.shard import SCORE
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from wdsgen.shards.dataset import Dataset
+from wdsgen.read.dataset import Dataset
 from wdsgen.stages.base import BatchStage, Context
 
 

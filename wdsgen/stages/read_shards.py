@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, groupby
 from typing import Any
 
+from wdsgen.codecs.fields import GROUP
+from wdsgen.codecs.limits import Limits
+from wdsgen.format.tar import decompressed, read_records
+from wdsgen.read.dataset import CACHE_SIZE
 from wdsgen.runtime.arguments import parse_bytes
-from wdsgen.shards.dataset import CACHE_SIZE
-from wdsgen.shards.fields import GROUP
-from wdsgen.shards.limits import Limits
-from wdsgen.shards.tar import decompressed, read_records
 from wdsgen.stages.base import Stage, wrong_order
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.cache import Cache

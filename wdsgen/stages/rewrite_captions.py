@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards.dataset import Dataset
 from wdsgen.stages.base import BatchStage, Context
 
 
@@ -39,9 +39,9 @@ class rewrite_captions(BatchStage):
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         self._require("caption", batch)
-        return {"caption": list(map(self._rewrite, batch["caption"]))}
+        return {"caption": list(map(self.rewrite, batch["caption"]))}
 
-    def _rewrite(self, caption: str) -> str:
+    def rewrite(self, caption: str) -> str:
         # Words are found first, since lower-casing can change them: İ becomes two characters.
         case, end = str.lower if self._lower else str, 0
         pieces: list[str] = []

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs import npy
 from wdsgen.plan.hashing import bits, derive
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.shards import npy
-from wdsgen.shards.dataset import Dataset
 from wdsgen.stages.base import BatchStage, Context, agreed
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.runtime.arguments import whole
+from wdsgen.read.dataset import Dataset
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError, cause_of
-from wdsgen.shards.dataset import Dataset
 from wdsgen.stages.base import BatchStage, Context
 from wdsgen.storage.location import Location
 
@@ -43,8 +43,10 @@ class tokenize(BatchStage):
         fill_id: int | None = None,
     ) -> None:
         super().__init__()
-        self._block = whole("block_size", block_size)
-        self._room = whole("max_tokens", max_tokens, block_size) // block_size * block_size - bool(append_eos)
+        self._block = check_int("block_size", block_size)
+        self._room = check_int("max_tokens", max_tokens, block_size) // block_size * block_size - bool(
+            append_eos
+        )
         # Kept as text, so that the stage pickles and the user's object keeps its settings.
         self._definition, end_token = _read(tokenizer)
         vocabulary, self._encode = _load(self._definition)
@@ -55,7 +57,7 @@ class tokenize(BatchStage):
             raise WdsgenError("The tokenizer has no end-of-text token that is known here. Pass eos_id.")
         for name, number in (("eos_id", eos_id), ("fill_id", fill_id)):
             if number is not None and (
-                whole(name, number, 0) >= 2**32 or vocabulary.id_to_token(number) is None
+                check_int(name, number, 0) >= 2**32 or vocabulary.id_to_token(number) is None
             ):
                 raise WdsgenError(
                     f"{name} {number} is not in the tokenizer's vocabulary of "

@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from wdsgen.runtime.arguments import whole
+from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import allows_plain_get, connect, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
-from wdsgen.storage.retry import Patience, StatusError, is_untrusted
+from wdsgen.storage.retry import RetryPolicy, StatusError, is_untrusted
 
 T = TypeVar("T")
 
@@ -41,16 +41,16 @@ def backend_for(url: str, options: Mapping[str, Any]) -> "Backend":
 class Backend:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         options = dict(options)
-        timeout = options.pop("read_timeout", Patience.timeout)
+        timeout = options.pop("read_timeout", RetryPolicy.timeout)
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise WdsgenError(f"read_timeout must be a positive number of seconds, not {timeout!r}.")
-        self._patience = Patience(
-            timeout, whole("read_retries", options.pop("read_retries", Patience.retries), 0)
+        self._retry = RetryPolicy(
+            timeout, check_int("read_retries", options.pop("read_retries", RetryPolicy.retries), 0)
         )
         self._url, self._routed = url, route(url, options)
         scheme, self._options = next(iter(self._routed.items()))
         self._kind = kind_of(scheme)
-        self._http = HttpClient(self._patience)
+        self._http = HttpClient(self._retry)
         self._direct = allows_plain_get(self._routed)
         self._lock = threading.RLock()
         self._fs: Any = None
@@ -62,7 +62,7 @@ class Backend:
         if self._fs is None:
             with self._lock:
                 if self._fs is None:
-                    self._fs = connect(self._url, self._routed, self._patience.timeout)
+                    self._fs = connect(self._url, self._routed, self._retry.timeout)
         return self._fs
 
     def call(self, url: str, action: Callable[[Any, str], T]) -> T:
@@ -74,7 +74,7 @@ class Backend:
                     return action(self.fs, self._path(url))
             except Exception as error:
                 failures += 1
-                self._patience.wait_or_raise(error, failures)
+                self._retry.wait_or_raise(error, failures)
 
     def read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
         def advance(piece: bytes) -> None:
@@ -106,7 +106,7 @@ class Backend:
                 fs.put_file(local, path)
                 return
             # Only botocore can send one part again. Our own retry starts again from the first.
-            timeout = self._patience.timeout
+            timeout = self._retry.timeout
             self._multipart_fs = self._multipart_fs or connect(self._url, self._routed, timeout, tries=5)
             self._multipart_fs.put_file(local, path, chunksize=_PART)
 
@@ -130,7 +130,7 @@ class Backend:
             client = self._options.get("client_kwargs", {})
             if client.get("region_name") != region:
                 self._options["client_kwargs"] = {**client, "region_name": region}
-                self._fs = connect(self._url, self._routed, self._patience.timeout)
+                self._fs = connect(self._url, self._routed, self._retry.timeout)
                 self._signed.cache_clear()
 
     def _path(self, url: str) -> str:

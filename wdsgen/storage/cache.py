@@ -102,7 +102,7 @@ class Cache:
             if not self._warned:
                 self._warned = True
                 cause = cause_of(error)
-                warn(f"Cannot write to the cache in {self._folder}: {cause}. Reading goes on without it.")
+                warn(f"Cannot write to the cache in {self._folder}: {cause}. ReadOptions goes on without it.")
 
     def _make_room(self, count: int) -> bool:
         if count > self._limit:

@@ -7,7 +7,7 @@ from typing import Any
 from wdsgen.runtime.errors import MissingError, StorageError, cause_of
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import kind_of
-from wdsgen.storage.retry import is_untrusted, may_pass, status_of
+from wdsgen.storage.retry import is_transient, is_untrusted, status_of
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _LOGINS = {
@@ -44,7 +44,7 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
         advice = "Files pass through the temporary folder. Make room there, or set TMPDIR."
     elif is_untrusted(error):
         advice = "If you trust the server, name its certificate in SSL_CERT_FILE, or AWS_CA_BUNDLE for S3."
-    elif may_pass(error):
+    elif is_transient(error):
         advice = "Trying again did not help. Check the network and the server, or raise read_retries."
     elif (
         isinstance(error, PermissionError)

@@ -15,8 +15,8 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 
 from wdsgen.runtime.errors import DamagedError, warn
-from wdsgen.runtime.threads import pause
-from wdsgen.storage.retry import Patience, StatusError
+from wdsgen.runtime.threads import check_cancelled
+from wdsgen.storage.retry import RetryPolicy, StatusError
 
 Request = Callable[[], tuple[str, Mapping[str, str]]]
 """Gives a URL and headers. It is asked before every try, since signatures and tokens expire."""
@@ -53,8 +53,8 @@ class Version:
 class HttpClient:
     """Connections for one process. Safe for threads."""
 
-    def __init__(self, patience: Patience) -> None:
-        self._patience = patience
+    def __init__(self, retry: RetryPolicy) -> None:
+        self._retry = retry
         self._pools: dict[tuple[str | None, str | None], urllib3.PoolManager] = {}
         self._warned = False
 
@@ -70,7 +70,7 @@ class HttpClient:
                 return
             except Exception as error:
                 failures += 1
-                self._patience.wait_or_raise(error, failures)
+                self._retry.wait_or_raise(error, failures)
 
     def _pieces(self, request: Request, start: int, stop: int | None, version: Version) -> Iterator[bytes]:
         with self._get(request, f"bytes={start}-{'' if stop is None else stop - 1}") as response:
@@ -88,7 +88,7 @@ class HttpClient:
                 warn("The server ignores Range requests, so every read starts from the top of its file.")
             ends = [end for end in (stop, version.size) if end is not None]
             while not ends or position < min(ends):
-                pause()
+                check_cancelled()
                 piece = response.read1(min([_PIECE, *(end - position for end in ends)]), decode_content=False)
                 if not piece and version.size is None:
                     return
@@ -111,7 +111,7 @@ class HttpClient:
             headers=headers,
             preload_content=False,
             retries=_REDIRECTS,
-            timeout=self._patience.timeout,
+            timeout=self._retry.timeout,
         )
         try:
             yield response

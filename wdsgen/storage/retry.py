@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.threads import pause
+from wdsgen.runtime.threads import check_cancelled
 
 _PASSING_ERRNOS = (
     errno.EBUSY,
@@ -22,18 +22,18 @@ _NETWORK_ERRORS = (
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     timeout: float = 20.0
     """Seconds of silence after which a connection is given up."""
     retries: int = 10
     """Failures in a row, with no byte gained, after which a read is given up."""
 
     def wait_or_raise(self, error: Exception, failures: int) -> None:
-        if failures > self.retries or not may_pass(error):
+        if failures > self.retries or not is_transient(error):
             raise error
         # The clock's low digits keep ranks from retrying in step, without touching a random generator.
         jitter = 1 + time.perf_counter_ns() // 1000 % 100 / 400
-        pause(min(0.05 * 2 ** min(failures - 1, 10), 10) * jitter)
+        check_cancelled(min(0.05 * 2 ** min(failures - 1, 10), 10) * jitter)
 
 
 class StatusError(Exception):
@@ -59,7 +59,7 @@ def is_untrusted(error: BaseException) -> bool:
     return "CERTIFICATE_VERIFY_FAILED" in str(error)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if isinstance(error, WdsgenError | ValueError) or is_untrusted(error):
         return False
     if status := status_of(error):
@@ -70,7 +70,7 @@ def may_pass(error: BaseException) -> bool:
             or "RequestTimeout" in str(error.__cause__)
         )
     if isinstance(error, FileNotFoundError):  # what fsspec makes of any failure to reach a web server
-        return error.__cause__ is not None and may_pass(error.__cause__)
+        return error.__cause__ is not None and is_transient(error.__cause__)
     return (
         isinstance(error, ConnectionError | TimeoutError)
         or (isinstance(error, OSError) and error.errno in _PASSING_ERRNOS)

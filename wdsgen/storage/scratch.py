@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from wdsgen.storage.location import Location
 
 
-class Span(NamedTuple):
+class ScratchRange(NamedTuple):
     offset: int
     size: int
 
@@ -29,16 +29,16 @@ class Scratch:
             self._file = tempfile.TemporaryFile(buffering=1 << 20, dir=self._folder.url)  # noqa: SIM115
         self._raw = cast(io.BufferedRandom, self._file).raw
 
-    def append(self, data: bytes) -> Span:
+    def append(self, data: bytes) -> ScratchRange:
         try:
             self._file.write(data)
         except OSError:
             with self._folder.explaining("write to"):
                 raise
         self._size += len(data)
-        return Span(self._size - len(data), len(data))
+        return ScratchRange(self._size - len(data), len(data))
 
-    def read(self, span: Span) -> bytes:
+    def read(self, span: ScratchRange) -> bytes:
         data = b""
         try:
             self._file.flush()

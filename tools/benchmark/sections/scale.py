@@ -137,10 +137,10 @@ def _generate(shards: int, per_shard: int, folder: Path) -> None:
     import pyarrow.compute as pc
     from PIL import Image
 
-    from wdsgen.shards.destination import shard_name
-    from wdsgen.shards.index_writer import IndexWriter
-    from wdsgen.shards.manifest import read_manifest, write_manifest
+    from wdsgen.format.manifest import read_manifest, write_manifest
     from wdsgen.storage.location import Location
+    from wdsgen.write.destination import shard_name
+    from wdsgen.write.index_writer import IndexWriter
 
     sizes = wdsgen.aspect_buckets()
     with wdsgen.Writer(folder) as writer:

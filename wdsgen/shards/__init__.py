@@ -1,1 +1,0 @@
-"""The format on disk, and the classes that write and read it."""
