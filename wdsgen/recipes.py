@@ -5,6 +5,7 @@
 """
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from wdsgen import (
     Loader,
     Mixture,
     WdsgenError,
+    WdsgenWarning,
     aspect_buckets,
     bucket_batch,
     cfg_dropout,
@@ -182,7 +184,7 @@ def lora(
     """Batches of `caption`, `loss_mask` where the set has masks, and either `image` or `latents`.
 
     Images are cropped to the `aspect` buckets, by default `aspect_buckets()`. A set from `wdsgen encode`
-    has its buckets already, and gives latents that are sampled anew.
+    has its buckets already, and gives latents that are sampled anew, with any `text`, `mask` and `pooled`.
     """
     first = data.datasets[0] if isinstance(data, Mixture) else data
     if not isinstance(first, Dataset):
@@ -193,10 +195,17 @@ def lora(
         stages = [bucket_batch(batch_size), decode(fields=first.fields.keys() - {"image"}), sample_latents()]
     else:
         raise WdsgenError(f"{first!r} has latents, whose sizes are fixed. Leave out aspect, or encode again.")
+    if (replace or lower) and "text" in first.fields:
+        warnings.warn(
+            f"replace and lower change `caption`, but not the `text` that {first!r} has stored. "
+            "Give them to wdsgen encode instead, as --replace and --lower.",
+            WdsgenWarning,
+            stacklevel=2,
+        )
     captions = [rewrite_captions(lower=lower, replace=replace), *_dropout(dropout)]
     return Loader(data, *stages, *captions, **options)
 
 
 def _dropout(p: float, null: Any = None) -> list[cfg_dropout]:
-    """No stage at 0, so that a set needs no null."""
+    """A `cfg_dropout` stage, or none if `p` is 0, so that the set then needs no null."""
     return [cfg_dropout(p, null=null)] if p else []

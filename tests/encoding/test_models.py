@@ -184,7 +184,7 @@ def test_a_hub_pipeline_is_found_by_name_and_subfolder(pictures, pipeline, tmp_p
     shards = [(tmp_path / name / "train/000000.tar").read_bytes() for name in ("named", "local")]
     assert shards[0] == shards[1]
     models = json.loads((tmp_path / "named/.wdsgen/manifest.json").read_text())["provenance"]["models"]
-    assert models["vae"] == {"name": "test/pipeline/vae", "revision": commit}
+    assert (models["vae"]["name"], models["vae"]["revision"]) == ("test/pipeline/vae", commit)
     assert models["text_encoder"]["tokenizer"] == "test/pipeline/tokenizer_2"
     with pytest.raises(wdsgen.WdsgenError, match=r"test/absent is not a folder, and the hub gave no config"):
         wdsgen.encode(pictures, tmp_path / "set", vae="test/absent", size=16)

@@ -10,15 +10,19 @@ from PIL import Image
 from wdsgen.codecs.fields import scores_of
 
 Batch = Mapping[str, Any]
+Decode = Callable[[Any], Any]
+"""From one sample's latents to a uint8 tensor [3,H,W]."""
 
 _MOST_CARDS = 32
 _PIXELS_FOR_COLOURS = 2048
-"""From each batch, to find the latents' main directions."""
+"""How many latent cells of each batch are used to find the channels' principal directions."""
 
 
 class Card(NamedTuple):
+    """One sample."""
+
     views: dict[str, Image.Image]
-    """By batch key. The first is drawn large."""
+    """The sample's pictures by batch key, and its latents through a VAE as "decoded"."""
     caption: str | None
     notes: list[str]
     origin: str
@@ -34,8 +38,13 @@ class Row(NamedTuple):
     cards: list[Card]
 
 
-def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None, origins: Mapping[str, str]) -> list[Row]:
-    """A sample is named by its key where `origins` lacks it."""
+def rows_of(
+    batches: Sequence[Batch],
+    classes: Sequence[str] | None,
+    origins: Mapping[str, str],
+    decode: Decode | None = None,
+) -> list[Row]:
+    """A row of cards for each batch. A card shows its sample's origin, or its key if `origins` lacks it."""
     colour = (
         _false_colour([_planes(batch["latents"]) for batch in batches])
         if _has(batches[0], "latents")
@@ -51,7 +60,7 @@ def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None, origins: Ma
         ]
         cards = [
             Card(
-                views(batch, i, colour),
+                _views(batch, i, colour, decode),
                 batch["caption"][i] if "caption" in batch else None,
                 _notes(batch, i, classes),
                 origins.get(batch["__key__"][i], batch["__key__"][i]),
@@ -61,19 +70,24 @@ def rows_of(batches: Sequence[Batch], classes: Sequence[str] | None, origins: Ma
             for i in range(min(count, _MOST_CARDS))
         ]
         part = f", the first {len(cards)} of {count:,}" if count > len(cards) else ""
-        rows.append(Row(f"step {batch['__step__']}{part}", "    ".join(shapes), cards))
+        rank = f", rank {batch['__rank__']}" if "__rank__" in batch else ""
+        rows.append(Row(f"step {batch['__step__']}{rank}{part}", "    ".join(shapes), cards))
     return rows
 
 
 def _has(batch: Batch, key: str) -> bool:
-    """Whether it is there as a tensor."""
+    """Whether the batch has a tensor under this key."""
     return hasattr(batch.get(key), "shape")
 
 
-def views(batch: Batch, i: int, colour: Callable[[np.ndarray], Image.Image] | None) -> dict[str, Image.Image]:
+def _views(
+    batch: Batch, i: int, colour: Callable[[np.ndarray], Image.Image] | None, decode: Decode | None
+) -> dict[str, Image.Image]:
     views = {}
     if _has(batch, "image"):
         views["image"] = _picture(_planes(batch["image"][i : i + 1])[0])
+    if decode:
+        views["decoded"] = _picture(decode(batch["latents"][i]).numpy())
     if colour:
         views["latents"] = colour(_planes(batch["latents"][i : i + 1])[0])
     if _has(batch, "loss_mask"):

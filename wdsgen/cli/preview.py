@@ -1,21 +1,24 @@
 """`wdsgen preview`: real batches from a Loader, drawn as a contact sheet."""
 
 import io
+from collections.abc import Sequence
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import wdsgen
 from wdsgen.cli import flags, loading, terminal
-from wdsgen.cli.cards import rows_of
+from wdsgen.cli.cards import Batch, Decode, rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
 from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.arguments import counted, parse_size
-from wdsgen.runtime.errors import WdsgenError
-from wdsgen.storage.location import Location
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.storage.location import Location, Options
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
+_MOST_ROWS = 64
 _MOST_SEARCHED = 1_000_000
 """Finding an origin reads every key of the index, which is not worth it in a larger set."""
 
@@ -25,8 +28,20 @@ def preview(
     output: Annotated[str, typer.Option("--output", "-o", help="A .png or .jpg file.")] = "sheet.png",
     split: flags.Split = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Up to 32 samples of a batch are drawn.")] = 8,
-    batches: Annotated[int, typer.Option(min=1, max=32, help="How many to draw.")] = 4,
-    step: Annotated[int, typer.Option(min=0, help="The first one's step.")] = 0,
+    batches: Annotated[
+        int | None,
+        typer.Option(min=1, max=32, help="How many steps to draw. Default: 4, or 1 of several ranks."),
+    ] = None,
+    step: Annotated[int, typer.Option(min=0, help="The first step to draw.")] = 0,
+    epoch: Annotated[int, typer.Option(min=0, help="The epoch of that step.")] = 0,
+    world_size: Annotated[int, typer.Option(min=1, help="The run's. Each rank's batch is drawn.")] = 1,
+    rank: Annotated[int | None, typer.Option(min=0, help="Draw only this rank's batches.")] = None,
+    key: Annotated[
+        list[str] | None, typer.Option(help="Draw the sample with this key, in place of a step. May repeat.")
+    ] = None,
+    vae: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Decode the latents with this VAE, or pipeline's VAE.")
+    ] = None,
     size: Annotated[
         str | None, typer.Option(help=f"Crop images to this side, or WIDTHxHEIGHT. Default: {loading.SIZE}.")
     ] = None,
@@ -45,42 +60,115 @@ def preview(
         raise WdsgenError(f"{target} is no name for a picture. Give --output a .png or .jpg file.")
     if size and aspect_buckets:
         raise WdsgenError("--aspect-buckets takes the place of --size. Give only one of them.")
+    if key and (step or epoch or batches or world_size > 1 or rank is not None or tail):
+        raise WdsgenError(
+            "--key draws samples, and no step of a run. "
+            "Leave out --step, --epoch, --batches, --world-size, --rank and --tail."
+        )
+    ranks = _ranks(rank, world_size)
+    batches = batches or (4 if len(ranks) == 1 else 1)
+    if batches * len(ranks) > _MOST_ROWS:
+        raise WdsgenError(
+            f"A sheet holds {_MOST_ROWS} batches, and these are {batches * len(ranks):,}. "
+            "Choose a --rank, or lower --batches."
+        )
     dataset = loading.open_split(url, split, options)
+    shown = _with_keys(url, dataset.split, options, key) if key else dataset
     stages = [
-        loading.batching(batch_size, aspect_buckets, tail),
+        loading.batching(batch_size, aspect_buckets, "short" if key else tail),
         *loading.decoding(dataset, size=size and parse_size("--size", size), is_cropped=bool(aspect_buckets)),
         *([loading.call("cfg_dropout", dropout)] if dropout else []),
     ]
-    built = [stage.build() for stage in stages]
-    loader = wdsgen.Loader(dataset, *built, seed=seed, rank=0, world_size=1, threads=0)
-    if step >= len(loader):
-        raise WdsgenError(f"An epoch has steps 0 to {len(loader) - 1}, and no step {step}. Lower --step.")
-    loader.seek(0, step)
-    drawn = list(islice(loader, batches))
+
+    drawn: list[Batch] = []
+    for number in ranks:
+        built = [stage.build() for stage in stages]
+        loader = wdsgen.Loader(
+            shown, *built, seed=seed, shuffle=not key, rank=number, world_size=world_size, threads=0
+        )
+        if step >= len(loader):
+            raise WdsgenError(f"An epoch has steps 0 to {len(loader) - 1}, and no step {step}. Lower --step.")
+        loader.seek(epoch, step)
+        label = {"__rank__": number} if world_size > 1 else {}
+        drawn += [batch | label for batch in islice(loader, _MOST_ROWS if key else batches)]
+    drawn.sort(key=lambda batch: batch["__step__"])
 
     summary = loader.summary()
     if aspect_buckets:  # the histogram lists the sizes
         stages[0] = loading.call("bucket_batch", batch_size, aspect=..., tail=tail)
-    samples, steps = counted(len(dataset), "sample"), counted(summary.steps, "step")
+    run = f"{counted(summary.steps, 'step')} an epoch on {counted(world_size, 'rank')}, seed {seed}, epoch {epoch}"
     about = [
-        f"{dataset.split}: {samples}, {steps} an epoch, seed {seed}",
+        f"{dataset.split}: {counted(len(shown), 'sample')}, {'chosen by key' if key else run}",
         ", ".join(map(str, stages)).replace("=Ellipsis", "=…"),
     ]
+    decode = None if vae is None else _decoder(vae, dataset, drawn[0])
+    origins = _origins(dataset, [name for batch in drawn for name in batch["__key__"]])
+    rows = rows_of(drawn, dataset.classes, origins, decode)
+    if key:
+        rows = [row._replace(title="by key") for row in rows]
     bars = [Bar(one.name, one.samples, one.padded, one.dropped) for one in summary.buckets]
-    origins = _origins(dataset, [key for batch in drawn for key in batch["__key__"]])
-    sheet = draw_sheet(dataset._root.name, about, bars, rows_of(drawn, dataset.classes, origins))
+    sheet = draw_sheet(dataset._root.name, about, bars, rows)
     file = io.BytesIO()
     sheet.save(file, image_format, quality=92, optimize=True)
     target.write(file.getvalue())
 
     if as_json:
-        keys = [{"step": batch["__step__"], "keys": batch["__key__"]} for batch in drawn]
-        terminal.say_json({"output": str(target), "batches": keys})
+        terminal.say_json({"output": str(target), "batches": list(map(_as_json, drawn))})
     else:
-        terminal.say(f"{target}: {counted(len(drawn), 'batch')} of {summary.steps:,}", "bold green")
+        total = summary.steps * world_size
+        terminal.say(f"{target}: {counted(len(drawn), 'batch')} of {total:,}", "bold green")
+
+
+def _ranks(rank: int | None, world_size: int) -> Sequence[int]:
+    if rank is not None and rank >= world_size:
+        raise WdsgenError(f"--world-size {world_size} has no rank {rank}. Give the run's --world-size.")
+    return range(world_size) if rank is None else [rank]
+
+
+def _with_keys(url: str, split: str, options: Options, keys: list[str]) -> Dataset:
+    """The samples of a split that have these keys."""
+
+    def where(columns: Any) -> np.ndarray:
+        wanted = set(keys)
+        chosen = np.fromiter((key in wanted for key in columns.key), bool)
+        if absent := wanted.difference(columns.key[chosen]):
+            raise WdsgenError(
+                f"The {split} split has no sample with the key {min(absent)!r}. "
+                "Give one of a batch's __key__, and the --split that it came from."
+            )
+        return chosen
+
+    return Dataset(url, split, where=where, storage_options=options)
+
+
+def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
+    from wdsgen.encoding.decoder import LatentDecoder  # imports torch, which --help must not wait for
+
+    if "latents" not in batch:
+        raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
+    decoder = LatentDecoder(name, batch["latents"].shape[1])
+    if not decoder.agrees_with(dataset.latent_scale, dataset.latent_shift):
+        warn(
+            f"The set has latent scale {_brief(dataset.latent_scale)} and shift {_brief(dataset.latent_shift)}, "
+            f"and {name} has {_brief(decoder.scale)} and {_brief(decoder.shift)}. Unless the latents were "
+            "stored normalised, pass the VAE's to sample_latents, or encode the set again."
+        )
+    return decoder
+
+
+def _brief(factor: float | list[float] | None) -> str:
+    if isinstance(factor, list):
+        return f"[{factor[0]:.5g}, …]"
+    return "none" if factor is None else f"{factor:.5g}"
+
+
+def _as_json(batch: Batch) -> dict[str, Any]:
+    rank = {"rank": batch["__rank__"]} if "__rank__" in batch else {}
+    return {"step": batch["__step__"], **rank, "keys": batch["__key__"]}
 
 
 def _origins(dataset: Dataset, keys: list[str]) -> dict[str, str]:
+    """By key, the file that each sample came from."""
     if len(dataset) > _MOST_SEARCHED:
         return {}
     rows: dict[str, list[int]] = {key: [] for key in keys}

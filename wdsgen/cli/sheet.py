@@ -12,6 +12,7 @@ WIDTH, _MARGIN, _GAP, _INSET = 1560, 28, 12, 8
 _INNER = WIDTH - 2 * _MARGIN
 _TALLEST_VIEW = 284
 _MOST_BARS = 36
+_PICTURES = ("image", "decoded")
 _TEXT, _SMALL = 13, 11
 
 _PAGE, _CARD, _INK, _FAINT = "#12151c", "#1e232e", "#e9ecf2", "#8f99ad"
@@ -92,7 +93,7 @@ def _histogram(bars: Sequence[Bar], width: int) -> Image.Image:
 
 
 def _row(row: Row) -> Image.Image:
-    columns = 8 if row.cards[0].views else 4
+    columns = 8 if len(_large_views(row.cards[0])) == 1 else 4
     pitch = (_INNER + _GAP) // columns
     cards = [_card(card, pitch - _GAP) for card in row.cards]
     height = max(card.height for card in cards)
@@ -110,7 +111,7 @@ def _row(row: Row) -> Image.Image:
 
 def _card(card: Card, width: int) -> Image.Image:
     image, draw = _canvas(width, 4 * _TALLEST_VIEW, _CARD)
-    y = views(image, card)
+    y = _paste_views(image, card)
     marks = [("dropped", DROPPED)] * card.dropped + [("padding", PADDING)] * card.padding
     x = float(_INSET)
     for mark, colour in marks:
@@ -132,19 +133,29 @@ def _card(card: Card, width: int) -> Image.Image:
     return image.crop((0, 0, width, y + _INSET - 2))
 
 
-def views(image: Image.Image, card: Card) -> int:
-    """The first view across the card, and the others small and named below it. Returns their bottom."""
-    if not card.views:
-        return 0
-    (key, view), *others = card.views.items()
-    large = _scaled(key, view, image.width, _TALLEST_VIEW)
-    image.paste(large, ((image.width - large.width) // 2, 0))
-    bottom, x = large.height, _INSET
-    for key, view in others:
-        small = _scaled(key, view, (image.width - 3 * _INSET) // 2, 76)
-        image.paste(small, (x, large.height + _INSET))
-        bottom = large.height + _INSET + small.height + 14
-        write(ImageDraw.Draw(image), x, bottom - 12, key, 10, _FAINT)
+def _large_views(card: Card) -> list[str]:
+    """A picture and its decoded latents, to be compared side by side. Otherwise the card's first view."""
+    return [key for key in _PICTURES if key in card.views] or list(card.views)[:1]
+
+
+def _paste_views(image: Image.Image, card: Card) -> int:
+    """Paste the large views across the card, and the others small below them. Returns the height used."""
+    draw, large = ImageDraw.Draw(image), _large_views(card)
+    top = 0
+    for i, key in enumerate(large):
+        width = (image.width + 2) // len(large) - 2
+        view = _scaled(key, card.views[key], width, _TALLEST_VIEW)
+        image.paste(view, (i * (width + 2) + (width - view.width) // 2, 0))
+        is_named = "decoded" in large
+        if is_named:
+            write(draw, i * (width + 2) + _INSET, view.height + 2, key, 10, _FAINT)
+        top = max(top, view.height + 14 * is_named)
+    bottom, x = top, _INSET
+    for key in (key for key in card.views if key not in large):
+        small = _scaled(key, card.views[key], (image.width - 3 * _INSET) // 2, 76)
+        image.paste(small, (x, top + _INSET))
+        bottom = top + _INSET + small.height + 14
+        write(draw, x, bottom - 12, key, 10, _FAINT)
         x += image.width // 2 - _INSET // 2
     return bottom
 
@@ -152,6 +163,6 @@ def views(image: Image.Image, card: Card) -> int:
 def _scaled(key: str, view: Image.Image, width: int, height: int) -> Image.Image:
     scale = min(width / view.width, height / view.height)
     size = (max(round(view.width * scale), 1), max(round(view.height * scale), 1))
-    # A grid's cells stay cells.
-    is_grid = key != "image" and scale > 1
+    # Enlarged without smoothing, so that each latent cell can be told from the next.
+    is_grid = key not in _PICTURES and scale > 1
     return view.resize(size, Image.Resampling.NEAREST if is_grid else Image.Resampling.LANCZOS)

@@ -7,8 +7,8 @@ from typing import Any
 from wdsgen.conversion.convert import open_source
 from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.run import run_conversion
-from wdsgen.encoding.model import is_name
 from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.pretrained import is_name
 from wdsgen.encoding.source import Encoded
 from wdsgen.runtime.options import take
 from wdsgen.storage.location import Options, Url
@@ -18,6 +18,7 @@ def encode(
     src: Url | Sequence[Url],
     dest: Url,
     *,
+    model: Any = None,
     vae: Any = None,
     text_encoder: Any = None,
     teacher: Any = None,
@@ -33,6 +34,8 @@ def encode(
     Each model is a hub name, a folder, a loaded model of diffusers or transformers, or your own callable.
 
     Args:
+        model: A diffusers pipeline. The set gets the latents, text and null that its denoiser takes, by
+            default in aspect buckets at its own resolution.
         vae: As a callable, from images [B,3,H,W] in -1..1 to latents, or to (mean, std).
         text_encoder: As a callable, from a list of captions to text [B,L,D], or to (text, mask, pooled).
         teacher: As a callable, from images in 0..1 to [B,H·W,F] on the latent grid, or a map [B,F,h,w].
@@ -40,12 +43,11 @@ def encode(
         aspect_buckets: In place of `size`: what `wdsgen.aspect_buckets` returns, or a list of sizes.
         options: The other flags of `wdsgen encode`, such as dtype="bfloat16", trim_text=True or ray="auto".
     """
-    options.update(
-        vae=vae, text_encoder=text_encoder, teacher=teacher, size=size, aspect_buckets=aspect_buckets
-    )
+    models = {"model": model, "vae": vae, "text_encoder": text_encoder, "teacher": teacher}
+    options.update(models, size=size, aspect_buckets=aspect_buckets)
     own = take(EncodeOptions, options)
     source, listing, destination, settings = open_source(src, dest, kind, storage_options, options)
-    objects = [model for model in (vae, text_encoder, teacher) if model is not None and not is_name(model)]
+    objects = [one for one in models.values() if one is not None and not is_name(one)]
     if objects and settings.ray is None:
         # They lie on a device of the caller's choosing, and may not survive a pickle.
         settings = replace(settings, workers=1)

@@ -20,6 +20,8 @@ from wdsgen.write.records import latent_size
 
 @dataclass
 class Input:
+    """One sample, ready for the models."""
+
     origin: str
     position: int
     carried: Sample
@@ -28,22 +30,26 @@ class Input:
     """uint8 [3,H,W]"""
     caption: str = ""
     grid: Size | None = None
-    """Of latents that the sample has already, and keeps."""
+    """The width and height of the latents that the sample has already, if it keeps them."""
 
     @property
     def bucket(self) -> Any:
+        """Samples can share a batch if this is equal."""
         return None if self.pixels is None else (self.pixels.shape, self.grid)
 
 
 class Preparer:
-    """Raises a `WdsgenError` that gives the cause alone, as a lazy sample's `load` does."""
+    """Loads a sample, crops its picture and loss mask, and rewrites its caption.
+
+    For an unusable sample it raises a `WdsgenError` that gives the cause alone. The caller adds the origin.
+    """
 
     def __init__(
         self, options: EncodeOptions, stale: set[str], limits: Limits, may_lack_caption: bool
     ) -> None:
         self._size, self._buckets = options.size, options.aspect_buckets
-        self._needs_pixels = options.vae is not None or options.teacher is not None
-        self._needs_caption = options.text_encoder is not None and not may_lack_caption
+        self._needs_pixels = options.runs_vae or options.teacher is not None
+        self._needs_caption = options.runs_text and not may_lack_caption
         self._dropped = stale if options.keep_images else {*stale, "image"}
         self._limits = limits
         self._rewriter = rewrite_captions(lower=options.lower, replace=options.replacements)
@@ -67,7 +73,8 @@ class Preparer:
             raise WdsgenError("it has no caption for the text encoder")
 
         if "image" in names and (self._size or self._buckets):
-            pixels, mask = self._crop(value_of("image"), value_of("loss_mask"), carried["__notes__"])
+            pixels, mask, sizes = self._crop(value_of("image"), value_of("loss_mask"), carried["__notes__"])
+            carried["__columns__"] = {**(sample.get("__columns__") or {}), **sizes}
             if mask is not None:
                 del carried[names["loss_mask"]]
                 carried[LOSS_MASK] = mask
@@ -81,7 +88,10 @@ class Preparer:
             item.grid = latent_size(value_of("latents").shape)
         return item
 
-    def _crop(self, value: Any, mask: Any, notes: list[str]) -> tuple[np.ndarray, np.ndarray | None]:
+    def _crop(
+        self, value: Any, mask: Any, notes: list[str]
+    ) -> tuple[np.ndarray, np.ndarray | None, dict[str, int]]:
+        """The cropped pixels, the cropped loss mask, and the index columns that describe the crop."""
         with images.reading_image("the image"):
             image = images.open_image(value, self._limits)
             turn = images.orientation(image)
@@ -93,7 +103,7 @@ class Preparer:
             weights = fit_mask(images.store_mask(mask, size, turn, self._limits), target, View())
             mask = np.rint(weights * 255).astype(np.uint8)
         # These pixels are paid for once and trained on for good, so no shortcut is taken in decoding them.
-        return fit_image(image, target, View(), exact=True), mask
+        return fit_image(image, target, View(), exact=True), mask, _size_columns(size, target)
 
     def _bucket(self, size: Size, notes: list[str]) -> Size:
         [number], [is_outlier] = self._buckets.assign(np.array(size[:1]), np.array(size[1:]))
@@ -102,3 +112,21 @@ class Preparer:
         if is_outlier:
             notes.append("images far from every aspect bucket")
         return self._buckets[number]
+
+
+def _size_columns(size: Size, target: Size) -> dict[str, int]:
+    """SDXL's size conditioning for a centre crop.
+
+    As in diffusers' training scripts, the corner is measured in the picture resized to cover the target.
+    """
+    (width, height), (target_width, target_height) = size, target
+    spare_width = max(width * target_height // height - target_width, 0)
+    spare_height = max(height * target_width // width - target_height, 0)
+    return {
+        "width": width,
+        "height": height,
+        "crop_top": round(spare_height / 2),
+        "crop_left": round(spare_width / 2),
+        "target_width": target_width,
+        "target_height": target_height,
+    }

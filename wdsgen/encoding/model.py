@@ -1,58 +1,55 @@
 """What the three kinds of model have in common."""
 
-import os
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from xxhash import xxh3_64
 
+from wdsgen.encoding.devices import default_device, default_dtype, to_device
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.pretrained import Pretrained
+from wdsgen.encoding.pretrained import Pretrained, config_of, is_name
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag
-
-
-def is_name(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
 
 
 class Model:
     """A model given by name, as a loaded object of diffusers or transformers, or as any callable.
 
     One given by name is loaded when it is first used, in the process that uses it.
+
+    Args:
+        gpu_dtype: What it is loaded in on a GPU, unless the options say.
     """
 
     option: ClassVar[str]
     """Its field in `EncodeOptions`, which is also its subfolder in a pipeline."""
     replaces: ClassVar[tuple[str, ...]]
-    """The batch keys that are stale in a source once this model has run."""
+    """The batch keys that it writes, in place of any that the source has."""
 
-    def __init__(self, options: EncodeOptions) -> None:
-        self.options, self.flag = options, flag(self.option)
-        self.given = getattr(options, self.option)
-        self.files: Pretrained | None = None
-        self.config: dict[str, Any] = {}
+    def __init__(self, options: EncodeOptions, given: Any, gpu_dtype: str = "float32") -> None:
+        self.options, self._gpu_dtype = options, gpu_dtype
+        if is_name(given):
+            given = Pretrained.find(flag(self.option), given, [self.option, "."])
+        self.given = given
+        self.files = given if isinstance(given, Pretrained) else None
+        if not self.files and not callable(given):
+            raise WdsgenError(f"{self.option} must be a hub name, a folder or a callable, not {given!r}.")
+        self.config = config_of(given)
         """Empty for a user's own callable."""
-        if is_name(self.given):
-            self.files = Pretrained.find(self.flag, self.given, [self.option, "."])
-            self.config = self.files.config
-        elif not callable(self.given):
-            raise WdsgenError(
-                f"{self.option} must be a hub name, a folder or a callable, not {self.given!r}."
-            )
-        elif type(self.given).__module__.startswith(("diffusers.", "transformers.")):
-            config = self.given.config
-            self.config = config.to_dict() if hasattr(config, "to_dict") else dict(config)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("loaded", "placement")}
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """What a model given by name is loaded in, on this machine."""
+        chosen = self.options.model_dtype
+        return getattr(torch, chosen) if chosen else default_dtype(self._gpu_dtype)
+
     @cached_property
     def loaded(self) -> Any:
-        model = self.given
-        if self.files:
-            dtype = getattr(torch, self.options.model_dtype or "float32")
-            model = self._load(self.files, dtype).to(_device())
+        model = to_device(self._load(self.files, self.dtype), self.files) if self.files else self.given
         return model.eval() if isinstance(model, torch.nn.Module) else model
 
     @cached_property
@@ -61,15 +58,14 @@ class Model:
         weights = self.loaded.parameters() if isinstance(self.loaded, torch.nn.Module) else ()
         if (weight := next((weight for weight in weights if weight.is_floating_point()), None)) is not None:
             return weight.device, weight.dtype
-        return _device(), getattr(torch, self.options.model_dtype or "float32")
+        return default_device(), self.dtype
 
     def describe(self) -> dict[str, Any]:
-        """For the manifest, and for telling whether unfinished work came from the same model."""
-        if self.files:
-            return {"name": str(self.files), "revision": self.files.revision}
-        kind = self.given if hasattr(self.given, "__qualname__") else type(self.given)
-        origin = {"name": name} if (name := self.config.get("_name_or_path")) else {}
-        return {"callable": f"{kind.__module__}.{kind.__qualname__}", **origin}
+        """All that decides this model's output for a sample, as JSON values. It loads no weights."""
+        return identify(self.given) | self._options_used()
+
+    def _options_used(self) -> dict[str, Any]:
+        return {"model_dtype": self.options.model_dtype}
 
     def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
         raise NotImplementedError
@@ -93,6 +89,28 @@ class Model:
         )
 
 
-def _device() -> torch.device:
-    # Each worker is shown one GPU.
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def identify(model: Any) -> dict[str, Any]:
+    """The name and revision of a model or tokenizer, given as its `Pretrained` files or as an object."""
+    if isinstance(model, Pretrained):
+        return {"name": str(model), "revision": model.revision}
+    kind = model if hasattr(model, "__qualname__") else type(model)
+    about = {"callable": f"{kind.__module__}.{kind.__qualname__}"}
+    if name := config_of(model).get("_name_or_path"):
+        about["name"] = str(name)
+    if isinstance(model, torch.nn.Module):
+        about["revision"] = _hash_weights(model)
+    elif hasattr(model, "get_vocab"):
+        vocabulary = repr(sorted(model.get_vocab().items()))
+        about["revision"] = xxh3_64(vocabulary.encode()).hexdigest()
+    return about
+
+
+def _hash_weights(model: torch.nn.Module) -> str:
+    digest = xxh3_64()
+    for name, tensor in model.state_dict().items():
+        digest.update(name.encode())
+        # Weights that are offloaded, sparse or quantised have no plain bytes, and count by their names.
+        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if is_dense and not tensor.is_meta and not tensor.is_quantized:
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -5,26 +5,41 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsgen.codecs import npy
-from wdsgen.runtime.arguments import check_int, parse_size
+from wdsgen.encoding.pipeline import Pipeline
+from wdsgen.runtime.arguments import check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.options import option
+from wdsgen.runtime.options import flag, option
 from wdsgen.stages.aspect_buckets import aspect_buckets
+
+_BATCH_SIZE = 16
+_BATCH_PIXELS = 4 * 1024 * 1024
+_LONE_ENCODER_OPTIONS = ("text_encoder", "tokenizer", "trim_text", "mask_padding")
 
 
 @dataclass
 class EncodeOptions:
+    model: Any = option(
+        None,
+        "A diffusers pipeline, such as SDXL or FLUX, by folder or hub name. Stores what its denoiser takes.",
+    )
+    only: str | None = option(None, "With --model: store only its text, or only its latents.")
     vae: Any = option(
         None, "A diffusers VAE or a pipeline: a folder, or a hub name as OWNER/NAME[/SUBFOLDER]."
     )
     text_encoder: Any = option(None, "A transformers text model, such as T5 or CLIP, or a pipeline with one.")
     tokenizer: Any = option(None, "The text encoder's tokenizer. Default: the one in or beside its folder.")
     teacher: Any = option(None, "A DINOv2 model, whose features are stored on the latent grid.")
+    teacher_patch: int = option(1, "Store a teacher token for each square of this many latent cells a side.")
     size: Any = option(None, "Crop and resize images to this side, or to WIDTHxHEIGHT.")
     aspect_buckets: Any = option(
         None, "In place of --size: buckets with the area of 1024 or 768x512, or a list as 512x512,640x384."
     )
-    batch_size: int = option(16, "How many samples the models take at once.")
-    model_dtype: Any = option(None, "Run the models in float16 or bfloat16. Default: float32.")
+    batch_size: int = option(
+        0, "How many samples the models take at once. Default: 16, or fewer above 512×512."
+    )
+    model_dtype: Any = option(
+        None, "float32, float16 or bfloat16. Default: float32, or what suits --model on a GPU."
+    )
     text_length: int | None = option(None, "Cut and pad captions to this many tokens. Default: the model's.")
     trim_text: bool = option(False, "Store text embeddings without their padding.")
     mask_padding: bool | None = option(
@@ -32,25 +47,62 @@ class EncodeOptions:
     )
     lower: bool = option(False, "Lower-case the captions first.")
     replace: Sequence[str] = option((), "Replace a whole word in the captions first, given as WORD=TEXT.")
-    keep_images: bool | None = option(None, "Store the cropped images too. Default: only without --vae.")
+    keep_images: bool | None = option(None, "Store the cropped images too. Default: only without latents.")
 
     def __post_init__(self) -> None:
-        if self.vae is None and self.text_encoder is None and self.teacher is None:
-            raise WdsgenError("encode has no model to run. Give --vae, --text-encoder or --teacher.")
+        if self.model is not None:
+            self._open_pipeline()
+        elif self.only is not None:
+            raise WdsgenError("--only chooses among the parts of a --model. Give one, or leave it out.")
+        if not (self.runs_vae or self.runs_text or self.teacher is not None):
+            raise WdsgenError("encode has no model to run. Give --model, --vae, --text-encoder or --teacher.")
+        if not self.runs_text and (self.tokenizer is not None or self.text_length or self.trim_text):
+            raise WdsgenError("--tokenizer, --text-length and --trim-text need a --text-encoder. Give one.")
+        self.teacher_patch = check_int("teacher_patch", self.teacher_patch)
+        if self.teacher is None and self.teacher_patch != 1:
+            raise WdsgenError("--teacher-patch needs a --teacher. Give one.")
+        self._settle_sizes()
+        self.batch_size = check_int("batch_size", self.batch_size or self._default_batch_size())
+        self.text_length = None if self.text_length is None else check_int("text_length", self.text_length, 2)
+        self.model_dtype = None if self.model_dtype is None else npy.float_name(self.model_dtype)
+        self.keep_images = not self.runs_vae if self.keep_images is None else self.keep_images
+
+    def _open_pipeline(self) -> None:
+        for name in _LONE_ENCODER_OPTIONS:
+            if getattr(self, name) is not getattr(EncodeOptions, name):
+                raise WdsgenError(f"--model encodes text as its pipeline does. Leave out {flag(name)}.")
+        if self.only is not None:
+            check_choice("only", self.only, ("text", "latents"))
+        if self.only == "text" and self.vae is not None:
+            raise WdsgenError("--only text stores no latents. Leave out --vae.")
+        if not isinstance(self.model, Pipeline):
+            self.model = Pipeline(self.model)
+
+    def _settle_sizes(self) -> None:
         if self.size is not None and self.aspect_buckets is not None:
             raise WdsgenError("--aspect-buckets takes the place of --size. Give only one of them.")
         self.size = None if self.size is None else parse_size("size", self.size)
         self.aspect_buckets = parse_buckets(self.aspect_buckets)
-        if (self.vae is not None or self.teacher is not None) and not self.sizes:
+        if self.sizes or not (self.runs_vae or self.teacher is not None):
+            return
+        if self.model is None:
             raise WdsgenError(
                 "The models need a size. Give --size, such as 512 or 768x512, or --aspect-buckets."
             )
-        if self.text_encoder is None and (self.tokenizer is not None or self.text_length or self.trim_text):
-            raise WdsgenError("--tokenizer, --text-length and --trim-text need a --text-encoder. Give one.")
-        self.batch_size = check_int("batch_size", self.batch_size)
-        self.text_length = None if self.text_length is None else check_int("text_length", self.text_length, 2)
-        self.model_dtype = None if self.model_dtype is None else npy.float_name(self.model_dtype)
-        self.keep_images = self.vae is None if self.keep_images is None else self.keep_images
+        self.aspect_buckets = self.model.default_buckets(self.vae)
+
+    def _default_batch_size(self) -> int:
+        """A VAE's activations take gigabytes for each image of 1024×1024."""
+        pixels = max((width * height for width, height in self.sizes), default=1)
+        return max(min(_BATCH_PIXELS // pixels, _BATCH_SIZE), 1)
+
+    @property
+    def runs_vae(self) -> bool:
+        return self.vae is not None or (self.model is not None and self.only != "text")
+
+    @property
+    def runs_text(self) -> bool:
+        return self.text_encoder is not None or (self.model is not None and self.only != "latents")
 
     @property
     def sizes(self) -> Sequence[tuple[int, int]]:
@@ -68,6 +120,7 @@ class EncodeOptions:
 
 
 def parse_buckets(given: Any) -> aspect_buckets | None:
+    """The buckets for a value of `--aspect-buckets`: an area, a list of sizes, or True for the usual."""
     if given is None or given is False or isinstance(given, aspect_buckets):
         return given or None
     if given is True:

@@ -3,6 +3,10 @@
 import json
 import os
 import posixpath
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +16,15 @@ from xxhash import xxh3_64_hexdigest
 
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
+_VARIANTS = ("fp16", "bf16")
+_PLAIN_WEIGHTS = re.compile(r"[^.]+\.(safetensors|bin)")
+_VAE_LEVELS = ("block_out_channels", "encoder_block_out_channels", "dim_mult")
+
+
+def is_name(value: Any) -> bool:
+    """Whether a model is given as a folder or a hub name, and not as an object."""
+    return isinstance(value, str | os.PathLike)
+
 
 def library(name: str) -> Any:
     try:
@@ -20,6 +33,22 @@ def library(name: str) -> Any:
         raise WdsgenError(
             f"Loading a model needs {error.name}. Install wdsgen with its `encode` extra."
         ) from None
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep diffusers and transformers from logging anything but errors."""
+    logs = [
+        module.utils.logging for name in ("diffusers", "transformers") if (module := sys.modules.get(name))
+    ]
+    levels = [log.get_verbosity() for log in logs]
+    for log in logs:
+        log.set_verbosity_error()
+    try:
+        yield
+    finally:
+        for log, level in zip(logs, levels, strict=True):
+            log.set_verbosity(level)
 
 
 @dataclass(frozen=True)
@@ -48,7 +77,7 @@ class Pretrained:
             )
         parts = [os.path.abspath(name), "", ""] if is_local else [*name.strip("/").split("/", 2), "", ""]
         root, below = posixpath.join(*parts[:2]).rstrip("/"), parts[2]
-        cause = f"it has no {file}"
+        cause = f"it has no {posixpath.normpath(posixpath.join(places[-1], file))}"
         for place in places:
             subfolder = posixpath.normpath(posixpath.join(below, place))
             try:
@@ -64,6 +93,7 @@ class Pretrained:
             except WdsgenError:
                 raise
             except Exception as error:  # the hub's client has many, and mirrors answer 403 for a missing file
+                _explain_gate(error, flag, root)
                 cause = cause_of(error)
         if is_local:
             raise WdsgenError(
@@ -74,6 +104,16 @@ class Pretrained:
             "Check the name and the connection; for a gated model, accept its terms and set HF_TOKEN."
         )
 
+    @classmethod
+    def find_or_none(
+        cls, flag: str, name: Any, places: list[str], file: str = "config.json"
+    ) -> "Pretrained | None":
+        """As `find`, for a file that a model need not have."""
+        try:
+            return cls.find(flag, name, places, file)
+        except WdsgenError:
+            return None
+
     def load(self, kind: Any, **options: Any) -> Any:
         if not os.path.isabs(self.root):
             # Every worker gets the commit that the run began with.
@@ -81,20 +121,28 @@ class Pretrained:
         try:
             return kind.from_pretrained(self.root, **options)
         except Exception as error:
-            raise WdsgenError(
-                f"{self.flag} {self} cannot be loaded: {cause_of(error)}. Check that its files are whole."
-            ) from None
+            _explain_gate(error, self.flag, self.root)
+            cure = (
+                "Install what it needs"
+                if isinstance(error, ImportError)
+                else "Check that its files are whole"
+            )
+            raise WdsgenError(f"{self.flag} {self} cannot be loaded: {cause_of(error)}. {cure}.") from None
+
+    def load_tokenizer(self, kind: Any) -> Any:
+        """Load a tokenizer, and refuse the empty one that transformers makes when its files are missing."""
+        loaded = self.load(kind)
+        tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor has one inside
+        if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) <= 1:
+            raise WdsgenError(f"{self.flag} {self} has no vocabulary. Check that its files are whole.")
+        return loaded
 
     def load_weights(self, kind: Any, **options: Any) -> Any:
-        """Both libraries fill in missing weights at random, and only log it."""
-        logs = library("transformers").logging
-        # A text model taken from a whole CLIP would list every weight of the other half.
-        level = logs.get_verbosity()
-        logs.set_verbosity_error()
-        try:
+        """Load a model, and refuse one that lacks weights, which both libraries would fill in at random."""
+        if variant := self._variant():
+            options["variant"] = variant
+        with quiet():  # a text model taken from a whole CLIP would list every weight of the other half
             model, outcome = self.load(kind, output_loading_info=True, **options)
-        finally:
-            logs.set_verbosity(level)
         missing = sorted(outcome["missing_keys"])
         if missing and all(name.startswith("pooler.") for name in missing):
             model.pooler = None  # as in a BERT that was trained without one
@@ -104,6 +152,52 @@ class Pretrained:
                 f"{missing[0]}. Check that it is the right kind of model."
             )
         return model
+
+    def _variant(self) -> str | None:
+        """Such as "fp16", if the folder has its weights only as `.fp16.safetensors`."""
+        names = self._file_names()
+        if any(map(_PLAIN_WEIGHTS.fullmatch, names)):
+            return None
+        return next((one for one in _VARIANTS if any(f".{one}" in name for name in names)), None)
+
+    def _file_names(self) -> list[str]:
+        if os.path.isabs(self.root):
+            return os.listdir(self.root) if os.path.isdir(self.root) else []
+        hub = library("huggingface_hub")
+        try:
+            paths = hub.list_repo_files(self.root, revision=self.revision)
+        except Exception:  # offline, or a mirror that lists nothing: only what is cached can be known
+            config = posixpath.join(self.subfolder, "config.json")
+            cached = hub.try_to_load_from_cache(self.root, config, revision=self.revision)
+            return os.listdir(os.path.dirname(cached)) if isinstance(cached, str) else []
+        return [posixpath.basename(path) for path in paths if posixpath.dirname(path) == self.subfolder]
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """The config of `Pretrained` files or of a diffusers or transformers model. Empty for anything else."""
+    if isinstance(model, Pretrained):
+        return model.config
+    if not type(model).__module__.startswith(("diffusers.", "transformers.")):
+        return {}
+    config = getattr(model, "config", {})
+    return config.to_dict() if hasattr(config, "to_dict") else dict(config)
+
+
+def vae_factor(config: Mapping[str, Any]) -> int | None:
+    """How many times a diffusers VAE shrinks each side of an image, if its config tells."""
+    levels = next((config[name] for name in _VAE_LEVELS if config.get(name)), None)
+    return 2 ** (len(levels) - 1) if levels else None
+
+
+def _explain_gate(error: BaseException | None, flag: str, repository: str) -> None:
+    """Raise our own error if `error`, or one that led to it, is the hub's refusal of a gated model."""
+    while error is not None:
+        if type(error).__name__ == "GatedRepoError":
+            raise WdsgenError(
+                f"{flag} {repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
+                "and set HF_TOKEN to a token of that account on every machine that runs it."
+            ) from None
+        error = error.__cause__ or error.__context__
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Images to a teacher's features, one for each cell of the latent grid."""
+"""Images to a teacher's features, one for each cell or patch of the latent grid."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from torch.nn.functional import interpolate
 from wdsgen.encoding.model import Model
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.pretrained import Pretrained, library
+from wdsgen.encoding.vae import Vae
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 
-# ImageNet's, which every DINO was trained with.
+# ImageNet's, for a model that has no image processor beside it.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _KINDS = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 
@@ -20,28 +21,63 @@ class Teacher(Model):
     option = "teacher"
     replaces = ("teacher",)
 
-    def __init__(self, options: EncodeOptions) -> None:
-        super().__init__(options)
+    def __init__(self, options: EncodeOptions, vae: Vae | None = None) -> None:
+        super().__init__(options, options.teacher)
         if self.config and self.config.get("model_type") not in _KINDS:
             raise WdsgenError(
                 f"--teacher {self.files or type(self.given).__name__} is not a DINOv2 model. "
                 "Give one such as facebook/dinov2-base, or pass a function in Python."
             )
         self._patch = self.config.get("patch_size", 14)
+        self._vae = vae
+        self._mean, self._std = self._pixel_statistics()
 
-    def grid(self, size: Size) -> Size:
-        """Its own grid, for a set without latents."""
-        return max(round(size[0] / self._patch), 1), max(round(size[1] / self._patch), 1)
+    def _pixel_statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and std with which the model's own image processor normalises pixels."""
+        name = str(self.files or self.config.get("_name_or_path") or "")
+        files = (
+            Pretrained.find_or_none("--teacher", name, ["."], "preprocessor_config.json") if name else None
+        )
+        processor = files.config if files else {}
+        if not processor.get("do_normalize", True):
+            return [0.0], [1.0]
+        return processor.get("image_mean", list(_MEAN)), processor.get("image_std", list(_STD))
 
-    def values(self, grid: Size) -> int:
+    def grid(self, size: Size, latent_grid: Size | None) -> Size:
+        """The width and height in tokens, for an image of `size`. Without latents, its own patches count."""
+        width, height = latent_grid or (max(round(side / self._patch), 1) for side in size)
+        patch = self.options.teacher_patch
+        if width % patch or height % patch:
+            raise WdsgenError(
+                f"A grid of {width}×{height} does not divide into patches of {patch}×{patch}. "
+                "Change --teacher-patch, or the images' size."
+            )
+        return width // patch, height // patch
+
+    def values(self, size: Size) -> int:
         """About how many numbers a sample takes."""
-        return grid[0] * grid[1] * self.config.get("hidden_size", 768)
+        width, height = self._vae.grid(size) if self._vae else (side // self._patch for side in size)
+        return width * height // self.options.teacher_patch**2 * self.config.get("hidden_size", 768)
 
-    def __call__(self, pixels: torch.Tensor, grid: Size | None) -> dict[str, torch.Tensor]:
+    def describe(self) -> dict[str, Any]:
+        about = super().describe()
+        about["sizes"] = [list(size) for size in self.options.sizes]
+        about["teacher_patch"] = self.options.teacher_patch
+        if self.config:
+            about |= {"image_mean": self._mean, "image_std": self._std}
+        if self._vae:
+            # Only the VAE's grid matters. Where its config does not tell that, the VAE itself stands for it.
+            about["latent_cell"] = self._vae.cell_size or self._vae.describe()
+        return about
+
+    def __call__(self, pixels: torch.Tensor, latent_grid: Size | None) -> dict[str, torch.Tensor]:
         device, dtype = self.placement
         images = pixels.to(device, non_blocking=True) / 255
+        size = images.shape[3], images.shape[2]
         if self.config:
-            return {"teacher": self._encode(images, grid or self.grid((images.shape[3], images.shape[2])))}
+            return {"teacher": self._encode(images, self.grid(size, latent_grid))}
+        # Without latents, a callable's features stay on whatever grid it gives them.
+        grid = self.grid(size, latent_grid) if latent_grid or self.options.teacher_patch > 1 else None
         features = self._named(self.loaded(images.to(dtype)), ("teacher",), len(images))["teacher"]
         if features.ndim == 4:
             if grid and features.shape[2:] != grid[::-1]:
@@ -58,7 +94,7 @@ class Teacher(Model):
     def _encode(self, images: torch.Tensor, grid: Size) -> torch.Tensor:
         # With a patch for each cell, no feature has to be interpolated.
         images = _resized(images, (grid[0] * self._patch, grid[1] * self._patch))
-        mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))
+        mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self._mean, self._std))
         tokens = self.loaded(pixel_values=((images - mean) / std).to(self.placement[1]))["last_hidden_state"]
         return tokens[:, -grid[0] * grid[1] :]  # the class token and any registers lead
 

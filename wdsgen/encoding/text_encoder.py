@@ -1,4 +1,4 @@
-"""Captions to embeddings."""
+"""Captions to embeddings, with one text encoder or a user's own function."""
 
 import posixpath
 from functools import cached_property
@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 
-from wdsgen.encoding.model import Model, is_name
+from wdsgen.encoding.families import STABLE_DIFFUSION, family_of
+from wdsgen.encoding.model import identify
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.pretrained import Pretrained, library
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.encoding.pipeline import INDEX
+from wdsgen.encoding.pretrained import Pretrained, is_name, library
+from wdsgen.encoding.text_model import Embeddings, TextModel, hidden_size
+from wdsgen.runtime.errors import WdsgenError, warn
 
 _LONGEST_BY_DEFAULT = 512
+_T5_KINDS = ("t5", "mt5", "umt5")
 
 
-class TextEncoder(Model):
-    option = "text_encoder"
-    replaces = ("text", "mask", "pooled")
-
+class TextEncoder(TextModel):
     def __init__(self, options: EncodeOptions) -> None:
-        super().__init__(options)
+        super().__init__(options, options.text_encoder)
+        self.trims = options.trim_text
         if self.files and "model_type" not in self.config:
             raise WdsgenError(
                 f"--text-encoder {self.files} is not a transformers model. Give one such as T5 or CLIP."
@@ -28,6 +30,8 @@ class TextEncoder(Model):
         self._text_config = self.config.get("text_config") or self.config
         # Stable Diffusion shows CLIP its padding, and was trained on what CLIP makes of that.
         self._masks = not self._is_clip if options.mask_padding is None else options.mask_padding
+        # Wan, which UMT5 is used with, takes no mask, and was trained with zeros in the padded positions.
+        self._zeroes_padding = self._masks and self.config.get("model_type") == "umt5"
         self._tokenizer_files = self._find_tokenizer() if self.config else None
 
         most = self._text_config.get("max_position_embeddings") or (77 if self._is_clip else None)
@@ -36,43 +40,58 @@ class TextEncoder(Model):
         told = self._tokenizer_files.config if self._tokenizer_files else {}
         usual = told.get("model_max_length") or getattr(options.tokenizer, "model_max_length", None)
         self._length = options.text_length or int(min(filter(None, (most, usual, _LONGEST_BY_DEFAULT))))
+        if self.files:
+            self._warn_if_pipeline_does_more()
+
+    def _warn_if_pipeline_does_more(self) -> None:
+        name = self.options.text_encoder
+        is_subfolder = posixpath.basename(str(self.files)) == self.option
+        index = Pretrained.find_or_none("--text-encoder", name, ["."], INDEX) if is_subfolder else None
+        if index is None:
+            return
+        family = family_of(index.config.get("_class_name"))
+        if "text_encoder_2" in index.config:
+            fault = "has several text encoders"
+        elif not self._is_clip and self.config["model_type"] not in _T5_KINDS:
+            fault = "puts captions into a prompt template"
+        elif family not in (None, STABLE_DIFFUSION):
+            fault = "cleans and lower-cases captions"
+        else:
+            return
+        cure = f"Pass --model {name}" if family else "--model does not know it, so pass a function in Python"
+        warn(
+            f"--text-encoder {name} runs only that pipeline's first text encoder, on the bare caption. The "
+            f"pipeline {fault}, so this is not the text that its denoiser takes. {cure}."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_tokenizer"}
 
     def values(self) -> int:
-        """About how many numbers a sample takes."""
-        width = self._text_config.get("d_model") or self._text_config.get("hidden_size") or 768
         length = self._length if self.config else 77
-        return (min(length, 32) if self.options.trim_text else length) * width
+        return (min(length, 32) if self.trims else length) * hidden_size(self.config)
 
     def describe(self) -> dict[str, Any]:
         about = super().describe()
-        if self.config:
-            about |= {"text_length": self._length, "mask_padding": self._masks}
-        if files := self._tokenizer_files:
-            about |= {"tokenizer": str(files), "tokenizer_revision": files.revision}
+        if not self.config:
+            return about
+        tokenizer = identify(self._tokenizer_files or self.options.tokenizer)
+        about |= {"max_tokens": self._length, "mask_padding": self._masks}
+        about["tokenizer"] = tokenizer.get("name") or tokenizer["callable"]
+        about["tokenizer_revision"] = tokenizer.get("revision")
+        if self.trims and self._zeroes_padding:
+            about["text_length"] = self._length  # a reader must pad to it with zeros
         return about
 
-    def __call__(self, captions: list[str]) -> tuple[dict[str, torch.Tensor], list[bool]]:
-        """The batch, and which captions were cut."""
-        output, cut = (
-            self._encode(captions) if self.config else (self.loaded(captions), [False] * len(captions))
-        )
-        batch = self._named(output, ("text", "mask", "pooled"), len(captions))
-        shape = batch["text"].shape
-        mask = batch["mask"] = batch.get("mask", torch.ones(shape[:2])) != 0
-        if len(shape) != 3 or mask.shape != shape[:2]:
-            raise WdsgenError(
-                f"The text_encoder gave text of shape {list(shape)} and a mask of {list(mask.shape)}. "
-                "They must be [B, L, D] and [B, L]."
-            )
-        mask[:, 0] |= ~mask.any(dim=1)  # attention over no token at all gives NaN
-        return batch, cut
+    def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
+        if not self.config:
+            return self._checked(self.loaded(captions), len(captions)), [False] * len(captions)
+        output, cut = self._encode(captions)
+        return self._checked(output, len(captions)), cut
 
     def _encode(self, captions: list[str]) -> tuple[tuple[Any, ...], list[bool]]:
         # Padding that is hidden and then dropped need not be computed.
-        padding = "longest" if self.options.trim_text and self._masks else "max_length"
+        padding = "longest" if self.trims and self._masks else "max_length"
         tokens = self._tokenizer(
             captions,
             padding=padding,
@@ -85,11 +104,14 @@ class TextEncoder(Model):
         ids, mask = tokens["input_ids"], tokens["attention_mask"]
         output = self._encoder(input_ids=ids, attention_mask=mask if self._masks else None)
         pooled = output.get("text_embeds", output.get("pooler_output"))
-        return (output["last_hidden_state"], mask, pooled), [len(row) > self._length for row in longer]
+        text = output["last_hidden_state"]
+        if self._zeroes_padding:
+            text = text.masked_fill(mask[..., None] == 0, 0)
+        return (text, mask, pooled), [len(row) > self._length for row in longer]
 
     @property
     def _encoder(self) -> Any:
-        """The text side of a model that has another too."""
+        """The model without any vision tower or decoder."""
         model = self.loaded
         if hasattr(model, "vision_model"):
             return model.text_model
@@ -102,7 +124,7 @@ class TextEncoder(Model):
             # AutoTokenizer asks the hub for a config.json that a pipeline's folder lacks, and fails offline.
             name = files.config.get("tokenizer_class", "") if files.subfolder else ""
             transformers = library("transformers")
-            tokenizer = files.load(getattr(transformers, name, transformers.AutoTokenizer))
+            tokenizer = files.load_tokenizer(getattr(transformers, name, transformers.AutoTokenizer))
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
@@ -129,7 +151,7 @@ class TextEncoder(Model):
         if self._is_clip:
             projects = "CLIPTextModelWithProjection" in self.config.get("architectures", ())
             kind = transformers.CLIPTextModelWithProjection if projects else transformers.CLIPTextModel
-        elif self.config["model_type"] in ("t5", "mt5", "umt5"):
+        elif self.config["model_type"] in _T5_KINDS:
             kind = transformers.AutoModelForTextEncoding  # without the decoder
         else:
             kind = transformers.AutoModel

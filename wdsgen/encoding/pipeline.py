@@ -1,0 +1,98 @@
+"""The diffusers pipeline that `--model` names: its family, its parts and its resolution."""
+
+import copy
+import math
+from typing import Any
+
+from wdsgen.encoding.families import FAMILIES, Family, family_of
+from wdsgen.encoding.pretrained import Pretrained, config_of, is_name, library, vae_factor
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.aspect_buckets import aspect_buckets
+
+INDEX = "model_index.json"
+
+_DENOISERS = ("transformer", "unet")
+_BUCKET_STEP = 64
+
+
+class Pipeline:
+    """A pipeline in a folder, on the hub or in memory. Opening one reads configs and no weights."""
+
+    def __init__(self, given: Any) -> None:
+        self.text_side: Any = None
+        """Of a loaded pipeline: a shallow copy that has only the text encoders and their tokenizers."""
+        self.index: dict[str, Any]
+        """The class of each part, and the pipeline's own settings."""
+        if is_name(given):
+            files = Pretrained.find("--model", given, ["."], INDEX)
+            self.name, self.index = str(files), files.config
+            self.family = self._family(self.index.get("_class_name"))
+            denoiser = Pretrained.find_or_none("--model", self.name, list(_DENOISERS))
+        elif hasattr(given, "components"):
+            self.name, self.index = given.name_or_path or type(given).__name__, dict(given.config)
+            self.family = self._family(type(given).__name__)
+            self.text_side, self._vae = _text_side(given, self.family), given.vae
+            denoiser = next((given.components[name] for name in _DENOISERS if name in given.components), None)
+        else:
+            raise WdsgenError(
+                f"model must be a hub name, a folder or a diffusers pipeline, not a {type(given).__name__}."
+            )
+        self._sample_size = config_of(denoiser).get("sample_size")
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def kind(self) -> Any:
+        """Its class in diffusers."""
+        kind = getattr(library("diffusers"), self.family.pipeline, None)
+        if kind is None:
+            raise WdsgenError(f"--model {self} needs {self.family.pipeline}. Upgrade diffusers.")
+        return kind
+
+    def part(self, name: str) -> Any:
+        """A part such as "vae" or "tokenizer_2": its `Pretrained` files, or the loaded object."""
+        lacks = f"--model {self} lacks its {name}, which {self.family.name} needs"
+        if self.text_side is not None:
+            part = self._vae if name == "vae" else getattr(self.text_side, name)
+            if part is None:
+                raise WdsgenError(f"{lacks}. Load the pipeline with it.")
+            return part
+        if None in (self.index.get(name) or [None]):
+            raise WdsgenError(f"{lacks}: {INDEX} lists none. Give a pipeline that was saved with it.")
+        file = "tokenizer_config.json" if name.startswith("tokenizer") else "config.json"
+        try:
+            return Pretrained.find("--model", self.name, [name], file)
+        except WdsgenError as error:
+            raise WdsgenError(f"{lacks}. {error}") from None
+
+    def default_buckets(self, vae: Any = None) -> aspect_buckets:
+        """Ratios from 1:4 to 4:1, with the area that the denoiser was trained on.
+
+        Args:
+            vae: One that is used in place of the pipeline's own.
+        """
+        if is_name(vae):
+            vae = Pretrained.find("--vae", vae, ["vae", "."])
+        factor = vae_factor(config_of(self.part("vae") if vae is None else vae)) or 8
+        side = self._sample_size * factor if isinstance(self._sample_size, int) else self.family.resolution
+        step = factor * self.family.patch
+        if side >= 4 * _BUCKET_STEP:
+            step = math.lcm(step, _BUCKET_STEP)
+        return aspect_buckets(area=side * side, step=step, min_side=side // 2, max_side=2 * side)
+
+    def _family(self, class_name: object) -> Family:
+        if family := family_of(class_name):
+            return family
+        known = ", ".join(f"{family.name} ({family.pipeline})" for family in FAMILIES)
+        raise WdsgenError(
+            f"--model {self} is a {class_name}, which wdsgen does not know. It knows {known}. "
+            "For another, name its parts with --vae and --text-encoder, or pass functions in Python."
+        )
+
+
+def _text_side(pipeline: Any, family: Family) -> Any:
+    # Without the denoiser, it is small enough to be pickled to a Ray cluster.
+    text_side = copy.copy(pipeline)
+    vars(text_side).update(dict.fromkeys(pipeline.components.keys() - {*family.encoders, *family.tokenizers}))
+    return text_side

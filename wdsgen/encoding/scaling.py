@@ -1,0 +1,51 @@
+"""The rules by which pipelines normalise a VAE's latents.
+
+Each takes a loaded VAE, and returns the scale and shift with which (latents − shift) × scale is what the
+denoiser takes. Either is a number, a list with one for each channel, or None.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Factor = float | list[float] | None
+Scaling = Callable[[Any], tuple[Factor, Factor]]
+
+
+def scale_only(vae: Any) -> tuple[Factor, Factor]:
+    return vae.config.get("scaling_factor"), None
+
+
+def scale_and_shift(vae: Any) -> tuple[Factor, Factor]:
+    return vae.config.get("scaling_factor"), vae.config.get("shift_factor")
+
+
+def channel_statistics(vae: Any) -> tuple[Factor, Factor]:
+    """The config's mean and std for each channel, together with any scaling factor. Else the factor alone."""
+    if not _has_statistics(vae):
+        return scale_only(vae)
+    scale = (vae.config.get("scaling_factor") or 1) / np.ravel(vae.config["latents_std"])
+    return scale.tolist(), np.ravel(vae.config["latents_mean"]).tolist()
+
+
+def batch_norm(vae: Any) -> tuple[Factor, Factor]:
+    """FLUX.2's statistics. They lie in the weights, and apply after 2×2 cells are folded into channels."""
+    std = (vae.bn.running_var.cpu().double() + vae.config["batch_norm_eps"]).sqrt()
+    return (1 / std).tolist(), vae.bn.running_mean.tolist()
+
+
+def from_config(vae: Any) -> tuple[Factor, Factor]:
+    """For a VAE whose pipeline is not known: whatever its config has."""
+    if is_rae(vae):
+        return None, None
+    return channel_statistics(vae) if _has_statistics(vae) else scale_and_shift(vae)
+
+
+def is_rae(vae: Any) -> bool:
+    """Whether it is an `AutoencoderRAE`, which works on pixels in 0..1 and normalises its own latents."""
+    return type(vae).__name__ == "AutoencoderRAE"
+
+
+def _has_statistics(vae: Any) -> bool:
+    return vae.config.get("latents_mean") is not None and vae.config.get("latents_std") is not None
