@@ -44,6 +44,65 @@ def test_each_card_names_the_file_that_its_sample_came_from(run, sets, monkeypat
     assert all(card.origin == f"{card.caption.split()[-1]}.jpg" for card in cards)
 
 
+def test_a_step_of_any_epoch_is_drawn_for_every_rank(run, sets):
+    def keys(rank):
+        loader = wdsgen.Loader(sets / "photos", wdsgen.bucket_batch(2), rank=rank, world_size=3, threads=0)
+        epochs = [[[sample["__key__"] for sample in batch] for batch in loader] for _ in range(3)]
+        assert epochs[2][1] != epochs[0][1]
+        return epochs[2][1]
+
+    expected = [{"step": 1, "rank": rank, "keys": keys(rank)} for rank in range(3)]
+    command = (
+        "preview",
+        sets / "photos",
+        "--batch-size=2",
+        "--epoch=2",
+        "--step=1",
+        "--world-size=3",
+        "--json",
+    )
+    assert run(*command).json["batches"] == expected
+    assert run(*command, "--rank=2", "--batches=1").json["batches"] == expected[2:]
+
+
+def test_keys_draw_just_those_samples(run, sets):
+    dataset = wdsgen.Dataset(sets / "photos")
+    keys = [dataset[i]["__key__"] for i in (3, 11, 20)]
+    drawn = run(
+        "preview", sets / "photos", *(f"--key={key}" for key in keys), "--batch-size=2", "--json"
+    ).json
+    assert sorted(key for batch in drawn["batches"] for key in batch["keys"]) == sorted(keys)
+
+
+@pytest.mark.filterwarnings("default::wdsgen.WdsgenWarning")
+def test_latents_are_decoded_beside_their_picture_and_a_wrong_scale_shows(run, monkeypatch):
+    from tools.examples.tiny_pipelines import vae
+
+    torch.manual_seed(0)
+    model, latents = vae(scaling_factor=0.25, shift_factor=0.1).eval(), torch.randn(4, 4, 4)
+    model.save_pretrained("vae")
+    expected = (model.decode(latents[None]).sample[0].detach().permute(1, 2, 0).clamp(-1, 1) + 1) * 127.5
+    cards, draw_sheet = [], preview.draw_sheet
+    monkeypatch.setattr(preview, "draw_sheet", lambda *a: cards.extend(a[3][0].cards) or draw_sheet(*a))
+
+    def error_with(scale):
+        with wdsgen.Writer(f"set{scale}", latent_scale=scale, latent_shift=0.1) as writer:
+            writer.write({"png": Image.new("RGB", (32, 32), "lime"), "latents.npy": latents})
+        result = run("preview", f"set{scale}", "--vae", "vae", "--batch-size", "1")
+        return np.abs(np.asarray(cards[-1].views["decoded"]) - expected.numpy()).max(), result.err
+
+    error, said = error_with(0.25)
+    assert error < 0.6 and "latent scale" not in said and area_of("lime") > 20_000
+    error, said = error_with(1.0)
+    assert error > 20 and "latent scale 1 and shift 0.1, and vae has 0.25" in " ".join(said.split())
+
+    with wdsgen.Writer("other") as writer:
+        writer.write({"latents.npy": torch.ones(16, 4, 4)})
+    assert "4 channels, and the set's have 16" in " ".join(
+        run("preview", "other", "--vae", "vae").err.split()
+    )
+
+
 def test_images_are_drawn_as_cropped(run):
     image = Image.new("RGB", (300, 100), "red")
     image.paste("lime", (90, 0, 210, 100))
@@ -123,6 +182,11 @@ def test_wrapping_loses_no_word(fonts):
         ("photos", "--size huge", "--size"),
         ("photos", "--size 64 --aspect-buckets 64", "only one"),
         ("scores", "--dropout 0.1", "null"),
+        ("photos", "--key absent", "no sample with the key 'absent'"),
+        ("photos", "--key a --epoch 1", "no step of a run"),
+        ("photos", "--rank 1", "has no rank 1"),
+        ("photos", "--world-size 65", "Choose a --rank"),
+        ("photos", "--vae any", "this set has none"),
     ],
 )
 def test_what_cannot_be_drawn_is_explained(run, sets, tmp_path, name, flags, message):

@@ -53,6 +53,16 @@ def pipeline(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def flux(tmp_path_factory):
+    """The folder of a whole tiny FLUX pipeline. Not to be changed."""
+    from tests.encoding.pipelines import build
+
+    folder = tmp_path_factory.mktemp("flux")
+    build("flux").save_pretrained(folder)
+    return folder
+
+
 def from_hub(name):
     from huggingface_hub import hf_hub_download
 

@@ -13,9 +13,12 @@ from PIL import Image
 import wdsgen
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink, spell
 from wdsgen import WdsgenError
+from wdsgen.codecs.limits import Limits
+from wdsgen.encoding.inputs import Preparer
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.pretrained import Pretrained
 from wdsgen.encoding.text_encoder import TextEncoder
+from wdsgen.sources.base import LazySample
 
 
 def tars(folder):
@@ -113,6 +116,65 @@ def test_a_rotated_photograph_is_encoded_upright(shared_data, tmp_path):
     errors = [float((sample["latents"] - upright).abs().mean()) for sample in by_origin(tmp_path).values()]
     assert len(errors) == 3
     assert max(errors) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("stored", "turn", "size", "expected"),
+    [
+        # Resized to 96×64, of which 16 columns go on each side.
+        ((300, 200), 1, 64, (300, 200, 0, 16, 64, 64)),
+        # Upright it is 200×300, and resized 64×96.
+        ((300, 200), 6, (64, 32), (200, 300, 32, 0, 64, 32)),
+        # Enlarged to 91×64. The scripts round 13.5 to 14.
+        ((10, 7), 1, 64, (10, 7, 0, 14, 64, 64)),
+    ],
+)
+def test_size_columns_are_measured_as_in_sdxls_training_scripts(stored, turn, size, expected):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = turn
+    Image.new("RGB", stored).save(file, "JPEG", exif=exif)
+    sample = {"jpg": file.getvalue(), "__columns__": {"repeats": 10}}
+    prepare = Preparer(EncodeOptions(vae=shrink, size=size), set(), Limits(), may_lack_caption=True)
+    columns = prepare(LazySample("a.jpg", lambda: sample)).carried["__columns__"]
+    names = "width", "height", "crop_top", "crop_left", "target_width", "target_height"
+    assert columns == {"repeats": 10, **dict(zip(names, expected, strict=True))}
+
+
+def test_a_batch_too_large_for_the_gpu_is_halved_until_it_fits(pictures, tmp_path):
+    sizes = []
+
+    def vae(images):
+        sizes.append(len(images))
+        if len(images) > 3:
+            raise torch.cuda.OutOfMemoryError
+        return shrink(images)
+
+    with pytest.warns(wdsgen.WdsgenWarning, match="ran out of memory on a batch of"):
+        wdsgen.encode(pictures, tmp_path / "set", vae=vae, text_encoder=spell, size=16)
+    assert sizes[-6:] == [12, 6, 3, 3, 3, 3]
+    samples = by_origin(tmp_path / "set")
+    assert len(samples) == 12
+    for origin, sample in samples.items():
+        assert_close(sample["latents"], shrink(cropped(pictures / origin, 16, 16) * 2 - 1)[0])
+        assert torch.equal(sample["text"], spell([sample["caption"]])[0][0])
+
+
+def test_a_gpu_with_no_room_for_one_sample_stops_the_run_and_finished_shards_are_kept(pictures, tmp_path):
+    room = [10]
+
+    def vae(images):
+        room[0] -= 1
+        if room[0] < 0:
+            raise torch.cuda.OutOfMemoryError
+        return shrink(images)
+
+    options = {"vae": vae, "size": 16, "batch_size": 1, "shard_size": "12KB", "on_error": "skip"}
+    with pytest.raises(WdsgenError, match=r"out of memory on a single sample.*Finished shards are kept"):
+        wdsgen.encode(pictures, tmp_path / "set", **options)
+    room[0] = 100
+    report = wdsgen.encode(pictures, tmp_path / "set", **options)
+    assert report.reused > 0
+    assert (report.samples, report.skipped) == ({"train": 12}, 0)
 
 
 def test_a_later_run_adds_to_a_set_and_replaces_only_what_it_makes(pictures, pipeline, tmp_path):

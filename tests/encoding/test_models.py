@@ -12,6 +12,8 @@ from torch.nn.functional import interpolate
 
 import wdsgen
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink
+from tools.examples import tiny_pipelines
+from wdsgen.encoding.decoder import LatentDecoder
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +156,63 @@ def test_dinov2_gives_a_patch_token_for_each_latent_cell(dinov2, pictures, tmp_p
         )
         assert sample["teacher"].shape == (4 * 6, 384)
         assert_close(sample["teacher"], model((image - mean) / std).last_hidden_state[0, 1:])
+
+
+def test_the_teacher_gives_a_token_for_each_patch_and_normalises_as_its_processor(pictures, tmp_path):
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    model = transformers.Dinov2Model(config).eval()
+    model.save_pretrained(tmp_path / "dino")
+    statistics = {"image_mean": [0.1, 0.5, 0.9], "image_std": [0.5, 0.1, 0.3]}
+    (tmp_path / "dino/preprocessor_config.json").write_text(json.dumps(statistics))
+    options = {"vae": shrink, "teacher": tmp_path / "dino", "size": (48, 32)}
+    wdsgen.encode(pictures / "01.*", tmp_path / "set", **options, teacher_patch=2)
+    mean, std = torch.tensor(list(statistics.values())).view(2, 3, 1, 1)
+    image = interpolate(cropped(pictures / "01.png", 48, 32), (28, 42), mode="bicubic", antialias=True)
+    expected = model((image - mean) / std).last_hidden_state[0, 1:]
+    assert len(expected) == 2 * 3
+    assert_close(wdsgen.Dataset(tmp_path / "set")[0]["teacher"], expected)
+    with pytest.raises(wdsgen.WdsgenError, match="6×4 does not divide into patches of 4×4"):
+        wdsgen.encode(pictures, tmp_path / "odd", **options, teacher_patch=4)
+
+
+def test_an_rae_takes_pixels_in_0_to_1_and_is_normalised_once(pictures, tmp_path):
+    rae = diffusers.AutoencoderRAE(
+        encoder_hidden_size=64,
+        encoder_num_hidden_layers=1,
+        encoder_input_size=28,
+        decoder_hidden_size=8,
+        decoder_num_hidden_layers=1,
+        decoder_num_attention_heads=1,
+        decoder_intermediate_size=8,
+        latents_mean=[[[0.5]]] * 64,
+        latents_std=[[[2.0]]] * 64,
+        scaling_factor=0.7,
+    ).eval()
+    rae.save_pretrained(tmp_path / "rae")
+    wdsgen.encode(pictures, tmp_path / "set", vae=tmp_path / "rae", size=32)
+    expected = rae.encode(
+        torch.cat([cropped(path, 32, 32) for path in sorted(pictures.glob("*.png"))])
+    ).latent
+    assert_close(sampled(tmp_path / "set"), expected)
+    decoded = LatentDecoder(tmp_path / "rae", 64)(expected[0]) / 255
+    torch.testing.assert_close(decoded, rae.decode(expected).sample[0].clamp(0, 1), atol=1 / 255, rtol=0)
+    with pytest.raises(wdsgen.WdsgenError, match="would squash 48×32"):
+        wdsgen.encode(pictures, tmp_path / "wide", vae=tmp_path / "rae", size=(48, 32))
+
+
+@pytest.mark.parametrize("trim", [False, True])
+def test_umt5_has_zeros_in_its_padding_as_in_wans_pipeline(pictures, tmp_path, trim):
+    config = transformers.UMT5Config(vocab_size=259, d_model=8, d_kv=8, d_ff=8, num_layers=1, num_heads=1)
+    model, tokenizer = transformers.UMT5EncoderModel(config).eval(), tiny_pipelines.tokenizer()
+    options = {"tokenizer": tokenizer, "trim_text": trim, "keep_images": False}
+    wdsgen.encode(pictures, tmp_path / "set", text_encoder=model, **options)
+    stages = wdsgen.bucket_batch(12), wdsgen.decode(text_length=512), wdsgen.cfg_dropout(0.5)
+    [batch] = wdsgen.Loader(tmp_path / "set", *stages, threads=0)
+    wan = diffusers.WanPipeline(tokenizer, model, vae=None, scheduler=None)
+    assert 0 < batch["dropped"].sum() < 12
+    assert_close(batch["text"], wan.encode_prompt(batch["caption"], max_sequence_length=512)[0])
+    models = json.loads((tmp_path / "set/.wdsgen/manifest.json").read_text())["provenance"]["models"]
+    assert models["text_encoder"].get("text_length") == (512 if trim else None)
 
 
 def test_models_run_in_model_dtype_and_are_stored_in_dtype(pictures, pipeline, tmp_path):

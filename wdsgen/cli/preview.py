@@ -96,9 +96,10 @@ def preview(
     summary = loader.summary()
     if aspect_buckets:  # the histogram lists the sizes
         stages[0] = loading.call("bucket_batch", batch_size, aspect=..., tail=tail)
-    run = f"{counted(summary.steps, 'step')} an epoch on {counted(world_size, 'rank')}, seed {seed}, epoch {epoch}"
+    steps = f"{counted(summary.steps, 'step')} an epoch on {counted(world_size, 'rank')}"
+    order = "chosen by key" if key else f"{steps}, seed {seed}, epoch {epoch}"
     about = [
-        f"{dataset.split}: {counted(len(shown), 'sample')}, {'chosen by key' if key else run}",
+        f"{dataset.split}: {counted(len(shown), 'sample')}, {order}",
         ", ".join(map(str, stages)).replace("=Ellipsis", "=…"),
     ]
     decode = None if vae is None else _decoder(vae, dataset, drawn[0])
@@ -147,11 +148,12 @@ def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
     decoder = LatentDecoder(name, batch["latents"].shape[1])
-    if not decoder.agrees_with(dataset.latent_scale, dataset.latent_shift):
+    scale, shift = dataset.latent_scale, dataset.latent_shift
+    if not decoder.agrees_with(scale, shift):
         warn(
-            f"The set has latent scale {_brief(dataset.latent_scale)} and shift {_brief(dataset.latent_shift)}, "
-            f"and {name} has {_brief(decoder.scale)} and {_brief(decoder.shift)}. Unless the latents were "
-            "stored normalised, pass the VAE's to sample_latents, or encode the set again."
+            f"The set has latent scale {_brief(scale)} and shift {_brief(shift)}, and {name} has "
+            f"{_brief(decoder.scale)} and {_brief(decoder.shift)}. Unless the latents were stored "
+            "normalised, pass the VAE's to sample_latents, or encode the set again."
         )
     return decoder
 

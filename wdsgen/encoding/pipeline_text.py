@@ -1,6 +1,7 @@
 """Captions to embeddings, through a diffusers pipeline's own `encode_prompt`."""
 
 import inspect
+import json
 from functools import cached_property
 from typing import Any
 
@@ -46,7 +47,8 @@ class PipelineText(TextModel):
         parts = {name: identify(part) for name, part in self._parts.items()}
         zeros = {key: value for key, value in self._pipeline.index.items() if key.startswith("force_zeros")}
         about = {"name": self._pipeline.name, "family": self._family.name, "parts": parts}
-        return about | {"settings": self._settings | zeros} | self._options_used()
+        settings = json.loads(json.dumps(self._settings | zeros))  # tuples become lists, as in a manifest
+        return about | {"settings": settings} | self._options_used()
 
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
         batch = self._embeddings(self._encode_prompt(captions, with_null=False))
@@ -104,19 +106,19 @@ class PipelineText(TextModel):
 
     def _assemble(self) -> Any:
         """A pipeline that has None for every part but the text encoders and tokenizers."""
-        arguments = {}
+        # Tokenizers first, so that a fault in one shows before gigabytes of weights are fetched.
+        arguments = {name: self._load_part(name) for name in self._family.tokenizers + self._family.encoders}
         for name, parameter in inspect.signature(self._pipeline.kind).parameters.items():
             listed = self._pipeline.index.get(name)
-            if name in self._parts:
-                arguments[name] = self._load_part(name, self._parts[name])
-            elif isinstance(listed, list) or parameter.default is parameter.empty:
-                arguments[name] = None
+            if isinstance(listed, list) or parameter.default is parameter.empty:
+                arguments.setdefault(name, None)
             elif name in self._pipeline.index:
                 arguments[name] = listed
         with quiet():
             return self._pipeline.kind(**arguments)
 
-    def _load_part(self, name: str, files: Pretrained) -> Any:
+    def _load_part(self, name: str) -> Any:
+        files: Pretrained = self._parts[name]
         package, class_name = self._pipeline.index[name]
         kind = getattr(library("transformers"), class_name, None) if package == "transformers" else None
         if kind is None:

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 _VARIANTS = ("fp16", "bf16")
-_PLAIN_WEIGHTS = re.compile(r"[^.]+\.(safetensors|bin)")
+_PLAIN_WEIGHTS = re.compile(r"[^.]*model[^.]*\.(safetensors|bin)")
 _VAE_LEVELS = ("block_out_channels", "encoder_block_out_channels", "dim_mult")
 
 
