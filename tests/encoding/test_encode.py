@@ -140,6 +140,17 @@ def test_size_columns_are_measured_as_in_sdxls_training_scripts(stored, turn, si
     assert columns == {"repeats": 10, **dict(zip(names, expected, strict=True))}
 
 
+@pytest.mark.parametrize(("stale", "width"), [(set(), 4000), ({"latents"}, 32)])
+def test_size_columns_stay_with_the_latents_that_they_describe(stale, width):
+    sample = {
+        "png": Image.new("RGB", (32, 32)),
+        "latents.npy": np.ones((4, 4, 4)),
+        "__columns__": {"width": 4000},
+    }
+    prepare = Preparer(EncodeOptions(teacher=shrink, size=32), stale, Limits(), may_lack_caption=True)
+    assert prepare(LazySample("a.png", lambda: sample)).carried["__columns__"]["width"] == width
+
+
 def test_a_batch_too_large_for_the_gpu_is_halved_until_it_fits(pictures, tmp_path):
     sizes = []
 

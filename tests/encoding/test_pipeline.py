@@ -23,6 +23,7 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.pipeline_text import PipelineText
 from wdsgen.encoding.pretrained import Pretrained
 from wdsgen.encoding.vae import Vae
+from wdsgen.sources.base import SetInfo
 
 
 @pytest.fixture
@@ -71,7 +72,14 @@ def test_a_hub_name_a_folder_and_a_loaded_pipeline_give_one_set(picture, flux, t
         wdsgen.encode(picture, tmp_path / name, model=model, size=32)
     assert shard(tmp_path / "named") == shard(tmp_path / "folder") == shard(tmp_path / "loaded")
     assert None not in (loaded.transformer, loaded.vae, loaded.config["transformer"][0])
-    assert b"FluxTransformerBlock" not in pickle.dumps(Models(EncodeOptions(model=loaded)))
+
+
+def test_a_loaded_pipeline_is_pickled_for_workers_without_its_denoiser():
+    models = Models(EncodeOptions(model=build("flux")))
+    pickled = pickle.dumps(models)
+    assert b"T5Block" in pickled and b"FluxTransformerBlock" not in pickled
+    there, here = pickle.loads(pickled).amend(SetInfo()), models.amend(SetInfo())
+    assert there.null["text"].tolist() == here.null["text"].tolist()
 
 
 def test_fp16_weights_are_used_only_where_there_are_no_others(picture, copied, tmp_path):

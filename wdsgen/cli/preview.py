@@ -1,7 +1,7 @@
 """`wdsgen preview`: real batches from a Loader, drawn as a contact sheet."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Annotated, Any
 
@@ -80,26 +80,19 @@ def preview(
         *([loading.call("cfg_dropout", dropout)] if dropout else []),
     ]
 
-    drawn: list[Batch] = []
-    for number in ranks:
-        built = [stage.build() for stage in stages]
-        loader = wdsgen.Loader(
-            shown, *built, seed=seed, shuffle=not key, rank=number, world_size=world_size, threads=0
-        )
-        if step >= len(loader):
-            raise WdsgenError(f"An epoch has steps 0 to {len(loader) - 1}, and no step {step}. Lower --step.")
-        loader.seek(epoch, step)
-        label = {"__rank__": number} if world_size > 1 else {}
-        drawn += [batch | label for batch in islice(loader, _MOST_ROWS if key else batches)]
-    drawn.sort(key=lambda batch: batch["__step__"])
+    order: dict[str, Any] = {"seed": seed, "shuffle": not key, "world_size": world_size, "threads": 0}
+    loaders = {
+        one: wdsgen.Loader(shown, *(stage.build() for stage in stages), rank=one, **order) for one in ranks
+    }
+    drawn = _read(loaders, epoch, step, _MOST_ROWS if key else batches, world_size)
 
-    summary = loader.summary()
+    summary = loaders[ranks[0]].summary()
     if aspect_buckets:  # the histogram lists the sizes
         stages[0] = loading.call("bucket_batch", batch_size, aspect=..., tail=tail)
     steps = f"{counted(summary.steps, 'step')} an epoch on {counted(world_size, 'rank')}"
-    order = "chosen by key" if key else f"{steps}, seed {seed}, epoch {epoch}"
+    chosen = "chosen by key" if key else f"{steps}, seed {seed}, epoch {epoch}"
     about = [
-        f"{dataset.split}: {counted(len(shown), 'sample')}, {order}",
+        f"{dataset.split}: {counted(len(shown), 'sample')}, {chosen}",
         ", ".join(map(str, stages)).replace("=Ellipsis", "=…"),
     ]
     decode = None if vae is None else _decoder(vae, dataset, drawn[0])
@@ -124,6 +117,20 @@ def _ranks(rank: int | None, world_size: int) -> Sequence[int]:
     if rank is not None and rank >= world_size:
         raise WdsgenError(f"--world-size {world_size} has no rank {rank}. Give the run's --world-size.")
     return range(world_size) if rank is None else [rank]
+
+
+def _read(
+    loaders: Mapping[int, "wdsgen.Loader"], epoch: int, step: int, count: int, world_size: int
+) -> list[Batch]:
+    """Up to `count` steps from each rank's loader, in order of step and then of rank."""
+    batches: list[Batch] = []
+    for rank, loader in loaders.items():
+        if step >= len(loader):
+            raise WdsgenError(f"An epoch has steps 0 to {len(loader) - 1}, and no step {step}. Lower --step.")
+        loader.seek(epoch, step)
+        label = {"__rank__": rank} if world_size > 1 else {}
+        batches += [batch | label for batch in islice(loader, count)]
+    return sorted(batches, key=lambda batch: batch["__step__"])
 
 
 def _with_keys(url: str, split: str, options: Options, keys: list[str]) -> Dataset:

@@ -74,7 +74,10 @@ class Preparer:
 
         if "image" in names and (self._size or self._buckets):
             pixels, mask, sizes = self._crop(value_of("image"), value_of("loss_mask"), carried["__notes__"])
-            carried["__columns__"] = {**(sample.get("__columns__") or {}), **sizes}
+            columns = sample.get("__columns__") or {}
+            # Latents that are kept were made from an earlier crop, which their columns must go on describing.
+            keeps_latents = names.get("latents") in carried
+            carried["__columns__"] = sizes | columns if keeps_latents else columns | sizes
             if mask is not None:
                 del carried[names["loss_mask"]]
                 carried[LOSS_MASK] = mask

@@ -29,7 +29,7 @@ class Pipeline:
             self.family = self._family(self.index.get("_class_name"))
             denoiser = Pretrained.find_or_none("--model", self.name, list(_DENOISERS))
         elif hasattr(given, "components"):
-            self.name, self.index = given.name_or_path or type(given).__name__, dict(given.config)
+            self.name, self.index = str(given.name_or_path or type(given).__name__), dict(given.config)
             self.family = self._family(type(given).__name__)
             self.text_side, self._vae = _text_side(given, self.family), given.vae
             denoiser = next((given.components[name] for name in _DENOISERS if name in given.components), None)

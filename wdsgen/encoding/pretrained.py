@@ -27,6 +27,7 @@ def is_name(value: Any) -> bool:
 
 
 def library(name: str) -> Any:
+    """Import a package of the `encode` extra, or say how to install it."""
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
@@ -115,6 +116,7 @@ class Pretrained:
             return None
 
     def load(self, kind: Any, **options: Any) -> Any:
+        """Call `kind.from_pretrained` on this folder."""
         if not os.path.isabs(self.root):
             # Every worker gets the commit that the run began with.
             options |= {"subfolder": self.subfolder, "revision": self.revision}
@@ -122,12 +124,10 @@ class Pretrained:
             return kind.from_pretrained(self.root, **options)
         except Exception as error:
             _explain_gate(error, self.flag, self.root)
-            cure = (
-                "Install what it needs"
-                if isinstance(error, ImportError)
-                else "Check that its files are whole"
-            )
-            raise WdsgenError(f"{self.flag} {self} cannot be loaded: {cause_of(error)}. {cure}.") from None
+            cause, cure = cause_of(error), "Check that its files are whole"
+            if isinstance(error, ImportError):
+                cause, cure = cause.partition(". ")[0], "Install it"
+            raise WdsgenError(f"{self.flag} {self} cannot be loaded: {cause}. {cure}.") from None
 
     def load_tokenizer(self, kind: Any) -> Any:
         """Load a tokenizer, and refuse the empty one that transformers makes when its files are missing."""
@@ -205,6 +205,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _stamp(folder: Path) -> str:
+    """A hash of the names, sizes and times of a folder's files."""
     files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
     known = [(name, status.st_size, status.st_mtime_ns) for name, status in files if name[0] != "."]
     return xxh3_64_hexdigest(repr(known).encode())
