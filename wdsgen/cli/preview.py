@@ -1,6 +1,7 @@
 """`wdsgen preview`: real batches from a Loader, drawn as a contact sheet."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Annotated, Any
@@ -81,10 +82,14 @@ def preview(
     ]
 
     order: dict[str, Any] = {"seed": seed, "shuffle": not key, "world_size": world_size, "threads": 0}
-    loaders = {
-        one: wdsgen.Loader(shown, *(stage.build() for stage in stages), rank=one, **order) for one in ranks
-    }
-    drawn = _read(loaders, epoch, step, _MOST_ROWS if key else batches, world_size)
+    with warnings.catch_warnings():
+        if key:  # a few chosen samples seldom fill a batch
+            warnings.filterwarnings("ignore", "A bucket that is smaller")
+        loaders = {
+            one: wdsgen.Loader(shown, *(stage.build() for stage in stages), rank=one, **order)
+            for one in ranks
+        }
+        drawn = _read(loaders, epoch, step, _MOST_ROWS if key else batches, world_size)
 
     summary = loaders[ranks[0]].summary()
     if aspect_buckets:  # the histogram lists the sizes
