@@ -1,29 +1,28 @@
-"""Taking in images as people have them, and storing them upright in RGB or grey."""
+"""Taking in images as people have them, and storing them upright in sRGB or grey."""
 
 import io
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
-from wdsgen.codecs import npy
+from wdsgen.codecs import npy, profiles
+from wdsgen.codecs.image_files import has_large_png_metadata, open_bytes
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 FORMATS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP"}
+FRAMES_LEFT_OUT = "animations and multi-page images cut to one frame"
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95, "subsampling": 0},
     "PNG": {"compress_level": 3},
     "WEBP": {"quality": 95},
 }
-# Not everything that Pillow knows: it hands EPS, for one, to another program.
-_READABLE = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
 _ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -35,12 +34,11 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _PNG_TAGS = (b"eXIf", b"Raw profile", b"XML:com.adobe.xmp", b"exif\0")
-_raising_limit = threading.Lock()
 
 
 @contextmanager
 def reading_image(what: str) -> Iterator[None]:
-    """Pillow's decoders raise a dozen kinds of exception on a bad file."""
+    """Turn whatever Pillow raises on a bad file into a `WdsgenError` that starts with `what`."""
     try:
         yield
     except (WdsgenError, MemoryError):
@@ -51,45 +49,18 @@ def reading_image(what: str) -> Iterator[None]:
         raise WdsgenError(f"{what} is cut or damaged ({cause_of(error)})") from None
 
 
-@cache
-def _formats() -> list[str]:
-    Image.init()
-    return [name for name in _READABLE if name in Image.OPEN]
-
-
 def open_image(value: Any, limits: Limits | None = None) -> Image.Image:
     """From encoded bytes (not yet decoded), a PIL image, or pixels as [H,W], [H,W,C] or [C,H,W]."""
     if isinstance(value, Image.Image):
         image = value
     elif isinstance(value, npy.Buffer):
-        image = _open_bytes(bytes(value))
+        image = open_bytes(bytes(value), limits)
     elif isinstance(value, np.ndarray) or npy.is_tensor(value):
         image = _from_pixels(npy.to_array(value), npy.is_tensor(value))
     else:
         raise WdsgenError(f"an image must be bytes, a PIL image or an array, not {type(value).__name__}")
     if limits:
         limits.check_pixels(*image.size)
-    return image
-
-
-def _open_bytes(data: bytes) -> Image.Image:
-    # A trainer may have told Pillow to paint over cut files. That must not hide them from us.
-    if ImageFile.LOAD_TRUNCATED_IMAGES and (
-        (data.startswith(b"\xff\xd8") and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"))
-        or (data.startswith(b"\x89PNG") and b"IEND" not in data)
-    ):
-        raise OSError("its end is missing")
-    try:
-        image = Image.open(io.BytesIO(data), formats=_formats())
-    except Image.DecompressionBombError:
-        with _raising_limit:  # our own limit, which the user can set, is checked next
-            usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-            try:
-                image = Image.open(io.BytesIO(data), formats=_formats())
-            finally:
-                Image.MAX_IMAGE_PIXELS = usual
-    # In one call, the decoder gives up the interpreter lock once rather than every 64 KB.
-    image.decodermaxblock = max(len(data), 1 << 16)
     return image
 
 
@@ -147,32 +118,48 @@ def is_plain(image: Image.Image) -> bool:
 
 
 def normalised(image: Image.Image, turn: int) -> Image.Image:
-    """Upright, in RGB or grey, on white."""
-    if not is_plain(image):
-        image = _flattened(image)
+    """Upright, in 8-bit sRGB or grey, with any transparency composited on white."""
+    return _upright(_on_white(profiles.to_srgb(_in_8_bits(image))), turn)
+
+
+def split_alpha(data: bytes, limits: Limits) -> tuple[Any, Image.Image | None]:
+    """An image's colours, also those under its transparent parts, and its alpha channel; both upright.
+
+    An image without transparency comes back as it is, with None.
+    """
+    with reading_image("the image"):
+        image = open_image(data, limits)
+        if not image.has_transparency_data:
+            return data, None
+        turn = orientation(image)
+        rgba = _upright(profiles.to_srgb(_in_8_bits(image)).convert("RGBA"), turn)
+        rgba.info = {}  # or the orientation would be applied again
+        return rgba.convert("RGB"), rgba.getchannel("A")
+
+
+def _upright(image: Image.Image, turn: int) -> Image.Image:
     return image.transpose(_TURNS[turn]) if turn != 1 else image
 
 
-def _flattened(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's convert() clips these at 255 where it should scale them.
-        values = np.asarray(image).astype(np.float32)
-        is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-        full = 65535 if is_16_bit else next((top for top in (1, 255, 65535) if values.max() <= top), 0)
-        if values.min() < 0 or not full:
-            raise WdsgenError(
-                f"the image has 32-bit values of no known range ({values.min()}..{values.max()})"
-            )
-        values[values == image.info.get("transparency")] = full
-        return Image.fromarray(np.rint(values * (255 / full)).astype(np.uint8))
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(Exception):  # without a usable profile, the plain formula below is the best there is
-            from PIL import ImageCms
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's convert() clips 16-bit and 32-bit grey at 255 where it should scale it."""
+    if not image.mode.startswith("I") and image.mode != "F":
+        return image
+    values = np.asarray(image).astype(np.float32)
+    is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    full = 65535 if is_16_bit else next((top for top in (1, 255, 65535) if values.max() <= top), 0)
+    if values.min() < 0 or not full:
+        raise WdsgenError(f"the image has 32-bit values of no known range ({values.min()}..{values.max()})")
+    values[values == image.info.get("transparency")] = full
+    scaled = Image.fromarray(np.rint(values * (255 / full)).astype(np.uint8))
+    scaled.info["icc_profile"] = image.info.get("icc_profile")
+    return scaled
 
-            target = ImageCms.createProfile("sRGB")
-            converted = ImageCms.profileToProfile(image, io.BytesIO(profile), target, outputMode="RGB")
-            return converted or image
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if is_plain(image):
+        return image
+    mode = "L" if profiles.colour_mode(image) == "L" else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
@@ -199,27 +186,52 @@ def shrunk_size(size: Size, max_side: int | None) -> Size:
 
 
 def store_image(
-    value: Any, suffix: str | None, max_side: int | None, limits: Limits
+    value: Any, suffix: str | None, max_side: int | None, limits: Limits, notes: list[str] | None = None
 ) -> tuple[Any, Size, int]:
     """Check an image, and give its bytes for the tar, its upright size and the orientation it came with.
 
     A file that needs no correction comes back as the same object. So does any, if `suffix` is None.
+    What a summary should count about the image, such as frames that are left out, is appended to `notes`.
     """
     with reading_image("the image"):
         image = open_image(value, limits)
+        if notes is not None:
+            notes += _notes_on(image)
         turn = orientation(image)
         upright = upright_size(image.size, turn)
         size = shrunk_size(upright, max_side)
-        has_format = suffix and ("JPEG" if is_jpeg(image) else image.format) == FORMATS[suffix]
-        is_ready = has_format and turn == 1 and size == upright and is_plain(image)
-        if isinstance(value, npy.Buffer) and (is_ready or suffix is None):
-            image.draft("L", (1, 1))  # every block of a JPEG is still read, in half the time
+        if isinstance(value, npy.Buffer) and (
+            suffix is None or (turn == 1 and size == upright and _is_ready(image, bytes(value), suffix))
+        ):
+            if is_jpeg(image):
+                image.draft("L", (1, 1))  # every block is still read, in half the time
             image.load()
             return value, upright, turn
         image = normalised(image, turn)
         if size != upright:
             image = image.resize(size, Image.Resampling.LANCZOS)
         return encode_image(image, suffix or "png"), size, turn
+
+
+def _is_ready(image: Image.Image, data: bytes, suffix: str) -> bool:
+    """Whether the file has the wanted format, and a reader that ignores its metadata gets the right pixels."""
+    if ("JPEG" if is_jpeg(image) else image.format) != FORMATS[suffix] or not is_plain(image):
+        return False
+    return not (profiles.needs_conversion(image) or _has_frames(image) or has_large_png_metadata(data))
+
+
+def _has_frames(image: Image.Image) -> bool:
+    # The further pictures in a phone's JPEG are previews and depth maps.
+    return not is_jpeg(image) and getattr(image, "is_animated", False)
+
+
+def _notes_on(image: Image.Image) -> list[str]:
+    found = {
+        FRAMES_LEFT_OUT: _has_frames(image),
+        "images converted to sRGB": profiles.needs_conversion(image),
+        "unusable colour profiles taken as sRGB": profiles.has_unusable_profile(image),
+    }
+    return [note for note, applies in found.items() if applies]
 
 
 def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Limits) -> bytes:
@@ -230,7 +242,8 @@ def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Lim
         # A mask with no tag of its own is taken as upright, unless only its image's turn makes it fit.
         if image_size and turn == 1 and not _same_shape(mask.size, image_size):
             turn = image_turn
-        mask = normalised(mask, turn).convert("L")
+        # Its values are weights, so no colour profile applies to them.
+        mask = _upright(_on_white(_in_8_bits(mask)), turn).convert("L")
         if image_size and not _same_shape(mask.size, image_size):
             raise WdsgenError(
                 f"the loss mask is {mask.width}×{mask.height} and does not fit "
