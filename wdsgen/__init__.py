@@ -32,6 +32,7 @@ __all__ = [
     "recipes",
     "rewrite_captions",
     "sample_latents",
+    "shuffle_tags",
     "tokenize",
     "verify",
 ]
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from wdsgen.stages.read_shards import read_shards
     from wdsgen.stages.rewrite_captions import rewrite_captions
     from wdsgen.stages.sample_latents import sample_latents
+    from wdsgen.stages.shuffle_tags import shuffle_tags
     from wdsgen.stages.tokenize import tokenize
     from wdsgen.write.writer import Writer
 else:

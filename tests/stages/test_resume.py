@@ -40,6 +40,7 @@ CASES = {
     "sample_latents": after_decode(lambda _: wdsgen.sample_latents(scale=2)),
     "pick_caption": after_decode(lambda _: wdsgen.pick_caption()),
     "rewrite_captions": after_decode(lambda _: wdsgen.rewrite_captions(lower=True, replace={"TOK": "cat"})),
+    "shuffle_tags": after_decode(lambda _: wdsgen.shuffle_tags(dropout=0.2, separator=" ")),
     "cfg_dropout": after_decode(lambda _: wdsgen.cfg_dropout(0.5)),
     "tokenize": after_decode(wdsgen.tokenize),
     "normalize_scores": after_decode(lambda _: wdsgen.normalize_scores("hpsv2")),

@@ -24,6 +24,7 @@ ORDER = (
     "sample_latents",
     "pick_caption",
     "rewrite_captions",
+    "shuffle_tags",
     "cfg_dropout",
     "tokenize",
     "normalize_scores",
