@@ -10,6 +10,9 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 _LINK = re.compile(r"""<a\s[^>]*?\bhref\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""", re.IGNORECASE)
 
+SPECIAL = "special"
+"""The stamp of a pipe, a socket or a device, which may never answer a read."""
+
 
 class Entry(NamedTuple):
     """A file found in a folder."""
@@ -22,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[Entry]:
-    """Follows links, as the Hugging Face cache and hand-made subsets need, but not round a loop."""
+    """Every file below a local folder. Links are followed, except round a loop."""
     if (real := os.path.realpath(folder)) in above:
         return
     entries = []
@@ -31,11 +34,18 @@ def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> 
     for entry in entries:
         if entry.is_dir():
             yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+        elif not entry.is_file() and is_special(entry.path):
+            yield Entry(prefix + entry.name, 0, SPECIAL)
         else:
             # A broken link is listed too, so that reading it fails by name.
             with suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=entry.is_file())
                 yield Entry(prefix + entry.name, status.st_size, str(status.st_mtime_ns))
+
+
+def is_special(path: str) -> bool:
+    """Whether a local path leads to a pipe, a socket or a device."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
 def is_page(start: bytes) -> bool:

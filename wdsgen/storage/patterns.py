@@ -9,11 +9,13 @@ from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
-from wdsgen.runtime.errors import MissingError, StorageError
+from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location, Options, Url
 
 _WILDCARD = re.compile(r"[*?]|\[[^:]+\]")  # not the brackets of an IPv6 address
+_RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?")
+_MOST_NAMES = 1_000_000
 
 
 def expand(pattern: Url, options: Options = None) -> list[Location]:
@@ -21,6 +23,11 @@ def expand(pattern: Url, options: Options = None) -> list[Location]:
     whole = Location(pattern, options)
     if not ("{" in whole.url or _has_wildcard(whole)) or _exists(whole):
         return [whole]
+    if _count_names(whole.url) > _MOST_NAMES:
+        raise WdsgenError(
+            f"{whole} stands for more than {_MOST_NAMES:,} names. "
+            "Check its braces, or name the folder or use a * in their place."
+        )
     try:
         names = list(braceexpand(whole.url, escape=False))
     except ValueError:  # the braces do not pair
@@ -32,6 +39,25 @@ def expand(pattern: Url, options: Options = None) -> list[Location]:
             raise MissingError(f"Nothing matches {location}. Check the pattern.")
         found += matches
     return found
+
+
+def _count_names(pattern: str) -> float:
+    """How many names the braces expand to. braceexpand would build them all before it gave the first."""
+    groups = [[1.0]]  # for each open brace, the count of each of its alternatives so far
+    for token in re.split(r"([{},])", pattern):
+        if token == "{":
+            groups.append([1.0])
+        elif len(groups) == 1:
+            continue
+        elif token == ",":
+            groups[-1].append(1.0)
+        elif token == "}":
+            count = sum(groups.pop())
+            groups[-1][-1] *= count
+        elif match := _RANGE.fullmatch(token):
+            first, last = (ord(end) if end.isalpha() else float(end) for end in match.group(1, 2))
+            groups[-1][-1] *= min(abs(last - first), 1e18) // max(float(match[3] or 1), 1) + 1
+    return groups[0][0]
 
 
 def _has_wildcard(location: Location) -> bool:
@@ -48,7 +74,7 @@ def _exists(location: Location) -> bool:
 
 
 def _glob(pattern: Location) -> list[Location]:
-    """Not fsspec's, which leaves out in silence a folder that it fails to list."""
+    """The matches, sorted. fsspec's glob is not used, since it passes over a folder that it fails to list."""
     before, path, after = urls.split(pattern.url)
     parts = path.rstrip("/").split("/")
     first = next(i for i, part in enumerate(parts) if _WILDCARD.search(part))
@@ -75,7 +101,7 @@ def _matches(folder: Location, parts: list[str]) -> Iterator[Location]:
 
 
 def _fits(names: list[str], parts: list[str]) -> bool:
-    """As in a shell, a wildcard does not match the dot that hides a name."""
+    """Whether a path matches a pattern, both cut at their slashes. Wildcards skip hidden names."""
     if not names or not parts:
         return not names and not parts
     is_hidden = names[0].startswith(".") and not parts[0].startswith(".")
