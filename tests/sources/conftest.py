@@ -1,7 +1,7 @@
 import pytest
 
 import wdsgen
-from tests.sources.text_layouts import write
+from tests.sources.text_layouts import read, write
 
 
 @pytest.fixture
@@ -13,3 +13,9 @@ def convert(tmp_path):
         return wdsgen.convert(source, tmp_path / name, workers=1, **options), tmp_path / name
 
     return run
+
+
+@pytest.fixture
+def reading(tmp_path):
+    """Adds `files` to the folder src, and reads it, or `src` in it, without writing a set."""
+    return lambda files, src="", **options: read(write(tmp_path / "src", files) / src, **options)

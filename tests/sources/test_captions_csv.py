@@ -97,7 +97,7 @@ def test_a_table_without_any_caption_says_so(convert):
 
 @pytest.mark.parametrize(
     ("files", "message"),
-    [({}, "has no captions.csv"), ({"captions.csv": "image_path,caption\n"}, "a header and no rows")],
+    [({}, "has no captions.csv"), ({"captions.csv": "image_path,caption\n"}, "has no rows")],
 )
 def test_a_missing_or_empty_table_is_refused(convert, files, message):
     with pytest.raises(WdsgenError, match=message):

@@ -12,6 +12,7 @@ from tests.sources.text_layouts import (
     SAVINGS,
     captions,
     encoded,
+    images,
     jsonl,
     picture,
     pixels,
@@ -23,10 +24,6 @@ from tests.sources.text_layouts import (
 from wdsgen import WdsgenError
 
 pytestmark = pytest.mark.filterwarnings("ignore:No caption was found")
-
-
-def images(*names):
-    return {name: picture(number) for number, name in enumerate(names)}
 
 
 def labels(dest, split="train"):
@@ -93,7 +90,7 @@ def test_splits_share_one_class_list(convert, wrapper):
 
 
 def test_a_class_that_only_val_has_is_counted(convert):
-    report, _ = convert(images("train/cat/1.jpg", "val/images/1.jpg"))
+    report, _ = convert(images("train/cat/1.jpg", "val/bird/1.jpg"))
     assert report.counts["classes that the train split lacks"] == 1
 
 
@@ -323,7 +320,8 @@ def test_the_real_photographs_come_back_with_their_captions(shared_data, tmp_pat
     assert len(records) == 27
     for row in rows:
         record = records[row["file_name"]]
-        assert record["jpg"] == (source / row["file_name"]).read_bytes()
+        is_unchanged = record["jpg"] == (source / row["file_name"]).read_bytes()
+        assert is_unchanged == (row["file_name"][-10:] not in ("144941.jpg", "204805.jpg"))  # not in sRGB
         assert record["caption.txt"].decode() == row["captions"][0].strip()
         assert json.loads(record["json"])["captions"] == [caption.strip() for caption in row["captions"]]
 

@@ -183,3 +183,20 @@ def test_splits_come_from_folders_and_the_bytes_do_not_depend_on_the_workers(src
     assert convert(src, dest, shard_size="8KB").samples == {"train": 6, "val": 2}
     wdsgen.convert(src, tmp_path / "two", shard_size="8KB", workers=2)
     assert tars_of(tmp_path / "two") == tars_of(dest)
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_file_that_this_process_has_open_is_read(src, dest, mode):
+    make_hdf5(src, PNGS, latents=None)
+    with h5py.File(src / "images.h5", mode):
+        assert convert(src, dest).samples == {"train": 6}
+
+
+def test_a_file_whose_writer_has_not_closed_it_is_not_called_damaged(src, dest):
+    src.mkdir()
+    with h5py.File(src / "open.h5", "w", libver="latest") as file:
+        file[image_name(0)] = np.frombuffer(PNGS[0], np.uint8)
+        file.flush()
+        (src / "images.h5").write_bytes((src / "open.h5").read_bytes())
+    with pytest.raises(WdsgenError, match=r"images\.h5 is open in another program.*h5clear"):
+        convert(src, dest)

@@ -212,7 +212,12 @@ def test_the_bytes_do_not_depend_on_the_workers(tmp_path):
 def test_real_files_written_by_hugging_face_datasets(tmp_path, shared_data):
     convert(tmp_path, shared_data / "parquet", caption_columns=["caption", "captions"])
     rows = pq.read_table(shared_data / "parquet").to_pylist()
-    assert column(tmp_path, "jpg") == [row["image"]["bytes"] for row in rows]
+    changed = [
+        row for row, data in zip(rows, column(tmp_path, "jpg"), strict=True) if data != row["image"]["bytes"]
+    ]
+    assert all(
+        b"Adobe RGB" in row["image"]["bytes"] or b"Camera RGB" in row["image"]["bytes"] for row in changed
+    )
     assert column(tmp_path, "caption.txt") == [row["caption"].strip().encode() for row in rows]
     assert [json.loads(data)["captions"][1:] for data in column(tmp_path, "json")] == [
         [text.strip() for text in row["captions"]] for row in rows

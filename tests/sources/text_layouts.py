@@ -2,13 +2,17 @@
 
 import io
 import json
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
 from PIL import Image
 
 from tests.sources.tars import members_by_key
+from wdsgen import WdsgenWarning
+from wdsgen.conversion.convert import open_source
 
 # How editors, Windows and shells save the same text.
 SAVINGS = {
@@ -100,3 +104,43 @@ def make_noise_scores(root, prompts=10, noises=3, text=(6, 8), noise=(4, 8, 8), 
             rows.append(row | {"hpsv2": hpsv2, "image_reward": reward})
     write(root, {"metadata.jsonl": jsonl(rows)})
     return rows, embeds, tensors
+
+
+def images(*names):
+    """A picture of its own for each name."""
+    return {name: picture(number) for number, name in enumerate(names)}
+
+
+def grey(level, size=(24, 16)):
+    return encoded(Image.new("L", size, level), "PNG")
+
+
+class Reading(NamedTuple):
+    """How a source is read, without writing a set."""
+
+    kind: str
+    samples: dict
+    """By origin, each with its split under "split"."""
+    classes: list | None
+    notes: str
+    warnings: str
+    counts: dict
+    chunks: list
+
+    def column(self, name):
+        return {origin: sample.get(name) for origin, sample in self.samples.items()}
+
+
+def read(src, kind=None, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        source, listing, _, _ = open_source(src, f"{src}-set", kind, None, options)
+        chunks = list(source.chunks(listing, 1 << 20))
+    samples = {
+        lazy.origin: lazy.load() | {"split": chunk.split or "train"}
+        for chunk in chunks
+        for lazy in source.read(chunk)
+    }
+    said = "\n".join(str(one.message) for one in caught if one.category is WdsgenWarning)
+    notes = "\n".join(source.notes)
+    return Reading(source.kind, samples, source.info().classes, notes, said, dict(+source.counts), chunks)

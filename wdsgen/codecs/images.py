@@ -214,7 +214,7 @@ def store_image(
 
 
 def _is_ready(image: Image.Image, data: bytes, suffix: str) -> bool:
-    """Whether the file has the wanted format, and a reader that ignores its metadata gets the right pixels."""
+    """Whether the file has the wanted format, and gives the right pixels without its metadata."""
     if ("JPEG" if is_jpeg(image) else image.format) != FORMATS[suffix] or not is_plain(image):
         return False
     return not (profiles.needs_conversion(image) or _has_frames(image) or has_large_png_metadata(data))

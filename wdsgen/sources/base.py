@@ -1,4 +1,4 @@
-"""What a source is to the converter."""
+"""The interface between the converter and each kind of input."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from wdsgen.codecs.limits import Limits
 from wdsgen.format.null import Null
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import StorageError, WdsgenError, warn
 from wdsgen.sources.listing import Listing
 
 Sample = dict[str, Any]
@@ -94,7 +94,7 @@ class Source:
 
     @dataclass(frozen=True)
     class Options:
-        """The source's own, declared with `runtime.options.option`."""
+        """The options of this source alone, declared with `runtime.options.option`."""
 
     image_format: str | None = "jpg"
     """How images are stored, unless the user says."""
@@ -112,24 +112,31 @@ class Source:
         self.notes: list[str] = []
         """Sentences for the summary and for `--dry-run`: how SRC was read, and what was left unread."""
 
+    def note(self, sentence: str, *, is_warning: bool = False) -> None:
+        """Add a sentence to `notes`. One about a likely mistake is also a warning."""
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+            if is_warning:
+                warn(sentence)
+
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        """From the names alone, where they suffice."""
+        """Whether the files are in this layout. Told from their names, where those suffice."""
         raise NotImplementedError
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterable[InputChunk]:
-        """In the source's order. Chunks of about `chunk_size` bytes shuffle best; larger ones work too.
+        """Cut the input into chunks, in order. Those of about `chunk_size` bytes shuffle best.
 
         A group lies within one chunk. An error here stops the conversion, whatever `--on-error` says.
         """
         raise NotImplementedError
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
-        """Called on one thread, in source order. A `WdsgenError` makes the rest of the chunk unusable."""
+        """A chunk's samples, in order, on one thread. A `WdsgenError` makes the rest of them unusable."""
         raise NotImplementedError
 
     def info(self) -> SetInfo:
-        """Asked of a worker's copy."""
+        """The set's classes, null and latent scale. It is called on a worker's copy of the source."""
         return SetInfo()
 
     def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:

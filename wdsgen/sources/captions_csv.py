@@ -1,64 +1,93 @@
 """Images listed in `captions.csv`, with loss masks, for LoRA fine-tuning."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk
+from wdsgen.sources.base import InputChunk, ReadOptions
+from wdsgen.sources.column_options import ColumnOptions, SplitOptions
+from wdsgen.sources.image_tables import read_table
+from wdsgen.sources.listed_pictures import ListedPictures
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import Finder
-from wdsgen.sources.pictures import Picture, Pictures
-from wdsgen.sources.tables import table_rows
-from wdsgen.sources.text import Row, TextFile
-from wdsgen.storage.location import Entry
+from wdsgen.sources.pictures import Picture, files_used_by, pictures_in
+from wdsgen.sources.roles import Role
+from wdsgen.sources.summary import examples, note_unread
+from wdsgen.sources.tables import column_name
+from wdsgen.sources.text import TextFile
+from wdsgen.sources.vocabulary import CAPTION_COLUMNS, CSV_SUFFIXES, IMAGE_COLUMNS, MASK_COLUMN
 
 _NAMES = ("captions.csv", "captions.tsv")
 
 
-class CaptionsCsv(Pictures):
+class CaptionsCsv(ListedPictures):
     kind = "captions-csv"
     looks_for = "a captions.csv with the columns image_path and caption"
     optional = (CAPTION, LOSS_MASK)
 
+    @dataclass(frozen=True)
+    class Options(SplitOptions, ColumnOptions):
+        pass
+
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        if listing.is_folder:
-            return any(entry.name.lower() in _NAMES for entry in listing.files)
-        return len(listing.ending(".csv", ".tsv")) == len(listing.files) == 1
+        if any(entry.name.lower() in _NAMES for entry in listing.files):
+            return listing.is_folder or len(listing.files) == 1
+        if listing.is_folder or not len(listing.ending(*CSV_SUFFIXES)) == len(listing.files) == 1:
+            return False
+        # Under another name it needs these very columns. Any other table is a folder's metadata.
+        head = column_name(TextFile(listing.root / listing.files[0].name, ReadOptions()).head).replace(
+            "_", ""
+        )
+        return "imagepath" in head and "caption" in head
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
-        table = self._table(listing)
-        finder = Finder(listing)
-        file = TextFile(self.root / table.name, self.reading)
-        rows = table_rows(file, ("image_path", "caption"), ("mask_path",), self.counts)
-        chunks = [self._listed(table.name, row, finder) for row in rows]
-        if not chunks:
-            raise WdsgenError(f"{file.location} has a header and no rows. List the images in it.")
-        pictures = [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
-        used = {table, *(picture.image for picture in pictures), *(picture.mask for picture in pictures)}
-        self.counts["unlisted files ignored"] += sum(entry not in used for entry in listing.files)
-        self._say_if_uncaptioned(chunks, f"Fill in the caption column of {table.name}.")
-        return self._apart(chunks)
+        column = self.options.image_column
+        columns = [column] if column else ("image_path", *IMAGE_COLUMNS)
+        table = read_table(self.root, self._table_name(listing), self.reading, self.counts, columns)
+        captions = (
+            self._named_columns([table], self.options.caption_columns) or table.columns(CAPTION_COLUMNS)[:1]
+        )
+        if not captions and not all(row.fault for row in table.rows):
+            raise WdsgenError(
+                f"{self.root / table.name} has no caption column; "
+                f"it has {examples(table.all_columns(), 10) or 'no other'}. Name it with --caption-columns."
+            )
+        listed = self._find_listed(listing, [table])
+        tree = self._tree(sorted({one.image for one in listed if one.image}), self.options.splits)
+        found = self._from_rows(
+            listed,
+            tree,
+            listing.roles,
+            {},
+            caption_columns=captions,
+            label_columns=(),
+            splits=self.options.splits,
+        )
+        chunks = list(map(_without_mask_column, found))
+        self._warn_if_uncaptioned(pictures_in(chunks), f"Fill in the caption column of {table.name}.")
+        note_unread(
+            self,
+            listing,
+            files_used_by(chunks) | {table.name},
+            suspect=[Role.IMAGE],
+            cures={Role.IMAGE: f"{table.name} does not list them."},
+            counted_as=dict.fromkeys(Role, "unlisted files ignored"),
+        )
+        return self._with_unique_names(chunks)
 
-    def _table(self, listing: Listing) -> Entry:
-        tables = [entry for entry in listing.ending(".csv", ".tsv") if "/" not in entry.name]
-        tables = [entry for entry in tables if entry.name.lower() in _NAMES] or tables
-        if len(tables) != 1:
-            found = " and ".join(entry.name for entry in tables[:3]) or "no captions.csv"
+    def _table_name(self, listing: Listing) -> str:
+        names = [entry.name for entry in listing.ending(*CSV_SUFFIXES) if "/" not in entry.name]
+        names = [name for name in names if name.lower() in _NAMES] or names
+        if len(names) != 1:
+            found = " and ".join(names[:3]) or "no captions.csv"
             raise WdsgenError(f"{self.root} has {found}. Name the one table that lists the images.")
-        return tables[0]
+        return names[0]
 
-    def _listed(self, table: str, row: Row, finder: Finder) -> InputChunk:
-        origin = f"{table}, line {row.number}"
-        if row.fault:
-            return self._unusable(origin, row.fault)
-        rest = dict(row.value)
-        path, caption, mask_path = rest.pop("image_path"), rest.pop("caption"), rest.pop("mask_path", "")
-        if not path:
-            return self._unusable(origin, "its image_path is empty")
-        if not (image := finder.find(path)):
-            return self._unusable(origin, f"there is no image {path!r}")
-        mask = finder.find(mask_path) if mask_path else None
-        if mask_path and not mask:
-            return self._unusable(origin, f"there is no mask {mask_path!r}")
-        return self._chunk(Picture(image, caption=caption, mask=mask, meta=rest or None))
+
+def _without_mask_column(chunk: InputChunk) -> InputChunk:
+    """A table of only the three usual columns gives samples with no JSON."""
+    if not isinstance(chunk.data, Picture):
+        return chunk
+    meta = {key: value for key, value in (chunk.data.meta or {}).items() if key != MASK_COLUMN}
+    return chunk._replace(data=chunk.data._replace(meta=meta or None))

@@ -1,168 +1,233 @@
-"""Image files: in class folders, with captions beside them, or listed in a metadata file."""
+"""Image files: in class folders, with captions beside them, or listed in a table."""
 
 import posixpath
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from wdsgen.codecs.fields import CAPTION
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK
+from wdsgen.runtime.arguments import check_choice, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.sources.base import InputChunk, SetInfo
-from wdsgen.sources.image_metadata import (
-    CAPTION_COLUMNS,
-    Listed,
-    listed_images,
-    metadata_files,
-    read_labels,
-    take_captions,
-)
+from wdsgen.sources.column_options import ColumnOptions, LabelOptions, SplitOptions
+from wdsgen.sources.image_tables import ImageTable, read_table
 from wdsgen.sources.image_tree import Tree
+from wdsgen.sources.listed_pictures import OUTSIDE_SPLITS, ListedPictures
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import IMAGE_SUFFIXES, plain_path
-from wdsgen.sources.pictures import Picture, Pictures
-from wdsgen.sources.tables import find_column
+from wdsgen.sources.metadata_files import is_table_list, lists_images, metadata_tables
+from wdsgen.sources.paths import entry_at
+from wdsgen.sources.pictures import Picture, files_used_by, pictures_in
+from wdsgen.sources.roles import Role, Roles
+from wdsgen.sources.splits import split_in
+from wdsgen.sources.summary import examples, note_archive, note_unread
+from wdsgen.sources.tables import comma_list
+from wdsgen.sources.vocabulary import CAPTION_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS
 from wdsgen.storage.location import Entry
 
-_SIDECARS = (".txt", ".caption")
-_OUTSIDE_SPLITS = "it lies outside the train, val and test folders"
 _OUTSIDE_CLASSES = (
     "it lies beside the class folders, not in one; --no-labels takes all images without classes"
 )
+_REPEATS_FOLDER = re.compile(r"(?:^|/)(\d+_[^/]*[^\W\d_][^/]*)/[^/]+$")
+_FEW_CLASSES = 10
 
 
-class Folder(Pictures):
+class Folder(ListedPictures):
     kind = "folder"
-    looks_for = "image files: in class folders, with .txt captions, or with a metadata.jsonl or metadata.csv"
+    looks_for = "image files: in class folders, with .txt captions, or with a table such as metadata.jsonl"
 
     @dataclass(frozen=True)
-    class Options:
+    class Options(SplitOptions, LabelOptions, ColumnOptions):
         extensions: Sequence[str] = option((), "The suffixes to take, such as jpg,png. Default: all images.")
-        labels: bool = option(True, "Take classes from the folders' names, or from the metadata's labels.")
-        caption_columns: Sequence[str] = option(
-            (), "Columns of text or of lists of text, the preferred first. Default: caption, prompt, text."
+        side_images: str = option(
+            "attach", "For masks and control images: attach (masks become loss masks), ignore or samples."
         )
+        metadata: bool = option(True, "Read the tables that lie among the images, such as metadata.jsonl.")
 
-    _classes: list[str] | None = None
+        def __post_init__(self) -> None:
+            check_choice("side_images", self.side_images, ("attach", "ignore", "samples"))
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        return any(entry.name.lower().endswith(IMAGE_SUFFIXES) for entry in listing.files)
+        return lists_images(listing) if is_table_list(listing) else bool(listing.roles.having(Role.IMAGE))
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
-        chosen = (
-            tuple(f".{name.lstrip('*.').lower()}" for name in _parts(self.options.extensions))
-            or IMAGE_SUFFIXES
-        )
-        # The layout is read from all images, so that choosing among them shifts no label.
-        images = listing.ending(*IMAGE_SUFFIXES, *chosen)
-        tree = Tree(entry.name for entry in images)
-        tables = metadata_files(listing)
-        rows = list(listed_images(listing, self.reading, self.counts))
-        listed = {row.image for row in rows}
-        loose = [entry for entry in images if entry not in listed] if rows else images
-        covered = tuple(folder and f"{folder}/" for folder in tables)
-        self.counts["unlisted images ignored"] += sum(entry.name.startswith(covered) for entry in loose)
-        loose = [entry for entry in loose if not entry.name.startswith(covered)]
-        sidecars = _sidecars(listing, loose)
-        used = {*tables.values(), *sidecars.values()}
-        self.counts["other files ignored"] += len(listing.files) - len(images) - len(used)
+        note_archive(self)
+        suffixes = tuple(f".{name.lstrip('*.').lower()}" for name in comma_list(self.options.extensions))
+        roles = self._roles(listing, suffixes)
+        masks = roles.masks if self.options.side_images == "attach" else {}
+        tables = self._tables(listing, roles)
+        listed = self._find_listed(listing, tables)
 
-        chunks = self._from_rows(rows, tree) + self._from_files(loose, sidecars, tree, not tables)
-        if self.options.extensions:
-            kept = [p for p in chunks if isinstance(p.data, str) or p.name.lower().endswith(chosen)]
-            if not kept:
-                raise WdsgenError(f"{self.root} has no {' or '.join(chosen)} files. Check --extensions.")
-            self.counts["images with other suffixes ignored"] += len(chunks) - len(kept)
-            chunks = kept
-        pictures = [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
-        if any(picture.caption is not None for picture in pictures):
-            self.optional = (CAPTION,)
-        else:
-            self.counts["images without a caption"] += len(pictures)
-        if self.optional or len({picture.cls for picture in pictures}) == 1:  # classes can do without
-            advice = (
-                "Name its column with --caption-columns." if tables else "Put the caption of a.jpg in a.txt."
-            )
-            self._say_if_uncaptioned(chunks, advice)
-        return self._apart(chunks) if rows else iter(chunks)
+        # The layout is read from all images, so that choosing among them shifts no label.
+        images, in_tables = roles.having(Role.IMAGE), {row.image for row in listed if row.image}
+        covered = tuple(table.folder and f"{table.folder}/" for table in tables)
+        loose = [image for image in images if image not in in_tables and not image.name.startswith(covered)]
+        tree = self._tree([*loose, *sorted(in_tables)], self.options.splits)
+        chunks = self._from_rows(
+            listed,
+            tree,
+            roles,
+            masks,
+            caption_columns=self._named_columns(tables, self.options.caption_columns) or CAPTION_COLUMNS,
+            label_columns=self._label_columns(tables),
+            splits=self.options.splits,
+        )
+        chunks += self._from_files(loose, tree, roles, masks, may_label=not tables)
+        used = files_used_by(chunks) | {table.name for table in tables} | {one.name for one in in_tables}
+
+        chunks = self._with_suffixes(chunks, suffixes) if suffixes else chunks
+        pictures = pictures_in(chunks)
+        self._note_captions(pictures, tables)
+        self._note_side_images(pictures, [one for one in roles.guessed if one not in in_tables], roles)
+        self._note_unread(listing, roles, used, pictures, has_splits=any(chunk.split for chunk in chunks))
+        return self._with_unique_names(chunks) if tables else iter(chunks)
 
     def info(self) -> SetInfo:
         return SetInfo(classes=self._classes)
 
+    def _roles(self, listing: Listing, suffixes: tuple[str, ...]) -> Roles:
+        side_images = self.options.side_images != "samples"
+        if listing.is_folder and side_images and not suffixes:
+            return listing.roles
+        # A pattern such as *.jpg lists no captions, so they are looked for.
+        images = [] if listing.is_folder else listing.roles.having(Role.IMAGE)
+        names = {f"{posixpath.splitext(image.name)[0]}.txt" for image in images} - listing.by_name.keys()
+        threads = 0 if listing.root.is_local else 16
+        texts = ordered_map(lambda name: entry_at(self.root, name), sorted(names), threads=threads, ahead=64)
+        return Roles([*listing.files, *filter(None, texts)], suffixes, side_images)
+
+    def _tables(self, listing: Listing, roles: Roles) -> list[ImageTable]:
+        columns = [self.options.image_column] if self.options.image_column else IMAGE_COLUMNS
+        counts: dict[str, Counter[str]] = {}
+
+        def read(name: str) -> ImageTable:
+            return read_table(self.root, name, self.reading, counts.setdefault(name, Counter()), columns)
+
+        if is_table_list(listing):
+            tables = [read(entry.name) for entry in listing.files]
+            self.note("The samples are the images that SRC lists. For its prompts alone, see --from prompts.")
+        elif self.options.metadata:
+            captions = comma_list(self.options.caption_columns) or CAPTION_COLUMNS
+            tables = metadata_tables(listing, roles, read, captions)
+        else:
+            tables = []
+        for table in tables:
+            self.counts.update(counts[table.name])
+        return tables
+
+    def _label_columns(self, tables: list[ImageTable]) -> Sequence[str]:
+        if not self.options.labels:
+            return ()
+        return self._named_columns(tables, self.options.label_column) or LABEL_COLUMNS
+
     def _from_files(
-        self, images: list[Entry], sidecars: dict[str, Entry], tree: Tree, may_label: bool
+        self, images: list[Entry], tree: Tree, roles: Roles, masks: dict[str, Entry], may_label: bool
     ) -> list[InputChunk]:
-        names = tree.classes()
-        if sidecars and (len(names) == 1 or tree.has_strays()):  # there, folders only keep things tidy
+        names = tree.classes() if may_label and self.options.labels else []
+        if roles.captions and (len(names) == 1 or tree.has_strays()):  # there, folders only keep things tidy
             names = []
-        numbers = {name: i for i, name in enumerate(names)} if may_label and self.options.labels else {}
+        numbers = {name: i for i, name in enumerate(names)}
+        if images:
+            self.note(f"The samples are {counted(len(images), 'image file')}.")
+            self._warn_of_repeats(images)
         if numbers:
             self._classes = self.basis = names
             self.counts["classes that the train split lacks"] += len(tree.untrained())
+            self._note_classes(names)
         chunks = []
         for image in images:
             split, name = tree.place(image.name)
             if tree.has_splits and not split:
-                chunks.append(self._unusable(image.name, _OUTSIDE_SPLITS))
+                chunks.append(self._unusable(image.name, OUTSIDE_SPLITS))
             elif numbers and not name and tree.classes_of(split):
                 chunks.append(self._unusable(image.name, _OUTSIDE_CLASSES, split))
             else:
-                chunks.append(self._chunk(Picture(image, numbers.get(name), sidecars.get(image.name)), split))
+                caption = roles.captions.get(image.name, [None])[0]
+                chunks.append(
+                    self._chunk(Picture(image, numbers.get(name), caption, masks.get(image.name)), split)
+                )
         return chunks
 
-    def _from_rows(self, rows: list[Listed], tree: Tree) -> list[InputChunk]:
-        columns = _parts(self.options.caption_columns)
-        for column in columns:
-            if not any(find_column(row.values, column) in row.values for row in rows):
-                present = ", ".join(sorted({key for row in rows for key in row.values})) or "none"
-                raise WdsgenError(f"The metadata in {self.root} has no column {column!r}. It has {present}.")
-        splits = [tree.place(row.image.name if row.image else f"{row.folder}/")[0] for row in rows]
-        labels, self._classes = read_labels([row.values if self.options.labels else {} for row in rows])
-        self.basis = self._classes
-        labelled = {split for split, label in zip(splits, labels, strict=True) if label is not None}
+    def _with_suffixes(self, chunks: list[InputChunk], suffixes: tuple[str, ...]) -> list[InputChunk]:
+        kept = [one for one in chunks if isinstance(one.data, str) or one.name.lower().endswith(suffixes)]
+        if not kept:
+            raise WdsgenError(f"{self.root} has no {' or '.join(suffixes)} files. Check --extensions.")
+        self.counts["images with other suffixes ignored"] += len(chunks) - len(kept)
+        return kept
 
-        chunks = []
-        for row, split, label in zip(rows, splits, labels, strict=True):
-            try:
-                if not row.image:
-                    raise WdsgenError(row.fault)
-                if tree.has_splits and not split:
-                    raise WdsgenError(_OUTSIDE_SPLITS)
-                if label is None and split in labelled:
-                    raise WdsgenError("it has no label, and other rows do; --no-labels leaves classes out")
-                if isinstance(label, str):
-                    raise WdsgenError(f"its label is {label[:80]!r}, where other rows have whole numbers")
-                meta = dict(row.values)
-                texts = take_captions(meta, columns or CAPTION_COLUMNS)
-            except WdsgenError as error:
-                chunks.append(self._unusable(row.origin, str(error), split))
-                continue
-            meta |= {"captions": texts} if texts and len(texts) > 1 else {}
-            caption = None if texts is None else [*texts, ""][0]
-            chunks.append(self._chunk(Picture(row.image, label, caption, meta=meta), split))
-        return chunks
+    def _note_classes(self, names: list[str]) -> None:
+        self.note(f"The folders are classes: {examples(names)}. Pass --no-labels for none.")
+        held_out = [name for name in names if split_in(name) in ("val", "test")]
+        if held_out and self.options.splits and len(names) <= _FEW_CLASSES:
+            self.note(
+                f"{examples(held_out)} is taken as a class, and is trained on. "
+                "If it is held-out data, rename it to val or test.",
+                is_warning=True,
+            )
 
+    def _warn_of_repeats(self, images: list[Entry]) -> None:
+        one_of_each = {posixpath.dirname(image.name): image.name for image in images}
+        paths = [f"{self.root.name}/{name}" for name in one_of_each.values()]
+        found = [match[1] for path in paths if (match := _REPEATS_FOLDER.search(path))]
+        if 2 * len(found) >= len(paths):
+            self.note(
+                f"Folders such as {found[0]} are read as plain folders, with no repeats. "
+                "If they are kohya's REPEATS_NAME folders, pass --from kohya.",
+                is_warning=True,
+            )
 
-def _parts(given: str | Sequence[str]) -> list[str]:
-    """From "a,b", or a list of such."""
-    parts = ",".join([given] if isinstance(given, str) else given or ()).split(",")
-    return [part.strip() for part in parts if part.strip()]
+    def _note_captions(self, pictures: list[Picture], tables: list[ImageTable]) -> None:
+        if any(picture.caption is not None for picture in pictures):
+            self.optional = (CAPTION,)
+        else:
+            self.counts["images without a caption"] += len(pictures)
+        if files := [picture.caption.name for picture in pictures if isinstance(picture.caption, Entry)]:
+            self.note(f"Captions are read from {examples(files, 1)}.")
+        if self.optional or len({picture.cls for picture in pictures}) == 1:  # classes can do without
+            advice = "Put the caption of a.jpg in a.txt."
+            if tables:
+                columns = examples(tables[0].all_columns(), 10)
+                advice = (
+                    f"Name its column with --caption-columns; {tables[0].name} has {columns or 'no other'}."
+                )
+            self._warn_if_uncaptioned(pictures, advice)
 
+    def _note_side_images(self, pictures: list[Picture], guessed: list[Entry], roles: Roles) -> None:
+        if masks := [picture.mask.name for picture in pictures if picture.mask]:
+            self.optional = (*self.optional, LOSS_MASK)
+            self.note(f"Loss masks are read from {examples(masks, 1)}. See --side-images.")
+        if guessed and self.options.side_images == "attach":
+            kinds = " and ".join(dict.fromkeys(roles[image].value for image in guessed))
+            self.note(
+                f"By their names, these are {kinds} and no samples: {examples(one.name for one in guessed)}. "
+                "Pass --side-images samples to train on them, or ignore to leave them all out.",
+                is_warning=True,
+            )
 
-def _sidecars(listing: Listing, images: list[Entry]) -> dict[str, Entry]:
-    """By the image's name: a.jpg.txt, or else a.txt."""
-    if listing.is_folder:
-        texts = listing.ending(*_SIDECARS)
-    else:  # a pattern such as *.jpg lists no captions
-        names = [f"{posixpath.splitext(image.name)[0]}.txt" for image in images]
-        threads = 0 if listing.root.is_local else 16
-        entries = ordered_map(lambda name: (listing.root / name).entry(), names, threads=threads, ahead=64)
-        texts = [entry._replace(name=name) for name, entry in zip(names, entries, strict=True) if entry]
-    by_stem = {plain_path(posixpath.splitext(entry.name)[0]): entry for entry in texts}
-    found = {}
-    for image in images if by_stem else ():
-        name = plain_path(image.name)
-        if entry := by_stem.get(name) or by_stem.get(posixpath.splitext(name)[0]):
-            found[image.name] = entry
-    return found
+    def _note_unread(
+        self, listing: Listing, roles: Roles, used: set[str], pictures: list[Picture], has_splits: bool
+    ) -> None:
+        suspect = [Role.IMAGE]
+        suspect += [role for role in (Role.TENSORS, Role.ARCHIVE) if len(roles.having(role)) > len(pictures)]
+        if any(picture.caption is None for picture in pictures):
+            suspect += [Role.CAPTION, Role.ANNOTATION, Role.TABLE]
+        note_unread(
+            self,
+            listing,
+            used,
+            roles=roles,
+            suspect=suspect,
+            cures={Role.IMAGE: "No table lists them; --no-metadata takes all images, without the tables."},
+            counted_as={Role.IMAGE: "unlisted images ignored"},
+        )
+        unread = (file.name for file in roles.having(Role.CAPTION, Role.TABLE) if file.name not in used)
+        lists = [name for name in unread if split_in(posixpath.basename(name)) in ("val", "test")]
+        if lists and self.options.splits and not has_splits:
+            self.note(
+                f"All images are train, though {examples(lists)} may list some as held out. "
+                "Move those to a val or test folder, or give the tables of all splits as SRC.",
+                is_warning=True,
+            )

@@ -27,9 +27,11 @@ from wdsgen.sources.hdf5_file import LABELS, Hdf5File
 from wdsgen.sources.label_map import LabelMap
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
+from wdsgen.sources.summary import note_splits, note_unread
+from wdsgen.sources.vocabulary import IMAGE_SUFFIXES
 
 _IMAGES = "images.h5"
-_SUFFIXES = (".npy", ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm")
+_SUFFIXES = (".npy", *IMAGE_SUFFIXES)
 _NUMBER = re.compile(r"(\d+)\D*$")
 
 
@@ -69,9 +71,9 @@ class Hdf5(Source):
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        return any(
-            posixpath.basename(entry.name) in (_IMAGES, "latents.h5") for entry in listing.ending(".h5")
-        )
+        names = {posixpath.basename(entry.name) for entry in listing.ending(".h5")}
+        # Among captioned image files, latents.h5 is a trainer's cache.
+        return _IMAGES in names or ("latents.h5" in names and not listing.roles.captions)
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         found = [posixpath.split(entry.name) for entry in listing.ending(".h5")]
@@ -80,6 +82,8 @@ class Hdf5(Source):
         self.counts.update(
             f"{name} ignored (see --latents)" for _, name in found if name not in (_IMAGES, self._latents)
         )
+        note_splits(self, splits)
+        note_unread(self, listing, {entry.name for entry in listing.ending(".h5", "_h5.json")})
         for folder in folders:
             # Not from the listing, which is one file where SRC is.
             places = {name: self.root / posixpath.join(folder, name) for name in (_IMAGES, self._latents)}
@@ -88,6 +92,7 @@ class Hdf5(Source):
                 there = ", ".join(name for place, name in found if place == folder)
                 raise WdsgenError(f"There is no {places[self._latents]}, only {there}. Check --latents.")
             self._files[folder] = {name: Hdf5File(places[name], self.reading) for name in entries}
+            self.note(f"The samples are the datasets in {' and '.join(entries)}.")
             items = self._items(self._files[folder])
             size = sum(entry.size for entry in entries.values()) // max(len(items), 1)
             size += MEMBER_OVERHEAD * 2 * len(entries)

@@ -1,6 +1,7 @@
 """One HDF5 file of named images or arrays, with its list of names and its labels."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -24,7 +25,7 @@ _PAGE = 1 << 18
 
 
 class Hdf5File:
-    """Picklable. Names have forward slashes here, whatever they have in the file."""
+    """Opens the file when asked, so it can be pickled. Its datasets' names are given with forward slashes."""
 
     def __init__(self, location: Location, reading: ReadOptions) -> None:
         self.location, self._reading = location, reading
@@ -39,17 +40,20 @@ class Hdf5File:
             RangeFile(lambda start, stop: _read(blob, start, stop), blob.size) if blob else self.location.url
         )
         try:
-            # Network file systems and read-only mounts often have no locks.
-            file = h5py.File(source, "r", locking=False)
+            try:
+                # Network file systems and read-only mounts often have no locks.
+                file = h5py.File(source, "r", locking=False)
+            except OSError as error:
+                if "locking" not in str(error):
+                    raise
+                file = h5py.File(source, "r")  # this process has it open already, and the settings must agree
         except OSError as error:
-            raise StorageError(
-                f"{self.location} is cut, damaged or not HDF5 ({cause_of(error)}). Restore the file."
-            ) from None
+            raise StorageError(f"{self.location} {_why_not_opened(error)}") from None
         with file:
             yield file
 
     def stored_names(self, file: "h5py.File") -> list[str]:
-        """Opening a million datasets takes minutes, so only names without a suffix are tried as groups."""
+        """All datasets' names. Only names without a suffix are tried as groups, as opening each is slow."""
         import h5py
 
         names, groups = [], [""]
@@ -66,7 +70,7 @@ class Hdf5File:
         return names
 
     def listed_names(self) -> list[str] | None:
-        """From NAME_h5.json, without the groups."""
+        """The datasets that NAME_h5.json lists, or None if there is no such file."""
         location = self.location.parent / f"{self.location.name.rpartition('.')[0]}_h5.json"
         if not (entry := location.entry()):
             return None
@@ -87,7 +91,7 @@ class Hdf5File:
         return [name for name in plain if name not in groups]
 
     def labels(self, file: "h5py.File") -> dict[str, Any]:
-        """By name. Empty if the file has none."""
+        """Each dataset's label, by its name. Empty if the file has no labels."""
         if LABELS not in file:
             return {}
         try:
@@ -125,6 +129,17 @@ class Hdf5File:
             value = np.asarray(value.item())
         is_bytes = value.dtype.kind in "SV" and value.dtype != npy.BFLOAT16
         return value.tobytes() if is_bytes or (value.ndim == 1 and value.dtype == np.uint8) else value
+
+
+def _why_not_opened(error: OSError) -> str:
+    if isinstance(error, PermissionError):
+        return "may not be read by this user. Check its permissions."
+    if re.search(r"already open|\block|SWMR", str(error)):
+        return (
+            f"is open in another program, or its writer was killed ({cause_of(error)}). "
+            "Close it there, or clear its mark with `h5clear -s`."
+        )
+    return f"is cut, damaged or not HDF5 ({cause_of(error)}). Restore the file."
 
 
 def _plain(name: str) -> str:

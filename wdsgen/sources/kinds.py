@@ -4,13 +4,19 @@ from wdsgen.runtime.arguments import check_choice, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
 from wdsgen.sources.captions_csv import CaptionsCsv
+from wdsgen.sources.coco import Coco
 from wdsgen.sources.folder import Folder
 from wdsgen.sources.hdf5 import Hdf5
+from wdsgen.sources.kohya import Kohya
 from wdsgen.sources.latent_shards import LatentShards
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.noise_scores import NoiseScores
+from wdsgen.sources.packed_folders import is_packed_folder
 from wdsgen.sources.parquet import Parquet
 from wdsgen.sources.prompts import Prompts
+from wdsgen.sources.roles import Role
+from wdsgen.sources.summary import examples
+from wdsgen.sources.vocabulary import TAR_SUFFIXES
 from wdsgen.sources.wdsgen_set import WdsgenSet
 from wdsgen.sources.webdataset import Webdataset
 
@@ -19,23 +25,50 @@ KINDS: dict[str, type[Source]] = {
     for source in (
         WdsgenSet,
         NoiseScores,
+        Kohya,
         CaptionsCsv,
         Hdf5,
         Parquet,
         Webdataset,
         LatentShards,
+        Coco,
         Folder,
         Prompts,
     )
 }
 """The most telling layouts first: the first that recognises a listing takes it."""
 
+_CURES = {
+    Role.ARCHIVE: "Unpack them, or give one .zip or .tar as SRC.",
+    Role.VIDEO: "Only still images are read, so extract their frames first.",
+    Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
+    Role.MASK: "To take them as pictures, pass --from folder --side-images samples.",
+    Role.CONTROL: "To take them as pictures, pass --from folder --side-images samples.",
+}
+"""For files that look like data, and that no source takes as they are."""
+
 
 def source_for(listing: Listing, kind: str | None) -> type[Source]:
-    if kind is not None:
-        return KINDS[check_choice("--from", kind, KINDS)]
+    """The source that `kind` names, or else the first that recognises the files.
+
+    Where SRC is one tar that holds a packed folder, `listing` is changed to list the files in it.
+    """
+    named = None if kind is None else KINDS[check_choice("--from", kind, KINDS)]
+    is_one_tar = not listing.is_folder and len(listing.ending(*TAR_SUFFIXES)) == len(listing.files) == 1
+    if (
+        is_one_tar
+        and named is not Webdataset
+        and (named or is_packed_folder(listing.root / listing.files[0].name))
+    ):
+        listing.enter_archive()
+    if named:
+        return named
     if found := next((source for source in KINDS.values() if source.recognises(listing)), None):
         return found
+    for role, cure in _CURES.items():
+        if files := listing.roles.having(role):
+            names = examples(file.name for file in files)
+            raise WdsgenError(f"{listing.root} is in no known layout. It has {role.value}: {names}. {cure}")
     layouts = "".join(f"\n  {source.kind}: {source.looks_for}" for source in KINDS.values())
     example = f", such as {listing.files[0].name}" if listing.files else ""
     raise WdsgenError(

@@ -1,16 +1,19 @@
 """Class names, and the numbers that labels stand for."""
 
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import ReadOptions
+from wdsgen.sources.tables import find_column, number_of
 from wdsgen.sources.text import read_lines
 from wdsgen.storage.location import Location
 
 
 class LabelMap:
-    """With no names it takes any number."""
+    """Turns a label, which is a class name or a number, into its number. Without names, any number passes."""
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -49,3 +52,31 @@ class LabelMap:
 def _plain(name: str) -> str:
     """Names that look the same are the same, whichever way their accents and spaces were typed."""
     return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def read_labels(
+    rows: Sequence[dict[str, Any]], columns: Sequence[str]
+) -> tuple[Sequence[int | str | None], list[str] | None]:
+    """Each row's class, and the classes' names if the labels are names.
+
+    A label such as "n/a" among numbers stays text, for the caller to refuse. Labels of any other kind,
+    such as lists or ratings, are no classes.
+    """
+    labels = [_label(values, columns) for values in rows]
+    numbers = [number_of(label) for label in labels]
+    kinds = Counter(type(number) for number in numbers if number is not None)
+    if kinds[str] > kinds.total() / 2:
+        names = sorted({str(label) for label in labels if label is not None})
+        places = {name: place for place, name in enumerate(names)}
+        return [None if label is None else places[str(label)] for label in labels], names
+    is_rating = any(type(number) is float and number % 1 > 0 for number in numbers)
+    if is_rating or not kinds[int] + kinds[float]:
+        return [None] * len(rows), None
+    return [
+        None if n is None else int(n) if type(n) in (int, float) and n % 1 == 0 else str(n) for n in numbers
+    ], None
+
+
+def _label(values: dict[str, Any], columns: Sequence[str]) -> Any:
+    labels = (values.get(find_column(values, name)) for name in columns)
+    return next((label for label in labels if label not in (None, "")), None)

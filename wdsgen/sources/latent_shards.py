@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs import npy
-from wdsgen.runtime.arguments import check_int
+from wdsgen.codecs.limits import Limits
+from wdsgen.runtime.arguments import check_int, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import IMAGE_SUFFIXES
+from wdsgen.sources.roles import Role
 from wdsgen.sources.splits import splits_of
+from wdsgen.sources.summary import note_splits, note_unread
 from wdsgen.sources.tensors import is_mappable, load_tensors, open_tensors
+from wdsgen.sources.vocabulary import TENSOR_SUFFIXES
+from wdsgen.storage.location import Entry, Location
 
-_SUFFIXES = (".pt", ".pth", ".safetensors")
 _KEYS = {
     "latents": ("latents.npy", "NCHW"),
     "text_embeddings": ("text.npy", "NLD"),
@@ -42,16 +45,24 @@ class LatentShards(Source):
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        # A checkpoint that lies among photographs does not make them latents.
-        return len(listing.ending(*_SUFFIXES)) > len(listing.ending(*IMAGE_SUFFIXES))
+        files, images = listing.ending(*TENSOR_SUFFIXES), listing.roles.having(Role.IMAGE)
+        if len(files) <= len(images) or not images:
+            return len(files) > len(images)
+        # Checkpoints and a trainer's cached latents can outnumber the photographs that they lie among.
+        tried = (files[0], files[len(files) // 2])
+        if not listing.root.is_local and max(file.size for file in tried) > _WINDOW:  # too large to fetch
+            return not listing.roles.captions
+        return any(_has_shard_keys(listing.root / file.name) for file in tried)
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
-        files = listing.ending(*_SUFFIXES)
-        self.counts["other files ignored"] += len(listing.files) - len(files)
+        files = listing.ending(*TENSOR_SUFFIXES)
         splits = splits_of(entry.name for entry in files)
+        self.note(f"The samples are the rows of the tensors in {counted(len(files), 'file')}.")
+        note_splits(self, splits)
+        note_unread(self, listing, splits.keys())
         for entry in files:
             chunk = InputChunk(entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name])
-            if not (arrays := self._peek(entry.name)):
+            if not (arrays := self._peek(entry)):
                 yield chunk._replace(samples=max(entry.size >> 18, 1), data=(entry.size, None))
                 continue
             count, size = len(arrays["latents"]), _row_size(arrays)
@@ -65,7 +76,7 @@ class LatentShards(Source):
         with open_tensors(self.root / chunk.name, self.reading.limits) as load:
             while True:
                 content = load()
-                arrays = self._arrays(content)
+                arrays = self._arrays(content, chunk.data[0])
                 notes = [f"ignored values of {key}" for key in content if key not in _KEYS]
                 stop = len(arrays["latents"]) if rows is None else chunk.start + rows
                 if stop > len(arrays["latents"]):
@@ -76,17 +87,19 @@ class LatentShards(Source):
                 if (row := window.stop) == stop:
                     return
 
-    def _peek(self, name: str) -> dict[str, np.ndarray] | None:
+    def _peek(self, file: Entry) -> dict[str, np.ndarray] | None:
         """None if the file is best read whole, or is unusable: `read` says why, and can be skipped."""
-        location = self.root / name
+        location = self.root / file.name
         try:
             return (
-                self._arrays(load_tensors(location, self.reading.limits)) if is_mappable(location) else None
+                self._arrays(load_tensors(location, self.reading.limits), file.size)
+                if is_mappable(location)
+                else None
             )
         except WdsgenError:
             return None
 
-    def _arrays(self, content: Any) -> dict[str, np.ndarray]:
+    def _arrays(self, content: Any, file_size: int) -> dict[str, np.ndarray]:
         present = [key for key in content if content[key] is not None] if isinstance(content, Mapping) else []
         if missing := [key for key in list(_KEYS)[:3] if key not in present]:
             has = ", ".join(map(str, present[:10])) or f"only a {type(content).__name__}"
@@ -94,6 +107,8 @@ class LatentShards(Source):
             raise WdsgenError(f"it has no {' or '.join(missing)}; it has {has}{hint}")
         arrays = {key: _array(key, content[key]) for key in _KEYS if key in present}
         count, _, height, width = arrays["latents"].shape
+        if count > file_size:  # views made by expand() take no room in a file
+            raise WdsgenError(f"it claims {count:,} rows in {file_size:,} bytes, so it cannot hold them")
         tokens = arrays["text_embeddings"].shape[1]
         starts = {"text_mask": (count, tokens), "teacher_features": (count, height * width)}
         for key, array in arrays.items():
@@ -106,6 +121,14 @@ class LatentShards(Source):
         if tokens > (limit := self.options.max_text_tokens or tokens):
             raise WdsgenError(f"its text has {tokens} tokens, over the limit of {limit} (--max-text-tokens)")
         return arrays
+
+
+def _has_shard_keys(location: Location) -> bool:
+    try:
+        content = load_tensors(location, Limits())
+    except WdsgenError:
+        return False
+    return isinstance(content, Mapping) and "latents" in content and "text_embeddings" in content
 
 
 def _array(key: str, value: Any) -> np.ndarray:

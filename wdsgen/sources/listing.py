@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from wdsgen.format.manifest import HOME
-from wdsgen.runtime.errors import MissingError, WdsgenError
+from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
+from wdsgen.sources.archives import as_folder
+from wdsgen.sources.roles import Role, Roles, role_by_name
 from wdsgen.storage import urls
+from wdsgen.storage.folders import SPECIAL, is_special
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.storage.patterns import expand
 
@@ -14,7 +17,7 @@ _LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "$RECYCLE.BIN"
 
 
 class Listing:
-    """What SRC names: a file, a folder, a pattern, or several of these.
+    """What SRC names: a file, a folder, a pattern, or several of these. A lone zip counts as a folder.
 
     Attributes:
         root: The folder that the files' names start from.
@@ -27,26 +30,39 @@ class Listing:
         self, src: Url | Sequence[Url], options: Options = None, exclude: Sequence[Location] = ()
     ) -> None:
         patterns = [src] if isinstance(src, str | os.PathLike) else list(src)
-        places = [(place, place.entry()) for pattern in patterns for place in expand(pattern, options)]
+        places = [_existing(place) for pattern in patterns for place in expand(pattern, options)]
         if not places:
             raise WdsgenError("No source was given. Name a file, a folder or a pattern.")
-        self.is_folder = len(places) == 1 and places[0][1] is None
-        self.root = _common_folder([place.parent if entry else place for place, entry in places])
+        first, content = places[0]
+        if len(places) == 1 and isinstance(content, Entry) and first.name.lower().endswith(".zip"):
+            places = [_existing(as_folder(first))]
+        self._list(places, exclude)
+
+    def enter_archive(self) -> None:
+        """From now on, list the files inside the one tar that SRC is."""
+        archive = as_folder(self.root / self.files[0].name)
+        for cached in ("by_name", "roles"):
+            vars(self).pop(cached, None)
+        self._list([_existing(archive)], ())
+
+    def _list(self, places: list[tuple[Location, Entry | list[Entry]]], exclude: Sequence[Location]) -> None:
+        self.is_folder = len(places) == 1 and not isinstance(places[0][1], Entry)
+        self.root = _common_folder([place.parent if isinstance(it, Entry) else place for place, it in places])
         found: dict[str, Entry] = {}
         self.ignored = 0
-        for place, entry in places:
+        for place, content in places:
             name = _name_within(place, self.root)
-            below = [] if entry else place.files()
-            if entry:
-                found[name] = entry._replace(name=name)
-            elif not below:
-                raise MissingError(f"{place} does not exist, or has no files. Check the path.")
-            for file in below:
-                if _is_litter(file.name):
+            if isinstance(content, Entry):
+                found[name] = content._replace(name=name)
+                continue
+            for file in content:
+                if is_litter(file.name):
                     self.ignored += not file.name.startswith(f"{HOME}/")
-                else:
-                    path = f"{name}/{file.name}" if name else file.name
-                    found[path] = file._replace(name=path)
+                    continue
+                if file.stamp == SPECIAL and role_by_name(file.name) is not Role.OTHER:
+                    require_regular(place / file.name)
+                path = f"{name}/{file.name}" if name else file.name
+                found[path] = file._replace(name=path)
         unwanted = [inner for place in exclude if (inner := place.name_within(self.root))]
         folders = tuple(f"{name}/" for name in unwanted)
         self.files = sorted(
@@ -57,12 +73,33 @@ class Listing:
     def by_name(self) -> dict[str, Entry]:
         return {entry.name: entry for entry in self.files}
 
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles(self.files)
+
     def ending(self, *suffixes: str) -> list[Entry]:
         """The files with one of these lower-case suffixes, in any letter case."""
         return [entry for entry in self.files if entry.name.lower().endswith(suffixes)]
 
 
-def _is_litter(name: str) -> bool:
+def require_regular(location: Location) -> None:
+    """Refuse a pipe, a socket or a device: reading one may never end."""
+    if location.is_local and is_special(location.url):
+        raise StorageError(
+            f"{location} is a pipe, a socket or a device. Remove it, or save its data as a regular file."
+        )
+
+
+def _existing(place: Location) -> tuple[Location, Entry | list[Entry]]:
+    """The place, with its own entry if it is a file, or else with the files below it."""
+    require_regular(place)
+    if content := place.entry() or place.files():
+        return place, content
+    raise MissingError(f"{place} does not exist, or has no files. Check the path.")
+
+
+def is_litter(name: str) -> bool:
+    """Whether a path is hidden, or is something that an operating system or an editor leaves behind."""
     return any(part.startswith((".", "~$")) or part in _LITTER for part in name.split("/"))
 
 

@@ -23,6 +23,7 @@ from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOpt
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.noise_metadata import merge_metadata, score_fault
 from wdsgen.sources.prompt_embeddings import MODELS, TextModel, finite_array, text_fields
+from wdsgen.sources.summary import examples, note_unread
 from wdsgen.sources.tensors import load_tensors
 from wdsgen.sources.text import TextFile
 from wdsgen.storage.location import Entry
@@ -83,7 +84,8 @@ class NoiseScores(Source):
             for entry in listing.files
             if (match := _TENSORS.fullmatch(entry.name))
         }
-        self.counts["other files ignored"] += len(listing.files) - len(names) - len(tensors)
+        self.note(f"The samples are the rows of {examples(names)}, in splits that are dealt by prompt.")
+        note_unread(self, listing, {*names, *(entry.name for entry in tensors.values())})
         self.counts["orphan files ignored"] += sum(
             key[0] not in metadata.rows or not metadata.rows[key[0]].keys() >= set(key[1:]) for key in tensors
         )

@@ -1,30 +1,32 @@
 """Parquet files of captioned or labelled images."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from wdsgen.codecs.fields import CAPTION
-from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import StorageError, WdsgenError, cause_of
+from wdsgen.runtime.arguments import check_int, counted
+from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, SetInfo, Source
+from wdsgen.sources.column_options import ColumnOptions, LabelOptions
 from wdsgen.sources.label_map import LabelMap
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.parquet_columns import Columns, choose_columns, class_names, is_list
-from wdsgen.sources.paths import IMAGE_SUFFIXES, locate
+from wdsgen.sources.listing import Listing, require_regular
+from wdsgen.sources.parquet_columns import Columns, choose_columns, class_names, holds_images, is_list
+from wdsgen.sources.parquet_file import open_parquet
+from wdsgen.sources.paths import locate
+from wdsgen.sources.roles import Role
 from wdsgen.sources.splits import splits_of
+from wdsgen.sources.summary import note_columns, note_splits, note_unread
+from wdsgen.sources.tables import find_column
 from wdsgen.sources.text import decode_text
-from wdsgen.storage.blob import open_file
+from wdsgen.sources.vocabulary import IMAGE_SUFFIXES, PARQUET_SUFFIXES, SPLIT_COLUMN
 from wdsgen.storage.location import Entry, Location
 
-_SUFFIXES = (".parquet", ".pq", ".parq")
 _BATCH = 8 << 20
 _USUAL_IMAGE = 100_000
 
@@ -34,13 +36,7 @@ class Parquet(Source):
     looks_for = "*.parquet files with a column of images"
 
     @dataclass(frozen=True)
-    class Options:
-        image_column: str = option("image", "The column of encoded images, or of {bytes, path} structs.")
-        caption_columns: Sequence[str] = option(
-            (), "Columns of text or of lists of text, the preferred first. Default: caption, prompt, text."
-        )
-        labels: bool = option(True, "Take classes from the label column.")
-        label_column: str | None = option(None, "Of class numbers or names. Default: class_label or label.")
+    class Options(LabelOptions, ColumnOptions):
         label_map: str | None = option(
             None, "A file of class names, one a line, in the order of their numbers."
         )
@@ -61,13 +57,26 @@ class Parquet(Source):
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         # img2dataset leaves a table of metadata beside each tar.
-        twins = (f"{entry.name.rpartition('.')[0]}.tar" for entry in _tables(listing))
-        return any(name not in listing.by_name for name in twins)
+        twins = {entry: f"{entry.name.rpartition('.')[0]}.tar" for entry in _tables(listing)}
+        tables = [entry for entry, twin in twins.items() if twin not in listing.by_name]
+        if not tables or len(tables) >= len(listing.roles.having(Role.IMAGE)):
+            return bool(tables)
+        # Among many image files, a table may be only their scores or statistics.
+        try:
+            with open_parquet(listing.root / tables[0].name) as file:
+                return holds_images(file, or_paths=not listing.roles.captions)
+        except StorageError:
+            raise
+        except WdsgenError:
+            return True  # `read` says what is wrong with it
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
-        tables = _tables(listing) or listing.ending(*_SUFFIXES)
+        tables = _tables(listing) or listing.ending(*PARQUET_SUFFIXES)
         splits = splits_of(entry.name for entry in tables)
         taken = dict.fromkeys(splits.values(), 0)
+        self.note(f"The samples are the rows of {counted(len(tables), 'Parquet file')}.")
+        note_splits(self, splits)
+        has_paths = False
         for entry in tables:
             split = splits[entry.name]
             if taken[split] == self.options.max_files:
@@ -76,27 +85,35 @@ class Parquet(Source):
             taken[split] += 1
             chunk = InputChunk(entry.name, entry.size, stamp=f"{entry.size} {entry.stamp}", split=split)
             try:
-                with _open(self.root / entry.name) as file:
+                with open_parquet(self.root / entry.name) as file:
                     metadata, schema = file.metadata, file.schema_arrow
             except StorageError:
                 raise
             except WdsgenError:
                 yield chunk  # `read` says why, and can be skipped
                 continue
-            yield from _cut(chunk, metadata, self._survey(entry.name, schema, metadata.num_rows), chunk_size)
+            columns = self._survey(entry.name, schema, metadata.num_rows)
+            has_paths |= not str(schema.field(columns.image).type).endswith("binary")
+            if not split and find_column(schema.names, SPLIT_COLUMN) in schema.names:
+                self.note(
+                    "The column named split is not read, so all rows are train. "
+                    "Write each split to files of its own, such as val-0.parquet.",
+                    is_warning=True,
+                )
+            yield from _cut(chunk, metadata, columns, chunk_size)
         # Rows may give only a path, and the images beside the tables are then input too.
-        images = listing.ending(*IMAGE_SUFFIXES)
-        self.counts["other files ignored"] += len(listing.files) - len(tables) - len(images)
+        images = listing.ending(*IMAGE_SUFFIXES) if has_paths else []
+        note_unread(self, listing, {entry.name for entry in (*tables, *images)})
         self.basis = [self._labels and self._labels.names, self._has_several_captions, images]
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         location = self.root / chunk.name
         if chunk.data is None:
-            with _open(location):
+            with open_parquet(location):
                 raise StorageError(f"{location} changed during the conversion. Run it again.")
         groups, columns = chunk.data
         row, count = chunk.start, min(max(_BATCH * chunk.samples // chunk.size, 1), 1024)
-        with _open(location, self._footers.get(chunk.name)) as file:
+        with open_parquet(location, self._footers.get(chunk.name)) as file:
             # A footer describes every row group, so parsing it anew for each would take quadratic time.
             self._footers = {chunk.name: file.metadata}
             for batch in file.iter_batches(count, list(groups), columns.names, use_threads=False):
@@ -128,6 +145,15 @@ class Parquet(Source):
             self._has_several_captions |= several
         elif not columns.label:
             self.counts["images with no caption or label column"] += rows
+            self.note(
+                f"No caption was found in a table with the columns {', '.join(schema.names)[:300]}. "
+                "Name its column with --caption-columns.",
+                is_warning=True,
+            )
+        labels = [columns.label] if columns.label else []
+        note_columns(
+            self, "A table", {"image": [columns.image], "caption": columns.captions, "label": labels}
+        )
         self.counts.update(
             {f"ignored values of {key}": rows for key in schema.names if key not in columns.names}
         )
@@ -167,6 +193,7 @@ class Parquet(Source):
             places = [locate(self.root, posixpath.normpath(name)) for name in paths]
         for place in places:
             if "\0" not in path and (entry := place.entry()):
+                require_regular(place)
                 self.reading.limits.check_size("its image", entry.size)
                 return place.read()
         raise WdsgenError(f"it has only its image's path, and there is no file {value}")
@@ -178,10 +205,9 @@ class Parquet(Source):
 
 
 def _tables(listing: Listing) -> list[Entry]:
-    """Without the metadata of a Hugging Face image folder."""
-    return [
-        entry for entry in listing.ending(*_SUFFIXES) if posixpath.basename(entry.name) != "metadata.parquet"
-    ]
+    """The Parquet files, except the metadata of a Hugging Face image folder."""
+    files = listing.ending(*PARQUET_SUFFIXES)
+    return [entry for entry in files if posixpath.basename(entry.name).lower() != "metadata.parquet"]
 
 
 def _cell(arrays: dict[str, pa.Array], name: str, row: int) -> Any:
@@ -192,7 +218,7 @@ def _cell(arrays: dict[str, pa.Array], name: str, row: int) -> Any:
 
 
 def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> Iterator[InputChunk]:
-    """Runs of row groups. A group cannot be entered in its middle, so a large one is a large chunk."""
+    """Cut a file into runs of row groups. A group cannot be entered in its middle, so it is never cut."""
     paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
     used = [i for i, path in enumerate(paths) if path in columns.names or path.split(".")[0] in columns.names]
     overhead = MEMBER_OVERHEAD * min(len(columns.names), 3)
@@ -217,22 +243,3 @@ def _images_elsewhere(stored: dict[str, Any], image: str, rows: int) -> int:
     if column.statistics is None:
         return 0
     return rows if column.statistics.logical_type.type == "STRING" else column.statistics.null_count or 0
-
-
-@contextmanager
-def _open(location: Location, footer: Any = None) -> Iterator[Any]:
-    try:
-        # Through a Python file, each page is held once more, and one page can have a thousand images.
-        with pa.OSFile(location.url) if location.is_local else open_file(location) as stream:
-            # With a buffer Arrow reads a page at a time, and without one a row group's whole column.
-            yield pq.ParquetFile(
-                stream,
-                metadata=footer,
-                buffer_size=1 << 20,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        if location.read(0, 16).startswith(b"version https://"):
-            raise WdsgenError("it is only a Git LFS pointer; `git lfs pull` fetches the data") from None
-        raise WdsgenError(f"it is cut or damaged ({cause_of(error).partition('. ')[0]})") from None

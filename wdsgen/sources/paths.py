@@ -1,20 +1,15 @@
-"""What paths mean, and probe a file by a path that was perhaps written on another system."""
+"""Finding the file that a listed path means, also where it was written on another system."""
 
 import posixpath
+import re
 import unicodedata
 from functools import cached_property
 
-from wdsgen.sources.listing import Listing
+from wdsgen.sources.listing import Listing, require_regular
+from wdsgen.sources.vocabulary import IMAGE_FOLDERS, IMAGE_SUFFIXES
 from wdsgen.storage.location import Entry, Location
 
-SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-"""The split that a file or folder of this name holds."""
-
-# Those that Pillow cannot open without a plugin are here too, so that they are named and not passed over.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
-    *(".jp2", ".ppm", ".pgm", ".heic", ".heif", ".jxl"),
-)
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 def plain_path(path: str) -> str:
@@ -44,8 +39,29 @@ class Finder:
             alike = [entry for entry in alike if plain_path(entry.name) == plain_path(path)]
         if len(alike) == 1:
             return alike[0]
-        found = None if path.startswith("/") else locate(listing.root, path).entry()  # hidden, or elsewhere
-        return found and found._replace(name=path)
+        return None if path.startswith("/") else entry_at(listing.root, path)  # hidden, or elsewhere
+
+    def find_image(self, path: str, folder: str = "") -> Entry | None:
+        """Like `find`, for a table in `folder` whose path may be from another machine or lack a part."""
+        if found := self.find(path, folder):
+            return found
+        own_name = posixpath.basename(folder) or self._listing.root.name
+        for tail in tails_of(path, own_name):
+            if found := self.find(tail, folder):
+                return found
+        fitting = self._by_short_path.get(plain_path(posixpath.join(folder, path.strip())), [])
+        return fitting[0] if len(fitting) == 1 else None
+
+    @cached_property
+    def _by_short_path(self) -> dict[str, list[Entry]]:
+        """Each image under its path without the suffix, without a folder such as images/, or without both."""
+        found: dict[str, list[Entry]] = {}
+        for entry in self._listing.ending(*IMAGE_SUFFIXES):
+            path = plain_path(entry.name)
+            short = "/".join(part for part in path.split("/") if part.lower() not in IMAGE_FOLDERS)
+            for key in {short, short.rpartition(".")[0], path.rpartition(".")[0]}:
+                found.setdefault(key, []).append(entry)
+        return found
 
     @cached_property
     def _by_loose_name(self) -> dict[str, list[Entry]]:
@@ -55,7 +71,27 @@ class Finder:
         return found
 
 
+def tails_of(path: str, folder_name: str) -> list[str]:
+    """The ends of a path that may lead on from a folder of this name, the longest first.
+
+    Any end of an absolute path may, since the data was moved. Of a relative path, only what follows the
+    folder's name may: val/1.jpg must not turn into 1.jpg.
+    """
+    plain = plain_path(path.strip())
+    parts, is_absolute = plain.split("/"), bool(_ABSOLUTE.match(plain))
+    return ["/".join(parts[i:]) for i in range(1, len(parts)) if is_absolute or parts[i - 1] == folder_name]
+
+
+def entry_at(root: Location, name: str) -> Entry | None:
+    """The file at this path from `root`, whether or not a listing has it."""
+    location = locate(root, name)
+    require_regular(location)
+    entry = location.entry()
+    return entry and entry._replace(name=name)
+
+
 def locate(root: Location, name: str) -> Location:
-    while name.startswith("../"):  # object stores take ".." as a name like any other
+    """The location of a path from `root` that may start with `../`."""
+    while f"{name}/".startswith("../"):  # object stores take ".." as a name like any other
         root, name = root.parent, name[3:]
-    return root / name
+    return root / name if name else root

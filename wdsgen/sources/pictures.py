@@ -7,27 +7,34 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
-from wdsgen.runtime.errors import MissingError, WdsgenError, warn
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
+from wdsgen.runtime.errors import MissingError, WdsgenError
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, unusable
 from wdsgen.sources.paths import locate
 from wdsgen.sources.text import decode_text, too_long
 from wdsgen.storage.location import Entry
 
 
 class Picture(NamedTuple):
+    """All the inputs of one sample."""
+
     image: Entry
     cls: int | None = None
     caption: str | Entry | None = None
     """The text, or the file that holds it."""
     mask: Entry | None = None
     meta: dict[str, Any] | None = None
+    settings: Any = None
+    """What else a source needs in order to read it."""
 
 
 class Pictures(Source):
     """A chunk is named for its origin. Its data is a `Picture`, or the reason that it is unusable."""
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
-        yield LazySample(chunk.name, partial(self._sample, chunk.data))
+        if isinstance(chunk.data, str):
+            yield LazySample(chunk.name, unusable(chunk.data))
+        else:
+            yield LazySample(chunk.name, partial(self._sample, chunk.data))
 
     def _chunk(self, picture: Picture, split: str | None = None) -> InputChunk:
         size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
@@ -36,8 +43,8 @@ class Pictures(Source):
     def _unusable(self, origin: str, cause: str, split: str | None = None) -> InputChunk:
         return InputChunk(origin, 0, split=split, data=cause)
 
-    def _apart(self, chunks: Sequence[InputChunk]) -> Iterator[InputChunk]:
-        """An image that is listed again, with another caption say, is another sample."""
+    def _with_unique_names(self, chunks: Sequence[InputChunk]) -> Iterator[InputChunk]:
+        """An image that is listed again, with another caption say, is another sample: "a.jpg, copy 2"."""
         seen: Counter[str] = Counter()
         for chunk in chunks:
             seen[chunk.name] += 1
@@ -45,15 +52,13 @@ class Pictures(Source):
             self.counts["images listed again"] += is_again
             yield chunk._replace(name=f"{chunk.name}, copy {seen[chunk.name]}") if is_again else chunk
 
-    def _say_if_uncaptioned(self, chunks: Sequence[InputChunk], advice: str) -> None:
-        captions = [chunk.data.caption for chunk in chunks if isinstance(chunk.data, Picture)]
-        if captions and not any(text.size if isinstance(text, Entry) else text for text in captions):
-            warn(f"No caption was found in {self.root}. {advice}")
+    def _warn_if_uncaptioned(self, pictures: Sequence[Picture], advice: str) -> None:
+        captions = (picture.caption for picture in pictures)
+        if pictures and not any(text.size if isinstance(text, Entry) else text for text in captions):
+            self.note(f"No caption was found in {self.root}. {advice}", is_warning=True)
 
-    def _sample(self, picture: Picture | str) -> Sample:
-        if isinstance(picture, str):
-            raise WdsgenError(picture)
-        image, cls, caption, mask, meta = picture
+    def _sample(self, picture: Picture) -> Sample:
+        image, cls, caption, mask, meta, _ = picture
         return {
             "__key__": posixpath.splitext(image.name)[0],
             "jpg": self._bytes(image, "the image"),
@@ -68,7 +73,7 @@ class Pictures(Source):
         try:
             return locate(self.root, entry.name).read()
         except MissingError:
-            raise WdsgenError(f"{what} is gone, or is a link that samples nowhere") from None
+            raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"
@@ -79,3 +84,13 @@ class Pictures(Source):
             return decode_text(data, self.reading).strip()
         except WdsgenError as error:
             raise WdsgenError(f"{what} cannot be used: {error}") from None
+
+
+def pictures_in(chunks: Sequence[InputChunk]) -> list[Picture]:
+    return [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
+
+
+def files_used_by(chunks: Sequence[InputChunk]) -> set[str]:
+    """The names of the images, caption files and masks that these chunks read or refuse."""
+    inputs = (file for one in pictures_in(chunks) for file in (one.image, one.caption, one.mask))
+    return {*(chunk.name for chunk in chunks), *(file.name for file in inputs if isinstance(file, Entry))}

@@ -10,15 +10,16 @@ from wdsgen.codecs.fields import CAPTION
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
+from wdsgen.sources.image_tables import names_an_image
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import SPLITS
-from wdsgen.sources.tables import find_column
+from wdsgen.sources.summary import examples, note_splits, note_unread
+from wdsgen.sources.tables import find_column, first_column
 from wdsgen.sources.text import Row, Span, TextFile
+from wdsgen.sources.vocabulary import IMAGE_COLUMNS, JSON_SUFFIXES, SPLITS
 from wdsgen.storage.location import Entry
 
-_JSON = (".json", ".jsonl", ".ndjson")
-_SUFFIXES = (".txt", *_JSON)
+_SUFFIXES = (".txt", *JSON_SUFFIXES)
 _NAMED = re.compile(r"([a-z]+)(?:[_-](?:metadata|prompts))?\.(?:txt|jsonl?|ndjson)")
 
 
@@ -38,7 +39,10 @@ class Prompts(Source):
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         chosen = self._choose(listing)
-        self.counts["other files ignored"] += len(listing.files) - len(chosen)
+        splits = {entry.name: split for entry, split in chosen}
+        self.note(f"The samples are the prompts in {examples(splits)}.")
+        note_splits(self, splits)
+        note_unread(self, listing, splits.keys())
         self._files = {entry.name: TextFile(self.root / entry.name, self.reading) for entry, _ in chosen}
         self._has_json = any(map(_is_json, self._files))
         is_empty = True
@@ -78,7 +82,7 @@ class Prompts(Source):
         return [(entry, None) for entry in named or listing.ending(*_SUFFIXES)]
 
     def _cut(self, entry: Entry, split: str | None, chunk_size: int) -> Iterator[InputChunk]:
-        """By the size of the text, not of its bytes, so that how a file was saved changes no shard."""
+        """Cut a file into chunks. Sizes count characters, so that how it was saved changes no shard."""
         name, stamp = entry.name, f"{entry.size} {entry.stamp}"
         overhead = MEMBER_OVERHEAD * (1 + self._has_json)
         span = Span(self._files[name].start, 0, 1)
@@ -86,6 +90,8 @@ class Prompts(Source):
         lacking: Row | None = None
         for row in self._rows(name):
             if row.fault or self._prompt(name, row) is not None:
+                if not before and not samples:
+                    self._note_listed_images(name, row)
                 samples += 1
                 size += len(row.text.strip()) + overhead
                 span = Span(span.start, row.stop, span.first)
@@ -106,11 +112,20 @@ class Prompts(Source):
                 f"the first has {keys or 'no keys'}. Name the key with --prompt-key."
             )
 
+    def _note_listed_images(self, name: str, first: Row) -> None:
+        values = first.value if isinstance(first.value, dict) else {}
+        if names_an_image(path := values.get(first_column(values, IMAGE_COLUMNS))):
+            self.note(
+                f"{name} lists images, such as {path}, and only its prompts are taken. "
+                "For the images too, put it beside them and pass --from folder.",
+                is_warning=True,
+            )
+
     def _rows(self, name: str, span: Span | None = None) -> Iterator[Row]:
         return json_rows(self._files[name], span) if _is_json(name) else self._files[name].lines(span)
 
     def _prompt(self, name: str, row: Row) -> Any:
-        """None where the row has none."""
+        """The row's prompt, or None if it has none."""
         prompt = row.value if _is_json(name) else row.text.strip()
         if isinstance(prompt, dict):
             prompt = prompt.get(find_column(prompt, self.options.prompt_key))
@@ -130,7 +145,7 @@ class Prompts(Source):
 
 
 def _is_json(name: str) -> bool:
-    return name.lower().endswith(_JSON)
+    return name.lower().endswith(JSON_SUFFIXES)
 
 
 def _stem(entry: Entry) -> str:

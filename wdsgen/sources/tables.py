@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -22,9 +22,26 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text.strip()).lower()
 
 
-def find_column(values: dict[str, Any], name: str) -> str:
-    """The key that stands for `name`, in whatever letter case. `name` itself if there is none."""
-    return name if name in values else next((k for k in values if column_name(k) == column_name(name)), name)
+def find_column(values: Collection[str], name: str) -> str:
+    """The key that stands for `name`, however it is spelt. `name` itself if there is none."""
+    return (
+        name if name in values else next((key for key in values if _squashed(key) == _squashed(name)), name)
+    )
+
+
+def first_column(values: Collection[str], names: Sequence[str]) -> str:
+    """The key that stands for the first of `names` that is present. The first name if there is none."""
+    return next((key for name in names if (key := find_column(values, name)) in values), names[0])
+
+
+def _squashed(name: str) -> str:
+    return column_name(name).replace("_", "")
+
+
+def comma_list(given: str | Sequence[str] | None) -> list[str]:
+    """The names in an option, which is "a,b" or a list of such."""
+    parts = ",".join([given] if isinstance(given, str) else given or ()).split(",")
+    return [part.strip() for part in parts if part.strip()]
 
 
 def number_of(value: Any) -> Any:
@@ -36,16 +53,23 @@ def number_of(value: Any) -> Any:
 
 
 def table_rows(
-    file: TextFile, required: Sequence[str], optional: Sequence[str], counts: Counter[str]
+    file: TextFile,
+    required: Sequence[str | Sequence[str]],
+    optional: Sequence[str],
+    counts: Counter[str],
+    flag: str = "",
 ) -> Iterator[Row]:
     """The rows under the header, which is the first line that names the `required` columns.
 
-    A row has the number of its first line, and as its value a dict by `column_name`.
+    A required column may be a list of names, of which the header needs one. An error suggests `flag` for
+    naming another. A row has the number of its first line, and as its value a dict by `column_name`.
     """
+    choices = [[column_name(name) for name in ([one] if isinstance(one, str) else one)] for one in required]
+    known = [*(name for names in choices for name in names), *optional]
     lines = list(file.lines())
     # The module has one limit for the whole process, of 128 KB at first.
     csv.field_size_limit(max(csv.field_size_limit(), file.reading.limits.max_line_size))
-    at, delimiter, names = _header(file, lines, required, optional)
+    at, delimiter, names = _header(file, lines, choices, known, flag)
     counts["lines above the header ignored"] += sum(bool(line.text.strip()) for line in lines[:at])
     at += 1
     while at < len(lines):
@@ -61,7 +85,7 @@ def table_rows(
         at += used
         if not cells:
             counts["empty rows ignored"] += 1
-        elif _names(cells, [*required, *optional]) == names:
+        elif _names(cells, known) == names:
             counts["repeated headers ignored"] += 1
         elif len(cells) > len(names):
             yield row._replace(
@@ -75,29 +99,31 @@ def table_rows(
 
 
 def _header(
-    file: TextFile, lines: list[Row], required: Sequence[str], optional: Sequence[str]
+    file: TextFile, lines: list[Row], required: list[list[str]], known: Sequence[str], flag: str
 ) -> tuple[int, str, list[str]]:
-    nearest: list[str] = []
+    """The header's index among the lines, its delimiter and its column names."""
+
+    def fit(names: list[str]) -> tuple[int, bool, bool]:
+        return sum(not set(choices).isdisjoint(names) for choices in required), len(names) > 1, bool(names)
+
+    readings = []
     for at, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in _DELIMITERS:
-            try:
-                names = _names(_record([line], 0, delimiter)[0], [*required, *optional])
-            except csv.Error:
-                continue
-            if not set(required) <= set(names):
-                nearest = max(
-                    nearest, names, key=lambda n: (len(set(required) & set(n)), len(n) > 1, bool(n))
-                )
-                continue
-            twice = [name for name, count in Counter(names).items() if name and count > 1]
-            if fault := line.fault or (twice and f"two columns are named {twice[0]}; rename one"):
-                raise WdsgenError(f"{file.location}, line {line.number}: {fault}.")
-            return at, delimiter, names
-    found = f"the nearest has {', '.join(map(repr, nearest))[:300]}" if nearest else "it is empty"
-    raise WdsgenError(
-        f"{file.location} has no header with {' and '.join(required)}; {found}. "
-        "Name the columns in its first line."
-    )
+            with suppress(csv.Error):
+                readings.append((at, delimiter, _names(_record([line], 0, delimiter)[0], known)))
+    # The first of the best, so that a title such as "Image" above the header is not taken for it.
+    at, delimiter, names = max(readings, key=lambda reading: fit(reading[2]), default=(0, "", []))
+    if fit(names)[0] < len(required):
+        found = f"the nearest has {', '.join(map(repr, names))[:300]}" if names else "it is empty"
+        wanted = " and ".join(choices[0] for choices in required)
+        raise WdsgenError(
+            f"{file.location} has no header with {wanted}; {found}. "
+            f"Name the columns in its first line{f', or pass {flag}' if flag else ''}."
+        )
+    twice = [name for name, count in Counter(names).items() if name and count > 1]
+    if fault := lines[at].fault or (twice and f"two columns are named {twice[0]}; rename one"):
+        raise WdsgenError(f"{file.location}, line {lines[at].number}: {fault}.")
+    return at, delimiter, names
 
 
 def _names(cells: list[str], known: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from io import BufferedIOBase
 from itertools import islice
 from typing import NamedTuple
@@ -11,10 +11,12 @@ from wdsgen.codecs.fields import CAPTION, LOSS_MASK, parse_field_name
 from wdsgen.codecs.limits import Limits
 from wdsgen.format.tar import NotAdjacentError, TarRecord, decompressed, read_records
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
+from wdsgen.sources.tar_names import field_stems, misread_member, regrouped
+from wdsgen.sources.vocabulary import TAR_SUFFIXES
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
 
-SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
+SUFFIXES = TAR_SUFFIXES
 
 _OPTIONAL = {parse_field_name(name)[0] for name in (CAPTION, LOSS_MASK)}
 _PEEKED_RECORDS = 256
@@ -30,6 +32,10 @@ class InferredSchema(NamedTuple):
     """For every batch key that was met, the commonest member name."""
     size: int
     """Of a sample in its tar."""
+    field_stems: frozenset[str] = frozenset()
+    """The words that name a field, as "depth" does in a.depth.png, and are no part of a sample's name."""
+    dotted_name: str | None = None
+    """A file whose name has dots that were not taken to start a field, if there is one."""
 
     @property
     def optional(self) -> list[str]:
@@ -39,19 +45,24 @@ class InferredSchema(NamedTuple):
         return _needed(record) == self.keys
 
     def check(self, record: TarRecord) -> None:
-        """Or a stray README at the start of the first tar would decide what all samples must have."""
+        """Refuse a sample whose fields are not the usual ones, such as a stray README."""
+        if member := misread_member(record, self.field_stems):
+            raise WdsgenError(
+                f"WebDataset ends a sample's name at its first dot, and so misreads {record.key}.{member}; "
+                "`wdsgen convert` reads such names"
+            )
         if not self.fits(record):
             usual = ", ".join(self.names[key] for key in sorted(self.keys or self.names))
             raise WdsgenError(f"it has {', '.join(record.members)} where other samples have {usual}")
 
 
 def stored_format(name: str) -> str:
-    """That of an image member, such as "png" for image.png."""
+    """The format of an image member, such as "png" for image.png."""
     return name.removesuffix(".gz").split(".")[-1].replace("jpeg", "jpg")
 
 
 def records_in(stream: BufferedIOBase, location: Location, limits: Limits) -> Iterator[TarRecord]:
-    """Damage is reported by its cause alone."""
+    """The records of an uncompressed tar. An error about damage gives the cause alone."""
     try:
         yield from read_records(stream, str(location), limits)
     except NotAdjacentError as error:
@@ -68,7 +79,7 @@ def records_of(location: Location, limits: Limits) -> Generator[TarRecord, None,
 
 
 def require_adjacent(location: Location, limits: Limits) -> None:
-    """A sample that lacks a member may have it further on, and the cure is then another."""
+    """Read the whole tar, and raise if a member that a sample lacks turns up further on."""
     try:
         for _ in records_of(location, limits):
             pass
@@ -76,27 +87,39 @@ def require_adjacent(location: Location, limits: Limits) -> None:
         pass  # reported when the reading gets there
 
 
-def peek(tars: Sequence[Location], limits: Limits) -> InferredSchema:
-    kinds: Counter[frozenset[str]] = Counter()
-    names: Counter[str] = Counter()
+def peek(tars: Sequence[Location], limits: Limits, *, regroup: bool = False) -> InferredSchema:
+    """Infer the schema from the first samples of the first, middle and last tar.
+
+    With `regroup`, it is that of the samples that `regrouped` makes of the records.
+    """
+    records, size = _first_records(tars, limits)
+    stems = field_stems(records)
+    dotted = (f"{one.key}.{member}" for one in records if (member := misread_member(one, stems)))
+    dotted_name = next(dotted, None)
+    if regroup:
+        records = [sample for record in records for sample in regrouped(record, stems)]
+    kinds = Counter(map(_needed, records))
+    names = Counter(name for record in records for name in record.members)
+    keys = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
+    commonest = {parse_field_name(name)[0]: name for name, _ in reversed(names.most_common())}
+    return InferredSchema(keys, commonest, size // max(len(records), 1) or 1 << 20, stems, dotted_name)
+
+
+def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRecord], int]:
+    """Records without their data, and the bytes that they take. Other tars stand in for damaged ones."""
+    found: list[TarRecord] = []
     size = 0
     telling = dict.fromkeys((0, len(tars) // 2, len(tars) - 1))
     for number in [*telling, *(number for number in range(len(tars)) if number not in telling)]:
-        if kinds and number not in telling:
+        if found and number not in telling:
             break
-        try:
-            with closing(records_of(tars[number], limits)) as records:
-                for record in islice(records, _PEEKED_RECORDS):
-                    kinds[_needed(record)] += 1
-                    names.update(record.members.keys())
-                    size += sum(map(len, record.raw))
-                    if record.offset > _PEEKED_BYTES:
-                        break
-        except DamagedError:
-            continue
-    keys = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
-    commonest = {parse_field_name(name)[0]: name for name, _ in reversed(names.most_common())}
-    return InferredSchema(keys, commonest, size // max(kinds.total(), 1) or 1 << 20)
+        with suppress(DamagedError), closing(records_of(tars[number], limits)) as records:
+            for record in islice(records, _PEEKED_RECORDS):
+                found.append(TarRecord(record.key, record.offset, dict.fromkeys(record.members, b"")))
+                size += sum(map(len, record.raw))
+                if record.offset > _PEEKED_BYTES:
+                    break
+    return found, size
 
 
 def _needed(record: TarRecord) -> frozenset[str]:

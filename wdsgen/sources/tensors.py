@@ -16,10 +16,12 @@ import numpy as np
 from wdsgen.codecs import npy
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import WdsgenError, cause_of
+from wdsgen.sources.listing import require_regular
 from wdsgen.storage.blob import local_path
 from wdsgen.storage.location import Location
 
 _FETCHED_AT_ONCE = 4 << 20
+_MOST_EXPANSION = 1024
 _ZIP = b"PK\3\4"
 _SAFETENSORS_DTYPES = {
     **{f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
@@ -45,6 +47,7 @@ def open_tensors(location: Location, limits: Limits) -> Iterator[Callable[[], An
     The parts that were used take memory until a call's values are gone, so a large file is read with
     many calls. The values stay good after the block.
     """
+    require_regular(location)
     if not location.is_local and len(data := location.read(0, _FETCHED_AT_ONCE)) < _FETCHED_AT_ONCE:
         content = _load(io.BytesIO(data), limits)
         yield lambda: content
@@ -78,7 +81,9 @@ def _load(file: IO[bytes], limits: Limits) -> Any:
         if start[4:9] == b"\0\0\0\0{":
             return _load_safetensors(_content(file))
         if start.startswith((_ZIP, pickle.PROTO)):
-            return _load_torch(file, start.startswith(_ZIP), limits)
+            loaded = _load_torch(file, start.startswith(_ZIP), limits)
+            _check_views(loaded, file.seek(0, io.SEEK_END), limits)
+            return loaded
     except (WdsgenError, ImportError):
         raise
     except Exception as error:  # torch raises a dozen kinds on a bad file
@@ -86,6 +91,14 @@ def _load(file: IO[bytes], limits: Limits) -> Any:
     if start.startswith(b"version https://"):
         raise WdsgenError("it is only a Git LFS pointer; `git lfs pull` fetches the data")
     raise WdsgenError("it is empty, or is not a .pt, .npy or .safetensors file")
+
+
+def _check_views(content: Any, file_size: int, limits: Limits) -> None:
+    """A view made by expand() is saved as the few values under it, and may claim terabytes."""
+    for name, value in content.items() if isinstance(content, dict) else [("its tensor", content)]:
+        size = value.numel() * value.element_size() if npy.is_tensor(value) else 0
+        if size > _MOST_EXPANSION * file_size:
+            limits.check_size(f"{name}, of shape {list(value.shape)} in a file of {file_size:,} bytes,", size)
 
 
 def _content(file: IO[bytes]) -> memoryview:

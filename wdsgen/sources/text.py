@@ -9,8 +9,9 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from wdsgen.runtime.arguments import format_bytes
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.sources.base import ReadOptions
+from wdsgen.sources.listing import require_regular
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
 
@@ -57,6 +58,17 @@ def read_text(location: Location, reading: ReadOptions) -> str:
     return "\n".join(read_lines(location, reading))
 
 
+def read_document(location: Location, size: int, reading: ReadOptions) -> str:
+    """The text of a file that is parsed whole, such as TOML or JSON. Its lines may be of any length."""
+    try:
+        reading.limits.check_size("it", size)
+        return decode_text(location.read(), reading)
+    except StorageError:
+        raise
+    except WdsgenError as error:
+        raise WdsgenError(f"{location}: {error}.") from None
+
+
 def decode_text(data: bytes, reading: ReadOptions) -> str:
     """A small file's text. An error gives the cause alone."""
     encoding, mark = _sniff(data[:_HEAD], reading)
@@ -82,6 +94,7 @@ class TextFile:
 
     def __init__(self, location: Location, reading: ReadOptions) -> None:
         self.location, self.reading = location, reading
+        require_regular(location)
         head = location.read(0, _HEAD)
         self.encoding, self.start = _sniff(head, reading)
         self.head = head[self.start :].decode(self.encoding, "replace")
@@ -90,7 +103,7 @@ class TextFile:
             raise WdsgenError(f"{location} is not text. Unpack it if it is compressed, or save it as UTF-8.")
 
     def lines(self, span: Span | None = None) -> Iterator[Row]:
-        """Only CR and LF end a line: `str.splitlines` would also cut a prompt at a form feed or U+2028."""
+        """The lines. Only CR and LF end one, where `str.splitlines` would also cut at U+2028."""
         position, _, number = span or (self.start, 0, 1)
         with self.open(span) as stream:
             # DOS tools end a file with Ctrl-Z, and files that were joined have a mark at each seam.
@@ -121,7 +134,7 @@ class TextFile:
         return len(text.encode(self.encoding, self._errors))
 
     def checked(self, text: str) -> tuple[str, str | None]:
-        """Text from `open` as it was meant, and its fault if it has one."""
+        """Text from `open` with its stray bytes resolved, and why it is unusable if they cannot be."""
         return _checked(text, self.encoding)
 
     def check_length(self, text: str, place: str) -> None:

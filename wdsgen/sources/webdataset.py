@@ -6,10 +6,14 @@ from typing import Any
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK, Kind, parse_field_name
 from wdsgen.format.tar import TarRecord
+from wdsgen.runtime.arguments import counted
+from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import InputChunk, LazySample, ReadOptions, Sample, Source
 from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import IMAGE_SUFFIXES
+from wdsgen.sources.roles import Role, role_by_name
 from wdsgen.sources.splits import splits_of
+from wdsgen.sources.summary import examples, note_splits, note_unread
+from wdsgen.sources.tar_names import regrouped
 from wdsgen.sources.tar_samples import (
     SUFFIXES,
     InferredSchema,
@@ -19,6 +23,7 @@ from wdsgen.sources.tar_samples import (
     stored_format,
 )
 from wdsgen.sources.text import decode_text
+from wdsgen.sources.vocabulary import IMAGE_SUFFIXES
 
 
 class Webdataset(Source):
@@ -29,7 +34,9 @@ class Webdataset(Source):
         super().__init__(listing, options, reading)
         splits = splits_of(entry.name for entry in listing.ending(*SUFFIXES))
         self._inferred = {
-            split: peek([self.root / name for name in splits if splits[name] == split], reading.limits)
+            split: peek(
+                [self.root / name for name in splits if splits[name] == split], reading.limits, regroup=True
+            )
             for split in dict.fromkeys(splits.values())
         }
         names = {
@@ -39,7 +46,7 @@ class Webdataset(Source):
         }
         self.optional = [name for name in (CAPTION, LOSS_MASK) if parse_field_name(name)[0] in names]
         self.image_format = stored_format(names.get("image", "jpg"))
-        self.basis = [sorted(inferred.keys) for inferred in self._inferred.values()]
+        self.basis = [sorted(inferred.keys | inferred.field_stems) for inferred in self._inferred.values()]
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
@@ -48,8 +55,14 @@ class Webdataset(Source):
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         tars = listing.ending(*SUFFIXES)
-        self.counts["other files ignored"] += len(listing.files) - len(tars)
         splits = splits_of(entry.name for entry in tars)
+        self.note(f"The samples are the adjacent files of one name in {counted(len(tars), 'tar')}.")
+        if len(listing.files) == 1 and not listing.is_folder:
+            self.note("If the tar is a packed folder and no shard, pass --from folder.")
+        note_splits(self, splits)
+        note_unread(self, listing, splits.keys())
+        if inferred := self._inferred.get("train") or next(iter(self._inferred.values()), None):
+            self._note_fields(inferred)
         for name, size, stamp in tars:
             yield InputChunk(
                 name, size, size // self._inferred[splits[name]].size + 1, 0, stamp, splits[name]
@@ -57,14 +70,34 @@ class Webdataset(Source):
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         location, inferred, is_checked = self.root / chunk.name, self._inferred[chunk.split], False
-        for record in records_of(location, self.reading.limits):
+        found = records_of(location, self.reading.limits)
+        for record in (sample for one in found for sample in regrouped(one, inferred.field_stems)):
             if not is_checked and not inferred.fits(record):
                 require_adjacent(location, self.reading.limits)
                 is_checked = True
             yield LazySample(f"{chunk.name}, {record.key}", partial(_sample, record, inferred, self.reading))
 
+    def _note_fields(self, inferred: InferredSchema) -> None:
+        if inferred.dotted_name:
+            self.note(f"Dots in names such as {inferred.dotted_name} are taken as part of the sample's name.")
+        others = [name for name in inferred.names.values() if name.endswith(IMAGE_SUFFIXES)]
+        if others and "image" not in inferred.names:
+            self.note(
+                f"The samples have no image field: {examples(others)} are kept as plain bytes, since a dot "
+                "starts a field's name. If each is a picture of its own, give one tar and --from folder.",
+                is_warning=True,
+            )
+        if "image" in inferred.names and not {"caption", "cls", "text"} & inferred.names.keys():
+            self.note(
+                f"No caption was found in the tars, whose samples have {', '.join(inferred.names.values())}. "
+                "Put the caption of a.jpg in a.txt. For class folders or a table, unpack the tars first.",
+                is_warning=True,
+            )
+
 
 def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions) -> Sample:
+    if (role := role_by_name(f"{record.key}.{next(iter(record.members))}")) in (Role.MASK, Role.CONTROL):
+        raise WdsgenError(f"it is one of a trainer's {role.value}; unpack the tars and convert the folder")
     inferred.check(record)
     members = {
         name: decode_text(data, reading)

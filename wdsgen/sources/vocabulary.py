@@ -1,0 +1,48 @@
+"""The names that people give to splits, columns and files. Every source takes them from here."""
+
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trainset", "trainval", "traindata"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "tests", "testset", "testdata", "holdout", "heldout"), "test"),
+}
+"""The split that each word stands for."""
+
+# Each has the preferred name first. Letter case, spaces, dashes and underscores do not count.
+IMAGE_COLUMNS = (
+    *("file_name", "image", "image_path", "image_file", "image_file_name", "image_name", "file_path"),
+    *("img", "img_path", "file", "path", "jpg", "png", "webp"),
+)
+CAPTION_COLUMNS = ("caption", "prompt", "text", "captions")
+LABEL_COLUMNS = ("class_label", "label")
+MASK_COLUMN = "mask_path"
+SPLIT_COLUMN = "split"
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
+    *(".jp2", ".ppm", ".pgm", ".heic", ".heif", ".hif", ".jxl"),
+)
+UNREADABLE_IMAGE_SUFFIXES = (
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+    *(".psd", ".xcf", ".svg", ".eps", ".exr", ".hdr", ".tga", ".dds", ".dcm"),
+)
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
+CAPTION_SUFFIXES = (".txt", ".caption")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv")
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
+TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
+
+IMAGE_FOLDERS = frozenset(
+    ("images", "image", "img", "imgs", "jpegimages", "photos", "pictures", "target", "targets")
+)
+"""Names of folders that hold the pictures, and say nothing about their class."""
+CAPTION_FOLDERS = frozenset(("captions", "caption", "texts", "text", "txt", "prompts"))
+
+MASK_WORDS = frozenset(("mask", "masks", "masklabel", "matte"))
+CONTROL_WORDS = frozenset(
+    (
+        *("control", "controls", "condlabel", "cond", "conditioning", "conditioning_images", "controlnet"),
+        *("depth", "canny", "pose", "openpose", "lineart", "seg", "segmentation", "annotations", "source"),
+    )
+)
