@@ -144,3 +144,8 @@ def test_an_animation_is_stored_as_its_first_frame_and_counted(format):
     red, blue = Image.new("RGB", (8, 8), "red"), Image.new("RGB", (8, 8), "blue")
     image, notes = stored(saved(red, format, save_all=True, append_images=[blue], lossless=True))
     assert (image.getcolors(), image.n_frames, notes) == ([(64, (255, 0, 0))], 1, [images.FRAMES_LEFT_OUT])
+
+
+def test_a_git_lfs_pointer_is_named():
+    with pytest.raises(WdsgenError, match="git lfs pull"):
+        stored(b"version https://git-lfs.github.com/spec/v1\n")

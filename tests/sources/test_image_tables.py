@@ -125,3 +125,8 @@ def test_parquet_takes_the_bytes_and_warns_of_missing_captions_and_of_an_unread_
     found = reading({"0.parquet": table("parquet", [row])})
     assert list(found.column("jpg").values()) == [IMAGES["x/a.jpg"]]
     assert "description" in found.warnings and "split is not read" in found.warnings
+
+
+def test_a_broken_table_of_any_name_is_named_with_its_fault(reading):
+    found = reading(IMAGES | {"list.json": json.dumps(rows())[:-10]})
+    assert "list.json, item 2: it is not valid JSON" in found.warnings

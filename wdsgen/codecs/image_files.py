@@ -31,8 +31,14 @@ def open_bytes(data: bytes, limits: Limits | None) -> Image.Image:
         or (data.startswith(_PNG_START) and b"IEND" not in data)
     ):
         raise OSError("its end is missing")
-    if data[4:8] == b"ftyp" and b"avif" not in data[8:40] and data[8:12] in _HEIF_BRANDS:
-        return _open_heif(data)
+    if data.startswith(b"version https://git-lfs"):
+        raise WdsgenError("the image is only a Git LFS pointer; `git lfs pull` fetches the data")
+    if data[4:8] == b"ftyp":
+        is_avif = b"avif" in data[8:40] or b"avis" in data[8:40]
+        if is_avif and "AVIF" not in _formats():
+            raise WdsgenError("the image is AVIF, which needs a decoder: pip install 'Pillow>=11.3'")
+        if not is_avif and data[8:12] in _HEIF_BRANDS:
+            return _open_heif(data)
     if data.startswith(_JPEG_XL_STARTS):
         return _open_jpeg_xl(data)
     if has_large_png_metadata(data):

@@ -90,7 +90,10 @@ class Coco(Pictures):
         images, annotations = self._lists(file)
         captions = self._captions_by_id(annotations)
         split, chunks = _split_of(file.name), []
-        paths = [plain_path(path) if isinstance(path := one.get("file_name"), str) else "" for one in images]
+        paths = [
+            plain_path(path.strip()) if isinstance(path := one.get("file_name"), str) else ""
+            for one in images
+        ]
         candidates = _candidates(file.name, paths, by_base_name)
         ids = set()
         for number, (image, path, fitting) in enumerate(zip(images, paths, candidates, strict=True), 1):

@@ -111,7 +111,9 @@ class Folder(ListedPictures):
             self.note("The samples are the images that SRC lists. For its prompts alone, see --from prompts.")
         elif self.options.metadata:
             captions = comma_list(self.options.caption_columns) or CAPTION_COLUMNS
-            tables = metadata_tables(listing, roles, read, captions)
+            tables, faults = metadata_tables(listing, roles, read, captions)
+            for fault in faults[:3]:
+                self.note(f"A table is left unread: {fault}", is_warning=True)
         else:
             tables = []
         for table in tables:
@@ -210,7 +212,7 @@ class Folder(ListedPictures):
     def _note_unread(
         self, listing: Listing, roles: Roles, used: set[str], pictures: list[Picture], has_splits: bool
     ) -> None:
-        suspect = [Role.IMAGE]
+        suspect = [Role.IMAGE, Role.CONFIG]
         suspect += [role for role in (Role.TENSORS, Role.ARCHIVE) if len(roles.having(role)) > len(pictures)]
         if any(picture.caption is None for picture in pictures):
             suspect += [Role.CAPTION, Role.ANNOTATION, Role.TABLE]

@@ -20,6 +20,7 @@ _SUBSETS = re.compile(rb"\[\[\s*datasets\s*\.\s*subsets\s*\]\]|\bsubsets\s*=\s*\
 _REPEATS_AND_NAME = re.compile(r"(\d+)(?:_(.*))?", re.DOTALL)
 _REGULARISATION_WORDS = {"reg", "regs", "regularization", "regularisation"}
 _LARGEST_CONFIG = 1 << 20
+_MOST_TRIED = 64
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,11 @@ _TYPES = {item.name: type(item.default) for item in fields(Subset) if item.name 
 def config_files(listing: Listing) -> list[Entry]:
     """The TOML files that describe a data set, and not a training run."""
     files = [entry for entry in listing.ending(".toml") if entry.size <= _LARGEST_CONFIG]
-    return [one for one in files if _SUBSETS.search((listing.root / one.name).read().replace(b"\0", b""))]
+    return [
+        one
+        for one in files[:_MOST_TRIED]
+        if _SUBSETS.search((listing.root / one.name).read().replace(b"\0", b""))
+    ]
 
 
 def read_config(location: Location, size: int, reading: ReadOptions, defaults: Subset) -> list[list[Subset]]:
@@ -58,10 +63,9 @@ def read_config(location: Location, size: int, reading: ReadOptions, defaults: S
     try:
         config = tomllib.loads(read_document(location, size, reading))
     except tomllib.TOMLDecodeError as error:
-        raise WdsgenError(
-            f"{location} is not valid TOML ({cause_of(error)}). "
-            "Fix it; a Windows path needs single quotes, as in 'C:\\data'."
-        ) from None
+        is_escape = re.search(r"escape|hex", str(error), re.IGNORECASE)
+        cure = "Put a Windows path in single quotes, as in 'C:\\data'" if is_escape else "Fix the file"
+        raise WdsgenError(f"{location} is not valid TOML ({cause_of(error)}). {cure}.") from None
     general = config.get("general", {})
     datasets = []
     for number, dataset in enumerate(_tables(config, "datasets", str(location)), 1):

@@ -1,23 +1,36 @@
 """Choosing which of the tables in a folder of images are its metadata."""
 
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.sources.base import ReadOptions
 from wdsgen.sources.image_tables import TABLE_SUFFIXES, ImageTable, names_an_image, raw_rows
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.parquet_file import open_parquet
 from wdsgen.sources.paths import Finder
 from wdsgen.sources.roles import Role, Roles
 from wdsgen.sources.splits import split_in
-from wdsgen.sources.vocabulary import CSV_SUFFIXES, IMAGE_COLUMNS, LABEL_COLUMNS, PARQUET_SUFFIXES
-from wdsgen.storage.location import Entry
+from wdsgen.sources.tables import first_column
+from wdsgen.sources.vocabulary import (
+    CSV_SUFFIXES,
+    IMAGE_COLUMNS,
+    IMAGE_SUFFIXES,
+    LABEL_COLUMNS,
+    PARQUET_SUFFIXES,
+)
+from wdsgen.storage.location import Entry, Location
 
 _METADATA = ("metadata.jsonl", "metadata.csv")
-_MOST_TRIED = 8
-"""Tables in one folder. More than that are annotations of single images."""
+# Past these numbers, tables are annotations of single images.
+_MOST_IN_A_FOLDER = 8
+_MOST_FOLDERS = 1000
+_PEEKED_BYTES = 1 << 16
+_IMAGE_AS_KEY = re.compile(rf'({"|".join(map(re.escape, IMAGE_SUFFIXES))})"\s*:')
 
 
 def is_table_list(listing: Listing) -> bool:
@@ -45,10 +58,10 @@ def lists_images(listing: Listing) -> bool:
 
 def metadata_tables(
     listing: Listing, roles: Roles, read: Callable[[str], ImageTable], caption_columns: Sequence[str]
-) -> list[ImageTable]:
-    """Read the tables that decide which images are taken.
+) -> tuple[list[ImageTable], list[str]]:
+    """The tables that decide which images are taken, and why others that look like such cannot be read.
 
-    metadata.jsonl, metadata.csv and captions.jsonl always do. A table of any other name does if it gives
+    metadata.jsonl, metadata.csv and captions.jsonl always decide. A table of any other name does if it gives
     captions to images that have no caption files, and no other table in its folder does so for its split.
     """
     by_folder = defaultdict(list)
@@ -57,16 +70,26 @@ def metadata_tables(
             by_folder[posixpath.dirname(entry.name)].append(entry)
     named = [_by_name(listing, entries) for entries in by_folder.values()]
     tables = [read(entry.name) for entry in named if entry]
-    if tables or roles.captions:
-        return tables
+    faults: list[str] = []
+    if tables or roles.captions or len(by_folder) > _MOST_FOLDERS:
+        return tables, faults
     finder = Finder(listing)
-    for entries in by_folder.values():
-        tried = [_tried(entry, read, finder, caption_columns) for entry in entries[:_MOST_TRIED]]
-        found = [table for table in tried if table] if len(entries) <= _MOST_TRIED else []
+    for entries in (entries for entries in by_folder.values() if len(entries) <= _MOST_IN_A_FOLDER):
+        found = []
+        for entry in entries:
+            wanted = [*caption_columns, *(LABEL_COLUMNS if _base_name(entry).startswith("metadata.") else ())]
+            try:
+                if _may_describe_images(listing.root / entry.name, wanted):
+                    table = read(entry.name)
+                    found += [table] if table.columns(wanted) and _has_images(table, finder) else []
+            except StorageError:
+                raise
+            except WdsgenError as error:
+                faults.append(str(error))
         splits = [split_in(posixpath.basename(table.name)) for table in found]
         if len(found) == 1 or (all(splits) and len(set(splits)) == len(splits)):
             tables += found
-    return tables
+    return tables, faults
 
 
 def _base_name(entry: Entry) -> str:
@@ -80,16 +103,17 @@ def _by_name(listing: Listing, entries: list[Entry]) -> Entry | None:
     return next(iter(found or [entry for entry in entries if _base_name(entry) == "captions.jsonl"]), None)
 
 
-def _tried(
-    entry: Entry, read: Callable[[str], ImageTable], finder: Finder, caption_columns: Sequence[str]
-) -> ImageTable | None:
-    """The table, if it describes images that are there. One that is passed over is named as unread."""
-    try:
-        table = read(entry.name)
-    except StorageError:
-        raise
-    except WdsgenError:
-        return None
-    wanted = [*caption_columns, *(LABEL_COLUMNS if _base_name(entry).startswith("metadata.") else ())]
-    has_images = any(row.path and finder.find_image(row.path, table.folder) for row in table.rows[:100])
-    return table if has_images and table.columns(wanted) else None
+def _may_describe_images(location: Location, columns: Sequence[str]) -> bool:
+    """Told from the table's start, so that gigabytes of boxes or embeddings are not read for nothing."""
+    if location.name.lower().endswith(PARQUET_SUFFIXES):
+        with suppress(WdsgenError), open_parquet(location) as file:
+            names = file.schema_arrow.names
+            return first_column(names, columns) in names
+        return True  # reading it says what is wrong
+    start = location.read(0, _PEEKED_BYTES).replace(b"\0", b"").decode(errors="replace").lower()
+    words = (re.split(r"[\s_-]", column.lower())[-1] for column in columns)
+    return any(word in start for word in words) or bool(_IMAGE_AS_KEY.search(start))
+
+
+def _has_images(table: ImageTable, finder: Finder) -> bool:
+    return any(row.path and finder.find_image(row.path, table.folder) for row in table.rows[:100])

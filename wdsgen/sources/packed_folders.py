@@ -45,7 +45,7 @@ def is_packed_folder(tar: Location) -> bool:
     signs = (
         # In a shard, a.mask.png is a field of the sample a.
         any(not _is_field(one) for one in roles.having(Role.MASK, Role.CONTROL, Role.CACHE)),
-        listing.ending(".toml") or (roles.having(Role.TABLE) and not roles.having(Role.ANNOTATION)),
+        roles.having(Role.CONFIG) or (roles.having(Role.TABLE) and not roles.having(Role.ANNOTATION)),
         len(tree.classes()) > 1 and not _has_texts(roles),
         len({tree.place(image.name)[0] for image in images}) > 1,
         has_folder_entries and roles.having(Role.OTHER, Role.VIDEO),

@@ -23,6 +23,7 @@ class Role(Enum):
     TABLE = "tables"
     TENSORS = "tensor files"
     CACHE = "cache files"
+    CONFIG = "trainers' settings"
     ARCHIVE = "archives"
     VIDEO = "videos"
     UNREADABLE_IMAGE = "images in formats that cannot be read"
@@ -37,6 +38,7 @@ _BY_SUFFIX = {
         Role.TABLE: (*names.JSON_SUFFIXES, *names.CSV_SUFFIXES, *names.PARQUET_SUFFIXES, ".xlsx", ".arrow"),
         Role.TENSORS: (*names.TENSOR_SUFFIXES, ".npy", ".npz", ".ckpt", ".h5", ".hdf5"),
         Role.ARCHIVE: (".tar", ".tgz", ".gz", ".xz", ".bz2", ".zst", ".zip", ".7z", ".rar"),
+        Role.CONFIG: (".toml",),
         Role.VIDEO: names.VIDEO_SUFFIXES,
         Role.UNREADABLE_IMAGE: names.UNREADABLE_IMAGE_SUFFIXES,
     }.items()

@@ -18,6 +18,7 @@ _CURES = {
     Role.TABLE: "To take the samples that a table lists, give it as SRC.",
     Role.TENSORS: "For latents, see --from latent-shards.",
     Role.CACHE: "`wdsgen encode` computes latents and embeddings anew.",
+    Role.CONFIG: "Only a dataset TOML of kohya's sd-scripts, with [[datasets.subsets]], is read.",
     Role.ARCHIVE: "Unpack them, or give one as SRC.",
     Role.VIDEO: "Only still images are read.",
     Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
