@@ -60,7 +60,7 @@ def test_a_cut_archive_is_never_taken_for_a_whole_one(tmp_path, suffix, kind):
         with tarfile.open(path) as tar:
             end = tar.getmembers()[2].offset
     path.write_bytes(path.read_bytes()[:end])
-    with pytest.raises(WdsgenError, match=rf"all\.{suffix}.*(cut|cannot be read|not a zip)"):
+    with pytest.raises(WdsgenError, match=rf"all\.{suffix}.*(cut|cannot be read)"):
         wdsgen.convert(path, tmp_path / "set", workers=1, kind=kind)
 
 
@@ -78,6 +78,7 @@ def test_a_huge_compressed_folder_and_several_zips_are_to_be_unpacked(tmp_path, 
     [
         ("{}.jpg", "{}.jpg.txt"),
         ("{}.jpg", "{}.caption"),
+        ("{}.src.jpg", "{}.src.txt"),
         ("{}.bmp", "{}.txt"),
         ("shot 10.{}.30.jpg", "shot 10.{}.30.txt"),
         ("img{0}_jpg.rf.f{0}.jpg", "img{0}_jpg.rf.f{0}.jpg.txt"),
@@ -121,3 +122,9 @@ def test_shards_without_captions_or_with_a_trainers_masks_say_so(tmp_path):
     write_tar(tmp_path / "src/1.tar", [("a-masklabel.png", grey(0))])
     with pytest.raises(WdsgenError, match="a trainer's masks"):
         read(tmp_path / "src")
+
+
+def test_held_out_samples_inside_shards_are_counted(tmp_path):
+    write_tar(tmp_path / "src/0.tar", [("train/a.txt", "a"), ("val/a.txt", "b")])
+    report = wdsgen.convert(tmp_path / "src", tmp_path / "set", workers=1)
+    assert report.counts == {"samples from a tar's val or test folder stored as train": 1}

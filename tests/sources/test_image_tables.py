@@ -130,3 +130,9 @@ def test_parquet_takes_the_bytes_and_warns_of_missing_captions_and_of_an_unread_
 def test_a_broken_table_of_any_name_is_named_with_its_fault(reading):
     found = reading(IMAGES | {"list.json": json.dumps(rows())[:-10]})
     assert "list.json, item 2: it is not valid JSON" in found.warnings
+
+
+def test_each_folder_may_have_a_table_of_its_own_kind(reading):
+    first, second = ([{"image": name, "text": name}] for name in ("a.jpg", "b.jpg"))
+    found = reading(IMAGES | {"x/metadata.jsonl": jsonl(first), "y/metadata.json": json.dumps(second)})
+    assert found.column("caption.txt") == {"x/a.jpg": "a.jpg", "y/b.jpg": "b.jpg"}

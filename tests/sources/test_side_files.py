@@ -154,3 +154,17 @@ def test_only_the_chunks_whose_inputs_changed_differ(reading):
 def test_another_trainers_toml_is_named_as_unread(reading):
     found = reading(CAPTIONED | {"dataset.toml": "[[directory]]\npath = '.'\nnum_repeats = 5"})
     assert found.kind == "folder" and "dataset.toml" in found.warnings
+
+
+def test_a_class_named_like_a_control_keeps_its_pictures_beside_their_masks(reading):
+    found = reading(images("pose/a.jpg", "still/a.jpg") | {"pose/a-masklabel.png": grey(1)})
+    assert found.column("loss_mask.png") == {"pose/a.jpg": grey(1), "still/a.jpg": None}
+
+
+def test_a_pattern_of_images_finds_captions_under_every_name(reading):
+    found = reading(images("a.jpg", "b.jpg") | {"a.caption": "a", "b.jpg.txt": "b"}, "*.jpg")
+    assert found.column("caption.txt") == CAPTIONS
+
+
+def test_a_folder_without_any_caption_among_captioned_ones_draws_a_warning(reading):
+    assert "No image in samples/ has a caption" in reading(CAPTIONED | images("samples/0.jpg")).warnings

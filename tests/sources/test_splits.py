@@ -15,6 +15,9 @@ from wdsgen.sources.splits import splits_of
         {"training-0.parquet": "train", "testing-0.parquet": "test", "extra.parquet": None},
         {"c4.train.tar.gz": "train", "c4.eval.tar.gz": "val"},
         {"train_data/train-0.tar": "train", "train_data/val-0.tar": "val"},
+        {"my_training_data-train-0.tar": "train", "my_training_data-val-0.tar": "val"},
+        {"test_set-train-0.tar": "train", "test_set-test-0.tar": "test"},
+        {"train/0.tar": "train", "test-0.tar": "test"},
         {"test-0.tar": None, "test-1.tar": None},
         {"photos.tar": None, "blood_test.tar": None},
         {"train_station_0.tar": None, "test_tube_0.tar": None, "contest1.tar": None},
@@ -89,3 +92,14 @@ def test_images_outside_the_splits_are_refused(reading):
 def test_what_may_be_held_out_and_is_trained_on_draws_a_warning(reading, extra):
     found = reading(images("cat/1.jpg", "dog/1.jpg", extra))
     assert extra.removesuffix("/1.jpg") in found.warnings and "held" in found.warnings
+
+
+@pytest.mark.parametrize("wrapper", ["test_data", "dev"])
+def test_a_folder_that_wraps_everything_is_no_split(reading, wrapper):
+    found = reading(images(f"{wrapper}/cat/1.jpg", f"{wrapper}/dog/1.jpg"))
+    assert places(found) == [("train", "cat"), ("train", "dog")] and wrapper in found.warnings
+
+
+def test_lists_of_prompts_are_split_by_the_same_names(reading):
+    found = reading({"prompts_training.txt": "a", "prompts_eval.txt": "b"}, "*.txt")
+    assert {one["caption.txt"]: one["split"] for one in found.samples.values()} == {"a": "train", "b": "val"}

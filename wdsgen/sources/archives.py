@@ -5,7 +5,9 @@ import lzma
 import posixpath
 import tarfile
 import tempfile
+import weakref
 import zlib
+from contextlib import ExitStack
 from typing import IO, Any, cast
 
 import fsspec
@@ -46,12 +48,14 @@ class TarFolder(AbstractArchiveFileSystem):
         self, fo: str, target_protocol: str | None = None, target_options: Any = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self._packed = fsspec.open(fo, protocol=target_protocol, expand=False, **(target_options or {}))
+        self._files = ExitStack()
+        weakref.finalize(self, self._files.close)
+        packed = fsspec.open(fo, protocol=target_protocol, expand=False, **(target_options or {}))
         # A member's own time may be fixed, as in a reproducible tar, and so not change with its bytes.
-        stamp = stamp_of(self._packed.fs.info(self._packed.path))
-        self._name = posixpath.basename(self._packed.path)
+        stamp = stamp_of(packed.fs.info(packed.path))
+        self._name = posixpath.basename(packed.path)
         try:
-            self._tar = tarfile.TarFile(fileobj=self._seekable(self._packed.open()))
+            self._tar = tarfile.TarFile(fileobj=self._seekable(self._files.enter_context(packed)))
             members = self._tar.getmembers()
             _require_end_mark(self._tar)
         except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -96,7 +100,7 @@ class TarFolder(AbstractArchiveFileSystem):
         plain = decompressed(stream)
         if plain is stream:
             return stream
-        unpacked = tempfile.TemporaryFile(prefix="wdsgen-")  # noqa: SIM115 (lasts as long as this object)
+        unpacked = self._files.enter_context(tempfile.TemporaryFile(prefix="wdsgen-"))  # noqa: SIM115
         while piece := plain.read(1 << 20):
             unpacked.write(piece)
             if unpacked.tell() > _LARGEST_UNPACKED:

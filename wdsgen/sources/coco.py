@@ -18,7 +18,7 @@ from wdsgen.sources.roles import Role
 from wdsgen.sources.splits import split_in
 from wdsgen.sources.summary import examples, note_archive, note_splits, note_unread
 from wdsgen.sources.text import read_document
-from wdsgen.storage.location import Entry
+from wdsgen.storage.location import Entry, Location
 
 _MOST_TRIED = 64
 _PEEKED_BYTES = 1 << 17
@@ -44,7 +44,7 @@ class Coco(Pictures):
         files = _annotation_files(listing) or ([] if listing.is_folder else listing.ending(".json"))
         has_images = bool(listing.roles.having(Role.IMAGE))
         if files and not has_images:
-            listing, files = self._around(files)
+            listing, files = self._around(listing.root, files)
         by_base_name = defaultdict(list)
         for image in listing.roles.having(Role.IMAGE, Role.MASK, Role.CONTROL):
             by_base_name[posixpath.basename(plain_path(image.name))].append(image)
@@ -78,11 +78,11 @@ class Coco(Pictures):
             )
         return self._with_unique_names(chunks)
 
-    def _around(self, files: list[Entry]) -> tuple[Listing, list[Entry]]:
+    def _around(self, folder: Location, files: list[Entry]) -> tuple[Listing, list[Entry]]:
         """Where SRC is only the annotations, the images lie beside them or beside their folder."""
         prefix = ""
-        if self.root.name.lower().startswith("annotation"):
-            prefix, self.root = f"{self.root.name}/", self.root.parent
+        if folder.name.lower().startswith("annotation"):
+            prefix, self.root = f"{folder.name}/", folder.parent
         renamed = [file._replace(name=prefix + file.name) for file in files]
         return Listing(self.root.url, self.root.options), renamed
 

@@ -24,14 +24,13 @@ from wdsgen.sources.roles import Role, Roles
 from wdsgen.sources.splits import split_in
 from wdsgen.sources.summary import examples, note_archive, note_unread
 from wdsgen.sources.tables import comma_list
-from wdsgen.sources.vocabulary import CAPTION_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS
+from wdsgen.sources.vocabulary import CAPTION_COLUMNS, CAPTION_SUFFIXES, IMAGE_COLUMNS, LABEL_COLUMNS
 from wdsgen.storage.location import Entry
 
 _OUTSIDE_CLASSES = (
     "it lies beside the class folders, not in one; --no-labels takes all images without classes"
 )
 _REPEATS_FOLDER = re.compile(r"(?:^|/)(\d+_[^/]*[^\W\d_][^/]*)/[^/]+$")
-_FEW_CLASSES = 10
 
 
 class Folder(ListedPictures):
@@ -94,7 +93,8 @@ class Folder(ListedPictures):
             return listing.roles
         # A pattern such as *.jpg lists no captions, so they are looked for.
         images = [] if listing.is_folder else listing.roles.having(Role.IMAGE)
-        names = {f"{posixpath.splitext(image.name)[0]}.txt" for image in images} - listing.by_name.keys()
+        names = {f"{posixpath.splitext(one.name)[0]}{end}" for one in images for end in CAPTION_SUFFIXES}
+        names = (names | {f"{image.name}.txt" for image in images}) - listing.by_name.keys()
         threads = 0 if listing.root.is_local else 16
         texts = ordered_map(lambda name: entry_at(self.root, name), sorted(names), threads=threads, ahead=64)
         return Roles([*listing.files, *filter(None, texts)], suffixes, side_images)
@@ -138,7 +138,7 @@ class Folder(ListedPictures):
         if numbers:
             self._classes = self.basis = names
             self.counts["classes that the train split lacks"] += len(tree.untrained())
-            self._note_classes(names)
+            self.note(f"The folders are classes: {examples(names)}. Pass --no-labels for none.")
         chunks = []
         for image in images:
             split, name = tree.place(image.name)
@@ -160,16 +160,6 @@ class Folder(ListedPictures):
         self.counts["images with other suffixes ignored"] += len(chunks) - len(kept)
         return kept
 
-    def _note_classes(self, names: list[str]) -> None:
-        self.note(f"The folders are classes: {examples(names)}. Pass --no-labels for none.")
-        held_out = [name for name in names if split_in(name) in ("val", "test")]
-        if held_out and self.options.splits and len(names) <= _FEW_CLASSES:
-            self.note(
-                f"{examples(held_out)} is taken as a class, and is trained on. "
-                "If it is held-out data, rename it to val or test.",
-                is_warning=True,
-            )
-
     def _warn_of_repeats(self, images: list[Entry]) -> None:
         one_of_each = {posixpath.dirname(image.name): image.name for image in images}
         paths = [f"{self.root.name}/{name}" for name in one_of_each.values()]
@@ -188,6 +178,14 @@ class Folder(ListedPictures):
             self.counts["images without a caption"] += len(pictures)
         if files := [picture.caption.name for picture in pictures if isinstance(picture.caption, Entry)]:
             self.note(f"Captions are read from {examples(files, 1)}.")
+        folders = {posixpath.dirname(picture.image.name) for picture in pictures}
+        captioned = {posixpath.dirname(one.image.name) for one in pictures if one.caption is not None}
+        if captioned and (bare := sorted(folders - captioned)):
+            self.note(
+                f"No image in {examples(f'{folder or self.root.name}/' for folder in bare)} has a caption, "
+                "though others do. If those are previews or other leftovers, move them out of SRC.",
+                is_warning=True,
+            )
         if self.optional or len({picture.cls for picture in pictures}) == 1:  # classes can do without
             advice = "Put the caption of a.jpg in a.txt."
             if tables:

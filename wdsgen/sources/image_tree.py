@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from wdsgen.sources.paths import plain_path
 from wdsgen.sources.splits import FolderSplit, folder_splits, sibling_splits, split_in
-from wdsgen.sources.vocabulary import IMAGE_FOLDERS, SPLITS
+from wdsgen.sources.vocabulary import IMAGE_FOLDERS
+
+_PLAIN_NAMES = ("train", "val", "valid", "validation", "test")
 
 
 class Tree:
@@ -67,6 +69,12 @@ class Tree:
         """The classes that only other splits than train have."""
         return set(self.classes()) - self._classes["train"] if "train" in self._classes else set()
 
+    def held_out_names(self) -> list[str]:
+        """The folders that are trained on, and have a word such as test in their name."""
+        trained_on = (folder for folder, (split, _) in self._places.items() if split in (None, "train"))
+        parts = {part for folder in trained_on for part in folder.split("/")}
+        return [] if self._by_file else sorted(part for part in parts if split_in(part) in ("val", "test"))
+
     def has_strays(self) -> bool:
         """Whether some images lie beside class folders."""
         return any(not name and self.classes_of(split) for split, name in self._places.values())
@@ -77,7 +85,7 @@ def _is_credible(named: dict[str, FolderSplit], folders: set[str], wrappers: int
     if len({place.split for place in named.values()}) != 1:
         return True
     if len(named) == len(folders):
-        return all(folder.split("/")[place.depth].lower() in SPLITS for folder, place in named.items())
+        return all(folder.split("/")[place.depth].lower() in _PLAIN_NAMES for folder, place in named.items())
     return any(place.split != "train" or place.depth <= wrappers for place in named.values())
 
 

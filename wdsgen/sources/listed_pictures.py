@@ -14,13 +14,14 @@ from wdsgen.sources.paths import Finder
 from wdsgen.sources.pictures import Picture, Pictures
 from wdsgen.sources.roles import Roles
 from wdsgen.sources.splits import split_in, splits_of
-from wdsgen.sources.summary import note_columns, note_splits
+from wdsgen.sources.summary import examples, note_columns, note_splits
 from wdsgen.sources.tables import comma_list, find_column
 from wdsgen.sources.vocabulary import MASK_COLUMN, SPLIT_COLUMN
 from wdsgen.storage.location import Entry
 
 OUTSIDE_SPLITS = "it lies outside the train, val and test folders; --no-splits takes all images as train"
 _NO_SPLITS = "Pass --no-splits to take all as train."
+_FEW_CLASSES = 10
 
 
 class Listed(NamedTuple):
@@ -33,6 +34,8 @@ class Listed(NamedTuple):
 
 
 class ListedPictures(Pictures):
+    """The base of the sources whose images may be listed in tables."""
+
     _classes: list[str] | None = None
 
     def _find_listed(self, listing: Listing, tables: list[ImageTable]) -> list[Listed]:
@@ -48,6 +51,13 @@ class ListedPictures(Pictures):
             self.note(
                 f"{next(iter(tree.split_folders))}/ is held out, and no folder is named train, so the images "
                 "outside the held-out folders are train. If it is a class, pass --no-splits.",
+                is_warning=True,
+            )
+        # Among many classes, a name such as test_tube is only a class.
+        if splits and len(tree.classes()) <= _FEW_CLASSES and (names := tree.held_out_names()):
+            self.note(
+                f"The images in {examples(names)} are trained on. "
+                "If they are held-out data, rename the folder to val or test.",
                 is_warning=True,
             )
         return tree

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from wdsgen.format.manifest import HOME
-from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
+from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.sources.archives import as_folder
 from wdsgen.sources.roles import Role, Roles, role_by_name
 from wdsgen.storage import urls
@@ -35,7 +35,7 @@ class Listing:
             raise WdsgenError("No source was given. Name a file, a folder or a pattern.")
         first, content = places[0]
         if len(places) == 1 and isinstance(content, Entry) and first.name.lower().endswith(".zip"):
-            places = [_existing(as_folder(first))]
+            places = [_inside_zip(first)]
         self._list(places, exclude)
 
     def enter_archive(self) -> None:
@@ -96,6 +96,15 @@ def _existing(place: Location) -> tuple[Location, Entry | list[Entry]]:
     if content := place.entry() or place.files():
         return place, content
     raise MissingError(f"{place} does not exist, or has no files. Check the path.")
+
+
+def _inside_zip(archive: Location) -> tuple[Location, Entry | list[Entry]]:
+    try:
+        return _existing(as_folder(archive))
+    except StorageError as error:
+        if "not a zip" not in str(error):
+            raise
+        raise DamagedError(f"{archive} is cut or damaged, or is not a zip. Restore the file.") from None
 
 
 def is_litter(name: str) -> bool:

@@ -71,10 +71,16 @@ def metadata_tables(
     named = [_by_name(listing, entries) for entries in by_folder.values()]
     tables = [read(entry.name) for entry in named if entry]
     faults: list[str] = []
-    if tables or roles.captions or len(by_folder) > _MOST_FOLDERS:
+    if roles.captions or len(by_folder) > _MOST_FOLDERS:
         return tables, faults
     finder = Finder(listing)
-    for entries in (entries for entries in by_folder.values() if len(entries) <= _MOST_IN_A_FOLDER):
+    decided = [posixpath.join(table.folder, "") for table in tables]
+    for folder, entries in by_folder.items():
+        here = posixpath.join(folder, "")
+        if len(entries) > _MOST_IN_A_FOLDER or any(
+            here.startswith(one) or one.startswith(here) for one in decided
+        ):
+            continue
         found = []
         for entry in entries:
             wanted = [*caption_columns, *(LABEL_COLUMNS if _base_name(entry).startswith("metadata.") else ())]

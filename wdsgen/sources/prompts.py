@@ -13,6 +13,7 @@ from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample,
 from wdsgen.sources.image_tables import names_an_image
 from wdsgen.sources.json_rows import json_rows, row_word
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.splits import splits_of
 from wdsgen.sources.summary import examples, note_splits, note_unread
 from wdsgen.sources.tables import find_column, first_column
 from wdsgen.sources.text import Row, Span, TextFile
@@ -67,7 +68,11 @@ class Prompts(Source):
             )
         if not listing.is_folder:
             is_alone = len(listing.files) == 1
-            return [(entry, None if is_alone else SPLITS.get(_stem(entry))) for entry in listing.files]
+            splits = splits_of(listing.by_name)
+            return [
+                (entry, None if is_alone else SPLITS.get(_stem(entry)) or splits[entry.name])
+                for entry in listing.files
+            ]
         by_split: dict[str, Entry] = {}
         for entry in listing.files:
             split = SPLITS.get(_stem(entry))
@@ -79,7 +84,9 @@ class Prompts(Source):
         if by_split:
             return [(entry, split) for split, entry in by_split.items()]
         named = [entry for entry in listing.files if _stem(entry) == "prompts"]
-        return [(entry, None) for entry in named or listing.ending(*_SUFFIXES)]
+        files = named or listing.ending(*_SUFFIXES)
+        splits = splits_of(entry.name for entry in files)
+        return [(entry, splits[entry.name]) for entry in files]
 
     def _cut(self, entry: Entry, split: str | None, chunk_size: int) -> Iterator[InputChunk]:
         """Cut a file into chunks. Sizes count characters, so that how it was saved changes no shard."""

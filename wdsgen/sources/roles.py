@@ -139,10 +139,12 @@ class Roles:
             if image.name in self.captions:
                 continue
             stem = _stem(image.name)
-            word, partners = self._partners(stem)
+            word, partners = self._partners_by_name(stem)
+            if not partners:
+                word, partners = self._partners_by_folder(stem)
+                by_folder[stem.rpartition("/")[0]].append(image)
             if partners:
                 self._make_side_image(image, word, partners)
-            by_folder[stem.rpartition("/")[0]].append(image)
         # A mask whose picture was deleted is still a mask.
         for folder, images in by_folder.items():
             unpaired = [image for image in images if self._roles[image] is Role.IMAGE]
@@ -159,14 +161,19 @@ class Roles:
             if is_certain or partner.name not in self.masks:
                 self.masks[partner.name] = image
 
-    def _partners(self, stem: str) -> tuple[str, list[Entry]]:
-        """For a_mask, a.depth or masks/a: the telling word, and the images that the file belongs to."""
+    def _partners_by_name(self, stem: str) -> tuple[str, list[Entry]]:
+        """For a_mask or a.depth: the telling word, and the images that the file belongs to."""
         match = _LAST_WORD.fullmatch(stem)
-        base, word = (match[1], match[2]) if match and match[2] in _SIDE_WORDS else (stem, "")
-        if word and (partners := self._named(base) or self._named(f"{base}.src")):  # 0.src.jpg, 0.mask.jpg
-            return word, partners
+        if not match or match[2] not in _SIDE_WORDS:
+            return "", []
+        return match[2], self._named(match[1]) or self._named(f"{match[1]}.src")  # 0.src.jpg and 0.mask.jpg
+
+    def _partners_by_folder(self, stem: str) -> tuple[str, list[Entry]]:
+        """The same for masks/a and masks/a_mask."""
         if not (found := _telling_part(stem.rpartition("/")[0], _SIDE_WORDS)):
             return "", []
+        match = _LAST_WORD.fullmatch(stem)
+        base, word = (match[1], match[2]) if match and match[2] in _SIDE_WORDS else (stem, "")
         partners = self._in_parallel_folder(base, _SIDE_WORDS)
         if not partners and match and found[1] not in names.MASK_WORDS:  # control/a_0 and control/a_1
             partners = self._in_parallel_folder(match[1], _SIDE_WORDS)

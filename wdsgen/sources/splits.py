@@ -9,6 +9,7 @@ from wdsgen.sources.vocabulary import IMAGE_FOLDERS, SPLITS
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _FILLERS = IMAGE_FOLDERS | {"set", "data", "dataset", "split", "files", "of", "part", "shard"}
+_NOT_TELLING = _FILLERS | SPLITS.keys()
 _CLASS_NAMES = ("valid", "dev", "eval", "evaluation")
 """Alone among other folders, these are more likely a class than a split. So is "train", the vehicle."""
 
@@ -25,11 +26,25 @@ def words_of(name: str) -> list[str]:
 
 
 def split_in(name: str) -> str | None:
-    """The split that some word of this name stands for, if it is only one."""
-    found = {SPLITS[word] for word in words_of(name) if word in SPLITS}
+    """The split that the words of this name stand for, if any."""
+    return _split_among(words_of(name))
+
+
+def _split_among(words: list[str]) -> str | None:
+    found = {SPLITS[word] for word in words if word in SPLITS}
     if {"train", "test"} <= found:  # train_test_split
         return None
     return next((split for split in ("train", "test", "val") if split in found), None)  # train_val, test-dev
+
+
+def _telling_words(names: Collection[str]) -> dict[str, list[str]]:
+    """Each name's words, less a split's word that all share, as training-train-0 and training-val-0 do."""
+    words = {name: words_of(name) for name in names}
+    for shared in SPLITS if len(words) > 1 else ():
+        if all(shared in own and sum(word in SPLITS for word in own) > 1 for own in words.values()):
+            for own in words.values():
+                own.remove(shared)
+    return words
 
 
 def sibling_splits(names: Collection[str]) -> dict[str, str]:
@@ -39,12 +54,11 @@ def sibling_splits(names: Collection[str]) -> dict[str, str]:
     only if the names tell several splits apart: seg_train does beside seg_test, and test_tube does not
     among a thousand classes.
     """
-    found = {name: split for name in names if (split := split_in(name))}
+    words = _telling_words(names)
+    found = {name: split for name in names if (split := _split_among(words[name]))}
     if len(found) == len(names) and len(set(found.values())) > 1:
         return found
-    rests = {
-        name: tuple(w for w in words_of(name) if w not in SPLITS and w not in _FILLERS) for name in found
-    }
+    rests = {name: tuple(word for word in words[name] if word not in _NOT_TELLING) for name in found}
     by_rest = defaultdict(set)
     for name, rest in rests.items():
         by_rest[rest].add(found[name])
@@ -87,10 +101,11 @@ def splits_of(names: Iterable[str]) -> dict[str, str | None]:
     splits = {
         name: by_folder[part[0]].split if part[0] in by_folder else None for name, part in parts.items()
     }
-    if len(set(splits.values())) == 1:
-        stems = {name: re.sub(r"(\.[a-z]\w*)?\.\w+$", _unless_split, part[2]) for name, part in parts.items()}
-        by_stem = sibling_splits(set(stems.values()))
-        splits = {name: by_stem.get(stem) for name, stem in stems.items()}
+    folders_differ = len(set(splits.values())) > 1
+    rest = [name for name in parts if not (folders_differ and splits[name])]
+    stems = {name: re.sub(r"(\.[a-z]\w*)?\.\w+$", _unless_split, parts[name][2]) for name in rest}
+    by_stem = sibling_splits(set(stems.values()))
+    splits |= {name: by_stem.get(stem) for name, stem in stems.items()}
     return splits if len(set(splits.values())) > 1 else dict.fromkeys(parts)
 
 

@@ -65,7 +65,7 @@ def table_rows(
     naming another. A row has the number of its first line, and as its value a dict by `column_name`.
     """
     choices = [[column_name(name) for name in ([one] if isinstance(one, str) else one)] for one in required]
-    known = [*(name for names in choices for name in names), *optional]
+    known = [*(names[0] for names in choices), *optional]
     lines = list(file.lines())
     # The module has one limit for the whole process, of 128 KB at first.
     csv.field_size_limit(max(csv.field_size_limit(), file.reading.limits.max_line_size))
@@ -104,7 +104,7 @@ def _header(
     """The header's index among the lines, its delimiter and its column names."""
 
     def fit(names: list[str]) -> tuple[int, bool, bool]:
-        return sum(not set(choices).isdisjoint(names) for choices in required), len(names) > 1, bool(names)
+        return sum(first_column(names, choices) in names for choices in required), len(names) > 1, bool(names)
 
     readings = []
     for at, line in enumerate(lines[:_HEADER_WITHIN]):

@@ -17,14 +17,9 @@ _FIELDS = ("", "image", "loss_mask")
 def field_stems(records: Sequence[TarRecord]) -> frozenset[str]:
     """The words before an image's suffix that name a field, as "source" does in a.source.jpg.
 
-    They are those that most samples share. Numbers count only beside a plain member, as in a.0.jpg and a.txt.
+    They are those that most samples share.
     """
-    met = Counter(
-        stem
-        for record in records
-        for stem in _image_stems(record)
-        if stem[0].isalpha() or _has_plain_member(record)
-    )
+    met = Counter(stem for record in records for stem in _possible_fields(record))
     return frozenset(stem for stem, count in met.items() if count > max(len(records) / 2, 1))
 
 
@@ -52,6 +47,23 @@ def misread_member(record: TarRecord, fields: frozenset[str]) -> str | None:
     return next((name for name in record.members if name.startswith(stems) or name in whole_names), None)
 
 
+def _possible_fields(record: TarRecord) -> set[str]:
+    """The record's image stems that may name a field.
+
+    Beside a plain member such as a.txt, any may. Otherwise only words may, and not that of a lone image
+    with its caption, as in 0.src.jpg and 0.src.txt.
+    """
+    stems = _image_stems(record)
+    if _has_plain_member(record):
+        return stems
+    is_lone_pair = len(stems) == 1 and _has_caption(record, *stems)
+    return set() if is_lone_pair else {stem for stem in stems if stem[0].isalpha()}
+
+
+def _has_caption(record: TarRecord, stem: str) -> bool:
+    return any(stem + suffix in record.members for suffix in CAPTION_SUFFIXES)
+
+
 def _image_stems(record: TarRecord) -> set[str]:
     stems = {member.rpartition(".")[0] for member in record.members if member.endswith(IMAGE_SUFFIXES)}
     return stems.difference(_FIELDS)
@@ -68,8 +80,7 @@ def _name_stems(record: TarRecord, fields: frozenset[str]) -> list[str]:
     stems = [
         stem
         for stem in _image_stems(record) - fields
-        if not _has_plain_member(record)
-        or any(stem + suffix in record.members for suffix in CAPTION_SUFFIXES)
+        if not _has_plain_member(record) or _has_caption(record, stem)
     ]
     # In a.1.depth.png beside a.1.jpg, depth is a field of a.1.
     return [stem for stem in stems if not (stem.rpartition(".")[0] in stems and stem[-1].isalpha())]

@@ -67,7 +67,9 @@ def records_in(stream: BufferedIOBase, location: Location, limits: Limits) -> It
         yield from read_records(stream, str(location), limits)
     except NotAdjacentError as error:
         # The samples before it may lack members too, so it must not be skipped.
-        raise StorageError(str(error)) from None
+        raise StorageError(
+            f"{error} `wdsgen convert --from folder` reads one tar of images as it is."
+        ) from None
     except DamagedError as error:
         cause = str(error).removeprefix(str(location)).removesuffix(". Restore the file.")
         raise DamagedError(cause[2:] if cause.startswith(":") else f"it{cause}") from None

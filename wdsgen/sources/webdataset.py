@@ -23,7 +23,7 @@ from wdsgen.sources.tar_samples import (
     stored_format,
 )
 from wdsgen.sources.text import decode_text
-from wdsgen.sources.vocabulary import IMAGE_SUFFIXES
+from wdsgen.sources.vocabulary import IMAGE_SUFFIXES, SPLITS
 
 
 class Webdataset(Source):
@@ -75,7 +75,9 @@ class Webdataset(Source):
             if not is_checked and not inferred.fits(record):
                 require_adjacent(location, self.reading.limits)
                 is_checked = True
-            yield LazySample(f"{chunk.name}, {record.key}", partial(_sample, record, inferred, self.reading))
+            yield LazySample(
+                f"{chunk.name}, {record.key}", partial(_sample, record, inferred, self.reading, chunk.split)
+            )
 
     def _note_fields(self, inferred: InferredSchema) -> None:
         if inferred.dotted_name:
@@ -95,7 +97,7 @@ class Webdataset(Source):
             )
 
 
-def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions) -> Sample:
+def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions, split: str | None) -> Sample:
     if (role := role_by_name(f"{record.key}.{next(iter(record.members))}")) in (Role.MASK, Role.CONTROL):
         raise WdsgenError(f"it is one of a trainer's {role.value}; unpack the tars and convert the folder")
     inferred.check(record)
@@ -105,4 +107,9 @@ def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions) -
         else data
         for name, data in record.members.items()
     }
-    return {**members, "__key__": record.key, "__notes__": ["hidden files ignored"] * record.ignored}
+    notes = ["hidden files ignored"] * record.ignored
+    if split in (None, "train") and any(
+        SPLITS.get(part.lower()) in ("val", "test") for part in record.key.split("/")[:-1]
+    ):
+        notes.append("samples from a tar's val or test folder stored as train")
+    return {**members, "__key__": record.key, "__notes__": notes}
