@@ -15,7 +15,7 @@ import torch
 import webdataset as wds
 
 import wdsgen
-from tests.shards.sets import plain, stacked, varied, write
+from tests.shards.sets import plain, side_file, stacked, varied, write
 from wdsgen import WdsgenError
 from wdsgen.format import tar
 
@@ -135,13 +135,15 @@ def problems(root):
     ("name", "part"),
     [
         *((SHARD, part) for part in ("anywhere", "headers", "payloads", "npy headers")),
-        (".wdsgen/train.catalog.parquet", None),
-        (".wdsgen/train.locations.bin", None),
-        (".wdsgen/null.text.npy", None),
+        ("catalog.parquet", None),
+        ("locations.bin", None),
+        ("fragments.json", None),
+        ("null.npy", None),
         (".wdsgen/manifest.json", None),
     ],
 )
 def test_indexed_readers_give_right_data_or_name_the_damaged_file(root, name, part):
+    name = name if "/" in name else str(side_file(root, name).relative_to(root))
     data, expected = (root / name).read_bytes(), {reader: list(reader(root)) for reader in READERS}
     spans = part and spans_of(data, part)
     for seed in range(CASES // 2):
@@ -149,7 +151,7 @@ def test_indexed_readers_give_right_data_or_name_the_damaged_file(root, name, pa
             messages = [refusal(reader(root), expected[reader]) for reader in READERS]
             found = problems(root)
         # Of all these bytes, only the manifest's white space means nothing.
-        assert found or (name.endswith(".json") and not any(messages)), seed
+        assert found or (name.endswith("manifest.json") and not any(messages)), seed
         for message in filter(None, [*messages, *found]):
             assert name in message or "format version" in message, seed
 

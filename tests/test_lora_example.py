@@ -6,27 +6,14 @@ import pytest
 import torch
 from PIL import Image
 
-import wdsgen
 from tests.encoding.pipelines import build
 from tools.examples import train_lora
 from wdsgen.cli.main import main
 
 
-def with_sizes(recipe):
-    """The recipe, with the size conditioning of the test's pictures where a batch lacks it."""
-    sizes = {"original_size": [64, 96], "crop_top_left": [0, 8], "target_size": [32, 32]}
-
-    def add(batches):
-        for batch in batches:
-            yield {key: torch.tensor([size] * len(batch["valid"])) for key, size in sizes.items()} | batch
-
-    return lambda *arguments, **options: recipe(*arguments, **options).compose(add)
-
-
 @pytest.mark.parametrize("name", ["flux", "sdxl"])
 def test_the_example_trains_a_lora_that_changes_the_pipelines_pictures(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(wdsgen.recipes, "lora", with_sizes(wdsgen.recipes.lora))
     (tmp_path / "photos").mkdir()
     for colour in ("red", "green", "blue", "white"):
         Image.new("RGB", (96, 64), colour).save(f"photos/{colour}.png")

@@ -6,7 +6,7 @@ The names here are the public surface. Each is imported when first used, so that
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Dataset",

@@ -185,6 +185,7 @@ def lora(
 
     Images are cropped to the `aspect` buckets, by default `aspect_buckets()`. A set from `wdsgen encode`
     has its buckets already, and gives latents that are sampled anew, with any `text`, `mask` and `pooled`.
+    Where it has mirrored latents or several embedded captions, each epoch draws among them.
     """
     first = data.datasets[0] if isinstance(data, Mixture) else data
     if not isinstance(first, Dataset):
@@ -192,7 +193,9 @@ def lora(
     if "latents" not in first.fields:
         stages = [bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect), decode()]
     elif aspect is None:
-        stages = [bucket_batch(batch_size), decode(fields=first.fields.keys() - {"image"}), sample_latents()]
+        decoding = decode(fields=first.fields.keys() - {"image"}, flip=first.variants["flip"])
+        stages = [bucket_batch(batch_size), decoding, sample_latents()]
+        stages += [pick_caption()] if first.variants["captions"] > 1 else []
     else:
         raise WdsgenError(f"{first!r} has latents, whose sizes are fixed. Leave out aspect, or encode again.")
     if (replace or lower) and "text" in first.fields:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.shards.sets import stored, visible
 from wdsgen import Dataset, WdsgenError, convert
 
 SMALL = {"shard_size": "20KB", "workers": 1}
@@ -103,7 +104,7 @@ def test_a_rerun_notices_changed_input_and_lost_shards(src, tmp_path, stopped):
     stopped[0].unlink()
     changed = src / origins(tmp_path / "whole")[0]
     Image.new("RGB", Image.open(changed).size, "blue").save(changed)
-    os.truncate(tmp_path / "set" / "train" / "000002.tar", 100)
+    os.truncate(max((tmp_path / "set").rglob("*.tar")), 100)
     convert(src, tmp_path / "set", **SMALL)
     convert(src, tmp_path / "fresh", **SMALL)
     assert tree(tmp_path / "set") == tree(tmp_path / "fresh")
@@ -133,7 +134,8 @@ def test_a_finished_set_is_reported_again_or_kept_until_overwritten(src, tmp_pat
     assert tree(tmp_path / "set") == before
     convert(src, tmp_path / "set", overwrite=True, **SMALL)
     convert(src, tmp_path / "fresh", **SMALL)
-    assert tree(tmp_path / "set") == tree(tmp_path / "fresh")
+    assert visible(tmp_path / "set") == visible(tmp_path / "fresh")
+    assert stored(tmp_path / "set") == stored(tmp_path / "fresh")
 
 
 def test_ranks_that_all_call_convert_take_turns(src, tmp_path):
@@ -182,7 +184,7 @@ def test_progress_reaches_the_total(src, tmp_path):
         ({"shard_size": "big"}, "such as 256MB"),
         ({"on_error": "ignore"}, "'stop', 'skip'"),
         ({"kind": "lmdb"}, "'folder'"),
-        ({"image_column": "x"}, "no option --image-column"),
+        ({"max_files": 2}, "no option --max-files"),
     ],
 )
 def test_a_bad_option_is_refused_before_anything_is_written(src, tmp_path, options, message):

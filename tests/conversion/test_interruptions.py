@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 import wdsgen
 from tests.shards.pictures import scene
-from tests.shards.sets import files, write
+from tests.shards.sets import files, stored, visible, write
 
 OPTIONS = {"shard_size": "12kB", "split": "train=0.7,val=0.3", "workers": 1}
 ENDS = {"kill": "killed", "ctrl-c": "interrupted"}
@@ -50,20 +51,29 @@ def attempt(src):
 
 def assert_unfinished_or_whole(dest, *wholes):
     """Other readers take every file outside `.wdsgen` for data, so each must be a whole shard."""
-    found = {name: data for name, data in files(dest).items() if not name.startswith(".wdsgen/work/")}
-    if ".wdsgen/manifest.json" in found:
-        assert found in wholes
+    assert all(any(whole.get(name) == data for whole in wholes) for name, data in visible(dest).items())
+    try:
+        splits = wdsgen.Dataset(dest).splits
+    except wdsgen.WdsgenError as error:
+        assert "unfinished" in str(error) and not visible(dest) and len(wholes) == 1
         return
-    with pytest.raises(wdsgen.WdsgenError, match="unfinished"):
-        wdsgen.Dataset(dest)
-    for name, data in found.items():
-        assert name.startswith(".wdsgen/") or any(whole.get(name) == data for whole in wholes), name
+    tars = [Path(url).read_bytes() for split in splits for url in wdsgen.Dataset(dest, split).urls]
+    assert tars in [
+        [whole[name] for name in sorted(whole, key=train_first) if name.endswith(".tar")] for whole in wholes
+    ]
+    assert not wdsgen.verify(dest).problems
+
+
+def train_first(name):
+    return not name.startswith("train"), name
 
 
 def assert_recovers(src, dest, unbroken):
     assert_unfinished_or_whole(dest, unbroken)
     report = wdsgen.convert(src, dest, **OPTIONS)
-    assert files(dest) == unbroken
+    # A manifest's temporary file could be a live writer's, so only `compact --prune` deletes it.
+    is_left = re.compile(r"\.wdsgen/(versions/)?\w+\.partial").fullmatch
+    assert {name: data for name, data in files(dest).items() if not is_left(name)} == unbroken
     return report
 
 
@@ -102,15 +112,17 @@ def test_a_rerun_can_start_at_once_after_a_run_with_workers(src, unbroken, attem
     assert files(tmp_path) == unbroken
 
 
-def test_a_kill_while_overwriting_leaves_the_old_set_or_none(src, unbroken, attempt, tmp_path):
+def test_a_kill_while_overwriting_leaves_the_old_set_or_the_new(src, unbroken, attempt, tmp_path):
     old = write(tmp_path / "old", [{"cls": 0}] * 2, shard_size=1)
     write(old, [{"cls": 1}], split="test")
-    for at in range(1, 36, 2):
+    wdsgen.convert(src, tmp_path / "fresh", **OPTIONS)
+    ticks = attempt(shutil.copytree(old, tmp_path / "counted"), clock="change", overwrite=True)["ticks"]
+    for at in range(1, ticks, 4):
         dest = shutil.copytree(old, tmp_path / str(at))
         assert attempt(dest, "kill", "change", at, overwrite=True)["end"] == "killed"
         assert_unfinished_or_whole(dest, files(old), unbroken)
         wdsgen.convert(src, dest, overwrite=True, **OPTIONS)
-        assert files(dest) == unbroken
+        assert stored(dest) == stored(tmp_path / "fresh"), at
 
 
 def test_a_full_disk_is_named_and_loses_nothing(src, unbroken, attempt, tmp_path):

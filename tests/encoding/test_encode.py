@@ -134,10 +134,12 @@ def test_size_columns_are_measured_as_in_sdxls_training_scripts(stored, turn, si
     exif[0x0112] = turn
     Image.new("RGB", stored).save(file, "JPEG", exif=exif)
     sample = {"jpg": file.getvalue(), "__columns__": {"repeats": 10}}
-    prepare = Preparer(EncodeOptions(vae=shrink, size=size), set(), Limits(), may_lack_caption=True)
-    columns = prepare(LazySample("a.jpg", lambda: sample)).carried["__columns__"]
-    names = "width", "height", "crop_top", "crop_left", "target_width", "target_height"
-    assert columns == {"repeats": 10, **dict(zip(names, expected, strict=True))}
+    prepare = Preparer(EncodeOptions(vae=shrink, size=size), set(), Limits())
+    carried = prepare(LazySample("a.jpg", lambda: sample)).carried
+    width, height, top, left, target_width, target_height = expected
+    assert carried["__columns__"] == {"repeats": 10, "width": width, "height": height}
+    found = [carried[f"{key}.npy"].tolist() for key in ("original_size", "crop_top_left", "target_size")]
+    assert found == [[height, width], [top, left], [target_height, target_width]]
 
 
 @pytest.mark.parametrize(("stale", "width"), [(set(), 4000), ({"latents"}, 32)])
@@ -145,10 +147,10 @@ def test_size_columns_stay_with_the_latents_that_they_describe(stale, width):
     sample = {
         "png": Image.new("RGB", (32, 32)),
         "latents.npy": np.ones((4, 4, 4)),
-        "__columns__": {"width": 4000},
+        "original_size.npy": np.array([4000, 4000]),
     }
-    prepare = Preparer(EncodeOptions(teacher=shrink, size=32), stale, Limits(), may_lack_caption=True)
-    assert prepare(LazySample("a.png", lambda: sample)).carried["__columns__"]["width"] == width
+    prepare = Preparer(EncodeOptions(teacher=shrink, size=32), stale, Limits())
+    assert prepare(LazySample("a.png", lambda: sample)).carried["original_size.npy"].tolist() == [width] * 2
 
 
 def test_a_batch_too_large_for_the_gpu_is_halved_until_it_fits(pictures, tmp_path):

@@ -12,6 +12,7 @@ from PIL import Image
 import wdsgen
 from tests.encoding.direct import assert_close, cropped
 from tests.encoding.pipelines import BUILDERS, build
+from tests.shards.sets import load
 from wdsgen.encoding.decoder import LatentDecoder
 from wdsgen.encoding.families import FAMILIES
 
@@ -106,9 +107,9 @@ def test_text_and_null_are_what_the_pipeline_hands_its_denoiser(case):
 
 def test_padding_is_stored_only_where_the_denoiser_sees_it(case):
     dataset = wdsgen.Dataset(case.folder / "set")
-    short, long = dataset[0], dataset[1]
-    assert short["mask"].all() and dataset.null["mask"].all()
-    assert (len(short["text"]) < len(long["text"])) == (case.name in TRIMMED)
+    short, long = list(wdsgen.read_shards()(dataset.urls))[:2]
+    assert load(short["mask.npy"]).all() and dataset.null["mask"].all()
+    assert (len(short["text.npy"]) < len(long["text.npy"])) == (case.name in TRIMMED)
 
 
 def normalised_mean(case):

@@ -117,10 +117,10 @@ def test_another_vae_takes_the_place_of_the_pipelines(picture, flux, tmp_path):
 def test_a_description_loads_nothing_and_changes_only_with_its_own_model(copied, monkeypatch):
     monkeypatch.setattr(Pretrained, "load", None)
     usual = {"model": copied, "teacher": shrink, "size": 32}
-    before = Models(EncodeOptions(**usual)).describe()
+    before = Models(EncodeOptions(**usual)).described
 
     def changed(**options):
-        after = Models(EncodeOptions(**usual | options)).describe()
+        after = Models(EncodeOptions(**usual | options)).described
         assert after == json.loads(json.dumps(after))
         return {name for name in after if after[name] != before[name]}
 
@@ -133,7 +133,7 @@ def test_a_description_loads_nothing_and_changes_only_with_its_own_model(copied,
     for file, name in (("vae/config.json", "vae"), ("tokenizer_2/tokenizer.json", "text_encoder")):
         os.utime(copied / file, (1, 1))
         assert changed() == {name}
-        before = Models(EncodeOptions(**usual)).describe()
+        before = Models(EncodeOptions(**usual)).described
 
 
 def test_a_change_to_a_loaded_pipelines_weights_is_noticed(picture, tmp_path):

@@ -56,6 +56,25 @@ def files(root):
     return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
+def visible(root):
+    """The files that other readers take for data."""
+    return {name: data for name, data in files(root).items() if not name.startswith(".wdsgen/")}
+
+
+def stored(root):
+    """The content of every file of a set but those that tell its history."""
+    return sorted(data for name, data in files(root).items() if not name.endswith((".json", ".partial")))
+
+
+def side_file(root, suffix, split="train"):
+    """The one file that ends so in the folder of a freshly written split. Of the null's, the text."""
+    paths = (root / ".wdsgen").glob(
+        f"data/{split}.*/*.{suffix}" if suffix != "wids.json" else f"{split}.{suffix}"
+    )
+    [path] = [path for path in paths if suffix != "null.npy" or np.load(path).ndim == 2]
+    return path
+
+
 def members(path):
     """What `tarfile` finds in a tar."""
     with tarfile.open(path) as archive:

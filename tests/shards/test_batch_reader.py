@@ -45,8 +45,9 @@ def test_every_value_arrives_in_its_own_row(tmp_path, ragged, is_remote):
 
 def test_a_tensor_of_the_same_size_and_another_shape_is_not_mistaken(tmp_path):
     write(tmp_path, [sample(i, extra=(3, 2) if i == 2 else (2, 3)) for i in range(4)])
-    with pytest.raises(WdsgenError, match=r"000000002.*extra is float64 \[3, 2\]"):
-        list(Loader(tmp_path, bucket_batch(4), decode()))
+    batches = Loader(tmp_path, bucket_batch(4, tail="short"), decode())
+    found = {tuple(batch["extra"].shape): sorted(batch["cls"].tolist()) for batch in batches}
+    assert found == {(3, 2, 3): [0, 1, 3], (1, 3, 2): [2]}
 
 
 def test_a_flipped_bit_in_a_tensor_is_noticed(tmp_path):

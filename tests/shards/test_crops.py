@@ -24,7 +24,9 @@ def test_crops_of_real_photographs_are_within_40_db_of_pillows(shared_data, size
     paths = sorted((shared_data / "coco_captions" / "images").iterdir())[::3]
     for path in [shared_data / "exif" / "Landscape_1.jpg", *paths]:
         data = encoded(ImageOps.fit(Image.open(path), size), "JPEG", quality=90)
-        assert psnr(fit_image(data, (256, 256), View(), False), by_pillow(data, (256, 256))) >= 40, path.name
+        assert psnr(fit_image(data, (256, 256), View(), False).pixels, by_pillow(data, (256, 256))) >= 40, (
+            path.name
+        )
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 1001), (1030, 515), (40, 30), (64, 64)])
@@ -33,14 +35,14 @@ def test_crops_of_real_photographs_are_within_40_db_of_pillows(shared_data, size
 def test_exact_crops_are_pillows_and_fast_ones_are_close(size, target, mode, format):
     data = encoded(scene(*size).convert(mode), format, quality=95, compress_level=1)
     expected = by_pillow(data, target)
-    np.testing.assert_array_equal(fit_image(data, target, View(), True), expected)
-    assert psnr(fit_image(data, target, View(), False), expected) >= 38
+    np.testing.assert_array_equal(fit_image(data, target, View(), True).pixels, expected)
+    assert psnr(fit_image(data, target, View(), False).pixels, expected) >= 38
 
 
 @pytest.mark.parametrize("orientation", range(9))
 def test_another_tools_turned_jpeg_is_cropped_upright(orientation):
     data = encoded(as_a_camera_stores(scene(300, 200), orientation), "JPEG", orientation)
-    assert psnr(fit_image(data, (64, 48), View(), False), by_pillow(data, (64, 48))) >= 38
+    assert psnr(fit_image(data, (64, 48), View(), False).pixels, by_pillow(data, (64, 48))) >= 38
 
 
 def test_a_view_moves_the_crop_from_edge_to_edge_and_flips_it():
@@ -51,13 +53,15 @@ def test_a_view_moves_the_crop_from_edge_to_edge_and_flips_it():
         (View(0.9999), planes[..., 60:]),
         (View(None, True), planes[..., 69:29:-1]),
     ]:
-        np.testing.assert_array_equal(fit_image(encoded(image, "PNG"), (40, 40), view, False), expected)
+        np.testing.assert_array_equal(
+            fit_image(encoded(image, "PNG"), (40, 40), view, False).pixels, expected
+        )
 
 
 @pytest.mark.parametrize("view", [View(), View(0.2), View(0.9, True)])
 def test_a_mask_follows_its_image_onto_the_pixels_and_the_latent_grid(view):
     data = encoded(scene(200, 128).convert("L"), "PNG")
-    pixels = fit_image(data, (64, 64), view, True)[0] / 255
+    pixels = fit_image(data, (64, 64), view, True).pixels[0] / 255
     np.testing.assert_allclose(fit_mask(data, (64, 64), view), pixels, atol=1e-6)
     cells = pixels.reshape(8, 8, 8, 8).mean(axis=(1, 3))
     np.testing.assert_allclose(fit_mask(data, (8, 8), view), cells, atol=0.01)

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.shards.sets import numbered, plain, stacked, varied, write
+from tests.shards.sets import numbered, plain, side_file, stacked, varied, write
 from wdsgen import Dataset, WdsgenError
-from wdsgen.read import index
-from wdsgen.write import index_writer
+from wdsgen.format import catalog, locations
 
 SAMPLES = varied(12)
 
@@ -77,7 +76,7 @@ def test_where_selects_on_the_index_and_len_stays_true(root, where, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"where": lambda s: s.aesthetic > 5}, "no column 'aesthetic'. It has cls, height, hpsv2"),
+        ({"where": lambda s: s.aesthetic > 5}, "no column 'aesthetic'. It has caption, cls, height, hpsv2"),
         ({"where": lambda s: s.cls}, "True or False for each sample"),
         ({"where": "cls < 2"}, "must be a function"),
         ({"split": "test"}, "no split 'test'.*train, val"),
@@ -120,10 +119,9 @@ def test_the_rows_of_stacked_records_are_samples(tmp_path):
 
 
 def test_an_index_of_many_pages_and_row_groups_finds_every_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "PAGE_ROWS", 16)
-    monkeypatch.setattr(index_writer, "PAGE_ROWS", 16)
-    monkeypatch.setattr(index_writer, "_CATALOG_ROWS", 50)
-    monkeypatch.setattr(index, "_CACHED_BYTES", 4000)
+    monkeypatch.setattr(locations, "PAGE_ROWS", 16)
+    monkeypatch.setattr(catalog, "PARTS", 50)
+    monkeypatch.setattr(locations, "_CACHED_BYTES", 4000)
     dataset = Dataset(write(tmp_path, numbered(333), shard_size="100kB"), where=lambda s: s.cls % 2 == 0)
     for i in np.random.default_rng(0).permutation(167).tolist():
         assert (dataset[i]["latents"].mean(), dataset.origin(i)) == (2 * i, f"sample {2 * i}")
@@ -132,12 +130,12 @@ def test_an_index_of_many_pages_and_row_groups_finds_every_sample(tmp_path, monk
 def test_damage_in_a_catalog_that_is_read_in_parts_is_named(tmp_path):
     rng = np.random.default_rng(0)
     metas = [{"scores": {f"s{i}": value for i, value in enumerate(rng.random(60))}} for _ in range(2600)]
-    path = write(tmp_path, [{"json": meta} for meta in metas]) / ".wdsgen" / "train.catalog.parquet"
+    path = side_file(write(tmp_path, [{"json": meta} for meta in metas]), "catalog.parquet")
     assert path.stat().st_size > 2**20
     assert len(Dataset(tmp_path, where=lambda s: s.s0 < 0.5)) == sum(m["scores"]["s0"] < 0.5 for m in metas)
     with path.open("r+b") as file:
         file.write(b"damage")
-    with pytest.raises(WdsgenError, match=r"train\.catalog\.parquet is damaged"):
+    with pytest.raises(WdsgenError, match=r"\.catalog\.parquet is damaged"):
         Dataset(tmp_path, where=lambda s: s.s0 < 0.5)
 
 
@@ -151,7 +149,7 @@ def test_a_set_can_be_moved_and_a_dataset_pickled(root, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "splits": "of another form"}, "format version 2.*Upgrade wdsgen"),
+        ({"format_version": 3, "splits": "of another form"}, "format version 3.*Upgrade wdsgen"),
         ({"classes": ["edited"]}, r"manifest\.json is damaged or was edited"),
     ],
 )

@@ -63,7 +63,7 @@ def test_hugging_face_datasets_finds_the_splits_and_reads_the_same_values(root, 
 
 def read_manifest(root):
     manifest = json.loads((root / ".wdsgen" / "manifest.json").read_bytes())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     checksum = manifest.pop("checksum")
     assert xxh3_64_hexdigest(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()) == checksum
     return manifest
@@ -77,8 +77,16 @@ def read_side_file(root, entry):
     return data
 
 
+def read_group(root, name):
+    """A fresh split has one fragment, of one column group."""
+    [entry] = read_manifest(root)["splits"][name]["lists"]
+    listed = json.loads(read_side_file(root, entry["file"]))
+    [[group]] = [fragment["groups"] for fragment in listed["fragments"]]
+    return group | listed["layouts"][group["layout"]]
+
+
 def read_samples(root, name):
-    split = read_manifest(root)["splits"][name]
+    split = read_group(root, name)
     tars = [(root / shard["name"]).read_bytes() for shard in split["shards"]]
     assert [(len(tar), xxh3_64_hexdigest(tar)) for tar in tars] == [
         (shard["size"], shard["checksum"]) for shard in split["shards"]
@@ -86,7 +94,7 @@ def read_samples(root, name):
     decoders = {"npy": load, "cls": int, "id": int, "txt": bytes.decode, "json": json.loads}
     decoders["png"] = lambda data: Image.open(io.BytesIO(data))
     count = len(split["fields"])
-    layout = f"<IQIQqqI{2 * count}I{'IIIQ' if split['stacked'] else ''}{split['key_size']}s"
+    layout = f"<IQIQqqI{2 * count}I{count}Q{'IIIQ' if split['stacked'] else ''}{split['key_size']}s"
     for location in struct.iter_unpack(layout, read_side_file(root, split["locations"])):
         shard, offset, size, checksum, group, _, _, *rest, key = location
         record = tars[shard][offset : offset + size]
@@ -94,11 +102,12 @@ def read_samples(root, name):
         sample = {"__key__": key.rstrip(b"\0").decode(), "__group__": group}
         for field, start, length in zip(split["fields"], rest[:count], rest[count : 2 * count], strict=True):
             if field["name"] == split["stacked"]:
-                row, row_start, row_size, row_checksum = rest[2 * count :]
+                row, row_start, row_size, row_checksum = rest[3 * count :]
                 values = tars[shard][offset + row_start :][:row_size]
                 assert xxh3_64_intdigest(values) == row_checksum
                 sample[field["name"]] = np.frombuffer(values, field["dtype"]).reshape(field["shape"])
             else:
+                assert xxh3_64_intdigest(record[start : start + length]) in rest[2 * count : 3 * count]
                 sample[field["name"]] = decoders[field["name"].split(".")[-1]](record[start : start + length])
         if split["stacked"]:
             del sample["rows.json"]
@@ -130,9 +139,9 @@ def test_the_documented_index_leads_to_every_stacked_row(tmp_path):
     assert (found[4]["__key__"], found[4]["__group__"]) == ("000000001_01", 11)
 
 
-def test_the_catalog_the_buckets_and_the_null_are_as_documented(root):
+def test_the_catalog_and_the_null_are_as_documented(root):
     manifest = read_manifest(root)
-    catalog = pq.read_table(io.BytesIO(read_side_file(root, manifest["splits"]["train"]["catalog"])))
+    catalog = pq.read_table(io.BytesIO(read_side_file(root, read_group(root, "train")["catalog"])))
     assert catalog.to_pylist()[5] == {
         "key": "000000005",
         "origin": "sample 5",
@@ -144,9 +153,10 @@ def test_the_catalog_the_buckets_and_the_null_are_as_documented(root):
         "latent_height": 4,
         "text_length": 3,
         "cls": 0,
+        "caption": "cat № 5",
+        "shape:latents:0": 2,
+        "shape:text:1": 8,
         "score:hpsv2": 1.25,
     }
-    buckets = [{"width": 4, "height": 4, "samples": 4}, {"width": 6, "height": 4, "samples": 3}]
-    assert manifest["splits"]["train"]["buckets"] == buckets
     null = {key: load(read_side_file(root, entry)).tolist() for key, entry in manifest["null"].items()}
     assert null == {"text": [[1] * 8] * 2, "mask": [True, True]}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import wdsgen
-from tests.shards.sets import stacked, varied, write
+from tests.shards.sets import side_file, stacked, varied, write
 from wdsgen import WdsgenError, verify
 from wdsgen.codecs import npy
 
@@ -78,10 +78,10 @@ def test_shards_that_changed_places_are_both_named(root):
 
 
 @pytest.mark.parametrize(
-    "name", ["train.catalog.parquet", "train.locations.bin", "train.wids.json", "null.text.npy"]
+    "name", ["catalog.parquet", "locations.bin", "fragments.json", "wids.json", "null.npy"]
 )
 def test_a_damaged_or_missing_side_file_is_named(root, name):
-    path = root / ".wdsgen" / name
+    path = side_file(root, name)
     data = path.read_bytes()
     path.write_bytes(flipped(data, len(data) // 2))
     assert [name in problem for problem in verify(root).problems] == [True]

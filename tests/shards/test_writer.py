@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from tests.shards.pictures import encoded, scene
-from tests.shards.sets import files, load, members, numbered, stacked, varied, write
+from tests.shards.sets import files, load, members, numbered, stacked, stored, varied, visible, write
 from wdsgen import Dataset, WdsgenError, Writer, verify
 from wdsgen.write.shard import ShardWriter
 
@@ -203,15 +203,16 @@ def test_writers_of_two_splits_can_be_open_together_also_to_overwrite(tmp_path):
         assert not (tmp_path / ".wdsgen" / "work").exists()
 
 
-def test_of_two_writers_of_one_split_the_first_fails_and_spoils_nothing(tmp_path):
-    first, second = Writer(tmp_path, shard_size=1), Writer(tmp_path, shard_size=1)
+def test_of_two_writers_of_one_split_the_later_to_close_fails_and_spoils_nothing(tmp_path):
+    first, second = Writer(tmp_path / "set", shard_size=1), Writer(tmp_path / "set", shard_size=1)
     first.write({"cls": 0})
     second.write({"cls": 1})
+    first.write({"cls": 3})
     second.write({"cls": 2})
-    with pytest.raises(WdsgenError, match="taken over by another Writer"):
-        first.write({"cls": 3})
     second.close()
-    assert classes(tmp_path) == [1, 2]
+    with pytest.raises(WdsgenError, match="written by another process first"):
+        first.close()
+    assert files(tmp_path / "set") == files(write(tmp_path / "alone", [{"cls": 1}, {"cls": 2}], shard_size=1))
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -242,14 +243,17 @@ def test_overwrite_replaces_the_set_and_nothing_beside_it(tmp_path):
     assert files(root) == before
 
     write(root, numbered(2, 7), overwrite=True)
-    assert files(root) == files(write(tmp_path / "fresh", numbered(2, 7))) | others
+    fresh = write(tmp_path / "fresh", numbered(2, 7))
+    assert visible(root) == visible(fresh) | others
+    assert stored(root) == sorted([*stored(fresh), *others.values()])
 
 
-def test_a_damaged_manifest_allows_overwriting_only_if_it_shows_the_tars_to_be_ours(tmp_path):
+def test_damaged_manifests_allow_overwriting_only_if_they_show_the_tars_to_be_ours(tmp_path):
     manifest = write(tmp_path, numbered(1)) / ".wdsgen" / "manifest.json"
     manifest.write_text(manifest.read_text()[:-9])
     assert classes(write(tmp_path, numbered(1, 5), overwrite=True)) == [5]
-    manifest.write_text("")
+    for path in (manifest, *(tmp_path / ".wdsgen/versions").iterdir()):
+        path.write_text("")
     with pytest.raises(WdsgenError, match="holds other data"):
         write(tmp_path, numbered(1), overwrite=True)
 
@@ -281,10 +285,10 @@ def test_a_failed_write_cannot_be_swallowed_into_a_finished_set(tmp_path, monkey
 
     with pytest.raises(WdsgenError, match="unfinished after an error"), Writer(tmp_path) as writer:
         writer.write({"cls": 0})
-        with monkeypatch.context() as patch, pytest.raises(WdsgenError, match=r"000000\.tar: No space left"):
+        with monkeypatch.context() as patch, pytest.raises(WdsgenError, match=r"train\.0: No space left"):
             patch.setattr(ShardWriter, "_write", fail)
             writer.write({"cls": 1})
-    assert all(name.startswith(".wdsgen/work/") for name in files(tmp_path))
+    assert not files(tmp_path)
 
 
 @pytest.mark.parametrize(

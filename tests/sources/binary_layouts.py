@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from tests.shards.sets import side_file
 from tests.sources.tars import members_by_key
 
 
@@ -139,7 +140,7 @@ def captioned(numbers, suffix="png", prefix=""):
 def stored(dest, split="train"):
     """Each sample's members as `tarfile` finds them, by origin and in the source's order."""
     members = members_by_key(dest, split)
-    catalog = pq.read_table(Path(dest, ".wdsgen", f"{split}.catalog.parquet")).sort_by("position")
+    catalog = pq.read_table(side_file(Path(dest), "catalog.parquet", split)).sort_by("position")
     assert len(catalog) == len(members)
     return {row["origin"]: members[row["key"]] for row in catalog.to_pylist()}
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import wdsgen
+from tests.shards.sets import side_file
 from tests.sources.binary_layouts import (
     captioned,
     image_bytes,
@@ -36,7 +37,7 @@ def convert(src, dest, **options):
 
 
 def catalog(dest):
-    return pq.read_table(dest / ".wdsgen/train.catalog.parquet").sort_by("position").to_pydict()
+    return pq.read_table(side_file(dest, "catalog.parquet")).sort_by("position").to_pydict()
 
 
 @pytest.mark.parametrize("remote", [False, True])
@@ -69,7 +70,7 @@ def test_a_set_too_large_for_scattered_reads_still_gives_every_sample(tmp_path, 
     convert(in_memory(tmp_path / "shuffled"), tmp_path / "second")
     dataset = wdsgen.Dataset(tmp_path / "shuffled")
     assert stored(tmp_path / "second") == stored(tmp_path / "first")
-    assert list(stored(tmp_path / "second")) == [dataset.origin(i) for i in range(20)]
+    assert list(stored(tmp_path / "second")) == [f"sample {i}" for i in range(20)]
 
 
 def test_groups_stay_whole_through_sharding_and_splitting(tmp_path):

@@ -34,9 +34,9 @@ def test_a_loader_takes_the_sets_factors_unless_given_others(tmp_path):
         torch.testing.assert_close(batch["latents"][0], (MEAN - 0.5) * scale)
 
 
-def test_a_loader_refuses_to_sample_without_the_std_that_the_set_has(everything):
-    with pytest.raises(WdsgenError, match="needs 'latents_std'"):
-        list(in_a_loader(everything, bucket_batch(1), decode(fields=["latents"]), sample_latents()))
+def test_asking_for_latents_brings_their_std(everything):
+    batch = next(iter(in_a_loader(everything, bucket_batch(1), decode(fields=["latents"]))))
+    assert "latents_std" in batch and "caption" not in batch
 
 
 @pytest.mark.parametrize("scale", [[1, 2, 3], float("nan"), "0.18"])

@@ -20,7 +20,7 @@ DATA = noise(300_000)
 def waits(monkeypatch):
     """The pauses between tries, which take no time."""
     seconds = []
-    monkeypatch.setattr(retry, "pause", seconds.append)
+    monkeypatch.setattr(retry, "check_cancelled", seconds.append)
     return seconds
 
 

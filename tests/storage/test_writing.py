@@ -59,13 +59,21 @@ def is_write(request):
     return request.method in ("PUT", "POST", "DELETE")
 
 
+def is_upload(request):
+    return request.method == "PUT" and is_for_shard(request) and "/.wdsgen/" in request.path
+
+
 def unordered(files):
     """A remote .pt file is not cut up as a local one is, so its samples fall into other shards."""
     return sorted(members(map(io.BytesIO, tars(files).values())))
 
 
 def but_manifest(files):
-    return {name: data for name, data in files.items() if name != MANIFEST and "wids" not in name}
+    return {
+        name: data
+        for name, data in files.items()
+        if name != MANIFEST and "wids" not in name and "/versions/" not in name
+    }
 
 
 @on(*BUCKETS)
@@ -93,7 +101,7 @@ def test_a_conversion_cut_off_at_any_write_never_looks_finished_and_resumes(remo
         def cut(request, allowed=allowed):
             if sum(map(is_write, remote.proxy.requests)) > allowed:
                 return Refuse(403)
-            return uploads.append(request.path) if request.method == "PUT" and is_for_shard(request) else None
+            return uploads.append(request.path) if is_upload(request) else None
 
         remote.proxy.faults = cut
         try:
@@ -102,9 +110,9 @@ def test_a_conversion_cut_off_at_any_write_never_looks_finished_and_resumes(remo
         except WdsgenError as error:
             assert url in str(error)
         remote.proxy.faults, files = None, remote.contents()
-        assert tars(files).items() <= converted.items()
-        if MANIFEST in files:
-            assert but_manifest(converted).items() <= files.items()
+        assert {item for item in tars(files).items() if item[0].startswith("train")} <= converted.items()
+        if ".wdsgen/versions/000001.json" in files:
+            assert not wdsgen.verify(url, storage_options=options).problems
         else:
             with pytest.raises(WdsgenError, match="unfinished"):
                 wdsgen.Dataset(url, storage_options=options)

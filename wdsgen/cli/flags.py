@@ -26,6 +26,7 @@ Storage = Annotated[
     ),
 ]
 Split = Annotated[str | None, typer.Option(help="Which split. Default: train, or else the first.")]
+Version = Annotated[int | None, typer.Option(min=1, help="Which version of the set. Default: the newest.")]
 AspectBuckets = Annotated[
     str | None,
     typer.Option(

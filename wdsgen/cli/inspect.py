@@ -8,17 +8,19 @@ import typer
 import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.terminal import say, table
-from wdsgen.format.manifest import Split
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.dataset import Dataset, stale_note, table_of
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.runtime.errors import WdsgenError
 
 _LISTED = 12
+_ROLES = {"vae": "VAE", "text_encoder": "Text encoder", "teacher": "Teacher"}
 
 
 def inspect(
     url: flags.Url,
     split: flags.Split = None,
+    version: flags.Version = None,
     batch_size: Annotated[
         int | None,
         typer.Option(min=1, help="Show each bucket's steps and padding at this batch size for each rank."),
@@ -34,13 +36,15 @@ def inspect(
         raise WdsgenError(
             "--world-size, --aspect-buckets and --tail describe batches. Give --batch-size too."
         )
-    dataset = loading.open_split(url, split, flags.storage_options(storage))
+    dataset = loading.open_split(url, split, flags.storage_options(storage), version)
     stages, summary = loading.usual_stages(dataset), None
     if batch_size:
         later = [stage for stage in stages if stage.name in ("cfg_dropout", "normalize_scores")]
         decoding = loading.decoding(dataset, is_cropped=bool(aspect_buckets))
         stages = [loading.batching(batch_size, aspect_buckets, tail), *decoding, *later]
-        loader = wdsgen.Loader(dataset, stages[0].build(), rank=0, world_size=world_size or 1, threads=0)
+        loader = wdsgen.Loader(
+            dataset, stages[0].build(), stages[1].build(), rank=0, world_size=world_size or 1, threads=0
+        )
         summary = loader.summary()
     facts = _facts(dataset) | {"python": loading.python_lines(dataset, stages)}
     if as_json:
@@ -57,31 +61,35 @@ def inspect(
 
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
-    manifest = dataset._manifest
+    opened = table_of(dataset)
+    manifest = opened.manifest
     return {
-        "url": str(dataset._root),
-        "splits": {name: _split_facts(split) for name, split in manifest.splits.items()},
+        "url": str(opened.root),
+        "version": manifest.version,
+        "splits": {name: _split_facts(Table(opened.root, manifest, name)) for name in manifest.splits},
         "classes": manifest.classes,
-        "null": {key: list(array.shape) for key, array in dataset._null.items()},
+        "null": {key: list(array.shape) for key, array in opened.null.items()},
         "latent_scale": manifest.latent_scale,
         "latent_shift": manifest.latent_shift,
+        "models": manifest.models,
         "provenance": manifest.provenance,
     }
 
 
-def _split_facts(split: Split) -> dict[str, Any]:
+def _split_facts(split: Table) -> dict[str, Any]:
     return {
-        "samples": split.samples,
-        "shards": len(split.shards),
-        "size": sum(shard.size for shard in split.shards),
-        "fields": {field.key: asdict(field) for field in split.fields if field.key not in ("group", "rows")},
-        "buckets": split.buckets,
+        "samples": len(split),
+        "shards": split.split.shards,
+        "size": split.split.size,
+        "flat": split.split.is_flat,
+        "fields": {key: asdict(field) for key, field in split.fields.items()},
+        "buckets": loading.commonest_sizes(split),
         "scores": split.stats,
     }
 
 
 def _show(facts: dict[str, Any], dataset: Dataset) -> None:
-    say(facts["url"], "bold")
+    say(f"{facts['url']}, version {facts['version']}", "bold")
     rows = [
         [name, f"{one['samples']:,}", f"{one['shards']:,}", format_bytes(one["size"])]
         for name, one in facts["splits"].items()
@@ -122,13 +130,24 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
         names = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
         notes.append(f"{counted(len(classes), 'class')}: {names}")
     if facts["null"]:
-        parts = [f"{key} {_shape(shape) or dataset._null[key]}" for key, shape in facts["null"].items()]
+        parts = [
+            f"{key} {_shape(shape) or table_of(dataset).null[key]}" for key, shape in facts["null"].items()
+        ]
         notes.append(f"Null for CFG dropout: {', '.join(parts)}")
     if "text" in dataset.fields and "text" not in facts["null"]:
         notes.append("No null is stored for the text, so cfg_dropout needs null=.")
     for key in ("latent_scale", "latent_shift"):
         if facts[key] is not None:
             notes.append(f"{key.replace('_', ' ').capitalize()}: {facts[key]}")
+    for role, about in facts["models"].items():
+        family = f" ({about['family']})" if about.get("family") else ""
+        notes.append(f"{_ROLES.get(role, role)}: {about.get('name') or about.get('callable')}{family}")
+    opened = table_of(dataset)
+    for key in sorted(opened.split.partial_keys & opened.split.added.keys()):
+        if missing := len(opened) - int(opened.has(key).sum()):
+            notes.append(f"{key} is missing from {counted(missing, 'sample')}.")
+    if not opened.split.is_flat:
+        notes.append(stale_note(opened))
     return notes
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 import wdsgen
 from wdsgen.encoding.options import parse_buckets
-from wdsgen.format.manifest import read_manifest
-from wdsgen.read.dataset import Dataset
+from wdsgen.format.versions import read_manifest
+from wdsgen.read.dataset import Dataset, table_of
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Location, Options
 from wdsgen.storage.urls import redact
@@ -37,11 +38,13 @@ def call(name: str, *arguments: Any, **keywords: Any) -> Call:
     return Call(name, arguments, tuple((key, one) for key, one in keywords.items() if one is not None))
 
 
-def open_split(url: str, split: str | None, options: Options) -> Dataset:
+def open_split(
+    url: str, split: str | None, options: Options, version: int | None = None, where: Any = None
+) -> Dataset:
     if split is None:
-        splits = read_manifest(Location(url, options)).splits
+        splits = read_manifest(Location(url, options), version).splits
         split = "train" if "train" in splits else next(iter(splits))
-    return Dataset(url, split, storage_options=options)
+    return Dataset(url, split, version=version, where=where, storage_options=options)
 
 
 def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
@@ -51,12 +54,19 @@ def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> C
 def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) -> list[Call]:
     """`decode` for the fields that can share a batch, and `sample_latents` where it has work to do."""
     fields = dataset.fields
-    ragged = {key for key, field in fields.items() if None in (field.shape or ())} - {"text", "mask"}
+    table = table_of(dataset)
+    # Every other tensor's shape would make buckets of its own, or cannot in a set of format 1.
+    left_out = {key for key, field in fields.items() if None in (field.shape or ())} - {"text", "mask"}
     if "latents" in fields:
-        ragged -= set(_FOLLOW_THE_GRID)
+        left_out -= set(_FOLLOW_THE_GRID)
+    if table.manifest.format_version > 1:
+        left_out = {key for key in left_out if not key.endswith("_latents")}
+    left_out |= {
+        key for key in table.split.partial_keys & table.split.added.keys() if not table.has(key).all()
+    }
     if size is None and not is_cropped and _needs_a_size(dataset):
         size = SIZE
-    keys = [key for key in fields if key not in ragged] if ragged else None
+    keys = [key for key in fields if key not in left_out] if left_out else None
     calls = [call("decode", size=size, fields=keys)]
     is_scaled = dataset.latent_scale is not None or dataset.latent_shift is not None
     if "latents" in fields and ("latents_std" in fields or is_scaled):
@@ -67,16 +77,16 @@ def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) ->
 def can_drop(dataset: Dataset) -> bool:
     """Whether the set has conditioning, and a null for all of it."""
     try:
-        wdsgen.cfg_dropout(0.1)._bind([dataset], dataset.fields)
+        wdsgen.cfg_dropout(0.1).bound([table_of(dataset)], dataset.fields)
     except WdsgenError:
         return False
     return True
 
 
 def usual_stages(dataset: Dataset) -> list[Call]:
-    groups = dataset._column("group")
+    groups = table_of(dataset).column("group")
     prompts = len(dataset) if groups is None else len(np.unique(groups))
-    complete = [name for name, stats in dataset._entry.stats.items() if stats["count"] == len(dataset)]
+    complete = [name for name, stats in table_of(dataset).stats.items() if stats["count"] == len(dataset)]
     scoring = [call("normalize_scores", name) for name in complete[:1]]
     if dataset.fields.keys() <= {"caption", "meta"} and prompts > 1:
         return [call("k_repeat", 8, k=4), call("decode")]
@@ -87,10 +97,10 @@ def usual_stages(dataset: Dataset) -> list[Call]:
 
 
 def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
-    arguments = [_literal(str(dataset._root)), *(f"wdsgen.{stage}" for stage in stages)]
+    arguments = [_literal(str(table_of(dataset).root)), *(f"wdsgen.{stage}" for stage in stages)]
     if dataset.split != "train":
         arguments.append(f"split={_literal(dataset.split)}")
-    if options := dataset._root.options:
+    if options := table_of(dataset).root.options:
         arguments.append(f"storage_options={redact(repr(options), options)}")
     decode = next(stage for stage in stages if stage.name == "decode")
     keys = [*dict(decode.keywords).get("fields", dataset.fields)]
@@ -105,19 +115,25 @@ def _needs_a_size(dataset: Dataset) -> bool:
     """Images do where they are for training. Beside latents, they do only if one grid has several sizes."""
     if "latents" not in dataset.fields:
         return bool(dataset.fields.keys() & {"image", "loss_mask"})
-    if "image" not in dataset.fields:
+    if "image" not in dataset.fields or table_of(dataset).latent_grids() is None:
         return False
-    grids, sizes = _sizes(dataset, "latent_"), _sizes(dataset, "")
+    table = table_of(dataset)
+    grids, sizes = _packed(table.latent_grids()), _packed(table.image_sizes())
     _, first, grid = np.unique(grids, return_index=True, return_inverse=True)
     return bool((sizes != sizes[first][grid]).any())
 
 
-def _sizes(dataset: Dataset, prefix: str) -> np.ndarray:
+def commonest_sizes(table: Table, most: int = 100) -> list[dict[str, int]]:
+    """The commonest latent grids or, without latents, image sizes."""
+    sizes, counts = np.unique(_packed(table.latent_grids() or table.image_sizes()), return_counts=True)
+    order = np.argsort(-counts, kind="stable")[:most]
+    pairs = zip(sizes[order].tolist(), counts[order].tolist(), strict=True)
+    return [{"width": size >> 32, "height": size & 0xFFFFFFFF, "samples": count} for size, count in pairs]
+
+
+def _packed(sizes: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
     """Each sample's width and height as one number."""
-    width, height = dataset._column(prefix + "width"), dataset._column(prefix + "height")
-    if width is None or height is None:
-        return np.zeros(len(dataset))
-    return width.astype(np.int64) << 32 | height.astype(np.int64)
+    return np.zeros(0, np.int64) if sizes is None else sizes[0].astype(np.int64) << 32 | sizes[1]
 
 
 def _literal(value: Any) -> str:
@@ -125,5 +141,5 @@ def _literal(value: Any) -> str:
         return f"[{', '.join(map(_literal, value))}]"
     text = repr(value)
     if isinstance(value, wdsgen.aspect_buckets):
-        return f"wdsgen.{text}"
+        return f"wdsgen.{value.as_call()}"
     return f'"{text[1:-1]}"' if isinstance(value, str) and '"' not in value else text

@@ -13,7 +13,7 @@ import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.cards import Batch, Decode, rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.storage.location import Location, Options
@@ -106,7 +106,7 @@ def preview(
     if key:
         rows = [row._replace(title="by key") for row in rows]
     bars = [Bar(one.name, one.samples, one.padded, one.dropped) for one in summary.buckets]
-    sheet = draw_sheet(dataset._root.name, about, bars, rows)
+    sheet = draw_sheet(table_of(dataset).root.name, about, bars, rows)
     file = io.BytesIO()
     sheet.save(file, image_format, quality=92, optimize=True)
     target.write(file.getvalue())
@@ -185,10 +185,11 @@ def _origins(dataset: Dataset, keys: list[str]) -> dict[str, str]:
     """By key, the file that each sample came from."""
     if len(dataset) > _MOST_SEARCHED:
         return {}
+    table = table_of(dataset)
     rows: dict[str, list[int]] = {key: [] for key in keys}
-    for row, key in enumerate(dataset._index.column("key")):
+    for row, key in enumerate(table.selected(table.catalog.column("key"))):
         if key in rows:
             rows[key].append(row)
-    origins = dataset._index.column("origin")
+    origins = table.selected(table.catalog.column("origin"))
     # Other people's tars may use the same keys in every shard.
     return {key: origins[found[0]] for key, found in rows.items() if len(found) == 1}

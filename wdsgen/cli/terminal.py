@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 import re
 import sys
 import warnings
@@ -83,7 +84,20 @@ def session() -> Iterator[None]:
 
         warnings.showwarning = show  # type: ignore[assignment]
         warnings.simplefilter("always", WdsgenWarning)
-        yield
+        logger, handler = logging.getLogger("wdsgen"), _Announcer()
+        level = logger.level
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
+
+class _Announcer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        Console(stderr=True).print(Text(plain(record.getMessage())), soft_wrap=True)
 
 
 def _stand_in(error: Any) -> tuple[str, int]:

@@ -10,11 +10,13 @@ from wdsgen.runtime.arguments import counted
 from wdsgen.storage.location import Location
 
 
-def verify(url: flags.Url, storage: flags.Storage = None, as_json: flags.Json = False) -> None:
+def verify(
+    url: flags.Url, version: flags.Version = None, storage: flags.Storage = None, as_json: flags.Json = False
+) -> None:
     """Read every byte of a set, and check its structure, its checksums and that its values are finite."""
     options = flags.storage_options(storage)
     with terminal.progress("Verifying") as progress:
-        verdict = wdsgen.verify(url, storage_options=options, progress=progress)
+        verdict = wdsgen.verify(url, version=version, storage_options=options, progress=progress)
     for problem in verdict.problems:
         terminal.complain(problem)
     checked = f"{counted(verdict.samples, 'sample')} in {counted(verdict.shards, 'shard')}"

@@ -13,8 +13,8 @@ from wdsgen.cli import flags, terminal
 from wdsgen.cli.terminal import say
 from wdsgen.conversion.report import Report
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.skipped import SKIPPED_LIST
 from wdsgen.encoding.options import EncodeOptions
+from wdsgen.format.paths import SKIPPED_LIST
 from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.sources.kinds import KINDS
 from wdsgen.storage.location import Location
@@ -47,7 +47,7 @@ def convert(
     **options: Any,
 ) -> None:
     """Convert training data to a set of shards. Run it again to go on after an interruption."""
-    _run("Converting", partial(wdsgen.convert, src, dest, kind=kind), storage, as_json, options)
+    run_with_report("Converting", partial(wdsgen.convert, src, dest, kind=kind), storage, as_json, options)
 
 
 @flags.with_options({"Models": EncodeOptions} | _CONVERSION)
@@ -60,7 +60,7 @@ def encode(
     **options: Any,
 ) -> None:
     """Run models on pictures and captions, and store latents, text embeddings and teacher features."""
-    _run("Encoding", partial(wdsgen.encode, src, dest, kind=kind), storage, as_json, options)
+    run_with_report("Encoding", partial(wdsgen.encode, src, dest, kind=kind), storage, as_json, options)
 
 
 @flags.with_options({"Reading": Settings}, only=("workers", "on_error", "max_pixels", "max_array_size"))
@@ -80,10 +80,10 @@ def index(
 ) -> None:
     """Make tars that another tool wrote usable by the Loader, without changing them."""
     options |= {"index_url": index_url, "split": split, "overwrite": overwrite}
-    _run("Indexing", partial(wdsgen.index, url), storage, as_json, options)
+    run_with_report("Indexing", partial(wdsgen.index, url), storage, as_json, options)
 
 
-def _run(
+def run_with_report(
     doing: str,
     work: Callable[..., Report],
     storage: list[str] | None,
@@ -104,11 +104,18 @@ def _run(
 
 
 def _summarise(report: Report, storage_flags: str) -> None:
+    is_dry = report.version is None
     samples = counted(sum(report.samples.values()), "sample")
     shards = f"{counted(report.shards, 'shard')}, {format_bytes(report.size)}"
-    say(f"{report.dest}: {samples} in {shards}", "bold green")
+    if is_dry:
+        estimate = samples if report.changes else f"about {samples} in {shards}"
+        say(f"{report.dest} would have {estimate}. Nothing was written.", "bold")
+    else:
+        say(f"{report.dest}: {samples} in {shards}", "bold green")
     say(f"  from {report.kind}, in {terminal.duration(report.seconds)}")
     say("  " + ", ".join(f"{split}: {number:,}" for split, number in report.samples.items()))
+    if report.changes:
+        say("  " + ", ".join(f"{what}: {number:,}" for what, number in report.changes.items()))
     if report.reused:
         say(f"  shards kept from an earlier run: {report.reused:,}")
     for what, number in report.counts.items():
@@ -116,4 +123,7 @@ def _summarise(report: Report, storage_flags: str) -> None:
     if report.skipped:
         listed = Location(report.dest) / SKIPPED_LIST
         say(f"  unusable samples skipped: {report.skipped:,}, listed in {listed}", "bold yellow")
-    say(f"Next: wdsgen inspect {shlex.quote(report.dest)}{storage_flags}")
+    for note in report.notes:
+        say(f"  {note}")
+    if not is_dry:
+        say(f"Next: wdsgen inspect {shlex.quote(report.dest)}{storage_flags}")

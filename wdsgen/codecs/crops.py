@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from wdsgen.codecs.images import is_jpeg, normalised, open_image, orientation, reading_image
+from wdsgen.codecs.images import (
+    is_jpeg,
+    normalised,
+    open_image,
+    orientation,
+    original_size,
+    reading_image,
+    upright_size,
+)
 from wdsgen.runtime.arguments import Size
 
 _DRAFT_MARGIN = 1.3
@@ -32,11 +40,22 @@ def crop_box(size: Size, target: Size, view: View) -> tuple[int, int, int, int]:
     return left, top, left + width, top + height
 
 
-def fit_image(value: Any, target: Size | None, view: View, exact: bool) -> np.ndarray:
-    """uint8 pixels as [3,H,W]. With `exact`, they are those of Pillow's crop and bicubic resize."""
+class Fitted(NamedTuple):
+    pixels: np.ndarray
+    """uint8 [3,H,W]."""
+    size: Size
+    """Of the upright picture that they were cut from."""
+    original: Size
+    """Likewise, before `--max-side` shrank it."""
+
+
+def fit_image(value: Any, target: Size | None, view: View, exact: bool) -> Fitted:
+    """With `exact`, the pixels are those of Pillow's crop and bicubic resize."""
     with reading_image("the image"):
         image = open_image(value)
         turn, scale, full = orientation(image), 1, image.size
+        size = upright_size(full, turn)
+        original = original_size(image) or size
         if target and not exact and turn == 1 and is_jpeg(image) and isinstance(value, bytes):
             scale = _draft(image, target)
         image = normalised(image, turn)
@@ -52,7 +71,7 @@ def fit_image(value: Any, target: Size | None, view: View, exact: bool) -> np.nd
             left, top, right, bottom = (edge // scale for edge in box)
             pixels = _resized(image.crop((left, top, right, bottom)), target)
     pixels = np.broadcast_to(pixels, (3, target[1], target[0]))
-    return pixels[:, :, ::-1] if view.flip else pixels
+    return Fitted(pixels[:, :, ::-1] if view.flip else pixels, size, original)
 
 
 def _draft(image: Image.Image, target: Size) -> int:
@@ -87,6 +106,7 @@ def fit_mask(value: Any, target: Size | None, view: View) -> np.ndarray:
     """Weights from 0 to 1, as float32 [H,W]."""
     with reading_image("the loss mask"):
         mask = open_image(value)
+        mask.info.pop("icc_profile", None)  # its values are weights, not colours
         mask = normalised(mask, orientation(mask)).convert("L")
         target = target or mask.size
         mask = mask.crop(crop_box(mask.size, target, view))

@@ -1,66 +1,54 @@
-"""What a member's name means: its batch key, its kind, and how its bytes become a value."""
+"""The list of codecs, and which one a field has."""
 
-import io
-import json
-import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from wdsgen.codecs import npy
+from wdsgen.codecs.base import Codec, Description
+from wdsgen.codecs.integer import GROUP, IntegerCodec
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.loss_mask import LOSS_MASK, LossMaskCodec
+from wdsgen.codecs.metadata import KNOWN_SCORES, JsonCodec, scores_of
 from wdsgen.codecs.npy import Buffer
+from wdsgen.codecs.opaque import BytesCodec
+from wdsgen.codecs.picture import PictureCodec
+from wdsgen.codecs.tensor import TensorCodec
+from wdsgen.codecs.text import CAPTION, TextCodec
+from wdsgen.codecs.variants import split_tags
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
-CAPTION = "caption.txt"
-LOSS_MASK = "loss_mask.png"
-GROUP = "group.id"
+__all__ = ["CAPTION", "GROUP", "KNOWN_SCORES", "LOSS_MASK", "scores_of"]
+
 ROWS = "rows.json"
 """Marks a record that stacks several samples."""
 
-KNOWN_SCORES = ("hpsv2", "hpsv3", "image_reward", "pick_score", "clip_score")
-_IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp")
+TENSOR = TensorCodec()
+INTEGER = IntegerCodec()
+IMAGE = PictureCodec()
+TEXT = TextCodec()
+JSON = JsonCodec()
+BYTES = BytesCodec()
 
-
-class Kind(IntEnum):
-    """In the order of a record's members. Tensors lead, so that they lie alike throughout a bucket."""
-
-    TENSOR = 0
-    INTEGER = 1
-    IMAGE = 2
-    LOSS_MASK = 3
-    TEXT = 4
-    JSON = 5
-    BYTES = 6
+CODECS = (TENSOR, INTEGER, IMAGE, LossMaskCodec(), TEXT, JSON, BYTES)
+"""In the order of a record's members. Tensors lead, so that they lie alike throughout a bucket."""
 
 
 @lru_cache(1024)
-def parse_field_name(name: str) -> tuple[str, Kind]:
-    """A member's batch key and kind."""
+def parse_field_name(name: str) -> tuple[str, Codec]:
+    """The batch key and the codec that a member's name implies. A variant's key has its tags."""
     stem, _, suffix = name.removesuffix(".gz").rpartition(".")
-    if suffix in ("npy", "pth", "pt"):
-        return stem or suffix, Kind.TENSOR
-    if suffix in _IMAGE_SUFFIXES and stem in ("", "image"):
-        return "image", Kind.IMAGE
-    if suffix in _IMAGE_SUFFIXES and stem == "loss_mask":
-        return stem, Kind.LOSS_MASK
-    if suffix in ("txt", "text"):
-        return stem or "caption", Kind.TEXT
-    if suffix == "json":
-        return stem or "meta", Kind.JSON
-    if suffix in ("cls", "id"):
-        return stem or suffix, Kind.INTEGER
-    return name, Kind.BYTES
+    stem, tags = split_tags(stem)
+    for codec in CODECS:
+        if key := codec.batch_key(stem, suffix):
+            return key + tags, codec
+    return name, BYTES
 
 
 @dataclass(frozen=True)
 class Field:
-    """One field of a split. `shape` has None on the sides that differ between samples."""
+    """One field of a split. `shape` has None for the dimensions that differ between samples."""
 
     name: str
     dtype: str | None = None
@@ -68,18 +56,43 @@ class Field:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Field":
-        return cls(
-            values["name"], values["dtype"], None if values["shape"] is None else tuple(values["shape"])
-        )
+        shape = values["shape"]
+        field = cls(values["name"], values["dtype"], None if shape is None else tuple(shape))
+        if values.get("kind", field.kind) != field.kind:
+            raise WdsgenError(
+                f"The field {field.name} is of the kind {values['kind']!r}, "
+                "which this wdsgen cannot read under that name. Upgrade wdsgen."
+            )
+        return field
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "kind": self.kind, "dtype": self.dtype, "shape": self.shape}
 
     @property
     def key(self) -> str:
         """Its name in a batch."""
         return parse_field_name(self.name)[0]
 
+    @property
+    def codec(self) -> Codec:
+        return parse_field_name(self.name)[1]
+
+    @property
+    def kind(self) -> str:
+        return self.codec.kind
+
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether a sample may lack it, as it may a caption or a loss mask."""
+        return self.codec.stand_in(self.key, Description()) is not None
+
     def __str__(self) -> str:
-        sides = ", ".join("*" if side is None else str(side) for side in self.shape or ())
-        return f"{self.name} {self.dtype} [{sides}]" if self.dtype else self.name
+        sizes = ", ".join("*" if size is None else str(size) for size in self.shape or ())
+        return f"{self.name} {self.dtype} [{sizes}]" if self.dtype else self.name
+
+    def mismatch(self, found: "Field") -> str | None:
+        """Why `found` cannot have this field's batch key in the same split or mixture, if it cannot."""
+        return (TENSOR if found.codec is TENSOR else self.codec).mismatch(self, found)
 
     def merged(self, other: "Field") -> "Field":
         if self.shape is None or other.shape is None:
@@ -88,24 +101,33 @@ class Field:
         return Field(self.name, self.dtype, shape)
 
 
-def decode_value(name: str, value: Any, limits: Limits = Limits()) -> Any:  # noqa: B008 (frozen)
-    """A member's bytes as an array, number, text or JSON value. Images stay encoded.
+def in_member_order(fields: Iterable[Field]) -> list[Field]:
+    return sorted(fields, key=lambda field: (CODECS.index(field.codec), field.key))
 
-    A value that an earlier stage has decoded passes through.
-    """
-    kind = parse_field_name(name)[1]
+
+def merge_fields(fields: Iterable[Field]) -> list[Field]:
+    """One field for each batch key, whose shape covers all that have that key."""
+    merged: dict[str, Field] = {}
+    for field in dict.fromkeys(fields):
+        known = merged.setdefault(field.key, field)
+        cause = known.mismatch(field)
+        if not cause and field.codec is TENSOR and field.name != known.name:
+            cause = f"{field} does not match {known} in other samples"
+        if cause:
+            raise WdsgenError(cause)
+        merged[field.key] = known.merged(field)
+    return in_member_order(merged.values())
+
+
+def decode_value(name: str, value: Any, limits: Limits = Limits()) -> Any:  # noqa: B008 (frozen)
+    """A member's bytes as an array, number, text or JSON value. A value that is decoded already passes."""
+    codec = parse_field_name(name)[1]
     try:
         if not isinstance(value, Buffer):
-            return npy.to_array(value) if kind is Kind.TENSOR else value
-        if name.endswith(".gz") and kind is not Kind.BYTES:
+            return codec.accept(value)
+        if name.endswith(".gz") and codec is not BYTES:
             name, value = name.removesuffix(".gz"), _gunzip(value, limits)
-        if kind is Kind.TENSOR:
-            return npy.to_array(value if name.endswith("npy") else _load_tensor(value))
-        if kind is Kind.TEXT:
-            return str(value, "utf-8")
-        if kind is Kind.JSON:
-            return json.loads(bytes(value))
-        return int(bytes(value)) if kind is Kind.INTEGER else bytes(value)
+        return codec.decode(name, value)
     except (WdsgenError, ValueError, RecursionError, zlib.error) as error:
         raise WdsgenError(f"{name} cannot be used: {cause_of(error)}") from None
 
@@ -117,26 +139,3 @@ def _gunzip(data: Buffer, limits: Limits) -> bytes:
     if not inflater.eof:
         raise WdsgenError("its gzip data is cut")
     return plain
-
-
-def _load_tensor(data: Buffer) -> Any:
-    import torch
-
-    try:
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except Exception:
-        raise WdsgenError("it is not a plain tensor, and nothing else is unpickled") from None
-
-
-def scores_of(meta: Any) -> dict[str, float]:
-    """A sample's scores: the numbers in its JSON's "scores", and the well-known ones beside that."""
-    if not isinstance(meta, Mapping):
-        return {}
-    nested = meta["scores"] if isinstance(meta.get("scores"), Mapping) else {}
-    found = [*((name, meta[name]) for name in KNOWN_SCORES if name in meta), *nested.items()]
-    return {str(name): float(value) for name, value in found if _is_number(value)}
-
-
-def _is_number(value: Any) -> bool:
-    is_real = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-    return is_real and abs(value) < 1e300 and math.isfinite(value)

@@ -1,6 +1,7 @@
 """Taking in images as people have them, and storing them upright in sRGB or grey."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -18,6 +19,8 @@ from wdsgen.runtime.errors import WdsgenError, cause_of
 FORMATS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP"}
 FRAMES_LEFT_OUT = "animations and multi-page images cut to one frame"
 
+_DESCRIPTION = 0x010E
+_ORIGINAL_SIZE = re.compile(rb"wdsgen: shrunk from (\d{1,9})x(\d{1,9})")
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95, "subsampling": 0},
     "PNG": {"compress_level": 3},
@@ -165,13 +168,25 @@ def _on_white(image: Image.Image) -> Image.Image:
     return image.convert(mode)
 
 
-def encode_image(image: Image.Image, suffix: str) -> bytes:
+def original_size(image: Image.Image) -> Size | None:
+    """The size that a stored picture had before `--max-side` shrank it, if it did."""
+    match = _ORIGINAL_SIZE.search(image.info.get("exif") or b"")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def encode_image(image: Image.Image, suffix: str, original: Size | None = None) -> bytes:
+    """`original` goes into the file's EXIF description, where it follows the picture into any reader."""
+    options = dict(_SAVE_OPTIONS[FORMATS[suffix]])
+    if original:
+        exif = Image.Exif()
+        exif[_DESCRIPTION] = "wdsgen: shrunk from {}x{}".format(*original)
+        options["exif"] = exif.tobytes()
     if image.info:  # or Pillow would write a stale orientation or profile back
         image = image.copy()
         image.info = {}
     buffer = io.BytesIO()
     try:
-        image.save(buffer, FORMATS[suffix], **_SAVE_OPTIONS[FORMATS[suffix]])
+        image.save(buffer, FORMATS[suffix], **options)
     except (OSError, ValueError) as error:
         raise WdsgenError(
             f"a {image.width}×{image.height} image cannot be stored as {suffix} ({cause_of(error)}); "
@@ -207,10 +222,11 @@ def store_image(
                 image.draft("L", (1, 1))  # every block is still read, in half the time
             image.load()
             return value, upright, turn
+        original = original_size(image) or (upright if size != upright else None)
         image = normalised(image, turn)
         if size != upright:
             image = image.resize(size, Image.Resampling.LANCZOS)
-        return encode_image(image, suffix or "png"), size, turn
+        return encode_image(image, suffix or "png", original), size, turn
 
 
 def _is_ready(image: Image.Image, data: bytes, suffix: str) -> bool:

@@ -183,3 +183,8 @@ def non_finite(array: np.ndarray) -> str | None:
     counts = {"NaN": int(np.isnan(widen(array)).sum()), "infinite": int(np.isinf(widen(array)).sum())}
     text = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
     return f"{text} value{'' if sum(counts.values()) == 1 else 's'}"
+
+
+def item_size(name: str) -> int:
+    """The bytes in one value of the dtype that `dtype_name` calls so."""
+    return (BFLOAT16 if name == "bfloat16" else np.dtype(name)).itemsize

@@ -1,45 +1,47 @@
-"""What a worker does: look at a split's first sample, and turn a job into shards."""
+"""What a worker of a conversion does: look at a split's first sample, and turn a job into shards."""
 
-import re
-import unicodedata
-from base64 import b32encode
-from bisect import bisect
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import accumulate, islice
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_128_digest
-
+from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
+from wdsgen.conversion.digests import CONTENT, value_hash, with_columns
 from wdsgen.conversion.jobs import ShardJob
+from wdsgen.conversion.model_source import ModelSource, input_column
+from wdsgen.conversion.naming import key_of, printable, split_for
 from wdsgen.conversion.progress import share_noter
 from wdsgen.conversion.receipts import Receipt, write_receipt
+from wdsgen.conversion.reuse import Reuse, carry_additions, with_outputs
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import Skip, skip
 from wdsgen.conversion.spool import Spool
-from wdsgen.format.manifest import WORK
-from wdsgen.plan.hashing import derive
+from wdsgen.format.paths import HOME
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.runtime.worker import Notify
-from wdsgen.sources.base import InputChunk, LazySample, SetInfo, Source
+from wdsgen.sources.base import ROW_BITS, InputChunk, LazySample, Sample, SetInfo, Source
 from wdsgen.storage.location import Location
 from wdsgen.storage.scratch import Scratch
-from wdsgen.write.destination import shard_name
-from wdsgen.write.records import Record, StoreOptions, make_record
-from wdsgen.write.schema import Schema
-from wdsgen.write.shard import ShardWriter, index_rows
+from wdsgen.write.records import Record, make_record
+from wdsgen.write.schema import Schema, fields_of
+from wdsgen.write.shard import index_rows, write_shard
 
-_MOST_THREADS = 16
-_SLUG = 24
+MOST_THREADS = 16
+
+Wanted = Mapping[int, Reuse] | None
+"""In an update, the samples to write, by their positions among a request's chunks. None is all."""
 
 
 class ProbeRequest(NamedTuple):
     """Asks for the fields of the first usable sample among these chunks, and for the source's info."""
 
     chunks: Sequence[InputChunk]
+    wanted: Wanted
 
 
 class ProbeResult(NamedTuple):
@@ -53,7 +55,10 @@ class ConvertRequest(NamedTuple):
     """Asks for a job's shards and receipt."""
 
     job: ShardJob
+    wanted: Wanted
     fields: list[Field]
+    optional: Sequence[str]
+    """The batch keys that a sample may lack."""
     fingerprint: str
     cores: int
 
@@ -62,97 +67,116 @@ class ConvertRequest(NamedTuple):
         return self.job.size
 
 
+class Workspace(NamedTuple):
+    """Where a conversion puts its files."""
+
+    root: Location
+    receipts: Location
+    folders: Mapping[str, str]
+    """For each split's shards and index."""
+
+
 @dataclass
 class Converter:
     source: Source
     settings: Settings
-    dest: Location
+    workspace: Workspace
+    content_basis: str | None
+    """Goes into each sample's hash. None keeps the hashes that the samples come with."""
+    old: Mapping[str, Table] = field(default_factory=dict)
+    """In an update, the set's splits."""
 
-    def __call__(self, task: ProbeRequest | ConvertRequest, notify: Notify) -> Any:
-        return self._probe(task.chunks) if isinstance(task, ProbeRequest) else self._convert(task, notify)
+    def __call__(self, request: ProbeRequest | ConvertRequest, notify: Notify) -> Any:
+        return self._probe(request) if isinstance(request, ProbeRequest) else self._convert(request, notify)
 
-    def _probe(self, chunks: Sequence[InputChunk]) -> ProbeResult:
-        with closing(self._records(chunks, threads=1, batch_size=1)) as records:
-            for _, record in records:
-                if isinstance(record, Record):
-                    fields = Schema.like(record, self.source.optional).fields
-                    return ProbeResult(list(fields.values()), record.stacked, self.source.info())
-        return ProbeResult([], None, self.source.info())
+    def _probe(self, request: ProbeRequest) -> ProbeResult:
+        with closing(
+            self._records(request.chunks, request.wanted, threads=1, batch_size=1, is_probe=True)
+        ) as records:
+            record = next((record for _, record in records if isinstance(record, Record)), None)
+        if record is None:
+            return ProbeResult([], None, self.source.info())
+        return ProbeResult(fields_of(record, self.source.optional), record.stacked, self.source.info())
 
-    def _convert(self, task: ConvertRequest, notify: Notify) -> None:
-        job, settings, staging = task.job, self.settings, self.dest / WORK
-        receipt = Receipt(tolerance=settings.tolerance)
-        keys = list(Schema(task.fields).fields)
-        with closing(Scratch(staging)) as scratch:
+    def _convert(self, request: ConvertRequest, notify: Notify) -> None:
+        job, settings, (root, receipts, folders) = request.job, self.settings, self.workspace
+        receipt = Receipt(chunk_samples=[0] * len(job.chunks), tolerance=settings.tolerance)
+        with closing(Scratch(root / HOME)) as scratch:
             spool = Spool(scratch)
-            self._gather(task, keys, spool, receipt, notify)
-            for split in receipt.fields:
+            schemas = self._fill(spool, request, receipt, notify)
+            for split, schema in sorted(schemas.items()):
+                receipt.fields[split] = list(schema.seen.values())
                 seed = settings.seed if settings.shuffle and split == "train" else None
-                shards = spool.shards(split, job.shards, settings.shard_size, seed)
-                for number, records in enumerate(shards, job.first_shard):
-                    name = shard_name(split, number)
-                    with (self.dest / name).create(staging) as out:
-                        writer = ShardWriter(out, keys)
-                        for data, rows in records:
-                            writer.add(data, rows)
-                        receipt.shards.append((split, *writer.finish(name)))
-        write_receipt(staging, task.fingerprint, receipt)
+                for records in spool.shards(split, job.shards, settings.shard_size, seed):
+                    receipt.shards.append((split, *write_shard(root, folders[split], schema.keys, records)))
+        write_receipt(receipts, request.fingerprint, receipt)
 
-    def _gather(
-        self, task: ConvertRequest, keys: list[str], spool: Spool, receipt: Receipt, notify: Notify
-    ) -> None:
-        job, expected, note = task.job, Schema(task.fields), share_noter(task, notify)
+    def _fill(
+        self, spool: Spool, request: ConvertRequest, receipt: Receipt, notify: Notify
+    ) -> dict[str, Schema]:
+        """Check the job's samples and put them in the spool. Returns the fields that each split got."""
+        job, note = request.job, share_noter(request, notify)
+        schemas: dict[str, Schema] = {}
         samples = max(job.samples, 1)
         sample_size = max(job.size // samples, 1)
         # Threads help where the interpreter lock is free: in image decoders, large copies and the network.
-        threads = min(task.cores, _MOST_THREADS) if "image" in keys or sample_size > 1 << 16 else 1
-        threads = threads if self.source.root.is_local else _MOST_THREADS
+        is_heavy = sample_size > 1 << 16 or any(one.key == "image" for one in request.fields)
+        threads = min(request.cores, MOST_THREADS) if is_heavy else 1
+        threads = 1 if self.source.runs_models else threads if self.source.root.is_local else MOST_THREADS
         batch_size = min(max((1 << 20) // sample_size, 1), 16)
-        seen: dict[str, Schema] = {}
-        with closing(
-            self._records(job.chunks, 1 if self.source.runs_models else threads, batch_size)
-        ) as records:
+        with closing(self._records(job.chunks, request.wanted, threads, batch_size)) as records:
             for done, (lazy, record) in enumerate(records):
                 note(done / samples)
+                receipt.chunk_samples[lazy.position >> ROW_BITS] += (
+                    1 if isinstance(record, Skip) else len(record.origins)
+                )
                 if isinstance(record, Skip):
                     receipt.skipped.append(record)
                     continue
+                split = split_for(job.split, self.settings.split, lazy.origin, record.group)
+                schema = schemas.get(split) or Schema(request.fields, request.optional)
                 try:
-                    expected.admit(record)
+                    schema.admit(record)
                     data, starts = record.packed()
-                    rows = index_rows(record, data, starts, keys, lazy.position)
+                    rows = index_rows(record, data, starts, schema.keys, lazy.position)
                 except WdsgenError as error:
                     receipt.skipped.append(self._skip(lazy, error))
                     continue
-                split = self._split(job, record, lazy)
-                if split not in seen:
-                    seen[split] = Schema.like(record)
-                seen[split].admit(record)
+                schemas[split] = schema
                 spool.add(split, record, lazy.position, data, rows)
                 if record.notes:
                     receipt.counts.update(record.notes)
-        receipt.fields = {split: list(seen[split].fields.values()) for split in sorted(seen)}
+        return schemas
 
     def _records(
-        self, chunks: Sequence[InputChunk], threads: int, batch_size: int
+        self,
+        chunks: Sequence[InputChunk],
+        wanted: Wanted,
+        threads: int,
+        batch_size: int,
+        is_probe: bool = False,
     ) -> Generator[tuple[LazySample, Record | Skip], None, None]:
         settings = self.settings
         image_format = settings.image_format or self.source.image_format
-        encoding = StoreOptions(settings.dtype, image_format, settings.max_side, settings.reading.limits)
+        options = StoreOptions(settings.dtype, image_format, settings.max_side, settings.reading.limits)
 
         def record_of(lazy: LazySample) -> tuple[LazySample, Record | Skip]:
             try:
                 sample = lazy.load()
-                record = make_record(sample, _key(sample.get("__key__"), lazy.origin), lazy.origin, encoding)
+                record = make_record(sample, key_of(sample, lazy.origin), lazy.origin, options)
             except StorageError:
                 raise
             except WdsgenError as error:
                 return lazy, self._skip(lazy, error)
-            record.origins = list(map(_printable, record.origins))
+            record.origins = list(map(printable, record.origins))
             record.notes += sample.get("__notes__", ())
+            if wanted:
+                carry_additions(record, wanted[lazy.position], self.old)
             return lazy, record
 
-        samples = iter(self.source.samples(chunks))
+        samples = self._samples(chunks, wanted)
+        if isinstance(self.source, ModelSource):
+            samples = self.source.encode(samples, is_probe=is_probe)
         if threads == 1:
             yield from map(record_of, samples)
             return
@@ -164,26 +188,22 @@ class Converter:
             for result in results:
                 yield from result
 
+    def _samples(self, chunks: Sequence[InputChunk], wanted: Wanted) -> Iterator[LazySample]:
+        return (
+            LazySample(origin, partial(self._load, load, wanted[position] if wanted else None), position)
+            for origin, load, position in self.source.samples(chunks)
+            if wanted is None or position in wanted
+        )
+
+    def _load(self, load: Callable[[], Sample], reuse: Reuse | None) -> Sample:
+        sample = load()
+        if self.content_basis is None:
+            return sample
+        hashes = {CONTENT: value_hash(self.content_basis, sample)}
+        if isinstance(self.source, ModelSource):
+            hashes |= {input_column(role): one for role, one in self.source.input_hashes(sample).items()}
+        sample = with_columns(sample, hashes)
+        return with_outputs(sample, reuse, self.old) if reuse else sample
+
     def _skip(self, lazy: LazySample, error: WdsgenError) -> Skip:
-        return skip(lazy.position, _printable(lazy.origin), error, self.settings.on_error)
-
-    def _split(self, job: ShardJob, record: Record, lazy: LazySample) -> str:
-        shares = self.settings.split
-        if not shares or job.split != "train":
-            return job.split
-        names = sorted(name for name in shares if shares[name])
-        draw = derive("split", _printable(lazy.origin) if record.group is None else record.group) / 2**64
-        return names[min(bisect(list(accumulate(shares[name] for name in names)), draw), len(names) - 1)]
-
-
-def _printable(origin: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
-    return origin if origin.isascii() else origin.encode("utf-8", "backslashreplace").decode()
-
-
-def _key(hint: Any, origin: str) -> str:
-    """Readable at its start, and unique by 80 bits of the origin's hash."""
-    code = b32encode(xxh3_128_digest(origin.encode("utf-8", "backslashreplace"))[:10]).decode().lower()
-    text = unicodedata.normalize("NFKD", str(hint or "")).encode("ascii", "ignore").decode()
-    slug = re.sub(r"[^A-Za-z0-9]+", "-", text)[-_SLUG:].strip("-")
-    return f"{slug}-{code}" if slug else code
+        return skip(lazy.position, printable(lazy.origin), error, self.settings.on_error)

@@ -2,24 +2,27 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from wdsgen import __version__
 from wdsgen.conversion.executor import open_executor
 from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.progress import receipts_of
-from wdsgen.conversion.receipts import digest, standing_receipts
+from wdsgen.conversion.receipts import digest, reusable_receipts
 from wdsgen.conversion.report import Progress, Report
-from wdsgen.conversion.scanning import Layout, Scanner, ScanRequest
+from wdsgen.conversion.scanning import ExpectedFields, Scanner, ScanRequest
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import read_skipped, write_skipped
-from wdsgen.format.manifest import HOME, Manifest
+from wdsgen.format.change import Change, SplitChange, whole_split_folder
+from wdsgen.format.paths import HOME, check_split_name
+from wdsgen.format.publish import publish
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tar_samples import SUFFIXES
 from wdsgen.storage.location import Entry, Location, Options, Url
-from wdsgen.write.destination import Destination, alone_in, check_split_name
+from wdsgen.write.destination import CLAIM, Destination, alone_in
 
 _SCANS = f"{HOME}/scans"
 """For receipts. In the usual folder of unfinished work, they would make the tars look like half a set."""
@@ -61,27 +64,37 @@ def index(
     call = digest(str(listing.root), tars, settings.tolerance)
     with alone_in(home):
         destination, reused = Destination(home, overwrite=overwrite), 0
-        manifest = destination.manifest
-        if overwrite or manifest is None or call not in manifest.provenance.get("calls", ()):
-            manifest, folder = _manifest_to_extend(destination, listing.root, list(tars), overwrite)
-            root = Location(manifest.shard_root, storage_options) if manifest.shard_root else home
+        manifest = destination.base
+        if overwrite or call not in manifest.provenance.get("calls", ()):
+            shard_root, folder = _place_of_tars(destination, listing.root, list(tars), overwrite)
+            root = Location(shard_root, storage_options) if shard_root else home
             named = {name: [one._replace(name=folder + one.name) for one in tars[name]] for name in tars}
             ignored = {
                 "hidden files ignored": listing.ignored,
                 "other files ignored": len(listing.files) - sum(map(len, tars.values())),
             }
-            builder = IndexBuilder(home, Counter(ignored))
-            layouts, reused = _scan(root, named, settings, builder, progress or (lambda done, total: None))
-            _finish(destination, manifest, root, layouts, builder, call)
+            folders = {name: whole_split_folder(manifest, name) for name in tars}
+            builder = IndexBuilder(home, folders, Counter(ignored))
+            expectations, reused = _scan(
+                root, named, settings, builder, progress or (lambda done, total: None)
+            )
+            change = _change(builder, expectations, folders, root)
+            change.agreed, change.overwrites = {"foreign": True, "shard_root": shard_root}, overwrite
+            change.replaced = _tally(builder, {} if overwrite else manifest.provenance, call, root, change)
+            manifest = destination.commit(change)
+        else:
+            manifest = publish(home)
+        (home / _SCANS).remove_tree()
     made = {name: manifest.splits[name] for name in tars if name in manifest.splits}
     return Report(
         kind="webdataset",
         dest=str(home),
-        samples={name: entry.samples for name, entry in made.items()},
-        shards=sum(len(entry.shards) for entry in made.values()),
-        size=sum(shard.size for entry in made.values() for shard in entry.shards),
+        samples={name: split.samples for name, split in made.items()},
+        shards=sum(split.shards for split in made.values()),
+        size=sum(split.size for split in made.values()),
         reused=reused,
         seconds=round(time.monotonic() - started, 2),
+        version=manifest.version,
         **manifest.provenance["calls"][call],
     )
 
@@ -99,20 +112,20 @@ def _tars_by_split(listing: Listing, default: str) -> dict[str, list[Entry]]:
     return tars
 
 
-def _manifest_to_extend(
+def _place_of_tars(
     destination: Destination, tars: Location, splits: list[str], overwrite: bool
-) -> tuple[Manifest, str]:
-    """Also what to put before the tars' names, to have them start from the manifest's `shard_root`."""
-    home, manifest = destination.root, destination.manifest
-    if (manifest and not manifest.foreign) or (destination.claim or {}).get("command", "index") != "index":
+) -> tuple[str | None, str]:
+    """The manifest's `shard_root`, and what to put before the tars' names to have them start from there."""
+    home, manifest = destination.root, destination.base
+    if not manifest.foreign and (manifest.splits or (home / CLAIM).entry()):
         raise WdsgenError(f"{home} holds a set that wdsgen wrote or began. Its own index cannot be replaced.")
-    if manifest is None or overwrite:
+    if not manifest.splits or overwrite:
         is_elsewhere = tars.name_within(home) != ""
         if is_elsewhere and str(tars) != tars.url:
             raise WdsgenError(
                 f"The index would have to keep the secret in {tars}. Give it as a storage option instead."
             )
-        return Manifest(foreign=True, shard_root=tars.url if is_elsewhere else None), ""
+        return tars.url if is_elsewhere else None, ""
     if taken := [name for name in splits if name in manifest.splits]:
         raise WdsgenError(
             f"{home} already has an index of a {taken[0]} split. "
@@ -123,7 +136,7 @@ def _manifest_to_extend(
         raise WdsgenError(
             f"The index in {home} is for tars in {root}, and {tars} is not there. See --index-url."
         )
-    return manifest, f"{folder}/" if folder else ""
+    return manifest.shard_root, f"{folder}/" if folder else ""
 
 
 def _scan(
@@ -132,23 +145,25 @@ def _scan(
     settings: Settings,
     builder: IndexBuilder,
     progress: Progress,
-) -> tuple[dict[str, Layout], int]:
-    """Fill the builder. Gives each split's layout, and how many tars an earlier run had scanned."""
+) -> tuple[dict[str, ExpectedFields], int]:
+    """Fill the builder. Gives each split's expected fields, and how many tars an earlier run had scanned."""
     folder = builder.root / _SCANS
     scanner = Scanner(root, settings, folder)
-    layouts = {split: scanner.layout([entry.name for entry in entries]) for split, entries in tars.items()}
+    expectations = {
+        split: scanner.expected([entry.name for entry in entries]) for split, entries in tars.items()
+    }
     tasks = [
         ScanRequest(
             entry.name,
             entry.size,
             split,
-            layout,
-            digest(__version__, str(root), entry, split, layout.identity),
+            expected,
+            digest(__version__, str(root), entry, split, expected.identity),
         )
-        for split, layout in layouts.items()
+        for split, expected in expectations.items()
         for entry in tars[split]
     ]
-    kept = {one for one, _ in standing_receipts(folder, (t.fingerprint for t in tasks), settings.tolerance)}
+    kept = {one for one, _ in reusable_receipts(folder, (t.fingerprint for t in tasks), settings.tolerance)}
     sizes = [task.size for task in tasks if task.fingerprint not in kept]
     # A worker takes longer to start than a few megabytes take to read.
     count = len(sizes) if sum(sizes) > 16 << 20 or settings.workers else 1
@@ -156,44 +171,40 @@ def _scan(
         tasks = [task._replace(cores=pool.cores) for task in tasks]
         for number, receipt in enumerate(receipts_of(pool, tasks, kept, folder, progress)):
             builder.add(receipt, [number])
-    return layouts, len(kept)
+    return expectations, len(kept)
 
 
-def _finish(
-    destination: Destination,
-    manifest: Manifest,
-    root: Location,
-    layouts: dict[str, Layout],
-    builder: IndexBuilder,
-    call: str,
-) -> None:
-    """Add the scanned splits to the manifest. An index that is there stays as it is until this."""
-    home, skipped = destination.root, list(builder.skipped)
+def _change(
+    builder: IndexBuilder, expectations: dict[str, ExpectedFields], folders: Mapping[str, str], root: Location
+) -> Change:
+    """Write the scanned splits' indexes."""
     if not builder.indexes:
-        (home / _SCANS).remove_tree()
-        example = f" The first is {skipped[0]}" if skipped else ""
+        (builder.root / _SCANS).remove_tree()
+        example = f" The first is {builder.skipped[0]}" if builder.skipped else ""
         raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
-
-    calls = manifest.provenance.get("calls", {})
-    calls[call] = builder.tally()
-    if manifest.provenance.get("skipped"):
-        skipped += read_skipped(home)
-    if not manifest.splits:
-        destination.clear({"command": "index", "splits": []}, shards=False)
-    for name, layout in layouts.items():
-        if name not in builder.indexes:
+    splits = {}
+    for name, expected in expectations.items():
+        if name in builder.indexes:
+            splits[name] = SplitChange(
+                folders[name], is_whole=True, new=[builder.fragment(name, expected.stacked)]
+            )
+        else:
             warn(f"The {name} split has no usable sample, and is left out.")
-            continue
-        elsewhere = root if manifest.shard_root else None
-        manifest.splits[name] = builder.indexes[name].finish(builder.fields(name), layout.stacked, elsewhere)
-    write_skipped(home, skipped)
-    manifest.provenance = {
+    return Change("index", splits, class_count=builder.class_count)
+
+
+def _tally(
+    builder: IndexBuilder, earlier: Mapping[str, Any], call: str, root: Location, change: Change
+) -> dict[str, Any]:
+    """The manifest's provenance and list of skipped samples, with those of the `earlier` calls."""
+    skipped = builder.skipped + (read_skipped(builder.root) if earlier.get("skipped") else [])
+    provenance = {
         "command": "index",
         "wdsgen": __version__,
         "source": str(root),
         "skipped": len(skipped),
-        "counts": dict(sorted((builder.counts + Counter(manifest.provenance.get("counts"))).items())),
-        "calls": calls,
+        "counts": dict(sorted((builder.counts + Counter(earlier.get("counts"))).items())),
+        "calls": earlier.get("calls", {}) | {call: builder.tally()},
     }
-    destination.finish(manifest)
-    (home / _SCANS).remove_tree()
+    folder = next(iter(change.splits.values())).folder
+    return {"provenance": provenance, "skipped": write_skipped(builder.root, folder, skipped)}

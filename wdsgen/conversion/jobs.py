@@ -4,20 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsgen.conversion.settings import Settings
+from wdsgen.format.paths import check_split_name
 from wdsgen.plan.hashing import derive
 from wdsgen.sources.base import InputChunk
-from wdsgen.write.destination import check_split_name
 
 CHUNKS_PER_SHARD = 256
 
 
 @dataclass(frozen=True)
 class ShardJob:
+    """The chunks that one worker reads, shuffles and writes as about one shard."""
+
     split: str
     """Under `--split`, "train" stands for all the splits that it deals out."""
-    first_shard: int
     shards: int
-    """How many numbers it may use. It leaves a gap if it turns out smaller than its chunks said."""
+    """The most shards that it makes for each split."""
     chunks: Sequence[InputChunk]
     """In the source's order."""
 
@@ -44,11 +45,9 @@ def cut_jobs(chunks: Sequence[InputChunk], settings: Settings) -> Iterator[tuple
         if settings.shuffle and split == "train":
             # By name, so that fixing or removing one file leaves the jobs before it as they were.
             numbers.sort(key=lambda n: derive(settings.seed, ascii(chunks[n].name), chunks[n].start))
-        first_shard = 0
         for chosen, size in _filled(numbers, chunks, settings.shard_size):
             shards = max(round(size / settings.shard_size), 1)
-            yield ShardJob(split, first_shard, shards, [chunks[number] for number in chosen]), chosen
-            first_shard += shards
+            yield ShardJob(split, shards, [chunks[number] for number in chosen]), chosen
 
 
 def _filled(numbers: list[int], chunks: Sequence[InputChunk], limit: int) -> Iterator[tuple[list[int], int]]:

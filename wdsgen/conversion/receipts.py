@@ -3,14 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import pyarrow as pa
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from wdsgen.codecs.fields import Field
 from wdsgen.conversion.skipped import Skip
-from wdsgen.format.manifest import Shard
+from wdsgen.format.fragments import Shard
 from wdsgen.runtime.errors import MissingError
 from wdsgen.storage.location import Location
 from wdsgen.write.shard import table_bytes
@@ -18,7 +18,7 @@ from wdsgen.write.shard import table_bytes
 
 @dataclass
 class Receipt:
-    """Positions in it count the job's own chunks, so that it outlives changes elsewhere in the source."""
+    """What one job made. Positions in it count the job's own chunks, so that it outlives changes elsewhere in the source."""
 
     shards: list[tuple[str, Shard, pa.Table]] = field(default_factory=list)
     """Each with its split, and its rows."""
@@ -26,6 +26,8 @@ class Receipt:
     """By split."""
     counts: Counter[str] = field(default_factory=Counter)
     skipped: list[Skip] = field(default_factory=list)
+    chunk_samples: list[int] = field(default_factory=list)
+    """How many samples each chunk had, the skipped ones included."""
     tolerance: str = ""
     """The settings under which those were skipped."""
 
@@ -42,7 +44,7 @@ def receipt_name(fingerprint: str) -> str:
 def write_receipt(folder: Location, fingerprint: str, receipt: Receipt) -> None:
     """A checksum, a line of JSON, then each shard's rows as an Arrow stream."""
     shards = [(split, shard) for split, shard, _ in receipt.shards]
-    info = json.dumps(vars(receipt) | {"shards": shards}, default=vars)
+    info = json.dumps(vars(receipt) | {"shards": shards}, default=asdict)
     body = b"".join([info.encode(), b"\n", *(table_bytes(table) for _, _, table in receipt.shards)])
     (folder / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
 
@@ -62,11 +64,12 @@ def read_receipt(folder: Location, fingerprint: str) -> Receipt | None:
         {split: list(map(Field.from_json, fields)) for split, fields in info["fields"].items()},
         Counter(info["counts"]),
         [Skip(*skipped) for skipped in info["skipped"]],
+        info["chunk_samples"],
         info["tolerance"],
     )
 
 
-def standing_receipts(
+def reusable_receipts(
     folder: Location, fingerprints: Iterable[str], tolerance: str
 ) -> Iterator[tuple[str, Receipt]]:
     """Those of an earlier run that are whole, and left out nothing that this run might keep or stop at."""

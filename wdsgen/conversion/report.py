@@ -9,6 +9,8 @@ Progress = Callable[[int, int], None]
 
 @dataclass
 class Report:
+    """The result of `convert`, `encode`, `index` or `merge`."""
+
     kind: str
     """The source's layout."""
     dest: str
@@ -24,3 +26,9 @@ class Report:
     reused: int = 0
     """The shards that an earlier run had finished."""
     seconds: float = 0.0
+    version: int | None = None
+    """The set's version now. None in a dry run, where `samples` and `size` can be estimates."""
+    changes: dict[str, int] = field(default_factory=dict)
+    """For an update: how many samples were "added", "replaced", "removed" and "unchanged"."""
+    notes: list[str] = field(default_factory=list)
+    """How the source was read, and what was left unread."""

@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
+from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.limits import LARGEST_RECORD
 from wdsgen.conversion.progress import share_noter
@@ -19,12 +20,12 @@ from wdsgen.runtime.worker import Notify
 from wdsgen.sources.tar_samples import InferredSchema, peek, records_in, records_of, require_adjacent
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
-from wdsgen.write.records import Record, StoreOptions, make_record
-from wdsgen.write.schema import Schema
+from wdsgen.write.records import Record, make_record
+from wdsgen.write.schema import Schema, fields_of
 from wdsgen.write.shard import ShardIndex, index_rows
 
 
-class Layout(NamedTuple):
+class ExpectedFields(NamedTuple):
     """What all of a split's samples must be like."""
 
     inferred: InferredSchema
@@ -43,7 +44,7 @@ class ScanRequest(NamedTuple):
     name: str
     size: int
     split: str
-    layout: Layout
+    expected: ExpectedFields
     fingerprint: str
     cores: int = 1
 
@@ -53,16 +54,18 @@ class Scanner:
         self._root, self._on_error, self._limits = root, settings.on_error, settings.reading.limits
         self._receipts, self._tolerance = receipts, settings.tolerance
 
-    def layout(self, names: Sequence[str]) -> Layout:
+    def expected(self, names: Sequence[str]) -> ExpectedFields:
         """From the first usable sample. What is wrong with others is left for their scan to say."""
         inferred = peek([self._root / name for name in names], self._limits)
         for name in names:
             with suppress(DamagedError), closing(records_of(self._root / name, self._limits)) as found:
                 for _, record in (self._check(name, item, inferred) for item in found):
                     if isinstance(record, Record):
-                        schema = Schema.like(record, inferred.optional, in_place=True)
-                        return Layout(inferred, list(schema.fields.values()), record.stacked)
-        return Layout(inferred, [], None)
+                        fields = {
+                            one.key: one for one in (*map(Field, inferred.optional), *fields_of(record))
+                        }
+                        return ExpectedFields(inferred, list(fields.values()), record.stacked)
+        return ExpectedFields(inferred, [], None)
 
     def __call__(self, tar: ScanRequest, notify: Notify) -> None:
         try:
@@ -74,9 +77,13 @@ class Scanner:
         write_receipt(self._receipts, tar.fingerprint, receipt)
 
     def _scan(self, tar: ScanRequest, notify: Notify) -> Receipt:
-        location, inferred = self._root / tar.name, tar.layout.inferred
-        schema, receipt, note = Schema(tar.layout.fields, in_place=True), Receipt(), share_noter(tar, notify)
-        keys = list(schema.fields)
+        location, inferred = self._root / tar.name, tar.expected.inferred
+        schema, receipt, note = (
+            Schema(tar.expected.fields, is_foreign=True, fills=False),
+            Receipt(),
+            share_noter(tar, notify),
+        )
+        keys = schema.keys
         rows = ShardIndex(keys)
         with open_stream(location) as file:
             if decompressed(file) is not file:
@@ -110,7 +117,7 @@ class Scanner:
         shard, table = rows.finish(tar.name, stream.size, stream.hash.hexdigest())
         if shard.samples:
             receipt.shards = [(tar.split, shard, table)]
-            receipt.fields = {tar.split: list(schema.fields.values())}
+            receipt.fields = {tar.split: list(schema.seen.values())}
         else:
             receipt.counts["tars with no usable sample left out"] += 1
         return receipt

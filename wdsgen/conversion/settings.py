@@ -7,17 +7,20 @@ from typing import Any
 
 from wdsgen.codecs import images, npy
 from wdsgen.codecs.limits import Limits
+from wdsgen.format.paths import check_split_name
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import ReadOptions
-from wdsgen.write.destination import check_split_name
 
 _WITHOUT_EFFECT_ON_BYTES = (
     "workers",
     "ray",
     "on_error",
     "overwrite",
+    "update",
+    "allow_shrink",
+    "dry_run",
     "null",
     "max_pixels",
     "max_line_size",
@@ -27,6 +30,8 @@ _WITHOUT_EFFECT_ON_BYTES = (
 
 @dataclass
 class Settings:
+    """Each is a keyword of `convert` and `encode`, and a flag of their commands."""
+
     shard_size: Any = option("256MB", "About how large a shard is.")
     workers: int | None = option(
         None, "How many processes. The bytes do not depend on it. Default: every core."
@@ -39,6 +44,9 @@ class Settings:
     null: Any = option(None, "A .pt or .npy file with the encoded empty prompt, for CFG dropout.")
     on_error: str = option("stop", "At an unusable sample: stop, or skip it and list it.")
     overwrite: bool = option(False, "Replace the wdsgen set at DEST.")
+    update: bool = option(False, "Bring the set at DEST in line with SRC, doing only what has changed.")
+    allow_shrink: bool = option(False, "Let --update go on where SRC has lost over half of its samples.")
+    dry_run: bool = option(False, "Say what would be done, and write nothing.")
     image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
     max_side: int | None = option(None, "Shrink images that have a longer side.")
     encoding: str | None = option(None, "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
@@ -53,6 +61,8 @@ class Settings:
             if getattr(self, name) is not None:
                 setattr(self, name, check_int(name, getattr(self, name)))
         self.seed, self.max_pixels = check_int("seed", self.seed, 0), check_int("max_pixels", self.max_pixels)
+        if self.update and self.overwrite:
+            raise WdsgenError("--update keeps what has not changed, and --overwrite nothing. Give only one.")
         self.split = None if self.split is None else _shares(self.split)
         self.dtype = None if self.dtype is None else npy.float_name(self.dtype)
         check_choice("on_error", self.on_error, ("stop", "skip"))

@@ -4,11 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wdsgen.format.manifest import HOME, WORK
+from wdsgen.format.paths import SKIPPED_LIST
+from wdsgen.format.sidefiles import SideFile, write_side_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Location
-
-SKIPPED_LIST = f"{HOME}/skipped.jsonl"
 
 
 class Skip(NamedTuple):
@@ -34,10 +33,7 @@ def read_skipped(root: Location) -> list[Skip]:
     return [Skip(number, **json.loads(line)) for number, line in enumerate(lines, -len(lines))]
 
 
-def write_skipped(root: Location, skipped: Sequence[Skip]) -> None:
-    location = root / SKIPPED_LIST
-    if not skipped:
-        location.remove()
-        return
+def write_skipped(root: Location, folder: str, skipped: Sequence[Skip]) -> SideFile | None:
+    """The commit copies it to `SKIPPED_LIST`."""
     lines = (json.dumps({"origin": origin, "cause": cause}) + "\n" for _, origin, cause in sorted(skipped))
-    location.write("".join(lines).encode(), root / WORK)
+    return write_side_bytes(root, folder, "skipped.jsonl", "".join(lines).encode()) if skipped else None

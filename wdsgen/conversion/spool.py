@@ -1,7 +1,7 @@
 """Putting a job's records in their order, on disk rather than in memory."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wdsgen.plan.hashing import derive
 from wdsgen.storage.scratch import Scratch, ScratchRange
@@ -12,11 +12,13 @@ from wdsgen.write.shard import IndexRows
 class _Entry(NamedTuple):
     position: int
     span: ScratchRange
-    bucket: tuple[float, ...]
+    bucket: tuple[Any, ...]
     rows: IndexRows
 
 
 class Spool:
+    """Takes packed records in any order, and gives them back shuffled and cut into shards."""
+
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         # A group is one item, and so is a sample without a group.
@@ -25,7 +27,11 @@ class Spool:
     def add(self, split: str, record: Record, position: int, data: bytes, rows: IndexRows) -> None:
         # Images lie in order of aspect ratio, which leaves runs under any later choice of buckets.
         width, height = record.image_size or (1, 1)
-        bucket = (*(record.latent_size or ()), width / height)
+        grid = [record.columns[name] for name in ("latent_width", "latent_height") if name in record.columns]
+        shapes = [
+            shape for name, (_, shape) in sorted(record.tensors.items()) if name.endswith("latents.npy")
+        ]
+        bucket = (grid, shapes, width / height)
         entry = _Entry(position, self._scratch.append(data), bucket, rows)
         name = record.key if record.group is None else record.group
         self._items.setdefault(split, {}).setdefault(name, []).append(entry)

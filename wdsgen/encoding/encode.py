@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from wdsgen.conversion.convert import open_source
 from wdsgen.conversion.report import Progress, Report
@@ -24,7 +24,18 @@ def encode(
     teacher: Any = None,
     size: Any = None,
     aspect_buckets: Any = None,
+    resolutions: Sequence[int] | str | None = None,
+    flip: bool = False,
+    caption_variants: int = 1,
+    batch_size: int | None = None,
     kind: str | None = None,
+    update: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    dtype: Any = None,
+    on_error: Literal["stop", "skip"] = "stop",
+    workers: int | None = None,
+    ray: str | None = None,
     storage_options: Options = None,
     progress: Progress | None = None,
     **options: Any,
@@ -41,10 +52,19 @@ def encode(
         teacher: As a callable, from images in 0..1 to [B,H·W,F] on the latent grid, or a map [B,F,h,w].
         size: A side, or (width, height).
         aspect_buckets: In place of `size`: what `wdsgen.aspect_buckets` returns, or a list of sizes.
-        options: The other flags of `wdsgen encode`, such as dtype="bfloat16", trim_text=True or ray="auto".
+        resolutions: In place of `size`: latents in aspect buckets at each of these sides, and the text once.
+        flip: Also encode the mirrored picture, for `decode(flip=True)`.
+        caption_variants: How many orders of each caption's tags to embed, for `pick_caption`.
+        batch_size: How many samples the models take at once. By default 16, or fewer for large pictures.
+        update: Bring the set at `dest` in line with the source. A model runs only on input that is new to it.
+        overwrite, dry_run, dtype, on_error, workers, ray: As in `convert`.
+        options: The other flags of `wdsgen encode`, such as keep_images=True or trim_text=True.
     """
     models = {"model": model, "vae": vae, "text_encoder": text_encoder, "teacher": teacher}
-    options.update(models, size=size, aspect_buckets=aspect_buckets)
+    options.update(models, size=size, aspect_buckets=aspect_buckets, batch_size=batch_size)
+    options.update(resolutions=resolutions, flip=flip, caption_variants=caption_variants)
+    options.update(update=update, overwrite=overwrite, dry_run=dry_run)
+    options.update(dtype=dtype, on_error=on_error, workers=workers, ray=ray)
     own = take(EncodeOptions, options)
     source, listing, destination, settings = open_source(src, dest, kind, storage_options, options)
     objects = [one for one in models.values() if one is not None and not is_name(one)]

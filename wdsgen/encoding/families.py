@@ -21,6 +21,8 @@ class Family:
     """The last one reads the most of a caption."""
     ignores_padding: bool = False
     """The denoiser never sees padded text positions, so they need not be stored."""
+    pads_to_length: bool = False
+    """Its pipeline pads every caption to the longest allowed all the same, which `decode` does again."""
     patch: int = 2
     """The latents' sides must be multiples of this."""
     folds_patches: bool = False
@@ -104,6 +106,7 @@ FAMILIES = (
         outputs=_CFG_WITH_MASK,
         normalise=scaling.scale_only,
         ignores_padding=True,
+        pads_to_length=True,
         patch=1,
     ),
     Family(
@@ -112,6 +115,7 @@ FAMILIES = (
         outputs=_CFG_WITH_MASK,
         normalise=scaling.scale_only,
         ignores_padding=True,
+        pads_to_length=True,
         vae_dtype="float32",  # it is SDXL's
     ),
     Family(
@@ -128,6 +132,7 @@ FAMILIES = (
         outputs=_CFG_WITH_MASK,
         normalise=scaling.scale_and_shift,
         ignores_padding=True,
+        pads_to_length=True,
     ),
 )
 

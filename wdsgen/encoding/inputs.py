@@ -1,6 +1,7 @@
-"""Getting one sample ready for the models: its crop, its loss mask and its caption."""
+"""Getting one sample ready for the models: its crops, its loss masks and its captions."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,22 @@ from PIL import Image
 
 from wdsgen.codecs import images
 from wdsgen.codecs.crops import View, fit_image, fit_mask
-from wdsgen.codecs.fields import CAPTION, LOSS_MASK, decode_value, parse_field_name
+from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.sizes import SIZE_KEYS, size_conditioning
+from wdsgen.codecs.tensor import latent_size
+from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
+from wdsgen.conversion.digests import with_columns
+from wdsgen.conversion.model_source import REUSED
 from wdsgen.encoding.options import EncodeOptions
+from wdsgen.plan.hashing import derive
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import LazySample, Sample
+from wdsgen.stages.aspect_buckets import aspect_buckets
+from wdsgen.stages.pick_caption import listed_captions
 from wdsgen.stages.rewrite_captions import rewrite_captions
-from wdsgen.write.records import latent_size
+from wdsgen.stages.shuffle_tags import shuffled_caption
 
 
 @dataclass
@@ -26,110 +35,170 @@ class Input:
     position: int
     carried: Sample
     """What is stored beside the models' output."""
-    pixels: np.ndarray | None = None
-    """uint8 [3,H,W]"""
-    caption: str = ""
-    grid: Size | None = None
-    """The width and height of the latents that the sample has already, if it keeps them."""
+    reused: frozenset[str]
+    """The roles of the models that need not run, since `carried` has their output."""
+    pixels: dict[str, np.ndarray] = field(default_factory=dict)
+    """By the tags of each variant, uint8 [3,H,W]."""
+    grids: dict[str, Size] = field(default_factory=dict)
+    """Likewise, the width and height of the latents that `carried` has."""
+    captions: list[str] = field(default_factory=list)
 
     @property
     def bucket(self) -> Any:
         """Samples can share a batch if this is equal."""
-        return None if self.pixels is None else (self.pixels.shape, self.grid)
+        shapes = tuple(pixels.shape for pixels in self.pixels.values())
+        return (shapes, *self.grids.values(), self.reused - {"text_encoder"}) if shapes else None
+
+
+class _Fields:
+    """A sample's values by batch key."""
+
+    def __init__(self, sample: Sample, limits: Limits) -> None:
+        self.sample, self._limits = sample, limits
+        self.names = {parse_field_name(name)[0]: name for name, value in sample.items() if value is not None}
+
+    def raw(self, key: str) -> Any:
+        return self.sample[self.names[key]] if key in self.names else None
+
+    def decoded(self, key: str) -> Any:
+        return decode_value(self.names[key], self.raw(key), self._limits) if key in self.names else None
 
 
 class Preparer:
-    """Loads a sample, crops its picture and loss mask, and rewrites its caption.
+    """Loads a sample, crops its picture and loss mask, and lists its captions.
 
     For an unusable sample it raises a `WdsgenError` that gives the cause alone. The caller adds the origin.
+
+    Args:
+        stale: The batch keys that the models write, which are not carried over.
     """
 
-    def __init__(
-        self, options: EncodeOptions, stale: set[str], limits: Limits, may_lack_caption: bool
-    ) -> None:
-        self._size, self._buckets = options.size, options.aspect_buckets
-        self._needs_pixels = options.runs_vae or options.teacher is not None
-        self._needs_caption = options.runs_text and not may_lack_caption
+    may_lack_caption = False
+    """Whether a missing caption is an empty one, as it is in a source where other samples have captions."""
+
+    def __init__(self, options: EncodeOptions, stale: set[str], limits: Limits) -> None:
+        self._targets, self._flips, self._limits = options.targets, options.flip, limits
+        roles = {"vae": options.runs_vae, "teacher": options.teacher is not None}
+        self._image_roles = {role for role, runs in roles.items() if runs}
+        self._runs_text = options.runs_text
+        self._shuffles, self._kept_tags = options.caption_variants, options.keep_tags
         self._dropped = stale if options.keep_images else {*stale, "image"}
-        self._limits = limits
         self._rewriter = rewrite_captions(lower=options.lower, replace=options.replacements)
 
     def __call__(self, lazy: LazySample) -> Input:
-        sample = lazy.load()
-        names = {parse_field_name(name)[0]: name for name, value in sample.items() if value is not None}
-        carried = {name: sample[name] for key, name in names.items() if key not in self._dropped}
+        sample = dict(lazy.load())
+        reused = sample.pop(REUSED, {})
+        fields = _Fields(sample, self._limits)
+        carried = {name: sample[name] for key, name in fields.names.items() if self._is_carried(key)}
         carried["__notes__"] = list(sample.get("__notes__", ()))
-        item = Input(lazy.origin, lazy.position, carried)
+        item = Input(lazy.origin, lazy.position, carried, frozenset(reused))
+        keeps_latents = fields.names.get("latents") in carried
+        for outputs in reused.values():
+            carried |= outputs
 
-        def value_of(key: str) -> Any:
-            return decode_value(names[key], sample[names[key]], self._limits) if key in names else None
-
-        if "caption" in names:
-            if not isinstance(caption := value_of("caption"), str):
-                raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
-            del carried[names["caption"]]
-            item.caption = carried[CAPTION] = self._rewriter.rewrite(caption)
-        elif self._needs_caption:
-            raise WdsgenError("it has no caption for the text encoder")
-
-        if "image" in names and (self._size or self._buckets):
-            pixels, mask, sizes = self._crop(value_of("image"), value_of("loss_mask"), carried["__notes__"])
-            columns = sample.get("__columns__") or {}
-            # Latents that are kept were made from an earlier crop, which their columns must go on describing.
-            keeps_latents = names.get("latents") in carried
-            carried["__columns__"] = sizes | columns if keeps_latents else columns | sizes
-            if mask is not None:
-                del carried[names["loss_mask"]]
-                carried[LOSS_MASK] = mask
-            if "image" not in self._dropped:
-                carried[names["image"]] = Image.fromarray(pixels.transpose(1, 2, 0))
-            if self._needs_pixels:
-                item.pixels = np.ascontiguousarray(pixels)
-        elif self._needs_pixels:
+        item.captions = self._captions(fields)
+        if "caption" in fields.names:
+            del carried[fields.names["caption"]]
+            carried["caption.txt"] = item.captions[0]
+        if self._runs_text:
+            carried |= {f"caption{caption_tag(i)}.txt": text for i, text in enumerate(item.captions) if i}
+        if "image" in fields.names and self._targets:
+            self._crop(fields, item, keeps_latents)
+        elif self._image_roles:
             raise WdsgenError("it has no image to encode")
-        if self._needs_pixels and names.get("latents") in carried:
-            item.grid = latent_size(value_of("latents").shape)
+        stored = _Fields(item.carried, self._limits)
+        for tags in item.pixels:
+            if (latents := stored.decoded(f"latents{tags}")) is not None:
+                item.grids[tags] = latent_size(latents.shape)
         return item
 
-    def _crop(
-        self, value: Any, mask: Any, notes: list[str]
-    ) -> tuple[np.ndarray, np.ndarray | None, dict[str, int]]:
-        """The cropped pixels, the cropped loss mask, and the index columns that describe the crop."""
+    def model_inputs(self, sample: Sample) -> dict[str, Any]:
+        """By role, all of a sample that decides that model's output. No picture is decoded for it."""
+        fields = _Fields(sample, self._limits)
+        image = fields.raw("image")
+        kept_latents = None if "latents" in self._dropped else fields.raw("latents")
+        return {"vae": image, "teacher": [image, kept_latents], "text_encoder": self._captions(fields)}
+
+    def _is_carried(self, key: str) -> bool:
+        plain, tags = split_tags(key)
+        is_made_again = (plain == "caption" and self._runs_text) or (
+            plain in ("loss_mask", *SIZE_KEYS) and "latents" in self._dropped
+        )
+        return plain not in self._dropped and not (tags and is_made_again)
+
+    def _captions(self, fields: _Fields) -> list[str]:
+        """Every text to embed. The first is the sample's own caption."""
+        caption = fields.decoded("caption")
+        if caption is None and self._runs_text and not self.may_lack_caption:
+            raise WdsgenError("it has no caption for the text encoder")
+        if not isinstance(caption, str | None):
+            raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
+        others = listed_captions(fields.decoded("meta")) if self._runs_text else []
+        texts = list(dict.fromkeys(map(self._rewriter.rewrite, [caption or "", *others])))
+        return list(dict.fromkeys(order for text in texts for order in self._orders(text)))
+
+    def _orders(self, caption: str) -> list[str]:
+        """The caption as it is, and then other orders of its tags. They follow from its text alone."""
+        seed, orders = derive(ascii(caption)), {caption: None}
+        as_it_is = shuffled_caption(caption, seed, keep=len(caption), dropout=0) if self._shuffles > 1 else ""
+        for attempt in range(16 * (self._shuffles - 1)):  # a few tags have only a few orders
+            order = shuffled_caption(caption, derive(seed, attempt), keep=self._kept_tags, dropout=0)
+            orders.setdefault(caption if order == as_it_is else order)
+            if len(orders) == self._shuffles:
+                break
+        return list(orders)
+
+    def _crop(self, fields: _Fields, item: Input, keeps_latents: bool) -> None:
+        """Give the item its pixels for each variant, and the fields that follow a crop."""
         with images.reading_image("the image"):
-            image = images.open_image(value, self._limits)
+            image = images.open_image(fields.decoded("image"), self._limits)
             turn = images.orientation(image)
         size = images.upright_size(image.size, turn)
-        target = self._size or self._bucket(size, notes)
-        if size[0] < target[0] or size[1] < target[1]:
-            notes.append("images enlarged")
-        if mask is not None:
-            weights = fit_mask(images.store_mask(mask, size, turn, self._limits), target, View())
-            mask = np.rint(weights * 255).astype(np.uint8)
-        # These pixels are paid for once and trained on for good, so no shortcut is taken in decoding them.
-        return fit_image(image, target, View(), exact=True), mask, _size_columns(size, target)
+        original, carried = images.original_size(image) or size, item.carried
+        if (mask := fields.decoded("loss_mask")) is not None:
+            mask = images.store_mask(mask, size, turn, self._limits)
+            del carried[fields.names["loss_mask"]]
+        needs_pixels = bool(self._image_roles - item.reused)
 
-    def _bucket(self, size: Size, notes: list[str]) -> Size:
-        [number], [is_outlier] = self._buckets.assign(np.array(size[:1]), np.array(size[1:]))
-        if is_outlier and self._buckets.drops_outliers:
+        for tag, choices in self._targets.items():
+            target = _target(choices, size, [] if tag else carried["__notes__"])
+            if mask is not None:
+                carried[f"loss_mask{tag}.png"] = np.rint(fit_mask(mask, target, View()) * 255).astype(
+                    np.uint8
+                )
+            # Latents that are kept were made from an earlier crop, which these fields must go on describing.
+            if not keeps_latents:
+                carried |= self._size_fields(tag, original, size, target)
+            if not needs_pixels and "image" in self._dropped:
+                continue
+            # These pixels are paid for once and trained on for good, so no shortcut is taken in decoding them.
+            pixels = fit_image(image, target, View(), exact=True).pixels
+            if "image" not in self._dropped:
+                carried[fields.names["image"]] = Image.fromarray(pixels.transpose(1, 2, 0))
+            if needs_pixels:
+                item.pixels |= {tag: pixels} | ({tag + FLIP: pixels[:, :, ::-1]} if self._flips else {})
+        earlier = carried.get("__columns__")
+        if not (isinstance(earlier, Mapping) and "width" in earlier):
+            item.carried = with_columns(carried, {"width": original[0], "height": original[1]})
+
+    def _size_fields(self, tag: str, original: Size, size: Size, target: Size) -> Sample:
+        values = size_conditioning(original, size, target, View())
+        made = {
+            f"{key}{tag}.npy": value for key, value in values.items() if not (tag and key == "original_size")
+        }
+        if self._flips:
+            mirrored = size_conditioning(original, size, target, View(flip=True))
+            made[f"crop_top_left{tag}{FLIP}.npy"] = mirrored["crop_top_left"]
+        return made
+
+
+def _target(choices: Size | aspect_buckets, size: Size, notes: list[str]) -> Size:
+    """The size to crop a picture to."""
+    if isinstance(choices, aspect_buckets):
+        [number], [is_outlier] = choices.assign(np.array(size[:1]), np.array(size[1:]))
+        if is_outlier and choices.drops_outliers:
             raise WdsgenError(f"the image is {size[0]}×{size[1]}, far from the ratio of every aspect bucket")
-        if is_outlier:
-            notes.append("images far from every aspect bucket")
-        return self._buckets[number]
-
-
-def _size_columns(size: Size, target: Size) -> dict[str, int]:
-    """SDXL's size conditioning for a centre crop.
-
-    As in diffusers' training scripts, the corner is measured in the picture resized to cover the target.
-    """
-    (width, height), (target_width, target_height) = size, target
-    spare_width = max(width * target_height // height - target_width, 0)
-    spare_height = max(height * target_width // width - target_height, 0)
-    return {
-        "width": width,
-        "height": height,
-        "crop_top": round(spare_height / 2),
-        "crop_left": round(spare_width / 2),
-        "target_width": target_width,
-        "target_height": target_height,
-    }
+        notes += ["images far from every aspect bucket"] * bool(is_outlier)
+        choices = choices[int(number)]
+    notes += ["images enlarged"] * (size[0] < choices[0] or size[1] < choices[1])
+    return choices

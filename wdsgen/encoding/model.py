@@ -10,6 +10,7 @@ from wdsgen.encoding.devices import default_device, default_dtype, to_device
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.pretrained import Pretrained, config_of, is_name
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.identity import callable_name, callable_revision
 from wdsgen.runtime.options import flag
 
 
@@ -93,24 +94,11 @@ def identify(model: Any) -> dict[str, Any]:
     """The name and revision of a model or tokenizer, given as its `Pretrained` files or as an object."""
     if isinstance(model, Pretrained):
         return {"name": str(model), "revision": model.revision}
-    kind = model if hasattr(model, "__qualname__") else type(model)
-    about = {"callable": f"{kind.__module__}.{kind.__qualname__}"}
+    about = {"callable": callable_name(model)}
     if name := config_of(model).get("_name_or_path"):
         about["name"] = str(name)
-    if isinstance(model, torch.nn.Module):
-        about["revision"] = _hash_weights(model)
-    elif hasattr(model, "get_vocab"):
-        vocabulary = repr(sorted(model.get_vocab().items()))
-        about["revision"] = xxh3_64(vocabulary.encode()).hexdigest()
+    if hasattr(model, "get_vocab"):
+        about["revision"] = xxh3_64(repr(sorted(model.get_vocab().items())).encode()).hexdigest()
+    else:
+        about["revision"] = callable_revision(model)
     return about
-
-
-def _hash_weights(model: torch.nn.Module) -> str:
-    digest = xxh3_64()
-    for name, tensor in model.state_dict().items():
-        digest.update(name.encode())
-        # Weights that are offloaded, sparse or quantised have no plain bytes, and count by their names.
-        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-        if is_dense and not tensor.is_meta and not tensor.is_quantized:
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

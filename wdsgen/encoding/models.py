@@ -1,111 +1,198 @@
 """Runs the VAE, the text model and the teacher of one `encode` on batches of samples."""
 
-from collections.abc import Sequence
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import latent_size
+from wdsgen.codecs.variants import caption_tag
 from wdsgen.encoding.devices import FINISHED_WORK_IS_KEPT
 from wdsgen.encoding.inputs import Input
+from wdsgen.encoding.model import Model
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.pipeline_text import PipelineText
 from wdsgen.encoding.teacher import Teacher
 from wdsgen.encoding.text_encoder import TextEncoder
 from wdsgen.encoding.text_model import TextModel
 from wdsgen.encoding.vae import Vae
-from wdsgen.format.null import make_null
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.null import Null, make_null
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.sources.base import SetInfo
-from wdsgen.write.records import latent_size
 
+T = TypeVar("T")
+R = TypeVar("R")
 Arrays = dict[str, np.ndarray]
+
+_REMEMBERED_BYTES = 256 << 20
+"""How much of the latest captions' embeddings a worker keeps, so that it encodes equal captions once."""
 
 
 class Models:
-    """Up to three models. Each is loaded when it is first run."""
+    """Up to three models. Each is loaded when it is first run.
+
+    Attributes:
+        described: By role, all that decides each model's output.
+        stale: The batch keys that must not be carried over from the source.
+    """
 
     def __init__(self, options: EncodeOptions) -> None:
         self._options = options
         self._vae = Vae(options) if options.runs_vae else None
         self._text = _text_model(options) if options.runs_text else None
         self._teacher = None if options.teacher is None else Teacher(options, self._vae)
-        self._all = [model for model in (self._vae, self._text, self._teacher) if model]
-        self._largest_batch = options.batch_size
+        self._all: list[Model] = [model for model in (self._vae, self._text, self._teacher) if model]
+        self._largest_batch = options.samples_at_once
         self.stale = {key for model in self._all for key in model.replaces}
-        """The batch keys that must not be carried over from the source."""
         if self._vae:
             self.stale.add("teacher")  # its tokens follow the old latents' grid
+        # As they come back from a manifest, to which an update compares them.
+        self.described = json.loads(
+            json.dumps({model.option: model.describe() for model in self._all}, default=str)
+        )
+        self._fields: dict[str, set[str]] = {model.option: set() for model in self._all}
+        """By role, the batch keys that each model has given."""
+        self._known: dict[str, SetInfo] = {}
+        """By role, the scaling or the null that a model gave in an earlier run."""
+        self._embeddings: OrderedDict[str, tuple[Arrays, bool]] = OrderedDict()
+        self._remembered = 0
 
-    def describe(self) -> dict[str, dict[str, Any]]:
-        return {model.option: model.describe() for model in self._all}
+    @property
+    def dtype_name(self) -> str:
+        """That of the model whose output takes the most room."""
+        return str(self._all[-1].dtype).removeprefix("torch.")
 
     def values(self) -> int:
         """About how many numbers they add to a sample."""
-        size = max(self._options.sizes, key=lambda size: size[0] * size[1], default=(1, 1))
-        return (
-            (self._vae.values(size) if self._vae else 0)
-            + (self._text.values() if self._text else 0)
-            + (self._teacher.values(size) if self._teacher else 0)
+        options, total = self._options, 0
+        for sizes in options.sizes_by_tag.values():
+            size = max(sizes, key=lambda size: size[0] * size[1])
+            total += sum(model.values(size) for model in (self._vae, self._teacher) if model)
+        return total * (1 + options.flip) + (
+            self._text.values() * options.caption_variants if self._text else 0
         )
+
+    def remember(self, manifest: Manifest, null: Null) -> None:
+        """Take from an earlier version of the set what its models gave, where they are the same ones."""
+        for role, about in self.described.items():
+            earlier = dict(manifest.models.get(role, {}))
+            if (fields := earlier.pop("fields", None)) and earlier == about:
+                self._fields[role].update(fields)
+                self._known[role] = SetInfo(None, null, manifest.latent_scale, manifest.latent_shift)
 
     @torch.inference_mode()
     def amend(self, info: SetInfo) -> SetInfo:
-        """A source's info, with the scaling and the null of these models."""
+        """A source's info, with these models, their scaling and their null."""
         if self._vae:
-            scale, shift = self._vae.scaling()
+            known = self._known.get(self._vae.option)
+            scale, shift = (known.latent_scale, known.latent_shift) if known else self._vae.scaling()
             info = replace(info, latent_scale=scale, latent_shift=shift)
-        if self._text:
-            try:
-                [null] = self._rows(self._text.null())
-            except torch.cuda.OutOfMemoryError:
-                raise _out_of_memory() from None
-            kept = {key: value for key, value in info.null.items() if key not in self._text.replaces}
-            info = replace(info, null=kept | make_null(null))
-        return info
+        if text := self._text:
+            if text.option not in self._known:
+                [null] = self._in_batches([""], lambda _: self._text_rows(text.null()))
+                self._known[text.option] = SetInfo(null=make_null(null))
+            kept = {key: value for key, value in info.null.items() if key not in text.replaces}
+            info = replace(info, null=kept | self._known[text.option].null)
+        models = {role: about for role, about in info.models.items() if not (role == "teacher" and self._vae)}
+        for role, about in self.described.items():
+            models[role] = about | {"fields": sorted(self._fields[role])}
+        return replace(info, models=models)
 
     @torch.inference_mode()
-    def __call__(self, batch: Sequence[Input]) -> list[Arrays]:
-        """For each sample of one bucket, its arrays by batch key. Batches shrink until they fit the GPU."""
-        rows: list[Arrays] = []
-        while part := batch[len(rows) : len(rows) + self._largest_batch]:
+    def __call__(self, batch: Sequence[Input], remembers: bool) -> list[Arrays]:
+        """For each sample of one bucket, its new arrays by batch key, with the tags of their variants."""
+        rows: list[Arrays] = [{} for _ in batch]
+        for tags in batch[0].pixels:
+            outputs = self._in_batches(batch, partial(self._run_on_pixels, tags=tags))
+            for row, arrays in zip(rows, outputs, strict=True):
+                row.update((key + tags, array) for key, array in arrays.items())
+        if self._text:
+            waiting = [
+                pair for pair in zip(batch, rows, strict=True) if self._text.option not in pair[0].reused
+            ]
+            embeddings = self._embed(
+                self._text, [text for item, _ in waiting for text in item.captions], remembers
+            )
+            for item, row in waiting:
+                for number, caption in enumerate(item.captions):
+                    arrays, is_cut = embeddings[caption]
+                    row.update((key + caption_tag(number), array) for key, array in arrays.items())
+                    item.carried["__notes__"] += ["captions cut"] * is_cut
+        return rows
+
+    def _run_on_pixels(self, batch: Sequence[Input], tags: str) -> list[Arrays]:
+        first = batch[0]
+        output: dict[str, torch.Tensor] = {}
+        shape = (len(batch), *first.pixels[tags].shape)
+        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
+        np.stack([item.pixels[tags] for item in batch], out=pixels.numpy())
+        if self._vae and self._vae.option not in first.reused:
+            output |= self._noted(self._vae, self._vae(pixels))
+        if self._teacher and self._teacher.option not in first.reused:
+            grid = latent_size(output["latents"].shape[1:]) if output else first.grids.get(tags)
+            output |= self._noted(self._teacher, self._teacher(pixels, grid))
+        return _rows(output)
+
+    def _embed(
+        self, model: TextModel, captions: list[str], remembers: bool
+    ) -> dict[str, tuple[Arrays, bool]]:
+        """For each distinct caption: its arrays, and whether it was cut."""
+        found = {text: self._embeddings[text] for text in captions if text in self._embeddings}
+        new = [text for text in dict.fromkeys(captions) if text not in found]
+
+        def run(texts: Sequence[str]) -> list[tuple[Arrays, bool]]:
+            embeddings, cut = model(list(texts))
+            return list(zip(self._text_rows(self._noted(model, embeddings)), cut, strict=True))
+
+        found.update(zip(new, self._in_batches(new, run), strict=True))
+        for text, (arrays, is_cut) in found.items() if remembers else ():
+            if text not in self._embeddings:  # copied, or a row would keep its whole batch alive
+                self._embeddings[text] = ({key: array.copy() for key, array in arrays.items()}, is_cut)
+                self._remembered += _size(arrays)
+            self._embeddings.move_to_end(text)
+        while self._remembered > _REMEMBERED_BYTES:
+            self._remembered -= _size(self._embeddings.popitem(last=False)[1][0])
+        return found
+
+    def _in_batches(self, items: Sequence[T], run: Callable[[Sequence[T]], list[R]]) -> list[R]:
+        """Batches shrink until they fit the GPU."""
+        results: list[R] = []
+        while part := items[len(results) : len(results) + self._largest_batch]:
             try:
-                rows += self._rows(self._run(part))
+                results += run(part)
             except torch.cuda.OutOfMemoryError:
                 if len(part) == 1:
                     raise _out_of_memory() from None
                 self._largest_batch = len(part) // 2
                 warn(f"The GPU ran out of memory on a batch of {len(part)}. Going on with {len(part) // 2}.")
-        return rows
+        return results
 
-    def _run(self, batch: Sequence[Input]) -> dict[str, torch.Tensor]:
-        output: dict[str, torch.Tensor] = {}
-        if images := [item.pixels for item in batch if item.pixels is not None]:
-            shape = (len(images), *images[0].shape)
-            pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
-            np.stack(images, out=pixels.numpy())
-            if self._vae:
-                output |= self._vae(pixels)
-            if self._teacher:
-                grid = latent_size(output["latents"].shape[1:]) if self._vae else batch[0].grid
-                output |= self._teacher(pixels, grid)
-        # Last, so that the captions are tokenized while a GPU works on the images.
-        if self._text:
-            embeddings, cut = self._text([item.caption for item in batch])
-            output |= embeddings
-            for item, is_cut in zip(batch, cut, strict=True):
-                item.carried["__notes__"] += ["captions cut"] * is_cut
+    def _noted(self, model: Model, output: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        self._fields[model.option].update(output)
         return output
 
-    def _rows(self, output: dict[str, torch.Tensor]) -> list[Arrays]:
-        # A copy even on the CPU: a callable may write its next batch to the same tensor.
-        arrays = {key: npy.to_array(value.to("cpu", copy=True)) for key, value in output.items()}
-        rows = [dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True)]
-        for row in rows if self._text and self._text.trims and "text" in arrays else ():
+    def _text_rows(self, output: dict[str, torch.Tensor]) -> list[Arrays]:
+        rows = _rows(output)
+        for row in rows if self._text and self._text.trims else ():
             row["text"], row["mask"] = row["text"][row["mask"]], row["mask"][row["mask"]]
         return rows
+
+
+def _rows(output: dict[str, torch.Tensor]) -> list[Arrays]:
+    # A copy even on the CPU: a callable may write its next batch to the same tensor.
+    arrays = {key: npy.to_array(value.to("cpu", copy=True)) for key, value in output.items()}
+    return [dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True)]
+
+
+def _size(arrays: Arrays) -> int:
+    return sum(array.nbytes + 256 for array in arrays.values())
 
 
 def _text_model(options: EncodeOptions) -> TextModel:

@@ -1,12 +1,14 @@
 """The options of `encode`, beside those of every conversion. The command line reads them without torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from wdsgen.codecs import npy
+from wdsgen.codecs.variants import resolution_tag
 from wdsgen.encoding.pipeline import Pipeline
-from wdsgen.runtime.arguments import check_choice, check_int, parse_size
+from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag, option
 from wdsgen.stages.aspect_buckets import aspect_buckets
@@ -34,8 +36,14 @@ class EncodeOptions:
     aspect_buckets: Any = option(
         None, "In place of --size: buckets with the area of 1024 or 768x512, or a list as 512x512,640x384."
     )
-    batch_size: int = option(
-        0, "How many samples the models take at once. Default: 16, or fewer above 512×512."
+    resolutions: Any = option(
+        None, "In place of --size: store latents in aspect buckets at each of these sides, such as 512,1024."
+    )
+    flip: bool = option(False, "Also encode the mirrored picture, for decode(flip=True) to draw between.")
+    caption_variants: int = option(1, "Embed this many orders of each caption's tags, its own among them.")
+    keep_tags: int = option(1, "How many tags at a caption's start stay in place in those orders.")
+    batch_size: int | None = option(
+        None, "How many samples the models take at once. Default: 16, or fewer above 512×512."
     )
     model_dtype: Any = option(
         None, "float32, float16 or bfloat16. Default: float32, or what suits --model on a GPU."
@@ -62,10 +70,28 @@ class EncodeOptions:
         if self.teacher is None and self.teacher_patch != 1:
             raise WdsgenError("--teacher-patch needs a --teacher. Give one.")
         self._settle_sizes()
-        self.batch_size = check_int("batch_size", self.batch_size or self._default_batch_size())
+        self.batch_size = check_int(
+            "batch_size", self._default_batch_size() if self.batch_size is None else self.batch_size
+        )
+        self.caption_variants = check_int("caption_variants", self.caption_variants)
+        self.keep_tags = check_int("keep_tags", self.keep_tags, 0)
+        if self.caption_variants > 1 and not self.runs_text:
+            raise WdsgenError(
+                "--caption-variants needs a text model. Without one, use the shuffle_tags stage."
+            )
+        self.flip = bool(self.flip)
+        if self.flip and not self.runs_vae:
+            raise WdsgenError(
+                "--flip stores mirrored latents, so it needs a VAE. decode(flip=True) mirrors pictures."
+            )
         self.text_length = None if self.text_length is None else check_int("text_length", self.text_length, 2)
         self.model_dtype = None if self.model_dtype is None else npy.float_name(self.model_dtype)
         self.keep_images = not self.runs_vae if self.keep_images is None else self.keep_images
+        if len(self.targets) > 1 and (self.keep_images or not self.runs_vae):
+            raise WdsgenError(
+                "Several --resolutions are for latents alone, since a set has one picture for each sample. "
+                "Give a VAE and leave out --keep-images, or give one resolution."
+            )
 
     def _open_pipeline(self) -> None:
         for name in _LONE_ENCODER_OPTIONS:
@@ -83,6 +109,11 @@ class EncodeOptions:
             raise WdsgenError("--aspect-buckets takes the place of --size. Give only one of them.")
         self.size = None if self.size is None else parse_size("size", self.size)
         self.aspect_buckets = parse_buckets(self.aspect_buckets)
+        if self.resolutions is not None and (self.size or self.aspect_buckets):
+            raise WdsgenError(
+                "--resolutions takes the place of --size and --aspect-buckets. Give only one of them."
+            )
+        self.resolutions = _parse_resolutions(self.resolutions)
         if self.sizes or not (self.runs_vae or self.teacher is not None):
             return
         if self.model is None:
@@ -107,7 +138,32 @@ class EncodeOptions:
     @property
     def sizes(self) -> Sequence[tuple[int, int]]:
         """Every (width, height) that an image may be cropped to."""
-        return self.aspect_buckets or ([self.size] if self.size else [])
+        return [size for sizes in self.sizes_by_tag.values() for size in sizes]
+
+    @property
+    def sizes_by_tag(self) -> dict[str, Sequence[Size]]:
+        return {tag: [one] if isinstance(one, tuple) else one for tag, one in self.targets.items()}
+
+    @property
+    def targets(self) -> dict[str, Any]:
+        """The size or the aspect buckets of each resolution, by its tag. The largest has the plain fields."""
+        if not self.resolutions:
+            return {"": self.aspect_buckets or self.size} if self.aspect_buckets or self.size else {}
+        return {
+            resolution_tag(side) if i else "": self.model.default_buckets(self.vae, side)
+            if self.model
+            else _buckets(side)
+            for i, side in enumerate(self.resolutions)
+        }
+
+    @property
+    def samples_at_once(self) -> int:
+        return self.batch_size or _BATCH_SIZE
+
+    def describe_crops(self) -> dict[str, Any]:
+        """For the description of a model that takes pictures."""
+        about: dict[str, Any] = {"sizes": [list(size) for size in self.sizes]}
+        return about | {name: getattr(self, name) for name in ("resolutions", "flip") if getattr(self, name)}
 
     @property
     def replacements(self) -> Mapping[str, str]:
@@ -117,6 +173,23 @@ class EncodeOptions:
         if not all(isinstance(pair, str) and "=" in pair for pair in pairs):
             raise WdsgenError(f"replace takes WORD=TEXT, such as 'TOK=<s0><s1>', not {self.replace!r}.")
         return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _parse_resolutions(given: Any) -> list[int] | None:
+    """From the largest down."""
+    if given is None:
+        return None
+    parts = (
+        given.split(",") if isinstance(given, str) else given if isinstance(given, list | tuple) else [given]
+    )
+    sides = [int(part) if isinstance(part, str) and part.strip().isdecimal() else part for part in parts]
+    return sorted({check_int("A resolution", side, 16) for side in sides or [given]}, reverse=True)
+
+
+def _buckets(side: int) -> aspect_buckets:
+    """Ratios from 1:4 to 4:1 with the area of this square, for a VAE that no pipeline gives a patch size."""
+    step = math.gcd(side, 64 if side >= 256 else 16)
+    return aspect_buckets(area=side * side, step=step, min_side=side // 2, max_side=2 * side)
 
 
 def parse_buckets(given: Any) -> aspect_buckets | None:

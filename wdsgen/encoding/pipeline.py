@@ -66,8 +66,8 @@ class Pipeline:
         except WdsgenError as error:
             raise WdsgenError(f"{lacks}. {error}") from None
 
-    def default_buckets(self, vae: Any = None) -> aspect_buckets:
-        """Ratios from 1:4 to 4:1, with the area that the denoiser was trained on.
+    def default_buckets(self, vae: Any = None, side: int | None = None) -> aspect_buckets:
+        """Ratios from 1:4 to 4:1, with the area of a square of `side`, or that the denoiser was trained on.
 
         Args:
             vae: One that is used in place of the pipeline's own.
@@ -75,8 +75,8 @@ class Pipeline:
         if is_name(vae):
             vae = Pretrained.find("--vae", vae, ["vae", "."])
         factor = vae_factor(config_of(self.part("vae") if vae is None else vae)) or 8
-        side = self._sample_size * factor if isinstance(self._sample_size, int) else self.family.resolution
-        step = factor * self.family.patch
+        trained = self._sample_size * factor if isinstance(self._sample_size, int) else self.family.resolution
+        side, step = side or trained, factor * self.family.patch
         if side >= 4 * _BUCKET_STEP:
             step = math.lcm(step, _BUCKET_STEP)
         return aspect_buckets(area=side * side, step=step, min_side=side // 2, max_side=2 * side)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from xxhash import xxh3_64_hexdigest
 
 from wdsgen.encoding.devices import to_device
 from wdsgen.encoding.model import identify
@@ -46,8 +47,14 @@ class PipelineText(TextModel):
     def describe(self) -> dict[str, Any]:
         parts = {name: identify(part) for name, part in self._parts.items()}
         zeros = {key: value for key, value in self._pipeline.index.items() if key.startswith("force_zeros")}
-        about = {"name": self._pipeline.name, "family": self._family.name, "parts": parts}
+        about: dict[str, Any] = {"name": self._pipeline.name, "family": self._family.name, "parts": parts}
         settings = json.loads(json.dumps(self._settings | zeros))  # tuples become lists, as in a manifest
+        revisions = [part.get("revision") for part in parts.values()]
+        about["revision"] = (
+            xxh3_64_hexdigest(ascii([revisions, settings]).encode()) if all(revisions) else None
+        )
+        if self._family.pads_to_length:
+            about["text_length"] = self._settings[_LENGTH]
         return about | {"settings": settings} | self._options_used()
 
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:

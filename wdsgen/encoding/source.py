@@ -14,10 +14,14 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.fields import CAPTION
+from wdsgen.conversion.digests import value_hash
+from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.inputs import Input, Preparer
 from wdsgen.encoding.models import Models
 from wdsgen.encoding.options import EncodeOptions
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.null import Null
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead
 from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
@@ -29,26 +33,25 @@ _USUAL_SHARD = 256_000_000
 _THREADS = 16
 
 
-class Encoded(Source):
-    runs_models = True
-
+class Encoded(ModelSource):
     def __init__(self, inner: Source, options: EncodeOptions, settings: Settings) -> None:
-        self._inner, self._models, self._batch_size = inner, Models(options), options.batch_size
-        self._prepare = Preparer(options, self._models.stale, inner.reading.limits, CAPTION in inner.optional)
-        for name in ("kind", "looks_for", "root", "reading", "counts", "image_format", "optional"):
-            setattr(self, name, getattr(inner, name))
-        self._described = self._models.describe()
-        names = {option: about.get("callable") or about["name"] for option, about in self._described.items()}
-        tokenizer = self._described.get("text_encoder", {}).get("tokenizer")
+        self._inner, self._models, self._batch_size = inner, Models(options), options.samples_at_once
+        self._prepare = Preparer(options, self._models.stale, inner.reading.limits)
+        self._take_from_inner()
+        self.models = self._models.described
+        names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
+        tokenizer = self.models.get("text_encoder", {}).get("tokenizer")
         self.options = SimpleNamespace(
             **vars(inner.options) | vars(options) | names | {"tokenizer": tokenizer}
         )
-        self.basis = [inner.basis, self._described]
+        self._model_hashes = {
+            role: f"{value_hash(settings.dtype or '', one):x}" for role, one in self.models.items()
+        }
 
         # What a sample will take, of its own and as a share of what it took in the source.
-        width = 2 if (settings.dtype or options.model_dtype) in ("float16", "bfloat16") else 4
+        width = 2 if (settings.dtype or self._models.dtype_name) in ("float16", "bfloat16") else 4
         pixels = max((size[0] * size[1] for size in options.sizes), default=0)
-        self._added = self._models.values() * width + (pixels // 2 if options.keep_images else 0) + 4096
+        self._added = self._models.values() * width + (pixels // 2 if options.keep_images else 0) + 8192
         self._keeps_input = not options.sizes
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 
@@ -56,29 +59,63 @@ class Encoded(Source):
         # A line of prompt can grow a thousandfold, so the source is asked for chunks that much smaller.
         with warnings.catch_warnings(action="ignore"):  # the real listing repeats them
             trial = list(islice(deepcopy(self._inner).chunks(listing, chunk_size), 64))
-        growth = sum(map(self._size, trial)) / max(sum(chunk.size for chunk in trial), 1)
+        growth = sum(map(self._job_size, trial)) / max(sum(chunk.size for chunk in trial), 1)
         # By a power of two, so that fixing a file seldom moves the cuts.
         chunk_size = max(chunk_size >> round(math.log2(max(growth, 1))), 1)
         for chunk in self._inner.chunks(listing, chunk_size):
-            yield chunk._replace(size=self._size(chunk), data=chunk)
+            yield chunk._replace(size=self._job_size(chunk), data=chunk)
+        self._take_from_inner()
 
-    def _size(self, chunk: InputChunk) -> int:
-        return max(chunk.samples * self._added + chunk.size * self._keeps_input, chunk.samples * self._least)
-
-    def info(self) -> SetInfo:
-        info = self._models.amend(self._inner.info())
-        info.provenance = info.provenance | {"models": self._described}
-        return info
+    def stored_size(self, chunk: InputChunk) -> int:
+        return self._size(chunk.data)
 
     def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
+        return self._inner.samples([chunk.data for chunk in chunks])
+
+    def input_hashes(self, sample: Sample) -> dict[str, int]:
+        inputs = self._prepare.model_inputs(sample)
+        return {role: value_hash(basis, inputs[role]) for role, basis in self._model_hashes.items()}
+
+    def encode(self, samples: Iterable[LazySample], *, is_probe: bool) -> Iterator[LazySample]:
         """Three things go on at once: threads decode, another runs the models, and the caller writes."""
+        if is_probe:  # one sample at a time, as the first usable one is all that is wanted
+            for batch in self._batches(map(self._input, samples), 1, remembers=False):
+                yield from batch
+            return
         threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
-        ahead = 2 * max(self._batch_size, threads)
-        samples = self._inner.samples([chunk.data for chunk in chunks])
-        inputs = ordered_map(self._input, samples, threads=threads, ahead=ahead)
-        with closing(inputs), closing(read_ahead(self._batches(inputs))) as batches:
+        inputs = ordered_map(self._input, samples, threads=threads, ahead=2 * max(self._batch_size, threads))
+        batches = read_ahead(self._batches(inputs, self._batch_size, remembers=True))
+        with closing(inputs), closing(batches):
             for batch in batches:
                 yield from batch
+
+    def remember(self, manifest: Manifest, null: Null) -> None:
+        self._models.remember(manifest, null)
+
+    def info(self) -> SetInfo:
+        return self._models.amend(self._inner.info())
+
+    def _take_from_inner(self) -> None:
+        """A source finds some of these out as it lists its chunks."""
+        for name in (
+            "kind",
+            "looks_for",
+            "root",
+            "reading",
+            "counts",
+            "notes",
+            "image_format",
+            "optional",
+            "basis",
+        ):
+            setattr(self, name, getattr(self._inner, name))
+        self._prepare.may_lack_caption = CAPTION in self.optional
+
+    def _size(self, chunk: InputChunk) -> int:
+        return chunk.samples * self._added + chunk.size * self._keeps_input
+
+    def _job_size(self, chunk: InputChunk) -> int:
+        return max(self._size(chunk), chunk.samples * self._least)
 
     def _input(self, lazy: LazySample) -> Input | LazySample:
         try:
@@ -88,7 +125,9 @@ class Encoded(Source):
         except WdsgenError as error:
             return lazy._replace(load=unusable(error))
 
-    def _batches(self, inputs: Iterable[Input | LazySample]) -> Iterator[list[LazySample]]:
+    def _batches(
+        self, inputs: Iterable[Input | LazySample], size: int, remembers: bool
+    ) -> Iterator[list[LazySample]]:
         """Batches depend on the job alone, so that a job done again has the same bytes."""
         waiting: dict[Any, list[Input]] = {}
         for item in inputs:
@@ -96,14 +135,14 @@ class Encoded(Source):
                 yield [item]
                 continue
             waiting.setdefault(item.bucket, []).append(item)
-            if len(waiting[item.bucket]) == self._batch_size:
-                yield self._encoded(waiting.pop(item.bucket))
-        yield from map(self._encoded, waiting.values())
+            if len(waiting[item.bucket]) == size:
+                yield self._encoded(waiting.pop(item.bucket), remembers)
+        yield from (self._encoded(batch, remembers) for batch in waiting.values())
 
-    def _encoded(self, batch: list[Input]) -> list[LazySample]:
+    def _encoded(self, batch: list[Input], remembers: bool) -> list[LazySample]:
         return [
             LazySample(item.origin, partial(_sample, item.carried, arrays), item.position)
-            for item, arrays in zip(batch, self._models(batch), strict=True)
+            for item, arrays in zip(batch, self._models(batch, remembers), strict=True)
         ]
 
 

@@ -60,8 +60,7 @@ class Teacher(Model):
         return width * height // self.options.teacher_patch**2 * self.config.get("hidden_size", 768)
 
     def describe(self) -> dict[str, Any]:
-        about = super().describe()
-        about["sizes"] = [list(size) for size in self.options.sizes]
+        about = super().describe() | self.options.describe_crops()
         about["teacher_patch"] = self.options.teacher_patch
         if self.config:
             about |= {"image_mean": self._mean, "image_std": self._std}

@@ -68,7 +68,7 @@ class Vae(Model):
 
     def describe(self) -> dict[str, Any]:
         family = {"family": self._family.name} if self._family else {}
-        return super().describe() | family | {"sizes": [list(size) for size in self.options.sizes]}
+        return super().describe() | family | self.options.describe_crops()
 
     def scaling(self) -> tuple[scaling.Factor, scaling.Factor]:
         """The scale and shift with which (latents − shift) × scale is what the denoiser takes."""

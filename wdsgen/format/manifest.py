@@ -1,128 +1,208 @@
-"""The manifest: what a set holds. docs/format.md describes each key."""
+"""The manifest: all that one version of a set holds. docs/format.md describes each key."""
 
 import json
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from wdsgen.codecs.fields import Field
-from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
+from wdsgen.codecs.fields import Field, merge_fields
+from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList, Layout, Shard
+from wdsgen.format.paths import SHARD_NAME
+from wdsgen.format.sidefiles import SideFile
+from wdsgen.runtime.errors import DamagedError, WdsgenError
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
-FORMAT_VERSION = 1
-HOME = ".wdsgen"
-MANIFEST = f"{HOME}/manifest.json"
-WORK = f"{HOME}/work"
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Shard:
-    name: str
-    size: int
-    samples: int
-    records: int
-    checksum: str
-
-
-@dataclass(frozen=True)
-class SideFile:
-    """A file under `.wdsgen/`, with a checksum for each page so that a part of it can be trusted."""
-
-    name: str
-    size: int
-    page_size: int
-    checksums: str
-
-
-@dataclass
 class Split:
-    samples: int
-    fields: list[Field]
-    shards: list[Shard]
-    catalog: SideFile
-    locations: SideFile
-    key_size: int
-    stacked: str | None
-    buckets: list[dict[str, int]]
-    """The commonest latent grids or, without latents, image sizes."""
-    stats: dict[str, dict[str, float]]
-    class_count: int | None
+    lists: list[FragmentList]
+    changed: int
+    """The last version that changed this split."""
+    added: dict[str, list[str]] = field(default_factory=dict)
+    """For each field and score that `add` made, the batch keys that it was made from."""
+
+    @property
+    def samples(self) -> int:
+        return sum(one.samples for one in self.lists)
+
+    @property
+    def rows(self) -> int:
+        """Its samples, the deleted ones included."""
+        return sum(one.rows for one in self.lists)
+
+    @property
+    def shards(self) -> int:
+        return sum(one.shards for one in self.lists)
+
+    @property
+    def size(self) -> int:
+        return sum(one.size for one in self.lists)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a reader that knows only the visible tars gets this version's samples."""
+        return all(one.flat for one in self.lists)
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        return merge_fields(item for one in self.lists for item in one.fields)
+
+    @property
+    def partial_keys(self) -> set[str]:
+        """The batch keys that some samples may lack."""
+        keys = {one.key for one in self.fields}
+        return {key for one in self.lists for key in keys.difference(one.complete)}
+
+    def fragments(self, root: Location, cache: Cache | None = None) -> list[Fragment]:
+        return read_lists(self.lists, root, cache)
 
 
-@dataclass
+def read_lists(lists: Iterable[FragmentList], root: Location, cache: Cache | None = None) -> list[Fragment]:
+    lists = list(lists)
+    threads = 0 if root.is_local or len(lists) < 2 else 16
+    loaded = ordered_map(lambda one: one.read(root, cache), lists, threads=threads, ahead=32)
+    return [fragment for fragments in loaded for fragment in fragments]
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """Version 0, which is never stored, is the empty set that the first commit starts from."""
+
+    version: int = 0
+    format_version: int = FORMAT_VERSION
+    oldest: int = 1
+    """The versions before this one have had their files deleted."""
+    change: dict[str, Any] = field(default_factory=dict)
+    """What made this version, for `history`."""
     splits: dict[str, Split] = field(default_factory=dict)
+    written: dict[str, int] = field(default_factory=dict)
+    """For every split that the set has ever had, the last version that wrote it from nothing."""
+    next_shard: dict[str, int] = field(default_factory=dict)
+    """Likewise, the number for its next tar. Only an overwrite ever counts from 0 again."""
     classes: list[str] | None = None
+    class_count: int | None = None
     null: dict[str, SideFile] = field(default_factory=dict)
     latent_scale: float | list[float] | None = None
     latent_shift: float | list[float] | None = None
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By role, such as "vae": the models that made fields, and their options."""
     foreign: bool = False
-    """The tars are another tool's, and only indexed by us."""
+    """The visible tars are another tool's, and only indexed by us."""
     shard_root: str | None = None
-    """Where the shards' names start from, if not from the set's own folder."""
+    """Where such tars' names start from, if not from the set's own folder."""
+    skipped: SideFile | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
 
-
-def write_manifest(root: Location, manifest: Manifest) -> None:
-    """This finishes a set."""
-    text = json.dumps(
-        {"format_version": FORMAT_VERSION, **vars(manifest)},
-        default=lambda value: vars(value) if is_dataclass(value) else str(value),
-    )
-    body = json.loads(text)
-    (root / MANIFEST).write(json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode(), root / WORK)
+    def side_files(self) -> list[SideFile]:
+        """Those that it names itself, rather than through a fragment."""
+        lists = [one.file for split in self.splits.values() for one in split.lists]
+        return [file for file in (*self.null.values(), self.skipped, *lists) if file]
 
 
-def find_manifest(root: Location) -> Manifest | None:
-    location = root / MANIFEST
+def encode_manifest(manifest: Manifest) -> bytes:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Split):
+            return {
+                "samples": value.samples,
+                "changed": value.changed,
+                "added": value.added,
+                "lists": value.lists,
+            }
+        if isinstance(value, FragmentList):
+            return value.to_json()
+        return asdict(value) if isinstance(value, SideFile) else str(value)
+
+    body = json.loads(json.dumps(vars(manifest), default=plain))
+    return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
+
+
+def decode_manifest(data: bytes, location: Location) -> Manifest:
     try:
-        body = json.loads(location.read())
+        body = json.loads(data)
         version = body["format_version"]
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise WdsgenError(
-                f"{root} has format version {version}, "
+                f"{location} has format version {version}, "
                 f"and this wdsgen reads up to {FORMAT_VERSION}. Upgrade wdsgen."
             )
         if body.pop("checksum") != _checksum(body):
             raise ValueError
-        return _parse(body)
-    except MissingError:
-        return None
+        body["null"] = {key: SideFile(**values) for key, values in body["null"].items()}
+        return _from_format_1(body) if version == 1 else _from_format_2(body)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamagedError(
             f"{location} is damaged or was edited. Restore it, or convert the set again."
         ) from None
 
 
-def read_manifest(root: Location) -> Manifest:
-    if manifest := find_manifest(root):
-        return manifest
-    if (root / WORK).files():
-        raise WdsgenError(
-            f"{root} is unfinished: it has no manifest yet. Run its conversion again to finish it."
-        )
-    raise MissingError(
-        f"{root} is not a wdsgen set, or is an unfinished one: it has no {MANIFEST}. "
-        "Make a set with `wdsgen convert`, or index existing tars with `wdsgen index`."
-    )
-
-
 def _checksum(body: dict[str, Any]) -> str:
     return xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _parse(body: dict[str, Any]) -> Manifest:
-    def split(values: dict[str, Any]) -> Split:
-        parts: dict[str, Any] = {
-            "fields": list(map(Field.from_json, values["fields"])),
-            "shards": [Shard(**item) for item in values["shards"]],
-            "catalog": SideFile(**values["catalog"]),
-            "locations": SideFile(**values["locations"]),
-        }
-        return Split(**(values | parts))
+def _from_format_2(body: dict[str, Any]) -> Manifest:
+    splits = {
+        name: Split(list(map(FragmentList.from_json, values["lists"])), values["changed"], values["added"])
+        for name, values in body["splits"].items()
+    }
+    return replace(Manifest(**body), splits=splits, skipped=SideFile.from_json(body["skipped"]))
 
-    del body["format_version"]
-    body["splits"] = {name: split(values) for name, values in body["splits"].items()}
-    body["null"] = {name: SideFile(**values) for name, values in body["null"].items()}
-    return Manifest(**body)
+
+def _from_format_1(body: dict[str, Any]) -> Manifest:
+    """Such a set is version 1, and each of its splits is one fragment."""
+    splits, next_shard, class_counts = {}, {}, []
+    for name, values in body["splits"].items():
+        layout = Layout(
+            fields=tuple(map(Field.from_json, values["fields"])),
+            columns=None,
+            key_size=values["key_size"],
+            stacked=values["stacked"],
+            index_format=1,
+            lists_metadata=False,
+        )
+        shards = tuple(Shard(**shard) for shard in values["shards"])
+        group = ColumnGroup(layout, SideFile(**values["catalog"]), SideFile(**values["locations"]), shards)
+        splits[name] = Split([FragmentList.of([Fragment(values["samples"], (group,))], None)], changed=1)
+        numbers = [int(match[2]) for shard in shards if (match := SHARD_NAME.fullmatch(shard.name))]
+        next_shard[name] = max(numbers, default=-1) + 1
+        class_counts += [] if values["class_count"] is None else [values["class_count"]]
+    return replace(
+        Manifest(**body),
+        splits=splits,
+        version=1,
+        change={"command": body["provenance"].get("command", "")},
+        written=dict.fromkeys(splits, 1),
+        next_shard=next_shard,
+        class_count=max(class_counts, default=None),
+        models={
+            role: _model_of_format_1(about) for role, about in body["provenance"].get("models", {}).items()
+        },
+    )
+
+
+def _model_of_format_1(about: dict[str, Any]) -> dict[str, Any]:
+    """There, `text_length` was where captions were cut, and no length to pad to."""
+    return {"max_tokens" if name == "text_length" else name: value for name, value in about.items()}
+
+
+def differing_models(a: Mapping[str, dict[str, Any]], b: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Given the `models` of two sets: for each role that another model fills in each, words that say so."""
+    differences = []
+    for role in sorted(a.keys() & b.keys()):
+        names = [str(one[role].get("name") or one[role].get("callable")) for one in (a, b)]
+        revisions = [one[role].get("revision") for one in (a, b)]
+        if all(revisions) and revisions[0] == revisions[1]:  # the same weights, wherever they lay
+            continue
+        if names[0] == names[1] and all(revisions):
+            names = [
+                f"{name} at revision {revision}" for name, revision in zip(names, revisions, strict=True)
+            ]
+        if names[0] != names[1]:
+            differences.append(f"the {role} is {names[0]} in one and {names[1]} in the other")
+    return differences

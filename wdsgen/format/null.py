@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs import npy
-from wdsgen.format.manifest import Manifest, SideFile
-from wdsgen.format.sidefiles import SideFileReader, write_side_file
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
@@ -38,8 +38,8 @@ def make_null(given: Any) -> Null:
             raise WdsgenError(f"The null's {key} cannot be used: {error}.") from None
         if fault := npy.non_finite(array):
             raise WdsgenError(f"The null's {key} has {fault}. Encode the empty prompt again.")
-        has_batch_side = array.ndim == {"text": 3, "mask": 2, "pooled": 2}.get(key) and len(array) == 1
-        null[key] = (array[0] if has_batch_side else array).copy()
+        has_batch_dimension = array.ndim == {"text": 3, "mask": 2, "pooled": 2}.get(key) and len(array) == 1
+        null[key] = (array[0] if has_batch_dimension else array).copy()
     if not null.keys() & {"text", "pooled", "cls", "label"}:
         raise WdsgenError(
             f"The null has none of text, text_embeddings, pooled and cls; it has {list(values)}."
@@ -69,11 +69,8 @@ def same_null(a: Null, b: Null) -> bool:
     return a.keys() == b.keys() and all(npy.to_bytes(a[key]) == npy.to_bytes(b[key]) for key in a)
 
 
-def write_null(root: Location, null: Null) -> dict[str, SideFile]:
-    def write(key: str) -> SideFile:
-        return write_side_file(root, f"null.{key}.npy", lambda file: file.write(npy.to_bytes(null[key])))
-
-    return {key: write(key) for key in sorted(null)}
+def write_null(root: Location, folder: str, null: Null) -> dict[str, SideFile]:
+    return {key: write_side_bytes(root, folder, "null.npy", npy.to_bytes(null[key])) for key in sorted(null)}
 
 
 def read_null(root: Location, manifest: Manifest, cache: Cache | None = None) -> Null:

@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO, Any, cast
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from wdsgen.format.manifest import HOME, WORK, SideFile
+from wdsgen.format.paths import HOME
 from wdsgen.runtime.errors import DamagedError
 from wdsgen.storage.blob import Blob, RangeFile
 from wdsgen.storage.cache import Cache
@@ -15,16 +16,43 @@ from wdsgen.storage.location import Location
 _DIGITS = 16
 
 
+@dataclass(frozen=True, slots=True)
+class SideFile:
+    """A file under `.wdsgen/`, with a checksum for each page so that a part of it can be trusted."""
+
+    name: str
+    """From `.wdsgen/`."""
+    size: int
+    page_size: int
+    checksums: str
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any] | None) -> "SideFile | None":
+        return None if values is None else cls(**values)
+
+    @property
+    def path(self) -> str:
+        """From the set's folder."""
+        return f"{HOME}/{self.name}"
+
+
 def write_side_file(
-    root: Location, name: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
+    root: Location, folder: str, suffix: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
 ) -> SideFile:
-    with (root / HOME / name).create(root / WORK) as file:
-        paged = _Paged(file, page)
+    """Write a file that is named for its content, so that no writer can replace another's with other bytes."""
+    with (root / folder).new_file() as new:
+        paged = _PageHasher(new.file, page)
         fill(cast(IO[bytes], paged))
-    return SideFile(name, paged.size, page, "".join(digest.hexdigest() for digest in paged.digests))
+        checksums = "".join(digest.hexdigest() for digest in paged.digests)
+        new.name = f"{xxh3_64_hexdigest(checksums.encode())}.{suffix}"
+    return SideFile(f"{folder.removeprefix(HOME + '/')}/{new.name}", paged.size, page, checksums)
 
 
-class _Paged(io.RawIOBase):
+def write_side_bytes(root: Location, folder: str, suffix: str, data: bytes) -> SideFile:
+    return write_side_file(root, folder, suffix, lambda file: file.write(data))
+
+
+class _PageHasher(io.RawIOBase):
     """Hashes each page on its way to the file."""
 
     def __init__(self, file: IO[bytes], page: int) -> None:
@@ -47,11 +75,9 @@ class _Paged(io.RawIOBase):
 
 
 class SideFileReader:
-    def __init__(self, root: Location, entry: SideFile, cache: Cache | None) -> None:
+    def __init__(self, root: Location, entry: SideFile, cache: Cache | None = None) -> None:
         self._entry = entry
-        self._blob = Blob(
-            root / HOME / entry.name, entry.size, xxh3_64_hexdigest(entry.checksums.encode()), cache
-        )
+        self._blob = Blob(root / entry.path, entry.size, xxh3_64_hexdigest(entry.checksums.encode()), cache)
 
     def pages(self, first: int, last: int) -> bytes:
         """Pages `first` to `last`, that one excluded."""
@@ -71,6 +97,4 @@ class SideFileReader:
         return self.pages(first, -(-stop // size))[start - first * size : stop - first * size]
 
     def open(self) -> IO[bytes]:
-        if self._entry.size <= 4 * self._entry.page_size:  # one request in place of one for each column
-            return io.BytesIO(self.read())
         return io.BufferedReader(RangeFile(self.read, self._entry.size), 1)

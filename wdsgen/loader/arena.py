@@ -6,6 +6,8 @@ import mmap
 import os
 import pickle
 import tempfile
+import threading
+import weakref
 from bisect import bisect
 from typing import Any, NamedTuple
 
@@ -74,15 +76,74 @@ class Sender:
 
 
 class Receiver(Leases):
-    """The trainer's side."""
+    """The trainer's side.
+
+    A forked child shares this memory, where it would have its own copy of any other. So the blocks that are
+    lent at a fork are not used again until that child has ended.
+    """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(mmap.mmap(descriptor, 0))
+        self._lent: set[int] = set()
+        self._held: list[int] = []
+        self._children: list[tuple[_Child, set[int]]] = []
+        _receivers.add(self)
+
+    def lend(self, offset: int, size: int) -> np.ndarray:
+        self._lent.add(offset)
+        return super().lend(offset, size)
+
+    def returned(self) -> list[int]:
+        self._held += super().returned()
+        for entry in [entry for entry in self._children if entry[0].has_ended()]:
+            self._children.remove(entry)
+        inherited = set().union(*(blocks for _, blocks in self._children))
+        free = [offset for offset in self._held if offset not in inherited]
+        self._held = [offset for offset in self._held if offset in inherited]
+        self._lent.difference_update(free)
+        return free
+
+    def hold_for(self, child: "_Child") -> None:
+        self._children.append((child, self._lent.copy().difference(self._held)))
 
     def unpack(self, shared: SharedBatch) -> Any:
         blocks = [self.lend(*block) for block in shared.blocks]
         buffers = [blocks[block][start : start + size] for block, start, size in shared.buffers]
         return pickle.loads(shared.pickled, buffers=buffers)
+
+
+class _Child:
+    """Tells when a forked child and all of its own have ended, by a pipe that only they hold open."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = os.pipe()
+        os.set_blocking(self._ours, False)
+        weakref.finalize(self, os.close, self._ours)
+
+    def has_ended(self) -> bool:
+        try:
+            return not os.read(self._ours, 1)
+        except BlockingIOError:
+            return False
+
+
+_receivers: "weakref.WeakSet[Receiver]" = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    receivers = list(_receivers)
+    _forking.child = _Child() if receivers else None
+    for receiver in receivers:
+        receiver.hold_for(_forking.child)
+
+
+def _after_fork() -> None:
+    if child := vars(_forking).pop("child", None):
+        os.close(child.theirs)
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
 
 
 def _address(buffer: Any) -> int:

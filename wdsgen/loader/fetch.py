@@ -15,21 +15,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsgen.codecs.base import Allocate
 from wdsgen.loader.assembler import Assembler
 from wdsgen.loader.schedule import Step
-from wdsgen.loader.task import Task, locate
-from wdsgen.read.collate import Allocate
-from wdsgen.read.fetched import Fetched
-from wdsgen.runtime.errors import DamagedError
+from wdsgen.loader.task import Task
+from wdsgen.read.fetched import LONGEST_REQUEST, READ_AGAIN, WASTE, Fetched
 from wdsgen.runtime.threads import check_cancelled
+from wdsgen.storage.ranges import LONGEST_GAP, plan_ranges
 
 CONNECTIONS = 32
 
 _FIRST_WINDOW = 4 << 20
-_LONGEST_RANGE = 8 << 20
-_LONGEST_GAP = 1 << 18
-_WASTE = 0.1
-"""The share of the bytes that may go to gaps, in return for fewer requests."""
 _WASTE_ON_RESUMING = 0.4
 """For the first window, whose samples lie among those of steps that are done."""
 
@@ -54,16 +50,22 @@ class _Requests(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, assembler: Assembler, pool: Executor, allocate: Allocate) -> None:
-        self._allocate = allocate
-        self._indexes, self._shelves, self._pool = assembler.indexes, assembler.shelves, pool
-        self._shards = [(i, n) for i, shelf in enumerate(self._shelves) for n in range(len(shelf.shards))]
-        self._firsts = np.cumsum([0, *(len(shelf.shards) for shelf in self._shelves)])
-        # Shards are numbered too far apart for a range to join two of them.
-        sizes = [shard.size + 2 * _LONGEST_GAP for shelf in self._shelves for shard in shelf.shards]
-        self._bases = np.cumsum([0, *sizes])
+    """Locates tasks ahead of need, and has `pool` request their bytes."""
 
-    def works(self, tasks: Iterable[Sequence[Step]], memory: int) -> Iterator[PendingTask]:
+    def __init__(self, assembler: Assembler, pool: Executor, allocate: Allocate) -> None:
+        self._assembler, self._tables, self._pool, self._allocate = (
+            assembler,
+            assembler.tables,
+            pool,
+            allocate,
+        )
+        sizes = [table.shard_sizes for table in self._tables]
+        self._shards = [(number, shard) for number, own in enumerate(sizes) for shard in range(len(own))]
+        self._firsts = np.cumsum([0, *map(len, sizes)])
+        # Shards are numbered too far apart for a range to join two of them.
+        self._bases = np.cumsum([0, *(size + 2 * LONGEST_GAP for own in sizes for size in own)])
+
+    def pending_tasks(self, tasks: Iterable[Sequence[Step]], memory: int) -> Iterator[PendingTask]:
         """About `memory` bytes are held: the window in use, two ahead, and one behind that shares ranges."""
         requests = _Requests(_NOTHING, [])
         requested: list[PendingTask] = []
@@ -72,8 +74,8 @@ class Fetcher:
         ):
             needed, wanted = (np.concatenate([_NOTHING, *(e for _, e in one)]) for one in (window, following))
             # The first batch waits for the first window, so that takes in little of the second.
-            is_trimmed = not number and np.diff(wanted).sum() > _LONGEST_RANGE
-            waste = _WASTE_ON_RESUMING if not number and window[0][0].steps[0].number else _WASTE
+            is_trimmed = not number and np.diff(wanted).sum() > LONGEST_REQUEST
+            waste = _WASTE_ON_RESUMING if not number and window[0][0].steps[0].number else WASTE
             earlier, requests = (
                 requests,
                 self._request(needed[requests.find(needed) < 0], wanted, is_trimmed, waste),
@@ -96,14 +98,12 @@ class Fetcher:
         window: _Window = []
         size, limit = 0, min(_FIRST_WINDOW, largest)
         for steps in tasks:
-            task, extents = locate(self._indexes, steps), [_NOTHING]
-            for number, _, locations in task.parts:
-                if not self._shelves[number].is_local:
-                    shards, offsets, sizes = (
-                        self._shelves[number].extents(locations).reshape(-1, 4).T[:3].astype(np.int64)
-                    )
+            task, extents = self._assembler.locate(steps), [_NOTHING]
+            for number, _, located in task.parts:
+                if not self._tables[number].is_local:
+                    shards, offsets, sizes = located.extents().T
                     starts = self._bases[self._firsts[number] + shards] + offsets
-                    extents.append(np.stack([starts, starts + sizes], axis=1))
+                    extents.append(np.stack([starts, starts + sizes], axis=1)[sizes > 0])
             window.append((task, _distinct(np.concatenate(extents))))
             added = int(np.diff(window[-1][1]).sum())
             size += added
@@ -138,11 +138,11 @@ class Fetcher:
     def _read(self, start: int, stop: int) -> memoryview:
         memory = self._allocate((stop - start,), np.dtype(np.uint8)).data
         number, shard, offset = self._place(start)
-        self._shelves[number].shards[shard].read_into(offset, memory)
+        self._tables[number].shard_file(shard).blob.read_into(offset, memory)
         return memory
 
     def _arrived(self, task: Task, extents: np.ndarray, windows: Sequence[_Requests]) -> Task:
-        ranges: list[list[tuple[int, int, memoryview]]] = [[] for _ in self._shelves]
+        ranges: list[list[tuple[int, int, memoryview]]] = [[] for _ in self._tables]
         for requests in windows:
             numbers = requests.find(extents)
             for i in np.unique(numbers[numbers >= 0]).tolist():
@@ -150,7 +150,7 @@ class Fetcher:
                     wait([requests.data[i]], 0.1)
                     check_cancelled()
                 number, shard, offset = self._place(int(requests.extents[i, 0]))
-                with suppress(DamagedError):  # the assembler reads those samples again, and names the first
+                with suppress(*READ_AGAIN):
                     ranges[number].append((shard, offset, requests.data[i].result()))
             extents = extents[numbers < 0]
         return task._replace(fetched=list(map(Fetched, ranges)))
@@ -162,13 +162,6 @@ def _distinct(extents: np.ndarray) -> np.ndarray:
 
 
 def _merged(extents: np.ndarray, waste: float) -> np.ndarray:
-    """Join neighbours, and bridge the smallest gaps as far as the `waste` allows."""
     starts, stops = extents.T
-    gaps = starts[1:] - stops[:-1]
-    near = np.flatnonzero(gaps <= _LONGEST_GAP)
-    near = near[np.argsort(gaps[near], kind="stable")]
-    is_first = np.ones(len(extents), bool)
-    is_first[near[np.cumsum(gaps[near]) <= waste * (stops - starts).sum()] + 1] = False
-    run_starts = starts[np.flatnonzero(is_first)[np.cumsum(is_first) - 1]]
-    is_first[1:] |= np.diff((starts - run_starts) // _LONGEST_RANGE) != 0
-    return np.stack([starts[is_first], stops[np.roll(is_first, -1)]], axis=1)
+    firsts, ends = plan_ranges(starts, stops, waste=waste, longest=LONGEST_REQUEST)
+    return np.stack([starts[firsts], stops[ends - 1]], axis=1)

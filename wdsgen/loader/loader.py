@@ -1,7 +1,8 @@
 """The Loader."""
 
 import copy
-from collections.abc import Generator, Iterator, Mapping
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,14 +11,16 @@ from typing import Any, NoReturn, Self
 import torch
 import webdataset as wds
 
-from wdsgen.loader.items import Items
-from wdsgen.loader.mixture import Mixture
-from wdsgen.loader.position import Position, checked, restored
+from wdsgen.loader.items import Items, varying_shapes
+from wdsgen.loader.mixture import Mixture, warn_of_other_models
+from wdsgen.loader.position import Position, checked, restored, saved_versions
 from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Schedule
 from wdsgen.loader.summary import Summary
-from wdsgen.read.dataset import CACHE_SIZE, Dataset
+from wdsgen.loader.versions import VersionAgreement, at_version
+from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.ranks import find_rank
@@ -32,7 +35,7 @@ class Loader(wds.DataPipeline):
     >>> for batch in loader: ...
 
     It prefetches by itself, and needs no `DataLoader`. It has one position: a finished pass moves it to
-    the next epoch, and a pass after `break` goes on from it.
+    the next epoch, and a pass after `break` goes on from it. It stays on the version of the set that it opened.
 
     Args:
         source: A set's folder or fsspec URL, a `Dataset`, or a `Mixture`.
@@ -82,12 +85,11 @@ class Loader(wds.DataPipeline):
         self._mixture = source if isinstance(source, Mixture) else None
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         given = source.datasets if isinstance(source, Mixture) else [source]
-        datasets = [_opened(one, split, storage_options, cache) for one in given]
-        self._program = Program(self.pipeline, datasets)
-        self._sets = [Items(dataset, self._program.batching, not self._shuffle) for dataset in datasets]
-        self._planned: Schedule | None = None
-        self._prefetcher: Prefetcher | None = None
+        tables = [_opened(one, split, storage_options, cache) for one in given]
         self._position = Position()
+        self._versions = VersionAgreement([isinstance(one, Dataset) and is_pinned(one) for one in given])
+        self._open(tables)
+        warn_of_other_models(tables)
         self._schedule()
 
     def __len__(self) -> int:
@@ -147,11 +149,31 @@ class Loader(wds.DataPipeline):
 
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank."""
-        return self._schedule().identity() | {"epoch": self._position.epoch, "step": self._position.step}
+        identity, versions = self._schedule().identity(), [table.manifest.version for table in self._tables]
+        position = {"epoch": self._position.epoch, "step": self._position.step}
+        return identity | {"version": versions if self._mixture else versions[0]} | position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position. The world size may differ, as long as the global batch size does not."""
-        self._position = restored(state, self._schedule().identity(), len(self._schedule()))
+        """Go to a saved position, in the version of the set that it was saved on.
+
+        The world size may differ, as long as the global batch size does not.
+        """
+        identity, target = self._schedule().identity(), self
+        versions = saved_versions(state, len(self._tables))
+        if versions and versions != [table.manifest.version for table in self._tables]:
+            try:
+                target = self._at_versions(versions)
+                restored(state, target._schedule().identity(), len(target._schedule()))
+            except WdsgenError:
+                if state.get("data") != identity["data"]:
+                    raise
+                target = self  # the same samples under another number, as in a copy of the set
+        position = restored(state, target._schedule().identity(), len(target._schedule()))
+        if target is not self:
+            self.close()
+            self.__dict__.update(target.__dict__)
+        self._position = position
+        self._versions = self._versions.settled()
 
     def summary(self) -> Summary:
         """For each bucket: its samples, its steps, and how many samples are padded or dropped."""
@@ -203,9 +225,25 @@ class Loader(wds.DataPipeline):
     def _pass(self) -> int:
         return self._position.epoch // self.repetitions if self.repetitions > 0 else 0
 
+    def _open(self, tables: Sequence[Table]) -> None:
+        """Bind the stages to these sets, and sort their samples into buckets."""
+        program = Program(self.pipeline, tables)
+        varying = varying_shapes(tables, program.shaping_keys)
+        self._sets = [Items(table, program.batching, varying, not self._shuffle) for table in tables]
+        self._tables, self._program, self._varying = tables, program, varying
+        self._planned: Schedule | None = None
+        self._prefetcher: Prefetcher | None = None
+
+    def _at_versions(self, versions: Sequence[int]) -> Self:
+        other = copy.copy(self)
+        other._open([at_version(table, number) for table, number in zip(self._tables, versions, strict=True)])
+        return other
+
     def _schedule(self) -> Schedule:
         # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.
         world_size = find_rank(*self._ranks, guess=True)[1]
+        if world_size > 1 and (tables := self._versions.agree(self._tables)):
+            self._open(tables)
         if self._planned is None or self._planned.world_size != world_size:
             options: dict[str, Any] = {"world_size": world_size, "seed": self._seed, "shuffle": self._shuffle}
             self._planned = Schedule(self._sets, self._mixture, self._program.batching, **options)
@@ -216,23 +254,29 @@ class Loader(wds.DataPipeline):
         if self.pipeline != self._program.stages:
             if self.pipeline[:1] != self._program.stages[:1]:
                 raise WdsgenError("A Loader's batching stage cannot be changed. Make a new Loader.")
-            self._program = Program(self.pipeline, [items.dataset for items in self._sets])
-            self._prefetcher = None
+            self._program, self._prefetcher = Program(self.pipeline, self._tables), None
+            if varying_shapes(self._tables, self._program.shaping_keys) != self._varying:
+                self._open(self._tables)
         if self._prefetcher is None:
             batch_size = self._schedule().largest_batch
             self._prefetcher = Prefetcher(self._sets, self._program, self._resources, batch_size)
         return self._prefetcher
 
     def _rest_of_epoch(self) -> Generator[Any, None, bool]:
-        """Returns False if someone else has moved the position meanwhile."""
+        """Returns False if it must start again from the position: after a `seek`, or in a forked child."""
+        if self._schedule().world_size > 1:
+            self._versions.warn_if_unsettled(self._tables)
         prefetcher = self._stages_checked()
+        owner, tables = os.getpid(), self._tables
         steps, position = partial(self._schedule().steps, find_rank(*self._ranks)[0]), self._position
         rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
         with closing(prefetcher.batches(rest, following)) as pairs:
             for step, batch in self._program.finish(pairs, self.invoke):
                 self._position = Position(step.epoch, step.number + 1)
                 yield batch
-                if (self._position.epoch, self._position.step) != (step.epoch, step.number + 1):
+                is_moved = (self._position.epoch, self._position.step) != (step.epoch, step.number + 1)
+                # A forked child has none of the threads that were making the next batches.
+                if is_moved or self._tables is not tables or os.getpid() != owner:
                     return False
         return True
 
@@ -248,13 +292,10 @@ class _Sampler:
             loader.seek(epoch * max(loader.repetitions, 1))
 
 
-def _opened(source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None) -> Dataset:
+def _opened(source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None) -> Table:
     if not isinstance(source, Dataset):
-        dataset = Dataset(source, split, storage_options=storage_options)
-    elif split not in ("train", source.split) or storage_options not in (None, source._root.options):
+        source = Dataset(source, split, storage_options=storage_options)
+    elif split not in ("train", source.split) or storage_options not in (None, table_of(source).root.options):
         raise WdsgenError(f"{source!r} is open already. Give split and storage_options to Dataset.")
-    else:
-        dataset = copy.copy(source)
-    if cache:
-        dataset._use_cache(cache)
-    return dataset
+    # A copy, so that the Loader's open files and cached pages go when it does.
+    return table_of(source).with_cache(cache or table_of(source).cache)

@@ -3,13 +3,20 @@
 import math
 import numbers
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
+from wdsgen.format.manifest import differing_models
 from wdsgen.plan.epoch import apportion
 from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.storage.location import Url
+
+_MOST_PASSES = 1000
+_MOST_REPEATED = 100_000_000
+"""An epoch is refused if it is longer than both: its plan would fill the memory with repeats."""
 
 
 class Mixture:
@@ -39,18 +46,33 @@ class Mixture:
         self.datasets = list(datasets)
         self._weights = _factors("weights", weights, len(datasets))
         self._repeats = _factors("repeats", repeats, len(datasets))
-        self._samples = None if samples is None else check_int("samples", samples)
+        self._samples = None if samples is None else min(check_int("samples", samples), 2**62)
 
-    def _counts(self, sizes: Sequence[int]) -> list[int]:
+    def counts(self, sizes: Sequence[int]) -> list[int]:
         """How many items an epoch takes from each set."""
         if self._repeats:
             counts = [round(size * times) for size, times in zip(sizes, self._repeats, strict=True)]
         else:
             counts = apportion(self._samples or sum(sizes), self._weights or sizes)
+        if sum(counts) > sum(sizes) * _MOST_PASSES and sum(counts) > _MOST_REPEATED:
+            raise WdsgenError(
+                f"An epoch of this mixture would have {float(sum(counts)):.3g} samples, from sets that have "
+                f"{sum(sizes):,}. Lower its samples or repeats, and use Loader.repeat() to go on without end."
+            )
         for number, factor in enumerate(self._repeats or self._weights or sizes):
             if factor and not counts[number]:
                 raise WdsgenError(f"Set {number} of the mixture would give no sample. Raise its share.")
         return counts
+
+
+def warn_of_other_models(tables: Sequence[Table]) -> None:
+    for first, other in combinations([table for table in tables if table.manifest.models], 2):
+        if differences := differing_models(first.manifest.models, other.manifest.models):
+            warn(
+                f"{first} and {other} were encoded with different models: {'; '.join(differences)}. Their tensors "
+                "mean different things, unless those are copies of one model. Encode both with the same."
+            )
+            return
 
 
 def _factors(name: str, given: Any, count: int) -> list[float] | None:

@@ -48,3 +48,12 @@ def restored(state: Any, identity: Mapping[str, Any], length: int) -> Position:
             "To go on in the new order instead, call seek(epoch, step)."
         )
     return checked(state["epoch"], state["step"], length, restored=True)
+
+
+def saved_versions(state: Any, count: int) -> list[int] | None:
+    """The version of each of `count` sets in a saved state, or None if it is no state for so many."""
+    if not isinstance(state, Mapping):
+        return None
+    versions = state.get("version", [1] * count)  # the first release's sets are version 1
+    versions = versions if isinstance(versions, list) else [versions]
+    return versions if len(versions) == count else None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from wdsgen.codecs.base import Allocate
 from wdsgen.loader.assembler import Assembler, Result
 from wdsgen.loader.fetch import CONNECTIONS, Fetcher, PendingTask
 from wdsgen.loader.items import Items
@@ -19,8 +20,8 @@ from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task
 from wdsgen.loader.workers import WorkerPool
 from wdsgen.plan.lanes import CELL
-from wdsgen.read.batch_reader import LARGE_RECORD
-from wdsgen.read.collate import Allocate, to_tensors
+from wdsgen.read.collate import to_tensors
+from wdsgen.read.gather import LARGE_RECORD
 from wdsgen.runtime.ranks import ranks_on_this_machine
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool
 
@@ -29,6 +30,8 @@ _TASK_BYTES = 56 << 20
 
 @dataclass(frozen=True)
 class Resources:
+    """The Loader's arguments that decide how batches are made, and never which."""
+
     threads: int | None
     processes: bool | None
     memory: int
@@ -36,14 +39,17 @@ class Resources:
 
 
 class Prefetcher:
+    """Cuts an epoch's steps into tasks, and runs a few of them ahead of the one that is being used."""
+
     def __init__(
         self, sets: Sequence[Items], program: Program, resources: Resources, batch_size: float
     ) -> None:
-        datasets = [items.dataset for items in sets]
+        tables = [items.table for items in sets]
         self._program, self._resources = program, resources
-        indexes, shelves = [one._index for one in datasets], [one._shelf for one in datasets]
-        self._assembler = Assembler(indexes, shelves, program.decoder, program.early)
-        self._is_remote = not all(shelf.is_local for shelf in shelves)
+        self._assembler = Assembler(
+            tables, program.decoder, program.early, program.index_scores, program.choosers
+        )
+        self._is_remote = not all(table.is_local for table in tables)
         self._has_images = bool(program.decoder and program.keys & {"image", "loss_mask"})
         self._sample_bytes = max(items.sample_bytes for items in sets)
         cores = max(cpu_count() // ranks_on_this_machine(), 2)
@@ -96,18 +102,18 @@ class Prefetcher:
     ) -> Iterator[tuple[Sequence[Step], Result]]:
         memory, room, threads = self._resources.memory, self._room, self._threads
         allocate: Allocate = np.empty
-        works: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
+        pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:
             self._pool = self._pool or MemoryPool(2 * memory)
             allocate, connections = self._pool.allocate, stack.enter_context(thread_pool(CONNECTIONS))
-            works = Fetcher(self._assembler, connections, allocate).works(tasks, memory * 5 // 8)
-            works = stack.enter_context(closing(read_ahead(works, 2)))
+            pending = Fetcher(self._assembler, connections, allocate).pending_tasks(tasks, memory * 5 // 8)
+            pending = stack.enter_context(closing(read_ahead(pending, 2)))
         run = self._worker_pool() if threads else self._assembler
         device = torch.cuda.current_device() if self._resources.pin_memory else None
         head, self._head = self._head, {}
 
-        def make(work: PendingTask) -> tuple[Sequence[Step], Result]:
-            steps, task = work
+        def make(one: PendingTask) -> tuple[Sequence[Step], Result]:
+            steps, task = one
             if head and (batches := head.pop(_name(steps), None)):
                 return steps, Result(batches)
             result = run(task(), allocate)
@@ -115,11 +121,11 @@ class Prefetcher:
                 result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
             return steps, result
 
-        def weigh(work: PendingTask) -> float:
-            return max(sum(map(self._bytes, work[0])), room / (threads + 2))
+        def weigh(one: PendingTask) -> float:
+            return max(sum(map(self._bytes, one[0])), room / (threads + 2))
 
         return stack.enter_context(
-            closing(ordered_map(make, works, threads=threads, ahead=room, weigh=weigh))
+            closing(ordered_map(make, pending, threads=threads, ahead=room, weigh=weigh))
         )
 
     def _worker_pool(self) -> WorkerPool:
@@ -129,7 +135,7 @@ class Prefetcher:
             stays = resources.processes is None and (
                 not decoder or (self._is_remote and not self._has_images)
             )
-            needs_torch = bool(decoder and ("image" in self._program.keys or decoder._dtype))
+            needs_torch = bool(decoder and ("image" in self._program.keys or decoder.dtype))
             processes = False if stays else resources.processes
             self._workers = WorkerPool(
                 self._assembler, self._threads, processes, resources.memory, needs_torch

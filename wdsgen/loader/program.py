@@ -2,19 +2,19 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
+from wdsgen.codecs.sizes import SIZE_KEYS
 from wdsgen.loader.assembler import stamped
 from wdsgen.loader.schedule import Step
 from wdsgen.read.collate import to_tensors
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Stage, wrong_order
 from wdsgen.stages.batching import Batching
 from wdsgen.stages.decode import decode
 from wdsgen.stages.read_shards import read_shards
-from wdsgen.write.schema import clash
 
 Pairs = Iterator[tuple[Step, Any]]
 
@@ -25,14 +25,17 @@ class Program:
     Attributes:
         decoder, early: What runs ahead.
         keys: The batch keys that decoding gives.
+        shaping_keys: The batch keys whose shapes must be alike within a batch.
+        choosers: The stages that draw among stored variants, wherever they run.
+        index_scores: The scores that its stages need from the index.
     """
 
-    def __init__(self, stages: Sequence[Any], datasets: Sequence[Dataset]) -> None:
+    def __init__(self, stages: Sequence[Any], tables: Sequence[Table]) -> None:
         self.stages = list(stages)
         _check_order(stages)
         self.batching: Batching = stages[0]
         decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
-        self.keys = _common_keys(decoder, datasets) if decoder else set()
+        self.keys = _common_keys(decoder, tables) if decoder else set()
         if decoder and self.batching.aspect:
             decoder.options_for(self.batching.aspect[0])
         seen: Counter[type] = Counter()
@@ -40,11 +43,15 @@ class Program:
         for stage in stages[1:]:
             seen[type(stage)] += 1
             is_ours = isinstance(stage, BatchStage)
-            bound.append(stage.bound(datasets, self.keys, seen[type(stage)]) if is_ours else stage)
+            bound.append(stage.bound(tables, self.keys, seen[type(stage)]) if is_ours else stage)
         ahead = list(takewhile(lambda stage: isinstance(stage, BatchStage), bound))
         self.decoder: decode | None = ahead[0] if ahead else None
         self.early: list[BatchStage] = ahead[1:]
         self._late = bound[len(ahead) :]
+        ours = [stage for stage in bound if isinstance(stage, BatchStage)]
+        self.choosers = [stage for stage in ours if type(stage).choices is not BatchStage.choices]
+        self.index_scores = sorted({name for stage in ours for name in stage.index_scores})
+        self.shaping_keys = self.keys if decoder else {"latents"}
 
     def finish(self, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         """Run the stages that are left. `invoke(stage, batches)` is webdataset's way to start one."""
@@ -71,28 +78,30 @@ def _check_order(stages: Sequence[Any]) -> None:
             "It shuffles by itself, and Dataset(where=...) selects samples"
         )
     ours = [stage for stage in stages if isinstance(stage, Stage)]
-    for i, stage in enumerate(ours[1:]):
-        name, before = type(stage).__name__, ours[i]
-        if stage.place < before.place:
-            raise wrong_order(f"{name} must come before {type(before).__name__}")
-        if stage.place == before.place and isinstance(stage, Batching | decode):
+    listed = [(place, stage) for stage in ours if (place := stage.place) is not None]
+    for (earlier, before), (place, stage) in pairwise(listed):
+        if place < earlier:
+            raise wrong_order(f"{type(stage).__name__} must come before {type(before).__name__}")
+        if place == earlier and isinstance(stage, Batching | decode):
             raise wrong_order("A Loader takes one batching stage and one decode")
     if len(ours) > 1 and not isinstance(ours[1], decode):
         raise wrong_order(f"{type(ours[1]).__name__} needs decode before it")
 
 
-def _common_keys(decoder: decode, datasets: Sequence[Dataset]) -> set[str]:
-    first, keys = datasets[0], decoder._keys(datasets[0])
-    for other in datasets[1:]:
-        if different := sorted(keys ^ decoder._keys(other)):
-            common = sorted(keys & decoder._keys(other))
+def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
+    first, keys = tables[0], decoder.batch_keys(tables[0])
+    for other in tables[1:]:
+        # A set that knows its crops can be mixed with one that does not, in batches that do not tell them.
+        optional = {key for key in SIZE_KEYS if not decoder.names(key)}
+        if different := sorted((keys ^ decoder.batch_keys(other)) - optional):
+            common = sorted(keys & decoder.batch_keys(other))
             raise WdsgenError(
-                f"Only one of {first!r} and {other!r} has {', '.join(different)}. "
+                f"Only one of {first} and {other} has {', '.join(different)}. "
                 f"Decode what both have: decode(fields={common})."
             )
         for key in keys & first.fields.keys() & other.fields.keys():
-            if cause := clash(first.fields[key], other.fields[key]):
-                raise WdsgenError(f"{other!r} cannot be mixed with {first!r}: {cause}.")
+            if cause := first.fields[key].mismatch(other.fields[key]):
+                raise WdsgenError(f"{other} cannot be mixed with {first}: {cause}.")
     return keys
 
 

@@ -1,5 +1,6 @@
 """One rank's steps: the plan, in terms of the sets' rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.batching import Batching, BucketKey
 
+_LARGEST_BATCH = 1 << 22
 _GROUP_BITS = 24
 """A sample's slot is its group's slot, and then its place in the group."""
 
@@ -38,6 +40,8 @@ class Step(NamedTuple):
 
 
 class Schedule:
+    """Joins the sets' buckets into one plan, and turns its items into the rows that a rank reads."""
+
     def __init__(
         self,
         sets: Sequence[Items],
@@ -53,7 +57,7 @@ class Schedule:
         self._seed, self._shuffle = seed, shuffle
         self._starts = np.cumsum([0, *(items.count for items in sets)])
         sizes = [items.count - items.outliers for items in sets]
-        self._counts = mixture._counts(sizes) if mixture and any(sizes) else sizes
+        self._counts = mixture.counts(sizes) if mixture and any(sizes) else sizes
         shares: dict[BucketKey, list[Share]] = {}
         for items, start, count in zip(sets, self._starts, self._counts, strict=False):
             bucket_keys = sorted(items.buckets, key=_order)
@@ -67,6 +71,7 @@ class Schedule:
             if any(s.count for s in shares[bucket_key])
         ]
         buckets = [self._bucket(bucket_key, shares[bucket_key]) for bucket_key in self._bucket_keys]
+        self._sizes = Counter((key.crop, key.grid) for key in self._bucket_keys)
         drop = batching.tail == "drop"
         self._plan = Plan(buckets, int(self._starts[-1]), seed=seed, shuffle=bool(shuffle), drop=drop)
         self._length = len(self._plan)
@@ -84,7 +89,7 @@ class Schedule:
     def identity(self) -> dict[str, Any]:
         """All that a saved position depends on."""
         sizes = [bucket.slots * self._batching.copies for bucket in self._plan.buckets]
-        data = [items.dataset._fingerprint for items in self._sets]
+        data = [items.table.fingerprint for items in self._sets]
         return {
             "plan_version": PLAN_VERSION,
             "data": f"{derive(*data, *self._counts):016x}",
@@ -114,7 +119,7 @@ class Schedule:
             padding = {"pad": bucket.slots - rest, "short": max(self.world_size - dealt, 0), "drop": 0}
             rows.append(
                 BucketSummary(
-                    name=str(bucket_key),
+                    name=self._name(bucket_key),
                     samples=bucket.count,
                     batch_size=bucket.slots * batching.copies // self.world_size,
                     steps=steps,
@@ -125,10 +130,19 @@ class Schedule:
         outliers = sum(items.outliers for items in self._sets)
         return Summary(len(self), self.world_size, rows, batching.unit, outliers)
 
+    def _name(self, key: BucketKey) -> str:
+        """With its tensors' shapes only where those tell it from another bucket."""
+        is_shared = self._sizes[key.crop, key.grid] > 1
+        return str(key if is_shared else key._replace(shapes=()))
+
     def _bucket(self, bucket_key: BucketKey, shares: list[Share]) -> Bucket:
         slots = self._batching.slots(bucket_key, self.world_size)
+        if slots * self._batching.copies // self.world_size > _LARGEST_BATCH:
+            raise WdsgenError(
+                f"A batch may have up to {_LARGEST_BATCH:,} samples for each rank. Lower its size."
+            )
         # The rows of a stacked group lie together, so a block of them would be a batch of one prompt.
-        has_rows = self._batching.unit == "samples" and any(s.dataset._entry.stacked for s in self._sets)
+        has_rows = self._batching.unit == "samples" and any(s.table.is_stacked for s in self._sets)
         if self._shuffle == "full" or has_rows:
             return Bucket(shares, slots)
         item_bytes = max(items.sample_bytes * items.samples_per_item for items in self._sets)
@@ -157,7 +171,7 @@ class Schedule:
         pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)
         small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.count < bucket.slots]
         sizes = [
-            f"{'the set' if key == BucketKey() else key} has {counted(bucket.count, unit[:-1])}, "
+            f"{'the set' if key == BucketKey() else self._name(key)} has {counted(bucket.count, unit[:-1])}, "
             f"and a step takes {bucket.slots:,}"
             for key, bucket in small
         ]
@@ -178,8 +192,8 @@ class Schedule:
             warn(f"A bucket that is smaller than one global batch {fate[batching.tail]}: {listed}.")
 
 
-def _order(bucket_key: BucketKey) -> tuple[Size, Size]:
-    return bucket_key.crop or (0, 0), bucket_key.grid or (0, 0)
+def _order(bucket_key: BucketKey) -> tuple[Size, Size, Any]:
+    return bucket_key.crop or (0, 0), bucket_key.grid or (0, 0), bucket_key.shapes
 
 
 def _spread(count: int, sizes: list[int]) -> list[int]:

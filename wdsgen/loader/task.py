@@ -1,15 +1,16 @@
 """A few steps that are made together, and where their samples lie."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from wdsgen.loader.schedule import Step
+from wdsgen.read.choices import Choices
 from wdsgen.read.fetched import Fetched
-from wdsgen.read.index import Index
-from wdsgen.read.reader import ShardReader
+from wdsgen.read.reads import Located
+from wdsgen.read.table import Table
 
 
 class Part(NamedTuple):
@@ -18,7 +19,7 @@ class Part(NamedTuple):
     set: int
     places: np.ndarray
     """Among all of the task's samples."""
-    locations: np.ndarray
+    located: Located
 
 
 class Task(NamedTuple):
@@ -36,22 +37,21 @@ class Task(NamedTuple):
     def fetched_of(self, number: int) -> Fetched | None:
         return self.fetched[number] if self.fetched else None
 
-    def portable(self, shelves: Sequence[ShardReader]) -> "Task":
+    def portable(self) -> "Task":
         """With its own bytes alone, for another process."""
         if not self.fetched:
             return self
-        fetched = [Fetched() for _ in shelves]
-        for number, _, locations in self.parts:
-            extents = shelves[number].extents(locations).reshape(-1, 4)[:, :3]
-            fetched[number] = self.fetched[number].copy(extents.tolist())
+        fetched = [Fetched() for _ in self.fetched]
+        for number, _, located in self.parts:
+            fetched[number] = self.fetched[number].copy(located.extents().tolist())
         return self._replace(fetched=fetched)
 
     def column(self, name: str) -> np.ndarray:
-        """A field of the locations, in the order of the samples."""
-        if len(self.parts) == 1:
-            return self.parts[0].locations[name]
-        order = np.argsort(np.concatenate([part.places for part in self.parts]))
-        return np.concatenate([part.locations[name] for part in self.parts])[order]
+        """An attribute of `Located`, in the order of the samples."""
+        columns = [getattr(part.located, name) for part in self.parts]
+        if len(columns) == 1:
+            return columns[0]
+        return np.concatenate(columns)[np.argsort(np.concatenate([part.places for part in self.parts]))]
 
     def only(self, chosen: list[int]) -> "Task":
         """The task of some of the steps, given in order."""
@@ -60,17 +60,23 @@ class Task(NamedTuple):
         is_kept = np.repeat([i in chosen for i in range(len(self.steps))], np.diff(self.edges))
         places = np.cumsum(is_kept) - 1
         parts = [
-            Part(part.set, places[part.places[own]], part.locations.take(own))
+            Part(part.set, places[part.places[own]], part.located.take(own))
             for part in self.parts
             if len(own := np.flatnonzero(is_kept[part.places]))
         ]
         return Task([self.steps[i] for i in chosen], parts, self.fetched)
 
 
-def locate(indexes: Sequence[Index], steps: Sequence[Step]) -> Task:
+def locate(
+    tables: Sequence[Table], steps: Sequence[Step], keys: Collection[str] | None, choices: Choices
+) -> Task:
+    """Look up what these steps must read for the batch `keys`, or for all."""
     rows = np.concatenate([step.rows for step in steps])
     if steps[0].sets is None:
-        return Task(steps, [Part(0, np.arange(len(rows)), indexes[0].locations(rows))])
+        return Task(steps, [Part(0, np.arange(len(rows)), tables[0].locate(rows, keys, choices))])
     sets = np.concatenate([step.sets for step in steps])
     places = {number: np.flatnonzero(sets == number) for number in set(sets.tolist())}
-    return Task(steps, [Part(n, own, indexes[n].locations(rows[own])) for n, own in places.items()])
+    return Task(
+        steps,
+        [Part(n, own, tables[n].locate(rows[own], keys, choices.take(own))) for n, own in places.items()],
+    )

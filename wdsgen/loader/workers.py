@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from wdsgen.codecs.base import Allocate
 from wdsgen.loader.arena import Receiver, Sender, SharedBatch, open_arena
 from wdsgen.loader.assembler import Assembler, Result
 from wdsgen.loader.task import Task
-from wdsgen.read.collate import Allocate
 from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
 
@@ -83,16 +83,16 @@ class WorkerPool:
             self._start()
         with self._idle_worker() as worker:
             if worker:
-                return worker(task.portable(self._assembler.shelves))
+                return worker(task.portable())
         started = time.perf_counter()
         result = self._assembler(task, allocate)
         self._busy += time.perf_counter() - started
         return result
 
     def close(self) -> None:
-        with self._lock:
-            self._processes = False
-        if os.getpid() == self._owner:
+        if os.getpid() == self._owner:  # in a forked child, the workers and the lock are the parent's
+            with self._lock:
+                self._processes = False
             for worker in self._workers:
                 worker.process.kill()
             for starter in self._starters:

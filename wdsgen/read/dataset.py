@@ -1,25 +1,22 @@
 """One split of a set, opened for reading."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from xxhash import xxh3_64
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.fields import Field
-from wdsgen.format.manifest import read_manifest
-from wdsgen.format.null import Null, read_null
-from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
-from wdsgen.read.index import Index
-from wdsgen.read.reader import ShardReader
-from wdsgen.runtime.errors import WdsgenError
-from wdsgen.storage.blob import Blob
+from wdsgen.codecs.variants import FLIP, is_caption_variant
+from wdsgen.format.shard_file import ShardFile
+from wdsgen.format.versions import read_head, read_manifest
+from wdsgen.read.collate import DecodeOptions, only_sample, to_tensors
+from wdsgen.read.columns import Where, selection
+from wdsgen.read.table import Table
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location, Options, Url
-from wdsgen.write.shard import SCORE
 
 if TYPE_CHECKING:
     import torch
@@ -27,42 +24,23 @@ if TYPE_CHECKING:
 CACHE_SIZE = "100GB"
 
 
-class Columns(Mapping[str, np.ndarray]):
-    """The catalog's columns, by item or attribute, each read when it is first used."""
+class MissingKeyError(WdsgenError, KeyError):
+    """No sample has the key."""
 
-    def __init__(self, index: Index) -> None:
-        self._index = index
-        self._names = {name.removeprefix(SCORE): name for name in reversed(index.column_names())}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._names:
-            raise WdsgenError(f"The index has no column {name!r}. It has {', '.join(sorted(self._names))}.")
-        column = self._index.column(self._names[name])
-        # Widened, so that products cannot wrap.
-        return column.astype(np.int64) if column.dtype.kind in "iu" else column
-
-    def __getattr__(self, name: str) -> np.ndarray:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    __str__ = Exception.__str__  # a KeyError would quote its message
 
 
 class Dataset:
-    """One split of a set: its length, its samples by number, and what is known about it.
+    """One version of one split: its length, its samples by number or key, and what is known about it.
+
+    It stays on the version that it opened, whatever is committed later.
 
     Args:
         url: The set's folder or fsspec URL.
+        version: By default, the newest.
         where: Selects samples on the index. It gets whole columns as numpy arrays and returns a mask:
-            `lambda s: (s.width >= 512) & (s.cls < 100)`.
+            `lambda s: (s.width >= 512) & s.caption.contains("cat")`.
+        resolution: Which of those that `encode --resolutions` stored. By default, the largest.
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
     """
 
@@ -71,128 +49,133 @@ class Dataset:
         url: Url,
         split: str = "train",
         *,
-        where: Callable[[Columns], Any] | None = None,
+        version: int | None = None,
+        where: Where | None = None,
+        resolution: int | None = None,
         storage_options: Options = None,
         cache_dir: Url | None = None,
         cache_size: int | str = CACHE_SIZE,
     ) -> None:
         self.split = split
-        self._root = Location(url, storage_options)
-        self._manifest = read_manifest(self._root)
-        if split not in self._manifest.splits:
-            raise WdsgenError(
-                f"{self._root} has no split {split!r}. "
-                f"Pass one that it has: {', '.join(self._manifest.splits)}."
-            )
-        self._entry = self._manifest.splits[split]
-        self._use_cache(None if cache_dir is None else Cache(cache_dir, cache_size))
-        self._rows = None if where is None else self._select(where)
+        root = Location(url, storage_options)
+        cache = None if cache_dir is None else Cache(cache_dir, cache_size)
+        self._table = Table(root, read_manifest(root, version), split, cache, selection(where), resolution)
+        self._is_pinned = version is not None
 
     def __len__(self) -> int:
-        return self._entry.samples if self._rows is None else len(self._rows)
+        return len(self._table)
 
     def __repr__(self) -> str:
-        return f"Dataset({str(self._root)!r}, {self.split!r})"
+        return str(self._table)
 
-    def __getitem__(self, number: int) -> dict[str, Any]:
-        """One decoded sample under the batch keys, in stored order."""
-        locations = self._index.locations(np.array([self._row(number)]))
-        samples = self._shelf.read(locations)
-        batch = {"__key__": [samples[0]["__key__"]], "group": locations["group"]}
-        if "caption" in self.fields:
-            batch["caption"] = [""]
-        return only_sample(batch | to_tensors(collate(samples, DecodeOptions())))
+    def __getitem__(self, sample: int | str) -> dict[str, Any]:
+        """One decoded sample under the batch keys, by its number in stored order or by its key."""
+        table, rows = self._table, np.array([self._row(sample)])
+        batch = table.read_batch(rows, DecodeOptions(), only_present=True)
+        return only_sample(to_tensors(batch))
 
-    def origin(self, number: int) -> str:
-        """The file, and the row or line, that a sample came from."""
-        return self._index.cell("origin", self._row(number))
+    def __contains__(self, key: object) -> bool:
+        """Whether a sample has this key."""
+        return isinstance(key, str) and key in self._numbers
+
+    def origin(self, number: int | str) -> str:
+        """The file, and the row or line, that the sample of this number or key came from."""
+        return self._table.catalog.cell("origin", self._row(number))
+
+    @property
+    def version(self) -> int:
+        return self._table.manifest.version
 
     @property
     def urls(self) -> list[str]:
-        """The split's tars. They hold every sample, whatever `where` selects."""
-        return [blob.location.url for blob in self._shelf.shards]
+        """The split's tars, for other readers. They hold every sample, whatever `where` selects."""
+        table = self._table
+        if not table.split.is_flat:
+            warn(stale_note(table))
+        shards = [shard for fragment in table.fragments for shard in fragment.groups[0].shards]
+        files = [ShardFile(table.root, table.manifest, shard, None) for shard in shards]
+        # Hidden tars can repeat the samples of visible ones.
+        files = [file for file in files if not file.shard.is_hidden] or files
+        is_in_place = read_head(table.root).version == self.version
+        return [(file.blob.location if is_in_place else file.find()).url for file in files]
 
     @property
     def splits(self) -> list[str]:
-        return list(self._manifest.splits)
+        return list(self._table.manifest.splits)
 
     @property
     def fields(self) -> dict[str, Field]:
         """By batch key: each field's `name` in the tar, and a tensor's `dtype` and `shape`."""
-        return {field.key: field for field in self._entry.fields if field.key not in ("group", "rows")}
+        return dict(self._table.fields)
+
+    @property
+    def variants(self) -> dict[str, Any]:
+        """What `encode` stored to choose from: a "flip", the most "captions" of a sample, and "resolutions"."""
+        keys = self._table.member_names
+        captions = sum(key.startswith("caption") and is_caption_variant(key) for key in keys) + 1
+        return {
+            "flip": f"latents{FLIP}" in keys,
+            "captions": captions,
+            "resolutions": self._table.resolutions,
+        }
 
     @property
     def classes(self) -> list[str] | None:
         """The names of the classes, where the source had them."""
-        return self._manifest.classes
+        return self._table.manifest.classes
 
     @property
     def null(self) -> "dict[str, torch.Tensor] | None":
         """For `cfg_dropout`, by batch key: the encoded empty prompt, and the null class."""
-        return {key: npy.to_tensor(array.copy()) for key, array in self._null.items()} or None
+        return {key: npy.to_tensor(array.copy()) for key, array in self._table.null.items()} or None
 
     @property
     def stats(self) -> dict[str, dict[str, float]]:
         """Each score's count, mean, population std, min and max in the train split, whichever is open."""
-        stats = self._manifest.splits.get("train", self._entry).stats
-        return {name: dict(values) for name, values in stats.items()}
+        return {name: dict(values) for name, values in self._table.train_stats.items()}
 
     @property
     def latent_scale(self) -> float | list[float] | None:
-        return self._manifest.latent_scale
+        return self._table.manifest.latent_scale
 
     @property
     def latent_shift(self) -> float | list[float] | None:
-        return self._manifest.latent_shift
-
-    # What follows is for the rest of the package, and no part of the promise to users.
-
-    def _use_cache(self, cache: Cache | None) -> None:
-        self._cache = cache
-        self._index = Index(self._root, self._entry, cache)
-        elsewhere = self._manifest.shard_root
-        root = Location(elsewhere, self._root.options) if elsewhere else self._root
-        shards = [
-            Blob(root / shard.name, shard.size, f"{shard.checksum} {shard.size}", cache)
-            for shard in self._entry.shards
-        ]
-        self._shelf = ShardReader(shards, [field.name for field in self._entry.fields], self._entry.stacked)
-
-    def _column(self, name: str) -> np.ndarray | None:
-        """A column of the catalog, for the selected samples."""
-        if name not in self._index.column_names():
-            return None
-        column = self._index.column(name)
-        return column if self._rows is None else column[self._rows]
+        return self._table.manifest.latent_shift
 
     @cached_property
-    def _null(self) -> Null:
-        null = read_null(self._root, self._manifest, self._cache)
-        counts = [
-            split.class_count for split in self._manifest.splits.values() if split.class_count is not None
-        ]
-        if counts:
-            null.setdefault("cls", np.array(max(len(self.classes or ()), *counts)))
-        return null
+    def _numbers(self) -> dict[str, int]:
+        """Each key's sample, or -1 for a key that several samples of another tool's tars have."""
+        numbers: dict[str, int] = {}
+        for number, key in enumerate(self._table.selected(self._table.catalog.column("key")).tolist()):
+            numbers[key] = -1 if key in numbers else number
+        return numbers
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        """Names the selected samples by their content, wherever the set lies."""
-        digest = xxh3_64(self._entry.locations.checksums.encode())
-        digest.update(b"" if self._rows is None else self._rows.astype("<i8").tobytes())
-        return digest.hexdigest()
+    def _row(self, sample: int | str) -> int:
+        if isinstance(sample, str):
+            if sample not in self._numbers:
+                raise MissingKeyError(
+                    f"{self!r} has no sample with the key {sample!r}. `wdsgen ls` lists its keys."
+                )
+            if self._numbers[sample] < 0:
+                raise WdsgenError(f"Several samples of {self!r} have the key {sample!r}. Ask by number.")
+            sample = self._numbers[sample]
+        if not -len(self) <= operator.index(sample) < len(self):
+            raise IndexError(f"{self!r} has {len(self):,} samples, and no number {sample}.")
+        return int(self._table.rows_of(np.array(operator.index(sample) % len(self))))
 
-    def _row(self, number: int) -> int:
-        if not -len(self) <= operator.index(number) < len(self):
-            raise IndexError(f"{self!r} has {len(self):,} samples, and no number {number}.")
-        number = operator.index(number) % len(self)
-        return number if self._rows is None else int(self._rows[number])
 
-    def _select(self, where: Callable[[Columns], Any]) -> np.ndarray | None:
-        mask = np.asarray(where(Columns(self._index))) if callable(where) else np.empty(0)
-        if mask.dtype != bool or mask.shape != (self._entry.samples,):
-            raise WdsgenError(
-                "where must be a function that gives True or False for each sample, "
-                "such as lambda s: (s.width >= 512) & (s.cls < 100)."
-            )
-        return None if mask.all() else np.flatnonzero(mask)
+def table_of(dataset: Dataset) -> Table:
+    """For the rest of the package. A function, so that a Dataset shows users only what is promised to them."""
+    return dataset._table
+
+
+def is_pinned(dataset: Dataset) -> bool:
+    """Whether the user named the version."""
+    return dataset._is_pinned
+
+
+def stale_note(table: Table) -> str:
+    return (
+        f"Other readers do not see version {table.manifest.version} of {table.root}: the tars of its {table.name} "
+        "split lack later changes. `wdsgen compact` brings them up to date, and read_shards takes a Dataset."
+    )

@@ -1,9 +1,22 @@
 """Ranges of remote shards that are in memory, and have not been checked yet."""
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import numpy as np
 
 from wdsgen.codecs.npy import Buffer
+from wdsgen.format.shard_file import ShardFile
+from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.storage.ranges import plan_ranges
+
+LONGEST_REQUEST = 8 << 20
+WASTE = 0.1
+"""The share of the fetched bytes that may go to gaps, in return for fewer requests."""
+READ_AGAIN = (DamagedError, DeniedError, MissingError)
+"""A fetch that fails so is left to the gather, which looks for a shard that has moved, and names the sample."""
 
 
 class Fetched:
@@ -34,3 +47,21 @@ class Fetched:
         """Just these, each a shard, an offset and a size, in a form that can be pickled."""
         found = ((shard, offset, self.get(shard, offset, size)) for shard, offset, size in extents)
         return Fetched((shard, offset, bytes(data)) for shard, offset, data in found if data)
+
+
+def fetch_ranges(extents: np.ndarray, shard_file: Callable[[int], ShardFile]) -> Fetched:
+    """Request these shards, offsets and sizes now, in merged ranges and several at a time."""
+    shards, starts, sizes = np.unique(extents[extents[:, 2] > 0], axis=0).T
+    stops = starts + sizes
+    firsts, ends = plan_ranges(
+        starts, stops, apart=np.diff(shards) != 0, waste=WASTE, longest=LONGEST_REQUEST
+    )
+
+    def fetch(request: list[int]) -> tuple[int, int, bytes]:
+        shard, start, stop = request
+        with suppress(*READ_AGAIN):
+            return shard, start, shard_file(shard).blob.read(start, stop)
+        return shard, start, b""
+
+    requests = np.array([shards[firsts], starts[firsts], stops[ends - 1]]).T.tolist()
+    return Fetched(ordered_map(fetch, requests, threads=16 if len(requests) > 1 else 0, ahead=32))

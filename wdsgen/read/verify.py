@@ -1,25 +1,30 @@
 """Checking a whole set against its manifest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from io import BufferedIOBase, BufferedReader
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from wdsgen.codecs import npy
-from wdsgen.codecs.fields import Kind, decode_value, parse_field_name
+from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.limits import LARGEST_RECORD, Limits
-from wdsgen.format.manifest import Manifest, read_manifest
-from wdsgen.format.sidefiles import SideFileReader
+from wdsgen.format.fragments import ColumnGroup, Fragment
+from wdsgen.format.locations import location_dtype
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.paths import wids_name
+from wdsgen.format.publish import wids_list
+from wdsgen.format.shard_file import ShardFile
+from wdsgen.format.sidefiles import SideFile, SideFileReader
 from wdsgen.format.tar import TarRecord, read_records
-from wdsgen.read.dataset import Dataset
+from wdsgen.format.versions import read_head, read_manifest, read_version
+from wdsgen.read.gather import damaged
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled, cpu_count, ordered_map
-from wdsgen.storage.blob import Blob, open_stream
+from wdsgen.storage.blob import open_stream
 from wdsgen.storage.http import Version
 from wdsgen.storage.location import Location, Options, Url
-from wdsgen.write.index_writer import wids_list, wids_location
 
 
 @dataclass
@@ -46,91 +51,129 @@ class HashedStream(BufferedIOBase):
 def verify(
     url: Url,
     *,
+    version: int | None = None,
     storage_options: Options = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Verdict:
-    """Read every byte of a set, and check its structure, its checksums and that its values are finite."""
-    root = Location(url, storage_options)
-    manifest = read_manifest(root)
-    faults = _side_file_faults(root, manifest)
-    verdict = Verdict(problems=list(faults.values()))
-    jobs = []
-    for name, split in manifest.splits.items():
-        dataset = Dataset(url, name, storage_options=storage_options)
-        ends = np.cumsum([shard.samples for shard in split.shards]).tolist()
-        for number, (shard, end) in enumerate(zip(split.shards, ends, strict=True)):
-            rows = range(0) if split.locations.name in faults else range(end - shard.samples, end)
-            jobs.append((dataset, number, shard, rows))
+    """Read every byte of a set, and check its structure, its checksums and that its values are finite.
 
-    def check(job: int) -> str | None:
-        dataset, number, shard, rows = jobs[job]
+    Args:
+        version: By default, the newest.
+    """
+    root = Location(url, storage_options)
+    manifest = read_manifest(root, version)
+    faults = _side_file_faults(root, manifest.side_files())
+    lists = [one for split in manifest.splits.values() for one in split.lists]
+    fragments = [item for one in lists if one.file not in faults for item in one.read(root)]
+    faults |= _side_file_faults(root, [file for fragment in fragments for file in fragment.side_files()])
+    verdict = Verdict(samples=sum(one.samples for one in fragments), problems=list(faults.values()))
+    if not any(one.file in faults for one in lists):
+        verdict.problems += _copy_faults(root, manifest)
+    jobs = [job for fragment in fragments for job in _shards(fragment)]
+
+    def check(job: tuple[ColumnGroup, int, range]) -> str | None:
+        group, number, rows = job
         try:
-            _check_shard(dataset, dataset._shelf.shards[number], shard.checksum, rows)
+            locations = _locations(root, group, range(0) if group.locations in faults else rows)
+            _check_shard(ShardFile(root, manifest, group.shards[number], None), number, locations)
         except WdsgenError as error:
             return str(error)
         return None
 
-    threads, done, total = min(cpu_count(), 8), 0, sum(shard.size for _, _, shard, _ in jobs)
-    for job, problem in enumerate(ordered_map(check, range(len(jobs)), threads=threads, ahead=threads)):
+    sizes = [group.shards[number].size for group, number, _ in jobs]
+    threads, done, total = min(cpu_count(), 8), 0, sum(sizes)
+    for size, problem in zip(sizes, ordered_map(check, jobs, threads=threads, ahead=threads), strict=True):
         verdict.problems += [problem] if problem else []
         verdict.shards += 1
-        verdict.samples += jobs[job][2].samples
-        done += jobs[job][2].size
+        done += size
         progress(done, total)
     return verdict
 
 
-def _side_file_faults(root: Location, manifest: Manifest) -> dict[str, str]:
-    """By the file's name."""
-    faults = {}
-    indexes = [entry for split in manifest.splits.values() for entry in (split.catalog, split.locations)]
-    for entry in [*manifest.null.values(), *indexes]:
+def _side_file_faults(root: Location, files: list[SideFile]) -> dict[SideFile | None, str]:
+    faults: dict[SideFile | None, str] = {}
+    for file in files:
         try:
-            reader = SideFileReader(root, entry, None)
-            for page in range(0, -(-entry.size // entry.page_size), 64):
+            reader = SideFileReader(root, file)
+            for page in range(0, -(-file.size // file.page_size), 64):
                 reader.pages(page, page + 64)
         except WdsgenError as error:
-            faults[entry.name] = str(error)
-    shard_root = Location(manifest.shard_root) if manifest.shard_root else None
-    for name, split in manifest.splits.items():
-        location = wids_location(root, name)
-        try:
-            if location.read() != wids_list(split.shards, shard_root):
-                faults[location.name] = f"{location} does not match the manifest. Restore it."
-        except WdsgenError as error:
-            faults[location.name] = str(error)
+            faults[file] = str(error)
     return faults
 
 
-def _check_shard(dataset: Dataset, blob: Blob, checksum: str, rows: range) -> None:
-    blob.location.read(0, 1, Version(blob.size))
-    locations = dataset._index.locations(np.array(rows, np.int64))
-    extents = dataset._shelf.extents(locations).tolist()
-    expected: dict[int, list[int]] = {}
-    for i, offset in enumerate(locations["offset"].tolist()):
-        expected.setdefault(offset, []).append(i)
+def _copy_faults(root: Location, manifest: Manifest) -> list[str]:
+    """Of the files that repeat the manifest. They follow a commit, so they may not be there yet."""
+    if read_head(root).version != manifest.version:
+        return []
+    faults = []
+    try:
+        if manifest.format_version > 1:
+            read_version(root, manifest.version)
+    except WdsgenError as error:
+        faults.append(str(error))
+    for name in manifest.splits:
+        location, listed = root / wids_name(name), wids_list(root, manifest, name)
+        try:
+            if listed and location.read() != listed:
+                faults.append(f"{location} does not match the manifest. Restore it.")
+        except WdsgenError as error:
+            faults.append(str(error))
+    return faults
 
-    with open_stream(blob.location) as file:
-        stream = HashedStream(file)
-        for record in read_records(stream, str(blob.location), Limits(max_array_size=LARGEST_RECORD)):
+
+def _shards(fragment: Fragment) -> Iterator[tuple[ColumnGroup, int, range]]:
+    """Each shard, with the rows among which its own lie."""
+    for group in fragment.groups:
+        spare, first = fragment.rows - sum(shard.samples for shard in group.shards), 0
+        for number, shard in enumerate(group.shards):
+            yield group, number, range(first, first + shard.samples + spare)
+            first += shard.samples
+
+
+def _locations(root: Location, group: ColumnGroup, rows: range) -> np.ndarray:
+    dtype = location_dtype(group.layout)
+    if not (rows and group.locations):
+        return np.empty(0, dtype)
+    data = SideFileReader(root, group.locations).read(rows.start * dtype.itemsize, rows.stop * dtype.itemsize)
+    return np.frombuffer(data, dtype)
+
+
+def _check_shard(file: ShardFile, number: int, locations: np.ndarray) -> None:
+    place = file.find()
+    place.read(0, 1, Version(file.shard.size))
+    locations = locations[(locations["shard"] == number) & (locations["size"] > 0)]
+    expected: dict[int, list[tuple[int, int, int]]] = {}
+    for offset, start, size, checksum in _checked_ranges(locations):
+        expected.setdefault(offset, []).append((start, size, checksum))
+
+    with open_stream(place) as opened:
+        stream = HashedStream(opened)
+        for record in read_records(stream, str(place), Limits(max_array_size=LARGEST_RECORD)):
             check_cancelled()
             data = memoryview(b"".join(record.raw))
-            samples = expected.pop(record.offset, [])
-            for i in samples:
-                for _, offset, size, wanted in extents[i]:
-                    if xxh3_64_intdigest(data[offset - record.offset :][:size]) != wanted:
-                        raise dataset._shelf.damaged(locations[i])
-            if samples:  # `wdsgen index --on-error skip` leaves unusable records in the tar
-                _check_values(record, blob.location)
-    if expected or stream.hash.hexdigest() != checksum:
+            ranges = expected.pop(record.offset, [])
+            if any(xxh3_64_intdigest(data[start:][:size]) != checksum for start, size, checksum in ranges):
+                raise damaged(place, record.key.encode(), record.offset)
+            if ranges:  # `wdsgen index --on-error skip` leaves unusable records in the tar
+                _check_values(record, place)
+    if expected or stream.hash.hexdigest() != file.shard.checksum:
         raise DamagedError(
-            f"{blob.location} does not match its checksum, so it is damaged or was replaced. Restore it."
+            f"{place} does not match its checksum, so it is damaged or was replaced. Restore it."
         )
+
+
+def _checked_ranges(locations: np.ndarray) -> list[list[int]]:
+    """Each record's offset, with the start, size and checksum of the record and of each row that it stacks."""
+    parts = [[locations["offset"], np.zeros(len(locations)), locations["size"], locations["checksum"]]]
+    if "row" in (locations.dtype.names or ()):
+        parts.append([locations[name] for name in ("offset", "row_start", "row_size", "row_checksum")])
+    return np.unique(np.concatenate([np.array(part, np.uint64).T for part in parts]), axis=0).tolist()
 
 
 def _check_values(record: TarRecord, location: Location) -> None:
     for name, data in record.members.items():
-        if parse_field_name(name)[1] is Kind.TENSOR and (fault := npy.non_finite(decode_value(name, data))):
+        if fault := parse_field_name(name)[1].stored_fault(partial(decode_value, name, data)):
             raise DamagedError(
                 f"{location}: sample {record.key!r} has {fault} in {name}. Convert the set again."
             )

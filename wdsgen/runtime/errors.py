@@ -1,5 +1,6 @@
 """The exceptions and the warning that users see."""
 
+import logging
 import warnings
 
 
@@ -15,6 +16,14 @@ class MissingError(StorageError):
     """There is no such file."""
 
 
+class DeniedError(StorageError):
+    """The storage refused access. A bucket that may be read but not listed says so of missing files too."""
+
+
+class ConflictError(WdsgenError):
+    """Another process has changed the set in a way that this change cannot be added to."""
+
+
 class DamagedError(WdsgenError):
     """Stored bytes are not what was written."""
 
@@ -25,6 +34,11 @@ class WdsgenWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, WdsgenWarning, stacklevel=3)
+
+
+def announce(message: str) -> None:
+    """Say what a long run is about to do. Commands print it; in Python it goes to the "wdsgen" logger."""
+    logging.getLogger("wdsgen").info(message)
 
 
 def cause_of(error: BaseException) -> str:

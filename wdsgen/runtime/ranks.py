@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any
 
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
@@ -17,8 +18,7 @@ _ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 def launched() -> tuple[int | None, int]:
     """The rank and world size of `torch.distributed`, or of the launcher, which may lack the rank."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := _distributed():
         return distributed.get_rank(), distributed.get_world_size()
     for rank, size in _LAUNCHERS:
         if (world_size := _variable(size)) is not None:
@@ -55,3 +55,17 @@ def _variable(name: str) -> int | None:
     if value and not value.removeprefix("-").isdecimal():
         raise WdsgenError(f"The environment variable {name} must be a whole number, not {value!r}.")
     return int(value) if value and int(value) >= 0 else None
+
+
+def shared_store() -> Any:
+    """The key-value store that the ranks of `torch.distributed` share, once that is initialised.
+
+    Unlike a collective, it does not hang if only some of the ranks use it.
+    """
+    distributed = _distributed()
+    return distributed.distributed_c10d._get_default_store() if distributed else None
+
+
+def _distributed() -> Any:
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None

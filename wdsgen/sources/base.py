@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+from wdsgen.codecs.fields import Field
 from wdsgen.codecs.limits import Limits
 from wdsgen.format.null import Null
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
@@ -13,7 +14,7 @@ from wdsgen.sources.listing import Listing
 Sample = dict[str, Any]
 """What `Writer.write` takes. Here `__key__` only lends its readable start to the key, `__notes__` lists what
 a summary should count, and a stacked record gives `__origins__`, one for each row. `__columns__` maps further
-columns of the index to the sample's values, such as {"repeats": 10}."""
+columns of the index to the sample's values, such as {"repeats": 10}. `__stored_key__` is a key to keep."""
 
 MEMBER_OVERHEAD = 768
 """What a tar adds to a member, on average: a header and padding."""
@@ -78,6 +79,12 @@ class SetInfo:
     latent_scale: float | list[float] | None = None
     latent_shift: float | list[float] | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By role, the models that made its fields."""
+    added: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """For a source that is a set: by split, what `add` made there, and from which batch keys."""
+    added_fields: dict[str, Field] = field(default_factory=dict)
+    """Those of them that are fields, which a sample may lack."""
 
 
 class Source:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 
-from wdsgen.format.manifest import HOME
+from wdsgen.format.paths import HOME
 from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.sources.archives import as_folder
 from wdsgen.sources.roles import Role, Roles, role_by_name
@@ -24,6 +24,7 @@ class Listing:
         files: Sorted by name, without hidden files and other litter, and without what lies in `exclude`.
         ignored: How many files were litter.
         is_folder: SRC is one folder, rather than chosen files.
+        sets: The folders that hold a wdsgen set, finished or not. "" is the root itself.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Listing:
         self.is_folder = len(places) == 1 and not isinstance(places[0][1], Entry)
         self.root = _common_folder([place.parent if isinstance(it, Entry) else place for place, it in places])
         found: dict[str, Entry] = {}
-        self.ignored = 0
+        self.ignored, self._places, sets = 0, [place for place, _ in places], set()
         for place, content in places:
             name = _name_within(place, self.root)
             if isinstance(content, Entry):
@@ -57,7 +58,10 @@ class Listing:
                 continue
             for file in content:
                 if is_litter(file.name):
-                    self.ignored += not file.name.startswith(f"{HOME}/")
+                    folder, is_ours, rest = f"/{file.name}".partition(f"/{HOME}/")
+                    self.ignored += not is_ours
+                    if is_ours and not is_litter(folder[1:]) and not rest.startswith("scans/"):
+                        sets.add(f"{name}{folder}".strip("/"))
                     continue
                 if file.stamp == SPECIAL and role_by_name(file.name) is not Role.OTHER:
                     require_regular(place / file.name)
@@ -65,6 +69,7 @@ class Listing:
                 found[path] = file._replace(name=path)
         unwanted = [inner for place in exclude if (inner := place.name_within(self.root))]
         folders = tuple(f"{name}/" for name in unwanted)
+        self.sets = sorted(name for name in sets if not f"{name}/".startswith(folders))
         self.files = sorted(
             entry for name, entry in found.items() if name not in unwanted and not name.startswith(folders)
         )
@@ -76,6 +81,17 @@ class Listing:
     @cached_property
     def roles(self) -> Roles:
         return Roles(self.files)
+
+    def changed_files(self) -> list[Entry]:
+        """Those of `files` that have been changed or removed since they were listed."""
+        now: set[Entry] = set()
+        for place in self._places:
+            name, entry = _name_within(place, self.root), place.entry()
+            below = [entry._replace(name="")] if entry else place.files()
+            now.update(
+                (one._replace(name=f"{name}/{one.name}".strip("/")) for one in below) if name else below
+            )
+        return [entry for entry in self.files if entry not in now]
 
     def ending(self, *suffixes: str) -> list[Entry]:
         """The files with one of these lower-case suffixes, in any letter case."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from wdsgen.codecs.fields import CAPTION, LOSS_MASK, Kind, parse_field_name
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK, TEXT, parse_field_name
 from wdsgen.format.tar import TarRecord
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError
@@ -103,7 +103,7 @@ def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions, s
     inferred.check(record)
     members = {
         name: decode_text(data, reading)
-        if parse_field_name(name)[1] is Kind.TEXT and not name.endswith(".gz")
+        if parse_field_name(name)[1] is TEXT and not name.endswith(".gz")
         else data
         for name, data in record.members.items()
     }

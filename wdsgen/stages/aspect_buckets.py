@@ -36,8 +36,10 @@ class aspect_buckets(Sequence[Size]):
         max_error: float = 0.5,
         outliers: str = "keep",
     ) -> None:
+        self._scheme: dict[str, Any] | None = None
         if sizes is None:
             limits = {"area": area, "step": step, "min_side": min_side, "max_side": max_side}
+            self._scheme = limits | {"base": base}
             sizes = _scheme(**{name: check_int(name, value) for name, value in limits.items()}, base=base)
         if isinstance(sizes, str) or not isinstance(sizes, Iterable):
             raise WdsgenError(
@@ -68,6 +70,14 @@ class aspect_buckets(Sequence[Size]):
     def __repr__(self) -> str:
         dropping = f", max_error={self._max_error}, outliers='drop'" if self.drops_outliers else ""
         return f"aspect_buckets({self._sizes}{dropping})"
+
+    def as_call(self) -> str:
+        """The shortest Python that makes these buckets. `repr` lists every size, as saved states have it."""
+        if self._scheme is None or self.drops_outliers:
+            return repr(self)
+        defaults = aspect_buckets.__init__.__kwdefaults__ or {}
+        given = [f"{name}={value!r}" for name, value in self._scheme.items() if value != defaults[name]]
+        return f"aspect_buckets({', '.join(given)})"
 
     def assign(self, widths: np.ndarray, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each image's bucket, and whether it is an outlier. Among buckets of one ratio, the area decides."""

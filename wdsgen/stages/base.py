@@ -8,14 +8,23 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from wdsgen.codecs import npy
+from wdsgen.codecs.base import Allocate
 from wdsgen.plan.hashing import derive, uniform
-from wdsgen.read.collate import Allocate, to_tensors
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.choices import Choices
+from wdsgen.read.collate import to_tensors
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.ranks import launched
 
 T = TypeVar("T")
+
+SCORES = "__scores__"
+"""On a raw sample, and as a list in a batch: a dict of the scores that `add` put in the index."""
+CAPTIONS = "__captions__"
+"""In a plain pipeline's batch: each sample's undecoded caption and embeddings, in all their variants."""
+TEXT_LENGTH = "__text_length__"
+"""On a raw sample: the number of tokens to pad its text to, unless `decode` is given one."""
 
 ORDER = (
     "read_shards",
@@ -51,6 +60,7 @@ class Stage:
     """An iterator in, an iterator out. Each class is named like a function, as it is used like one."""
 
     def __init__(self, seed: int = 0) -> None:
+        # The class's name seeds its draws and is in saved states, so a released stage must keep it.
         self._salt = derive(type(self).__name__, check_int("seed", seed, 0))
         self._passes = 0
 
@@ -58,9 +68,10 @@ class Stage:
         return f"{type(self).__name__}(...)"
 
     @property
-    def place(self) -> int:
+    def place(self) -> int | None:
+        """Where it comes in `ORDER`. A stage that is not listed there may come anywhere after `decode`."""
         own = {kind.__name__ for kind in type(self).__mro__}
-        return next(i for i, names in enumerate(ORDER) if own.intersection(re.findall(r"\w+", names)))
+        return next((i for i, names in enumerate(ORDER) if own.intersection(re.findall(r"\w+", names))), None)
 
     def _pass_key(self) -> int:
         """In a plain pipeline, a key that differs for each pass, worker and rank."""
@@ -77,23 +88,34 @@ class BatchStage(Stage):
 
     _precedes: ClassVar[Mapping[str, str]] = {}
     """Batch keys that show that a later stage has run already, and that stage."""
+    index_scores: Collection[str] = ()
+    """Once it is bound, the scores that it needs a Loader to put under `SCORES`."""
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         key = self._pass_key()
         for number, batch in enumerate(batches):
             yield self.apply_to_tensors(batch, derive(key, number))
 
+    def transform(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        """Apply the stage to a batch of arrays."""
+        return changed(batch, self._apply(batch, context))
+
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         """The keys to set. A value of None removes its key."""
         raise NotImplementedError
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+    def choices(self, contexts: Sequence[Context], so_far: Choices) -> Choices:
+        """In a Loader: which variants to read for these batches, given those that earlier stages chose."""
+        return so_far
+
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         """Take what is needed from a Loader's sets, and refuse what cannot work on the decoded `keys`."""
 
-    def bound(self, datasets: Sequence[Dataset], keys: Collection[str], occurrence: int) -> Self:
+    def bound(self, tables: Sequence[Table], keys: Collection[str], occurrence: int = 1) -> Self:
+        """A copy of the stage for a Loader of these sets, in which it is the nth of its kind."""
         stage = copy.copy(self)
         stage._salt = derive(self._salt, occurrence)
-        stage._bind(datasets, keys)
+        stage._bind(tables, keys)
         return stage
 
     def apply_to_tensors(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
@@ -131,9 +153,15 @@ def changed(batch: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     }
 
 
-def agreed(datasets: Sequence[Dataset], value_of: Callable[[Dataset], T], argument: str) -> T:
+def embedding_keys(keys: Iterable[str]) -> list[str]:
+    """The batch keys of text embeddings: text and pooled, also with a suffix as in text_2."""
+    parts = ((key, key.split("_")) for key in keys)
+    return [key for key, words in parts if words[0] in ("text", "pooled") and not {"mask", "ids"} & {*words}]
+
+
+def agreed(tables: Sequence[Table], value_of: Callable[[Table], T], argument: str) -> T:
     """What all the sets of a mixture say."""
-    first, *others = map(value_of, datasets)
+    first, *others = map(value_of, tables)
     if any(other != first for other in others):
         raise WdsgenError(
             f"The sets of the mixture differ in their {argument}. Pass {argument}= to the stage."

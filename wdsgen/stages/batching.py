@@ -1,15 +1,16 @@
 """What the batching stages share. Each describes its batches to a Loader, or else makes them itself."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from wdsgen.codecs.fields import Kind, decode_value, parse_field_name
+from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
+from wdsgen.codecs.tensor import PADDED, latent_size
+from wdsgen.codecs.variants import is_variant
 from wdsgen.runtime.arguments import Size, check_choice
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.aspect_buckets import aspect_buckets
 from wdsgen.stages.base import Stage, wrong_order
-from wdsgen.write.records import latent_size
 
 Sample = dict[str, Any]
 
@@ -24,6 +25,8 @@ class BucketKey(NamedTuple):
 
     crop: Size | None = None
     grid: Size | None = None
+    shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
+    """By batch key, those of the wanted tensors that cannot be padded."""
 
     @property
     def size(self) -> Size | None:
@@ -31,7 +34,20 @@ class BucketKey(NamedTuple):
 
     def __str__(self) -> str:
         sizes = [("{}×{}", self.crop), ("{}×{} latents", self.grid)]
-        return ", ".join(form.format(*size) for form, size in sizes if size) or "all"
+        parts = [form.format(*size) for form, size in sizes if size]
+        parts += [f"{key} {'×'.join(str(size or '*') for size in shape)}" for key, shape in self.shapes]
+        return ", ".join(parts) or "all"
+
+
+class BatchStream(Iterator[list[Sample]]):
+    """The batches of a plain pipeline. A `decode` that comes next tells it which fields are wanted."""
+
+    def __init__(self, batches: Callable[[Callable[[str], bool]], Iterator[list[Sample]]]) -> None:
+        self.wants: Callable[[str], bool] = lambda key: key == "latents" or key.endswith("_latents")
+        self._batches = batches(lambda key: self.wants(key))
+
+    def __next__(self) -> list[Sample]:
+        return next(self._batches)
 
 
 class Batching(Stage):
@@ -42,15 +58,21 @@ class Batching(Stage):
     """Whether a group stands for all its samples, or for its first."""
     aspect: aspect_buckets | None = None
     copies = 1
+    """How many times a batch has each item."""
     scatters = False
+    """Whether those copies are spread over the ranks."""
 
     def __init__(self, tail: str, seed: int = 0) -> None:
         super().__init__(seed)
         self.tail = check_choice("tail", tail, ("pad", "drop", "short"))
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+        return BatchStream(lambda wants: self._batches(samples, wants))
+
+    def _batches(self, samples: Iterable[Sample], wants: Callable[[str], bool]) -> Iterator[list[Sample]]:
         waiting: dict[BucketKey, tuple[int, list[list[Sample]]]] = {}
-        for bucket, item in self._items(map(self._raw, samples)):
+        for crop, item in self._items(map(self._raw, samples)):
+            bucket = _bucket_of(item[0], crop, wants)
             if bucket not in waiting:
                 if len(waiting) == _OPEN_BUCKETS:
                     fullest = max(waiting, key=lambda other: len(waiting[other][1]) / waiting[other][0])
@@ -67,7 +89,8 @@ class Batching(Stage):
         """The items in a global batch."""
         raise NotImplementedError
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Size | None, list[Sample]]]:
+        """In a plain pipeline: each item's samples, after the size that their images are cropped to."""
         raise NotImplementedError
 
     def identity(self) -> str:
@@ -97,14 +120,28 @@ def field_of(sample: Sample, key: str) -> tuple[str, Any] | None:
     )
 
 
-def grid_of(sample: Sample) -> Size | None:
-    latents = field_of(sample, "latents")
-    if latents is None or parse_field_name(latents[0])[1] is not Kind.TENSOR:
-        return None
+def shaping_keys(tensors: Collection[str]) -> list[str]:
+    """Those of a set's tensors whose shapes make buckets: all that are not padded, or shaped like another."""
+    ignored = {*(PADDED if "text" in tensors else ()), *(["latents_std"] if "latents" in tensors else ())}
+    return sorted(key for key in tensors if key not in ignored and not is_variant(key))
+
+
+def _bucket_of(sample: Sample, crop: Size | None, wants: Callable[[str], bool]) -> BucketKey:
+    tensors = {parse_field_name(name)[0]: name for name in sample if _is_tensor(name)}
+    wanted = [key for key in shaping_keys(tensors) if wants(key)]
     try:
-        return latent_size(decode_value(*latents).shape)
+        shapes = {
+            key: decode_value(tensors[key], sample[tensors[key]]).shape
+            for key in {*wanted, "latents"} & tensors.keys()
+        }
     except WdsgenError as error:
         raise sample_error(sample, error) from None
+    grid = latent_size(shapes["latents"]) if "latents" in shapes else None
+    return BucketKey(crop, grid, tuple((key, shapes[key]) for key in wanted))
+
+
+def _is_tensor(name: str) -> bool:
+    return name[:2] != "__" and parse_field_name(name)[1] is TENSOR
 
 
 def sample_error(sample: Sample, cause: Exception | str) -> WdsgenError:

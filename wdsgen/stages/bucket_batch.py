@@ -12,14 +12,14 @@ from wdsgen.format.stacked import split_rows
 from wdsgen.runtime.arguments import Size, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.aspect_buckets import aspect_buckets
-from wdsgen.stages.batching import Batching, BucketKey, Sample, field_of, grid_of, sample_error
+from wdsgen.stages.batching import Batching, BucketKey, Sample, field_of, sample_error
 
 _POOL_BYTES = 128 << 20
 """A row keeps its whole record alive, so the pool counts records in full."""
 
 
 class bucket_batch(Batching):
-    """Lists of samples that share a latent shape or an aspect bucket. With neither, all are one bucket.
+    """Lists of samples that share an aspect bucket, and the shape of every tensor that is decoded unpadded.
 
     Args:
         batch_size: For each rank. Either a number, or one for each bucket: a mapping or function from
@@ -63,7 +63,7 @@ class bucket_batch(Batching):
     def identity(self) -> str:
         return super().identity() + (f" {self.aspect!r}" if self.aspect else "")
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Size | None, list[Sample]]]:
         outliers, example = 0, ""
         for sample in self._rows(samples):
             crop = None
@@ -74,7 +74,7 @@ class bucket_batch(Batching):
                     outliers, example = outliers + 1, example or repr(sample.get("__key__"))
                     if self.aspect.drops_outliers:
                         continue
-            yield BucketKey(crop, grid_of(sample)), [sample]
+            yield crop, [sample]
         if self.aspect and outliers:
             self.aspect.warn_of_outliers(outliers, example)
 

@@ -7,16 +7,13 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.format.null import Null, check_null, make_null, same_null
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_probability
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context
+from wdsgen.stages.base import BatchStage, Context, embedding_keys
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-
-_EMBEDDINGS = ("text", "pooled")
-"""Floating fields with these keys, or with one and a suffix such as text_2, hold the caption's meaning."""
 
 
 class cfg_dropout(BatchStage):
@@ -38,19 +35,17 @@ class cfg_dropout(BatchStage):
         self._null: Null = {} if null is None or self._zeros else make_null(null)
         self._cast: dict[tuple[str, np.dtype], np.ndarray] = {}
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
-        stored = [
-            {key: value for key, value in dataset._null.items() if key != "cls"} for dataset in datasets
-        ]
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
+        stored = [{key: value for key, value in table.null.items() if key != "cls"} for table in tables]
         stored = [null for null in stored if null]
         own = self._null
         if stored and not self._zeros and not own.keys() - {"cls"}:
             if not all(same_null(stored[0], other) for other in stored[1:]):
                 raise WdsgenError("The sets of the mixture have different nulls. Pass null= to cfg_dropout.")
             own = stored[0] | own
-        classes = [int(dataset._null["cls"]) for dataset in datasets if "cls" in dataset._null]
+        classes = [int(table.null["cls"]) for table in tables if "cls" in table.null]
         self._null, self._cast = ({"cls": np.array(max(classes))} if classes else {}) | own, {}
-        fields = datasets[0].fields
+        fields = tables[0].fields
         self._conditioning(
             keys, [key for key in keys if key in fields and fields[key].dtype in npy.FLOAT_NAMES]
         )
@@ -59,7 +54,7 @@ class cfg_dropout(BatchStage):
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         # Only the likely keys are looked at: a user's other values may not convert to arrays.
-        named = {key: batch[key] for key in batch if _names_embedding(key)}
+        named = {key: batch[key] for key in embedding_keys(batch)}
         keys = self._conditioning(batch, [key for key, value in named.items() if _is_floating(value)])
         dropped = self._draw(context) < self._p
         changes: dict[str, Any] = {"dropped": dropped | batch["dropped"] if "dropped" in batch else dropped}
@@ -82,7 +77,7 @@ class cfg_dropout(BatchStage):
         return changes
 
     def _conditioning(self, present: Collection[str], floating: Collection[str]) -> list[str]:
-        embeddings = list(filter(_names_embedding, floating))
+        embeddings = embedding_keys(floating)
         if lacking := [key for key in embeddings if key not in self._null and not self._zeros]:
             raise WdsgenError(
                 f"cfg_dropout has no null for {', '.join(lacking)}. Store the encoded empty prompt with "
@@ -118,11 +113,6 @@ class cfg_dropout(BatchStage):
                 f"{list(values.shape[1:])}. Encode the empty prompt with the same model."
             )
         return self._cast[key, values.dtype]
-
-
-def _names_embedding(key: str) -> bool:
-    first, *others = key.split("_")
-    return first in _EMBEDDINGS and not {"mask", "ids"}.intersection(others)
 
 
 def _is_floating(value: Any) -> bool:

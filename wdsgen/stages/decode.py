@@ -1,6 +1,6 @@
 """Raw samples to tensors."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,30 @@ import numpy as np
 from wdsgen.codecs import npy
 from wdsgen.codecs.crops import View
 from wdsgen.codecs.fields import GROUP, ROWS, decode_value, parse_field_name
+from wdsgen.codecs.integer import group_id
+from wdsgen.codecs.sizes import SIZE_KEYS
+from wdsgen.codecs.variants import FLIP, caption_tag, chosen_members, split_tags
+from wdsgen.read.choices import Choices
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
-from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context, wrong_order
-from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample, sample_error
-from wdsgen.write.records import group_id
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.stages.base import (
+    CAPTIONS,
+    SCORES,
+    TEXT_LENGTH,
+    BatchStage,
+    Context,
+    agreed,
+    embedding_keys,
+    wrong_order,
+)
+from wdsgen.stages.batching import CROP, GROUP_ID, VALID, BatchStream, Sample, field_of, sample_error
 
 _ALWAYS = {"__key__", "valid", "group"}
+_COMES_WITH = {"text": "mask", "latents": "latents_std"}
+_CACHED = ("latents", "teacher")
+"""Tensors that were made from one crop of the picture."""
 
 
 class decode(BatchStage):
@@ -28,9 +43,10 @@ class decode(BatchStage):
             resized. With aspect buckets, each bucket gives its own.
         dtype: For floating tensors. By default they keep the stored one.
         fields: The batch keys to decode. By default, all.
-        text_length: Pad or cut text to this many tokens, rather than pad it to the batch's longest.
+        text_length: Pad or cut text to this many tokens. By default it is padded as the pipeline that
+            `encode` ran would, or else to the batch's longest.
         crop: "center" or "random".
-        flip: Mirror half of the images.
+        flip: Mirror half of the images, and of the latents if `encode --flip` has stored both.
         exact: Give the very pixels of a full decode and Pillow's bicubic resize, more slowly.
         seed: For the crop and the flip.
     """
@@ -56,23 +72,49 @@ class decode(BatchStage):
         self._named = keys or frozenset()
         self.options = DecodeOptions(
             None if size is None else parse_size("size", size),
-            keys | {"mask"} if keys and "text" in keys else keys,
+            keys and keys | {_COMES_WITH[key] for key in keys & _COMES_WITH.keys()},
             None if text_length is None else check_int("text_length", text_length),
             exact,
         )
-        self._dtype = None if dtype is None else npy.float_name(dtype)
+        self.dtype = None if dtype is None else npy.float_name(dtype)
         self._random_crop = check_choice("crop", crop, ("center", "random")) == "random"
         self._flip = flip
+        self._mirrored: Collection[str] | None = None
+        """In a Loader: the batch keys of which it reads the mirrored variant, as drawn."""
+        self._has_warned = False
 
-    def _keys(self, dataset: Dataset) -> set[str]:
+    def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        if isinstance(batches, BatchStream):
+            batches.wants = self.options.wants
+        return super().__call__(batches)
+
+    def batch_keys(self, table: Table) -> set[str]:
         """The batch keys that this set's fields give."""
-        keys = {key for key, field in dataset.fields.items() if self.options.wants(field.name)}
+        keys = {key for key in table.fields if self.options.wants(key)}
         return keys | {"mask"} if "text" in keys else keys
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
-        for dataset in datasets:
-            self._check_fields({*dataset.fields, *self._keys(dataset)})
-        self._check_augmentation(keys)
+    def names(self, key: str) -> bool:
+        """Whether the user asked for this batch key by name."""
+        return key in self._named
+
+    def choices(self, contexts: Sequence[Context], so_far: Choices) -> Choices:
+        if not (self._flip and self._mirrored):
+            return so_far
+        return so_far._replace(flips=np.array([view.flip for view in self.views(contexts) or ()]))
+
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
+        for table in tables:
+            crops = SIZE_KEYS if "image" in keys and "latents" not in keys else ()
+            self._check_fields({*table.fields, *self.batch_keys(table), *crops})
+            table.require_complete(keys)
+        self._mirrored = [key for key in keys if all(key + FLIP in table.member_names for table in tables)]
+        self._check_pictures(keys, self._mirrored)
+        if len({"target_size" in table.fields for table in tables}) > 1:
+            self.options = replace(self.options, gives_sizes=False)
+        if "text" in keys and not self.options.text_length:
+            padded = [table for table in tables if table.text_length]
+            length = agreed(padded, lambda table: table.text_length, "text_length") if padded else None
+            self.options = replace(self.options, text_length=length)
 
     def apply_to_tensors(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
         is_lone = isinstance(batch, Mapping)
@@ -89,7 +131,8 @@ class decode(BatchStage):
         )
         arrays = self._collate(samples, context)
         self._check_fields({*arrays, *(parse_field_name(name)[0] for name in samples[0] if name[:2] != "__")})
-        self._check_augmentation(arrays)
+        mirrored = [key for key in _CACHED if all(field_of(sample, key + FLIP) for sample in samples)]
+        self._check_pictures(arrays, mirrored if self._mirrored is None else self._mirrored)
         tensors = to_tensors(arrays)
         if not is_lone:
             return tensors
@@ -98,8 +141,21 @@ class decode(BatchStage):
 
     def _collate(self, samples: Sequence[Sample], context: Context) -> dict[str, Any]:
         decoding = self.options_for(samples[0].get(CROP))
-        batch = collate(samples, decoding, self.views([context]), context.allocate)
-        return self._finish(
+        decoding = replace(decoding, text_length=decoding.text_length or samples[0].get(TEXT_LENGTH))
+        views = self.views([context])
+        if views and self._flip:
+            samples = [
+                chosen_members(one, FLIP) if view.flip else one
+                for one, view in zip(samples, views, strict=True)
+            ]
+        batch = collate(samples, decoding, views, context.allocate)
+        if any(field_of(sample, f"caption{caption_tag(1)}") for sample in samples):
+            batch[CAPTIONS] = [
+                _caption_members(sample) | {TEXT_LENGTH: decoding.text_length} for sample in samples
+            ]
+        if any(SCORES in sample for sample in samples):
+            batch[SCORES] = [sample.get(SCORES, {}) for sample in samples]
+        return self.finish_batch(
             batch,
             [sample.get("__key__", "") for sample in samples],
             np.array([sample.get(VALID, True) for sample in samples]),
@@ -108,11 +164,13 @@ class decode(BatchStage):
         )
 
     def options_for(self, crop: Size | None) -> DecodeOptions:
+        """For a bucket whose images are cropped to this size."""
         if crop and self.options.size:
             raise WdsgenError("Aspect buckets give each batch its size. Leave size out of decode.")
         return replace(self.options, size=crop) if crop else self.options
 
     def views(self, contexts: Sequence[Context]) -> list[View] | None:
+        """Which part of each sample's image to keep, or None for the centre of all."""
         if not (self._random_crop or self._flip):
             return None
         return [
@@ -123,26 +181,27 @@ class decode(BatchStage):
             )
         ]
 
-    def _finish(
+    def finish_batch(
         self, batch: dict[str, Any], keys: list[str], valid: np.ndarray, group: np.ndarray, context: Context
     ) -> dict[str, Any]:
-        for name, array in batch.items() if self._dtype else ():
+        """Cast a collated batch, and add the keys that every batch has."""
+        for name, array in batch.items() if self.dtype else ():
             if isinstance(array, np.ndarray) and npy.is_floating(array.dtype):
                 batch[name] = self._cast(name, array, keys, context)
         return {"__key__": keys, **batch, "valid": valid, "group": group}
 
     def _cast(self, name: str, array: np.ndarray, keys: list[str], context: Context) -> np.ndarray:
-        dtype = npy.BFLOAT16 if self._dtype == "bfloat16" else np.dtype(self._dtype)
+        dtype = npy.BFLOAT16 if self.dtype == "bfloat16" else np.dtype(self.dtype)
         if array.dtype == dtype:
             return array
         out = context.allocate(array.shape, dtype)
         npy.to_tensor(out).copy_(
             npy.to_tensor(array)
         )  # torch converts 16-bit floats ten times as fast as numpy
-        if (self._dtype == "float16" or array.itemsize == 8) and npy.non_finite(out):
+        if (self.dtype == "float16" or array.itemsize == 8) and npy.non_finite(out):
             key = next(key for key, row in zip(keys, out, strict=True) if npy.non_finite(np.asarray(row)))
             raise WdsgenError(
-                f"Sample {key!r}: {name} is not finite in {self._dtype}. Decode to a dtype with more range."
+                f"Sample {key!r}: {name} is not finite in {self.dtype}. Decode to a dtype with more range."
             )
         return out
 
@@ -151,16 +210,37 @@ class decode(BatchStage):
             found = ", ".join(sorted(set(present) - _ALWAYS - {"rows"}))
             raise WdsgenError(f"decode was asked for {', '.join(absent)}, and the samples have only {found}.")
 
-    def _check_augmentation(self, keys: Collection[str]) -> None:
-        if (self._random_crop or self._flip) and ("latents" in keys or "teacher" in keys):
+    def _check_pictures(self, keys: Collection[str], mirrored: Collection[str]) -> None:
+        cached = [key for key in _CACHED if key in keys]
+        if cached and (self._random_crop or (self._flip and not set(cached) <= set(mirrored))):
             raise WdsgenError(
                 "A random crop or flip would put images and loss masks out of line with the stored latents. "
-                "Leave them out, or leave the latents out of decode's fields."
+                "Leave them out, or leave the latents out of decode's fields. "
+                "For flips, `wdsgen encode --flip` stores the mirrored latents too."
+            )
+        if (
+            self.options.size
+            and "image" not in keys
+            and not self._has_warned
+            and (cached or "loss_mask" not in keys)
+        ):
+            self._has_warned = True
+            warn(
+                "decode(size=...) does nothing here, as it crops pictures and the batches have none. Cached "
+                "latents keep the size that they were encoded at: see `wdsgen encode --resolutions`."
             )
 
 
 def _batch_key(name: str) -> str:
     return name if name in ("text", "id") else parse_field_name(name)[0]
+
+
+def _caption_members(sample: Sample) -> Sample:
+    def is_about_caption(name: str) -> bool:
+        key = split_tags(parse_field_name(name)[0])[0]
+        return key in ("caption", "mask") or bool(embedding_keys([key]))
+
+    return {name: value for name, value in sample.items() if is_about_caption(name)}
 
 
 def _is_raw(sample: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from wdsgen.runtime.arguments import check_int
+from wdsgen.runtime.arguments import Size, check_int
 from wdsgen.stages.batching import Batching, BucketKey, Sample
 from wdsgen.stages.groups import whole_groups
 
@@ -24,5 +24,5 @@ class group_by_prompt(Batching):
     def slots(self, bucket: BucketKey, world_size: int) -> int:
         return self._size * world_size
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
-        return whole_groups(samples)
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Size | None, list[Sample]]]:
+        return ((None, group) for group in whole_groups(samples))

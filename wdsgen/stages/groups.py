@@ -7,17 +7,16 @@ from typing import Any
 
 from wdsgen.codecs.fields import GROUP, ROWS, decode_value
 from wdsgen.format.stacked import split_rows
-from wdsgen.stages.batching import BucketKey, Sample, grid_of, sample_error
+from wdsgen.stages.batching import Sample, sample_error
 from wdsgen.stages.read_shards import MEMBERSHIP
 
 _REMEMBERED = 10_000
 
 
-def whole_groups(samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
-    """Each group with its bucket. A sample without a group is one of its own."""
+def whole_groups(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    """The samples of each group. A sample without a group is one of its own."""
     for records in _gathered(samples):
-        rows = [row for record in records for row in split_rows(record)]
-        yield BucketKey(grid=grid_of(rows[0])), rows
+        yield [row for record in records for row in split_rows(record)]
 
 
 def _gathered(samples: Iterator[Sample]) -> Iterator[list[Sample]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from wdsgen.runtime.arguments import check_choice, check_int
+from wdsgen.runtime.arguments import Size, check_choice, check_int
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching import Batching, BucketKey, Sample
 from wdsgen.stages.groups import whole_groups
@@ -42,11 +42,11 @@ class k_repeat(Batching):
     def identity(self) -> str:
         return f"{super().identity()} k={self.copies} {'scatter' if self.scatters else 'together'}"
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[BucketKey, list[Sample]]]:
+    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Size | None, list[Sample]]]:
         prompts = 0
-        for bucket, group in whole_groups(samples):
+        for group in whole_groups(samples):
             prompts += 1
-            yield bucket, group[:1]
+            yield None, group[:1]
         if self.tail == "drop" and 0 < prompts < self._size // self.copies:
             raise WdsgenError(
                 f"A batch takes {self._size // self.copies} distinct prompts, and there are {prompts}. "

@@ -5,11 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from wdsgen.codecs.fields import scores_of
-from wdsgen.read.dataset import Dataset
+from wdsgen.codecs.metadata import SCORE, scores_of
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context, agreed
-from wdsgen.write.shard import SCORE
+from wdsgen.stages.base import SCORES, BatchStage, Context, agreed
 
 T = TypeVar("T")
 
@@ -26,26 +25,32 @@ class normalize_scores(BatchStage):
         self._target = target
         self._moments = None if stats is None else _moments(stats, target)
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
-        for dataset in datasets:
-            column = dataset._column(SCORE + self._target)
-            if missing := len(dataset) if column is None else int(np.isnan(column).sum()):
-                known = ", ".join(dataset._entry.stats) or "none"
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
+        for table in tables:
+            column = table.column(SCORE + self._target)
+            if missing := len(table) if column is None else int(np.isnan(column).sum()):
+                known = ", ".join(table.stats) or "none"
                 raise WdsgenError(
-                    f"{missing:,} of the {len(dataset):,} samples of {dataset!r} have no {self._target} "
+                    f"{missing:,} of the {len(table):,} samples of {table} have no {self._target} "
                     f"score. Choose another (it has: {known}), or select those that have it with "
                     f"where=lambda s: np.isfinite(s[{self._target!r}])."
                 )
-        self._require("meta", keys)
+        if any(self._target in table.split.added for table in tables):
+            self.index_scores = [self._target]
+        else:
+            self._require("meta", keys)
         self._moments = self._moments or agreed(
-            datasets, lambda one: _moments(one.stats, self._target), "stats"
+            tables, lambda one: _moments(one.train_stats, self._target), "stats"
         )
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        self._require("meta", batch)
+        if SCORES not in batch:
+            self._require("meta", batch)
         if self._moments is None:
             raise WdsgenError("In a plain pipeline, normalize_scores needs stats=, such as dataset.stats.")
-        scores = [scores_of(meta).get(self._target) for meta in batch["meta"]]
+        count = len(batch[SCORES if SCORES in batch else "meta"])
+        pairs = zip(batch.get("meta", [None] * count), batch.get(SCORES, [{}] * count), strict=True)
+        scores = [(scores_of(meta) | added).get(self._target) for meta, added in pairs]
         if None in scores:
             example = f", such as {batch['__key__'][scores.index(None)]!r}," if "__key__" in batch else ""
             raise WdsgenError(

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, groupby
 from typing import Any
 
+import numpy as np
+
 from wdsgen.codecs.fields import GROUP
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.variants import chosen_members
 from wdsgen.format.tar import decompressed, read_records
-from wdsgen.read.dataset import CACHE_SIZE
+from wdsgen.read.dataset import CACHE_SIZE, Dataset, table_of
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import parse_bytes
-from wdsgen.stages.base import Stage, wrong_order
+from wdsgen.stages.base import SCORES, TEXT_LENGTH, Stage, wrong_order
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location, Options, Url
@@ -24,7 +28,8 @@ class read_shards(Stage):
     """Reads tars in a plain pipeline, from fsspec URLs, brace patterns and globs.
 
     It yields what webdataset's `tarfile_to_samples` does, but raises on a cut or malformed tar, goes on
-    from the same byte after a network fault, and never hands a URL to a shell.
+    from the same byte after a network fault, and never hands a URL to a shell. Given a `Dataset` in place of
+    a URL, it streams that version: without removed samples, with added fields, and checked.
 
     Args:
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
@@ -50,12 +55,9 @@ class read_shards(Stage):
                 "read_shards needs URLs before it, such as from wds.SimpleShardList(dataset.urls)"
             )
         numbers = count()
-        for shard in [shards] if isinstance(shards, str | os.PathLike) else shards:
-            url = shard.get("url") if isinstance(shard, Mapping) else shard
-            if not isinstance(url, str | os.PathLike):
-                raise wrong_order("read_shards takes URLs, so it comes straight after the list of shards")
-            for location in expand(url, self._options):
-                for group, samples in groupby(self._samples(location), lambda sample: sample.get(GROUP)):
+        for shard in [shards] if isinstance(shards, str | os.PathLike | Dataset) else shards:
+            for stream in self._streams(shard.get("url") if isinstance(shard, Mapping) else shard):
+                for group, samples in groupby(stream, lambda sample: sample.get(GROUP)):
                     if group is None:
                         yield from samples
                         continue
@@ -63,8 +65,26 @@ class read_shards(Stage):
                     members, number = list(samples), next(numbers)
                     yield from (member | {MEMBERSHIP: (number, len(members))} for member in members)
 
+    def _streams(self, url: Any) -> Iterator[Iterator[dict[str, Any]]]:
+        if isinstance(url, Dataset):
+            table = table_of(url)
+            return iter([_joined(table.with_cache(self._cache) if self._cache else table)])
+        if not isinstance(url, str | os.PathLike):
+            raise wrong_order("read_shards takes URLs, so it comes straight after the list of shards")
+        return map(self._samples, expand(url, self._options))
+
     def _samples(self, location: Location) -> Iterator[dict[str, Any]]:
         with open_stream(location, self._cache) as stream:
             name = str(location)
             for record in read_records(decompressed(stream), name, self._limits):
                 yield {"__key__": record.key, "__url__": name, **record.members}
+
+
+def _joined(table: Table) -> Iterator[dict[str, Any]]:
+    """The selected samples of one version, with the fields of all column groups."""
+    scores, url = table.added_scores, str(table.root)
+    padding = {TEXT_LENGTH: table.text_length} if table.text_length else {}
+    for number, sample in enumerate(table.scan()):
+        added = {SCORES: table.scores(scores, table.rows_of(np.array([number])))[0]} if scores else {}
+        chosen = chosen_members(sample, table.resolution_tag) if table.resolution_tag else sample
+        yield chosen | {"__url__": url} | padding | added

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context
 
@@ -34,7 +34,7 @@ class rewrite_captions(BatchStage):
         choices = "|".join(f"({re.escape(word)})" for word in words)
         self._pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE) if words else None
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         self._require("caption", keys)
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:

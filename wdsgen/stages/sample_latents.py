@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.plan.hashing import bits, derive
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context, agreed
 
@@ -25,14 +25,16 @@ class sample_latents(BatchStage):
         super().__init__(seed)
         self._scale, self._shift = _factors("scale", scale), _factors("shift", shift)
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         self._require("latents", keys)
-        if "latents_std" not in keys and any("latents_std" in dataset.fields for dataset in datasets):
-            self._require("latents_std", keys)
         if self._scale is None:
-            self._scale = _factors("scale", agreed(datasets, lambda dataset: dataset.latent_scale, "scale"))
+            self._scale = _factors(
+                "scale", agreed(tables, lambda table: table.manifest.latent_scale, "scale")
+            )
         if self._shift is None:
-            self._shift = _factors("shift", agreed(datasets, lambda dataset: dataset.latent_shift, "shift"))
+            self._shift = _factors(
+                "shift", agreed(tables, lambda table: table.manifest.latent_shift, "shift")
+            )
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         self._require("latents", batch)

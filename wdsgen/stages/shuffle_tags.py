@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from wdsgen.plan.hashing import bits, derive, permutation, uniform
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int, check_probability
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.base import BatchStage, Context
+from wdsgen.stages.base import BatchStage, Context, embedding_keys
 
 
 def shuffled_caption(caption: str, key: int, *, keep: int, dropout: float, separator: str = ",") -> str:
@@ -45,14 +45,14 @@ class shuffle_tags(BatchStage):
         self._separator = separator
         self._has_warned = False
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         self._require("caption", keys)
-        fields = datasets[0].fields
+        fields = tables[0].fields
         self._warn_of_embeddings([key for key in keys if key in fields and fields[key].dtype])
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         self._require("caption", batch)
-        self._warn_of_embeddings([key for key in _embeddings(batch) if isinstance(batch[key], np.ndarray)])
+        self._warn_of_embeddings([key for key in embedding_keys(batch) if isinstance(batch[key], np.ndarray)])
         keys = bits(derive(context.key, self._salt), context.slots).tolist()
         return {
             "caption": [
@@ -62,15 +62,10 @@ class shuffle_tags(BatchStage):
         }
 
     def _warn_of_embeddings(self, tensors: Collection[str]) -> None:
-        if not self._has_warned and (cached := _embeddings(tensors)):
+        if not self._has_warned and (cached := embedding_keys(tensors)):
             self._has_warned = True
             warn(
                 f"shuffle_tags changes only the caption, and the batches' cached {' and '.join(cached)} stay "
                 "as they were encoded. Encode the captions in the trainer and leave the cached fields out "
-                "with decode(fields=...), or remove the stage."
+                "with decode(fields=...), or use `encode --caption-variants` with pick_caption."
             )
-
-
-def _embeddings(keys: Collection[str]) -> list[str]:
-    """The batch keys of text embeddings: text and pooled, also with a suffix as in text_2."""
-    return [key for key in keys if key.partition("_")[0] in ("text", "pooled")]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError, cause_of
 from wdsgen.stages.base import BatchStage, Context
@@ -74,7 +74,7 @@ class tokenize(BatchStage):
         vars(other).update(vars(self))
         return other
 
-    def _bind(self, datasets: Sequence[Dataset], keys: Collection[str]) -> None:
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         self._require("caption", keys)
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:

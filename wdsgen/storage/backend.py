@@ -14,7 +14,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import allows_plain_get, connect, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
-from wdsgen.storage.retry import RetryPolicy, StatusError, is_untrusted
+from wdsgen.storage.retry import RetryPolicy, StatusError, is_untrusted, status_of
 
 T = TypeVar("T")
 
@@ -100,8 +100,7 @@ class Backend:
 
     def upload(self, url: str, local: str) -> None:
         def put(fs: Any, path: str) -> None:
-            if not fs.async_impl:  # object stores have no folders, and would take this as a new bucket
-                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            _make_parent(fs, path)
             if self._kind != "s3" or os.path.getsize(local) < 2 * _PART:
                 fs.put_file(local, path)
                 return
@@ -111,6 +110,28 @@ class Backend:
             self._multipart_fs.put_file(local, path, chunksize=_PART)
 
         self.call(url, put)
+
+    def create(self, url: str, data: bytes) -> None:
+        """Write a small file with a conditional request, which does nothing if the file exists."""
+
+        def put(fs: Any, path: str) -> None:
+            _make_parent(fs, path)
+            try:
+                fs.pipe_file(path, data, mode="create")
+            except Exception as error:
+                if status_of(error) == 501:  # an S3 clone that has no conditional writes
+                    fs.pipe_file(path, data)
+                elif not isinstance(error, FileExistsError) and status_of(error) not in (409, 412):
+                    raise
+
+        self.call(url, put)
+
+    def copy(self, url: str, target: str) -> None:
+        def copy(fs: Any, path: str) -> None:
+            _make_parent(fs, self._path(target))
+            fs.cp_file(path, self._path(target))
+
+        self.call(url, copy)
 
     def _read_by_library(self, url: str, start: int, stop: int | None, version: Version) -> bytes:
         info = self.call(url, lambda fs, path: fs.info(path))
@@ -151,6 +172,11 @@ class Backend:
             headers: dict[str, str] = {}
             self.fs.credentials.apply(headers)
             return self.fs.url(self._path(url)), headers
+
+
+def _make_parent(fs: Any, path: str) -> None:
+    if not fs.async_impl:  # object stores have no folders, and would take this as a new bucket
+        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
 
 
 def stamp_of(info: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Mapping
 from typing import Any
 
-from wdsgen.runtime.errors import MissingError, StorageError, cause_of
+from wdsgen.runtime.errors import DeniedError, MissingError, StorageError, cause_of
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import kind_of
 from wdsgen.storage.retry import is_transient, is_untrusted, status_of
@@ -54,4 +54,4 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
         advice = _LOGINS.get(kind, "Check the permissions and the storage options.")
     else:
         advice = "Check the URL and the storage options."
-    return StorageError(f"{where}: {cause}. {advice}")
+    return (DeniedError if status == 403 else StorageError)(f"{where}: {cause}. {advice}")

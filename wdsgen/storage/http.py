@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from urllib.parse import unquote
 from urllib.request import getproxies, proxy_bypass
@@ -39,6 +40,11 @@ class Version:
     tag: str | None = None
     has_ranges: bool = True
     """False once the server has sent the whole file in place of a part."""
+    last_modified: str | None = None
+
+    @property
+    def modified(self) -> float | None:
+        return parsedate_to_datetime(self.last_modified).timestamp() if self.last_modified else None
 
     def expect(self, size: int | None, tag: str | None) -> None:
         if size is not None and self.size not in (None, size):
@@ -77,7 +83,8 @@ class HttpClient:
             if response.status not in (200, 206, 416):
                 raise _refusal(response)
             position, size = _extent(response, start)
-            version.expect(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
+            version.last_modified = response.headers.get("Last-Modified")
+            version.expect(size, response.headers.get("ETag") or version.last_modified)
             if response.status == 416:  # the file ends at or before `start`
                 return
             if position > start:

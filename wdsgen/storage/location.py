@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import IO, Any
 
-from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
+from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.storage import urls
+from wdsgen.storage import disk, urls
 from wdsgen.storage.backend import Backend, backend_for, stamp_of
 from wdsgen.storage.failures import explain
 from wdsgen.storage.folders import Entry, is_page, linked_children, walk
@@ -22,6 +23,16 @@ Options = Mapping[str, Any] | None
 
 _REQUESTS = 8
 """How many small requests run at once."""
+
+
+@dataclass
+class NewFile:
+    """A file that is being written, and what it will be called."""
+
+    file: IO[bytes]
+    name: str = ""
+    replaces: bool = True
+    """Whether it takes the place of a local file of that name."""
 
 
 class Location:
@@ -149,57 +160,100 @@ class Location:
         return []
 
     @contextmanager
-    def create(self, staging: "Location | None" = None) -> Iterator[IO[bytes]]:
-        """Write a file that appears whole or not at all.
+    def new_file(self) -> Iterator[NewFile]:
+        """Write a file in this folder, under the name that the block gives it.
 
-        A local file is renamed into place from `staging` (its own folder by default); any other is
-        uploaded from the temporary folder.
+        It appears whole or not at all, and is on stable storage when the block ends.
         """
-        if urls.is_http(self.url):
-            raise WdsgenError(
-                f"Cannot write {self}: a web server is for reading. Write to a folder or a bucket."
-            )
-        # Any other error in the block is the caller's own.
+        self._require_writable()
+        if not self.is_local:
+            # Any error in the block but an OSError is the caller's own.
+            with (
+                self.explaining("write", OSError),
+                tempfile.NamedTemporaryFile(prefix="wdsgen-", buffering=1 << 20) as file,
+            ):
+                yield (new := NewFile(file))
+                file.flush()
+                target = self / new.name
+                with target.explaining("write"):
+                    self._backend.upload(target.url, file.name)
+            return
+        temporary = os.path.join(self.url, f"{uuid.uuid4().hex}.partial")
         with self.explaining("write", OSError):
-            if not self.is_local:
-                with tempfile.NamedTemporaryFile(prefix="wdsgen-", buffering=1 << 20) as file:
-                    yield file
-                    file.flush()
-                    with self.explaining("write"):
-                        self._backend.upload(self.url, file.name)
-                return
-            folder = (staging or self.parent).url
-            os.makedirs(folder, exist_ok=True)
-            temporary = os.path.join(folder, f"{uuid.uuid4().hex}.partial")
             try:
-                with open(temporary, "wb", buffering=2 << 20) as local:
-                    yield local
-                os.makedirs(self.parent.url, exist_ok=True)
-                os.replace(temporary, self.url)
+                with disk.in_folder(self.url, lambda: open(temporary, "wb", buffering=2 << 20)) as local:
+                    yield (new := NewFile(local))
+                    local.flush()
+                    disk.flush(local.fileno())
+                (disk.rename if new.replaces else disk.link_if_absent)(temporary, (self / new.name).url)
             finally:
                 with suppress(FileNotFoundError):
                     os.remove(temporary)
 
-    def write(self, data: bytes, staging: "Location | None" = None) -> None:
-        with self.create(staging) as file:
-            file.write(data)
+    def write(self, data: bytes) -> None:
+        with self.parent.new_file() as new:
+            new.name = self.name
+            new.file.write(data)
+
+    def write_if_absent(self, data: bytes) -> bool:
+        """Create this file unless it exists. Returns whether it now holds `data`."""
+        self._require_writable()
+        if self.is_local:
+            with self.parent.new_file() as new:
+                new.name, new.replaces = self.name, False
+                new.file.write(data)
+        elif not self.entry():  # which is all the protection that a store without conditional writes has
+            with self.explaining("write"):
+                self._backend.create(self.url, data)
+        # Read back, since a request that was retried may have been refused for its own first try.
+        try:
+            return self.read() == data
+        except MissingError:
+            return False
+
+    def move_to(self, target: "Location") -> None:
+        """Rename this file, if it exists. In a bucket, that is a copy within the store and a delete."""
+        with suppress(MissingError), self.explaining("move"):
+            if self.is_local:
+                disk.rename(self.url, target.url)
+            else:
+                self._backend.copy(self.url, target.url)
+        if target.entry():
+            self.remove()
+
+    def modified(self) -> float | None:
+        """When this file was written, in seconds since 1970, if its storage tells."""
+        with suppress(StorageError), self.explaining("read"):
+            if self.is_local:
+                return os.stat(self.url).st_mtime
+            if not urls.is_http(self.url):
+                return self._backend.call(self.url, lambda fs, path: fs.modified(path)).timestamp()
+            self.read(0, 1, version := Version())
+            return version.modified
+        return None
 
     def remove(self) -> None:
         """Delete this file, if it exists, and a local folder that this leaves empty."""
         with suppress(MissingError), self.explaining("delete"):
             if self.is_local:
                 os.remove(self.url)
-                with suppress(OSError):
-                    os.rmdir(self.parent.url)
             else:
                 self._backend.call(self.url, lambda fs, path: fs.rm_file(path))
+        if self.is_local:
+            with suppress(OSError):
+                os.rmdir(self.parent.url)
 
     def remove_tree(self) -> None:
         if self.is_local:
-            with suppress(MissingError), self.explaining("delete"):
-                shutil.rmtree(self.url)
+            shutil.rmtree(self.url, ignore_errors=True)  # what stays is tried again below, with its error
         places = [self / entry.name for entry in self.files()]
         list(ordered_map(Location.remove, places, threads=_REQUESTS, ahead=4 * _REQUESTS))
+
+    def _require_writable(self) -> None:
+        if urls.is_http(self.url):
+            raise WdsgenError(
+                f"Cannot write {self}: a web server is for reading. Write to a folder or a bucket."
+            )
 
     def _list(self, action: Callable[[Any, str], Iterable[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
         """An fsspec listing, by path from this folder."""

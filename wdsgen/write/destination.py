@@ -1,35 +1,34 @@
-"""The folder that a set is written to: what may be there already, and what we may delete."""
+"""The folder that a set is written to: what it holds already, and whether we may write there."""
 
 import fcntl
 import json
 import os
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from wdsgen.format.manifest import HOME, MANIFEST, WORK, Manifest, find_manifest, write_manifest
+from wdsgen.format.change import Change
+from wdsgen.format.commit import commit
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.paths import HEAD, HOME, SHARD_NAME, VERSIONS, WORK
+from wdsgen.format.publish import files_of, remove_files
+from wdsgen.format.versions import find_manifest, newest_since
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
 from wdsgen.storage.location import Location
 
-_CLAIM = f"{WORK}/claim.json"
-_SPLIT = r"[A-Za-z0-9][A-Za-z0-9_-]*"
-_OUR_SHARD = re.compile(rf"({_SPLIT})/\d{{6,}}\.tar")
+CONVERSION = f"{WORK}/convert"
+"""Has the receipts of an unfinished conversion."""
+CLAIM = f"{CONVERSION}/options.json"
 
-
-def check_split_name(name: Any) -> str:
-    if not isinstance(name, str) or not re.fullmatch(_SPLIT, name):
-        raise WdsgenError(f"A split's name may have only ASCII letters, digits, _ and -, unlike {name!r}.")
-    return name
-
-
-def shard_name(split: str, number: int) -> str:
-    return f"{split}/{number:06d}.tar"
+_FORMAT_1_CLAIM = f"{WORK}/claim.json"
 
 
 @contextmanager
 def alone_in(dest: Location) -> Iterator[None]:
-    """Take turns with other processes, such as the ranks of a job that each call `convert` or `index`."""
+    """Take turns with this machine's other processes, such as ranks that each call `convert` or `index`.
+
+    It only saves them from doing the same work. The commit keeps the set sound without it.
+    """
     descriptor, is_new = None, dest.is_local and not os.path.exists(dest.url)
     with suppress(OSError):  # not every file system has locks, and one that cannot be written says so later
         if dest.is_local:
@@ -46,97 +45,87 @@ def alone_in(dest: Location) -> Iterator[None]:
             os.close(descriptor)
 
 
-class Destination:
-    """What a folder holds before we write to it.
+def read_json(location: Location) -> dict[str, Any] | None:
+    """A note of unfinished work, if it is there and whole."""
+    with suppress(MissingError, ValueError):
+        value = json.loads(location.read())
+        return value if isinstance(value, dict) else None
+    return None
 
-    A writer leaves a claim before its first shard and removes it after the manifest, so that a later
-    run can tell our unfinished work from other people's data.
+
+class Destination:
+    """A folder as a writer finds it.
+
+    Attributes:
+        base: The newest version, which the writer's change starts from.
     """
 
     def __init__(self, root: Location, *, overwrite: bool) -> None:
-        self.root = root
-        self.staging = root / WORK
+        self.root, self._overwrite = root, overwrite
+        self._leftovers: set[str] = set()
+        """Files of ours that no readable manifest names. They are deleted after the commit."""
         if root.entry():
             raise WdsgenError(f"{root} is a file. Give a folder for the set.")
-        entries = root.files()
-        self.state = [entry for entry in entries if entry.name.startswith(f"{HOME}/")]
-        """Changes when anyone starts or finishes writing here."""
-        self.sizes = {entry.name: entry.size for entry in entries}
-        """Of the files that were here, by name."""
-        self.manifest: Manifest | None = None
-        self.claim: dict[str, Any] | None = None
         try:
-            self.manifest = find_manifest(root) if MANIFEST in self.sizes else None
-            self._is_foreign = bool(self.manifest and self.manifest.foreign)
+            self.base = find_manifest(root)
         except DamagedError:
             if not overwrite:
                 raise
-            # Another tool's tars can have names like ours, so in doubt they are not ours to delete.
-            self._is_foreign = b'"foreign": false' not in (root / MANIFEST).read()
-        with suppress(MissingError, ValueError):
-            claim = json.loads((root / _CLAIM).read()) if _CLAIM in self.sizes else None
-            self.claim = claim if isinstance(claim, dict) else None
-
-    @property
-    def claimed(self) -> set[str]:
-        """The splits that unfinished work has begun."""
-        return set((self.claim or {}).get("splits", ()))
+            self.base = self._salvage()
+        if not self.base.version and (claim := read_json(root / _FORMAT_1_CLAIM)):
+            # The first release wrote its unfinished shards in plain sight.
+            self._leftovers |= self._shards_in(claim.get("splits", ())) | {_FORMAT_1_CLAIM}
 
     def require_ours(self) -> None:
         """Refuse a folder whose data wdsgen did not write."""
-        is_set = MANIFEST in self.sizes or self.claim is not None
-        is_foreign = self._is_foreign or (self.claim or {}).get("command") == "index"
-        others = sorted(
-            name for name in self.sizes if not name.startswith(f"{HOME}/") and name != ".DS_Store"
-        )
-        if others and (is_foreign or not is_set):
+        if self.base.splits and not self.base.foreign:
+            return
+        others = [
+            entry.name
+            for entry in self.root.files()
+            if not entry.name.startswith(f"{HOME}/") and entry.name not in (".DS_Store", *self._leftovers)
+        ]
+        # Another writer may just have published the first tars.
+        newest = newest_since(self.root, self.base) if others else self.base
+        if others and (newest.foreign or not newest.splits):
             raise WdsgenError(
                 f"{self.root} holds other data, such as {others[0]}. Choose an empty folder: "
                 "--overwrite replaces only a set that wdsgen wrote."
             )
 
-    def start(self, claim: dict[str, Any]) -> None:
-        (self.root / _CLAIM).write(json.dumps(claim).encode(), self.staging)
-        self.claim = claim
-
-    def clear(self, claim: dict[str, Any], *, shards: bool = True) -> None:
-        """Remove the set, and start anew. Files that are not the set's stay."""
-        ours = self._our_shards() if shards else []
-        for name in sorted(self.sizes.keys() - set(ours)) if shards else ():
-            if (match := _OUR_SHARD.fullmatch(name)) and match[1] in claim["splits"]:
+    def require_room(self, split: str) -> None:
+        """Refuse to put a split's tars among files that are not ours."""
+        names = sorted(f"{split}/{name}" for name in (self.root / split).children())
+        ours = newest_since(self.root, self.base).next_shard.get(split, 0) if names else 0
+        for name in names:
+            match = SHARD_NAME.fullmatch(name)
+            if name in self._leftovers or (match and int(match[2]) < ours):
+                continue
+            if not self._overwrite:
+                raise WdsgenError(f"{self.root / split} holds other data. Name another split.")
+            if match:
                 raise WdsgenError(f"{self.root / name} is not part of the set, and is in the way. Move it.")
-        # In this order, a kill at any point leaves a folder that is ours and does not look finished.
-        self.start(claim | {"splits": sorted({*claim["splits"], *(name.split("/")[0] for name in ours)})})
-        (self.root / MANIFEST).remove()
-        for name in ours:
-            (self.root / name).remove()
-        self.remove_side_files()
-        self.sizes, self.manifest = {}, None
-        self.start(claim)
 
-    def remove_side_files(self, keep: Collection[str] = ()) -> None:
-        """Remove what was under `.wdsgen/`, but for the claim."""
-        for name in self.sizes.keys() - {_CLAIM, *keep}:
-            if name.startswith(f"{HOME}/"):
-                (self.root / name).remove()
+    def commit(self, change: Change) -> Manifest:
+        manifest = commit(self.root, self.base, change)
+        if self._leftovers:
+            remove_files(self.root, self._leftovers - files_of(self.root, manifest))
+        return manifest
 
-    def remove_shards(self, splits: Collection[str], keep: Collection[str] = ()) -> None:
-        """Remove what an earlier, unfinished run wrote to these splits."""
-        for name in self.sizes.keys() - set(keep):
-            if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits:
-                (self.root / name).remove()
+    def _salvage(self) -> Manifest:
+        """What an overwrite starts from, where the head or the newest manifest is damaged."""
+        with suppress(DamagedError):
+            if (newest := newest_since(self.root, Manifest())).version:
+                return newest
+        ours = [f"{HOME}/{entry.name}" for entry in (self.root / HOME).files()]
+        # Another tool's tars can have names like ours, so in doubt they are not ours to delete.
+        if HEAD in ours and b'"foreign": false' in (self.root / HEAD).read():
+            lists = [name.removeprefix(f"{HOME}/") for name in ours if name.endswith(".wids.json")]
+            self._leftovers = self._shards_in([name.removesuffix(".wids.json") for name in lists])
+        self._leftovers.update(name for name in ours if name.endswith((".tar", ".bin", ".parquet", ".npy")))
+        numbers = [name.removesuffix(".json") for name in (self.root / VERSIONS).children()]
+        return Manifest(version=max((int(number) for number in numbers if number.isdecimal()), default=0))
 
-    def has_files_in(self, split: str) -> bool:
-        return any(name.startswith(f"{split}/") for name in self.sizes)
-
-    def finish(self, manifest: Manifest) -> None:
-        write_manifest(self.root, manifest)
-        self.staging.remove_tree()
-
-    def _our_shards(self) -> list[str]:
-        splits = {*(self.manifest.splits if self.manifest else ()), *self.claimed}
-        # Without a readable manifest, the index files still name the splits.
-        splits |= {
-            name[len(HOME) + 1 : -len(".wids.json")] for name in self.sizes if name.endswith(".wids.json")
-        }
-        return [name for name in self.sizes if (match := _OUR_SHARD.fullmatch(name)) and match[1] in splits]
+    def _shards_in(self, splits: Any) -> set[str]:
+        names = (f"{split}/{name}" for split in splits for name in (self.root / split).children())
+        return set(filter(SHARD_NAME.fullmatch, names))

@@ -1,8 +1,7 @@
-"""Writing a split's index. The rows wait on disk, so memory grows by only a few bytes a sample."""
+"""Writing a column group's index. The rows wait on disk, so memory grows by only a few bytes a sample."""
 
-import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import IO
 
@@ -10,82 +9,126 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wdsgen.codecs.fields import Field
-from wdsgen.format.manifest import HOME, WORK, Shard, Split
+from wdsgen.codecs.fields import Field, in_member_order
+from wdsgen.codecs.metadata import META
+from wdsgen.format import catalog, locations
+from wdsgen.format.fragments import ColumnGroup, Fragment, Layout, Shard
+from wdsgen.format.paths import HOME
 from wdsgen.format.sidefiles import write_side_file
-from wdsgen.read.index import PAGE_ROWS, joined, location_dtype
 from wdsgen.storage.location import Location
 from wdsgen.storage.scratch import Scratch, ScratchRange
-from wdsgen.write.shard import SCORE, table_bytes
+from wdsgen.write.shard import (
+    MEMBER_COLUMNS,
+    MOST_META_COLUMNS,
+    RECORD_COLUMNS,
+    SOURCE_POSITION,
+    TOO_MUCH_META,
+    table_bytes,
+)
 
-_CATALOG_ROWS = 1 << 17
-_FACTS = ("width", "height", "latent_width", "latent_height", "text_length", "cls", "group")
-_LISTED_BUCKETS = 100
+_LEADING = (
+    "key",
+    "origin",
+    "width",
+    "height",
+    "latent_width",
+    "latent_height",
+    "text_length",
+    "cls",
+    "group",
+)
+"""The catalog's first columns, for those who look at it."""
 
 
 class IndexWriter:
-    def __init__(self, root: Location, split: str) -> None:
-        self.shards: list[Shard] = []
-        self._root, self._split = root, split
-        self._scratch = Scratch(root / WORK)
-        self._spans: list[ScratchRange] = []
-        self._schema = pa.schema([])
-        self.samples = self._key_size = 0
-        self._sizes: Counter[int] = Counter()
-        """Of latent grids or images, each as its width << 32 | its height."""
-        self._class_count: int | None = None
+    """Takes the tables of a group's shards in order, and writes its catalog and locations to `folder`.
 
-    def add(self, shard: Shard, table: pa.Table) -> None:
-        """The table is a `ShardIndex`'s, and not empty. Its positions need only sort into source order."""
+    A fragment's first group has the columns `key`, `origin` and `position`. A later group has none of them,
+    and its tables have a row of nulls for each sample that it has nothing for.
+    """
+
+    def __init__(self, root: Location, folder: str) -> None:
+        self.shards: list[Shard] = []
+        self.samples = 0
+        self.class_count: int | None = None
+        """The largest `cls` plus one."""
+        self._root, self._folder = root, folder
+        self._scratch = Scratch(root / HOME)
+        self._tables: list[ScratchRange] = []
+        self._schema = pa.schema([])
+        self._key_size = 0
+        self._key_limits: list[str] = []
+        self._present: dict[str, int] = {}
+        """By batch key, how many rows have the field."""
+
+    def add(self, shard: Shard | None, table: pa.Table) -> None:
+        """The table is not empty. Its positions need only sort into source order."""
         import pyarrow.compute as pc
 
-        table = table.append_column("shard", pa.array(np.full(len(table), len(self.shards), np.uint32)))
-        self._spans.append(self._scratch.append(table_bytes(table)))
-        self.shards.append(shard)
+        if shard:
+            table = table.append_column("shard", pa.array(np.full(len(table), len(self.shards), np.uint32)))
+            self.shards.append(shard)
+        self._tables.append(self._scratch.append(table_bytes(table)))
         self._schema = pa.unify_schemas([self._schema, table.schema])
         self.samples += len(table)
-        self._key_size = max(self._key_size, pc.max(pc.binary_length(table["key"])).as_py())
-        self._sizes.update(_sizes(table))
+        for name in table.column_names:
+            if name.startswith("start:"):
+                key = name.removeprefix("start:")
+                self._present[key] = self._present.get(key, 0) + int(np.count_nonzero(_numbers(table[name])))
+        if "key" in table.column_names:
+            self._key_size = max(self._key_size, pc.max(pc.binary_length(table["key"])).as_py())
+            limits = [*self._key_limits, *pc.min_max(table["key"]).as_py().values()]
+            self._key_limits = [min(limits), max(limits)]
         if "cls" in table.column_names:
             count = pc.max(table["cls"]).as_py() + 1
-            self._class_count = count if self._class_count is None else max(count, self._class_count)
+            self.class_count = count if self.class_count is None else max(count, self.class_count)
 
     def tables(self) -> Iterator[pa.Table]:
         """Each shard's rows, with every column that any shard has."""
-        for span in self._spans:
-            table = pa.ipc.open_stream(self._scratch.read(span)).read_all()
+        for place in self._tables:
+            table = pa.ipc.open_stream(self._scratch.read(place)).read_all()
             yield pa.concat_tables([self._schema.empty_table(), table], promote_options="default")
 
-    def finish(
-        self, fields: Sequence[Field], stacked: str | None, shard_root: Location | None = None
-    ) -> Split:
-        root, split = self._root, self._split
-        dtype = location_dtype(len(fields), self._key_size, bool(stacked))
-        scores = sorted(name for name in self._schema.names if name.startswith(SCORE))
-        commonest = sorted(self._sizes.items(), key=lambda item: (-item[1], item[0]))[:_LISTED_BUCKETS]
-        wids_location(root, split).write(wids_list(self.shards, shard_root), root / WORK)
-        fill_locations = partial(self._fill_locations, fields, dtype)
-        entry = Split(
-            samples=self.samples,
-            fields=list(fields),
-            shards=self.shards,
-            catalog=write_side_file(root, f"{split}.catalog.parquet", partial(self._fill_catalog, scores)),
-            locations=write_side_file(
-                root, f"{split}.locations.bin", fill_locations, PAGE_ROWS * dtype.itemsize
-            ),
+    def finish_fragment(self, fields: Sequence[Field], stacked: str | None) -> Fragment:
+        """A new fragment, of which this is the first group."""
+        least, greatest = self._key_limits
+        return Fragment(self.samples, (self.finish(fields, stacked),), (least, greatest))
+
+    def finish(self, fields: Sequence[Field], stacked: str | None = None) -> ColumnGroup:
+        fields = in_member_order(fields)
+        layout = Layout(
+            fields=tuple(fields),
+            partial=tuple(one.key for one in fields if self._present[one.key] < self.samples),
             key_size=self._key_size,
             stacked=stacked,
-            buckets=[
-                {"width": size >> 32, "height": size & 0xFFFFFFFF, "samples": n} for size, n in commonest
-            ],
-            stats={name.removeprefix(SCORE): _statistics(self._column(name)) for name in scores},
-            class_count=self._class_count,
         )
-        self._scratch.close()
-        return entry
+        names = self._catalog_names()
+        if TOO_MUCH_META in names or sum(name.startswith(META) for name in names) > MOST_META_COLUMNS:
+            names = [name for name in names if name != TOO_MUCH_META and not name.startswith(META)]
+            layout = replace(layout, lists_metadata=False)
+        layout = replace(layout, columns=(*names, *(catalog.HAS + key for key in layout.partial)))
 
-    def _column(self, name: str) -> np.ndarray:
-        return joined((table[name].to_numpy() for table in self.tables()), self.samples)
+        write = partial(write_side_file, self._root, self._folder)
+        group = ColumnGroup(
+            layout, write("catalog.parquet", partial(self._fill_catalog, names, layout.partial))
+        )
+        if fields:
+            page = locations.PAGE_ROWS * locations.location_dtype(layout).itemsize
+            file = write("locations.bin", partial(self._fill_locations, layout), page)
+            group = replace(group, locations=file, shards=tuple(self.shards))
+        self._scratch.close()
+        return group
+
+    def _catalog_names(self) -> list[str]:
+        unlisted = {
+            *RECORD_COLUMNS,
+            *MEMBER_COLUMNS,
+            "offset",
+            SOURCE_POSITION,
+            *([] if self._key_size else ["shard"]),
+        }
+        names = {name for name in self._schema.names if name.partition(":")[0] not in unlisted}
+        return [*(name for name in _LEADING if name in names), *sorted(names.difference(_LEADING))]
 
     def _parts(self, rows: int) -> Iterator[tuple[int, pa.Table]]:
         """All rows, so many at a time, each part with the number of its first."""
@@ -100,61 +143,55 @@ class IndexWriter:
         if first < self.samples:
             yield first, pa.concat_tables(waiting)
 
-    def _fill_catalog(self, scores: list[str], file: IO[bytes]) -> None:
-        order = np.argsort(self._column("position"), kind="stable")
-        ranks = np.empty_like(order)
-        for first in range(0, len(order), _CATALOG_ROWS):
-            some = order[first : first + _CATALOG_ROWS]
-            ranks[some] = np.arange(first, first + len(some))
-        facts = [name for name in _FACTS if name in self._schema.names]
-        names = ["key", "origin", *facts, *scores, "shard"]
-        schema = pa.schema(map(self._schema.field, [*names, "position"]))
-        repetitive = [name for name in facts if name != "group"]
-        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=repetitive) as writer:
-            for first, part in self._parts(_CATALOG_ROWS):
-                positions = pa.array(ranks[first : first + len(part)])
-                writer.write_table(part.select(names).append_column("position", positions), _CATALOG_ROWS)
+    def _source_ranks(self) -> np.ndarray:
+        """Each row's place in the source's order."""
+        name = SOURCE_POSITION if SOURCE_POSITION in self._schema.names else "position"
+        positions = catalog.joined((table[name].to_numpy() for table in self.tables()), self.samples)
+        order = np.argsort(positions, kind="stable")
+        for first in range(0, len(order), catalog.PARTS):
+            some = order[first : first + catalog.PARTS]
+            positions[some] = np.arange(first, first + len(some))
+        return positions
 
-    def _fill_locations(self, fields: Sequence[Field], dtype: np.dtype, file: IO[bytes]) -> None:
-        for first, part in self._parts(16 * PAGE_ROWS):
+    def _fill_catalog(self, names: list[str], partial_keys: Sequence[str], file: IO[bytes]) -> None:
+        ranks = self._source_ranks() if "position" in names else None
+        flags = [pa.field(catalog.HAS + key, pa.bool_()) for key in partial_keys]
+        schema = pa.schema([*map(self._schema.field, names), *flags])
+        repetitive = [one.name for one in schema if one.type == pa.int32() or one.name == "cls"]
+        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=repetitive) as writer:
+            for first, part in self._parts(catalog.PARTS):
+                columns = {name: part[name] for name in names}
+                if ranks is not None:
+                    columns["position"] = pa.array(ranks[first : first + len(part)])
+                for key in partial_keys:  # true or null, so that an earlier group's value shows through
+                    is_absent = _numbers(part[f"start:{key}"]) == 0
+                    columns[catalog.HAS + key] = pa.array(~is_absent, mask=is_absent)
+                writer.write_table(pa.table(columns, schema), catalog.PARTS)
+
+    def _fill_locations(self, layout: Layout, file: IO[bytes]) -> None:
+        dtype = locations.location_dtype(layout)
+        for first, part in self._parts(16 * locations.PAGE_ROWS):
             rows = np.zeros(len(part), dtype)
             rows["group"] = np.arange(first, first + len(part))  # without groups, each sample is its own
-            rows["key"] = part["key"].cast(pa.binary()).to_pylist()
+            if layout.key_size:
+                rows["key"] = part["key"].cast(pa.binary()).to_pylist()
             for name in set(dtype.names or ()) & set(part.column_names) - {"key"}:
-                rows[name] = part[name].to_numpy()
-            for i, field in enumerate(fields):
-                for what in ("start", "bytes"):
-                    rows[what][:, i] = part[f"{what}:{field.key}"].to_numpy()
+                rows[name] = _numbers(part[name])
+            for i, key in enumerate(layout.keys):
+                for what in MEMBER_COLUMNS:
+                    rows[what][:, i] = _numbers(part[f"{what}:{key}"])
             file.write(rows.tobytes())
 
 
-def _sizes(table: pa.Table) -> dict[int, int]:
-    sides = ["latent_width", "latent_height"] if "latent_width" in table.column_names else ["width", "height"]
-    if sides[0] not in table.column_names:
-        return {}
-    width, height = (table[side].to_numpy().astype(np.int64) for side in sides)
-    sizes, counts = np.unique(width << 32 | height, return_counts=True)
-    return dict(zip(sizes.tolist(), counts.tolist(), strict=True))
+def _numbers(column: pa.ChunkedArray) -> np.ndarray:
+    """With 0 for null."""
+    return (column.fill_null(0) if column.null_count else column).to_numpy()
 
 
-def _statistics(scores: np.ndarray) -> dict[str, float]:
-    values = scores[~np.isnan(scores)]
-    measures = {"mean": values.mean(), "std": values.std(), "min": values.min(), "max": values.max()}
-    return {"count": len(values)} | {name: float(value) for name, value in measures.items()}
-
-
-def wids_location(root: Location, split: str) -> Location:
-    return root / HOME / f"{split}.wids.json"
-
-
-def wids_list(shards: Sequence[Shard], shard_root: Location | None) -> bytes:
-    listed = [
-        {
-            "url": str(shard_root / shard.name) if shard_root else f"../{shard.name}",
-            "nsamples": shard.records,
-            "filesize": shard.size,
-        }
-        for shard in shards
-    ]
-    body = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": listed}
-    return json.dumps(body, indent=1).encode()
+def write_columns(
+    root: Location, folder: str, columns: Mapping[str, pa.Array | pa.ChunkedArray]
+) -> ColumnGroup:
+    """A column group without tars. The columns have a value or a null for each row of a fragment."""
+    index = IndexWriter(root, folder)
+    index.add(None, pa.table(columns))
+    return index.finish(())

@@ -1,33 +1,26 @@
 """Writing one tar, and the index rows that describe it."""
 
-from collections.abc import Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.fields import parse_field_name
+from wdsgen.codecs.metadata import META, SCORE
 from wdsgen.format import tar
-from wdsgen.format.manifest import Shard
+from wdsgen.format.fragments import Shard
 from wdsgen.format.stacked import row_key
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.storage.location import Location
 from wdsgen.write.records import Record
 
-SCORE = "score:"
-"""The prefix of a score's column."""
-
-_COLUMNS = {
-    "key": pa.string(),
-    "origin": pa.string(),
-    "position": pa.int64(),
-    "width": pa.int32(),
-    "height": pa.int32(),
-    "latent_width": pa.int32(),
-    "latent_height": pa.int32(),
-    "text_length": pa.int32(),
-    "cls": pa.int64(),
-    "group": pa.int64(),
+MEMBER_COLUMNS = {"start": pa.uint32(), "bytes": pa.uint32(), "member_checksum": pa.uint64()}
+"""Each field has these, named as in start:latents."""
+RECORD_COLUMNS = {
     "size": pa.uint32(),
     "checksum": pa.uint64(),
     "row": pa.uint32(),
@@ -35,31 +28,45 @@ _COLUMNS = {
     "row_size": pa.uint32(),
     "row_checksum": pa.uint64(),
 }
+SOURCE_POSITION = "source_position"
+"""A column that takes the place of `position`, for samples that are read in another order than their own."""
+MOST_META_COLUMNS = 256
+TOO_MUCH_META = "meta"
+"""A column that marks a shard whose metadata has too many names to give each a column."""
+
+_NAMING_COLUMNS = {"key": pa.string(), "origin": pa.string(), "position": pa.int64()}
+_CATALOG_TYPES = {
+    "cls": pa.int64(),
+    "group": pa.int64(),
+    "caption": pa.string(),
+    SOURCE_POSITION: pa.int64(),
+    SCORE: pa.float64(),
+    META: pa.float64(),
+    "hash:": pa.uint64(),
+}
+"""By name or prefix. Any other column is a size or a count, in int32."""
+_ABSENT = (0, 0, 0)
 
 
 class IndexRows(NamedTuple):
     """A record's index rows, but for where the record will lie."""
 
     values: list[tuple[Any, ...]]
-    scores: Sequence[Mapping[str, float]]
+    columns: list[Mapping[str, Any]]
 
 
 def index_rows(
     record: Record, data: bytes, starts: Mapping[str, int], keys: Sequence[str], position: int
 ) -> IndexRows:
     """`data` is the record as it lies in the tar, and `keys` are the split's batch keys, in order."""
-    spans = {parse_field_name(name)[0]: (start, len(record.members[name])) for name, start in starts.items()}
-    places = [number for key in keys for number in spans.get(key, (0, 0))]
-    facts = (
-        *(record.image_size or (None, None)),
-        *(record.latent_size or (None, None)),
-        record.text_length,
-        record.cls,
-        record.group,
-    )
+    members = {
+        parse_field_name(name)[0]: (starts[name], len(member), xxh3_64_intdigest(member))
+        for name, member in record.members.items()
+    }
+    places = [number for key in keys for number in members.get(key, _ABSENT)]
     if not record.stacked:
-        row = (record.key, record.origins[0], position, *facts, len(data), xxh3_64_intdigest(data))
-        return IndexRows([(*row, None, None, None, None, *places)], record.scores)
+        row = (record.key, record.origins[0], position, len(data), xxh3_64_intdigest(data))
+        return IndexRows([(*row, None, None, None, None, *places)], [record.columns])
 
     # A row is read as two ranges, each with its checksum: all that precedes the first row, and itself.
     header = npy.read_header(record.members[record.stacked])
@@ -71,40 +78,46 @@ def index_rows(
     for i, origin in enumerate(record.origins):
         start = shared + i * size
         own = (i, start, size, xxh3_64_intdigest(view[start : start + size]))
-        values.append((row_key(record.key, i), origin, position, *facts, shared, checksum, *own, *places))
-    return IndexRows(values, record.scores)
+        values.append((row_key(record.key, i), origin, position, shared, checksum, *own, *places))
+    return IndexRows(values, [{**record.columns, **row} for row in record.row_columns or [{}] * len(values)])
+
+
+def catalog_type(name: str) -> pa.DataType:
+    prefix, colon, _ = name.partition(":")
+    return _CATALOG_TYPES.get(prefix + colon, pa.int32())
 
 
 class ShardIndex:
-    """Collects the rows of one shard. The table's columns are what an `IndexWriter` takes."""
+    """Collects the index rows of one shard, as the table that an `IndexWriter` takes."""
 
     def __init__(self, keys: Sequence[str]) -> None:
-        spans = {f"{what}:{key}": pa.uint32() for key in keys for what in ("start", "bytes")}
-        self._types = _COLUMNS | spans
-        self._cells: list[Any] = []
-        """Row after row."""
+        """`keys` may grow while rows are added."""
+        self._keys = keys
+        self._rows: list[tuple[Any, ...]] = []
+        self._columns: list[Mapping[str, Any]] = []
         self._offsets: list[int] = []
-        self._scores: dict[str, dict[int, float]] = {}
         self._records = 0
 
     def add(self, rows: IndexRows, offset: int) -> None:
-        for number, scores in enumerate(rows.scores, len(self._offsets)):
-            for name, value in scores.items():
-                self._scores.setdefault(name, {})[number] = value
-        for row in rows.values:
-            self._cells += row
-            self._offsets.append(offset)
+        self._rows += rows.values
+        self._offsets += [offset] * len(rows.values)
+        self._columns += rows.columns
         self._records += 1
 
     def finish(self, name: str, size: int, checksum: str) -> tuple[Shard, pa.Table]:
-        count, width = len(self._offsets), len(self._types)
+        members = {f"{what}:{key}": kind for key in self._keys for what, kind in MEMBER_COLUMNS.items()}
+        types, count = _NAMING_COLUMNS | RECORD_COLUMNS | members, len(self._rows)
+        cells = zip_longest(*self._rows, fillvalue=0)
         columns = {
-            column: pa.array(self._cells[i::width], kind)
-            for i, (column, kind) in enumerate(self._types.items())
+            column: pa.array(values, types[column]) for column, values in zip(types, cells, strict=False)
         }
         columns["offset"] = pa.array(self._offsets, pa.uint64())
-        for score, values in self._scores.items():
-            columns[SCORE + score] = pa.array(map(values.get, range(count)), pa.float64())
+        names = sorted(set().union(*self._columns))
+        if sum(column.startswith(META) for column in names) > MOST_META_COLUMNS:
+            names = [column for column in names if not column.startswith(META)]
+            columns[TOO_MUCH_META] = pa.repeat(True, count)
+        for column in names:
+            columns[column] = pa.array([row.get(column) for row in self._columns], catalog_type(column))
         table = pa.table({column: array for column, array in columns.items() if array.null_count < count})
         return Shard(name, size, count, self._records, checksum), table
 
@@ -118,21 +131,42 @@ def table_bytes(table: pa.Table) -> bytes:
 
 
 class ShardWriter:
-    def __init__(self, file: IO[bytes], keys: Sequence[str]) -> None:
+    """Writes a tar in a change's folder, named for its checksum. The commit gives it its public name."""
+
+    def __init__(self, root: Location, folder: str, keys: Sequence[str]) -> None:
         self.size = 0
-        self._file = file
-        self._hash = xxh3_64()
-        self._index = ShardIndex(keys)
+        self._folder, self._hash, self._index = folder, xxh3_64(), ShardIndex(keys)
+        self._open = ExitStack()
+        self._new = self._open.enter_context((root / folder).new_file())
 
     def add(self, data: bytes, rows: IndexRows) -> None:
         self._index.add(rows, self.size)
         self._write(data)
 
-    def finish(self, name: str) -> tuple[Shard, pa.Table]:
-        self._write(tar.END)
-        return self._index.finish(name, self.size, self._hash.hexdigest())
+    def finish(self) -> tuple[Shard, pa.Table]:
+        with self._open:
+            self._write(tar.END)
+            self._new.name = f"{self._hash.hexdigest()}.tar"
+        return self._index.finish(f"{self._folder}/{self._new.name}", self.size, self._hash.hexdigest())
+
+    def abandon(self, error: BaseException) -> None:
+        """Delete the unfinished file. An `OSError` is raised again as one that names the folder."""
+        self._open.__exit__(type(error), error, error.__traceback__)
 
     def _write(self, data: bytes) -> None:
-        self._file.write(data)
+        self._new.file.write(data)
         self._hash.update(data)
         self.size += len(data)
+
+
+def write_shard(
+    root: Location, folder: str, keys: Sequence[str], records: Iterable[tuple[bytes, IndexRows]]
+) -> tuple[Shard, pa.Table]:
+    writer = ShardWriter(root, folder, keys)
+    try:
+        for data, rows in records:
+            writer.add(data, rows)
+    except BaseException as error:
+        writer.abandon(error)
+        raise
+    return writer.finish()

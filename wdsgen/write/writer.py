@@ -1,9 +1,9 @@
 """Writing a set from Python, one sample at a time."""
 
-import re
+import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
@@ -11,31 +11,29 @@ from typing import Any, Self
 import numpy as np
 
 from wdsgen.codecs import npy
+from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import ROWS
 from wdsgen.codecs.limits import Limits
-from wdsgen.format import tar
 from wdsgen.format.null import check_null, make_null
+from wdsgen.format.paths import check_split_name
 from wdsgen.runtime.arguments import check_int, parse_bytes
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.ranks import find_rank
 from wdsgen.storage.location import Location, Options, Url
-from wdsgen.write.addition import Addition
-from wdsgen.write.destination import check_split_name, shard_name
 from wdsgen.write.index_writer import IndexWriter
-from wdsgen.write.records import Record, StoreOptions, make_record
-from wdsgen.write.schema import Schema, fillable
+from wdsgen.write.pending import PendingWrite
+from wdsgen.write.records import Record, key_fault, make_record
+from wdsgen.write.schema import Schema, fields_of
 from wdsgen.write.shard import ShardWriter, index_rows
-
-_KEY = re.compile(r"[!-\-0-\[\]-~]+(/[!-\-0-\[\]-~]+)*")
-"""Printable ASCII without dots, since readers split a member's name at its first dot."""
 
 
 class Writer:
-    """Writes one split of a set, in the order given. The set is finished when the block ends without error.
+    """Writes one split of a set, in the order given. It commits when its block ends without an error.
 
     >>> with Writer("set") as writer:
     ...     writer.write({"latents.npy": tensor, "caption.txt": "a cat"})
 
-    Writers of different splits of one set can be open together in one process.
+    Until then no reader sees any of it. Writers of different splits can work at the same time.
 
     Args:
         dest: A folder or fsspec URL: empty, or a set that does not have this split yet.
@@ -44,7 +42,10 @@ class Writer:
         dtype: Store floating tensors in this dtype rather than their own.
         classes: The name of each class.
         latent_scale, latent_shift: For `sample_latents`: a number, or one for each channel.
-        overwrite: Replace the whole set at `dest`.
+        overwrite: Replace the whole set at `dest`, which stays as it is until the new one commits.
+        append: Add to the split, or make it. Any number of processes can append at once.
+        rank, world_size: Make one version together with the other ranks' Writers, with the samples in rank
+            order. The last to close commits it.
 
     Attributes:
         counts: How many captions and loss masks were filled in, and how many images encoded.
@@ -64,6 +65,9 @@ class Writer:
         max_pixels: int = Limits.max_pixels,
         max_array_size: int | str = Limits.max_array_size,
         overwrite: bool = False,
+        append: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
         storage_options: Options = None,
     ) -> None:
         self.counts: Counter[str] = Counter()
@@ -72,7 +76,7 @@ class Writer:
         limits = Limits(
             check_int("max_pixels", max_pixels), max_array_size=parse_bytes("max_array_size", max_array_size)
         )
-        self._encoding = StoreOptions(dtype=None if dtype is None else npy.float_name(dtype), limits=limits)
+        self._options = StoreOptions(dtype=None if dtype is None else npy.float_name(dtype), limits=limits)
         self._null = {} if null is None else make_null(null)
         self._root = Location(dest, storage_options)
         given = {
@@ -81,13 +85,19 @@ class Writer:
             "latent_shift": _numbers("latent_shift", latent_shift),
         }
         shared = {name: value for name, value in given.items() if value is not None}
-        self._addition = Addition(self._root, split, shared, self._null, overwrite=overwrite)
+        if append and overwrite:
+            raise WdsgenError("A Writer can append or overwrite, not both. Leave one out.")
+        ranks = None if rank is None and world_size is None else find_rank(rank, world_size)
+        self._pending = PendingWrite(
+            self._root, split, shared, self._null, append=append, overwrite=overwrite, ranks=ranks
+        )
+        # Automatic keys must differ from those of every other Writer of the split.
+        self._prefix = f"{uuid.uuid4().hex[:12]}-" if append else f"{ranks[0]:04d}-" if ranks else ""
 
         self._schema: Schema | None = None
         self._stacked: str | None = None
-        self._target = self._root
-        """What is being written."""
-        self._file = ExitStack()
+        if append:
+            self._take_schema_from_set()
         self._shard: ShardWriter | None = None
         self._named: set[str] = set()
         self._is_numbered = bytearray()  # for each sample; less memory than the automatic keys would take
@@ -104,7 +114,8 @@ class Writer:
         if error is None:
             self.close()
         else:
-            self._abandon()
+            with suppress(WdsgenError):
+                self._abandon(WdsgenError())
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add a sample: fields by their names in the tar, with an optional `__key__` and `__group__`.
@@ -120,16 +131,15 @@ class Writer:
         try:
             record, schema = self._admitted(sample, number)
             data, starts = record.packed()
-            rows = index_rows(record, data, starts, list(schema.fields), number)
+            rows = index_rows(record, data, starts, schema.keys, number)
         except WdsgenError as error:
             named = "" if given_key is None else f" ({given_key!r})"
             raise WdsgenError(f"Sample {number}{named} cannot be written: {error}.") from None
         try:
             self._shard_for(record, schema).add(data, rows)
-        except BaseException:  # the shard may hold a part of the record
-            self._abandon()
-            with self._target.explaining("write"):
-                raise
+        except BaseException as error:  # the shard may hold a part of the record
+            self._abandon(error)
+            raise
         self._is_numbered.append(given_key is None)
         if given_key is not None:
             self._named.add(record.key)
@@ -139,79 +149,93 @@ class Writer:
             self.counts.update(record.notes)
 
     def close(self) -> None:
-        """Finish the set."""
+        """Commit what was written, as a new version of the set."""
         if self._failed:
             raise WdsgenError(f"{self._root / self._split} is unfinished after an error. Write it again.")
         if self._closed:
             return
-        self._failed = True  # until all of this has worked
-        if self._schema is None:
-            raise WdsgenError(f"No sample was written to {self._root / self._split}, so it was not made.")
-        self._finish_shard()
-        fields = list(self._schema.fields.values())
-        self._addition.finish(self._index.finish(fields, self._stacked))
+        fragment = None
+        try:
+            if self._is_numbered and self._schema:
+                self._finish_shard()
+                fragment = self._index.finish_fragment(list(self._schema.seen.values()), self._stacked)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._failed = True  # until the commit has worked
+        self._pending.commit(fragment, self._index.class_count if fragment else None)
         self._closed, self._failed = True, False
 
     @cached_property
     def _index(self) -> IndexWriter:
         """Made on first use, when the set's folder is there for it."""
-        return IndexWriter(self._root, self._split)
+        return IndexWriter(self._root, self._pending.folder)
+
+    def _take_schema_from_set(self) -> None:
+        """So that a sample that does not fit the split is refused as it is written, and not at the end."""
+        base = self._pending.base
+        if split := base.splits.get(self._split):
+            self._schema = Schema(split.fields, optional=split.added.keys(), is_foreign=base.foreign)
+            self._stacked = split.lists[-1].read(self._root)[-1].groups[0].layout.stacked
 
     def _admitted(self, sample: Mapping[str, Any], number: int) -> tuple[Record, Schema]:
         key = self._key(sample.get("__key__"), number)
         if ROWS in sample and sample.get("__group__") is None:
             sample = {**sample, "__group__": key}  # as in a plain pipeline, a record's rows are a group
-        record = make_record(sample, key, f"sample {number}", self._encoding)
+        record = make_record(sample, key, f"sample {self._prefix}{number}", self._options)
         if record.group != self._group and record.group in self._groups:
             raise WdsgenError("its group was left earlier, and a group's samples must be written together")
         if self._schema and record.stacked != self._stacked:
             raise WdsgenError(f"it stacks {record.stacked or 'nothing'}, unlike the samples before it")
-        schema = self._schema or Schema.like(record, fillable(sample))
+        schema = self._schema or Schema(fields_of(record, also=sample))
         schema.admit(record)
         return record, schema
 
     def _key(self, given: Any, number: int) -> str:
-        key = f"{number:09d}" if given is None else str(given)
-        if given is not None:
-            if not _KEY.fullmatch(key):
-                raise WdsgenError("a key must be ASCII, without dots, spaces or backslashes")
-            if tar.NOT_DATA.match(f"{key}.cls"):
-                raise WdsgenError("readers pass over a folder whose name starts with __")
-        is_earlier_number = len(key) == 9 and key.isdigit() and int(key) < number
-        if key in self._named or (is_earlier_number and self._is_numbered[int(key)]):
+        key = f"{self._prefix}{number:09d}" if given is None else str(given)
+        if given is not None and (fault := key_fault(key)):
+            raise WdsgenError(fault)
+        if key in self._named or (given is not None and self._is_automatic(key)):
             raise WdsgenError(f"the key {key} is already taken")
         return key
 
-    def _shard_for(self, record: Record, schema: Schema) -> ShardWriter:
-        if self._schema is None:  # nothing at the destination changes until there is a sample to put there
-            text = schema.fields.get("text")
-            check_null(self._null, text.shape[1] if text and text.shape else None)
-            self._addition.begin()
-            self._schema, self._stacked = schema, record.stacked
-        continues_group = record.group is not None and record.group == self._group
-        if self._shard and self._shard.size >= self._shard_size and not continues_group:
-            self._finish_shard()
-        if self._shard is None:
-            self._target = self._root / self._shard_name()
-            file = self._file.enter_context(self._target.create(self._addition.staging))
-            self._shard = ShardWriter(file, list(schema.fields))
-        return self._shard
+    def _is_automatic(self, key: str) -> bool:
+        """Whether an earlier sample got this key for lack of its own."""
+        digits = key.removeprefix(self._prefix) if key.startswith(self._prefix) else ""
+        is_earlier = len(digits) == 9 and digits.isdigit() and int(digits) < len(self._is_numbered)
+        return is_earlier and bool(self._is_numbered[int(digits)])
 
-    def _shard_name(self) -> str:
-        return shard_name(self._split, len(self._index.shards))
+    def _shard_for(self, record: Record, schema: Schema) -> ShardWriter:
+        if not self._is_numbered:
+            text = schema.seen.get("text")
+            check_null(self._null, text.shape[1] if text and text.shape else None)
+            self._schema, self._stacked = schema, record.stacked
+        if self._shard and self._shard.size >= self._shard_size:
+            continues_group = record.group is not None and record.group == self._group
+            if not continues_group:
+                self._finish_shard()
+        if self._shard is None:
+            self._shard = ShardWriter(self._root, self._pending.folder, schema.keys)
+        return self._shard
 
     def _finish_shard(self) -> None:
         if self._shard:
-            with self._file:
-                finished = self._shard.finish(self._shard_name())
-                self._addition.require_owned()
+            finished = self._shard.finish()
             self._index.add(*finished)
             self._shard = None
 
-    def _abandon(self) -> None:
-        self._failed = not self._closed
-        with suppress(WdsgenError):  # an error in the file's block is what removes it
-            self._file.__exit__(WdsgenError, WdsgenError(), None)
+    def _abandon(self, error: BaseException) -> None:
+        """Give up after `error`. It raises a clearer one in its place, where it can."""
+        if self._closed or self._failed:
+            return
+        self._failed = True
+        try:
+            if self._shard:
+                self._shard.abandon(error)
+        finally:
+            self._pending.abandon()
+            if isinstance(error, StorageError | OSError):
+                self._pending.raise_if_lost()
 
 
 def _numbers(name: str, value: Any) -> float | list[float] | None:

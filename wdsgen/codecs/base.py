@@ -1,0 +1,194 @@
+"""The interface of a codec, and what codecs are given to work with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from wdsgen.codecs import npy
+from wdsgen.codecs.crops import View
+from wdsgen.codecs.limits import Limits
+from wdsgen.runtime.arguments import Size
+from wdsgen.runtime.errors import WdsgenError
+
+if TYPE_CHECKING:
+    from wdsgen.codecs.fields import Field
+
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    """How values are stored."""
+
+    dtype: str | None = None
+    image_format: str | None = None
+    """None keeps the format that the field's name gives."""
+    max_side: int | None = None
+    limits: Limits = field(default_factory=Limits)
+    in_place: bool = False
+    """The members already lie in someone's tar: they are checked and measured, and not changed."""
+
+
+@dataclass(slots=True)
+class Description:
+    """What the codecs find out about a record as they encode its fields."""
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Its values in the catalog, such as `width` or `cls`."""
+    row_columns: Sequence[Mapping[str, Any]] = ()
+    """In a stacked record, the values that each row has for itself."""
+    tensors: dict[str, tuple[np.dtype, tuple[int, ...]]] = field(default_factory=dict)
+    """By field name, the dtype and shape that each has in one sample."""
+    image_size: Size | None = None
+    image_turn: int = 1
+    """The EXIF orientation that the image came with."""
+    stacked: str | None = None
+    """The name of the stacked tensor."""
+    notes: list[str] = field(default_factory=list)
+    """What a summary should count about it."""
+
+
+class BatchOptions(NamedTuple):
+    """What the columns of one batch share."""
+
+    samples: int
+    allocate: Allocate
+    size: Size | None
+    exact: bool
+    views: Sequence[View] | None
+    text_length: int
+    """What text and its mask are padded or cut to. 0 in a batch without text."""
+
+    def view(self, row: int) -> View:
+        return self.views[row] if self.views else View()
+
+
+class RowError(WdsgenError):
+    """A fault in one row of a batch. The collator adds the sample's key."""
+
+    def __init__(self, row: int, cause: object) -> None:
+        super().__init__(str(cause))
+        self.row = row
+
+
+class Target(NamedTuple):
+    """Where the values go of a member that has exactly this header and size."""
+
+    header: bytes
+    rows: np.ndarray
+    """uint8 [B, bytes]."""
+    size: int
+
+
+class Column:
+    """Builds one key of a batch. This one makes a list."""
+
+    target: Target | None = None
+    """Once it is known, a reader may copy members straight into these rows."""
+
+    def __init__(self, key: str, batch: BatchOptions) -> None:
+        self.key, self.batch = key, batch
+        self.values: Any = None
+
+    def put(self, row: int, value: Any) -> None:
+        """Set a row from a decoded value."""
+        if self.values is None:
+            self.values = [None] * self.batch.samples
+        self.values[row] = value
+
+    def put_encoded(self, rows: np.ndarray, members: np.ndarray) -> bool:
+        """Set rows from a matrix of `.npy` members with one call, or return False if that is not possible."""
+        return False
+
+    def fill(self, rows: np.ndarray, columns: Mapping[str, "Column"]) -> bool:
+        """Set the rows of samples that lack the field, or return False if no value can stand in."""
+        return False
+
+    def finish(self, columns: Mapping[str, "Column"]) -> Any:
+        """The batch's value. Every row has been put or filled."""
+        return self.values
+
+    def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """What else the field tells about the finished batch, by batch key."""
+        return {}
+
+
+class ArrayColumn(Column):
+    """Makes one array, in which every row has the dtype and shape of the first that is put."""
+
+    cure = ""
+    """What to do about rows that do not fit."""
+
+    def put(self, row: int, value: np.ndarray) -> None:
+        out = self.array(value.shape, value.dtype)[row, ...]
+        self.check_fit(value, out)
+        out[...] = value
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if self.values is None:
+            self.values = self.batch.allocate((self.batch.samples, *shape), dtype)
+        return self.values
+
+    def check_fit(self, value: np.ndarray, out: np.ndarray) -> None:
+        if value.shape != out.shape or value.dtype != out.dtype:
+            found, expected = (f"{npy.dtype_name(one.dtype)} {list(one.shape)}" for one in (value, out))
+            raise WdsgenError(f"{self.key} is {found} where others in its batch are {expected}. {self.cure}")
+
+
+class Codec:
+    """All that one kind of field means.
+
+    Its methods raise a `WdsgenError` that gives the cause alone, since the caller knows the sample.
+    """
+
+    kind: ClassVar[str]
+    """Its name in a manifest."""
+    names_are_interchangeable: ClassVar[bool] = False
+    """Whether members of one batch key decode alike under any name, as jpg and png do."""
+
+    def batch_key(self, stem: str, suffix: str) -> str | None:
+        """The batch key of a field named STEM.SUFFIX, or None if that name is not of this kind."""
+        raise NotImplementedError
+
+    def stored_name(self, name: str, key: str, options: StoreOptions) -> str:
+        """The name that a field is written under, which `name` may be a variation of."""
+        return name
+
+    def decode(self, name: str, data: npy.Buffer) -> Any:
+        """A member's value. Images stay encoded, since their size is chosen by the batch."""
+        return bytes(data)
+
+    def accept(self, value: Any) -> Any:
+        """A value that was given in place of bytes, in the form that `decode` returns."""
+        return value
+
+    def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
+        """Check a decoded value, note in `about` what the index keeps of it, and return its bytes."""
+        raise NotImplementedError
+
+    def stand_in(self, key: str, about: Description) -> bytes | None:
+        """The bytes to store for a sample that lacks the field, or None if it must not lack it."""
+        return None
+
+    def mismatch(self, expected: "Field", found: "Field") -> str | None:
+        """Why two fields with one batch key cannot be in one split or mixture, if they cannot."""
+        is_packed = expected.name.endswith(".gz") or found.name.endswith(".gz")
+        is_alike = self.names_are_interchangeable and found.kind == self.kind and not is_packed
+        if expected.name == found.name or is_alike:
+            return None
+        return f"{found} does not match {expected} in other samples"
+
+    def stored_fault(self, value: Callable[[], Any]) -> str | None:
+        """For `verify`: what is wrong with a member that matches its checksum. `value()` decodes it."""
+        return None
+
+    def column(self, key: str, batch: BatchOptions) -> Column:
+        return Column(key, batch)
+
+
+def wrong_type(name: str, value: Any) -> WdsgenError:
+    return WdsgenError(
+        f"{name} cannot hold a {type(value).__name__}; a field's suffix gives its type: .npy, .txt, .json, .cls"
+    )

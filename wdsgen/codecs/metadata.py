@@ -1,0 +1,87 @@
+"""JSON values. The numbers in a sample's `json` are also columns of the index."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs import npy
+from wdsgen.codecs.base import BatchOptions, Codec, Column, Description, StoreOptions
+from wdsgen.runtime.errors import WdsgenError, cause_of
+
+KNOWN_SCORES = ("hpsv2", "hpsv3", "image_reward", "pick_score", "clip_score")
+SCORE = "score:"
+"""The prefix of a score's column."""
+META = "meta:"
+"""The prefix of the column of any other number at the top of the metadata."""
+
+_NUMERAL = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
+
+
+class JsonCodec(Codec):
+    kind = "json"
+
+    def batch_key(self, stem: str, suffix: str) -> str | None:
+        return (stem or "meta") if suffix == "json" else None
+
+    def decode(self, name: str, data: npy.Buffer) -> Any:
+        return json.loads(bytes(data))
+
+    def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
+        if name == "json" and about.stacked:
+            about.row_columns = [columns_of(meta) for meta in value]
+        elif key == "meta":
+            about.columns.update(columns_of(value))
+        try:
+            return _ENCODER.encode(value).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise WdsgenError(f"{name} cannot be stored: {cause_of(error)}") from None
+
+    def column(self, key: str, batch: BatchOptions) -> Column:
+        return JsonColumn(key, batch)
+
+
+class JsonColumn(Column):
+    def fill(self, rows: np.ndarray, columns: Mapping[str, Column]) -> bool:
+        for row in rows.tolist():
+            self.put(row, None)
+        return True
+
+
+def scores_of(meta: Any) -> dict[str, float]:
+    """A sample's scores: the numbers in its JSON's "scores", and the well-known ones beside that."""
+    if not isinstance(meta, Mapping):
+        return {}
+    nested = meta["scores"] if isinstance(meta.get("scores"), Mapping) else {}
+    found = [*((name, meta[name]) for name in KNOWN_SCORES if name in meta), *nested.items()]
+    return {str(name): float(value) for name, value in found if _is_number(value)}
+
+
+def columns_of(meta: Any) -> dict[str, float]:
+    """The catalog's values for a sample's JSON: its scores, and its other numbers."""
+    if not isinstance(meta, Mapping):
+        return {}
+    columns = {SCORE + name: value for name, value in scores_of(meta).items()}
+    for name, value in meta.items():
+        # A CSV file's numbers arrive as text.
+        is_numeric = _NUMERAL.fullmatch(value) if isinstance(value, str) else _is_number(value)
+        if is_numeric and f"{SCORE}{name}" not in columns and str(name).isprintable():
+            columns[f"{META}{name}"] = float(value)
+    return columns
+
+
+def _is_number(value: Any) -> bool:
+    is_real = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    return is_real and abs(value) < 1e300 and math.isfinite(value)
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"JSON has no {type(value).__name__}")
+    return value.tolist()
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_as_list)

@@ -1,0 +1,69 @@
+"""A sample's picture: stored upright as JPEG, PNG or WebP, and cropped to its batch's size as it is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs import images
+from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions
+from wdsgen.codecs.crops import fit_image
+from wdsgen.codecs.sizes import SIZE_KEYS, size_conditioning
+from wdsgen.runtime.arguments import Size
+
+SUFFIXES = ("jpg", "jpeg", "png", "webp")
+
+
+class PictureCodec(Codec):
+    kind = "image"
+    names_are_interchangeable = True
+
+    def batch_key(self, stem: str, suffix: str) -> str | None:
+        return "image" if suffix in SUFFIXES and stem in ("", "image") else None
+
+    def stored_name(self, name: str, key: str, options: StoreOptions) -> str:
+        return options.image_format or name.rpartition(".")[2].replace("jpeg", "jpg")
+
+    def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
+        suffix = None if options.in_place else name
+        data, size, about.image_turn = images.store_image(
+            value, suffix, options.max_side, options.limits, about.notes
+        )
+        about.image_size = size
+        about.columns["width"], about.columns["height"] = size
+        if data is not value:
+            about.notes.append("images encoded")
+        return data
+
+    def column(self, key: str, batch: BatchOptions) -> Column:
+        return PictureColumn(key, batch)
+
+
+class PictureColumn(ArrayColumn):
+    cure = "Give decode a size, or bucket_batch an aspect"
+
+    def __init__(self, key: str, batch: BatchOptions) -> None:
+        super().__init__(key, batch)
+        self._sizes: dict[int, tuple[Size, Size]] = {}
+
+    def put(self, row: int, value: Any) -> None:
+        pixels, size, original = fit_image(value, self.batch.size, self.batch.view(row), self.batch.exact)
+        super().put(row, pixels)
+        self._sizes[row] = (original, size)
+
+    def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The size conditioning of these crops. Beside latents, it describes those instead."""
+        target = self.batch.size
+        if target is None or "latents" in batch:
+            return {}
+        rows = [
+            size_conditioning(*self._sizes[i], target, self.batch.view(i)) for i in range(self.batch.samples)
+        ]
+        sizes = {key: np.array([row[key] for row in rows]) for key in SIZE_KEYS}
+        # Pictures that `encode` has cropped come with that crop's values, to which this one adds.
+        if "crop_top_left" in batch:
+            scales = [max(np.divide(target, self._sizes[i][1])) for i in range(self.batch.samples)]
+            sizes["crop_top_left"] += np.rint(batch["crop_top_left"] * np.array(scales)[:, None]).astype(
+                np.int64
+            )
+        return sizes | {key: batch[key] for key in ("original_size",) if key in batch}

@@ -1,0 +1,54 @@
+"""Variants of a field, of which a read takes one: a mirrored latent, another resolution, another caption.
+
+A variant is a member of its own, with tags after its field's stem: `latents@512px@flip.npy`, `text@c2.npy`.
+"""
+
+import re
+from collections.abc import Container, Mapping
+from functools import lru_cache
+from typing import Any
+
+FLIP = "@flip"
+
+_TAGGED = re.compile(r"(.+?)((?:@\d+px)?(?:@flip)?(?:@c[1-9]\d*)?)")
+
+
+def resolution_tag(resolution: int) -> str:
+    return f"@{resolution}px"
+
+
+def caption_tag(number: int) -> str:
+    """A sample's first caption, number 0, has the plain fields."""
+    return f"@c{number}" if number else ""
+
+
+@lru_cache(4096)
+def split_tags(key: str) -> tuple[str, str]:
+    """A batch key or a stem as that of its field, and its tags."""
+    match = _TAGGED.fullmatch(key)
+    return (match[1], match[2]) if match else (key, "")
+
+
+def is_variant(key: str) -> bool:
+    return bool(split_tags(key)[1])
+
+
+def is_caption_variant(key: str) -> bool:
+    """Samples differ in how many of these they have."""
+    return split_tags(key)[1].startswith("@c")
+
+
+def chosen_key(
+    key: str, stored: Container[str], resolution: str = "", flip: bool = False, caption: int = 0
+) -> str:
+    """Among the `stored` batch keys, the variant of `key` for a resolution's tag, a flip and a caption."""
+    for tag in (resolution, FLIP if flip else "", caption_tag(caption)):
+        if key + tag in stored:
+            key += tag
+    return key
+
+
+def chosen_members(sample: Mapping[str, Any], tag: str) -> dict[str, Any]:
+    """A raw sample in which the members that have this tag take the place of those without it."""
+    tagged = {name.replace(tag, "", 1): value for name, value in sample.items() if tag in name}
+    return {name: value for name, value in sample.items() if tag not in name} | tagged

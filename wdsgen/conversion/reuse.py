@@ -1,0 +1,62 @@
+"""What a changed sample takes over from the set that is being updated."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsgen.codecs.base import StoreOptions
+from wdsgen.codecs.metadata import SCORE
+from wdsgen.codecs.variants import split_tags
+from wdsgen.conversion.model_source import REUSED
+from wdsgen.read.table import Table
+from wdsgen.sources.base import Sample
+from wdsgen.write.records import Record, make_record
+
+StoredRow = tuple[str, int]
+"""A split, and a row of it."""
+
+
+class Reuse(NamedTuple):
+    """For one sample that an update writes."""
+
+    replaces: StoredRow | None
+    outputs: Mapping[str, StoredRow]
+    """By role, a stored sample for which that model had the same input."""
+
+
+def with_outputs(sample: Sample, reuse: Reuse, tables: Mapping[str, Table]) -> Sample:
+    """The sample with the stored outputs of the models that need not run on it."""
+    reused = {}
+    for role, (split, row) in reuse.outputs.items():
+        table = tables[split]
+        keys = [
+            key for key in table.member_names if split_tags(key)[0] in table.manifest.models[role]["fields"]
+        ]
+        [stored] = table.read_raw(np.array([row]), keys)
+        reused[role] = {name: value for name, value in stored.items() if name != "__key__"}
+    return {**sample, REUSED: reused} if reused else sample
+
+
+def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -> None:
+    """Give a record the fields and scores that `add` gave the sample, unless they came from what has changed."""
+    if reuse.replaces is None or not (table := tables[reuse.replaces[0]]).split.added:
+        return
+    added, names, rows = table.split.added, table.member_names, np.array([reuse.replaces[1]])
+    [old] = table.read_raw(rows, {*added, *(key for inputs in added.values() for key in inputs)})
+    [scores] = table.scores(table.added_scores, rows)
+    # In the order of their adding, as one may have been made from another.
+    for key, inputs in added.items():
+        name = names.get(key, "")
+        if key not in scores and (name not in old or name in record.members):
+            continue
+        members = [names[one] for one in inputs if one in names]
+        if record.stacked or any(old.get(member) != record.members.get(member) for member in members):
+            record.notes.append(f"changed samples that need {key} added again")
+        elif key in scores:
+            record.columns[SCORE + key] = scores[key]
+        else:
+            carried = make_record({name: old[name]}, record.key, "", StoreOptions())
+            record.members |= carried.members
+            record.tensors |= carried.tensors
+            record.columns |= carried.columns

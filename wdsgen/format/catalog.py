@@ -1,0 +1,142 @@
+"""The catalog: the part of the index that plans and queries use, read a column at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from wdsgen.format.fragments import ColumnGroup, Fragment
+from wdsgen.format.sidefiles import SideFileReader
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.location import Location
+
+HAS = "has:"
+"""The prefix of the column that says which rows have a field that others lack."""
+PARTS = 1 << 17
+"""The rows in each row group of a catalog."""
+
+Constant = Callable[[ColumnGroup], Any]
+"""Gives the value of a column for all rows of a group whose catalog lacks it, or None."""
+
+_KEPT_BYTES = 32 << 20
+
+
+class Catalog:
+    """The catalogs of some fragments as one table. Rows are numbered in stored order, deleted ones included."""
+
+    def __init__(self, root: Location, fragments: Sequence[Fragment], cache: Cache | None = None) -> None:
+        self._root, self._fragments, self._cache = root, fragments, cache
+        self.starts = np.cumsum([0, *(fragment.rows for fragment in fragments)])
+        """Each fragment's first row, and then the number of rows."""
+        self._small_files: dict[str, bytes] = {}
+        self._room = _KEPT_BYTES
+        self._cells: tuple[tuple[str, int, int] | None, Any] = (None, None)
+
+    @cached_property
+    def names(self) -> list[str]:
+        groups = {id(group.layout): group for fragment in self._fragments for group in fragment.groups}
+        return list(dict.fromkeys(name for group in groups.values() for name in self._names_in(group)))
+
+    def live_rows(self) -> np.ndarray | None:
+        """The rows that no deletion list has, or None if that is all of them."""
+        numbers = [number for number, fragment in enumerate(self._fragments) if fragment.deleted]
+        if not numbers:
+            return None
+        is_live = np.ones(self.starts[-1], bool)
+        lists = self._map(lambda n: self._fragments[n].deleted_rows(self._root, self._cache), numbers)
+        for number, rows in zip(numbers, lists, strict=True):
+            is_live[self.starts[number] :][rows] = False
+        return np.flatnonzero(is_live)
+
+    def column(self, name: str, constant: Constant = lambda group: None) -> np.ndarray:
+        """A number that a row lacks is NaN, and anything else None."""
+        # A part at a time, since Arrow's allocator is slow to give back what a whole column would take.
+        column = joined(map(_as_numpy, self._parts(name, constant)), int(self.starts[-1]))
+        if name in ("position", "shard") and len(self._fragments) > 1:  # each fragment counts from 0
+            shards = np.cumsum([0, *(len(fragment.groups[0].shards) for fragment in self._fragments)])
+            firsts = self.starts if name == "position" else shards
+            column += np.repeat(firsts[:-1], np.diff(self.starts)).astype(column.dtype)
+        return column
+
+    def arrow(self, name: str) -> pa.ChunkedArray:
+        """A column as it is stored, with its nulls."""
+        parts = list(self._parts(name, lambda group: None))
+        kind = next((part.type for part in parts if part.type != pa.null()), pa.null())
+        return pa.chunked_array([part if part.type == kind else part.cast(kind) for part in parts], kind)
+
+    def cell(self, name: str, row: int) -> Any:
+        """One value of a column that only a fragment's first group has, such as `origin`."""
+        number = int(np.searchsorted(self.starts, row, "right")) - 1
+        part, within = divmod(row - int(self.starts[number]), PARTS)
+        place, values = self._cells
+        if place != (name, number, part):  # kept, or a loop over the rows would be quadratic
+            values = self._open(self._fragments[number].groups[0]).read_row_group(part, [name])[name]
+            self._cells = ((name, number, part), values)
+        return values[within].as_py()
+
+    def _parts(self, name: str, constant: Constant) -> Iterator[pa.Array]:
+        def parts_of(fragment: Fragment) -> Iterable[pa.Array]:
+            layers = [parts for group in fragment.groups if (parts := layer(group, fragment.rows))]
+            if len(layers) < 2:
+                return layers[0] if layers else [pa.nulls(fragment.rows)]
+            import pyarrow.compute as pc
+
+            return pc.coalesce(*(pa.chunked_array(list(parts)) for parts in reversed(layers))).chunks
+
+        def layer(group: ColumnGroup, rows: int) -> Iterable[pa.Array] | None:
+            if name not in self._names_in(group):
+                value = constant(group)
+                return None if value is None else [pa.repeat(pa.scalar(value, pa.int32()), rows)]
+            file = self._open(group)
+            tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
+            return (chunk for table in tables for chunk in table[name].chunks)
+
+        for parts in self._map(parts_of, self._fragments):
+            yield from parts
+
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+        threads = 0 if self._root.is_local or len(items) < 2 else 16
+        return ordered_map(function, items, threads=threads, ahead=32)
+
+    def _names_in(self, group: ColumnGroup) -> Sequence[str]:
+        columns = group.layout.columns
+        return self._open(group).schema_arrow.names if columns is None else columns
+
+    def _open(self, group: ColumnGroup) -> pq.ParquetFile:
+        entry = group.catalog
+        reader = SideFileReader(self._root, entry, self._cache)
+        if entry.size > 4 * entry.page_size:
+            return pq.ParquetFile(reader.open(), pre_buffer=False)
+        data = self._small_files.get(entry.name)  # one request in place of one for each column
+        if data is None:
+            data = reader.read()
+            if self._room > 0:
+                self._small_files[entry.name] = data
+                self._room -= len(data)
+        return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+
+
+def _as_numpy(array: pa.Array) -> np.ndarray:
+    if array.type == pa.null():
+        return np.full(len(array), np.nan)
+    if array.null_count or not (pa.types.is_integer(array.type) or pa.types.is_float64(array.type)):
+        return array.to_numpy(zero_copy_only=False)
+    # to_numpy() imports pandas where it is installed, which would hold up the first batch.
+    return np.frombuffer(array.buffers()[1], str(array.type), array.offset + len(array))[array.offset :]
+
+
+def joined(parts: Iterable[np.ndarray], count: int) -> np.ndarray:
+    """Like `np.concatenate`, holding one part at a time."""
+    whole, start = np.empty(0), 0
+    for part in parts:
+        if not start:
+            whole = np.zeros(count, part.dtype)
+        elif not np.can_cast(part.dtype, whole.dtype):
+            whole = whole.astype(np.result_type(whole.dtype, part.dtype))
+        whole[start : start + len(part)] = part
+        start += len(part)
+    return whole

@@ -1,0 +1,117 @@
+"""The one way in which a set changes: create the next version's manifest, if nobody else has."""
+
+import random
+import time
+from itertools import count
+
+from wdsgen.format.change import Change, apply_change
+from wdsgen.format.manifest import Manifest, encode_manifest
+from wdsgen.format.paths import DATA, HEAD, version_name
+from wdsgen.format.publish import files_of, publish, remove_files
+from wdsgen.format.unique import UniqueCheck
+from wdsgen.format.versions import newest_since, read_head, read_version
+from wdsgen.runtime.errors import ConflictError, DamagedError, StorageError
+from wdsgen.storage.location import Location
+
+_MOST_TRIES = 1000
+_jitter = random.SystemRandom()
+
+
+def commit(root: Location, base: Manifest, change: Change) -> Manifest:
+    """Make a version of `change`, which began at `base`, and publish it.
+
+    Where another commit gets there first, the change is applied to that version instead, or else refused with
+    a `ConflictError`. Every file that it names must have been written already.
+    """
+    if base.format_version == 1:
+        _keep_first_manifest(root)
+    newest, unique = base, UniqueCheck(root, change)
+    for tries in count(1):
+        head, newest = _head(root, base), newest_since(root, newest)
+        try:
+            manifest = apply_change(root, base, head, newest, change)
+            unique.check(manifest)
+            _require_files(root, change)
+        except StorageError:
+            if newest_since(root, newest) is newest:
+                raise
+            continue  # the version that we were reading has just been pruned, or a rival has cleaned up
+        except ConflictError:
+            clean_up_after_rivals(root, base, change)
+            raise
+        if (root / version_name(manifest.version)).write_if_absent(encode_manifest(manifest)):
+            break
+        if tries == _MOST_TRIES:
+            raise ConflictError(f"{root} changes too often for this commit to get its turn. Run it again.")
+        time.sleep(_jitter.uniform(0, min(0.002 * 2 ** min(tries, 10), 1)))
+    for one in change.splits.values():
+        _remove_unnamed(root, one.folder, manifest)
+    publish(root, _head(root, base))
+    return manifest
+
+
+def _head(root: Location, base: Manifest) -> Manifest:
+    try:
+        return read_head(root)
+    except DamagedError:  # and about to be replaced
+        return base
+
+
+def clean_up_after_rivals(root: Location, base: Manifest, change: Change) -> None:
+    """Delete what a writer that lost a split to another has put in the folder that they shared."""
+    newest = newest_since(root, base)
+    for name, one in change.splits.items():
+        if one.is_whole and newest.written.get(name) != base.written.get(name):
+            versions = (read_version(root, number) for number in count(base.version + 1))
+            winner = next(later for later in versions if later.written.get(name) != base.written.get(name))
+            _remove_unnamed(root, one.folder, winner)
+
+
+def clean_up_after_kill(root: Location, manifest: Manifest) -> None:
+    """Delete the leftovers beside the splits that this version wrote from nothing, as its commit would have."""
+    for name, split in manifest.splits.items():
+        folder = split.lists[0].file.path.rpartition("/")[0] if split.lists[0].file else ""
+        if manifest.written[name] == manifest.version and folder.startswith(f"{DATA}/{name}."):
+            _remove_unnamed(root, folder, manifest)
+
+
+def _keep_first_manifest(root: Location) -> None:
+    """A set of format 1 has its only manifest where the head will be."""
+    data = (root / HEAD).read()
+    if not (root / version_name(1)).entry():  # checked after reading: the head changes only once this exists
+        (root / version_name(1)).write_if_absent(data)
+
+
+def _require_files(root: Location, change: Change) -> None:
+    """A version must never name a file that was deleted while its writer was at work."""
+    wanted = {
+        path: size
+        for one in change.splits.values()
+        for fragment in one.new
+        for path, size in [
+            *((file.path, file.size) for file in fragment.side_files()),
+            *((shard.name, shard.size) for shard in fragment.shards if shard.is_hidden),
+        ]
+    }
+    folders = {path.rpartition("/")[0] for path in wanted}
+    found = {f"{folder}/{entry.name}": entry.size for folder in folders for entry in (root / folder).files()}
+    if lost := sorted(path for path, size in wanted.items() if found.get(path) != size):
+        raise StorageError(f"{root / lost[0]} was deleted or cut before its commit. Run the change again.")
+
+
+def _remove_unnamed(root: Location, folder: str, manifest: Manifest) -> None:
+    """Delete the leftovers of earlier tries, and of other writers that can no longer commit."""
+    lists = [
+        one
+        for split in manifest.splits.values()
+        if split.changed == manifest.version
+        for one in split.lists
+        if one.file and one.file.path.startswith(f"{folder}/")
+    ]
+    try:
+        for one in lists:
+            one.read(root)
+    except StorageError:  # pruned since. Without the lists, we cannot tell what is named
+        return
+    found = {f"{folder}/{entry.name}" for entry in (root / folder).files()}
+    remove_files(root, found - files_of(root, manifest, lists))

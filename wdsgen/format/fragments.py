@@ -1,0 +1,233 @@
+"""Fragments: runs of samples that are never changed once written. docs/format.md describes each key."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs.fields import Field, merge_fields
+from wdsgen.codecs.variants import is_variant
+from wdsgen.format.paths import HOME
+from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.location import Location
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One tar."""
+
+    name: str
+    """Its path from the set's folder."""
+    size: int
+    samples: int
+    records: int
+    checksum: str
+    staged: str | None = None
+    """Where it was written, if it is moved to `name` after its commit."""
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it stays under `.wdsgen/`, where other readers do not look."""
+        return self.name.startswith(f"{HOME}/")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a column group holds. The many fragments of a set share a few of these."""
+
+    fields: tuple[Field, ...] = ()
+    columns: tuple[str, ...] | None = ()
+    """Those of its catalog. None in format 1, where only the catalog itself tells."""
+    partial: tuple[str, ...] = ()
+    """The batch keys of the fields that some of its rows lack."""
+    key_size: int = 0
+    stacked: str | None = None
+    index_format: int = 2
+    lists_metadata: bool = True
+    """Whether its catalog has the captions, and every number at the top of the metadata."""
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Layout":
+        columns = values["columns"]
+        return replace(
+            cls(**values),
+            fields=tuple(map(Field.from_json, values["fields"])),
+            columns=None if columns is None else tuple(columns),
+            partial=tuple(values["partial"]),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"fields": [one.to_json() for one in self.fields]}
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The batch keys of its fields."""
+        return tuple(one.key for one in self.fields)
+
+    @cached_property
+    def has_variants(self) -> bool:
+        return any(map(is_variant, self.keys))
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnGroup:
+    """Some fields and catalog columns of a fragment, with a row for each of the fragment's samples."""
+
+    layout: Layout
+    catalog: SideFile
+    locations: SideFile | None = None
+    """None, like `shards`, in a group of catalog columns alone."""
+    shards: tuple[Shard, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Fragment:
+    rows: int
+    """Its samples, the deleted ones included."""
+    groups: tuple[ColumnGroup, ...]
+    """The first has the keys. Where several have a value for one sample, the last one's counts."""
+    key_range: tuple[str, str] | None = None
+    """Its least and greatest key, where known."""
+    deleted: SideFile | None = None
+    """The rows that this version leaves out, as ascending uint32."""
+
+    @property
+    def id(self) -> str:
+        """The same in every version that has the fragment."""
+        return self.groups[0].catalog.name
+
+    @property
+    def samples(self) -> int:
+        return self.rows - (self.deleted.size // 4 if self.deleted else 0)
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for group in self.groups for shard in group.shards]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a reader that knows only the visible tars gets its samples as they are."""
+        return not self.deleted and not any(shard.is_hidden for shard in self.shards)
+
+    @property
+    def complete_keys(self) -> set[str]:
+        """The batch keys that every one of its samples has."""
+        return {key for one in self.groups for key in one.layout.keys if key not in one.layout.partial}
+
+    def side_files(self) -> Iterator[SideFile]:
+        for group in self.groups:
+            yield from filter(None, (group.catalog, group.locations))
+        if self.deleted:
+            yield self.deleted
+
+    def deleted_rows(self, root: Location, cache: Cache | None = None) -> np.ndarray:
+        return np.frombuffer(SideFileReader(root, self.deleted, cache).read() if self.deleted else b"", "<u4")
+
+    def without(self, rows: np.ndarray, root: Location, folder: str) -> "Fragment | None":
+        """The fragment with these rows deleted too, or None if that leaves none. It writes the new list."""
+        deleted = np.union1d(self.deleted_rows(root), rows).astype("<u4")
+        if len(deleted) == self.rows:
+            return None
+        return replace(self, deleted=write_side_bytes(root, folder, "deleted.bin", deleted.tobytes()))
+
+
+@dataclass
+class FragmentList:
+    """A file that lists some of a split's fragments, and the totals that spare most readers from opening it.
+
+    A commit writes only the lists that it changes.
+    """
+
+    file: SideFile | None
+    """None for a split of format 1, whose manifest describes its one fragment."""
+    fragments: int
+    rows: int
+    samples: int
+    shards: int
+    size: int
+    """Of the shards, in bytes."""
+    fields: list[Field]
+    complete: list[str]
+    """The batch keys that every sample has."""
+    flat: bool
+    _loaded: Sequence[Fragment] | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, fragments: Sequence[Fragment], file: SideFile | None) -> "FragmentList":
+        shards = [shard for fragment in fragments for shard in fragment.shards]
+        layouts = dict.fromkeys(group.layout for fragment in fragments for group in fragment.groups)
+        return cls(
+            file=file,
+            fragments=len(fragments),
+            rows=sum(fragment.rows for fragment in fragments),
+            samples=sum(fragment.samples for fragment in fragments),
+            shards=len(shards),
+            size=sum(shard.size for shard in shards),
+            fields=merge_fields(one for layout in layouts for one in layout.fields),
+            complete=sorted(set.intersection(*(fragment.complete_keys for fragment in fragments))),
+            flat=all(fragment.is_flat for fragment in fragments),
+            _loaded=fragments,
+        )
+
+    @classmethod
+    def write(cls, fragments: Sequence[Fragment], root: Location, folder: str) -> "FragmentList":
+        return cls.of(fragments, write_side_bytes(root, folder, "fragments.json", _encode(fragments)))
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "FragmentList":
+        parsed: dict[str, Any] = {
+            "file": SideFile(**values["file"]),
+            "fields": list(map(Field.from_json, values["fields"])),
+        }
+        return cls(**values | parsed)
+
+    def to_json(self) -> dict[str, Any]:
+        totals = {name: value for name, value in vars(self).items() if name != "_loaded"}
+        return totals | {
+            "file": self.file and asdict(self.file),
+            "fields": [one.to_json() for one in self.fields],
+        }
+
+    def read(self, root: Location, cache: Cache | None = None) -> Sequence[Fragment]:
+        if self._loaded is None and self.file:
+            self._loaded = _decode(SideFileReader(root, self.file, cache).read())
+        return self._loaded or ()
+
+
+def _encode(fragments: Sequence[Fragment]) -> bytes:
+    layouts: dict[Layout, int] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Layout):
+            return layouts.setdefault(value, len(layouts))
+        return {name: getattr(value, name) for name in value.__slots__}
+
+    listed = json.dumps(fragments, default=plain, separators=(",", ":"))
+    return f'{{"layouts":{json.dumps([one.to_json() for one in layouts])},"fragments":{listed}}}'.encode()
+
+
+def _decode(data: bytes) -> list[Fragment]:
+    body = json.loads(data)
+    layouts = list(map(Layout.from_json, body["layouts"]))
+
+    def group(values: dict[str, Any]) -> ColumnGroup:
+        return ColumnGroup(
+            layouts[values["layout"]],
+            SideFile(**values["catalog"]),
+            SideFile.from_json(values["locations"]),
+            tuple(Shard(**shard) for shard in values["shards"]),
+        )
+
+    return [
+        Fragment(
+            values["rows"],
+            tuple(map(group, values["groups"])),
+            values["key_range"] and tuple(values["key_range"]),
+            SideFile.from_json(values["deleted"]),
+        )
+        for values in body["fragments"]
+    ]

@@ -1,0 +1,60 @@
+"""Finding a shard's bytes, which move as versions come and go."""
+
+from collections.abc import Callable
+
+from wdsgen.format.fragments import Shard
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.paths import RETIRED
+from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError
+from wdsgen.storage.blob import Blob
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.location import Location
+
+
+def own_paths(shard: Shard, manifest: Manifest) -> list[str]:
+    """Where a shard that wdsgen wrote can lie, in the order that it moves. Another tool's tar has none."""
+    if shard.is_hidden:
+        return [shard.name]
+    if manifest.foreign:
+        return []
+    return [*([shard.staged] if shard.staged else []), shard.name, f"{RETIRED}/{shard.name}"]
+
+
+class ShardFile:
+    """Reads a shard from the place where it was last seen, and looks in the others when it has left."""
+
+    def __init__(self, root: Location, manifest: Manifest, shard: Shard, cache: Cache | None) -> None:
+        is_elsewhere = manifest.shard_root and not shard.is_hidden
+        home = Location(manifest.shard_root or "", root.options) if is_elsewhere else root
+        self.shard, self._cache = shard, cache
+        self._usual = home / shard.name
+        self._places = [root / path for path in own_paths(shard, manifest)] or [self._usual]
+        self.blob = self._at(self._usual)
+
+    def read_checked(self, start: int, stop: int, check: Callable[[bytes], None]) -> bytes:
+        try:
+            return self.blob.read_checked(start, stop, check)
+        except (MissingError, DeniedError, DamagedError):  # an overwrite's tar may still wait to replace it
+            tried = self.blob.location.url
+            if self.find().url == tried:
+                raise
+        return self.read_checked(start, stop, check)
+
+    def find(self) -> Location:
+        """Where the shard lies now or, if it is gone, where it should.
+
+        A move makes the new name before it removes the old, so looking in that order cannot miss it.
+        """
+        found = self._usual
+        for place in self._places if len(self._places) > 1 else ():
+            try:
+                if place.entry():
+                    found = place
+                    break
+            except DeniedError:
+                continue
+        self.blob = self._at(found)
+        return found
+
+    def _at(self, place: Location) -> Blob:
+        return Blob(place, self.shard.size, f"{self.shard.checksum} {self.shard.size}", self._cache)

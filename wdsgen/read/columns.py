@@ -1,0 +1,121 @@
+"""The columns that `where` selects on."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs.fields import decode_value
+from wdsgen.codecs.metadata import META, SCORE, columns_of
+from wdsgen.codecs.variants import is_variant
+from wdsgen.read.table import Table
+from wdsgen.runtime.errors import WdsgenError
+
+_FIRST_CHOICE = (
+    *("key", "origin", "shard", "position", "cls", "group"),
+    *("width", "height", "latent_width", "latent_height", "text_length"),
+)
+"""A score or a number of the metadata with one of these names is reached by its prefix: s["meta:width"]."""
+
+
+class TextColumn(np.ndarray):
+    """An array of `str`, with the tests that text needs."""
+
+    def contains(self, text: str, *, case: bool = True) -> np.ndarray:
+        """Whether each value has `text` in it, as literal text. `case=False` ignores letter case."""
+        if case:
+            return self._test(lambda value: text in value)
+        return self._test(lambda value: text.casefold() in value.casefold())
+
+    def startswith(self, text: str) -> np.ndarray:
+        return self._test(lambda value: value.startswith(text))
+
+    def endswith(self, text: str) -> np.ndarray:
+        return self._test(lambda value: value.endswith(text))
+
+    def _test(self, test: Callable[[str], bool]) -> np.ndarray:
+        return np.fromiter(map(test, self.tolist()), bool, len(self))
+
+
+class Columns(Mapping[str, np.ndarray]):
+    """A value for each sample, by item or attribute. Each column is read when it is asked for."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        stored = table.catalog.names
+        # Later entries win.
+        self._names = {name.removeprefix(META): name for name in stored if name.startswith(META)}
+        self._names |= {name: name for name in stored if ":" not in name and not is_variant(name)}
+        self._names |= {"caption": "caption"} if "caption" in table.fields else {}
+        self._names |= {name.removeprefix(SCORE): name for name in stored if name.startswith(SCORE)}
+        self._names |= {name: name for name in stored if name in _FIRST_CHOICE}
+        self._names |= {f"has_{key}": f"has_{key}" for key in table.split.added if key in table.fields}
+        self._is_all_listed = all(one.groups[0].layout.lists_metadata for one in table.fragments)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        table, stored = self._table, self._names.get(name, name)
+        if stored.startswith("has_") and stored.removeprefix("has_") in table.fields:
+            return table.has(stored.removeprefix("has_"))
+        column = table.column(stored)
+        if not self._is_all_listed and (column is None or stored == "caption" or stored.startswith(META)):
+            column = self._from_tars(stored)
+        if column is None:
+            raise WdsgenError(f"The index has no column {name!r}. It has {', '.join(sorted(self._names))}.")
+        if column.dtype == object:
+            texts = (
+                [text if isinstance(text, str) else "" for text in column.tolist()]
+                if stored == "caption"
+                else column
+            )
+            return np.asarray(texts, object).view(TextColumn)
+        # Widened, so that products cannot wrap.
+        return column.astype(np.int64) if column.dtype.kind in "iu" else column
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _from_tars(self, name: str) -> np.ndarray | None:
+        """The slow way, for an index of format 1 and for metadata with very many names."""
+        if name == "caption" and name in self._table.fields:
+            return np.array(list(self._values("caption")), object)
+        name = META + name.removeprefix(META)
+        numbers = np.array([row.get(name, np.nan) for row in self._metadata])
+        return None if np.isnan(numbers).all() else numbers
+
+    @cached_property
+    def _metadata(self) -> list[dict[str, float]]:
+        return list(map(columns_of, self._values("meta"))) if "meta" in self._table.fields else []
+
+    def _values(self, key: str) -> Iterator[Any]:
+        name = self._table.member_names[key]
+        return (decode_value(name, sample.get(name)) for sample in self._table.scan([key]))
+
+
+Where = Callable[[Columns], Any]
+
+
+def selection(where: Where | None) -> Callable[[Table], np.ndarray] | None:
+    """A user's `where` as a `Table` takes it."""
+
+    def select(table: Table) -> np.ndarray:
+        mask = np.asarray(where(Columns(table))) if callable(where) else np.empty(0)
+        if mask.dtype != bool or mask.shape != (len(table),):
+            raise WdsgenError(
+                "where must be a function that gives True or False for each sample, "
+                "such as lambda s: (s.width >= 512) & (s.cls < 100)."
+            )
+        return mask
+
+    return None if where is None else select

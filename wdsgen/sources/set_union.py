@@ -1,0 +1,195 @@
+"""Reading several sets as one: what they must agree on, and the keys, groups and classes that must give way."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wdsgen.codecs.fields import merge_fields
+from wdsgen.codecs.variants import is_caption_variant
+from wdsgen.format.manifest import differing_models
+from wdsgen.format.null import read_null, same_null
+from wdsgen.plan.hashing import derive
+from wdsgen.read.table import Table
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.sources.base import SetInfo
+from wdsgen.write.records import key_fault
+
+
+class Renaming(NamedTuple):
+    """The keys of one table that cannot stay."""
+
+    suffixes: Mapping[str, str | None]
+    """By key: what to add to it, or None to make a new key from the sample's origin."""
+
+    def of(self, keys: np.ndarray) -> "Renaming":
+        return Renaming({key: self.suffixes[key] for key in keys.tolist() if key in self.suffixes})
+
+    def key(self, key: str, record_key: str) -> str | None:
+        """For the record whose first sample has `key`."""
+        suffix = self.suffixes.get(key, "")
+        return None if suffix is None else record_key + suffix
+
+
+class SetUnion:
+    """It refuses sets whose tensors would mean different things. `sets` has the splits of each.
+
+    Attributes:
+        tables: All those splits.
+        refuses_repeats: Whether a key that two sets have is an error, where the user could have avoided it.
+    """
+
+    def __init__(self, sets: Sequence[Sequence[Table]]) -> None:
+        self.sets, self.refuses_repeats = sets, False
+        self.tables = [table for tables in sets for table in tables]
+        firsts = [tables[0] for tables in sets]
+        for i, first in enumerate(firsts):
+            for other in firsts[i + 1 :]:
+                _require_alike(first, other)
+        for name in dict.fromkeys(table.name for table in self.tables):
+            _require_same_fields([table for table in self.tables if table.name == name])
+        self._classes = list(dict.fromkeys(name for one in firsts for name in one.manifest.classes or ()))
+        if len(sets) == 1:
+            self._classes = firsts[0].manifest.classes or []
+        self._labels = [self._label_numbers(table) for table in self.tables]
+        self._taken_groups = list(self._groups_in_earlier_sets())
+
+    def info(self) -> SetInfo:
+        manifests = [tables[0].manifest for tables in self.sets]
+
+        def recorded(name: str) -> Any:
+            return next((value for one in manifests if (value := getattr(one, name)) is not None), None)
+
+        nulls = [read_null(tables[0].root, tables[0].manifest) for tables in self.sets]
+        info = SetInfo(
+            self._classes or None,
+            next(filter(None, nulls), {}),
+            recorded("latent_scale"),
+            recorded("latent_shift"),
+        )
+        for table in reversed(self.tables):
+            info.models |= table.manifest.models
+            info.added[table.name] = table.split.added | info.added.get(table.name, {})
+            info.added_fields |= {
+                key: field for key, field in table.fields.items() if key in table.split.added
+            }
+        return info
+
+    def label(self, table: int, label: int) -> int:
+        """Sets that name their classes get one numbering, by those names."""
+        numbers = self._labels[table]
+        return numbers[label] if 0 <= label < len(numbers) else label
+
+    def group(self, table: int, group: int) -> int:
+        """A group whose id an earlier set has too gets another, so that the two stay apart."""
+        return derive("group", table, group) >> 1 if group in self._taken_groups[table] else group
+
+    def stays_stacked(self, split: str) -> bool:
+        """Records are opened into their rows if a row has fields of its own, or would get another's key."""
+
+        def is_intact(table: Table) -> bool:
+            if not table.is_stacked or any(
+                one.locations for item in table.fragments for one in item.groups[1:]
+            ):
+                return False
+            if table.rows is None:
+                return True
+            rows = table.stacked_rows()
+            return bool(((rows == 0) | (np.diff(table.rows, prepend=-2) == 1)).all())
+
+        return all(is_intact(table) for table in self.tables if table.name == split)
+
+    def renamings(self, counts: Counter[str]) -> Iterator[Renaming]:
+        """One for each table."""
+        taken: dict[str, dict[str, Table]] = {}
+        for number, tables in enumerate(self.sets, 1):
+            for table in tables:
+                if len(self.sets) == 1 and not table.manifest.foreign:
+                    yield Renaming({})
+                    continue
+                keys = Counter(table.selected(table.catalog.column("key")).tolist())
+                # Another tool's keys may have spaces, or be the same in every tar.
+                unfit = [key for key, count in keys.items() if count > 1 or key_fault(key) or len(key) > 64]
+                unfit = unfit if table.manifest.foreign else []
+                owners = taken.setdefault(table.name, {})
+                repeated = [key for key in keys if key in owners]
+                if repeated:
+                    self._allow_repeats(owners[repeated[0]], table, repeated, number)
+                    counts["keys changed, as an earlier set has them"] += len(repeated)
+                owners.update((key, table) for key in keys if key not in owners)
+                yield Renaming(dict.fromkeys(unfit) | dict.fromkeys(repeated, f"-set{number}"))
+
+    def _allow_repeats(self, earlier: Table, table: Table, repeated: list[str], number: int) -> None:
+        """Keys that wdsgen made from a count or a file's name clash by chance. Those of the user's do not."""
+        example = repeated[0]
+        if self.refuses_repeats and (
+            _is_users_key(table, example) or _is_same_sample(earlier, table, example)
+        ):
+            raise WdsgenError(
+                f"{earlier} and {table} both have the key {example!r} ({len(repeated):,} such keys in all). "
+                "A key names one sample: take the repeats out of one set with `wdsgen remove`."
+            )
+        warn(
+            f"{len(repeated):,} keys of {table}, such as {example!r}, are in an earlier set too. "
+            f"They get the suffix -set{number}."
+        )
+
+    def _label_numbers(self, table: Table) -> list[int]:
+        numbers = {name: number for number, name in enumerate(self._classes)}
+        names = table.manifest.classes or ()
+        return [] if len(self.sets) == 1 else [numbers[name] for name in names]
+
+    def _groups_in_earlier_sets(self) -> Iterator[set[int]]:
+        seen: set[int] = set()
+        for tables in self.sets:
+            columns = [table.column("group") if len(self.sets) > 1 else None for table in tables]
+            own = [set() if column is None else set(np.unique(column).tolist()) for column in columns]
+            yield from (groups & seen for groups in own)
+            seen = seen.union(*own)
+
+
+def _row_of(table: Table, key: str) -> np.ndarray:
+    return table.rows_of(np.flatnonzero(table.selected(table.catalog.column("key")) == key)[:1])
+
+
+def _is_users_key(table: Table, key: str) -> bool:
+    """A Writer's samples have the origin "sample N", and that number is also their key unless they had one."""
+    origin = table.catalog.cell("origin", int(_row_of(table, key)[0])).partition(",")[0]
+    prefix, _, number = origin.removeprefix("sample ").rpartition("-")
+    return origin.startswith("sample ") and not key.startswith(f"{prefix}-{number:0>9}".lstrip("-"))
+
+
+def _is_same_sample(a: Table, b: Table, key: str) -> bool:
+    checksums = [table.locate(_row_of(table, key)).reads[-1].ranges["checksum"][0] for table in (a, b)]
+    return bool(checksums[0] == checksums[1])
+
+
+def _require_alike(a: Table, b: Table) -> None:
+    faults = differing_models(a.manifest.models, b.manifest.models)
+    for name in ("latent_scale", "latent_shift"):
+        values = [getattr(one.manifest, name) for one in (a, b)]
+        if None not in values and values[0] != values[1]:
+            faults.append(f"the {name} is {values[0]} in one and {values[1]} in the other")
+    nulls = [read_null(one.root, one.manifest) for one in (a, b)]
+    if all(nulls) and not same_null(*nulls):
+        faults.append("their nulls differ")
+    if faults:
+        raise WdsgenError(
+            f"{a.root} and {b.root} cannot be one set: {'; '.join(faults)}. Encode both with the same models."
+        )
+
+
+def _require_same_fields(tables: Sequence[Table]) -> None:
+    first, *others = tables
+    added = {key for table in tables for key in table.split.added}
+    for other in others:
+        fields = {field.key: field for field in (*first.split.fields, *other.split.fields)}
+        different = (first.member_names.keys() ^ other.member_names.keys()) - {"rows"}
+        lacking = sorted(key for key in different if key not in added and not is_caption_variant(key))
+        try:
+            merge_fields([*first.fields.values(), *other.fields.values()])
+            if needed := [key for key in lacking if not fields[key].has_stand_in]:
+                raise WdsgenError(f"only one of them has {needed[0]}")
+        except WdsgenError as error:
+            raise WdsgenError(f"{first} and {other} cannot be one split: {error}.") from None
