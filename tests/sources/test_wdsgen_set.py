@@ -68,7 +68,6 @@ def test_a_set_too_large_for_scattered_reads_still_gives_every_sample(tmp_path, 
     convert(write(tmp_path / "first", numbered(20)), tmp_path / "shuffled", shard_size="20KB")
     monkeypatch.setattr(wdsgen_set, "_FEW_SAMPLES", 10)
     convert(in_memory(tmp_path / "shuffled"), tmp_path / "second")
-    dataset = wdsgen.Dataset(tmp_path / "shuffled")
     assert stored(tmp_path / "second") == stored(tmp_path / "first")
     assert list(stored(tmp_path / "second")) == [f"sample {i}" for i in range(20)]
 
