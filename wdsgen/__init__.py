@@ -15,10 +15,12 @@ __all__ = [
     "WdsgenError",
     "WdsgenWarning",
     "Writer",
+    "add",
     "apply_cfg_dropout",
     "aspect_buckets",
     "bucket_batch",
     "cfg_dropout",
+    "compact",
     "convert",
     "decode",
     "denormalize",
@@ -26,10 +28,12 @@ __all__ = [
     "group_by_prompt",
     "index",
     "k_repeat",
+    "merge",
     "normalize_scores",
     "pick_caption",
     "read_shards",
     "recipes",
+    "remove",
     "rewrite_captions",
     "sample_latents",
     "shuffle_tags",
@@ -41,6 +45,10 @@ if TYPE_CHECKING:
     from wdsgen import recipes
     from wdsgen.conversion.convert import convert
     from wdsgen.conversion.indexing import index
+    from wdsgen.editing.add import add
+    from wdsgen.editing.compact import compact
+    from wdsgen.editing.merge import merge
+    from wdsgen.editing.remove import remove
     from wdsgen.encoding.encode import encode
     from wdsgen.loader.loader import Loader
     from wdsgen.loader.mixture import Mixture
@@ -71,7 +79,11 @@ else:
         "WdsgenWarning": "runtime.errors",
         "Writer": "write.writer",
         "apply_cfg_dropout": "stages.cfg_dropout",
+        "add": "editing.add",
+        "compact": "editing.compact",
         "convert": "conversion.convert",
+        "merge": "editing.merge",
+        "remove": "editing.remove",
         "denormalize": "stages.normalize_scores",
         "encode": "encoding.encode",
         "index": "conversion.indexing",

@@ -5,7 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from wdsgen import __version__
+from wdsgen.cli.dupes import dupes
+from wdsgen.cli.editing import add, compact, merge, remove
+from wdsgen.cli.history import history
 from wdsgen.cli.inspect import inspect
+from wdsgen.cli.ls import ls
 from wdsgen.cli.preview import preview
 from wdsgen.cli.verify import verify
 from wdsgen.cli.writing import convert, encode, index
@@ -35,6 +39,8 @@ def command() -> Any:
         rich_markup_mode="rich",
         context_settings={"help_option_names": ["--help", "-h"]},
     )
-    for function in (convert, encode, index, inspect, verify, preview):
+    writing, editing = (convert, encode, index), (add, remove, merge, compact)
+    looking = (inspect, verify, preview, ls, history, dupes)
+    for function in (*writing, *editing, *looking):
         app.command()(function)
     return typer.main.get_command(app)

@@ -26,6 +26,13 @@ Storage = Annotated[
     ),
 ]
 Split = Annotated[str | None, typer.Option(help="Which split. Default: train, or else the first.")]
+Splits = Annotated[str | None, typer.Option(help="Only this split. Default: all.")]
+Where = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CONDITION", help="""Selects samples, as in 'aesthetic < 4 and "cat" in caption'."""
+    ),
+]
 Version = Annotated[int | None, typer.Option(min=1, help="Which version of the set. Default: the newest.")]
 AspectBuckets = Annotated[
     str | None,

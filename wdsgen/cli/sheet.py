@@ -46,7 +46,7 @@ def _canvas(width: int, height: int, colour: str = _PAGE) -> tuple[Image.Image, 
 def _header(title: str, about: Sequence[str], bars: Sequence[Bar]) -> Image.Image:
     left = (_INNER + _GAP) * 3 // 8
     lines = [line for text in about for line in wrap(text, _TEXT, left - 2 * _GAP, 3)]
-    histogram = _histogram(bars, _INNER - left)
+    histogram = _histogram(bars, _INNER - left) if bars else Image.new("RGB", (0, 0))
     image, draw = _canvas(_INNER, max(histogram.height, 44 + 20 * len(lines)))
     for line in wrap(title, 28, left - 2 * _GAP, 1):
         write(draw, 0, 0, line, 28, _INK)

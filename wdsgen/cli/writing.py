@@ -112,7 +112,9 @@ def _summarise(report: Report, storage_flags: str) -> None:
         say(f"{report.dest} would have {estimate}. Nothing was written.", "bold")
     else:
         say(f"{report.dest}: {samples} in {shards}", "bold green")
-    say(f"  from {report.kind}, in {terminal.duration(report.seconds)}")
+    source = f"from {report.kind}" if report.kind in KINDS else report.kind
+    version = "" if is_dry else f", now at version {report.version}"
+    say(f"  {source}, in {terminal.duration(report.seconds)}{version}")
     say("  " + ", ".join(f"{split}: {number:,}" for split, number in report.samples.items()))
     if report.changes:
         say("  " + ", ".join(f"{what}: {number:,}" for what, number in report.changes.items()))

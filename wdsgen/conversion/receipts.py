@@ -18,7 +18,7 @@ from wdsgen.write.shard import table_bytes
 
 @dataclass
 class Receipt:
-    """What one job made. Positions in it count the job's own chunks, so that it outlives changes elsewhere in the source."""
+    """What one job made. Its positions count the job's own chunks, so it outlives changes to other chunks."""
 
     shards: list[tuple[str, Shard, pa.Table]] = field(default_factory=list)
     """Each with its split, and its rows."""
@@ -30,6 +30,8 @@ class Receipt:
     """How many samples each chunk had, the skipped ones included."""
     tolerance: str = ""
     """The settings under which those were skipped."""
+    scores: list[pa.Table] = field(default_factory=list)
+    """From `add`: for each score, its rows and values."""
 
 
 def digest(*parts: object) -> str:
@@ -42,10 +44,11 @@ def receipt_name(fingerprint: str) -> str:
 
 
 def write_receipt(folder: Location, fingerprint: str, receipt: Receipt) -> None:
-    """A checksum, a line of JSON, then each shard's rows as an Arrow stream."""
+    """A checksum, a line of JSON, then each table as an Arrow stream."""
     shards = [(split, shard) for split, shard, _ in receipt.shards]
-    info = json.dumps(vars(receipt) | {"shards": shards}, default=asdict)
-    body = b"".join([info.encode(), b"\n", *(table_bytes(table) for _, _, table in receipt.shards)])
+    info = json.dumps(vars(receipt) | {"shards": shards, "scores": len(receipt.scores)}, default=asdict)
+    tables = [*(table for _, _, table in receipt.shards), *receipt.scores]
+    body = b"".join([info.encode(), b"\n", *map(table_bytes, tables)])
     (folder / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
 
 
@@ -66,6 +69,7 @@ def read_receipt(folder: Location, fingerprint: str) -> Receipt | None:
         [Skip(*skipped) for skipped in info["skipped"]],
         info["chunk_samples"],
         info["tolerance"],
+        [pa.ipc.open_stream(streams).read_all() for _ in range(info["scores"])],
     )
 
 

@@ -9,10 +9,10 @@ Progress = Callable[[int, int], None]
 
 @dataclass
 class Report:
-    """The result of `convert`, `encode`, `index` or `merge`."""
+    """The result of a call that writes or changes a set."""
 
     kind: str
-    """The source's layout."""
+    """The source's layout, or else "add", "remove" or "compact"."""
     dest: str
     samples: dict[str, int]
     """By split."""
@@ -29,6 +29,6 @@ class Report:
     version: int | None = None
     """The set's version now. None in a dry run, where `samples` and `size` can be estimates."""
     changes: dict[str, int] = field(default_factory=dict)
-    """For an update: how many samples were "added", "replaced", "removed" and "unchanged"."""
+    """In a set that was there: how many samples were "added", "replaced", "removed" and so on."""
     notes: list[str] = field(default_factory=list)
     """How the source was read, and what was left unread."""

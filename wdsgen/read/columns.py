@@ -12,7 +12,7 @@ from wdsgen.codecs.variants import is_variant
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 
-_FIRST_CHOICE = (
+INDEX_COLUMNS = (
     *("key", "origin", "shard", "position", "cls", "group"),
     *("width", "height", "latent_width", "latent_height", "text_length"),
 )
@@ -49,7 +49,7 @@ class Columns(Mapping[str, np.ndarray]):
         self._names |= {name: name for name in stored if ":" not in name and not is_variant(name)}
         self._names |= {"caption": "caption"} if "caption" in table.fields else {}
         self._names |= {name.removeprefix(SCORE): name for name in stored if name.startswith(SCORE)}
-        self._names |= {name: name for name in stored if name in _FIRST_CHOICE}
+        self._names |= {name: name for name in stored if name in INDEX_COLUMNS}
         self._names |= {f"has_{key}": f"has_{key}" for key in table.split.added if key in table.fields}
         self._is_all_listed = all(one.groups[0].layout.lists_metadata for one in table.fragments)
 
@@ -60,8 +60,10 @@ class Columns(Mapping[str, np.ndarray]):
         column = table.column(stored)
         if not self._is_all_listed and (column is None or stored == "caption" or stored.startswith(META)):
             column = self._from_tars(stored)
+        if stored.startswith(SCORE) and (own := table.column(META + name)) is not None and column is not None:
+            column = np.where(np.isnan(column), own, column)  # where `add` gave none, the source's stands
         if column is None:
-            raise WdsgenError(f"The index has no column {name!r}. It has {', '.join(sorted(self._names))}.")
+            raise WdsgenError(f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}.")
         if column.dtype == object:
             texts = (
                 [text if isinstance(text, str) else "" for text in column.tolist()]

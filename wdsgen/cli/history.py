@@ -1,0 +1,62 @@
+"""`wdsgen history`."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+
+from wdsgen.cli import flags, terminal
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.paths import HEAD, version_name
+from wdsgen.format.versions import read_manifest, read_version
+from wdsgen.runtime.threads import ordered_map
+from wdsgen.storage.location import Location
+
+
+def history(
+    url: flags.Url,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Only so many of the newest. Default: all.")
+    ] = None,
+    storage: flags.Storage = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List a set's versions: what made each, and whether it can still be read."""
+    root = Location(url, flags.storage_options(storage))
+    newest = read_manifest(root)
+    numbers = range(1, newest.version + 1)[-(limit or newest.version) :]
+    versions = list(ordered_map(lambda number: _about(root, newest, number), numbers, threads=16, ahead=32))
+    if as_json:
+        terminal.say_json(versions)
+        return
+    rows = [
+        [
+            str(one["version"]),
+            (one["time"] or "")[:19].replace("T", " "),
+            _words(one),
+            f"{sum(one['samples'].values()):,}",
+        ]
+        for one in versions
+    ]
+    terminal.table("Version", ["Time (UTC)", "Change", "Samples"], rows, numbers=1)
+
+
+def _about(root: Location, newest: Manifest, number: int) -> dict[str, Any]:
+    manifest = newest if number == newest.version else read_version(root, number)
+    seconds = (root / (HEAD if newest.format_version == 1 else version_name(number))).modified()
+    change = dict(manifest.change)
+    return {
+        "version": number,
+        "time": seconds and datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds"),
+        "command": change.pop("command", ""),
+        "changes": change,
+        "samples": {name: split.samples for name, split in manifest.splits.items()},
+        "readable": number >= newest.oldest,
+    }
+
+
+def _words(version: dict[str, Any]) -> str:
+    changes = dict(version["changes"])
+    command = " ".join([version["command"], ", ".join(changes.pop("fields", ()))]).strip()
+    counts = ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
+    return command + (f": {counts}" if counts else "") + ("" if version["readable"] else " (files deleted)")

@@ -1,0 +1,1 @@
+"""Changing a set that exists: add, remove, merge and compact, and finding what to remove."""

@@ -1,0 +1,54 @@
+"""Finding the 64-bit hashes that differ in only a few bits, without comparing every pair."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+_EQUAL_BLOCKS = 3
+_BITS_IN_BYTE = np.array([number.bit_count() for number in range(256)], np.uint8)
+
+
+def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """How many bits differ."""
+    return _BITS_IN_BYTE[np.atleast_1d(a ^ b).view(np.uint8).reshape(-1, 8)].sum(axis=1)
+
+
+def near_pairs(hashes: np.ndarray, distance: int) -> np.ndarray:
+    """int64 [n, 2]: every pair of these distinct hashes, by their numbers, that differ in at most so many bits.
+
+    Cut into `distance` + 3 blocks, two such hashes agree in three of them. So the hashes are sorted by each
+    choice of three, and only neighbours are compared.
+    """
+    blocks = distance + _EQUAL_BLOCKS
+    # Each block takes every nth bit, since neighbouring bits of a picture's hash tend to agree.
+    masks = [sum(1 << bit for bit in range(block, 64, blocks)) for block in range(blocks)]
+    found = [np.empty((0, 2), np.int64)]
+    for chosen in combinations(masks, _EQUAL_BLOCKS):
+        for a, b in _equal_pairs(hashes & np.uint64(sum(chosen))):
+            is_near = distances(hashes[a], hashes[b]) <= distance
+            found.append(np.sort(np.stack([a[is_near], b[is_near]], axis=1), axis=1))
+    return np.unique(np.concatenate(found), axis=0)
+
+
+def _equal_pairs(keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    order = np.argsort(keys)
+    keys, step = keys[order], 1
+    places = np.flatnonzero(keys[1:] == keys[:-1])
+    while len(places):
+        yield order[places], order[places + step]
+        step += 1
+        places = places[places + step < len(keys)]
+        places = places[keys[places + step] == keys[places]]
+
+
+def clusters(hashes: np.ndarray, distance: int) -> np.ndarray:
+    """A number for each hash, which is equal for those that a chain of near hashes joins."""
+    distinct, which = np.unique(hashes, return_inverse=True)
+    (a, b), labels = near_pairs(distinct, distance).T, np.arange(len(distinct))
+    while (labels[a] != labels[b]).any():
+        least = np.minimum(labels[a], labels[b])
+        np.minimum.at(labels, np.concatenate([labels[a], labels[b]]), np.concatenate([least, least]))
+        while (labels[labels] != labels).any():
+            labels = labels[labels]
+    return labels[which]

@@ -1,0 +1,52 @@
+"""A set as a change finds it, and the report of what the change made of it."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from wdsgen.conversion.report import Report
+from wdsgen.format.change import Change
+from wdsgen.format.commit import commit
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.versions import read_manifest
+from wdsgen.read.columns import Where, selection
+from wdsgen.read.expression import parse_where
+from wdsgen.read.table import Table
+from wdsgen.storage.location import Location, Options, Url
+
+
+class OpenedSet:
+    """One version of a set, by default the newest, which a change starts from.
+
+    Attributes:
+        counts: Goes into the report.
+    """
+
+    def __init__(self, url: Url, storage_options: Options, version: int | None = None) -> None:
+        self._started = time.monotonic()
+        self.root = Location(url, storage_options)
+        self.manifest = read_manifest(self.root, version)
+        self.counts: Counter[str] = Counter()
+
+    def tables(self, split: str | None = None, where: Where | str | None = None) -> dict[str, Table]:
+        """That split, or all, with the samples that pass `where`."""
+        select = selection(parse_where(where) if isinstance(where, str) else where)
+        names = self.manifest.splits if split is None else [split]
+        return {name: Table(self.root, self.manifest, name, select=select) for name in names}
+
+    def commit(self, change: Change) -> Manifest:
+        return commit(self.root, self.manifest, change)
+
+    def report(self, command: str, manifest: Manifest, changes: Mapping[str, int]) -> Report:
+        splits = manifest.splits
+        return Report(
+            kind=command,
+            dest=str(self.root),
+            samples={name: split.samples for name, split in splits.items()},
+            shards=sum(split.shards for split in splits.values()),
+            size=sum(split.size for split in splits.values()),
+            counts=dict(sorted((+self.counts).items())),
+            seconds=round(time.monotonic() - self._started, 2),
+            version=manifest.version,
+            changes=dict(changes),
+        )

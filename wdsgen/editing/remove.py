@@ -1,0 +1,76 @@
+"""`remove`: leaving samples out of the next version."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from wdsgen.conversion.report import Report
+from wdsgen.editing.matching import by_fragment, match
+from wdsgen.editing.opened import OpenedSet
+from wdsgen.format.change import Change, SplitChange
+from wdsgen.format.fragments import Fragment
+from wdsgen.format.paths import private_folder
+from wdsgen.read.columns import Where
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.storage.location import Options, Url
+
+
+def remove(
+    url: Url,
+    *,
+    where: Where | str | None = None,
+    keys: Iterable[str] | None = None,
+    split: str | None = None,
+    dry_run: bool = False,
+    storage_options: Options = None,
+) -> Report:
+    """Make a version without some samples. It rewrites no tar, and earlier versions still have them.
+
+    Args:
+        where: Selects the samples to remove, as for `Dataset`, or in the words of `--where`.
+        keys: Instead, their keys. Those that the set lacks are counted.
+        split: By default, all.
+        dry_run: Count them, and change nothing.
+    """
+    if (where is None) == (keys is None):
+        raise WdsgenError("remove needs to know which samples. Give either where or keys.")
+    opened = OpenedSet(url, storage_options)
+    tables = opened.tables(split, where)
+    rows = {
+        name: table.rows_of(np.arange(len(table) if keys is None else 0)) for name, table in tables.items()
+    }
+    if keys is not None and len(listed := _distinct(keys)):
+        matches, opened.counts["unmatched keys"] = match(tables, "key", listed, "The list to remove")
+        rows = {name: found.rows for name, found in matches.items()}
+
+    manifest, changes = opened.manifest, {"removed": sum(map(len, rows.values()))}
+    left = {name: one.samples - len(rows.get(name, ())) for name, one in manifest.splits.items()}
+    if not any(left.values()):
+        raise WdsgenError(f"That would remove every sample of {opened.root}. The set is as it was.")
+    if dry_run:
+        return replace(opened.report("remove", manifest, changes), samples=left, version=None)
+
+    folder, splits = private_folder(), dict[str, SplitChange]()
+    for name, table in tables.items():
+        change = SplitChange(folder)
+        for number, own in by_fragment(table, rows[name]).items():
+            within = rows[name][own] - table.catalog.starts[number]
+            change.edits[table.fragments[number].id] = partial(
+                Fragment.without, rows=within, root=opened.root, folder=folder
+            )
+        splits |= {name: change} if change.edits else {}
+    if splits:
+        manifest = opened.commit(Change("remove", splits, summary=changes))
+    return opened.report("remove", manifest, changes)
+
+
+def _distinct(keys: Iterable[str]) -> pa.Array:
+    listed = [keys] if isinstance(keys, str) else list(keys)
+    if others := [key for key in listed if not isinstance(key, str)]:
+        raise WdsgenError(f"A key is text, unlike {others[0]!r:.100}. `wdsgen ls` lists a set's keys.")
+    return pa.array(
+        dict.fromkeys(key.encode(errors="backslashreplace").decode() for key in listed), pa.string()
+    )

@@ -1,0 +1,22 @@
+"""What `merge` and `compact` share: sets as the source of a conversion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from wdsgen.codecs.limits import LARGEST_RECORD
+from wdsgen.conversion.settings import Settings
+from wdsgen.read.table import Table
+from wdsgen.sources.listing import Listing
+from wdsgen.sources.wdsgen_set import WdsgenSet
+
+
+def unlimited(**options: Any) -> Settings:
+    """Settings that refuse no sample for its size, since a set has accepted each one before."""
+    return Settings(max_pixels=1 << 40, max_array_size=LARGEST_RECORD, **options)
+
+
+def set_source(sets: Sequence[Sequence[Table]], settings: Settings) -> tuple[WdsgenSet, Listing]:
+    """`sets` has the tables to read of each set."""
+    root = sets[0][0].root
+    listing = Listing(root.url, root.options)
+    return WdsgenSet(listing, WdsgenSet.Options(), settings.reading, sets), listing
