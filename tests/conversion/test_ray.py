@@ -156,3 +156,17 @@ def test_a_missing_extra_is_named(photos, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "wdsgen.conversion.ray")
     with pytest.raises(WdsgenError, match="`ray` extra"):
         wdsgen.convert(photos, tmp_path / "set", ray="127.0.0.1:1")
+
+
+def test_add_runs_its_function_on_the_cluster(address, photos, tmp_path):
+    def measure(batch):
+        return {
+            "sum": batch["image"].sum((1, 2, 3)),
+            "red": batch["image"][:, 0],
+            "process": [os.getpid()] * len(batch["image"]),
+        }
+
+    wdsgen.convert(photos, tmp_path / "set")
+    wdsgen.add(tmp_path / "set", measure, batch_size=4, ray=address)
+    dataset = wdsgen.Dataset(tmp_path / "set", where=lambda s: (s.process != os.getpid()) & (s.sum > 0))
+    assert len(dataset) == 40 and all((one["red"] == one["image"][0]).all() for one in dataset)

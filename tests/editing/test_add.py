@@ -196,6 +196,11 @@ def test_worker_processes_give_the_values_of_this_one(tmp_path):
     ]
 
 
+def test_a_function_that_workers_cannot_import_is_refused(tmp_path):
+    with pytest.raises(WdsgenError, match=r"cannot import.*leave out workers"):
+        add(make(tmp_path), lambda batch: doubled(batch), workers=2)
+
+
 def test_changes_beside_it_survive_and_a_rival_for_one_field_is_a_conflict(tmp_path):
     def while_(meanwhile, name):
         waiting = [meanwhile]

@@ -32,7 +32,7 @@ class Changes(RuleBasedStateMachine):
         self.src, self.root = self.folder / "src", self.folder / "set"
         self.src.mkdir()
         self.count, self.source, self.now, self.versions, self.keys = 0, {}, {}, {}, {}
-        self.converted = {}
+        self.removed, self.converted = set(), {}
         """The source's captions as the set last took them."""
         self.update(4, (1, 0), (1, 0))
 
@@ -68,7 +68,7 @@ class Changes(RuleBasedStateMachine):
         for number in self.converted.keys() - self.source.keys():
             self.now.pop(number, None)
         for number, caption in self.source.items():
-            if number not in self.now or caption != self.converted[number]:
+            if number not in self.removed and caption != self.converted.get(number):
                 self.now[number] = self.now.get(number, {}) | {"caption": caption}
         self.converted = dict(self.source)
 
@@ -123,6 +123,7 @@ class Changes(RuleBasedStateMachine):
             wdsgen.compact(self.root, where=f"key not in {keys}", workers=1)
         else:
             wdsgen.remove(self.root, keys=keys)
+        self.removed.update(numbers)
         self.now = {n: one for n, one in self.now.items() if n not in numbers}
 
     @rule(prune=st.booleans())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import wdsgen
-from tests.editing.sets import column
+from tests.editing.sets import column, keys
 from tests.shards.pictures import scene
 from tests.shards.sets import files, plain
 from wdsgen import Dataset, WdsgenError, convert
@@ -100,3 +100,15 @@ def test_keys_and_origins_outlive_conversions_of_conversions(src, tmp_path):
     wdsgen.encode(tmp_path / "again", tmp_path / "encoded", vae=lambda images: images[:, :, ::4, ::4], size=8)
     assert column(tmp_path / "encoded", "origin") == column(tmp_path / "set", "origin")
     assert set(column(tmp_path / "encoded", "width").values()) == {16}
+
+
+def test_what_was_removed_by_hand_stays_out_until_it_is_asked_back(src, tmp_path):
+    root = tmp_path / "set"
+    whole, (first, second, *_) = content(root), keys(root)
+    wdsgen.remove(root, keys=[first])
+    wdsgen.compact(root, where=f"key != {second!r}", prune=True)
+    for name in src.glob("*.txt"):
+        name.write_text(name.read_text())
+    assert update(src).changes == {"added": 0, "replaced": 0, "removed": 0, "unchanged": 8}
+    assert update(src, restore_removed=True).changes["added"] == 2
+    assert content(root) == whole and update(src).changes["unchanged"] == 10

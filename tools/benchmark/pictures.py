@@ -54,8 +54,8 @@ def _generated(size: Size, number: int) -> Image.Image:
     )
     for (x, y), radius, colour in zip(centres.tolist(), radii.tolist(), colours.tolist(), strict=True):
         draw.ellipse((x - radius, y - radius, x + radius, y + radius), tuple(colour))
-    chunk_size = random.integers(-5, 6, (size[1], size[0], 1), np.int16)
-    grainy = np.asarray(image.filter(ImageFilter.GaussianBlur(0.7))) + chunk_size
+    grain = random.integers(-5, 6, (size[1], size[0], 1), np.int16)
+    grainy = np.asarray(image.filter(ImageFilter.GaussianBlur(0.7))) + grain
     return Image.fromarray(grainy.clip(0, 255).astype(np.uint8))
 
 

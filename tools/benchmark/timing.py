@@ -1,7 +1,9 @@
 """The one way that every contender is timed."""
 
+import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 Batch = TypeVar("Batch")
@@ -58,3 +60,18 @@ def samples_per_second(
 ) -> float:
     """The best rate of a few whole epochs, with caches and workers warm."""
     return warm(epoch, count, check, warm_up) / best_seconds(lambda: read_epoch(epoch(), count), effort)
+
+
+def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each contender's median figure. They take turns, and each round starts with the next one."""
+    names, figures = list(contenders), defaultdict(list)
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            figures[name].append(contenders[name]())
+    return {name: statistics.median(figures[name]) for name in names}
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

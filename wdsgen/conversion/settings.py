@@ -20,6 +20,7 @@ _WITHOUT_EFFECT_ON_BYTES = (
     "overwrite",
     "update",
     "allow_shrink",
+    "restore_removed",
     "dry_run",
     "null",
     "max_pixels",
@@ -46,6 +47,7 @@ class Settings:
     overwrite: bool = option(False, "Replace the wdsgen set at DEST.")
     update: bool = option(False, "Bring the set at DEST in line with SRC, doing only what has changed.")
     allow_shrink: bool = option(False, "Let --update go on where SRC has lost over half of its samples.")
+    restore_removed: bool = option(False, "Let --update bring back the samples that were removed by hand.")
     dry_run: bool = option(False, "Say what would be done, and write nothing.")
     image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
     max_side: int | None = option(None, "Shrink images that have a longer side.")

@@ -27,6 +27,7 @@ from wdsgen.format.manifest import Manifest, differing_models
 from wdsgen.format.null import read_null, same_null
 from wdsgen.format.paths import DATA, WORK
 from wdsgen.format.publish import publish
+from wdsgen.format.removed import read_removed, sample_hash
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, announce
@@ -110,6 +111,9 @@ class Update:
             conversion.source.remember(base, read_null(root, base))
         self._stored = {name: _StoredSplit(Table(root, base, name)) for name in base.splits}
         self._selection = Selection(tables={name: one.table for name, one in self._stored.items()})
+        self._restores = conversion.settings.restore_removed and bool(base.removed)
+        self._removed = set() if self._restores else read_removed(root, base)
+        self._left_out = 0
         self._written: Counter[str] = Counter()
         self._model_runs: Counter[str] = Counter()
         self.changes = dict.fromkeys(("added", "replaced", "removed", "unchanged"), 0)
@@ -139,7 +143,7 @@ class Update:
 
         touched = sum(int(one.is_restamped.sum()) for one in self._stored.values())
         is_removing = any(one.is_doubtful.any() for one in self._stored.values())
-        is_same = same_null(read_null(root, base), written.info.null) and not is_redefined
+        is_same = same_null(read_null(root, base), written.info.null) and not (is_redefined or self._restores)
         if is_same and not (written.fragments or is_removing or touched >= _WORTH_A_VERSION):
             receipts.remove_tree()
             return publish(root), 0
@@ -152,6 +156,7 @@ class Update:
         changed = {name: one for name, one in splits.items() if one.new or one.edits} or splits
         change = Change(f"{conversion.command} --update", changed, class_count=written.builder.class_count)
         change.replaced, change.is_exclusive = conversion.set_values(written, root, folder), is_redefined
+        change.replaced |= {"removed": []} if self._restores else {}
         change.summary = {name: self.changes[name] for name in ("added", "replaced", "removed")}
         manifest = self._destination.commit(change)
         receipts.remove_tree()
@@ -188,11 +193,12 @@ class Update:
 
     def _sort_out(self, number: int, records: list[Found]) -> None:
         """Decide for each record of a chunk whether its stored rows stay, or it is written."""
+        count = sum(len(record.keys) or 1 for record in records)
+        records = list(self._without_removed(records))
         rows = [self._stored_rows(record) for record in records]
         is_same = [self._is_same(record, own) for record, own in zip(records, rows, strict=True)]
         # A group's samples must lie together, so one that is new or changed takes the rest along.
         moving = {record.group for record, same in zip(records, is_same, strict=True) if not same} - {None}
-        count = sum(len(record.keys) or 1 for record in records)
         for record, own, same in zip(records, rows, is_same, strict=True):
             if same and record.group not in moving:
                 stored = self._stored[record.split]
@@ -211,6 +217,13 @@ class Update:
             self._model_runs.update({role: role not in outputs for role in inputs})
             self.changes["replaced"] += len(own)
             self.changes["added"] += len(record.keys) - len(own)
+
+    def _without_removed(self, records: list[Found]) -> Iterator[Found]:
+        for record in records:
+            keys = [key for key in record.keys if sample_hash(record.split, key) not in self._removed]
+            self._left_out += len(record.keys) - len(keys)
+            if keys or not record.keys:
+                yield record._replace(keys=keys)
 
     def _stored_rows(self, record: Found) -> list[int]:
         known = self._stored[record.split].doubtful_keys if record.split in self._stored else {}
@@ -243,6 +256,10 @@ class Update:
             f" The {role.replace('_', ' ')} runs on {counted(int(count), 'sample')}."
             for role, count in self._model_runs.items()
         )
+        if self._left_out:
+            runs += (
+                f" {self._left_out:,} that were removed by hand stay out, unless you pass --restore-removed."
+            )
         announce(
             f"Update of {self._root}: {added:,} to add, {replaced:,} to replace, {removed:,} to remove, "
             f"{unchanged:,} unchanged.{runs}"

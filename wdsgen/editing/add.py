@@ -1,6 +1,7 @@
 """`add`: new fields and scores for the samples that a set has."""
 
 import os
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -75,6 +76,8 @@ def add(
         OpenedSet(url, storage_options), split, where, settings, progress or (lambda done, total: None)
     )
     if callable(values):
+        if (settings.workers or 1) > 1 and ray is None:
+            _require_importable(values)
         return run.call(values, fields, size, check_int("batch_size", batch_size))
     if not isinstance(values, str | os.PathLike):
         raise WdsgenError(
@@ -179,6 +182,18 @@ class _Run:
                     f"The captions of {self._tables[name]} have changed, and its cached {' and '.join(cached)} "
                     "are still those of the old ones. Run `wdsgen encode` on this set to embed them."
                 )
+
+
+def _require_importable(function: Function) -> None:
+    try:
+        is_importable = b"__main__" not in pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        is_importable = False
+    if not is_importable:
+        raise WdsgenError(
+            f"Worker processes cannot import {callable_name(function)}. "
+            "Define it at the top of a module other than the main script, or leave out workers."
+        )
 
 
 def _usual_keys(table: Table) -> list[str]:

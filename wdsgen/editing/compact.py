@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from wdsgen.conversion.conversion import Conversion
 from wdsgen.conversion.converter import Workspace
 from wdsgen.conversion.receipts import digest
@@ -68,6 +70,9 @@ def compact(
     settings = unlimited(shard_size=size, shuffle=shuffle, seed=seed, workers=workers, ray=ray)
     change = Change("compact --prune" if prune else "compact", {}, prunes=prune, summary=changes)
     receipts, reused = _rewrite(root, tables, settings, change, progress or (lambda done, total: None))
+    if changes["removed"]:
+        rows = {table: _unselected(table) for table in tables}
+        change.removed = opened.list_removed(rows, change.splits[tables[0].name].folder)
     if prune and not tables and manifest.oldest < manifest.version:
         change.splits[next(iter(manifest.splits))] = SplitChange(private_folder())
     manifest = opened.commit(change) if change.splits else publish(root)
@@ -81,6 +86,13 @@ def compact(
 def _is_compact(table: Table) -> bool:
     is_fresh = len(table.fragments) == 1 and table.fragments[0].groups[0].layout.index_format > 1
     return is_fresh and table.split.is_flat and table.rows is None
+
+
+def _unselected(table: Table) -> np.ndarray:
+    live = table.catalog.live_rows()
+    return np.setdiff1d(
+        np.arange(table.split.rows) if live is None else live, table.rows_of(np.arange(len(table)))
+    )
 
 
 def _rewrite(

@@ -4,10 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
+import numpy as np
+
 from wdsgen.conversion.report import Report
 from wdsgen.format.change import Change
 from wdsgen.format.commit import commit
 from wdsgen.format.manifest import Manifest
+from wdsgen.format.removed import write_removed
+from wdsgen.format.sidefiles import SideFile
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.columns import Where, selection
 from wdsgen.read.expression import parse_where
@@ -33,6 +37,13 @@ class OpenedSet:
         select = selection(parse_where(where) if isinstance(where, str) else where)
         names = self.manifest.splits if split is None else [split]
         return {name: Table(self.root, self.manifest, name, select=select) for name in names}
+
+    def list_removed(self, rows: Mapping[Table, np.ndarray], folder: str) -> SideFile | None:
+        """Write the list that keeps an update from bringing these rows back, if the set has a source."""
+        if "fingerprint" not in self.manifest.provenance or not any(map(len, rows.values())):
+            return None
+        keys = {table.name: table.catalog.arrow("key").take(own).to_pylist() for table, own in rows.items()}
+        return write_removed(self.root, folder, ((split, key) for split in keys for key in keys[split]))
 
     def commit(self, change: Change) -> Manifest:
         return commit(self.root, self.manifest, change)

@@ -29,6 +29,8 @@ def remove(
 ) -> Report:
     """Make a version without some samples. It rewrites no tar, and earlier versions still have them.
 
+    An update does not bring them back from the set's source, unless it is given `restore_removed`.
+
     Args:
         where: Selects the samples to remove, as for `Dataset`, or in the words of `--where`.
         keys: Instead, their keys. Those that the set lacks are counted.
@@ -63,7 +65,8 @@ def remove(
             )
         splits |= {name: change} if change.edits else {}
     if splits:
-        manifest = opened.commit(Change("remove", splits, summary=changes))
+        listed = opened.list_removed({tables[name]: rows[name] for name in splits}, folder)
+        manifest = opened.commit(Change("remove", splits, removed=listed, summary=changes))
     return opened.report("remove", manifest, changes)
 
 

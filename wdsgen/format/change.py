@@ -10,6 +10,7 @@ from wdsgen.codecs.variants import is_caption_variant
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
 from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split
 from wdsgen.format.paths import DATA, RETIRED, shard_name
+from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import ConflictError, WdsgenError
 from wdsgen.storage.location import Location
 
@@ -43,6 +44,8 @@ class Change:
     replaced: dict[str, Any] = field(default_factory=dict)
     """Values of the manifest to set, whatever they were."""
     class_count: int | None = None
+    removed: SideFile | None = None
+    """A further entry for `Manifest.removed`."""
     overwrites: bool = False
     """It drops the splits that the set had when the change began, and deletes the earlier versions."""
     prunes: bool = False
@@ -157,10 +160,11 @@ def apply_change(
         splits[name] = _checked(root, name, split)
 
     counts = [number for number in (start.class_count, change.class_count) if number is not None]
+    removed: dict[str, Any] = {"removed": [*start.removed, change.removed]} if change.removed else {}
     unset = {name: value for name, value in change.agreed.items() if not getattr(start, name)}
     return replace(
         start,
-        **unset | change.replaced,
+        **unset | removed | change.replaced,
         version=version,
         format_version=FORMAT_VERSION,
         oldest=version if change.overwrites or change.prunes else newest.oldest,

@@ -98,12 +98,14 @@ class Manifest:
     shard_root: str | None = None
     """Where such tars' names start from, if not from the set's own folder."""
     skipped: SideFile | None = None
+    removed: list[SideFile] = field(default_factory=list)
+    """In a set that has a source: the samples that `remove` and `compact` took out."""
     provenance: dict[str, Any] = field(default_factory=dict)
 
     def side_files(self) -> list[SideFile]:
         """Those that it names itself, rather than through a fragment."""
         lists = [one.file for split in self.splits.values() for one in split.lists]
-        return [file for file in (*self.null.values(), self.skipped, *lists) if file]
+        return [file for file in (*self.null.values(), self.skipped, *self.removed, *lists) if file]
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -151,7 +153,10 @@ def _from_format_2(body: dict[str, Any]) -> Manifest:
         name: Split(list(map(FragmentList.from_json, values["lists"])), values["changed"], values["added"])
         for name, values in body["splits"].items()
     }
-    return replace(Manifest(**body), splits=splits, skipped=SideFile.from_json(body["skipped"]))
+    removed = [SideFile(**values) for values in body["removed"]]
+    return replace(
+        Manifest(**body), splits=splits, skipped=SideFile.from_json(body["skipped"]), removed=removed
+    )
 
 
 def _from_format_1(body: dict[str, Any]) -> Manifest:

@@ -63,7 +63,9 @@ class Columns(Mapping[str, np.ndarray]):
         if stored.startswith(SCORE) and (own := table.column(META + name)) is not None and column is not None:
             column = np.where(np.isnan(column), own, column)  # where `add` gave none, the source's stands
         if column is None:
-            raise WdsgenError(f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}.")
+            raise WdsgenError(
+                f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}."
+            )
         if column.dtype == object:
             texts = (
                 [text if isinstance(text, str) else "" for text in column.tolist()]

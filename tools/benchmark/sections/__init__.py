@@ -2,6 +2,8 @@
 
 SECTIONS = (
     "latents",
+    "release",
+    "changes",
     "peers",
     "writing",
     "images",
