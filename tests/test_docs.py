@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,7 @@ def command_lines(page):
     lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines()]
     for line in [*lines, *re.findall(r"`([^`]+)`", prose(page))]:
         if found := re.match(r"\s*(?:\$ )?(?:\w+=\S+ +)*(?:python -m )?wdsgen (\S.*)", line, re.S):
-            yield shlex.split(re.split(r" [|>#&]", found[1])[0])
+            yield list(takewhile(lambda word: word[0] not in "|>&", shlex.split(found[1], comments=True)))
 
 
 def flags_of(one):

@@ -75,7 +75,9 @@ def read_value_table(
     _check_names(names, on, place)
     table = ValueTable(names, {}, {})
     for name in chosen:
-        column = _from_cells(name, columns[name], place) if suffix in CSV_SUFFIXES else columns[name]
+        column = columns[name]
+        if isinstance(column, list) and all(isinstance(cell, str | None) for cell in column):
+            column = _from_cells(name, [cell or "" for cell in column], place)
         if (scores := _scores(name, column, place)) is None:
             table.fields[name] = column
         elif scores.null_count < len(scores):
@@ -139,7 +141,7 @@ def _as_text(column: Column) -> pa.Array:
 
 
 def _from_cells(name: str, cells: list[str], place: Place) -> list[Any]:
-    """A CSV file's column is of numbers if most of its cells are. An empty cell is no value."""
+    """In a file of text, a column is of numbers if most of its cells spell one. An empty cell is no value."""
     commas = [match for cell in cells if (match := _DECIMAL_COMMA.fullmatch(cell))]
     # 1,234 could be a thousand, unless another cell shows that the comma is a point.
     is_point = any(len(match[1]) != 3 or match[0].lstrip("+-").startswith("0,") for match in commas)

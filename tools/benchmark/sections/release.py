@@ -47,7 +47,6 @@ def measure(run: Run) -> Iterator[Row]:
         (f".pt files of {LARGE.title}", _tensors),
     ):
         with run.temporary(needs=3e9) as folder:
-            (folder / "source").mkdir()
             make(run, folder / "source")
             yield race(
                 f"Converting {title}",
@@ -77,6 +76,7 @@ def _measured(package: Path, folder: Path, arguments: list[object]) -> float:
 
 
 def _jpegs(run: Run, folder: Path) -> None:
+    folder.mkdir()
     files = pictures.encoded(pictures.IMAGENET, run.size(24, 2), run.photos)
     for i in range(run.size(6000, 32)):
         (folder / f"{i:06}.jpg").write_bytes(files[i % len(files)])
@@ -84,6 +84,7 @@ def _jpegs(run: Run, folder: Path) -> None:
 
 
 def _prompts(run: Run, folder: Path) -> None:
+    folder.mkdir()
     rows = (
         json.dumps({"prompt": f"a photo of {i} cats", "tag": "count", "n": i})
         for i in range(run.size(100_000, 100))
