@@ -19,7 +19,8 @@ ROWS = [
 ]
 TEXTS = {
     "a.csv": 'key,hps,style\nk003,0.25,"oil, on canvas"\nk001,-2,NA\nk002,,\nelsewhere,7,2024\n',
-    "b.csv": "\ufeffKey;HPS;Style\r\nk003;0,25;oil, on canvas\r\nk001;-2;NA\r\nk002;;\r\nelsewhere;7;2024\r\n",
+    "b.csv": "\ufeffKey;HPS;Style\r\nk003;0,25;oil, on canvas\r\n"
+    "k001;-2;NA\r\nk002;;\r\nelsewhere;7;2024\r\n",
     "c.jsonl": "\n".join(map(json.dumps, ROWS)) + "\n\n",
     "quoted.jsonl": "\n".join(json.dumps(row | {"hps": row["hps"] and str(row["hps"])}) for row in ROWS),
     "d.json": json.dumps(ROWS, indent=1),

@@ -89,7 +89,8 @@ def _summary(groups: Sequence[list[Duplicate]], tables: Mapping[str, Table], com
     copies = [one.is_exact for group in groups for one in group[1:]]
     total = counted(sum(map(len, tables.values())), "sample")
     lines = [
-        f"{counted(len(copies), 'duplicate')} among {total}: {sum(copies):,} exact, {len(copies) - sum(copies):,} near."
+        f"{counted(len(copies), 'duplicate')} among {total}: "
+        f"{sum(copies):,} exact, {len(copies) - sum(copies):,} near."
     ]
     for split, count in _also_in_train(groups).items():
         lines.append(f"{count:,} of the {len(tables[split]):,} samples of {split} are also in train.")

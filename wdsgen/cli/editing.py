@@ -78,7 +78,7 @@ def remove(
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
-    """Make a version without the samples that pass --where, or that --keys lists. Earlier versions keep them."""
+    """Make a version without the samples that pass --where, or that --keys lists."""
     if (where is None) == (keys is None):
         raise WdsgenError("remove needs to know which samples. Give either --where or --keys.")
     reading, listed = Settings(encoding=options.pop("encoding")).reading, None
@@ -135,7 +135,8 @@ def _imported(name: str) -> Any:
         function = pkgutil.resolve_name(name.replace(".py:", ":"))
     except (ImportError, AttributeError, ValueError) as error:
         raise WdsgenError(
-            f"--function {name} cannot be imported: {cause_of(error)}. For score() in ./scoring.py, give scoring:score."
+            f"--function {name} cannot be imported: {cause_of(error)}. "
+            "For score() in ./scoring.py, give scoring:score."
         ) from None
     if not callable(function):
         raise WdsgenError(

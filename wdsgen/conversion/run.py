@@ -132,7 +132,7 @@ def _convert(conversion: Conversion, destination: Destination, progress: Progres
         change.class_count, change.is_exclusive = written.builder.class_count, not settings.overwrite
         manifest, reused = destination.commit(change), written.reused
     except (ConflictError, StorageError):
-        # Ranks on several machines may all call convert. One of them commits, and the set is as good for the rest.
+        # Ranks on several machines may all call convert. The set that one commits serves the rest too.
         manifest, reused = newest_since(root, base), None
         if manifest is base or manifest.provenance.get("fingerprint") != conversion.fingerprint:
             raise
@@ -147,7 +147,8 @@ def _require_same(conversion: Conversion, root: Location, manifest: Manifest) ->
         changes = differences(manifest.provenance.get("options", conversion.options), conversion.options)
         fault = f"made with other options ({changes})" if changes else "made from other input or settings"
         raise WdsgenError(
-            f"{root} already holds a set {fault}. Pass --update to bring it in line, or --overwrite to replace it."
+            f"{root} already holds a set {fault}. "
+            "Pass --update to bring it in line, or --overwrite to replace it."
         )
     sizes = {
         f"{name}/{entry.name}": entry.size for name in manifest.splits for entry in (root / name).files()
@@ -160,7 +161,7 @@ def _require_same(conversion: Conversion, root: Location, manifest: Manifest) ->
 
 
 def _has_other_work(conversion: Conversion, root: Location) -> bool:
-    """Whether a conversion with other options has left work here, which is only dropped if the user says so."""
+    """Whether a conversion with other options has left work here, which only --overwrite drops."""
     claim = read_json(root / CLAIM)
     if claim is None or claim.get("options") == conversion.options:
         return False  # also under --overwrite, so that a killed command can be run again as it was

@@ -268,12 +268,13 @@ class Update:
     def _refuse_to_shrink(self, before: int, after: int) -> None:
         if 2 * after < before and not self._conversion.settings.allow_shrink:
             raise WdsgenError(
-                f"{self._conversion.source.root} has {counted(after, 'sample')}, and the set has {before:,} from "
-                "it. Is a disk not mounted, or a copy not finished? If they are really gone, pass --allow-shrink."
+                f"{self._conversion.source.root} has {counted(after, 'sample')}, and the set has "
+                f"{before:,} from it. Is a disk not mounted, or a copy not finished? "
+                "If they are really gone, pass --allow-shrink."
             )
 
     def _redefines_fields(self, written: Written) -> bool:
-        """Whether classes or models have changed, which samples that are not from the source cannot follow."""
+        """Whether classes or models have changed, which appended samples cannot follow."""
         base, info = self._base, written.info
         known = base.classes or []
         is_relabelled = (info.classes or [])[: len(known)] != known
@@ -282,7 +283,7 @@ class Update:
         others = sum(len(one.table) - one.from_source for one in self._stored.values())
         if is_redefined and others:
             raise WdsgenError(
-                f"This update changes the classes or the models of {self._root}, and {others:,} of its samples "
-                "were appended by a Writer and cannot follow. Remove them first, or make another set."
+                f"This update changes the classes or the models of {self._root}, and {others:,} of its "
+                "samples were appended by a Writer and cannot follow. Remove them first, or make another set."
             )
         return is_redefined

@@ -179,8 +179,9 @@ class _Run:
             cached = [key for key in embedding_keys(self._tables[name].fields) if key not in one.keys]
             if cached and "caption" in one.keys:
                 warn(
-                    f"The captions of {self._tables[name]} have changed, and its cached {' and '.join(cached)} "
-                    "are still those of the old ones. Run `wdsgen encode` on this set to embed them."
+                    f"The captions of {self._tables[name]} have changed, and its cached "
+                    f"{' and '.join(cached)} are still those of the old ones. "
+                    "Run `wdsgen encode` on this set to embed them."
                 )
 
 

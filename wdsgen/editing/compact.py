@@ -98,7 +98,7 @@ def _unselected(table: Table) -> np.ndarray:
 def _rewrite(
     root: Location, tables: Sequence[Table], settings: Settings, change: Change, progress: Progress
 ) -> tuple[Location | None, int]:
-    """Write the tables' samples, and put them in `change`. Returns the receipts, and the shards of an earlier run."""
+    """Write the tables' samples into `change`. Returns the receipts' folder, and the shards reused."""
     receipts, folder, new, reused = None, private_folder(), {}, 0
     if filled := [table for table in tables if len(table)]:
         conversion = Conversion(*set_source([filled], settings), settings, "compact")

@@ -46,7 +46,7 @@ def compared_key(tables: Mapping[str, Table]) -> str:
 
 
 def find_duplicates(tables: Mapping[str, Table], distance: int, progress: Progress) -> list[list[Duplicate]]:
-    """Groups of samples, each led by the one to keep: a held-out one before any in train, then the largest."""
+    """Groups, each led by the sample to keep: a held-out one before any in train, then the largest."""
     key, splits = compared_key(tables), list(tables)
     signatures = _signatures(tables, key, progress)
     owners = np.repeat(np.arange(len(splits)), list(map(len, tables.values())))

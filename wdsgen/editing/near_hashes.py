@@ -15,7 +15,7 @@ def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def near_pairs(hashes: np.ndarray, distance: int) -> np.ndarray:
-    """int64 [n, 2]: every pair of these distinct hashes, by their numbers, that differ in at most so many bits.
+    """int64 [n, 2]: the numbers of every two of these distinct hashes that differ in at most so many bits.
 
     Cut into `distance` + 3 blocks, two such hashes agree in three of them. So the hashes are sorted by each
     choice of three, and only neighbours are compared.

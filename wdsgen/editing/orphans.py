@@ -9,7 +9,7 @@ from wdsgen.format.versions import find_manifest, read_version
 from wdsgen.storage.location import Location
 
 ABANDONED_SECONDS = 7 * 24 * 3600
-"""A writer at work has uncommitted files too. One that has written nothing for so long is taken to be dead."""
+"""A writer at work has uncommitted files too. One that has written nothing for so long counts as dead."""
 
 
 def remove_orphans(root: Location) -> int:

@@ -125,7 +125,8 @@ def _check_names(names: pa.Array, on: str, place: Place) -> None:
         firsts = pc.index_in(names, names).to_numpy()
         row = np.flatnonzero(firsts != np.arange(len(names)))[0]
         raise WdsgenError(
-            f"{place(row)}: the {on} {names[row].as_py()!r} is repeated, after {place(firsts[row]).rpartition(', ')[2]}. "
+            f"{place(row)}: the {on} {names[row].as_py()!r} is repeated, "
+            f"after {place(firsts[row]).rpartition(', ')[2]}. "
             "Keep one row for each sample. The set is as it was."
         )
 
@@ -152,8 +153,8 @@ def _from_cells(name: str, cells: list[str], place: Place) -> list[Any]:
         return [cell or None for cell in cells]
     if texts:
         raise WdsgenError(
-            f"{place(texts[0])}: {name} is {cells[texts[0]]!r}, in a column of numbers. Write a plain number, "
-            f"or leave the cell empty. To store the column as text, name it {name}.txt."
+            f"{place(texts[0])}: {name} is {cells[texts[0]]!r}, in a column of numbers. Write a plain "
+            f"number, or leave the cell empty. To store the column as text, name it {name}.txt."
         )
     return [None if number == "" else number for number in numbers]
 
@@ -186,7 +187,7 @@ def _scores(name: str, column: Column, place: Place) -> pa.ChunkedArray | None:
     scores = column.cast(pa.float64(), safe=False)
     if (row := pc.index(pc.is_finite(scores), False).as_py()) >= 0:
         raise WdsgenError(
-            f"{place(row)}: {name} is {scores[row].as_py()}, and a score must be finite. Leave it empty for a "
-            "sample that has none. The set is as it was."
+            f"{place(row)}: {name} is {scores[row].as_py()}, and a score must be finite. Leave it empty "
+            "for a sample that has none. The set is as it was."
         )
     return scores

@@ -110,7 +110,7 @@ class Dataset:
 
     @property
     def variants(self) -> dict[str, Any]:
-        """What `encode` stored to choose from: a "flip", the most "captions" of a sample, and "resolutions"."""
+        """What `encode` stored: a "flip", the most "captions" of a sample, and "resolutions"."""
         keys = self._table.member_names
         captions = sum(key.startswith("caption") and is_caption_variant(key) for key in keys) + 1
         return {
@@ -165,7 +165,7 @@ class Dataset:
 
 
 def table_of(dataset: Dataset) -> Table:
-    """For the rest of the package. A function, so that a Dataset shows users only what is promised to them."""
+    """For the rest of the package. A function, so that a Dataset shows users only its public names."""
     return dataset._table
 
 
@@ -176,6 +176,7 @@ def is_pinned(dataset: Dataset) -> bool:
 
 def stale_note(table: Table) -> str:
     return (
-        f"Other readers do not see version {table.manifest.version} of {table.root}: the tars of its {table.name} "
-        "split lack later changes. `wdsgen compact` brings them up to date, and read_shards takes a Dataset."
+        f"Other readers do not see version {table.manifest.version} of {table.root}: the tars of its "
+        f"{table.name} split lack later changes. `wdsgen compact` brings them up to date, "
+        "and read_shards takes a Dataset."
     )

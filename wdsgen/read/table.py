@@ -265,8 +265,9 @@ class Table:
         for key in sorted(self.split.partial_keys.intersection(keys, self.split.added)):
             if missing := len(self) - int(self.has(key).sum()):
                 raise WdsgenError(
-                    f"{missing:,} of the {len(self):,} samples of {self} have no {key}. Add it to them, leave "
-                    f"it out of decode's fields, or select the others with where=lambda s: s[{'has_' + key!r}]."
+                    f"{missing:,} of the {len(self):,} samples of {self} have no {key}. Add it to them, "
+                    "leave it out of decode's fields, or select the others with "
+                    f"where=lambda s: s[{'has_' + key!r}]."
                 )
 
     def locate(

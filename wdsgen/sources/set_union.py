@@ -1,4 +1,4 @@
-"""Reading several sets as one: what they must agree on, and the keys, groups and classes that must give way."""
+"""Reading several sets as one: what they must agree on, and the keys, groups and classes that change."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -154,7 +154,7 @@ def _row_of(table: Table, key: str) -> np.ndarray:
 
 
 def _is_users_key(table: Table, key: str) -> bool:
-    """A Writer's samples have the origin "sample N", and that number is also their key unless they had one."""
+    """A Writer's samples have the origin "sample N", and that number is their key unless they had one."""
     origin = table.catalog.cell("origin", int(_row_of(table, key)[0])).partition(",")[0]
     prefix, _, number = origin.removeprefix("sample ").rpartition("-")
     return origin.startswith("sample ") and not key.startswith(f"{prefix}-{number:0>9}".lstrip("-"))

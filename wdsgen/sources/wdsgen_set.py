@@ -32,7 +32,7 @@ _MEASURED = (
     *("key", "origin", "shard", "position", "cls", "group", "caption", "text_length", "latent_width"),
     *("latent_height", "shape", "has", "meta", "score"),
 )
-"""The columns, by name or prefix, that are found again as a sample is written. All others are carried over."""
+"""The columns, by name or prefix, that are found again as a sample is written. Others are carried over."""
 
 
 class _Rows(NamedTuple):

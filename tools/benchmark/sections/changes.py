@@ -124,7 +124,7 @@ def _updating(run: Run) -> Iterator[Row]:
 
 
 def _reading_a_changed_set(run: Run, workload: Workload) -> Row:
-    """A tenth of the samples come in 100 appends. Then a score and two tensors are added, and all are read."""
+    """A tenth of the samples come in 100 appends. Then a score and two tensors are added."""
     total, appends = workload.count(run.quick), run.size(100, 3)
     each = max(total // 10 // appends, 1)
     with run.temporary(needs=4 * total * workload.record.itemsize) as folder:
