@@ -20,10 +20,12 @@ from wdsgen.conversion.converter import (
     Workspace,
 )
 from wdsgen.conversion.digests import chunk_hash
+from wdsgen.conversion.division import Division
 from wdsgen.conversion.executor import Executor, open_executor
 from wdsgen.conversion.index_builder import IndexBuilder
-from wdsgen.conversion.jobs import CHUNKS_PER_SHARD, cut_jobs, split_of
+from wdsgen.conversion.jobs import chunk_size, split_of
 from wdsgen.conversion.model_source import ModelSource
+from wdsgen.conversion.part_files import rows_of
 from wdsgen.conversion.progress import receipts_of
 from wdsgen.conversion.receipts import digest, reusable_receipts
 from wdsgen.conversion.report import Progress
@@ -91,7 +93,7 @@ class Conversion:
         self.source, self.settings, self._listing = source, settings, listing
         self.command = command or ("encode" if source.runs_models else "convert")
         self.null = _given_null(settings, listing.root)
-        self.chunks = list(source.chunks(listing, max(settings.shard_size // CHUNKS_PER_SHARD, 1)))
+        self.chunks = list(source.chunks(listing, chunk_size(settings)))
         if not self.chunks:
             raise WdsgenError(
                 f"{listing.root} has no samples for {source.kind}, which takes {source.looks_for}."
@@ -153,7 +155,9 @@ class Conversion:
         source, settings = self.source, self.settings
         numbers = sorted(selection.wanted) if selection else range(len(self.chunks))
         chunks = [_shrunk(self.chunks[n], selection, n) if selection else self.chunks[n] for n in numbers]
-        jobs = [(job, [numbers[i] for i in own]) for job, own in cut_jobs(chunks, settings)]
+        division = Division(dict(zip(numbers, chunks, strict=True)), settings, progress)
+        jobs = division.jobs()
+        tasks = sum(job.shards for job, _ in jobs) if division.numbers else len(jobs)
         if source.runs_models and chunks:
             samples, size = self.estimate(selection)
             announce(
@@ -164,7 +168,7 @@ class Conversion:
         converter = Converter(source, settings, workspace, basis, old)
         options: dict[str, Any] = {"workers": settings.workers, "ray": settings.ray if jobs else None}
         with open_executor(
-            converter, len(jobs), runs_models=source.runs_models and bool(jobs), **options
+            converter, tasks, runs_models=source.runs_models and bool(jobs), **options
         ) as executor:
             # Nothing at the destination changes until the source has shown a usable sample.
             splits = dict.fromkeys(job.split for job, _ in jobs) or ["train"]
@@ -175,22 +179,26 @@ class Conversion:
             info = replace(info, null=self.null or info.null)
             self._check(probes, info.null, selection)
 
+            on_start()
+            wanted_rows = selection.wanted if selection else None
+            division.run(executor, workspace.parts, self.chunks, self.hashes, wanted_rows)
+            jobs = division.jobs() if division.numbers else jobs
+            counts = selection.chunk_samples if selection else division.chunk_samples()
+
             requests, added = [], info.added_fields | _added_fields(old.values())
             for job, own in jobs:
                 fields = list((added | {one.key: one for one in probes[job.split].fields}).values())
-                wanted = _wanted(selection, own)
-                inputs = [self.hashes[number] for number in own]
+                wanted = _wanted(selection, own, job.chunks)
+                inputs = [(self.hashes[n], rows_of(chunk)) for n, chunk in zip(own, job.chunks, strict=True)]
                 fingerprint = digest(__version__, self.options, inputs, fields, wanted, workspace.folders)
                 requests.append(ConvertRequest(job, wanted, fields, list(added), fingerprint, executor.cores))
             kept = _finished_jobs(workspace, requests, settings)
-            on_start()
             if not settings.ray:
                 requests = _with_spare_cores(requests, kept, settings.workers or cpu_count())
             builder = IndexBuilder(workspace.root, workspace.folders, source.counts)
-            receipts = receipts_of(executor, requests, kept, workspace.receipts, progress)
+            receipts = receipts_of(executor, requests, kept, workspace.receipts, division.job_progress)
             for receipt, (_, own) in zip(receipts, jobs, strict=True):
-                if selection:
-                    receipt.chunk_samples = [selection.chunk_samples[number] for number in own]
+                receipt.chunk_samples = list(map(counts.get, own, receipt.chunk_samples))
                 builder.add(receipt, own, None if keeps_hashes else [self.hashes[number] for number in own])
 
         self._require_unchanged_source()
@@ -237,7 +245,8 @@ class Conversion:
         left, count = [n for n in numbers if split_of(self.chunks[n], self.settings) == split], 1
         while True:
             some, left, count = left[:count], left[count:], 4 * count
-            [probe] = executor.map([ProbeRequest([self.chunks[n] for n in some], _wanted(selection, some))])
+            chunks = [self.chunks[number] for number in some]
+            [probe] = executor.map([ProbeRequest(chunks, _wanted(selection, some, chunks))])
             if probe.fields or not left:
                 return probe
 
@@ -277,13 +286,13 @@ def _shrunk(chunk: InputChunk, selection: Selection, number: int) -> InputChunk:
     return chunk._replace(size=max(int(chunk.size * selection.share(number)), 1))
 
 
-def _wanted(selection: Selection | None, numbers: Sequence[int]) -> Wanted:
+def _wanted(selection: Selection | None, numbers: Sequence[int], chunks: Sequence[InputChunk]) -> Wanted:
     if selection is None:
         return None
     return {
-        place << ROW_BITS | within: reuse
-        for place, number in enumerate(numbers)
-        for within, reuse in selection.wanted[number].items()
+        place << ROW_BITS | within: selection.wanted[number][within]
+        for place, (number, chunk) in enumerate(zip(numbers, chunks, strict=True))
+        for within in rows_of(chunk) or selection.wanted[number]
     }
 
 

@@ -1,4 +1,4 @@
-"""What a worker of a conversion does: look at a split's first sample, and turn a job into shards."""
+"""What a worker of a conversion does: look at a split's first sample, divide chunks, and write shards."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
 from wdsgen.conversion.digests import CONTENT, value_hash, with_columns
-from wdsgen.conversion.jobs import ShardJob
+from wdsgen.conversion.divider import Divider, DivideRequest
+from wdsgen.conversion.jobs import ShardJob, is_shuffled
 from wdsgen.conversion.model_source import ModelSource, input_column
 from wdsgen.conversion.naming import key_of, printable, split_for
+from wdsgen.conversion.part_files import job_samples
 from wdsgen.conversion.progress import share_noter
 from wdsgen.conversion.receipts import Receipt, write_receipt
 from wdsgen.conversion.reuse import Reuse, carry_additions, with_outputs
@@ -75,6 +77,11 @@ class Workspace(NamedTuple):
     folders: Mapping[str, str]
     """For each split's shards and index."""
 
+    @property
+    def parts(self) -> Location:
+        """It goes with the receipts, after the commit."""
+        return self.receipts / "parts"
+
 
 @dataclass
 class Converter:
@@ -86,7 +93,9 @@ class Converter:
     old: Mapping[str, Table] = field(default_factory=dict)
     """In an update, the set's splits."""
 
-    def __call__(self, request: ProbeRequest | ConvertRequest, notify: Notify) -> Any:
+    def __call__(self, request: ProbeRequest | DivideRequest | ConvertRequest, notify: Notify) -> Any:
+        if isinstance(request, DivideRequest):
+            return Divider(self.source, self.settings, self.workspace.parts)(request, notify)
         return self._probe(request) if isinstance(request, ProbeRequest) else self._convert(request, notify)
 
     def _probe(self, request: ProbeRequest) -> ProbeResult:
@@ -106,7 +115,7 @@ class Converter:
             schemas = self._fill(spool, request, receipt, notify)
             for split, schema in sorted(schemas.items()):
                 receipt.fields[split] = list(schema.seen.values())
-                seed = settings.seed if settings.shuffle and split == "train" else None
+                seed = settings.seed if is_shuffled(split, settings) else None
                 for records in spool.shards(split, job.shards, settings.shard_size, seed):
                     receipt.shards.append((split, *write_shard(root, folders[split], schema.keys, records)))
         write_receipt(receipts, request.fingerprint, receipt)
@@ -191,7 +200,7 @@ class Converter:
     def _samples(self, chunks: Sequence[InputChunk], wanted: Wanted) -> Iterator[LazySample]:
         return (
             LazySample(origin, partial(self._load, load, wanted[position] if wanted else None), position)
-            for origin, load, position in self.source.samples(chunks)
+            for origin, load, position, _ in job_samples(self.source, chunks, self.workspace.parts)
             if wanted is None or position in wanted
         )
 

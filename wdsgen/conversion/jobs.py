@@ -1,14 +1,15 @@
 """Cutting a source into jobs of work, from its sizes alone, so that no shard depends on who writes it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from wdsgen.conversion.part_files import Part
 from wdsgen.conversion.settings import Settings
 from wdsgen.format.paths import check_split_name
 from wdsgen.plan.hashing import derive
 from wdsgen.sources.base import InputChunk
 
-CHUNKS_PER_SHARD = 256
+_CHUNKS_PER_SHARD = 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class ShardJob:
         return sum(chunk.samples for chunk in self.chunks)
 
 
+def chunk_size(settings: Settings) -> int:
+    """The bytes in a chunk that let each shard draw from all over the source."""
+    return max(settings.shard_size // _CHUNKS_PER_SHARD, 1)
+
+
+def is_shuffled(split: str, settings: Settings) -> bool:
+    return settings.shuffle and split == "train"
+
+
 def split_of(chunk: InputChunk, settings: Settings) -> str:
     return "train" if chunk.split is None or chunk.split in (settings.split or ()) else chunk.split
 
@@ -42,21 +52,30 @@ def cut_jobs(chunks: Sequence[InputChunk], settings: Settings) -> Iterator[tuple
         by_split.setdefault(split_of(chunk, settings), []).append(number)
     for split, numbers in by_split.items():
         check_split_name(split)
-        if settings.shuffle and split == "train":
+        if is_shuffled(split, settings):
             # By name, so that fixing or removing one file leaves the jobs before it as they were.
             numbers.sort(key=lambda n: derive(settings.seed, ascii(chunks[n].name), chunks[n].start))
-        for chosen, size in _filled(numbers, chunks, settings.shard_size):
+        for chosen, size in filled(numbers, chunks, settings.shard_size):
             shards = max(round(size / settings.shard_size), 1)
             yield ShardJob(split, shards, [chunks[number] for number in chosen]), chosen
 
 
-def _filled(numbers: list[int], chunks: Sequence[InputChunk], limit: int) -> Iterator[tuple[list[int], int]]:
+def filled(
+    numbers: list[int], chunks: Sequence[InputChunk] | Mapping[int, InputChunk], limit: int
+) -> Iterator[tuple[list[int], int]]:
+    """Runs of these chunks that have about `limit` bytes: the numbers in each, and its size."""
     chosen: list[int] = []
     size = 0
     for number in numbers:
-        if chosen and size + chunks[number].size // 2 >= limit:
+        chunk = chunks[number]
+        if chosen and size + chunk.size // 2 >= limit and not _are_tied(chunks[chosen[-1]], chunk):
             yield sorted(chosen), size
             chosen, size = [], 0
         chosen.append(number)
-        size += chunks[number].size
+        size += chunk.size
     yield sorted(chosen), size
+
+
+def _are_tied(one: InputChunk, other: InputChunk) -> bool:
+    """Whether they are parts that a group would be parted between."""
+    return isinstance(other.data, Part) and (one.name, one.start) == (other.name, other.start)

@@ -1,7 +1,7 @@
 """The interface between the converter and each kind of input."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -38,6 +38,14 @@ class InputChunk(NamedTuple):
     """None leaves the split to `--split`, or else to train."""
     data: Any = None
     """What else `read` needs, in plain values whose repr is always the same."""
+    is_coarse: bool = False
+    """It is too large to shuffle well, and can only be read from its start. The converter then reads it once
+    to divide it, so its samples' values must be bytes, arrays or JSON values."""
+
+
+def is_too_large(size: int, chunk_size: int) -> bool:
+    """Whether chunks of this size would leave sorted input in clumps."""
+    return size > 2 * chunk_size
 
 
 class LazySample(NamedTuple):
@@ -50,6 +58,9 @@ class LazySample(NamedTuple):
     a `WdsgenError` that gives the cause alone: "latents has 3 NaN values"."""
     position: int = 0
     """Set by `Source.samples`: the chunk's number among those asked for, then the sample's within it."""
+    offsets: Mapping[str, int] | None = None
+    """By name, where those of its values that are bytes lie unchanged in the chunk's file. Dividing a coarse
+    chunk need not copy them."""
 
 
 def unusable(cause: str | WdsgenError) -> Callable[[], NoReturn]:
@@ -151,8 +162,8 @@ class Source:
         for number, chunk in enumerate(chunks):
             first = position = number << ROW_BITS
             try:
-                for origin, load, _ in self.read(chunk):
-                    yield LazySample(origin, load, position)
+                for origin, load, _, offsets in self.read(chunk):
+                    yield LazySample(origin, load, position, offsets)
                     position += 1
             except StorageError:
                 raise

@@ -12,7 +12,7 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.arguments import check_int, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, is_too_large
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.roles import Role
 from wdsgen.sources.splits import splits_of
@@ -63,7 +63,8 @@ class LatentShards(Source):
         for entry in files:
             chunk = InputChunk(entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name])
             if not (arrays := self._peek(entry)):
-                yield chunk._replace(samples=max(entry.size >> 18, 1), data=(entry.size, None))
+                samples, is_coarse = max(entry.size >> 18, 1), is_too_large(entry.size, chunk_size)
+                yield chunk._replace(samples=samples, data=(entry.size, None), is_coarse=is_coarse)
                 continue
             count, size = len(arrays["latents"]), _row_size(arrays)
             step = max(chunk_size // size, 1)

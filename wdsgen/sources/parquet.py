@@ -12,7 +12,16 @@ from wdsgen.codecs.fields import CAPTION
 from wdsgen.runtime.arguments import check_int, counted
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, SetInfo, Source
+from wdsgen.sources.base import (
+    MEMBER_OVERHEAD,
+    InputChunk,
+    LazySample,
+    ReadOptions,
+    Sample,
+    SetInfo,
+    Source,
+    is_too_large,
+)
 from wdsgen.sources.column_options import ColumnOptions, LabelOptions
 from wdsgen.sources.label_map import LabelMap
 from wdsgen.sources.listing import Listing, require_regular
@@ -218,7 +227,7 @@ def _cell(arrays: dict[str, pa.Array], name: str, row: int) -> Any:
 
 
 def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> Iterator[InputChunk]:
-    """Cut a file into runs of row groups. A group cannot be entered in its middle, so it is never cut."""
+    """Cut a file into runs of row groups. A large group is coarse, as it cannot be entered in its middle."""
     paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
     used = [i for i, path in enumerate(paths) if path in columns.names or path.split(".")[0] in columns.names]
     overhead = MEMBER_OVERHEAD * min(len(columns.names), 3)
@@ -230,9 +239,8 @@ def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> 
         size += sum(column.total_uncompressed_size for column in stored.values()) + overhead * group.num_rows
         size += _USUAL_IMAGE * _images_elsewhere(stored, columns.image, group.num_rows)
         if rows and (size >= chunk_size or number == metadata.num_row_groups - 1):
-            yield file._replace(
-                size=size, samples=rows, start=start, data=(range(first, number + 1), columns)
-            )
+            data, is_coarse = (range(first, number + 1), columns), rows > 1 and is_too_large(size, chunk_size)
+            yield file._replace(size=size, samples=rows, start=start, data=data, is_coarse=is_coarse)
             first, start, rows, size = number + 1, start + rows, 0, 0
 
 

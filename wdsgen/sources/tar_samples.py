@@ -1,5 +1,7 @@
 """Finding the samples in other tools' tars, for converting them and for indexing them."""
 
+import math
+import zlib
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -21,6 +23,7 @@ SUFFIXES = TAR_SUFFIXES
 _OPTIONAL = {parse_field_name(name)[0] for name in (CAPTION, LOSS_MASK)}
 _PEEKED_RECORDS = 256
 _PEEKED_BYTES = 8 << 20
+_TRIAL_BYTES = 1 << 18
 
 
 class InferredSchema(NamedTuple):
@@ -36,6 +39,8 @@ class InferredSchema(NamedTuple):
     """The words that name a field, as "depth" does in a.depth.png, and are no part of a sample's name."""
     dotted_name: str | None = None
     """A file whose name has dots that were not taken to start a field, if there is one."""
+    expansion: int = 1
+    """About how many times larger such samples are than when they are compressed."""
 
     @property
     def optional(self) -> list[str]:
@@ -94,7 +99,7 @@ def peek(tars: Sequence[Location], limits: Limits, *, regroup: bool = False) -> 
 
     With `regroup`, it is that of the samples that `regrouped` makes of the records.
     """
-    records, size = _first_records(tars, limits)
+    records, size, start = _first_records(tars, limits)
     stems = field_stems(records)
     dotted = (f"{one.key}.{member}" for one in records if (member := misread_member(one, stems)))
     dotted_name = next(dotted, None)
@@ -104,13 +109,19 @@ def peek(tars: Sequence[Location], limits: Limits, *, regroup: bool = False) -> 
     names = Counter(name for record in records for name in record.members)
     keys = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
     commonest = {parse_field_name(name)[0]: name for name, _ in reversed(names.most_common())}
-    return InferredSchema(keys, commonest, size // max(len(records), 1) or 1 << 20, stems, dotted_name)
+    # By a power of two, so that another build of zlib seldom gives another answer.
+    expansion = 1 << round(math.log2(max(len(start) / len(zlib.compress(start)), 1)))
+    size = size // max(len(records), 1) or 1 << 20
+    return InferredSchema(keys, commonest, size, stems, dotted_name, expansion)
 
 
-def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRecord], int]:
-    """Records without their data, and the bytes that they take. Other tars stand in for damaged ones."""
+def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRecord], int, bytearray]:
+    """Records without their data, the bytes that they take, and the first of those bytes.
+
+    Other tars stand in for damaged ones.
+    """
     found: list[TarRecord] = []
-    size = 0
+    size, start = 0, bytearray()
     telling = dict.fromkeys((0, len(tars) // 2, len(tars) - 1))
     for number in [*telling, *(number for number in range(len(tars)) if number not in telling)]:
         if found and number not in telling:
@@ -119,9 +130,11 @@ def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRe
             for record in islice(records, _PEEKED_RECORDS):
                 found.append(TarRecord(record.key, record.offset, dict.fromkeys(record.members, b"")))
                 size += sum(map(len, record.raw))
+                for piece in record.raw:
+                    start += piece[: _TRIAL_BYTES - len(start)]
                 if record.offset > _PEEKED_BYTES:
                     break
-    return found, size
+    return found, size, start
 
 
 def _needed(record: TarRecord) -> frozenset[str]:

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK, TEXT, parse_field_name
-from wdsgen.format.tar import TarRecord
+from wdsgen.format.tar import TarRecord, decompressed
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk, LazySample, ReadOptions, Sample, Source
+from wdsgen.sources.base import InputChunk, LazySample, ReadOptions, Sample, Source, is_too_large
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.roles import Role, role_by_name
 from wdsgen.sources.splits import splits_of
@@ -18,12 +18,13 @@ from wdsgen.sources.tar_samples import (
     SUFFIXES,
     InferredSchema,
     peek,
-    records_of,
+    records_in,
     require_adjacent,
     stored_format,
 )
 from wdsgen.sources.text import decode_text
 from wdsgen.sources.vocabulary import IMAGE_SUFFIXES, SPLITS
+from wdsgen.storage.blob import open_stream
 
 
 class Webdataset(Source):
@@ -63,21 +64,24 @@ class Webdataset(Source):
         note_unread(self, listing, splits.keys())
         if inferred := self._inferred.get("train") or next(iter(self._inferred.values()), None):
             self._note_fields(inferred)
-        for name, size, stamp in tars:
-            yield InputChunk(
-                name, size, size // self._inferred[splits[name]].size + 1, 0, stamp, splits[name]
-            )
+        for name, stored, stamp in tars:
+            inferred = self._inferred[splits[name]]
+            size = stored if name.lower().endswith(".tar") else stored * inferred.expansion
+            samples, is_coarse = size // inferred.size + 1, is_too_large(size, chunk_size)
+            yield InputChunk(name, size, samples, 0, stamp, splits[name], is_coarse=is_coarse)
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         location, inferred, is_checked = self.root / chunk.name, self._inferred[chunk.split], False
-        found = records_of(location, self.reading.limits)
-        for record in (sample for one in found for sample in regrouped(one, inferred.field_stems)):
-            if not is_checked and not inferred.fits(record):
-                require_adjacent(location, self.reading.limits)
-                is_checked = True
-            yield LazySample(
-                f"{chunk.name}, {record.key}", partial(_sample, record, inferred, self.reading, chunk.split)
-            )
+        with open_stream(location) as stream:
+            plain = decompressed(stream)
+            for found in records_in(plain, location, self.reading.limits):
+                for record in regrouped(found, inferred.field_stems):
+                    if not is_checked and not inferred.fits(record):
+                        require_adjacent(location, self.reading.limits)
+                        is_checked = True
+                    load = partial(_sample, record, inferred, self.reading, chunk.split)
+                    offsets = _offsets(record, found) if plain is stream else None
+                    yield LazySample(f"{chunk.name}, {record.key}", load, offsets=offsets)
 
     def _note_fields(self, inferred: InferredSchema) -> None:
         if inferred.dotted_name:
@@ -95,6 +99,12 @@ class Webdataset(Source):
                 "Put the caption of a.jpg in a.txt. For class folders or a table, unpack the tars first.",
                 is_warning=True,
             )
+
+
+def _offsets(record: TarRecord, found: TarRecord) -> dict[str, int]:
+    """Where the members of a sample that was made of `found` lie in the tar. They may have been renamed."""
+    starts = {id(data): found.offset + found.starts[name] for name, data in found.members.items()}
+    return {name: starts[id(data)] for name, data in record.members.items()}
 
 
 def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions, split: str | None) -> Sample:
