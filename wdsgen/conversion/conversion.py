@@ -119,12 +119,13 @@ class Conversion:
         provenance = manifest.provenance
         if not provenance.get("wdsgen", "").startswith("0.1."):
             return provenance.get("fingerprint") == self.fingerprint
-        # The first release hashed a source in a way that cannot be repeated, so only its options are compared.
+        # The first release's hash of a source cannot be repeated, so only its options are compared.
         before = provenance.get("options")
         is_same = before is not None and all(self.options.get(name) == before[name] for name in before)
         if is_same:
             warn(
-                "The set is from wdsgen 0.1, so changes to its source cannot be seen. --update would take them in."
+                "The set is from wdsgen 0.1, so changes to its source cannot be seen. "
+                "--update would take them in."
             )
         return is_same
 
@@ -303,7 +304,7 @@ def _added_fields(tables: Collection[Table]) -> dict[str, Field]:
 def _finished_jobs(
     workspace: Workspace, requests: Sequence[ConvertRequest], settings: Settings
 ) -> dict[str, int]:
-    """By fingerprint, the number of shards of each job that an earlier run finished and that still has them."""
+    """By fingerprint, the shard count of each job that an earlier run finished and that still has them."""
     root, folder, folders = workspace
     sizes = {
         f"{name}/{entry.name}": entry.size

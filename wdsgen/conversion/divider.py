@@ -152,8 +152,8 @@ def _load(lazy: LazySample) -> _Loaded:
 def _size_in_tar(sample: Sample) -> int:
     size = 0
     for name, value in sample.items():
-        if isinstance(value, np.ndarray):
-            size += value.nbytes + MEMBER_OVERHEAD
-        elif not name.startswith("__"):
-            size += len(value if isinstance(value, bytes | str) else repr(value)) + MEMBER_OVERHEAD
+        if isinstance(value, bytes):
+            size += len(value) + MEMBER_OVERHEAD
+        elif name[:2] != "__":
+            size += (value.nbytes if isinstance(value, np.ndarray) else len(str(value))) + MEMBER_OVERHEAD
     return size

@@ -6,9 +6,10 @@ people may be able to write to the destination.
 """
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import ExitStack, closing, suppress
+from functools import cache, partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -99,7 +100,7 @@ class PartWriter(ExitStack):
             new.name, self._file = file_name(self._task, len(self.sizes)), new.file
             self.sizes.append(0)
         offset, checksum = self.sizes[-1], xxh3_64()
-        for piece in (json.dumps(self._entries).encode(), b"\n", *self._copied):
+        for piece in (f"{json.dumps(self._entries)}\n".encode(), *self._copied):
             self.sizes[-1] += self._file.write(piece)
             checksum.update(piece)
         copy = (len(self.sizes) - 1, offset, self.sizes[-1] - offset, checksum.intdigest())
@@ -124,9 +125,15 @@ def job_samples(source: Source, chunks: Sequence[InputChunk], folder: Location) 
     for lazy in source.samples([chunks[number] for number in whole]):
         place, within = divmod(lazy.position, 1 << ROW_BITS)
         yield lazy._replace(position=whole[place] << ROW_BITS | within)
-    files = {name: source.root / name for name in {chunks[number].name for number in parts}}
+    source_file = cache(lambda name: source.root / name)
+    part_file = cache(lambda task, number: folder / file_name(task, number))
+
+    def read_part(number: int) -> list[LazySample]:
+        name, part = chunks[number].name, chunks[number].data
+        return _read_part(part, number, part_file(part.task, part.file), source_file(name))
+
     read = ordered_map(
-        lambda number: _read_part(chunks[number].data, number, folder, files[chunks[number].name]),
+        read_part,
         parts,
         threads=0 if folder.is_local and source.root.is_local else _REQUESTS,
         ahead=_BYTES_AHEAD,
@@ -141,13 +148,22 @@ def _bytes_to_read(part: Part) -> int:
     return part.length + part.source_stop - part.source_start
 
 
-def _read_part(part: Part, number: int, folder: Location, source_file: Location) -> list[LazySample]:
-    file = folder / file_name(part.task, part.file)
-    data = file.read(part.offset, part.offset + part.length)
+def _read_range(file: Location, start: int, stop: int) -> bytes:
+    """`Location.read` is several times slower for a small local range, but explains a failure."""
+    if file.is_local and stop > start:
+        with suppress(OSError), open(file.url, "rb", buffering=0) as local:
+            if len(data := os.pread(local.fileno(), stop - start, start)) == stop - start:
+                return data
+    return file.read(start, stop) if stop > start else b""
+
+
+def _read_part(part: Part, number: int, file: Location, source_file: Location) -> list[LazySample]:
+    """After a wrong checksum the task's list is deleted, so that a rerun does the task again."""
+    data = _read_range(file, part.offset, part.offset + part.length)
     if xxh3_64_intdigest(data) != part.checksum:
-        (folder / list_name(part.task)).remove()
+        (file.parent / list_name(part.task)).remove()
         raise StorageError(f"The temporary file {file} is damaged. Run the command again to write it anew.")
-    left, source_hash = source_file.read(part.source_start, part.source_stop), xxh3_64()
+    left, source_hash = _read_range(source_file, part.source_start, part.source_stop), xxh3_64()
     at = data.index(b"\n") + 1
 
     def value(kind: str, *given: Any) -> Any:
@@ -162,7 +178,7 @@ def _read_part(part: Part, number: int, folder: Location, source_file: Location)
         return npy.from_bytes(memoryview(data)[start:at]) if kind == "array" else data[start:at]
 
     samples = []
-    for within, (origin, values) in enumerate(json.loads(data[:at]), part.first):
+    for within, (origin, values) in enumerate(json.loads(data[:at].decode()), part.first):
         load: Callable[[], Sample] = (
             unusable(values)
             if isinstance(values, str)
@@ -170,7 +186,7 @@ def _read_part(part: Part, number: int, folder: Location, source_file: Location)
         )
         samples.append(LazySample(origin, load, number << ROW_BITS | within))
     if source_hash.intdigest() != part.source_checksum:
-        (folder / list_name(part.task)).remove()
+        (file.parent / list_name(part.task)).remove()
         raise StorageError(
             f"{source_file} changed while it was being converted, so nothing was committed. "
             "Run the command again once it is at rest."

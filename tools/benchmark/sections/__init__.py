@@ -7,6 +7,7 @@ SECTIONS = (
     "images",
     "waiting",
     "conversion",
+    "mixing",
     "memory",
     "storage",
     "scale",
