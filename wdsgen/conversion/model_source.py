@@ -9,6 +9,8 @@ from wdsgen.sources.base import InputChunk, LazySample, Sample, Source
 
 REUSED = "__reused__"
 """On a sample that goes to `ModelSource.encode`: by role, the stored fields that spare running that model."""
+REPLACED_TEXT = "__replaced_text__"
+"""Likewise, if its captions changed: the stored captions and embeddings, and the hash of their input."""
 
 
 def input_column(role: str) -> str:

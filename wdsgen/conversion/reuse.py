@@ -1,6 +1,6 @@
 """What a changed sample takes over from the set that is being updated."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
-from wdsgen.conversion.model_source import REUSED
+from wdsgen.conversion.model_source import REPLACED_TEXT, REUSED, input_column
 from wdsgen.read.table import Table
 from wdsgen.sources.base import Sample
 from wdsgen.write.records import Record, make_record
@@ -29,13 +29,27 @@ def with_outputs(sample: Sample, reuse: Reuse, tables: Mapping[str, Table]) -> S
     """The sample with the stored outputs of the models that need not run on it."""
     reused = {}
     for role, (split, row) in reuse.outputs.items():
-        table = tables[split]
-        keys = [
-            key for key in table.member_names if split_tags(key)[0] in table.manifest.models[role]["fields"]
-        ]
-        [stored] = table.read_raw(np.array([row]), keys)
-        reused[role] = {name: value for name, value in stored.items() if name != "__key__"}
+        reused[role] = _stored(tables[split], row, tables[split].manifest.models[role]["fields"])
+    if reuse.replaces and "text_encoder" not in reused:
+        sample = sample | _replaced_text(tables[reuse.replaces[0]], reuse.replaces[1])
     return {**sample, REUSED: reused} if reused else sample
+
+
+def _stored(table: Table, row: int, fields: Collection[str]) -> Sample:
+    """These fields of a row, in all their variants."""
+    keys = [key for key in table.member_names if split_tags(key)[0] in fields]
+    [stored] = table.read_raw(np.array([row]), keys)
+    return {name: value for name, value in stored.items() if name != "__key__"}
+
+
+def _replaced_text(table: Table, row: int) -> Sample:
+    """Of a sample's several captions, some may be unchanged."""
+    fields = {"caption", *table.manifest.models.get("text_encoder", {}).get("fields", ())}
+    column = input_column("text_encoder")
+    if len(fields) == 1 or column not in table.catalog.names or table.split.added.keys() & fields:
+        return {}
+    [cells] = table.cells([column], np.array([row]))
+    return {REPLACED_TEXT: (_stored(table, row, fields), cells.get(column))}
 
 
 def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -> None:
