@@ -27,6 +27,9 @@ Storage = Annotated[
 ]
 Split = Annotated[str | None, typer.Option(help="Which split. Default: train, or else the first.")]
 Version = Annotated[int | None, typer.Option(min=1, help="Which version of the set. Default: the newest.")]
+Resolution = Annotated[
+    int | None, typer.Option(min=1, help="Which of those that encode stored. Default: the largest.")
+]
 AspectBuckets = Annotated[
     str | None,
     typer.Option(
