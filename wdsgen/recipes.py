@@ -42,6 +42,7 @@ _Url = str | os.PathLike[str]
 _Data = _Url | Dataset | Mixture
 _Size = int | tuple[int, int]
 _BatchSize = int | Mapping[Any, int] | Callable[[tuple[int, int]], int]
+_SIZE_KEYS = ("original_size", "crop_top_left", "target_size")
 
 
 class ScoreLoaders(NamedTuple):
@@ -187,17 +188,24 @@ def lora(
     has its buckets already, and gives latents that are sampled anew, with any `text`, `mask` and `pooled`.
     Where it has mirrored latents or several embedded captions, each epoch draws among them.
     """
-    first = data.datasets[0] if isinstance(data, Mixture) else data
-    if not isinstance(first, Dataset):
-        first = Dataset(first, options.get("split", "train"), storage_options=options.get("storage_options"))
+    sets = data.datasets if isinstance(data, Mixture) else [data]
+    split, storage_options = options.get("split", "train"), options.get("storage_options")
+    datasets = [
+        one if isinstance(one, Dataset) else Dataset(one, split, storage_options=storage_options)
+        for one in sets
+    ]
+    first = datasets[0]
     if "latents" not in first.fields:
         stages = [bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect), decode()]
     elif aspect is None:
-        decoding = decode(fields=first.fields.keys() - {"image"}, flip=first.variants["flip"])
-        stages = [bucket_batch(batch_size), decoding, sample_latents()]
-        stages += [pick_caption()] if first.variants["captions"] > 1 else []
+        left_out = {"image", *(key for key in _SIZE_KEYS if any(key not in one.fields for one in datasets))}
+        flip = all(one.variants["flip"] for one in datasets)
+        stages = [bucket_batch(batch_size), decode(fields=first.fields.keys() - left_out, flip=flip)]
+        stages += [sample_latents()]
     else:
         raise WdsgenError(f"{first!r} has latents, whose sizes are fixed. Leave out aspect, or encode again.")
+    if any(one.variants["captions"] > 1 for one in datasets):
+        stages += [pick_caption()]
     if (replace or lower) and "text" in first.fields:
         warnings.warn(
             f"replace and lower change `caption`, but not the `text` that {first!r} has stored. "

@@ -190,5 +190,6 @@ class Codec:
 
 def wrong_type(name: str, value: Any) -> WdsgenError:
     return WdsgenError(
-        f"{name} cannot hold a {type(value).__name__}; a field's suffix gives its type: .npy, .txt, .json, .cls"
+        f"{name} cannot hold a {type(value).__name__}; "
+        "a field's suffix gives its type: .npy, .txt, .json, .cls"
     )

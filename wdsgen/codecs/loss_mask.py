@@ -1,4 +1,4 @@
-"""A picture's loss mask: stored as a grey PNG, and read as weights in the shape of the latents or the image."""
+"""A loss mask: stored as a grey PNG, and read as weights in the shape of the latents or the image."""
 
 from collections.abc import Mapping
 from typing import Any

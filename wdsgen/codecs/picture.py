@@ -53,17 +53,12 @@ class PictureColumn(ArrayColumn):
 
     def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The size conditioning of these crops. Beside latents, it describes those instead."""
-        target = self.batch.size
-        if target is None or "latents" in batch:
+        if "latents" in batch:
             return {}
-        rows = [
-            size_conditioning(*self._sizes[i], target, self.batch.view(i)) for i in range(self.batch.samples)
-        ]
-        sizes = {key: np.array([row[key] for row in rows]) for key in SIZE_KEYS}
-        # Pictures that `encode` has cropped come with that crop's values, to which this one adds.
-        if "crop_top_left" in batch:
-            scales = [max(np.divide(target, self._sizes[i][1])) for i in range(self.batch.samples)]
-            sizes["crop_top_left"] += np.rint(batch["crop_top_left"] * np.array(scales)[:, None]).astype(
-                np.int64
+        rows = []
+        for row, (original, size) in sorted(self._sizes.items()):
+            stored = {key: batch[key][row] for key in SIZE_KEYS if key in batch}
+            rows.append(
+                size_conditioning(original, size, self.batch.size or size, self.batch.view(row), stored)
             )
-        return sizes | {key: batch[key] for key in ("original_size",) if key in batch}
+        return {key: np.array([row[key] for row in rows]) for key in SIZE_KEYS}

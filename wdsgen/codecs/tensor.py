@@ -98,7 +98,7 @@ def _dimensions(key: str, shape: tuple[int, ...]) -> dict[str, int]:
 
 @lru_cache(4096)
 def check_pairs(tensors: tuple[tuple[str, tuple[np.dtype, tuple[int, ...]]], ...]) -> None:
-    """Check the tensors of one sample that must agree in shape. They are the items of `Description.tensors`."""
+    """Check the tensors of one sample that must agree in shape, given as `Description.tensors.items()`."""
     shapes = {name.removesuffix(".gz").rpartition(".")[0]: list(shape) for name, (_, shape) in tensors}
     if "text" in shapes and shapes.get("mask", shapes["text"][:1]) != shapes["text"][:1]:
         raise WdsgenError(f"mask has shape {shapes['mask']}, and text has {shapes['text'][0]} tokens")

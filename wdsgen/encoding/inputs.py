@@ -14,17 +14,14 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.sizes import SIZE_KEYS, size_conditioning
 from wdsgen.codecs.tensor import latent_size
 from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
-from wdsgen.conversion.digests import with_columns
-from wdsgen.conversion.model_source import REUSED
+from wdsgen.conversion.digests import value_hash, with_columns
+from wdsgen.conversion.model_source import REPLACED_TEXT, REUSED
+from wdsgen.encoding.captions import Captions
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.plan.hashing import derive
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import LazySample, Sample
 from wdsgen.stages.aspect_buckets import aspect_buckets
-from wdsgen.stages.pick_caption import listed_captions
-from wdsgen.stages.rewrite_captions import rewrite_captions
-from wdsgen.stages.shuffle_tags import shuffled_caption
 
 
 @dataclass
@@ -42,6 +39,8 @@ class Input:
     grids: dict[str, Size] = field(default_factory=dict)
     """Likewise, the width and height of the latents that `carried` has."""
     captions: list[str] = field(default_factory=list)
+    embedded: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    """In an update: by caption, the arrays that the text model gave for this sample before it changed."""
 
     @property
     def bucket(self) -> Any:
@@ -81,13 +80,12 @@ class Preparer:
         roles = {"vae": options.runs_vae, "teacher": options.teacher is not None}
         self._image_roles = {role for role, runs in roles.items() if runs}
         self._runs_text = options.runs_text
-        self._shuffles, self._kept_tags = options.caption_variants, options.keep_tags
         self._dropped = stale if options.keep_images else {*stale, "image"}
-        self._rewriter = rewrite_captions(lower=options.lower, replace=options.replacements)
+        self._captions = Captions(options)
 
-    def __call__(self, lazy: LazySample) -> Input:
+    def __call__(self, lazy: LazySample, text_model_hash: str = "") -> Input:
         sample = dict(lazy.load())
-        reused = sample.pop(REUSED, {})
+        reused, replaced_text = sample.pop(REUSED, {}), sample.pop(REPLACED_TEXT, None)
         fields = _Fields(sample, self._limits)
         carried = {name: sample[name] for key, name in fields.names.items() if self._is_carried(key)}
         carried["__notes__"] = list(sample.get("__notes__", ()))
@@ -96,12 +94,16 @@ class Preparer:
         for outputs in reused.values():
             carried |= outputs
 
-        item.captions = self._captions(fields)
-        if "caption" in fields.names:
-            del carried[fields.names["caption"]]
-            carried["caption.txt"] = item.captions[0]
-        if self._runs_text:
-            carried |= {f"caption{caption_tag(i)}.txt": text for i, text in enumerate(item.captions) if i}
+        item.captions = self.captions(sample)
+        if "caption" in fields.names or item.captions != [""]:
+            carried.pop(fields.names.get("caption", ""), None)
+            carried |= {f"caption{caption_tag(i)}.txt": text for i, text in enumerate(item.captions)}
+        if replaced_text:
+            stored, input_hash = replaced_text
+            item.embedded = self._embedded(stored, input_hash, text_model_hash)
+        if meta := self._captions.rewritten_meta(fields.decoded("meta")):
+            del carried[fields.names["meta"]]
+            carried["json"] = meta
         if "image" in fields.names and self._targets:
             self._crop(fields, item, keeps_latents)
         elif self._image_roles:
@@ -116,8 +118,8 @@ class Preparer:
         """By role, all of a sample that decides that model's output. No picture is decoded for it."""
         fields = _Fields(sample, self._limits)
         image = fields.raw("image")
-        kept_latents = None if "latents" in self._dropped else fields.raw("latents")
-        return {"vae": image, "teacher": [image, kept_latents], "text_encoder": self._captions(fields)}
+        kept = [] if "latents" in self._dropped else [fields.raw("latents"), fields.raw(f"latents{FLIP}")]
+        return {"vae": image, "teacher": [image, *kept], "text_encoder": self.captions(sample)}
 
     def _is_carried(self, key: str) -> bool:
         plain, tags = split_tags(key)
@@ -126,27 +128,26 @@ class Preparer:
         )
         return plain not in self._dropped and not (tags and is_made_again)
 
-    def _captions(self, fields: _Fields) -> list[str]:
-        """Every text to embed. The first is the sample's own caption."""
+    def captions(self, sample: Sample) -> list[str]:
+        """Every text to embed. The first is stored as the sample's caption."""
+        fields = _Fields(sample, self._limits)
         caption = fields.decoded("caption")
         if caption is None and self._runs_text and not self.may_lack_caption:
             raise WdsgenError("it has no caption for the text encoder")
         if not isinstance(caption, str | None):
             raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
-        others = listed_captions(fields.decoded("meta")) if self._runs_text else []
-        texts = list(dict.fromkeys(map(self._rewriter.rewrite, [caption or "", *others])))
-        return list(dict.fromkeys(order for text in texts for order in self._orders(text)))
+        return self._captions.to_embed(caption or "", fields.decoded("meta") if self._runs_text else None)
 
-    def _orders(self, caption: str) -> list[str]:
-        """The caption as it is, and then other orders of its tags. They follow from its text alone."""
-        seed, orders = derive(ascii(caption)), {caption: None}
-        as_it_is = shuffled_caption(caption, seed, keep=len(caption), dropout=0) if self._shuffles > 1 else ""
-        for attempt in range(16 * (self._shuffles - 1)):  # a few tags have only a few orders
-            order = shuffled_caption(caption, derive(seed, attempt), keep=self._kept_tags, dropout=0)
-            orders.setdefault(caption if order == as_it_is else order)
-            if len(orders) == self._shuffles:
-                break
-        return list(orders)
+    def _embedded(self, stored: Sample, input_hash: int, model_hash: str) -> dict[str, dict[str, np.ndarray]]:
+        """A stored sample's embeddings by caption, if its hash shows that this very model made them."""
+        fields = _Fields(stored, self._limits)
+        variants: dict[str, dict[str, Any]] = {}
+        for key in fields.names:
+            plain, tag = split_tags(key)
+            variants.setdefault(tag, {})[plain] = fields.decoded(key)
+        ordered = [variants[caption_tag(number)] for number in range(len(variants))]
+        embedded = {variant.pop("caption", ""): variant for variant in ordered}
+        return embedded if value_hash(model_hash, list(embedded)) == input_hash else {}
 
     def _crop(self, fields: _Fields, item: Input, keeps_latents: bool) -> None:
         """Give the item its pixels for each variant, and the fields that follow a crop."""
@@ -159,35 +160,39 @@ class Preparer:
             mask = images.store_mask(mask, size, turn, self._limits)
             del carried[fields.names["loss_mask"]]
         needs_pixels = bool(self._image_roles - item.reused)
+        # A teacher must have every side that the latents have.
+        flips = f"latents{FLIP}" in fields.names if keeps_latents else self._flips
 
         for tag, choices in self._targets.items():
             target = _target(choices, size, [] if tag else carried["__notes__"])
             if mask is not None:
-                carried[f"loss_mask{tag}.png"] = np.rint(fit_mask(mask, target, View()) * 255).astype(
-                    np.uint8
-                )
-            # Latents that are kept were made from an earlier crop, which these fields must go on describing.
+                weights = fit_mask(mask, target, View())
+                carried[f"loss_mask{tag}.png"] = np.rint(weights * 255).astype(np.uint8)
+            # Kept latents were made from an earlier crop, which these fields must go on describing.
             if not keeps_latents:
-                carried |= self._size_fields(tag, original, size, target)
+                carried |= self._size_fields(fields, tag, original, size, target)
             if not needs_pixels and "image" in self._dropped:
                 continue
-            # These pixels are paid for once and trained on for good, so no shortcut is taken in decoding them.
+            # These pixels are paid for once and trained on for good, so they are decoded exactly.
             pixels = fit_image(image, target, View(), exact=True).pixels
             if "image" not in self._dropped:
                 carried[fields.names["image"]] = Image.fromarray(pixels.transpose(1, 2, 0))
             if needs_pixels:
-                item.pixels |= {tag: pixels} | ({tag + FLIP: pixels[:, :, ::-1]} if self._flips else {})
+                item.pixels |= {tag: pixels} | ({tag + FLIP: pixels[:, :, ::-1]} if flips else {})
         earlier = carried.get("__columns__")
         if not (isinstance(earlier, Mapping) and "width" in earlier):
             item.carried = with_columns(carried, {"width": original[0], "height": original[1]})
 
-    def _size_fields(self, tag: str, original: Size, size: Size, target: Size) -> Sample:
-        values = size_conditioning(original, size, target, View())
-        made = {
-            f"{key}{tag}.npy": value for key, value in values.items() if not (tag and key == "original_size")
-        }
+    def _size_fields(self, fields: _Fields, tag: str, original: Size, size: Size, target: Size) -> Sample:
+        earlier = {key: fields.decoded(key) for key in SIZE_KEYS if key in fields.names}
+        values = size_conditioning(original, size, target, View(), earlier)
+        if tag:
+            del values["original_size"]
+        made = {f"{key}{tag}.npy": value for key, value in values.items()}
         if self._flips:
-            mirrored = size_conditioning(original, size, target, View(flip=True))
+            if (corner := fields.decoded(f"crop_top_left{FLIP}")) is not None:
+                earlier["crop_top_left"] = corner
+            mirrored = size_conditioning(original, size, target, View(flip=True), earlier)
             made[f"crop_top_left{tag}{FLIP}.npy"] = mirrored["crop_top_left"]
         return made
 

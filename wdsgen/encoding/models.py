@@ -2,10 +2,10 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -41,9 +41,12 @@ class Models:
     Attributes:
         described: By role, all that decides each model's output.
         stale: The batch keys that must not be carried over from the source.
+
+    Args:
+        earlier: The models that made the source, if it is an encoded set.
     """
 
-    def __init__(self, options: EncodeOptions) -> None:
+    def __init__(self, options: EncodeOptions, earlier: Mapping[str, Any] | None = None) -> None:
         self._options = options
         self._vae = Vae(options) if options.runs_vae else None
         self._text = _text_model(options) if options.runs_text else None
@@ -51,6 +54,8 @@ class Models:
         self._all: list[Model] = [model for model in (self._vae, self._text, self._teacher) if model]
         self._largest_batch = options.samples_at_once
         self.stale = {key for model in self._all for key in model.replaces}
+        for model in self._all:
+            self.stale.update((earlier or {}).get(model.option, {}).get("fields", ()))
         if self._vae:
             self.stale.add("teacher")  # its tokens follow the old latents' grid
         # As they come back from a manifest, to which an update compares them.
@@ -69,15 +74,14 @@ class Models:
         """That of the model whose output takes the most room."""
         return str(self._all[-1].dtype).removeprefix("torch.")
 
-    def values(self) -> int:
-        """About how many numbers they add to a sample."""
-        options, total = self._options, 0
-        for sizes in options.sizes_by_tag.values():
+    def values(self, captions: float) -> int:
+        """About how many numbers they add to a sample that has so many captions."""
+        for_pictures = 0
+        for sizes in self._options.sizes_by_tag.values():
             size = max(sizes, key=lambda size: size[0] * size[1])
-            total += sum(model.values(size) for model in (self._vae, self._teacher) if model)
-        return total * (1 + options.flip) + (
-            self._text.values() * options.caption_variants if self._text else 0
-        )
+            for_pictures += sum(model.values(size) for model in (self._vae, self._teacher) if model)
+        for_text = round(self._text.values() * captions) if self._text else 0
+        return for_pictures * (1 + self._options.flip) + for_text
 
     def remember(self, manifest: Manifest, null: Null) -> None:
         """Take from an earlier version of the set what its models gave, where they are the same ones."""
@@ -98,7 +102,7 @@ class Models:
             if text.option not in self._known:
                 [null] = self._in_batches([""], lambda _: self._text_rows(text.null()))
                 self._known[text.option] = SetInfo(null=make_null(null))
-            kept = {key: value for key, value in info.null.items() if key not in text.replaces}
+            kept = {key: value for key, value in info.null.items() if key not in self.stale}
             info = replace(info, null=kept | self._known[text.option].null)
         models = {role: about for role, about in info.models.items() if not (role == "teacher" and self._vae)}
         for role, about in self.described.items():
@@ -117,12 +121,11 @@ class Models:
             waiting = [
                 pair for pair in zip(batch, rows, strict=True) if self._text.option not in pair[0].reused
             ]
-            embeddings = self._embed(
-                self._text, [text for item, _ in waiting for text in item.captions], remembers
-            )
+            texts = [text for item, _ in waiting for text in item.captions if text not in item.embedded]
+            embeddings = self._embed(self._text, texts, remembers)
             for item, row in waiting:
                 for number, caption in enumerate(item.captions):
-                    arrays, is_cut = embeddings[caption]
+                    arrays, is_cut = embeddings.get(caption) or (item.embedded[caption], False)
                     row.update((key + caption_tag(number), array) for key, array in arrays.items())
                     item.carried["__notes__"] += ["captions cut"] * is_cut
         return rows

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs import npy
-from wdsgen.codecs.fields import CAPTION
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.conversion.digests import value_hash
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
@@ -26,16 +26,20 @@ from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead
 from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.wdsgen_set import WdsgenSet
 
 _JOB_SAMPLES = 1024
 """The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
 _THREADS = 16
+_SAMPLES_FOR_ESTIMATE = 16
 
 
 class Encoded(ModelSource):
     def __init__(self, inner: Source, options: EncodeOptions, settings: Settings) -> None:
-        self._inner, self._models, self._batch_size = inner, Models(options), options.samples_at_once
+        self._inner, self._batch_size = inner, options.samples_at_once
+        self._models = Models(options, inner.info().models if isinstance(inner, WdsgenSet) else None)
+        self._resolution_tags = list(options.targets)
         self._prepare = Preparer(options, self._models.stale, inner.reading.limits)
         self._take_from_inner()
         self.models = self._models.described
@@ -49,9 +53,13 @@ class Encoded(ModelSource):
         }
 
         # What a sample will take, of its own and as a share of what it took in the source.
-        width = 2 if (settings.dtype or self._models.dtype_name) in ("float16", "bfloat16") else 4
+        self._value_size = 2 if (settings.dtype or self._models.dtype_name) in ("float16", "bfloat16") else 4
         pixels = max((size[0] * size[1] for size in options.sizes), default=0)
-        self._added = self._models.values() * width + (pixels // 2 if options.keep_images else 0) + 8192
+        self._other_bytes = (pixels // 2 if options.keep_images else 0) + 8192
+        # Jobs are cut without a look at the captions, so that editing one does not move the cuts.
+        self._added = self._added_bytes(options.caption_variants)
+        self._runs_text = options.runs_text
+        self._first_chunks: Sequence[InputChunk] = ()
         self._keeps_input = not options.sizes
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 
@@ -59,6 +67,7 @@ class Encoded(ModelSource):
         # A line of prompt can grow a thousandfold, so the source is asked for chunks that much smaller.
         with warnings.catch_warnings(action="ignore"):  # the real listing repeats them
             trial = list(islice(deepcopy(self._inner).chunks(listing, chunk_size), 64))
+        self._first_chunks = trial[:_SAMPLES_FOR_ESTIMATE]
         growth = sum(map(self._job_size, trial)) / max(sum(chunk.size for chunk in trial), 1)
         # By a power of two, so that fixing a file seldom moves the cuts.
         chunk_size = max(chunk_size >> round(math.log2(max(growth, 1))), 1)
@@ -67,7 +76,7 @@ class Encoded(ModelSource):
         self._take_from_inner()
 
     def stored_size(self, chunk: InputChunk) -> int:
-        return self._size(chunk.data)
+        return self._size(chunk.data, self._estimated_bytes)
 
     def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
         return self._inner.samples([chunk.data for chunk in chunks])
@@ -110,16 +119,31 @@ class Encoded(ModelSource):
         ):
             setattr(self, name, getattr(self._inner, name))
         self._prepare.may_lack_caption = CAPTION in self.optional
+        if LOSS_MASK in self.optional:
+            self.optional = [*self.optional, *(f"loss_mask{tag}.png" for tag in self._resolution_tags if tag)]
 
-    def _size(self, chunk: InputChunk) -> int:
-        return chunk.samples * self._added + chunk.size * self._keeps_input
+    def _added_bytes(self, captions: float) -> int:
+        return self._models.values(captions) * self._value_size + self._other_bytes
+
+    @cached_property
+    def _estimated_bytes(self) -> int:
+        """What the models add to a sample, going by how many captions the first samples have."""
+        counts = []
+        with warnings.catch_warnings(action="ignore"), suppress(WdsgenError):  # the run reports all faults
+            samples = self._inner.samples(self._first_chunks) if self._runs_text else ()
+            for lazy in islice(samples, _SAMPLES_FOR_ESTIMATE):
+                counts.append(len(self._prepare.captions(lazy.load())))
+        return self._added_bytes(sum(counts) / len(counts)) if counts else self._added
+
+    def _size(self, chunk: InputChunk, added: int) -> int:
+        return chunk.samples * added + chunk.size * self._keeps_input
 
     def _job_size(self, chunk: InputChunk) -> int:
-        return max(self._size(chunk), chunk.samples * self._least)
+        return max(self._size(chunk, self._added), chunk.samples * self._least)
 
     def _input(self, lazy: LazySample) -> Input | LazySample:
         try:
-            return self._prepare(lazy)
+            return self._prepare(lazy, self._model_hashes.get("text_encoder", ""))
         except StorageError:
             raise
         except WdsgenError as error:

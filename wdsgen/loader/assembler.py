@@ -15,7 +15,7 @@ from wdsgen.read.collate import Collator, RawSamples
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled
-from wdsgen.stages.base import SCORES, BatchStage, Context
+from wdsgen.stages.base import MIRRORED, SCORES, BatchStage, Context
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample
 from wdsgen.stages.decode import decode
 
@@ -60,10 +60,13 @@ class Assembler:
         self._names = list(names.values())
 
     def locate(self, steps: Sequence[Step]) -> Task:
+        return locate(self.tables, steps, self._keys, self._choices(steps))
+
+    def _choices(self, steps: Sequence[Step]) -> Choices:
         contexts, choices = [Context(step.key, step.slots) for step in steps], Choices()
         for stage in self._choosers:
             choices = stage.choices(contexts, choices)
-        return locate(self.tables, steps, self._keys, choices)
+        return choices
 
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Result:
         try:
@@ -135,6 +138,9 @@ class Assembler:
             sample.update({VALID: is_valid, GROUP_ID: group}, **({CROP: crop} if crop else {}))
         for sample, scores in zip(sink.samples, self._scores_of(task), strict=True) if self._scores else ():
             sample[SCORES] = scores
+        if (flips := self._choices(task.steps).flips) is not None:
+            for sample, flip in zip(sink.samples, flips.tolist(), strict=True):
+                sample[MIRRORED] = flip
         return sink.samples
 
     def _scores_of(self, task: Task) -> list[dict[str, float]]:

@@ -103,7 +103,8 @@ class Collator:
             batch = {key: column.finish(self._columns) for key, column in self._columns.items()}
         except RowError as error:
             raise self._error(error.row, error) from None
-        for column in self._columns.values():
+        # Pictures that are not cropped tell their sizes only if those are asked for by name.
+        for column in self._columns.values() if self._options.size or self._options.keys else ():
             batch.update(item for item in column.further_keys(batch).items() if self._options.wants(item[0]))
         return batch
 

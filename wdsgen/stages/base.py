@@ -23,6 +23,8 @@ SCORES = "__scores__"
 """On a raw sample, and as a list in a batch: a dict of the scores that `add` put in the index."""
 CAPTIONS = "__captions__"
 """In a plain pipeline's batch: each sample's undecoded caption and embeddings, in all their variants."""
+MIRRORED = "__mirrored__"
+"""On a Loader's raw sample: whether its mirrored variants were read. A user's stage may move the sample."""
 TEXT_LENGTH = "__text_length__"
 """On a raw sample: the number of tokens to pad its text to, unless `decode` is given one."""
 

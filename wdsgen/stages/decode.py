@@ -11,7 +11,7 @@ from wdsgen.codecs.crops import View
 from wdsgen.codecs.fields import GROUP, ROWS, decode_value, parse_field_name
 from wdsgen.codecs.integer import group_id
 from wdsgen.codecs.sizes import SIZE_KEYS
-from wdsgen.codecs.variants import FLIP, caption_tag, chosen_members, split_tags
+from wdsgen.codecs.variants import FLIP, chosen_members, is_caption_variant, split_tags
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.table import Table
@@ -19,12 +19,12 @@ from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.base import (
     CAPTIONS,
+    MIRRORED,
     SCORES,
     TEXT_LENGTH,
     BatchStage,
     Context,
     agreed,
-    embedding_keys,
     wrong_order,
 )
 from wdsgen.stages.batching import CROP, GROUP_ID, VALID, BatchStream, Sample, field_of, sample_error
@@ -137,6 +137,7 @@ class decode(BatchStage):
         if not is_lone:
             return tensors
         del tensors["valid"]
+        tensors.pop(CAPTIONS, None)  # which only some samples have, and stock stages cannot collate
         return only_sample(tensors)
 
     def _collate(self, samples: Sequence[Sample], context: Context) -> dict[str, Any]:
@@ -144,15 +145,17 @@ class decode(BatchStage):
         decoding = replace(decoding, text_length=decoding.text_length or samples[0].get(TEXT_LENGTH))
         views = self.views([context])
         if views and self._flip:
+            views = [
+                view._replace(flip=one.get(MIRRORED, view.flip))
+                for one, view in zip(samples, views, strict=True)
+            ]
             samples = [
                 chosen_members(one, FLIP) if view.flip else one
                 for one, view in zip(samples, views, strict=True)
             ]
         batch = collate(samples, decoding, views, context.allocate)
-        if any(field_of(sample, f"caption{caption_tag(1)}") for sample in samples):
-            batch[CAPTIONS] = [
-                _caption_members(sample) | {TEXT_LENGTH: decoding.text_length} for sample in samples
-            ]
+        if captions := _caption_members(samples):
+            batch[CAPTIONS] = [members | {TEXT_LENGTH: decoding.text_length} for members in captions]
         if any(SCORES in sample for sample in samples):
             batch[SCORES] = [sample.get(SCORES, {}) for sample in samples]
         return self.finish_batch(
@@ -235,12 +238,12 @@ def _batch_key(name: str) -> str:
     return name if name in ("text", "id") else parse_field_name(name)[0]
 
 
-def _caption_members(sample: Sample) -> Sample:
-    def is_about_caption(name: str) -> bool:
-        key = split_tags(parse_field_name(name)[0])[0]
-        return key in ("caption", "mask") or bool(embedding_keys([key]))
-
-    return {name: value for name, value in sample.items() if is_about_caption(name)}
+def _caption_members(samples: Sequence[Sample]) -> list[Sample]:
+    """For each sample, all members of the fields that differ by caption. Empty if no field does."""
+    keys = {name: parse_field_name(name)[0] for sample in samples for name in sample}
+    varying = {split_tags(key)[0] for key in keys.values() if is_caption_variant(key)}
+    names = [name for name, key in keys.items() if split_tags(key)[0] in varying]
+    return [{name: sample[name] for name in names if name in sample} for sample in samples] if names else []
 
 
 def _is_raw(sample: Any) -> bool:

@@ -66,10 +66,10 @@ class pick_caption(BatchStage):
     def _warn_of_embeddings(self, batch: Mapping[str, Any]) -> None:
         cached = [key for key in embedding_keys(batch) if isinstance(batch[key], np.ndarray)]
         if cached and not self._has_warned:
-            self._has_warned = True
+            self._has_warned, names = True, " and ".join(cached)
             warn(
-                f"pick_caption changes only the caption here: the cached {' and '.join(cached)} stay those of "
-                "the first one. Run `wdsgen encode` again, which embeds every caption, or remove the stage."
+                f"pick_caption changes only the caption here, and leaves the first one's cached {names}. "
+                "Run `wdsgen encode` again, which embeds every caption, or remove the stage."
             )
 
 
