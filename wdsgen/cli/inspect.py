@@ -21,6 +21,7 @@ def inspect(
     url: flags.Url,
     split: flags.Split = None,
     version: flags.Version = None,
+    resolution: flags.Resolution = None,
     batch_size: Annotated[
         int | None,
         typer.Option(min=1, help="Show each bucket's steps and padding at this batch size for each rank."),
@@ -36,7 +37,7 @@ def inspect(
         raise WdsgenError(
             "--world-size, --aspect-buckets and --tail describe batches. Give --batch-size too."
         )
-    dataset = loading.open_split(url, split, flags.storage_options(storage), version)
+    dataset = loading.open_split(url, split, flags.storage_options(storage), version, resolution=resolution)
     stages, summary = loading.usual_stages(dataset), None
     if batch_size:
         later = [stage for stage in stages if stage.name in ("cfg_dropout", "normalize_scores")]
@@ -66,12 +67,16 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
     return {
         "url": str(opened.root),
         "version": manifest.version,
-        "splits": {name: _split_facts(Table(opened.root, manifest, name)) for name in manifest.splits},
+        "splits": {
+            name: _split_facts(Table(opened.root, manifest, name, resolution=opened.resolution))
+            for name in manifest.splits
+        },
         "classes": manifest.classes,
         "null": {key: list(array.shape) for key, array in opened.null.items()},
         "latent_scale": manifest.latent_scale,
         "latent_shift": manifest.latent_shift,
         "models": manifest.models,
+        "variants": dataset.variants,
         "provenance": manifest.provenance,
     }
 
@@ -143,12 +148,23 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
         family = f" ({about['family']})" if about.get("family") else ""
         notes.append(f"{_ROLES.get(role, role)}: {about.get('name') or about.get('callable')}{family}")
     opened = table_of(dataset)
+    if variants := _variants(facts["variants"], opened.resolution):
+        notes.append(f"Variants: {'; '.join(variants)}")
     for key in sorted(opened.split.partial_keys & opened.split.added.keys()):
         if missing := len(opened) - int(opened.has(key).sum()):
             notes.append(f"{key} is missing from {counted(missing, 'sample')}.")
     if not opened.split.is_flat:
         notes.append(stale_note(opened))
     return notes
+
+
+def _variants(stored: dict[str, Any], resolution: int | None) -> list[str]:
+    words = ["mirrored latents"] if stored["flip"] else []
+    if stored["captions"] > 1:
+        words.append(f"up to {stored['captions']} captions")
+    if len(sides := stored["resolutions"]) > 1:
+        words.append(f"resolutions {', '.join(map(str, sides))} (shown: {resolution or sides[0]})")
+    return words
 
 
 def _shape(shape: Any) -> str:

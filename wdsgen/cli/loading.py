@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import wdsgen
+from wdsgen.codecs.variants import FLIP
 from wdsgen.encoding.options import parse_buckets
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.dataset import Dataset, table_of
@@ -39,12 +40,17 @@ def call(name: str, *arguments: Any, **keywords: Any) -> Call:
 
 
 def open_split(
-    url: str, split: str | None, options: Options, version: int | None = None, where: Any = None
+    url: str,
+    split: str | None,
+    options: Options,
+    version: int | None = None,
+    where: Any = None,
+    resolution: int | None = None,
 ) -> Dataset:
     if split is None:
         splits = read_manifest(Location(url, options), version).splits
         split = "train" if "train" in splits else next(iter(splits))
-    return Dataset(url, split, version=version, where=where, storage_options=options)
+    return Dataset(url, split, version=version, where=where, resolution=resolution, storage_options=options)
 
 
 def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
@@ -52,7 +58,7 @@ def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> C
 
 
 def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) -> list[Call]:
-    """`decode` for the fields that can share a batch, and `sample_latents` where it has work to do."""
+    """`decode` for the fields that can share a batch, and the stages that draw from what `encode` stored."""
     fields = dataset.fields
     table = table_of(dataset)
     # Every other tensor's shape would make buckets of its own, or cannot in a set of format 1.
@@ -67,10 +73,15 @@ def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) ->
     if size is None and not is_cropped and _needs_a_size(dataset):
         size = SIZE
     keys = [key for key in fields if key not in left_out] if left_out else None
-    calls = [call("decode", size=size, fields=keys)]
+    can_flip = "latents" in fields and all(
+        key + FLIP in table.member_names for key in _FOLLOW_THE_GRID if key in (keys or fields)
+    )
+    calls = [call("decode", size=size, fields=keys, flip=can_flip or None)]
     is_scaled = dataset.latent_scale is not None or dataset.latent_shift is not None
     if "latents" in fields and ("latents_std" in fields or is_scaled):
         calls.append(call("sample_latents"))
+    if dataset.variants["captions"] > 1:
+        calls.append(call("pick_caption"))
     return calls
 
 
@@ -97,11 +108,16 @@ def usual_stages(dataset: Dataset) -> list[Call]:
 
 
 def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
-    arguments = [_literal(str(table_of(dataset).root)), *(f"wdsgen.{stage}" for stage in stages)]
+    table = table_of(dataset)
+    source, keywords = _literal(str(table.root)), []
     if dataset.split != "train":
-        arguments.append(f"split={_literal(dataset.split)}")
-    if options := table_of(dataset).root.options:
-        arguments.append(f"storage_options={redact(repr(options), options)}")
+        keywords.append(f"split={_literal(dataset.split)}")
+    if options := table.root.options:
+        keywords.append(f"storage_options={redact(repr(options), options)}")
+    if table.resolution:
+        opening = ", ".join([source, f"resolution={table.resolution}", *keywords])
+        source, keywords = f"wdsgen.Dataset({opening})", []
+    arguments = [source, *(f"wdsgen.{stage}" for stage in stages), *keywords]
     decode = next(stage for stage in stages if stage.name == "decode")
     keys = [*dict(decode.keywords).get("fields", dataset.fields)]
     keys = [key for key in keys if key != "latents_std" or "latents" not in keys]

@@ -13,10 +13,11 @@ import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.cards import Batch, Decode, rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
+from wdsgen.read.columns import Where
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.storage.location import Location, Options
+from wdsgen.storage.location import Location
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _MOST_ROWS = 64
@@ -28,6 +29,7 @@ def preview(
     url: flags.Url,
     output: Annotated[str, typer.Option("--output", "-o", help="A .png or .jpg file.")] = "sheet.png",
     split: flags.Split = None,
+    resolution: flags.Resolution = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Up to 32 samples of a batch are drawn.")] = 8,
     batches: Annotated[
         int | None,
@@ -73,8 +75,12 @@ def preview(
             f"A sheet holds {_MOST_ROWS} batches, and these are {batches * len(ranks):,}. "
             "Choose a --rank, or lower --batches."
         )
-    dataset = loading.open_split(url, split, options)
-    shown = _with_keys(url, dataset.split, options, key) if key else dataset
+    dataset = loading.open_split(url, split, options, resolution=resolution)
+    shown = dataset
+    if key:
+        shown = loading.open_split(
+            url, split, options, where=_having(key, dataset.split), resolution=resolution
+        )
     stages = [
         loading.batching(batch_size, aspect_buckets, "short" if key else tail),
         *loading.decoding(dataset, size=size and parse_size("--size", size), is_cropped=bool(aspect_buckets)),
@@ -138,8 +144,8 @@ def _read(
     return sorted(batches, key=lambda batch: batch["__step__"])
 
 
-def _with_keys(url: str, split: str, options: Options, keys: list[str]) -> Dataset:
-    """The samples of a split that have these keys."""
+def _having(keys: list[str], split: str) -> Where:
+    """Selects the samples that have these keys."""
 
     def where(columns: Any) -> np.ndarray:
         wanted = set(keys)
@@ -151,7 +157,7 @@ def _with_keys(url: str, split: str, options: Options, keys: list[str]) -> Datas
             )
         return chosen
 
-    return Dataset(url, split, where=where, storage_options=options)
+    return where
 
 
 def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
