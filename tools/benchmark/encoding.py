@@ -27,8 +27,9 @@ def measure(scratch: Path, *, quick: bool = False) -> dict:
     files = pictures.encoded(pictures.IMAGENET, min(count, 8))
     files = [files[number % len(files)] for number in range(count)]
     with wdsgen.Writer(scratch / "photos") as writer:
-        for file in files:
-            writer.write({"jpg": file, "caption.txt": CAPTION})
+        # Each has a caption of its own, since encode would embed equal ones only once.
+        for number, file in enumerate(files):
+            writer.write({"jpg": file, "caption.txt": f"{CAPTION} {number}"})
 
     vae, t5, tokenizer, dinov2 = _models()
     crops = torch.from_numpy(np.stack([pictures.reference_crop(file, SIDE) for file in files]))
