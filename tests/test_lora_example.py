@@ -1,4 +1,4 @@
-"""The LoRA example, from a captioned folder to weights that the pipeline loads."""
+"""The LoRA example, from a kohya folder to weights that the pipeline loads."""
 
 import json
 
@@ -14,18 +14,20 @@ from wdsgen.cli.main import main
 @pytest.mark.parametrize("name", ["flux", "sdxl"])
 def test_the_example_trains_a_lora_that_changes_the_pipelines_pictures(tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "photos").mkdir()
-    for colour in ("red", "green", "blue", "white"):
-        Image.new("RGB", (96, 64), colour).save(f"photos/{colour}.png")
-        (tmp_path / f"photos/{colour}.txt").write_text(f"a {colour} wall")
+    for folder, colour in (("img/2_sks wall", "red"), ("reg/1_wall", "green"), ("reg/1_wall", "blue")):
+        (tmp_path / "photos" / folder).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (96, 64), colour).save(f"photos/{folder}/{colour}.png")
+    (tmp_path / "photos/img/2_sks wall/red.txt").write_text("sks wall, red, flat")
     pipeline = build(name)
     pipeline.save_pretrained("model")
-    assert main(["encode", "photos", "set", "--model", "model", "--size", "32"]) == 0
+    flags = ["--from=kohya", "--model=model", "--size=32", "--flip", "--caption-variants=2"]
+    assert main(["encode", "photos", "set", *flags]) == 0
     capsys.readouterr()
 
     train_lora.main(["set", "model", "lora", "--epochs=2", "--learning-rate=0.01"])
     steps = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [(step["epoch"], step["step"]) for step in steps] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert sum("red" in key for step in steps for key in step["keys"]) == 4
 
     def picture():
         options = {"width": 32, "height": 32, "num_inference_steps": 1, "output_type": "pt"}

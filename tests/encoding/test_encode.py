@@ -142,15 +142,15 @@ def test_size_columns_are_measured_as_in_sdxls_training_scripts(stored, turn, si
     assert found == [[height, width], [top, left], [target_height, target_width]]
 
 
-@pytest.mark.parametrize(("stale", "width"), [(set(), 4000), ({"latents"}, 32)])
-def test_size_columns_stay_with_the_latents_that_they_describe(stale, width):
+@pytest.mark.parametrize(("stale", "side"), [(set(), 64), ({"latents"}, 32)])
+def test_size_columns_stay_with_the_latents_that_they_describe(stale, side):
     sample = {
         "png": Image.new("RGB", (32, 32)),
         "latents.npy": np.ones((4, 4, 4)),
-        "original_size.npy": np.array([4000, 4000]),
+        "target_size.npy": np.array([64, 64]),
     }
     prepare = Preparer(EncodeOptions(teacher=shrink, size=32), stale, Limits())
-    assert prepare(LazySample("a.png", lambda: sample)).carried["original_size.npy"].tolist() == [width] * 2
+    assert prepare(LazySample("a.png", lambda: sample)).carried["target_size.npy"].tolist() == [side] * 2
 
 
 def test_a_batch_too_large_for_the_gpu_is_halved_until_it_fits(pictures, tmp_path):

@@ -112,6 +112,15 @@ def test_padding_is_stored_only_where_the_denoiser_sees_it(case):
     assert (len(short["text.npy"]) < len(long["text.npy"])) == (case.name in TRIMMED)
 
 
+def test_a_short_caption_is_read_with_the_pipelines_own_padding(case):
+    dataset = wdsgen.Dataset(case.folder / "set", where=lambda s: s.origin == "0.png")
+    expected = denoiser_inputs(case.pipeline, dataset[0]["caption"], guidance_scale=1.0)[0]
+    [loaded] = wdsgen.Loader(dataset, wdsgen.bucket_batch(1), wdsgen.decode(), threads=0)
+    [streamed] = wdsgen.decode()(wdsgen.read_shards()([dataset]))
+    for mask in (loaded["mask"][0], streamed["mask"], dataset[0]["mask"]):
+        assert torch.equal(mask, expected["mask"])
+
+
 def normalised_mean(case):
     """The batch's latents as `sample_latents` scales them, without its noise."""
     dataset = wdsgen.Dataset(case.folder / "set")

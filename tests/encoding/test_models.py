@@ -206,7 +206,7 @@ def test_umt5_has_zeros_in_its_padding_as_in_wans_pipeline(pictures, tmp_path, t
     model, tokenizer = transformers.UMT5EncoderModel(config).eval(), tiny_pipelines.tokenizer()
     options = {"tokenizer": tokenizer, "trim_text": trim, "keep_images": False}
     wdsgen.encode(pictures, tmp_path / "set", text_encoder=model, **options)
-    stages = wdsgen.bucket_batch(12), wdsgen.decode(text_length=512), wdsgen.cfg_dropout(0.5)
+    stages = wdsgen.bucket_batch(12), wdsgen.decode(), wdsgen.cfg_dropout(0.5)
     [batch] = wdsgen.Loader(tmp_path / "set", *stages, threads=0)
     wan = diffusers.WanPipeline(tokenizer, model, vae=None, scheduler=None)
     assert 0 < batch["dropped"].sum() < 12
