@@ -34,6 +34,9 @@ Where = Annotated[
     ),
 ]
 Version = Annotated[int | None, typer.Option(min=1, help="Which version of the set. Default: the newest.")]
+Resolution = Annotated[
+    int | None, typer.Option(min=1, help="Which of those that encode stored. Default: the largest.")
+]
 AspectBuckets = Annotated[
     str | None,
     typer.Option(

@@ -9,6 +9,7 @@ SECTIONS = (
     "images",
     "waiting",
     "conversion",
+    "mixing",
     "memory",
     "storage",
     "scale",
