@@ -97,3 +97,10 @@ def test_latents_bring_their_std_and_a_size_for_them_warns_once(source, tmp_path
             run(wdsgen.Dataset(tmp_path / "set"), bucket_batch(4), decode(size=16, fields=["latents"]))
         )
     assert len(caught) == 1 and batches[0]["latents_std"].shape == (4, 3, 4, 4)
+
+
+@pytest.mark.parametrize("name, value", [("original_size.json", [7, 9]), ("target_size.npy", np.ones(3))])
+def test_a_users_own_field_of_such_a_name_arrives_as_it_was_written(tmp_path, name, value):
+    write(tmp_path, [{"png": ramps(20, 10), name: value}])
+    [row] = rows_of(in_a_loader(tmp_path, bucket_batch(1), decode(size=8)))
+    assert np.array_equal(row[name.partition(".")[0]], value)

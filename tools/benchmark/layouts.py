@@ -54,6 +54,13 @@ def check_latents(folder: Path, count: int) -> None:
         LARGE.identify(sample)
 
 
+def write_class_folders(folder: Path, count: int, files: list[bytes]) -> None:
+    for i in range(count):
+        path = folder / f"class{i % len(files):03}/{i:06}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files[i % len(files)])
+
+
 def write_pt(folder: Path, count: int, per_file: int) -> None:
     import torch
 

@@ -53,12 +53,15 @@ class PictureColumn(ArrayColumn):
 
     def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The size conditioning of these crops. Beside latents, it describes those instead."""
-        if "latents" in batch:
+        stored = [batch[key] for key in SIZE_KEYS if key in batch]
+        # Fields of these names in any other form than `encode` gives them are the user's own.
+        is_own = not all(getattr(one, "dtype", None) == np.int64 and one.shape[1:] == (2,) for one in stored)
+        if "latents" in batch or is_own or (stored and not (self.batch.size or self.batch.views)):
             return {}
         rows = []
         for row, (original, size) in sorted(self._sizes.items()):
-            stored = {key: batch[key][row] for key in SIZE_KEYS if key in batch}
+            earlier = {key: batch[key][row] for key in SIZE_KEYS if key in batch}
             rows.append(
-                size_conditioning(original, size, self.batch.size or size, self.batch.view(row), stored)
+                size_conditioning(original, size, self.batch.size or size, self.batch.view(row), earlier)
             )
         return {key: np.array([row[key] for row in rows]) for key in SIZE_KEYS}

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import wdsgen
-from tools.benchmark import pictures
+from tools.benchmark import layouts, pictures
 from tools.benchmark.rows import RATE, Row, require
 from tools.benchmark.run import Run
 from tools.benchmark.sets import as_members, size_of, write_latents
@@ -42,11 +42,6 @@ def _adding_a_score(run: Run) -> Iterator[Row]:
         root, table, new_tars = folder / "set", folder / "scores.parquet", []
         (folder / "prompts.txt").write_text("".join(f"a photo of {i} cats\n" for i in range(samples)))
 
-        def convert() -> float:
-            shutil.rmtree(root, ignore_errors=True)
-            run.settle()
-            return seconds_of(lambda: wdsgen.convert(folder / "prompts.txt", root))
-
         def add() -> float:
             if not table.exists():
                 keys = np.random.default_rng(0).permutation(_column(root, "key"))
@@ -59,7 +54,9 @@ def _adding_a_score(run: Run) -> Iterator[Row]:
             require(found == dict(zip(given["key"], given["aesthetic"], strict=True)), "A score is wrong.")
             return seconds
 
-        seconds = medians({"converting": convert, "adding": add}, _ROUNDS)
+        seconds = medians(
+            {"converting": partial(_converting, run, folder / "prompts.txt", root), "adding": add}, _ROUNDS
+        )
     yield Row(
         f"Adding a score to {samples:,} prompts",
         seconds,
@@ -94,15 +91,7 @@ def _updating(run: Run) -> Iterator[Row]:
     files, total = pictures.encoded(pictures.IMAGENET, run.size(24, 2), run.photos), run.size(100_000, 40)
     with run.temporary(needs=3 * total * len(files[0])) as folder:
         source, root = folder / "source", folder / "set"
-        for i in range(total):
-            path = source / f"class{i % len(files):03}/{i:06}.jpg"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(files[i % len(files)])
-
-        def convert() -> float:
-            shutil.rmtree(root, ignore_errors=True)
-            run.settle()
-            return seconds_of(lambda: wdsgen.convert(source, root))
+        layouts.write_class_folders(source, total, files)
 
         def update() -> float:
             reports = []
@@ -113,7 +102,9 @@ def _updating(run: Run) -> Iterator[Row]:
             )
             return seconds
 
-        seconds = medians({"converting": convert, "updating": update}, _ROUNDS)
+        seconds = medians(
+            {"converting": partial(_converting, run, source, root), "updating": update}, _ROUNDS
+        )
     yield Row(
         f"An update of {total:,} JPEGs with nothing changed",
         seconds,
@@ -180,6 +171,12 @@ def _near_hashes(run: Run) -> Row:
     )
     first, second = figures.values()
     return Row("Finding near duplicates, time for 10× the hashes", figures, "s", second / first, most=15)
+
+
+def _converting(run: Run, source: Path, root: Path) -> float:
+    shutil.rmtree(root, ignore_errors=True)
+    run.settle()
+    return seconds_of(lambda: wdsgen.convert(source, root))
 
 
 def _column(root: Path, name: str) -> list[Any]:

@@ -50,10 +50,7 @@ def _jpeg_folder(run: Run) -> Row:
     count, files = run.size(12_000, 32), pictures.encoded(pictures.IMAGENET, run.size(24, 2), run.photos)
     with run.temporary(needs=3 * count * len(files[0])) as scratch:
         source, dest = scratch / "source", scratch / "set"
-        for i in range(count):
-            path = source / f"class{i % len(files):03}/{i:06}.jpg"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(files[i % len(files)])
+        layouts.write_class_folders(source, count, files)
         run.settle()
 
         def ours(**options: Any) -> float:

@@ -15,6 +15,7 @@ from tools.benchmark import layouts, pictures
 from tools.benchmark.processes import in_fresh_process
 from tools.benchmark.rows import Row, require
 from tools.benchmark.run import Run
+from tools.benchmark.timing import medians
 
 CLASSES, BATCH, STEPS = 64, 32, 100
 FILES = 64
@@ -41,17 +42,17 @@ def measure(run: Run) -> Iterator[Row]:
 def _compare(run: Run, work: str, scratch: Path, count: int) -> Iterator[Row]:
     source, dest = scratch / "source", scratch / "set"
     ways = {"shuffled": True, "`shuffle=False`": False}
-    seconds: dict[str, list[float]] = {name: [] for name in ways}
     clumping: dict[str, list[float]] = {name: [] for name in ways}
-    for seed in range(run.size(3, 1)):  # in turns, since a machine's speed drifts
-        for name in list(ways)[:: -1 if seed % 2 else 1]:
-            options = {"shard_size": count * 16_000 // FILES, "shuffle": ways[name], "seed": seed}
-            seconds[name].append(in_fresh_process(layouts.timed_conversion, source, dest, options)[0])
-            clumping[name].append(_clumping(dest, count))
-            shutil.rmtree(dest)
-    chi, times = (
-        {name: statistics.median(values) for name, values in one.items()} for one in (clumping, seconds)
-    )
+
+    def convert(name: str) -> float:
+        options = {"shard_size": count * 16_000 // FILES, "shuffle": ways[name], "seed": len(clumping[name])}
+        seconds = in_fresh_process(layouts.timed_conversion, source, dest, options)[0]
+        clumping[name].append(_clumping(dest, count))
+        shutil.rmtree(dest)
+        return seconds
+
+    times = medians({name: partial(convert, name) for name in ways}, run.size(3, 1))
+    chi = {name: statistics.median(values) for name, values in clumping.items()}
     yield Row(f"{work}: classes in {STEPS} steps", chi, "χ²/df", chi["shuffled"], "", most=2)
     yield Row(f"{work}: time", times, "s", times["shuffled"] / times["`shuffle=False`"], most=1.5)
 
