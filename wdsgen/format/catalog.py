@@ -26,7 +26,7 @@ _KEPT_BYTES = 32 << 20
 
 
 class Catalog:
-    """The catalogs of some fragments as one table. Rows are numbered in stored order, deleted ones included."""
+    """Some fragments' catalogs as one table. Rows are numbered in stored order, deleted ones included."""
 
     def __init__(self, root: Location, fragments: Sequence[Fragment], cache: Cache | None = None) -> None:
         self._root, self._fragments, self._cache = root, fragments, cache

@@ -24,7 +24,7 @@ _LIST_SHARDS = 4096
 @dataclass
 class SplitChange:
     folder: str
-    """Where its files are written. After the commit, all in there that the version does not name is deleted."""
+    """Where its files are written. The commit deletes all in there that the version does not name."""
     is_whole: bool = False
     """It writes the split from nothing."""
     new: list[Fragment] = field(default_factory=list)
@@ -81,8 +81,8 @@ def adding_groups(
             name for one in later if one not in before.groups for name in contents(one) & written
         ):
             raise ConflictError(
-                f"Another process wrote {both[0].rpartition(':')[2]} to {root} while this one was at work on it. "
-                "The set is as that process left it. Run this change again to replace its values."
+                f"Another process wrote {both[0].rpartition(':')[2]} to {root} while this one was at work "
+                "on it. The set is as that process left it. Run this change again to replace its values."
             )
         kept = [group for group in later if not contents(group) <= hidden]
         return replace(fragment, groups=(first, *kept, *groups))

@@ -10,7 +10,7 @@ from wdsgen.format.paths import DATA, HEAD, version_name
 from wdsgen.format.publish import files_of, publish, remove_files
 from wdsgen.format.unique import UniqueCheck
 from wdsgen.format.versions import newest_since, read_head, read_version
-from wdsgen.runtime.errors import ConflictError, DamagedError, StorageError
+from wdsgen.runtime.errors import ConflictError, DamagedError, StorageError, WdsgenError
 from wdsgen.storage.location import Location
 
 _MOST_TRIES = 1000
@@ -21,13 +21,32 @@ def commit(root: Location, base: Manifest, change: Change) -> Manifest:
     """Make a version of `change`, which began at `base`, and publish it.
 
     Where another commit gets there first, the change is applied to that version instead, or else refused with
-    a `ConflictError`. Every file that it names must have been written already.
+    a `ConflictError`. Every file that it names must have been written already. After a `StorageError` the
+    version may exist, and after any other `WdsgenError` it does not.
     """
     if base.format_version == 1:
         _keep_first_manifest(root)
+    manifest = _create_version(root, base, change)
+    try:
+        for one in change.splits.values():
+            _remove_unnamed(root, one.folder, manifest)
+        publish(root, _head(root, base))
+    except WdsgenError as error:
+        raise StorageError(
+            f"Version {manifest.version} of {root} is committed and whole, so do not add its samples again. "
+            f"The next commit will put its files in place, which failed: {error}"
+        ) from None
+    return manifest
+
+
+def _create_version(root: Location, base: Manifest, change: Change) -> Manifest:
     newest, unique = base, UniqueCheck(root, change)
-    for tries in count(1):
+    tried: Manifest | None = None
+    for tries in range(1, _MOST_TRIES + 1):
         head, newest = _head(root, base), newest_since(root, newest)
+        # A request that was sent again can be refused for its own first try, before that is seen to arrive.
+        if tried and newest.version >= tried.version and _is_stored(root, tried):
+            return tried
         try:
             manifest = apply_change(root, base, head, newest, change)
             unique.check(manifest)
@@ -40,14 +59,14 @@ def commit(root: Location, base: Manifest, change: Change) -> Manifest:
             clean_up_after_rivals(root, base, change)
             raise
         if (root / version_name(manifest.version)).write_if_absent(encode_manifest(manifest)):
-            break
-        if tries == _MOST_TRIES:
-            raise ConflictError(f"{root} changes too often for this commit to get its turn. Run it again.")
+            return manifest
+        tried = manifest
         time.sleep(_jitter.uniform(0, min(0.002 * 2 ** min(tries, 10), 1)))
-    for one in change.splits.values():
-        _remove_unnamed(root, one.folder, manifest)
-    publish(root, _head(root, base))
-    return manifest
+    raise ConflictError(f"{root} changes too often for this commit to get its turn. Run it again.")
+
+
+def _is_stored(root: Location, manifest: Manifest) -> bool:
+    return (root / version_name(manifest.version)).read() == encode_manifest(manifest)
 
 
 def _head(root: Location, base: Manifest) -> Manifest:
@@ -68,7 +87,7 @@ def clean_up_after_rivals(root: Location, base: Manifest, change: Change) -> Non
 
 
 def clean_up_after_kill(root: Location, manifest: Manifest) -> None:
-    """Delete the leftovers beside the splits that this version wrote from nothing, as its commit would have."""
+    """Delete the leftovers beside the splits that this version wrote from nothing, as its commit does."""
     for name, split in manifest.splits.items():
         folder = split.lists[0].file.path.rpartition("/")[0] if split.lists[0].file else ""
         if manifest.written[name] == manifest.version and folder.startswith(f"{DATA}/{name}."):

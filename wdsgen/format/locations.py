@@ -43,7 +43,7 @@ class Records(NamedTuple):
     places: np.ndarray
     """Which of the rows that were asked for they are."""
     locations: np.ndarray
-    """Their `shard` is a number in `Locator.shards`, and `start` is 0 for a member that a later group replaces."""
+    """`shard` is a number in `Locator.shards`, and `start` is 0 for a member that a later group replaces."""
 
 
 class Locator:

@@ -1,14 +1,22 @@
 """Finding a shard's bytes, which move as versions come and go."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from wdsgen.format.fragments import Shard
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import RETIRED
+from wdsgen.format.versions import require_kept
 from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError
 from wdsgen.storage.blob import Blob
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
+
+T = TypeVar("T")
+
+NOT_THERE = (DamagedError, DeniedError, MissingError)
+"""How a read fails when a shard has moved, or another tar still has its name."""
 
 
 def own_paths(shard: Shard, manifest: Manifest) -> list[str]:
@@ -27,18 +35,27 @@ class ShardFile:
         is_elsewhere = manifest.shard_root and not shard.is_hidden
         home = Location(manifest.shard_root or "", root.options) if is_elsewhere else root
         self.shard, self._cache = shard, cache
+        self._root, self._manifest = root, manifest
         self._usual = home / shard.name
         self._places = [root / path for path in own_paths(shard, manifest)] or [self._usual]
         self.blob = self._at(self._usual)
 
     def read_checked(self, start: int, stop: int, check: Callable[[bytes], None]) -> bytes:
+        return self.use(lambda blob: blob.read_checked(start, stop, check))
+
+    def use(self, action: Callable[[Blob], T]) -> T:
+        """Run `action` on the shard, and again where the shard is found if it fails."""
+        blob = self.blob
+        # The first try may meet the tar that this one will replace, and each later one may meet a move.
+        for _ in range(len(self._places) if len(self._places) > 1 else 0):
+            with suppress(*NOT_THERE):
+                return action(blob)
+            blob = self._at(self.find())
         try:
-            return self.blob.read_checked(start, stop, check)
-        except (MissingError, DeniedError, DamagedError):  # an overwrite's tar may still wait to replace it
-            tried = self.blob.location.url
-            if self.find().url == tried:
-                raise
-        return self.read_checked(start, stop, check)
+            return action(blob)
+        except NOT_THERE:
+            require_kept(self._root, self._manifest)
+            raise
 
     def find(self) -> Location:
         """Where the shard lies now or, if it is gone, where it should.

@@ -8,7 +8,7 @@ from typing import IO, Any, cast
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from wdsgen.format.paths import HOME
-from wdsgen.runtime.errors import DamagedError
+from wdsgen.runtime.errors import DamagedError, MissingError
 from wdsgen.storage.blob import Blob, RangeFile
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
@@ -39,7 +39,7 @@ class SideFile:
 def write_side_file(
     root: Location, folder: str, suffix: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
 ) -> SideFile:
-    """Write a file that is named for its content, so that no writer can replace another's with other bytes."""
+    """Write a file that is named for its content, so that no writer can replace it with other bytes."""
     with (root / folder).new_file() as new:
         paged = _PageHasher(new.file, page)
         fill(cast(IO[bytes], paged))
@@ -89,7 +89,13 @@ class SideFileReader:
             if found != self._entry.checksums[first * _DIGITS : last * _DIGITS]:
                 raise DamagedError(f"{self._blob.location} is damaged. Restore it, or convert the set again.")
 
-        return self._blob.read_checked(first * size, last * size, check)
+        try:
+            return self._blob.read_checked(first * size, last * size, check)
+        except MissingError:
+            raise MissingError(
+                f"Cannot read {self._blob.location}: there is no such file. If the set has been overwritten "
+                "or pruned since it was opened, open it again. If not, restore the file."
+            ) from None
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         size, stop = self._entry.page_size, self._entry.size if stop is None else stop

@@ -55,8 +55,8 @@ class UniqueCheck:
         if len(repeated):
             more = f", and so would {len(repeated) - 1:,} more" if len(repeated) > 1 else ""
             raise WdsgenError(
-                f"The key {repeated[0].as_py()!r} would be in {self._root / split} twice{more}. Give each sample "
-                "a key of its own, or remove the old one first. The set is as it was."
+                f"The key {repeated[0].as_py()!r} would be in {self._root / split} twice{more}. "
+                "Give each sample a key of its own, or remove the old one first. The set is as it was."
             )
 
     def _check_groups(self, split: str, new: Sequence[Fragment], old: Sequence[Fragment]) -> None:
@@ -68,8 +68,8 @@ class UniqueCheck:
         if (counts > 1).any():
             raise WdsgenError(
                 f"The group {groups[counts > 1][0]} would lie in two places in {self._root / split}, and a "
-                "group's samples must be written together. Give each group an id of its own, such as its prompt. "
-                "The set is as it was."
+                "group's samples must be written together. Give each group an id of its own, such as its "
+                "prompt. The set is as it was."
             )
 
     def _live(self, fragments: Sequence[Fragment], name: str) -> pa.ChunkedArray:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from wdsgen.format.manifest import Manifest, decode_manifest
 from wdsgen.format.paths import DATA, HEAD, WORK, version_name
 from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import DeniedError, MissingError, WdsgenError
+from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError, StorageError, WdsgenError
 from wdsgen.storage.location import Location
 
 
@@ -44,19 +44,28 @@ def read_manifest(root: Location, version: int | None = None) -> Manifest:
     if version is None or check_int("version", version) == newest.version:
         return newest
     if not newest.oldest <= version < newest.version:
-        kept = f"versions {newest.oldest} to" if newest.oldest < newest.version else "only version"
-        fate = (
-            "was deleted by --overwrite or `compact --prune`" if version < newest.oldest else "does not exist"
-        )
-        raise WdsgenError(
-            f"Version {version} of {root} {fate}. The set has {kept} {newest.version}: see `wdsgen history`."
-        )
+        raise _no_version(root, newest, version)
     return read_version(root, version)
+
+
+def require_kept(root: Location, manifest: Manifest) -> None:
+    """For a read that has failed: raise if the cause is that its version has been deleted since."""
+    with suppress(StorageError, DamagedError):
+        if (newest := newest_since(root, manifest)).oldest > manifest.version:
+            raise _no_version(root, newest, manifest.version) from None
 
 
 def is_begun(root: Location) -> bool:
     """Whether a writer has left anything here, finished or not."""
     return bool((root / HEAD).entry() or (root / WORK).children() or (root / DATA).children())
+
+
+def _no_version(root: Location, newest: Manifest, version: int) -> WdsgenError:
+    kept = f"versions {newest.oldest} to" if newest.oldest < newest.version else "only version"
+    fate = "was deleted by --overwrite or `compact --prune`" if version < newest.oldest else "does not exist"
+    return WdsgenError(
+        f"Version {version} of {root} {fate}. The set has {kept} {newest.version}: see `wdsgen history`."
+    )
 
 
 def _no_set(root: Location) -> WdsgenError:

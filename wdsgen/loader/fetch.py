@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.codecs.base import Allocate
+from wdsgen.format.shard_file import NOT_THERE
 from wdsgen.loader.assembler import Assembler
 from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task
-from wdsgen.read.fetched import LONGEST_REQUEST, READ_AGAIN, WASTE, Fetched
+from wdsgen.read.fetched import LONGEST_REQUEST, WASTE, Fetched
 from wdsgen.runtime.threads import check_cancelled
 from wdsgen.storage.ranges import LONGEST_GAP, plan_ranges
 
@@ -150,7 +151,7 @@ class Fetcher:
                     wait([requests.data[i]], 0.1)
                     check_cancelled()
                 number, shard, offset = self._place(int(requests.extents[i, 0]))
-                with suppress(*READ_AGAIN):
+                with suppress(*NOT_THERE):
                     ranges[number].append((shard, offset, requests.data[i].result()))
             extents = extents[numbers < 0]
         return task._replace(fetched=list(map(Fetched, ranges)))

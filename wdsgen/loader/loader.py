@@ -35,7 +35,7 @@ class Loader(wds.DataPipeline):
     >>> for batch in loader: ...
 
     It prefetches by itself, and needs no `DataLoader`. It has one position: a finished pass moves it to
-    the next epoch, and a pass after `break` goes on from it. It stays on the version of the set that it opened.
+    the next epoch, and a pass after `break` goes on from it. It stays on the version that it opened.
 
     Args:
         source: A set's folder or fsspec URL, a `Dataset`, or a `Mixture`.
@@ -188,6 +188,7 @@ class Loader(wds.DataPipeline):
         """Another Loader, at the same position, with more stages."""
         other = copy.copy(self)
         other.pipeline = [*self.pipeline, *stages]
+        other._versions = copy.copy(self._versions)  # each has its own tables to bring in line
         other._stages_checked()
         return other
 

@@ -69,8 +69,9 @@ def warn_of_other_models(tables: Sequence[Table]) -> None:
     for first, other in combinations([table for table in tables if table.manifest.models], 2):
         if differences := differing_models(first.manifest.models, other.manifest.models):
             warn(
-                f"{first} and {other} were encoded with different models: {'; '.join(differences)}. Their tensors "
-                "mean different things, unless those are copies of one model. Encode both with the same."
+                f"{first} and {other} were encoded with different models: {'; '.join(differences)}. "
+                "Their tensors mean different things, unless those are copies of one model. "
+                "Encode both with the same."
             )
             return
 

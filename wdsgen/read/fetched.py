@@ -7,16 +7,13 @@ from contextlib import suppress
 import numpy as np
 
 from wdsgen.codecs.npy import Buffer
-from wdsgen.format.shard_file import ShardFile
-from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError
+from wdsgen.format.shard_file import NOT_THERE, ShardFile
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.ranges import plan_ranges
 
 LONGEST_REQUEST = 8 << 20
 WASTE = 0.1
 """The share of the fetched bytes that may go to gaps, in return for fewer requests."""
-READ_AGAIN = (DamagedError, DeniedError, MissingError)
-"""A fetch that fails so is left to the gather, which looks for a shard that has moved, and names the sample."""
 
 
 class Fetched:
@@ -59,7 +56,7 @@ def fetch_ranges(extents: np.ndarray, shard_file: Callable[[int], ShardFile]) ->
 
     def fetch(request: list[int]) -> tuple[int, int, bytes]:
         shard, start, stop = request
-        with suppress(*READ_AGAIN):
+        with suppress(*NOT_THERE):  # left to the gather, which looks for the shard, and names the sample
             return shard, start, shard_file(shard).blob.read(start, stop)
         return shard, start, b""
 

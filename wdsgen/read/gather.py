@@ -72,7 +72,7 @@ def damaged(shard: Location, key: bytes, offset: int) -> DamagedError:
 
 
 class Gatherer:
-    """For one thread and one set. Local files are read with `preadv`: mapping would make a cut file a crash."""
+    """For one thread and one set. Local files are read with `preadv`: a cut file would crash a mapping."""
 
     def __init__(self, shard_file: Callable[[int], ShardFile], is_local: bool) -> None:
         self._shard_file, self._is_local = shard_file, is_local
@@ -224,6 +224,8 @@ class Gatherer:
     def _read_again(self, wanted: np.void, place: int, buffers: list[memoryview]) -> None:
         """A range that failed its checksum may have been damaged on its way, or in the cache."""
         file, offset = self._shard_file(int(wanted["shard"])), int(wanted["offset"])
+        if (descriptor := self._descriptors.pop(int(wanted["shard"]), None)) is not None:
+            os.close(descriptor)  # it may be of the tar that this shard replaces
 
         def check(data: bytes) -> None:
             if xxh3_64_intdigest(data) != int(wanted["checksum"]):

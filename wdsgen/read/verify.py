@@ -10,7 +10,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.limits import LARGEST_RECORD, Limits
-from wdsgen.format.fragments import ColumnGroup, Fragment
+from wdsgen.format.fragments import ColumnGroup, Fragment, Shard
 from wdsgen.format.locations import location_dtype
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import wids_name
@@ -75,7 +75,8 @@ def verify(
         group, number, rows = job
         try:
             locations = _locations(root, group, range(0) if group.locations in faults else rows)
-            _check_shard(ShardFile(root, manifest, group.shards[number], None), number, locations)
+            file = ShardFile(root, manifest, group.shards[number], None)
+            file.use(lambda blob: _check_shard(blob.location, file.shard, number, locations))
         except WdsgenError as error:
             return str(error)
         return None
@@ -139,9 +140,8 @@ def _locations(root: Location, group: ColumnGroup, rows: range) -> np.ndarray:
     return np.frombuffer(data, dtype)
 
 
-def _check_shard(file: ShardFile, number: int, locations: np.ndarray) -> None:
-    place = file.find()
-    place.read(0, 1, Version(file.shard.size))
+def _check_shard(place: Location, shard: Shard, number: int, locations: np.ndarray) -> None:
+    place.read(0, 1, Version(shard.size))
     locations = locations[(locations["shard"] == number) & (locations["size"] > 0)]
     expected: dict[int, list[tuple[int, int, int]]] = {}
     for offset, start, size, checksum in _checked_ranges(locations):
@@ -157,14 +157,14 @@ def _check_shard(file: ShardFile, number: int, locations: np.ndarray) -> None:
                 raise damaged(place, record.key.encode(), record.offset)
             if ranges:  # `wdsgen index --on-error skip` leaves unusable records in the tar
                 _check_values(record, place)
-    if expected or stream.hash.hexdigest() != file.shard.checksum:
+    if expected or stream.hash.hexdigest() != shard.checksum:
         raise DamagedError(
             f"{place} does not match its checksum, so it is damaged or was replaced. Restore it."
         )
 
 
 def _checked_ranges(locations: np.ndarray) -> list[list[int]]:
-    """Each record's offset, with the start, size and checksum of the record and of each row that it stacks."""
+    """Each record's offset, with the start, size and checksum of the record and of each stacked row."""
     parts = [[locations["offset"], np.zeros(len(locations)), locations["size"], locations["checksum"]]]
     if "row" in (locations.dtype.names or ()):
         parts.append([locations[name] for name in ("offset", "row_start", "row_size", "row_checksum")])

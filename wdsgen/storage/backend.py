@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import allows_plain_get, connect, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
@@ -120,6 +120,10 @@ class Backend:
                 fs.pipe_file(path, data, mode="create")
             except Exception as error:
                 if status_of(error) == 501:  # an S3 clone that has no conditional writes
+                    warn(
+                        "This store has no conditional writes, so two commits at one moment can both "
+                        "report success while one is lost. Let one process at a time change a set."
+                    )
                     fs.pipe_file(path, data)
                 elif not isinstance(error, FileExistsError) and status_of(error) not in (409, 412):
                     raise

@@ -12,7 +12,7 @@ from wdsgen.format.commit import commit
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import HEAD, HOME, SHARD_NAME, VERSIONS, WORK
 from wdsgen.format.publish import files_of, remove_files
-from wdsgen.format.versions import find_manifest, newest_since
+from wdsgen.format.versions import find_manifest, newest_since, read_head
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError
 from wdsgen.storage.location import Location
 
@@ -96,11 +96,13 @@ class Destination:
     def require_room(self, split: str) -> None:
         """Refuse to put a split's tars among files that are not ours."""
         names = sorted(f"{split}/{name}" for name in (self.root / split).children())
-        ours = newest_since(self.root, self.base).next_shard.get(split, 0) if names else 0
+        ours = self._shards_named(split) if names else 0
         for name in names:
             match = SHARD_NAME.fullmatch(name)
             if name in self._leftovers or (match and int(match[2]) < ours):
                 continue
+            if name.removeprefix(f"{split}/") not in (self.root / split).children():
+                continue  # an overwrite has just deleted it
             if not self._overwrite:
                 raise WdsgenError(f"{self.root / split} holds other data. Name another split.")
             if match:
@@ -111,6 +113,13 @@ class Destination:
         if self._leftovers:
             remove_files(self.root, self._leftovers - files_of(self.root, manifest))
         return manifest
+
+    def _shards_named(self, split: str) -> int:
+        """How many tars the split has had. The head counts those that an overwrite has yet to free."""
+        manifests = [newest_since(self.root, self.base)]
+        with suppress(DamagedError):
+            manifests.append(read_head(self.root))
+        return max(manifest.next_shard.get(split, 0) for manifest in manifests)
 
     def _salvage(self) -> Manifest:
         """What an overwrite starts from, where the head or the newest manifest is damaged."""

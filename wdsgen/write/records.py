@@ -146,7 +146,7 @@ def _members(names: tuple[str, ...], image_format: str | None, in_place: bool) -
 
 @lru_cache(64)
 def _member_order(names: tuple[str, ...], stacked: str | None) -> list[str]:
-    """With the stacked tensor last, all that the rows share is one range. A variant's members lie together."""
+    """With the stacked tensor last, what the rows share is one range. A variant's members lie together."""
 
     def place(name: str) -> tuple[bool, str, int, str]:
         key, codec = parse_field_name(name)

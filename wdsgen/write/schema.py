@@ -29,7 +29,7 @@ class Schema:
         fills: Whether to give a record the empty caption or white loss mask that it lacks.
 
     Attributes:
-        keys: The batch keys, in the order of the index. A sample with more captions than any before adds some.
+        keys: The batch keys, in the order of the index. A sample with more captions than before adds some.
         seen: By batch key, the fields of the admitted records. Their shapes widen as records come.
     """
 
