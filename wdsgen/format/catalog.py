@@ -1,7 +1,7 @@
 """The catalog: the part of the index that plans and queries use, read a column at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,12 @@ class Catalog:
         return values[within].as_py()
 
     def _parts(self, name: str, constant: Constant) -> Iterator[pa.Array]:
+        @lru_cache(16)
+        def repeated(value: int, rows: int) -> pa.Array:
+            return pa.Array.from_buffers(
+                pa.int32(), rows, [None, pa.py_buffer(np.full(rows, value, np.int32))]
+            )
+
         def parts_of(fragment: Fragment) -> Iterable[pa.Array]:
             layers = [parts for group in fragment.groups if (parts := layer(group, fragment.rows))]
             if len(layers) < 2:
@@ -90,7 +96,9 @@ class Catalog:
         def layer(group: ColumnGroup, rows: int) -> Iterable[pa.Array] | None:
             if name not in self._names_in(group):
                 value = constant(group)
-                return None if value is None else [pa.repeat(pa.scalar(value, pa.int32()), rows)]
+                return None if value is None else [repeated(value, rows)]
+            if name in group.layout.fixed_grid:  # so that a plan opens no catalog of such a fragment
+                return [repeated(group.layout.fixed_grid[name], rows)]
             file = self._open(group)
             tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
             return (chunk for table in tables for chunk in table[name].chunks)

@@ -69,6 +69,15 @@ class Layout:
         return tuple(one.key for one in self.fields)
 
     @cached_property
+    def fixed_grid(self) -> dict[str, int]:
+        """By catalog column, those of the latents' width and height that are the same in every row."""
+        shapes = [one.shape for one in self.fields if one.key == "latents" and one.key not in self.partial]
+        sizes = zip(
+            ("latent_width", "latent_height"), reversed(shapes[0] or ()) if shapes else (), strict=False
+        )
+        return {name: size for name, size in sizes if size is not None}
+
+    @cached_property
     def has_variants(self) -> bool:
         return any(map(is_variant, self.keys))
 
