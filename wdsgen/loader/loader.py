@@ -18,7 +18,7 @@ from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Schedule
 from wdsgen.loader.summary import Summary
-from wdsgen.loader.versions import VersionAgreement, at_version
+from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
@@ -271,7 +271,7 @@ class Loader(wds.DataPipeline):
         owner, tables = os.getpid(), self._tables
         steps, position = partial(self._schedule().steps, find_rank(*self._ranks)[0]), self._position
         rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
-        with closing(prefetcher.batches(rest, following)) as pairs:
+        with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
             for step, batch in self._program.finish(pairs, self.invoke):
                 self._position = Position(step.epoch, step.number + 1)
                 yield batch

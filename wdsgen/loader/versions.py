@@ -3,13 +3,14 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from wdsgen.format.paths import version_name
-from wdsgen.format.versions import read_manifest
+from wdsgen.format.versions import read_manifest, require_kept
 from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import warn
+from wdsgen.runtime.errors import MissingError, warn
 from wdsgen.runtime.ranks import shared_store
 
 _RECENT_SECONDS = 600
@@ -31,6 +32,17 @@ def at_version(table: Table, version: int) -> Table:
         table.select,
         table.resolution,
     )
+
+
+@contextmanager
+def naming_lost_versions(tables: Sequence[Table]) -> Iterator[None]:
+    """Where a file is missing because its version has been deleted, say that."""
+    try:
+        yield
+    except MissingError:
+        for table in tables:
+            require_kept(table.root, table.manifest)
+        raise
 
 
 class VersionAgreement:
