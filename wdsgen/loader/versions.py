@@ -39,8 +39,8 @@ def naming_lost_versions(tables: Sequence[Table]) -> Iterator[None]:
     """Where a file is missing because its version has been deleted, say that."""
     try:
         yield
-    except MissingError:
-        for table in tables:
+    except Exception as error:  # a built-in name: when Python exits in mid-epoch, this module's are gone
+        for table in tables if isinstance(error, MissingError) else ():
             require_kept(table.root, table.manifest)
         raise
 
