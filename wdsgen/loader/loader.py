@@ -18,7 +18,7 @@ from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Schedule
 from wdsgen.loader.summary import Summary
-from wdsgen.loader.versions import VersionAgreement, at_version
+from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
@@ -35,7 +35,7 @@ class Loader(wds.DataPipeline):
     >>> for batch in loader: ...
 
     It prefetches by itself, and needs no `DataLoader`. It has one position: a finished pass moves it to
-    the next epoch, and a pass after `break` goes on from it. It stays on the version of the set that it opened.
+    the next epoch, and a pass after `break` goes on from it. It stays on the version that it opened.
 
     Args:
         source: A set's folder or fsspec URL, a `Dataset`, or a `Mixture`.
@@ -188,6 +188,7 @@ class Loader(wds.DataPipeline):
         """Another Loader, at the same position, with more stages."""
         other = copy.copy(self)
         other.pipeline = [*self.pipeline, *stages]
+        other._versions = copy.copy(self._versions)  # each has its own tables to bring in line
         other._stages_checked()
         return other
 
@@ -270,7 +271,7 @@ class Loader(wds.DataPipeline):
         owner, tables = os.getpid(), self._tables
         steps, position = partial(self._schedule().steps, find_rank(*self._ranks)[0]), self._position
         rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
-        with closing(prefetcher.batches(rest, following)) as pairs:
+        with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
             for step, batch in self._program.finish(pairs, self.invoke):
                 self._position = Position(step.epoch, step.number + 1)
                 yield batch
