@@ -8,7 +8,7 @@ from typing import Any
 
 from wdsgen.codecs.variants import is_caption_variant
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
-from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split
+from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split, read_lists
 from wdsgen.format.paths import DATA, RETIRED, shard_name
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import ConflictError, WdsgenError
@@ -154,7 +154,7 @@ def apply_change(
             written[name] = version
         lists = _edited(root, newest, before.lists, one)
         new = one.new
-        if not is_foreign and _may_be_seen(lists, new):
+        if not is_foreign and _may_be_seen(_in_sight(root, lists) if one.edits else lists, new):
             new = _named(root, name, new, next_shard, used[name])
         split = Split(_extended(root, lists, new, one.folder), version, before.added | one.added)
         splits[name] = _checked(root, name, split)
@@ -197,6 +197,12 @@ def _edited(
     if left:
         raise conflict(root, newest, "rewrote or removed samples that this change is about")
     return edited
+
+
+def _in_sight(root: Location, lists: Sequence[FragmentList]) -> list[FragmentList]:
+    """Without the fragments that other readers do not see, such as those appended during a compaction."""
+    fragments = [one for one in read_lists(lists, root) if not one.groups[0].shards[0].is_hidden]
+    return [FragmentList.of(fragments, None)] if fragments else []
 
 
 def _may_be_seen(lists: Sequence[FragmentList], new: Sequence[Fragment]) -> bool:
