@@ -1,7 +1,6 @@
 """JSON values. The numbers in a sample's `json` are also columns of the index."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +17,11 @@ SCORE = "score:"
 META = "meta:"
 """The prefix of the column of any other number at the top of the metadata."""
 
+_SCORE_NAMES = {*KNOWN_SCORES, "scores"}
+_MAPPINGS = (dict, Mapping)
+"""The first is quicker to test for."""
+_REALS = (float, np.integer, np.floating)
+_LARGEST = 1e300
 _NUMERAL = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
 
 
@@ -55,16 +59,18 @@ def scores_of(meta: Any) -> dict[str, float]:
     """A sample's scores: the numbers in its JSON's "scores", and the well-known ones beside that."""
     if not isinstance(meta, Mapping):
         return {}
-    nested = meta["scores"] if isinstance(meta.get("scores"), Mapping) else {}
-    found = [*((name, meta[name]) for name in KNOWN_SCORES if name in meta), *nested.items()]
-    return {str(name): float(value) for name, value in found if _is_number(value)}
+    scores = {name: float(meta[name]) for name in KNOWN_SCORES if name in meta and _is_number(meta[name])}
+    if (nested := meta.get("scores")) and isinstance(nested, Mapping):
+        scores |= {str(name): float(value) for name, value in nested.items() if _is_number(value)}
+    return scores
 
 
 def columns_of(meta: Any) -> dict[str, float]:
     """The catalog's values for a sample's JSON: its scores, and its other numbers."""
-    if not isinstance(meta, Mapping):
+    if not isinstance(meta, _MAPPINGS):
         return {}
-    columns = {SCORE + name: value for name, value in scores_of(meta).items()}
+    has_scores = not _SCORE_NAMES.isdisjoint(meta)
+    columns = {SCORE + name: value for name, value in scores_of(meta).items()} if has_scores else {}
     for name, value in meta.items():
         # A CSV file's numbers arrive as text.
         is_numeric = _NUMERAL.fullmatch(value) if isinstance(value, str) else _is_number(value)
@@ -74,8 +80,9 @@ def columns_of(meta: Any) -> dict[str, float]:
 
 
 def _is_number(value: Any) -> bool:
-    is_real = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-    return is_real and abs(value) < 1e300 and math.isfinite(value)
+    if isinstance(value, int):
+        return not isinstance(value, bool) and abs(value) < _LARGEST
+    return isinstance(value, _REALS) and abs(float(value)) < _LARGEST  # which NaN is not
 
 
 def _as_list(value: Any) -> Any:

@@ -18,7 +18,8 @@ CHUNK_SAMPLES = "chunk:samples"
 CONTENT = "hash:content"
 """A hash of the sample as the source gave it, and of the options that bear on how it is stored."""
 
-_NOT_CONTENT = ("__notes__", "__origins__", CHUNK, CHUNK_SAMPLES, CONTENT, SOURCE_POSITION)
+_NOT_CONTENT = {"__notes__", "__origins__", CHUNK, CHUNK_SAMPLES, CONTENT, SOURCE_POSITION}
+_PLAIN = {str, int, float, bool, type(None)}
 
 
 def chunk_hash(basis: str, chunk: InputChunk) -> int:
@@ -34,22 +35,29 @@ def value_hash(basis: str, value: Any) -> int:
 
 def with_columns(sample: Sample, columns: Mapping[str, Any]) -> Sample:
     """The sample with further values for the catalog, in each of its rows if it is stacked."""
-    own = sample.get("__columns__") or {}
+    if not (own := sample.get("__columns__")):
+        return {**sample, "__columns__": columns}
     merged = {**own, **columns} if isinstance(own, Mapping) else [{**row, **columns} for row in own]
     return {**sample, "__columns__": merged}
 
 
 def _feed(digest: xxh3_64, value: Any) -> None:
-    if isinstance(value, npy.Buffer):
-        digest.update(b"%d:" % len(value))
-        digest.update(value)
-    elif isinstance(value, dict):
+    if isinstance(value, dict):
+        digest.update(b"{")
         for name, item in value.items():
-            if name not in _NOT_CONTENT:
-                digest.update(b"{%a" % (name,))
+            if name in _NOT_CONTENT:
+                continue
+            if type(item) in _PLAIN:
+                digest.update(b"%a:%a," % (name, item))
+            else:
+                digest.update(b"%a:" % (name,))
                 _feed(digest, item)
         digest.update(b"}")
+    elif isinstance(value, npy.Buffer):
+        digest.update(b"%d:" % len(value))
+        digest.update(value)
     elif isinstance(value, list | tuple):
+        digest.update(b"[")
         for item in value:
             _feed(digest, item)
         digest.update(b"]")

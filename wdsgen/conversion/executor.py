@@ -1,10 +1,12 @@
 """Where tasks run: in this process, in workers on this machine, or on Ray."""
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from wdsgen.runtime.threads import cpu_count, thread_pool
@@ -53,6 +55,12 @@ def _one_gpu_each() -> list[dict[str, str]]:
     return [ONE_THREAD | {"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
 
 
+def _with_rare_collections(function: Function, task: Any, notify: Notify) -> Any:
+    """For a process of our own. A job keeps a few objects for each sample, which Python would scan often."""
+    gc.set_threshold(100_000)
+    return function(task, notify)
+
+
 class _ThisProcess:
     def __init__(self, function: Function, cores: int) -> None:
         self._function, self.cores = function, cores
@@ -64,6 +72,7 @@ class _ThisProcess:
 class _Processes:
     def __init__(self, function: Function, environments: Sequence[Mapping[str, str]], cores: int) -> None:
         self.cores = cores
+        function = partial(_with_rare_collections, function)
         self._workers = [Worker(function, environment=environment) for environment in environments]
         self._idle = self._workers[::-1]
         self._lock = threading.Lock()

@@ -34,7 +34,7 @@ class ModelSource(Source):
         raise NotImplementedError
 
     def encode(self, samples: Iterable[LazySample], *, is_probe: bool) -> Iterator[LazySample]:
-        """The samples to store, in any order. A probe must leave nothing behind that changes a job's bytes."""
+        """The samples to store, in any order. A probe must leave nothing that changes a job's bytes."""
         raise NotImplementedError
 
     def remember(self, manifest: Manifest, null: Null) -> None:

@@ -2,17 +2,17 @@
 
 import re
 import unicodedata
-from base64 import b32encode
 from bisect import bisect
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128_intdigest
 
 from wdsgen.plan.hashing import derive
 from wdsgen.sources.base import Sample
 
 _SLUG = 24
+_PAIRS = ["".join(pair) for pair in product("abcdefghijklmnopqrstuvwxyz234567", repeat=2)]
 
 
 def printable(origin: str) -> str:
@@ -24,10 +24,17 @@ def key_of(sample: Sample, origin: str) -> str:
     """The key that it had in a set. Or else one that starts readably, and is unique by its origin's hash."""
     if stored := sample.get("__stored_key__"):
         return stored
-    code = b32encode(xxh3_128_digest(origin.encode("utf-8", "backslashreplace"))[:10]).decode().lower()
-    text = unicodedata.normalize("NFKD", str(sample.get("__key__") or "")).encode("ascii", "ignore").decode()
+    code = _base32(xxh3_128_intdigest(origin.encode("utf-8", "backslashreplace")) >> 48)
+    if not (given := sample.get("__key__")):
+        return code
+    text = unicodedata.normalize("NFKD", str(given)).encode("ascii", "ignore").decode()
     slug = re.sub(r"[^A-Za-z0-9]+", "-", text)[-_SLUG:].strip("-")
     return f"{slug}-{code}" if slug else code
+
+
+def _base32(number: int) -> str:
+    """80 bits as `base64.b32encode` writes them, in lower case and four times as fast."""
+    return "".join([_PAIRS[number >> shift & 1023] for shift in (70, 60, 50, 40, 30, 20, 10, 0)])
 
 
 def split_for(own: str, shares: Mapping[str, float] | None, origin: str, group: int | None) -> str:

@@ -53,7 +53,7 @@ def _replaced_text(table: Table, row: int) -> Sample:
 
 
 def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -> None:
-    """Give a record the fields and scores that `add` gave the sample, unless they came from what has changed."""
+    """Give a record what `add` gave the sample, unless that was made from what has changed."""
     if reuse.replaces is None or not (table := tables[reuse.replaces[0]]).split.added:
         return
     added, names, rows = table.split.added, table.member_names, np.array([reuse.replaces[1]])

@@ -1,8 +1,10 @@
 """Putting a job's records in their order, on disk rather than in memory."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from wdsgen.codecs.tensor import latent_size
 from wdsgen.plan.hashing import derive
 from wdsgen.storage.scratch import Scratch, ScratchRange
 from wdsgen.write.records import Record
@@ -27,11 +29,7 @@ class Spool:
     def add(self, split: str, record: Record, position: int, data: bytes, rows: IndexRows) -> None:
         # Images lie in order of aspect ratio, which leaves runs under any later choice of buckets.
         width, height = record.image_size or (1, 1)
-        grid = [record.columns[name] for name in ("latent_width", "latent_height") if name in record.columns]
-        shapes = [
-            shape for name, (_, shape) in sorted(record.tensors.items()) if name.endswith("latents.npy")
-        ]
-        bucket = (grid, shapes, width / height)
+        bucket = (_latent_shapes(tuple(record.tensors.items())), width / height)
         entry = _Entry(position, self._scratch.append(data), bucket, rows)
         name = record.key if record.group is None else record.group
         self._items.setdefault(split, {}).setdefault(name, []).append(entry)
@@ -53,3 +51,12 @@ class Spool:
             if seed is not None:
                 items.sort(key=lambda entries: entries[0].bucket)
             yield ((self._scratch.read(entry.span), entry.rows) for entries in items for entry in entries)
+
+
+@lru_cache(4096)
+def _latent_shapes(
+    tensors: tuple[tuple[str, tuple[Any, tuple[int, ...]]], ...],
+) -> tuple[tuple[int, ...], ...]:
+    """The latent grid, and then the shapes of all latents. `tensors` are the items of `Record.tensors`."""
+    shapes = {name: shape for name, (_, shape) in sorted(tensors) if name.endswith("latents.npy")}
+    return (latent_size(shapes["latents.npy"]) if "latents.npy" in shapes else (), *shapes.values())

@@ -1,9 +1,10 @@
 """Files that each hold the latents and text embeddings of many samples."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,9 +32,18 @@ _WINDOW = 64 << 20
 """How much is read through one mapping. Its pages count as the worker's memory until it is closed."""
 
 
+class _Mapped(NamedTuple):
+    name: str
+    arrays: dict[str, np.ndarray]
+    notes: list[str]
+    room: int
+    """How many more rows may be read through it."""
+
+
 class LatentShards(Source):
     kind = "latent-shards"
     looks_for = "*.pt files with latents, text_embeddings and text_mask"
+    _mapped: _Mapped | None = None
 
     @dataclass(frozen=True)
     class Options:
@@ -74,19 +84,35 @@ class LatentShards(Source):
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         row, rows = chunk.start, chunk.data[1]
-        with open_tensors(self.root / chunk.name, self.reading.limits) as load:
+        with ExitStack() as stack:
+            load = None
             while True:
-                content = load()
-                arrays = self._arrays(content, chunk.data[0])
-                notes = [f"ignored values of {key}" for key in content if key not in _KEYS]
-                stop = len(arrays["latents"]) if rows is None else chunk.start + rows
-                if stop > len(arrays["latents"]):
+                # A job's chunks of one file follow each other, and opening it costs more than a few rows.
+                if not (mapped := self._mapped) or mapped.name != chunk.name or mapped.room <= 0:
+                    load = load or stack.enter_context(
+                        open_tensors(self.root / chunk.name, self.reading.limits)
+                    )
+                    content = load()
+                    arrays = self._arrays(content, chunk.data[0])
+                    notes = [f"ignored values of {key}" for key in content if key not in _KEYS]
+                    mapped = _Mapped(chunk.name, arrays, notes, max(_WINDOW // _row_size(arrays), 1))
+                count = len(mapped.arrays["latents"])
+                if (stop := count if rows is None else chunk.start + rows) > count:
                     raise WdsgenError("it changed during the conversion")
-                window = range(row, min(row + max(_WINDOW // _row_size(arrays), 1), stop))
+                window = range(row, min(row + mapped.room, stop))
+                self._mapped = None if rows is None else mapped._replace(room=mapped.room - len(window))
                 for number in window:
-                    yield LazySample(f"{chunk.name}, row {number}", partial(_sample, arrays, number, notes))
+                    yield LazySample(
+                        f"{chunk.name}, row {number}", partial(_sample, mapped.arrays, number, mapped.notes)
+                    )
                 if (row := window.stop) == stop:
                     return
+
+    def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
+        try:
+            yield from super().samples(chunks)
+        finally:
+            self._mapped = None
 
     def _peek(self, file: Entry) -> dict[str, np.ndarray] | None:
         """None if the file is best read whole, or is unusable: `read` says why, and can be skipped."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from wdsgen.codecs.fields import CAPTION
@@ -151,6 +151,7 @@ class Prompts(Source):
         return {CAPTION: prompt, "json": meta}
 
 
+@lru_cache(1024)
 def _is_json(name: str) -> bool:
     return name.lower().endswith(JSON_SUFFIXES)
 

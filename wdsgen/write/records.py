@@ -100,9 +100,9 @@ def make_record(sample: Mapping[str, Any], key: str, origin: str, options: Store
     return record
 
 
-def _add_columns(record: Record, columns: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+def _add_columns(record: Record, columns: Mapping[str, Any] | list[Mapping[str, Any]]) -> None:
     """Take the catalog values that came with the sample: one mapping, or one for each stacked row."""
-    if not isinstance(columns, Mapping):
+    if isinstance(columns, list):
         measured = record.row_columns or [{}] * len(columns)
         record.row_columns = [{**own, **given} for own, given in zip(measured, columns, strict=True)]
         return
