@@ -5,7 +5,9 @@ from itertools import combinations
 
 import numpy as np
 
-_EQUAL_BLOCKS = 3
+_EQUAL_BLOCKS = 4
+"""With fewer, a million hashes would agree in them by chance more often than there are hashes."""
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 _BITS_IN_BYTE = np.array([number.bit_count() for number in range(256)], np.uint8)
 
 
@@ -17,8 +19,8 @@ def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def near_pairs(hashes: np.ndarray, distance: int) -> np.ndarray:
     """int64 [n, 2]: the numbers of every two of these distinct hashes that differ in at most so many bits.
 
-    Cut into `distance` + 3 blocks, two such hashes agree in three of them. So the hashes are sorted by each
-    choice of three, and only neighbours are compared.
+    Cut into `distance` + 4 blocks, two such hashes agree in four of them. So the hashes are sorted by each
+    choice of four, and only neighbours are compared.
     """
     blocks = distance + _EQUAL_BLOCKS
     # Each block takes every nth bit, since neighbouring bits of a picture's hash tend to agree.
@@ -32,11 +34,16 @@ def near_pairs(hashes: np.ndarray, distance: int) -> np.ndarray:
 
 
 def _equal_pairs(keys: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    order = np.argsort(keys)
-    keys, step = keys[order], 1
+    """Every pair of equal keys, and a few others."""
+    # Sorting each key's hash with its number in the low bits is several times as fast as an argsort.
+    bits = np.uint64(len(keys).bit_length())
+    packed = np.sort(
+        (keys ^ keys >> np.uint64(32)) * _MIXER >> bits << bits | np.arange(len(keys), dtype=np.uint64)
+    )
+    keys, step, low = packed >> bits, 1, (np.uint64(1) << bits) - np.uint64(1)
     places = np.flatnonzero(keys[1:] == keys[:-1])
     while len(places):
-        yield order[places], order[places + step]
+        yield (packed[places] & low).astype(np.int64), (packed[places + step] & low).astype(np.int64)
         step += 1
         places = places[places + step < len(keys)]
         places = places[keys[places + step] == keys[places]]

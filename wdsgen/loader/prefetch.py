@@ -77,7 +77,9 @@ class Prefetcher:
         """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
         if self._owner != os.getpid():  # workers and locks are the parent's
             self._owner, self._workers, self._pool = os.getpid(), None, None
-        limit = min(_TASK_BYTES, self._room // (self._threads + 1))
+        limit = self._room // (self._threads + 1)
+        # A cell of small samples that is cut into two tasks takes four times the reads.
+        limit = limit if self._sample_bytes < LARGE_RECORD else min(limit, _TASK_BYTES)
         upcoming: list[Sequence[Step]] = []
 
         def tasks() -> Iterator[Sequence[Step]]:
@@ -156,7 +158,7 @@ class Prefetcher:
         """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
         limit = 0 if self._has_images else limit
         # Large samples gain little by that, so their tasks start small, and the first batch comes soon.
-        room = limit if self._sample_bytes < LARGE_RECORD else 0
+        room: float = limit if self._sample_bytes < LARGE_RECORD else 0
         task: list[Step] = []
         size = 0.0
         for step in steps:
@@ -164,7 +166,7 @@ class Prefetcher:
             size += self._bytes(step)
             if size + self._bytes(step) > room or (step.number + 1) % CELL == 0:
                 yield task
-                task, size, room = [], 0, min(max(room, int(2 * size)), limit)
+                task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
         if task:
             yield task
 

@@ -2,9 +2,7 @@
 
 import json
 import os
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +12,7 @@ from wdsgen.codecs import npy
 from wdsgen.codecs.base import Target
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.fetched import Fetched
+from wdsgen.read.open_files import OpenFiles
 from wdsgen.read.reads import Located, Reads
 from wdsgen.runtime.errors import DamagedError
 from wdsgen.storage.location import Location
@@ -25,8 +24,6 @@ _PART_RANGES = 1024
 """The most buffers that one system call takes."""
 LARGE_RECORD = 1 << 16
 """From this size on, a system call for each record costs less than a second copy of it."""
-_OPEN_FILES = 16
-"""For each thread and set. A task reads a shard's samples together, so more would gain little."""
 
 Members = list[Any] | np.ndarray
 """One field of several samples: their values, with None where absent, or their bytes as a matrix."""
@@ -74,13 +71,12 @@ def damaged(shard: Location, key: bytes, offset: int) -> DamagedError:
 class Gatherer:
     """For one thread and one set. Local files are read with `preadv`: a cut file would crash a mapping."""
 
-    def __init__(self, shard_file: Callable[[int], ShardFile], is_local: bool) -> None:
-        self._shard_file, self._is_local = shard_file, is_local
-        self._descriptors: OrderedDict[int, int] = OrderedDict()
+    def __init__(self, shard_file: Callable[[int], ShardFile], files: OpenFiles | None) -> None:
+        """`files` is None for a remote set."""
+        self._shard_file, self._files = shard_file, files
         self._scratch = np.empty(0, np.uint8)
         self._fetched: Fetched | None = None
         self._keys = np.empty(0, "S1")
-        weakref.finalize(self, _close, self._descriptors)
 
     def gather(self, located: Located, sink: Sink, rows: np.ndarray, fetched: Fetched | None = None) -> None:
         """Put the located samples in the sink's `rows`. What `fetched` lacks, or has wrong, is read now."""
@@ -212,7 +208,8 @@ class Gatherer:
 
     def _read(self, shard: int, offset: int, buffers: list[memoryview], size: int) -> None:
         try:
-            if self._is_local and os.preadv(self._open(shard), buffers, offset) == size:
+            file = None if self._files is None else self._files[shard]
+            if file and os.preadv(file.descriptor, buffers, offset) == size:
                 return
         except OSError:
             pass
@@ -224,26 +221,14 @@ class Gatherer:
     def _read_again(self, wanted: np.void, place: int, buffers: list[memoryview]) -> None:
         """A range that failed its checksum may have been damaged on its way, or in the cache."""
         file, offset = self._shard_file(int(wanted["shard"])), int(wanted["offset"])
-        if (descriptor := self._descriptors.pop(int(wanted["shard"]), None)) is not None:
-            os.close(descriptor)  # it may be of the tar that this shard replaces
+        if self._files:
+            self._files.pop(int(wanted["shard"]), None)  # it may be of the tar that this shard replaces
 
         def check(data: bytes) -> None:
             if xxh3_64_intdigest(data) != int(wanted["checksum"]):
                 raise damaged(file.blob.location, self._keys[place], offset)
 
         _scatter(memoryview(file.read_checked(offset, offset + int(wanted["size"]), check)), buffers)
-
-    def _open(self, shard: int) -> int:
-        if shard not in self._descriptors:
-            if len(self._descriptors) >= _OPEN_FILES:
-                os.close(self._descriptors.popitem(last=False)[1])
-            blob = self._shard_file(shard).blob
-            descriptor = os.open(blob.location.url, os.O_RDONLY)
-            if os.fstat(descriptor).st_size != blob.size:
-                os.close(descriptor)
-                raise OSError
-            self._descriptors[shard] = descriptor
-        return self._descriptors[shard]
 
 
 class _Unstacker:
@@ -312,8 +297,3 @@ def _slices(member: _Member, buffers: Sequence[memoryview], ranges: np.ndarray) 
 def _scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
     for buffer in buffers:
         buffer[:], data = data[: len(buffer)], data[len(buffer) :]
-
-
-def _close(descriptors: Mapping[int, int]) -> None:
-    for descriptor in descriptors.values():
-        os.close(descriptor)

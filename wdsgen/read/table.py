@@ -24,6 +24,7 @@ from wdsgen.read.choices import Choices, choose_variants
 from wdsgen.read.collate import Collator, DecodeOptions, RawSamples
 from wdsgen.read.fetched import Fetched, fetch_ranges
 from wdsgen.read.gather import Gatherer
+from wdsgen.read.open_files import OpenFiles
 from wdsgen.read.reads import Located, choose_reads
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
@@ -351,7 +352,7 @@ class _Reader:
 
     def __init__(self, table: Table) -> None:
         self.locator = locator = Locator(table.root, table.fragments, table.cache)
-        self._thread, self._is_local = threading.local(), table.is_local
+        self._thread = threading.local()
         root, manifest, cache = table.root, table.manifest, table.cache
         files: dict[int, ShardFile] = {}
 
@@ -362,11 +363,12 @@ class _Reader:
             )
 
         self.shard_file = shard_file
+        self._files = OpenFiles(shard_file) if table.is_local else None
 
     @property
     def gatherer(self) -> Gatherer:
         if not hasattr(self._thread, "gatherer"):
-            self._thread.gatherer = Gatherer(self.shard_file, self._is_local)
+            self._thread.gatherer = Gatherer(self.shard_file, self._files)
         return self._thread.gatherer
 
 

@@ -1,0 +1,54 @@
+"""The local shards that this process keeps open, within one limit for all its sets and threads."""
+
+import os
+import random
+import resource
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from wdsgen.format.shard_file import ShardFile
+from wdsgen.storage.blob import Blob
+
+_MOST = 400
+_chooser = random.Random(0)
+_kept: "list[tuple[weakref.ref[OpenFiles], int]]" = []
+"""Every open file's set and shard. It needs no lock, which a forked child could find held."""
+
+
+class OpenFile:
+    """It closes when the last user drops it, so no thread loses a descriptor that it is reading from."""
+
+    descriptor = -1
+
+    def __init__(self, blob: Blob) -> None:
+        self.descriptor = os.open(blob.location.url, os.O_RDONLY)
+        if os.fstat(self.descriptor).st_size != blob.size:
+            raise OSError
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class OpenFiles(dict[int, OpenFile]):
+    """One set's, by the shard's number."""
+
+    def __init__(self, shard_file: Callable[[int], ShardFile]) -> None:
+        self._shard_file = shard_file
+
+    def __missing__(self, shard: int) -> OpenFile:
+        if len(_kept) >= _limit():
+            # At random, since reads go round the shards, and the oldest is the next to be wanted.
+            with suppress(IndexError):  # another thread has just taken the last
+                owner, other = _kept.pop(_chooser.randrange(len(_kept)))
+                if files := owner():
+                    files.pop(other, None)
+        file = self[shard] = OpenFile(self._shard_file(shard).blob)
+        _kept.append((weakref.ref(self), shard))
+        return file
+
+
+def _limit() -> int:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST if allowed == resource.RLIM_INFINITY else max(min(allowed * 2 // 5, _MOST), 1)
