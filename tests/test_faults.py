@@ -15,7 +15,7 @@ import torch
 import webdataset as wds
 
 import wdsgen
-from tests.shards.sets import plain, side_file, stacked, varied, write
+from tests.sets import plain, side_file, stacked, varied, write
 from wdsgen import WdsgenError
 from wdsgen.format import tar
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.editing.sets import keys, make
-from tests.shards.sets import numbered, write
+from tests.sets import numbered, write
 
 
 def test_a_set_is_curated_with_commands_alone(run, monkeypatch):

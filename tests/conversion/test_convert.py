@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.shards.sets import stored, visible
+from tests.sets import stored, visible
 from wdsgen import Dataset, WdsgenError, convert
 
 SMALL = {"shard_size": "20KB", "workers": 1}

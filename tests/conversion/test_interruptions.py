@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import wdsgen
-from tests.shards.pictures import scene
-from tests.shards.sets import files, stored, visible, write
+from tests.pictures import scene
+from tests.sets import files, stored, visible, write
 
 OPTIONS = {"shard_size": "12kB", "split": "train=0.7,val=0.3", "workers": 1}
 ENDS = {"kill": "killed", "ctrl-c": "interrupted"}

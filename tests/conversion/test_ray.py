@@ -84,7 +84,7 @@ def test_convert_gives_the_bytes_of_a_local_run_though_a_node_is_killed(cluster,
                 ray.kill(holder)
 
         wdsgen.convert(photos, tmp_path / "ray", shard_size="20KB", ray=address, progress=progress)
-        assert sorted(entry["Alive"] for entry in ray.nodes()) == [False, True]
+        assert doomed not in cluster.worker_nodes and not doomed.any_processes_alive()
     assert files(tmp_path / "ray") == files(tmp_path / "local")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import webdataset as wds
 
 import wdsgen
-from tests.shards.sets import write
+from tests.sets import write
 
 
 def sample(i):

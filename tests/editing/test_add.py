@@ -11,8 +11,8 @@ import torch
 
 import wdsgen
 from tests.editing.sets import by_webdataset, column, keys, make, number_in, sample
-from tests.shards.pictures import scene
-from tests.shards.sets import files, load, plain, stacked, visible, write
+from tests.pictures import scene
+from tests.sets import files, load, plain, stacked, visible, write
 from wdsgen import Dataset, Loader, WdsgenError, WdsgenWarning, add, bucket_batch, decode
 from wdsgen.read.gather import Gatherer
 

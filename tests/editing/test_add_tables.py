@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.editing.sets import column, make
-from tests.shards.sets import files, numbered, write
+from tests.sets import files, numbered, write
 from wdsgen import Dataset, WdsgenError, WdsgenWarning, add
 
 ROWS = [

@@ -8,8 +8,8 @@ import torch
 
 import wdsgen
 from tests.editing.sets import column, keys, make
-from tests.shards.pictures import scene
-from tests.shards.sets import plain, write
+from tests.pictures import scene
+from tests.sets import plain, write
 from wdsgen import Dataset, Loader, Mixture, WdsgenError, WdsgenWarning, bucket_batch, decode, merge
 
 SHARED = {"latent_scale": 0.13, "latent_shift": [1, 2], "null": torch.ones(2, 4)}

@@ -8,7 +8,7 @@ import pytest
 
 import wdsgen
 from tests.editing.sets import by_webdataset, column, keys, make, number_in, sample
-from tests.shards.sets import files, load, numbered, plain, stacked, visible, write
+from tests.sets import files, load, numbered, plain, stacked, visible, write
 from wdsgen import Dataset, Loader, WdsgenError, WdsgenWarning, Writer, bucket_batch, compact, decode, remove
 
 

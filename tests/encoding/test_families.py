@@ -12,7 +12,7 @@ from PIL import Image
 import wdsgen
 from tests.encoding.direct import assert_close, cropped
 from tests.encoding.pipelines import BUILDERS, build
-from tests.shards.sets import load
+from tests.sets import load
 from wdsgen.encoding.decoder import LatentDecoder
 from wdsgen.encoding.families import FAMILIES
 

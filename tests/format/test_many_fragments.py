@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import wdsgen
-from tests.shards.sets import files
+from tests.sets import files
 from tools.benchmark.sections.scale import fragment_sample, generate_fragments
 
 

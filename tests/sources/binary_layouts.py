@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from tests.shards.sets import side_file
+from tests.sets import side_file
 from tests.sources.tars import members_by_key
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import wdsgen
-from tests.shards.sets import side_file
+from tests.sets import side_file
 from tests.sources.binary_layouts import (
     captioned,
     image_bytes,

@@ -14,7 +14,7 @@ from tests.format.sets import (
     sample_like_format_1,
     write,
 )
-from tests.shards.sets import files, stacked
+from tests.sets import files, stacked
 from wdsgen import WdsgenError, Writer
 
 

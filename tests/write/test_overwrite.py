@@ -5,7 +5,7 @@ from PIL import Image
 
 import wdsgen
 from tests.format.sets import contents, copy_of_format_1, hidden_data, visible_tars, write
-from tests.shards.sets import files, stored, visible
+from tests.sets import files, stored, visible
 
 OPTIONS = {"workers": 1, "shard_size": "8KB", "shuffle": False}
 

@@ -100,9 +100,8 @@ class Gatherer:
             if sink.wants(key)
         ]
         if largest >= LARGE_RECORD and len(ranges) > 1 and not reads.stacked:
-            self._read_in_parts(
-                ranges[:1], places[:1], members, sink, rows
-            )  # which shows the tensors' shapes
+            # The first sample shows the tensors' shapes.
+            self._read_in_parts(ranges[:1], places[:1], members, sink, rows)
             self._read_directly(ranges[1:], places[1:], members, sink, rows)
         else:
             self._read_in_parts(ranges, places, members, sink, rows)

@@ -43,11 +43,8 @@ def _items(file: TextFile, span: Span | None) -> Iterator[Row]:
     opening = _NOT_LINES.match(file.head)
     at = opening.end() if opening and opening[1] and position == file.start else 0
     is_open = bool(opening and opening[1])
-    text, done, has_more = (
-        "",
-        0,
-        True,
-    )  # `position` is the byte at `text[done]`, and `at` is where to look next
+    # `position` is the byte at `text[done]`, and `at` is where to look next.
+    text, done, has_more = "", 0, True
     with file.open(span) as stream:
         while True:
             gap = _BETWEEN.match(text, at)

@@ -205,9 +205,7 @@ def _carried_columns(table: Table, rows: np.ndarray, positions: Sequence[int]) -
         row[SOURCE_POSITION] = position
         is_cut = row.pop("image_width", None) is not None
         row.pop("image_height", None)
-        if (
-            "image" in table.fields and not is_cut
-        ):  # the stored picture is the original, and is measured again
+        if "image" in table.fields and not is_cut:  # so it is the original, and is measured again
             row.pop("width", None)
             row.pop("height", None)
     return cells

@@ -198,9 +198,8 @@ class decode(BatchStage):
         if array.dtype == dtype:
             return array
         out = context.allocate(array.shape, dtype)
-        npy.to_tensor(out).copy_(
-            npy.to_tensor(array)
-        )  # torch converts 16-bit floats ten times as fast as numpy
+        # torch converts 16-bit floats ten times as fast as numpy.
+        npy.to_tensor(out).copy_(npy.to_tensor(array))
         if (self.dtype == "float16" or array.itemsize == 8) and npy.non_finite(out):
             key = next(key for key, row in zip(keys, out, strict=True) if npy.non_finite(np.asarray(row)))
             raise WdsgenError(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import wdsgen
-from tests.shards.sets import side_file, stacked, varied, write
+from tests.sets import side_file, stacked, varied, write
 from wdsgen import WdsgenError, verify
 from wdsgen.codecs import npy
 

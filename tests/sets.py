@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import wdsgen
-from tests.shards.pictures import scene
+from tests.pictures import scene
 
 
 def write(root, samples, **options):

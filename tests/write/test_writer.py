@@ -10,8 +10,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.shards.pictures import encoded, scene
-from tests.shards.sets import files, load, members, numbered, stacked, stored, varied, visible, write
+from tests.pictures import encoded, scene
+from tests.sets import files, load, members, numbered, stacked, stored, varied, visible, write
 from wdsgen import Dataset, WdsgenError, Writer, verify
 from wdsgen.write.shard import ShardWriter
 

@@ -11,7 +11,7 @@ import webdataset as wds
 from PIL import Image
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from tests.shards.sets import load, stacked, varied, write
+from tests.sets import load, stacked, varied, write
 
 SAMPLES = varied(9)
 SPLITS = {"train": SAMPLES[:7], "test": SAMPLES[7:]}

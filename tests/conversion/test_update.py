@@ -5,8 +5,8 @@ import torch
 
 import wdsgen
 from tests.editing.sets import column, keys
-from tests.shards.pictures import scene
-from tests.shards.sets import files, plain
+from tests.pictures import scene
+from tests.sets import files, plain
 from wdsgen import Dataset, WdsgenError, convert
 from wdsgen.sources.folder import Folder
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
-from tests.shards.pictures import as_a_camera_stores, psnr, scene
+from tests.pictures import as_a_camera_stores, psnr, scene
 from wdsgen import WdsgenError
 from wdsgen.codecs import images
 from wdsgen.codecs.limits import Limits

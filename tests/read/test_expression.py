@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.shards.sets import write
+from tests.sets import write
 from wdsgen import Dataset, WdsgenError
 from wdsgen.read.expression import parse_where
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from tests.shards.pictures import as_a_camera_stores, encoded, psnr, scene
+from tests.pictures import as_a_camera_stores, encoded, psnr, scene
 from wdsgen import WdsgenError
 from wdsgen.codecs import images
 from wdsgen.codecs.limits import Limits

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tests.shards.pictures import as_a_camera_stores, encoded, psnr, scene
+from tests.pictures import as_a_camera_stores, encoded, psnr, scene
 from wdsgen.codecs.crops import View, fit_image, fit_mask
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.shards.sets import numbered, plain, side_file, stacked, varied, write
+from tests.sets import numbered, plain, side_file, stacked, varied, write
 from wdsgen import Dataset, WdsgenError
 from wdsgen.format import catalog, locations
 
