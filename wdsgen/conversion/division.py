@@ -71,13 +71,13 @@ class Division:
                 self._parts[number] = _as_chunks(whole[number], listed)
 
     def jobs(self) -> list[tuple[ShardJob, list[int]]]:
-        """Each job, and the chunk that each of its pieces is or comes from. After `run` they have parts."""
+        """Each job, and the chunk that each of its own is or comes from. After `run` they have parts."""
         numbers: list[int] = []
-        pieces: list[InputChunk] = []
+        smaller: list[InputChunk] = []
         for number, chunk in self._chunks.items():
-            pieces += self._parts.get(number, [chunk])
-            numbers += [number] * (len(pieces) - len(numbers))
-        return [(job, [numbers[i] for i in own]) for job, own in cut_jobs(pieces, self._settings)]
+            smaller += self._parts.get(number, [chunk])
+            numbers += [number] * (len(smaller) - len(numbers))
+        return [(job, [numbers[i] for i in own]) for job, own in cut_jobs(smaller, self._settings)]
 
     def chunk_samples(self) -> dict[int, int]:
         """How many samples the parts of each divided chunk have."""
