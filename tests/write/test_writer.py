@@ -323,3 +323,23 @@ os.kept = scratch, writer
 """
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("failing", [None, 0, 2])
+def test_a_shard_that_is_finished_on_a_thread_keeps_its_place_and_its_errors(tmp_path, monkeypatch, failing):
+    expected = files(write(tmp_path / "plain", numbered(3), shard_size=1))
+    finish, numbers = ShardWriter.finish, iter(range(3))
+
+    def finish_or_fail(self):
+        if next(numbers) == failing:
+            self.abandon(OSError(errno.ENOSPC, "No space left on device"))
+        return finish(self)
+
+    monkeypatch.setattr("wdsgen.write.writer._WORTH_A_THREAD", 0)
+    monkeypatch.setattr(ShardWriter, "finish", finish_or_fail)
+    if failing is None:
+        assert files(write(tmp_path / "set", numbered(3), shard_size=1)) == expected
+        return
+    with pytest.raises(WdsgenError, match="No space left"):
+        write(tmp_path / "set", numbered(3), shard_size=1, append=True)
+    assert not files(tmp_path / "set")

@@ -38,7 +38,9 @@ class Spool:
         self, split: str, most: int, size: int, seed: int | None
     ) -> Iterator[Iterator[tuple[bytes, IndexRows]]]:
         """The records of up to `most` shards of about `size`: shuffled by `seed`, or in source order."""
-        named = [(name, sorted(entries)) for name, entries in self._items[split].items()]
+        named = list(self._items[split].items())
+        for _, entries in named:
+            entries.sort()
         named.sort(key=lambda item: item[1][0].position if seed is None else derive(seed, item[0]))
         total = sum(entry.span.size for _, entries in named for entry in entries)
         count = min(max(round(total / size), 1), most)

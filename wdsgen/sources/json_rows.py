@@ -32,7 +32,9 @@ def _parsed(row: Row) -> Row:
     if row.fault or not text:
         return row
     try:
-        return Row(row.number, row.text, row.stop, None, _DECODER.decode(text))
+        # Quicker than decode(), which is left to deal with spaces and with what follows the value.
+        value, end = _DECODER.raw_decode(text) if text[0] == "{" else (None, 0)
+        return Row(row.number, row.text, row.stop, None, value if end == len(text) else _DECODER.decode(text))
     except (ValueError, RecursionError) as error:
         column = f", column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
         return row._replace(fault=f"it is not valid JSON ({_cause(error)}{column})")

@@ -57,8 +57,8 @@ class Prompts(Source):
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         place = f"{chunk.name}, {row_word(self._files[chunk.name]) if _is_json(chunk.name) else 'line'} "
         for row in self._rows(chunk.name, chunk.data):
-            if row.fault or self._prompt(chunk.name, row) is not None:
-                yield LazySample(f"{place}{row.number}", partial(self._sample, chunk.name, row))
+            if (prompt := self._prompt(chunk.name, row)) is not None or row.fault:
+                yield LazySample(f"{place}{row.number}", partial(self._sample, row, prompt))
 
     def _choose(self, listing: Listing) -> list[tuple[Entry, str | None]]:
         """The files and their splits. A file that is given alone is the train split, whatever its name."""
@@ -138,10 +138,9 @@ class Prompts(Source):
             prompt = prompt.get(find_column(prompt, self.options.prompt_key))
         return None if isinstance(prompt, str) and not prompt.strip() else prompt
 
-    def _sample(self, name: str, row: Row) -> Sample:
+    def _sample(self, row: Row, prompt: Any) -> Sample:
         if row.fault:
             raise WdsgenError(row.fault)
-        prompt = self._prompt(name, row)
         if not isinstance(prompt, str):
             raise WdsgenError(f"the prompt must be text, not {repr(prompt)[:80]}")
         if not self._has_json:

@@ -105,13 +105,17 @@ class TextFile:
     def lines(self, span: Span | None = None) -> Iterator[Row]:
         """The lines. Only CR and LF end one, where `str.splitlines` would also cut at U+2028."""
         position, _, number = span or (self.start, 0, 1)
+        longest, is_bytewise = self.reading.limits.max_line_size, self.size_of("a") == 1
         with self.open(span) as stream:
             # DOS tools end a file with Ctrl-Z, and files that were joined have a mark at each seam.
-            while raw := stream.readline(self.reading.limits.max_line_size + 3).removesuffix("\x1a"):
-                position += self.size_of(raw)
-                line = raw.rstrip("\r\n")
-                self.check_length(line, f"line {number}")
-                text, fault = self.checked(line.lstrip("\ufeff"))
+            while raw := stream.readline(longest + 3).removesuffix("\x1a"):
+                text, fault = raw.rstrip("\r\n"), None
+                if is_bytewise and raw.isascii() and "\0" not in raw and len(raw) <= longest:  # as most are
+                    position += len(raw)
+                else:
+                    position += self.size_of(raw)
+                    self.check_length(text, f"line {number}")
+                    text, fault = self.checked(text.lstrip("\ufeff"))
                 yield Row(number, text, position, fault)
                 number += 1
 

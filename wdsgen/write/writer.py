@@ -3,6 +3,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property
 from types import TracebackType
@@ -14,6 +15,7 @@ from wdsgen.codecs import npy
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import ROWS
 from wdsgen.codecs.limits import Limits
+from wdsgen.format.fragments import Shard
 from wdsgen.format.null import check_null, make_null
 from wdsgen.format.paths import check_split_name
 from wdsgen.runtime.arguments import check_int, parse_bytes
@@ -25,6 +27,8 @@ from wdsgen.write.pending import PendingWrite
 from wdsgen.write.records import Record, key_fault, make_record
 from wdsgen.write.schema import Schema, fields_of
 from wdsgen.write.shard import ShardWriter, index_rows
+
+_WORTH_A_THREAD = 8 << 20
 
 
 class Writer:
@@ -99,6 +103,7 @@ class Writer:
         if append:
             self._take_schema_from_set()
         self._shard: ShardWriter | None = None
+        self._finishing: Future[tuple[Shard, Any]] | None = None
         self._named: set[str] = set()
         self._is_numbered = bytearray()  # for each sample; less memory than the automatic keys would take
         self._groups: set[int | None] = set()
@@ -158,6 +163,7 @@ class Writer:
         try:
             if self._is_numbered and self._schema:
                 self._finish_shard()
+                self._wait_for_shard()
                 fragment = self._index.finish_fragment(list(self._schema.seen.values()), self._stacked)
         except BaseException as error:
             self._abandon(error)
@@ -219,10 +225,22 @@ class Writer:
         return self._shard
 
     def _finish_shard(self) -> None:
-        if self._shard:
+        """A large shard is flushed or uploaded on a thread, while the next one is written."""
+        self._wait_for_shard()
+        if self._shard and self._shard.size >= _WORTH_A_THREAD:
+            thread = ThreadPoolExecutor(1, "wdsgen")
+            self._finishing = thread.submit(self._shard.finish)
+            thread.shutdown(wait=False)
+        elif self._shard:
             finished = self._shard.finish()
             self._index.add(*finished)
-            self._shard = None
+        self._shard = None
+
+    def _wait_for_shard(self) -> None:
+        if self._finishing:
+            finished = self._finishing.result()
+            self._index.add(*finished)
+            self._finishing = None
 
     def _abandon(self, error: BaseException) -> None:
         """Give up after `error`. It raises a clearer one in its place, where it can."""
@@ -230,6 +248,8 @@ class Writer:
             return
         self._failed = True
         try:
+            if self._finishing:  # or its file could appear after the others are deleted
+                wait([self._finishing])
             if self._shard:
                 self._shard.abandon(error)
         finally:
