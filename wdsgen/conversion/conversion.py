@@ -27,7 +27,7 @@ from wdsgen.conversion.jobs import chunk_size, split_of
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.part_files import rows_of
 from wdsgen.conversion.progress import receipts_of
-from wdsgen.conversion.receipts import digest, reusable_receipts
+from wdsgen.conversion.receipts import digest, finished_jobs, receipt_shards
 from wdsgen.conversion.report import Progress
 from wdsgen.conversion.reuse import Reuse
 from wdsgen.conversion.settings import Settings
@@ -193,7 +193,10 @@ class Conversion:
                 inputs = [(self.hashes[n], rows_of(chunk)) for n, chunk in zip(own, job.chunks, strict=True)]
                 fingerprint = digest(__version__, self.options, inputs, fields, wanted, workspace.folders)
                 requests.append(ConvertRequest(job, wanted, fields, list(added), fingerprint, executor.cores))
-            kept = _finished_jobs(workspace, requests, settings)
+            fingerprints = [request.fingerprint for request in requests]
+            kept = finished_jobs(
+                workspace.root, receipt_shards(workspace.receipts, fingerprints, settings.tolerance)
+            )
             if not settings.ray:
                 requests = _with_spare_cores(requests, kept, settings.workers or cpu_count())
             builder = IndexBuilder(workspace.root, workspace.folders, source.counts)
@@ -299,24 +302,6 @@ def _wanted(selection: Selection | None, numbers: Sequence[int], chunks: Sequenc
 
 def _added_fields(tables: Collection[Table]) -> dict[str, Field]:
     return {key: field for table in tables for key, field in table.fields.items() if key in table.split.added}
-
-
-def _finished_jobs(
-    workspace: Workspace, requests: Sequence[ConvertRequest], settings: Settings
-) -> dict[str, int]:
-    """By fingerprint, the shard count of each job that an earlier run finished and that still has them."""
-    root, folder, folders = workspace
-    sizes = {
-        f"{name}/{entry.name}": entry.size
-        for name in set(folders.values())
-        for entry in (root / name).files()
-    }
-    receipts = reusable_receipts(folder, [request.fingerprint for request in requests], settings.tolerance)
-    return {
-        fingerprint: len(receipt.shards)
-        for fingerprint, receipt in receipts
-        if all(sizes.get(shard.name) == shard.size for _, shard, _ in receipt.shards)
-    }
 
 
 def _with_spare_cores(

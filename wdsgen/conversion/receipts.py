@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 
 import pyarrow as pa
@@ -82,3 +82,25 @@ def reusable_receipts(
         receipt = read_receipt(folder, fingerprint) if receipt_name(fingerprint) in there else None
         if receipt and (not receipt.skipped or receipt.tolerance == tolerance):
             yield fingerprint, receipt
+
+
+def receipt_shards(folder: Location, fingerprints: Iterable[str], tolerance: str) -> dict[str, list[Shard]]:
+    """By fingerprint, the shards that each of the `reusable_receipts` names."""
+    receipts = reusable_receipts(folder, fingerprints, tolerance)
+    return {fingerprint: [shard for _, shard, _ in receipt.shards] for fingerprint, receipt in receipts}
+
+
+def folders_of(shards: Mapping[str, list[Shard]]) -> set[str]:
+    return {shard.name.rpartition("/")[0] for own in shards.values() for shard in own}
+
+
+def finished_jobs(root: Location, shards: Mapping[str, list[Shard]]) -> dict[str, int]:
+    """Of the jobs in `receipt_shards`: how many shards each has, if all of them are still there in full."""
+    sizes = {
+        f"{name}/{entry.name}": entry.size for name in folders_of(shards) for entry in (root / name).files()
+    }
+    return {
+        fingerprint: len(own)
+        for fingerprint, own in shards.items()
+        if all(sizes.get(shard.name) == shard.size for shard in own)
+    }

@@ -49,7 +49,7 @@ class _StoredSplit:
         self.is_restamped = np.zeros(table.split.rows, bool)
         self.is_doubtful = np.zeros(table.split.rows, bool)
         """The rows that came from the source, and are not known to be unchanged."""
-        live = table.rows_of(np.arange(len(table)))
+        live = table.selected_rows()
         self.is_doubtful[live] = True
         if not self.chunks[live].all():  # of format 1, or else from a Writer, whose samples are left alone
             is_written = np.array([origin.startswith("sample ") for origin in table.catalog.column("origin")])
@@ -240,7 +240,7 @@ class Update:
         outputs: dict[tuple[str, int], StoredRow] = {}
         for name, stored in self._stored.items():
             table = stored.table
-            rows = table.rows_of(np.arange(len(table)))
+            rows = table.selected_rows()
             for role, about in self._base.models.items():
                 # What `add` has replaced is no longer the model's output.
                 if about.get("fields") and not table.split.added.keys() & set(about["fields"]):

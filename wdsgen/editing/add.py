@@ -2,13 +2,13 @@
 
 import os
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from wdsgen.conversion.executor import open_executor
 from wdsgen.conversion.progress import receipts_of
-from wdsgen.conversion.receipts import digest, reusable_receipts
+from wdsgen.conversion.receipts import digest, finished_jobs, folders_of, receipt_shards
 from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.add_jobs import function_jobs, table_jobs
@@ -138,7 +138,11 @@ class _Run:
     ) -> Report:
         opened = self._opened
         receipts = opened.root / WORK / f"add-{basis[:16]}"
-        kept, marks = _finished_jobs(opened.root, receipts, jobs)
+        earlier = receipt_shards(receipts, [job.fingerprint for job in jobs], "")
+        marks = [f"{folder}/resumed" for folder in folders_of(earlier)]
+        for mark in marks:  # or `compact --prune` could take old work for abandoned
+            (opened.root / mark).write(b"")
+        kept = finished_jobs(opened.root, earlier)
         if kept:
             announce(
                 f"Going on from an earlier run, whose {counted(len(kept), 'finished part')} {receipts} lists."
@@ -163,10 +167,12 @@ class _Run:
         remove_files(opened.root, marks)
         return replace(opened.report("add", manifest, {"changed": changed}), reused=len(kept))
 
-    def _run(self, jobs: list[AddJob], kept: set[str], adder: Adder) -> None:
-        workers, ray = self._settings.workers, self._settings.ray if len(kept) < len(jobs) else None
+    def _run(self, jobs: list[AddJob], kept: Collection[str], adder: Adder) -> None:
+        workers = self._settings.workers
+        ray = self._settings.ray if len(kept) < len(jobs) else None
         # By default the function runs here, where it may be a lambda and its model is loaded already.
-        tasks, runs_models = len(jobs) if workers or ray else 1, bool(ray) or (bool(workers) and _has_gpu())
+        tasks = len(jobs) if workers or ray else 1
+        runs_models = bool(ray) or (bool(workers) and _has_gpu())
         with open_executor(adder, tasks, workers=workers, ray=ray, runs_models=runs_models) as executor:
             jobs = [job._replace(threads=min(executor.cores, cpu_count())) for job in jobs]
             receipts = receipts_of(executor, jobs, kept, adder.receipts, self._progress)
@@ -201,20 +207,6 @@ def _usual_keys(table: Table) -> list[str]:
     """Its fields, without those that an earlier `add` gave to only some of the selected samples."""
     partial = table.split.partial_keys.intersection(table.split.added)
     return [key for key in table.fields if key not in partial or table.has(key).all()]
-
-
-def _finished_jobs(root: Location, folder: Location, jobs: Sequence[AddJob]) -> tuple[set[str], list[str]]:
-    """The fingerprints of the jobs that an earlier run finished, and the marks left beside their tars."""
-    receipts = reusable_receipts(folder, [job.fingerprint for job in jobs], "")
-    shards = {fingerprint: [shard for _, shard, _ in receipt.shards] for fingerprint, receipt in receipts}
-    folders = {shard.name.rpartition("/")[0] for own in shards.values() for shard in own}
-    marks = [f"{name}/resumed" for name in folders]
-    for mark in marks:  # or `compact --prune` could take old work for abandoned
-        (root / mark).write(b"")
-    sizes = {f"{name}/{entry.name}": entry.size for name in folders for entry in (root / name).files()}
-    return {
-        one for one, own in shards.items() if all(sizes.get(shard.name) == shard.size for shard in own)
-    }, marks
 
 
 def _has_gpu() -> bool:

@@ -22,7 +22,7 @@ _TABLE_ROWS = 16384
 
 def function_jobs(table: Table, decoding: DecodeOptions, batch_size: int) -> Iterator[AddJob]:
     """For the table's selected samples."""
-    rows, shapes = table.rows_of(np.arange(len(table))), _shape_numbers(table, decoding)
+    rows, shapes = table.selected_rows(), _shape_numbers(table, decoding)
     for number, own in by_fragment(table, rows).items():
         length = min(table.fragments[number].rows // _JOBS, _MOST_ROWS)
         for part in _parts(own, max(length // batch_size, 2) * batch_size):

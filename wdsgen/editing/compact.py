@@ -90,9 +90,7 @@ def _is_compact(table: Table) -> bool:
 
 def _unselected(table: Table) -> np.ndarray:
     live = table.catalog.live_rows()
-    return np.setdiff1d(
-        np.arange(table.split.rows) if live is None else live, table.rows_of(np.arange(len(table)))
-    )
+    return np.setdiff1d(np.arange(table.split.rows) if live is None else live, table.selected_rows())
 
 
 def _rewrite(

@@ -50,7 +50,7 @@ def find_duplicates(tables: Mapping[str, Table], distance: int, progress: Progre
     key, splits = compared_key(tables), list(tables)
     signatures = _signatures(tables, key, progress)
     owners = np.repeat(np.arange(len(splits)), list(map(len, tables.values())))
-    rows = np.concatenate([table.rows_of(np.arange(len(table))) for table in tables.values()])
+    rows = np.concatenate([table.selected_rows() for table in tables.values()])
     positions = np.concatenate(
         [table.selected(table.catalog.column("position")) for table in tables.values()]
     )

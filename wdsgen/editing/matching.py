@@ -52,10 +52,7 @@ def match(
         on: "key" or "origin".
         source: What the list is, for messages.
     """
-    own = {
-        split: table.catalog.arrow(on).take(table.rows_of(np.arange(len(table))))
-        for split, table in tables.items()
-    }
+    own = {split: table.catalog.arrow(on).take(table.selected_rows()) for split, table in tables.items()}
     found = {split: _places(values, names) for split, values in own.items()}
     for split, values in own.items():
         prefix = qualified(split, "")

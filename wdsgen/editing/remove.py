@@ -41,9 +41,7 @@ def remove(
         raise WdsgenError("remove needs to know which samples. Give either where or keys.")
     opened = OpenedSet(url, storage_options)
     tables = opened.tables(split, where)
-    rows = {
-        name: table.rows_of(np.arange(len(table) if keys is None else 0)) for name, table in tables.items()
-    }
+    rows = {name: table.selected_rows() if keys is None else np.arange(0) for name, table in tables.items()}
     if keys is not None and len(listed := _distinct(keys)):
         matches, opened.counts["unmatched keys"] = match(tables, "key", listed, "The list to remove")
         rows = {name: found.rows for name, found in matches.items()}

@@ -192,6 +192,9 @@ class Table:
     def rows_of(self, numbers: np.ndarray) -> np.ndarray:
         return numbers if self.rows is None else self.rows[numbers]
 
+    def selected_rows(self) -> np.ndarray:
+        return self.rows_of(np.arange(len(self)))
+
     def selected(self, column: np.ndarray) -> np.ndarray:
         return column if self.rows is None else column[self.rows]
 
