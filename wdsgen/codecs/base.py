@@ -29,6 +29,8 @@ class StoreOptions:
     limits: Limits = field(default_factory=Limits)
     in_place: bool = False
     """The members already lie in someone's tar: they are checked and measured, and not changed."""
+    checks_videos: bool = True
+    """Otherwise a video's bytes are taken as they are, like those of any unknown kind."""
 
 
 @dataclass(slots=True)
@@ -48,6 +50,8 @@ class Description:
     """The name of the stacked tensor."""
     notes: list[str] = field(default_factory=list)
     """What a summary should count about it."""
+    further_members: dict[str, bytes] = field(default_factory=dict)
+    """By name, what the codecs want stored beside the fields that they were given."""
 
 
 class BatchOptions(NamedTuple):
@@ -60,6 +64,9 @@ class BatchOptions(NamedTuple):
     views: Sequence[View] | None
     text_length: int
     """What text and its mask are padded or cut to. 0 in a batch without text."""
+    frames: Sequence[int] = ()
+    """The lengths that a clip may have."""
+    fps: float | None = None
 
     def view(self, row: int) -> View:
         return self.views[row] if self.views else View()
@@ -97,6 +104,10 @@ class Column:
         if self.values is None:
             self.values = [None] * self.batch.samples
         self.values[row] = value
+
+    def put_member(self, key: str, row: int, value: Any) -> None:
+        """Like `put`, for a column that is made from fields of several batch keys."""
+        self.put(row, value)
 
     def put_encoded(self, rows: np.ndarray, members: np.ndarray) -> bool:
         """Set rows from a matrix of `.npy` members with one call, or return False if that is not possible."""

@@ -22,11 +22,13 @@ _DRAFT_MARGIN = 1.3
 
 
 class View(NamedTuple):
-    """Which part of an image is kept."""
+    """Which part of an image or a video is kept."""
 
     place: float | None = None
     """From 0 to 1 along the side that is cut. None is the centre."""
     flip: bool = False
+    start: float | None = None
+    """From 0 to 1 among the times at which a video's clip can start. None is its beginning."""
 
 
 def crop_box(size: Size, target: Size, view: View) -> tuple[int, int, int, int]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from wdsgen.codecs.base import Codec, Description
+from wdsgen.codecs.further_images import AlignedCodec, ReferenceCodec
 from wdsgen.codecs.integer import GROUP, IntegerCodec
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.loss_mask import LOSS_MASK, LossMaskCodec
@@ -17,6 +18,7 @@ from wdsgen.codecs.picture import PictureCodec
 from wdsgen.codecs.tensor import TensorCodec
 from wdsgen.codecs.text import CAPTION, TextCodec
 from wdsgen.codecs.variants import split_tags
+from wdsgen.codecs.video import VideoCodec
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 __all__ = ["CAPTION", "GROUP", "KNOWN_SCORES", "LOSS_MASK", "scores_of"]
@@ -27,11 +29,14 @@ ROWS = "rows.json"
 TENSOR = TensorCodec()
 INTEGER = IntegerCodec()
 IMAGE = PictureCodec()
+VIDEO = VideoCodec()
+ALIGNED = AlignedCodec()
+REFERENCE = ReferenceCodec()
 TEXT = TextCodec()
 JSON = JsonCodec()
 BYTES = BytesCodec()
 
-CODECS = (TENSOR, INTEGER, IMAGE, LossMaskCodec(), TEXT, JSON, BYTES)
+CODECS = (TENSOR, INTEGER, IMAGE, VIDEO, ALIGNED, REFERENCE, LossMaskCodec(), TEXT, JSON, BYTES)
 """In the order of a record's members. Tensors lead, so that they lie alike throughout a bucket."""
 
 
@@ -41,7 +46,8 @@ def parse_field_name(name: str) -> tuple[str, Codec]:
     stem, _, suffix = name.removesuffix(".gz").rpartition(".")
     stem, tags = split_tags(stem)
     for codec in CODECS:
-        if key := codec.batch_key(stem, suffix):
+        # A packed video is just bytes, since a part of it cannot be read.
+        if (key := codec.batch_key(stem, suffix)) and (codec is not VIDEO or key == name):
             return key + tags, codec
     return name, BYTES
 
@@ -58,7 +64,8 @@ class Field:
     def from_json(cls, values: Mapping[str, Any]) -> "Field":
         shape = values["shape"]
         field = cls(values["name"], values["dtype"], None if shape is None else tuple(shape))
-        if values.get("kind", field.kind) != field.kind:
+        kinds = (field.kind, BYTES.kind) if field.codec is VIDEO else (field.kind,)
+        if values.get("kind", field.kind) not in kinds:
             raise WdsgenError(
                 f"The field {field.name} is of the kind {values['kind']!r}, "
                 "which this wdsgen cannot read under that name. Upgrade wdsgen."

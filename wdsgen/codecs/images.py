@@ -256,11 +256,11 @@ def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Lim
         mask = open_image(value, limits)
         turn = orientation(mask)
         # A mask with no tag of its own is taken as upright, unless only its image's turn makes it fit.
-        if image_size and turn == 1 and not _same_shape(mask.size, image_size):
+        if image_size and turn == 1 and not same_proportions(mask.size, image_size):
             turn = image_turn
         # Its values are weights, so no colour profile applies to them.
         mask = _upright(_on_white(_in_8_bits(mask)), turn).convert("L")
-        if image_size and not _same_shape(mask.size, image_size):
+        if image_size and not same_proportions(mask.size, image_size):
             raise WdsgenError(
                 f"the loss mask is {mask.width}×{mask.height} and does not fit "
                 f"its image of {image_size[0]}×{image_size[1]}"
@@ -270,7 +270,7 @@ def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Lim
         return encode_image(mask, "png")
 
 
-def _same_shape(a: Size, b: Size) -> bool:
+def same_proportions(a: Size, b: Size) -> bool:
     """Whether one is the other scaled, give or take a pixel of rounding in each."""
     return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a, *b) * 1.5
 

@@ -93,7 +93,9 @@ def _dimensions(key: str, shape: tuple[int, ...]) -> dict[str, int]:
     grid = {"latent_width": 1, "latent_height": 1} if key == "latents" else {}
     columns = grid | {dimension_column(key, axis, len(shape)): size for axis, size in enumerate(shape)}
     # Another resolution has buckets of its own. Other variants are drawn within a bucket.
-    return {name + tags: size for name, size in columns.items() if not tags or tags.endswith("px")}
+    # A pack must have room for the longest of a sample's texts.
+    is_kept = not tags or tags.endswith("px")
+    return {name + tags: size for name, size in columns.items() if is_kept or name == "text_length"}
 
 
 @lru_cache(4096)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
+from wdsgen.codecs.optional import targets
 from wdsgen.conversion.digests import CONTENT, value_hash, with_columns
 from wdsgen.conversion.divider import Divider, DivideRequest
 from wdsgen.conversion.jobs import ShardJob, is_shuffled
@@ -129,7 +130,7 @@ class Converter:
         samples = max(job.samples, 1)
         sample_size = max(job.size // samples, 1)
         # Threads help where the interpreter lock is free: in image decoders, large copies and the network.
-        is_heavy = sample_size > 1 << 16 or any(one.key == "image" for one in request.fields)
+        is_heavy = sample_size > 1 << 16 or bool(targets([one.key for one in request.fields]))
         threads = min(request.cores, MOST_THREADS) if is_heavy else 1
         threads = 1 if self.source.runs_models else threads if self.source.root.is_local else MOST_THREADS
         batch_size = min(max((1 << 20) // sample_size, 1), 16)

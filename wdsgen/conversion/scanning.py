@@ -8,6 +8,7 @@ from typing import NamedTuple
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.limits import LARGEST_RECORD
+from wdsgen.codecs.optional import targets
 from wdsgen.conversion.progress import share_noter
 from wdsgen.conversion.receipts import Receipt, write_receipt
 from wdsgen.conversion.settings import Settings
@@ -93,8 +94,8 @@ class Scanner:
                 )
             stream = HashedStream(file)
             records = records_in(stream, location, self._limits)
-            # Only image decoders leave the interpreter lock for long enough.
-            threads = tar.cores if "image" in keys and tar.cores > 1 else 0
+            # Only image and video decoders leave the interpreter lock for long enough.
+            threads = tar.cores if targets(keys) and tar.cores > 1 else 0
             check = partial(self._check, tar.name, inferred=inferred)
             checked = ordered_map(check, records, threads=threads, ahead=4 * threads)
             with closing(checked):

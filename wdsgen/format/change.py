@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from wdsgen.codecs.variants import is_caption_variant
+from wdsgen.codecs.optional import may_be_absent
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
 from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split, read_lists
 from wdsgen.format.paths import DATA, RETIRED, shard_name
@@ -208,7 +208,8 @@ def _in_sight(root: Location, lists: Sequence[FragmentList]) -> list[FragmentLis
 def _may_be_seen(lists: Sequence[FragmentList], new: Sequence[Fragment]) -> bool:
     """Beside stale tars, new ones could show other readers a sample twice, or samples with unlike fields."""
     schemas = [*(one.fields for one in lists), *(fragment.groups[0].layout.fields for fragment in new)]
-    names = {frozenset(one.name for one in fields if not is_caption_variant(one.key)) for fields in schemas}
+    keys = {one.key for fields in schemas for one in fields}
+    names = {frozenset(one.name for one in fields if not may_be_absent(one, keys)) for fields in schemas}
     return all(one.flat for one in lists) and len(names) == 1
 
 
@@ -258,7 +259,7 @@ def _checked(root: Location, name: str, split: Split) -> Split:
     except WdsgenError as error:
         raise _unlike(root, error) from None
     for key in sorted(split.partial_keys - split.added.keys()):
-        if not (fields[key].has_stand_in or is_caption_variant(key)):
+        if not (fields[key].has_stand_in or may_be_absent(fields[key], fields)):
             raise _unlike(
                 root, WdsgenError(f"only some samples of the {name} split would have {fields[key].name}")
             )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsgen.codecs.fields import merge_fields
-from wdsgen.codecs.variants import is_caption_variant
+from wdsgen.codecs.optional import may_be_absent
 from wdsgen.format.manifest import differing_models
 from wdsgen.format.null import read_null, same_null
 from wdsgen.plan.hashing import derive
@@ -186,7 +186,9 @@ def _require_same_fields(tables: Sequence[Table]) -> None:
     for other in others:
         fields = {field.key: field for field in (*first.split.fields, *other.split.fields)}
         different = (first.member_names.keys() ^ other.member_names.keys()) - {"rows"}
-        lacking = sorted(key for key in different if key not in added and not is_caption_variant(key))
+        lacking = sorted(
+            key for key in different if key not in added and not may_be_absent(fields[key], fields)
+        )
         try:
             merge_fields([*first.fields.values(), *other.fields.values()])
             if needed := [key for key in lacking if not fields[key].has_stand_in]:

@@ -205,7 +205,9 @@ def _carried_columns(table: Table, rows: np.ndarray, positions: Sequence[int]) -
         row[SOURCE_POSITION] = position
         is_cut = row.pop("image_width", None) is not None
         row.pop("image_height", None)
-        if "image" in table.fields and not is_cut:  # so it is the original, and is measured again
+        for name in [name for name in row if name.startswith(("width:", "height:"))]:
+            del row[name]
+        if "image" in table.fields and not is_cut and "frames" not in row:  # the original is measured again
             row.pop("width", None)
             row.pop("height", None)
     return cells

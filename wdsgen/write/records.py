@@ -93,6 +93,8 @@ def make_record(sample: Mapping[str, Any], key: str, origin: str, options: Store
             options.limits.check_size(name, len(value))
         data = codec.encode(name, batch_key, decode_value(given, value, options.limits), record, options)
         record.members[name] = value if options.in_place else data
+    if record.further_members and not options.in_place:
+        record.members.update(record.further_members)
     if len(record.tensors) > 1:
         check_pairs(tuple(record.tensors.items()))
     if columns := sample.get("__columns__"):
@@ -121,7 +123,7 @@ class _Member(NamedTuple):
 
 @lru_cache(64)
 def _members(names: tuple[str, ...], image_format: str | None, in_place: bool) -> list[_Member]:
-    """In the order of the codecs, in which a picture comes before its loss mask."""
+    """In the order of the codecs, in which a picture comes before those that must fit it."""
     members: dict[str, _Member] = {}
     for given in names:
         key, codec = parse_field_name(given)
@@ -132,7 +134,8 @@ def _members(names: tuple[str, ...], image_format: str | None, in_place: bool) -
                 f"the field {given!r} clashes with the batch key {key!r}; "
                 "images are named jpg, png or webp, captions caption.txt, and groups __group__"
             )
-        if not in_place and not _FIELD_NAME.fullmatch(given.replace(split_tags(key)[1], "", 1)):
+        plain = given.replace(split_tags(key)[1], "", 1).replace(f"@{codec.kind}.", ".", 1)
+        if not in_place and not _FIELD_NAME.fullmatch(plain):
             raise WdsgenError(
                 f"the field name {given!r} may have only lower-case ASCII letters, digits and _.+-"
             )

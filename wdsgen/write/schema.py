@@ -6,6 +6,8 @@ from dataclasses import replace
 from wdsgen.codecs import npy
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field, in_member_order
+from wdsgen.codecs.further_images import first_of
+from wdsgen.codecs.optional import comes_in_numbers, targets
 from wdsgen.codecs.variants import is_caption_variant, split_tags
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.write.records import Record
@@ -29,7 +31,8 @@ class Schema:
         fills: Whether to give a record the empty caption or white loss mask that it lacks.
 
     Attributes:
-        keys: The batch keys, in the order of the index. A sample with more captions than before adds some.
+        keys: The batch keys, in the order of the index. A sample adds some if it has more captions or
+            references than those before it, or is the first picture or video of its format.
         seen: By batch key, the fields of the admitted records. Their shapes widen as records come.
     """
 
@@ -45,6 +48,7 @@ class Schema:
         self.keys = list(self._expected)
         self.seen: dict[str, Field] = {}
         self._optional, self._is_foreign, self._fills = optional, is_foreign, fills
+        self._has_one_target = len(targets(self._expected)) == 1 or bool(targets(optional))
         self._missing: dict[object, list[Field]] = {}
 
     def admit(self, record: Record) -> None:
@@ -56,16 +60,19 @@ class Schema:
             if self._fills and data is not None:
                 record.members[field.name] = data
 
-    def _may_lack(self, key: str) -> bool:
-        return key in self._optional or is_caption_variant(key)
+    def _may_differ(self, field: Field, found: Collection[str]) -> bool:
+        """Whether a record with the keys `found` may have this field where others lack it, or the reverse."""
+        is_only_target = self._has_one_target and len(targets(found)) == 1 and targets([field.key])
+        return bool(is_only_target) or comes_in_numbers(field, self._expected)
 
     def _compare(self, record: Record) -> list[Field]:
         """Returns the fields that need a stand-in."""
         found = {field.key: field for field in fields_of(record)}
         for key, field in found.items():
-            plain = self._expected.get(split_tags(key)[0])
-            if key not in self._expected and plain and is_caption_variant(key):
-                self._expected[key] = replace(plain, name=field.name)
+            first = self._expected.get(split_tags(key)[0] if is_caption_variant(key) else first_of(key) or "")
+            is_known = first or not is_caption_variant(key)
+            if key not in self._expected and is_known and self._may_differ(field, found):
+                self._expected[key] = replace(first or field, name=field.name)
                 self.keys.append(key)
             if key not in self._expected:
                 raise WdsgenError(
@@ -78,7 +85,10 @@ class Schema:
                 self._is_foreign and field.codec.names_are_interchangeable
             ):
                 raise WdsgenError(f"it has {field.name} where other samples have {expected.name}")
-        missing = [one for key, one in self._expected.items() if key not in found and not self._may_lack(key)]
+        absent = (
+            one for key, one in self._expected.items() if key not in found and key not in self._optional
+        )
+        missing = [field for field in absent if not self._may_differ(field, found)]
         if needed := [field.name for field in missing if not field.has_stand_in]:
             raise WdsgenError(f"it lacks {' and '.join(needed)}, which other samples have")
         for field in (*found.values(), *missing):

@@ -43,6 +43,8 @@ _CATALOG_TYPES = {
     SCORE: pa.float64(),
     META: pa.float64(),
     "hash:": pa.uint64(),
+    "fps": pa.float64(),
+    "duration": pa.float64(),
 }
 """By name or prefix. Any other column is a size or a count, in int32."""
 _ABSENT = (0, 0, 0)

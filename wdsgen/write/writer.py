@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
@@ -13,12 +14,17 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.base import StoreOptions
-from wdsgen.codecs.fields import ROWS
+from wdsgen.codecs.clips import require_av
+from wdsgen.codecs.fields import ALIGNED, REFERENCE, ROWS
+from wdsgen.codecs.further_images import aligned_name, check_image_name, reference_name
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.optional import targets
+from wdsgen.codecs.picture import SUFFIXES
+from wdsgen.codecs.video import PAGES
 from wdsgen.format.fragments import Shard
 from wdsgen.format.null import check_null, make_null
 from wdsgen.format.paths import check_split_name
-from wdsgen.runtime.arguments import check_int, parse_bytes
+from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.ranks import find_rank
 from wdsgen.storage.location import Location, Options, Url
@@ -46,6 +52,9 @@ class Writer:
         dtype: Store floating tensors in this dtype rather than their own.
         classes: The name of each class.
         latent_scale, latent_shift: For `sample_latents`: a number, or one for each channel.
+        images: Further pictures, by name: {"source": "aligned", "style": "reference"}. A sample then has
+            "source.jpg" (or .png or .webp), and "style.jpg" with one picture or a list of them.
+        video: Check each "mp4", "webm", "mov" or "mkv" as a video, and index it, so that it gives clips.
         overwrite: Replace the whole set at `dest`, which stays as it is until the new one commits.
         append: Add to the split, or make it. Any number of processes can append at once.
         rank, world_size: Make one version together with the other ranks' Writers, with the samples in rank
@@ -66,6 +75,8 @@ class Writer:
         classes: Sequence[str] | None = None,
         latent_scale: float | Sequence[float] | None = None,
         latent_shift: float | Sequence[float] | None = None,
+        images: Mapping[str, str] | None = None,
+        video: bool = False,
         max_pixels: int = Limits.max_pixels,
         max_array_size: int | str = Limits.max_array_size,
         overwrite: bool = False,
@@ -80,7 +91,11 @@ class Writer:
         limits = Limits(
             check_int("max_pixels", max_pixels), max_array_size=parse_bytes("max_array_size", max_array_size)
         )
-        self._options = StoreOptions(dtype=None if dtype is None else npy.float_name(dtype), limits=limits)
+        dtype = None if dtype is None else npy.float_name(dtype)
+        self._options = StoreOptions(dtype=dtype, limits=limits, checks_videos=video)
+        self._images = _declared(images)
+        if video:
+            require_av()
         self._null = {} if null is None else make_null(null)
         self._root = Location(dest, storage_options)
         given = {
@@ -181,13 +196,20 @@ class Writer:
         """So that a sample that does not fit the split is refused as it is written, and not at the end."""
         base = self._pending.base
         if split := base.splits.get(self._split):
-            self._schema = Schema(split.fields, optional=split.added.keys(), is_foreign=base.foreign)
+            optional = {*split.added, *targets(split.partial_keys)}
+            self._schema = Schema(split.fields, optional, is_foreign=base.foreign)
+            further = [one for one in split.fields if one.codec in (ALIGNED, REFERENCE)]
+            further = [one for one in further if one.key not in split.partial_keys]
+            self._images = {one.key: one.kind for one in further} | self._images
+            if any(one.key == PAGES for one in split.fields):
+                self._options = replace(self._options, checks_videos=True)
             self._stacked = split.lists[-1].read(self._root)[-1].groups[0].layout.stacked
 
     def _admitted(self, sample: Mapping[str, Any], number: int) -> tuple[Record, Schema]:
         key = self._key(sample.get("__key__"), number)
         if ROWS in sample and sample.get("__group__") is None:
             sample = {**sample, "__group__": key}  # as in a plain pipeline, a record's rows are a group
+        sample = _with_kinds(sample, self._images) if self._images else sample
         record = make_record(sample, key, f"sample {self._prefix}{number}", self._options)
         if record.group != self._group and record.group in self._groups:
             raise WdsgenError("its group was left earlier, and a group's samples must be written together")
@@ -256,6 +278,36 @@ class Writer:
             self._pending.abandon()
             if isinstance(error, StorageError | OSError):
                 self._pending.raise_if_lost()
+
+
+def _declared(images: Any) -> dict[str, str]:
+    if not isinstance(images, Mapping | None):
+        raise WdsgenError(f'images must be a dict such as {{"source": "aligned"}}, not {images!r}.')
+    kinds = (ALIGNED.kind, REFERENCE.kind)
+    return {
+        check_image_name(name): check_choice(f"The kind of {name}", kind, kinds)
+        for name, kind in (images or {}).items()
+    }
+
+
+def _with_kinds(sample: Mapping[str, Any], images: Mapping[str, str]) -> dict[str, Any]:
+    """The sample, with its further pictures under the names that they have in a tar."""
+    named = {}
+    for given, value in sample.items():
+        name, _, suffix = given.rpartition(".")
+        if name not in images or suffix not in SUFFIXES:
+            named[given] = value
+        elif images[name] == ALIGNED.kind:
+            named[aligned_name(name, suffix)] = value
+        else:
+            pictures = value if isinstance(value, list | tuple) else [value]
+            if any(one is None for one in pictures):
+                raise WdsgenError(f"one of its references in {given} is None")
+            named |= {reference_name(name, number, suffix): one for number, one in enumerate(pictures, 1)}
+    found = {given.partition("@")[0] for given, value in named.items() if value is not None}
+    if missing := [name for name in images if name not in found]:
+        raise WdsgenError(f"it lacks the picture {missing[0]}.jpg (or .png or .webp)")
+    return named
 
 
 def _numbers(name: str, value: Any) -> float | list[float] | None:

@@ -1,0 +1,24 @@
+"""Which fields the samples of one split may differ in having."""
+
+from collections.abc import Collection
+
+from wdsgen.codecs.fields import Field
+from wdsgen.codecs.further_images import is_further_reference
+from wdsgen.codecs.variants import is_caption_variant
+from wdsgen.codecs.video import CLIP_KEYS, PAGES
+
+
+def comes_in_numbers(field: Field, keys: Collection[str]) -> bool:
+    """Whether it is a further caption or reference among a split's `keys`, or describes a video."""
+    key = field.key
+    return key == PAGES or is_caption_variant(key) or is_further_reference(key, field.codec, keys)
+
+
+def targets(keys: Collection[str]) -> set[str]:
+    """The keys of a picture and of videos. Samples that have just one of them can share a split."""
+    return {key for key in keys if key in CLIP_KEYS and key != PAGES}
+
+
+def may_be_absent(field: Field, keys: Collection[str]) -> bool:
+    """Whether some samples of a split with these batch keys may lack the field, with nothing in its place."""
+    return comes_in_numbers(field, keys) or (field.key in targets(keys) and len(targets(keys)) > 1)
