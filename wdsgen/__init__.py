@@ -28,8 +28,10 @@ __all__ = [
     "group_by_prompt",
     "index",
     "k_repeat",
+    "map_batch",
     "merge",
     "normalize_scores",
+    "pack_batch",
     "pick_caption",
     "read_shards",
     "recipes",
@@ -61,7 +63,9 @@ if TYPE_CHECKING:
     from wdsgen.stages.decode import decode
     from wdsgen.stages.group_by_prompt import group_by_prompt
     from wdsgen.stages.k_repeat import k_repeat
+    from wdsgen.stages.map_batch import map_batch
     from wdsgen.stages.normalize_scores import denormalize, normalize_scores
+    from wdsgen.stages.pack_batch import pack_batch
     from wdsgen.stages.pick_caption import pick_caption
     from wdsgen.stages.read_shards import read_shards
     from wdsgen.stages.rewrite_captions import rewrite_captions

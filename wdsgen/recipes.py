@@ -5,6 +5,7 @@
 """
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -21,7 +22,9 @@ from wdsgen import (
     decode,
     group_by_prompt,
     k_repeat,
+    map_batch,
     normalize_scores,
+    pack_batch,
     pick_caption,
     rewrite_captions,
     sample_latents,
@@ -30,12 +33,16 @@ from wdsgen import (
 
 __all__ = [
     "captioned_images",
+    "edit_pairs",
     "images_with_latents",
     "labelled_images",
     "latent_text_to_image",
     "lora",
     "noise_scores",
+    "packed_latents",
+    "preference_pairs",
     "rl_prompts",
+    "video_clips",
 ]
 
 _Url = str | os.PathLike[str]
@@ -188,24 +195,8 @@ def lora(
     has its buckets already, and gives latents that are sampled anew, with any `text`, `mask` and `pooled`.
     Where it has mirrored latents or several embedded captions, each epoch draws among them.
     """
-    sets = data.datasets if isinstance(data, Mixture) else [data]
-    split, storage_options = options.get("split", "train"), options.get("storage_options")
-    datasets = [
-        one if isinstance(one, Dataset) else Dataset(one, split, storage_options=storage_options)
-        for one in sets
-    ]
-    first = datasets[0]
-    if "latents" not in first.fields:
-        stages = [bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect), decode()]
-    elif aspect is None:
-        left_out = {"image", *(key for key in _SIZE_KEYS if any(key not in one.fields for one in datasets))}
-        flip = all(one.variants["flip"] for one in datasets)
-        stages = [bucket_batch(batch_size), decode(fields=first.fields.keys() - left_out, flip=flip)]
-        stages += [sample_latents()]
-    else:
-        raise WdsgenError(f"{first!r} has latents, whose sizes are fixed. Leave out aspect, or encode again.")
-    if any(one.variants["captions"] > 1 for one in datasets):
-        stages += [pick_caption()]
+    datasets = _opened(data, options)
+    first, stages = datasets[0], _bucketed(datasets, batch_size, aspect)
     if (replace or lower) and "text" in first.fields:
         warnings.warn(
             f"replace and lower change `caption`, but not the `text` that {first!r} has stored. "
@@ -215,6 +206,135 @@ def lora(
         )
     captions = [rewrite_captions(lower=lower, replace=replace), *_dropout(dropout)]
     return Loader(data, *stages, *captions, **options)
+
+
+def edit_pairs(
+    data: _Data,
+    batch_size: _BatchSize,
+    *,
+    aspect: Iterable[Any] | None = None,
+    dropout: float = 0.0,
+    image_dropout: float = 0.0,
+    **options: Any,
+) -> Loader:
+    """Batches of a target and its further images: `image` and each `NAME`, or `latents` and `NAME_latents`.
+
+    They are cropped or sampled as in `lora`. The instruction is dropped with the probability `dropout`, and
+    the further images, independently, with `image_dropout`.
+    """
+    datasets = _opened(data, options)
+    fields = datasets[0].fields
+    if "latents" in fields:
+        further = [key for key in fields if key.endswith("_latents")]
+    else:
+        further = [key for key, field in fields.items() if field.kind in ("aligned", "reference")]
+    if not further:
+        raise WdsgenError(f"{datasets[0]!r} has no further images. Convert it with --images NAME=FOLDER.")
+    firsts = [key for key in further if re.sub(r"_\d+(?=_latents$|$)", "", key) not in {*further} - {key}]
+    stages = [*_bucketed(datasets, batch_size, aspect), *_dropout(dropout)]
+    return Loader(
+        data, *stages, *([cfg_dropout(image_dropout, keys=firsts)] if image_dropout else []), **options
+    )
+
+
+def preference_pairs(
+    data: _Data, pairs_per_batch: int, *, size: _Size = 512, dropout: float = 0.0, **options: Any
+) -> Loader:
+    """For DPO. A batch has the winners of its pairs first, and then their losers in the same order.
+
+    So `batch["image"].chunk(2)` gives the two halves. A pair shares its crop, its flip and its dropout. A set
+    from `wdsgen encode` gives `latents`.
+    """
+    datasets = _opened(data, options)
+    if "latents" in datasets[0].fields:
+        stages = _cached(datasets, per="group")
+    else:
+        stages = [decode(size=size, crop="random", flip=True, per="group")]
+    stages += [cfg_dropout(dropout, per="group")] if dropout else []
+    return Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
+
+
+def video_clips(
+    data: _Data,
+    batch_size: int | Mapping[Any, int] | Callable[..., int],
+    *,
+    frames: int | Iterable[int] | None = None,
+    fps: float | None = None,
+    aspect: Iterable[Any] | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> Loader:
+    """Batches of `caption`, and either `video` or, from a set that `wdsgen encode` made, `latents`.
+
+    Each video gives a clip of the longest of `frames` that it fills, by default 17, from a random place. A
+    picture is a clip of one frame. `batch_size` may map frames to a size, as in {1: 32, 17: 4}.
+    """
+    datasets = _opened(data, options)
+    clips: dict[str, Any] = {"frames": frames or 17, "fps": fps, "clip": "random"}
+    if "latents" in datasets[0].fields and (frames or fps):
+        raise WdsgenError(f"{datasets[0]!r} has latents, whose clips are fixed. Leave out frames and fps.")
+    return Loader(data, *_bucketed(datasets, batch_size, aspect, **clips), *_dropout(dropout), **options)
+
+
+def packed_latents(
+    data: _Data, tokens: int, *, patch: int = 2, text: bool = False, dropout: float = 0.0, **options: Any
+) -> Loader:
+    """Packs of up to `tokens`: `latents`, `cu_seqlens`, `grids` and `positions`, with any `text` and `mask`."""
+    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(_opened(data, options))]
+    return Loader(data, *stages, *_dropout(dropout), **options)
+
+
+def _opened(data: _Data, options: Mapping[str, Any]) -> list[Dataset]:
+    split, storage_options = options.get("split", "train"), options.get("storage_options")
+    return [
+        one if isinstance(one, Dataset) else Dataset(one, split, storage_options=storage_options)
+        for one in (data.datasets if isinstance(data, Mixture) else [data])
+    ]
+
+
+def _bucketed(
+    datasets: list[Dataset], batch_size: Any, aspect: Iterable[Any] | None, **clips: Any
+) -> list[Any]:
+    """The stages that give latents if the sets have them, and otherwise pixels in aspect buckets."""
+    if "latents" not in datasets[0].fields:
+        batching = bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect)
+        return [batching, decode(**clips), *_any_caption(datasets)]
+    if aspect is not None:
+        raise WdsgenError(
+            f"{datasets[0]!r} has latents, whose sizes are fixed. Leave out aspect, or encode again."
+        )
+    return [bucket_batch(batch_size), *_cached(datasets)]
+
+
+def _cached(datasets: list[Dataset], per: str = "sample") -> list[Any]:
+    """The stages that decode what `encode` stored, but for the pictures, and draw among its variants."""
+    fields = datasets[0].fields
+    left_out = {
+        key for key, field in fields.items() if field.kind in ("image", "video", "aligned", "reference")
+    }
+    left_out |= {key for key in _SIZE_KEYS if any(key not in one.fields for one in datasets)}
+    flip = all(one.variants["flip"] for one in datasets)
+    stages = [decode(fields=fields.keys() - left_out, flip=flip, per=per), sample_latents()]
+    return [*stages, *(_any_caption(datasets) if per == "sample" else [])]
+
+
+def _any_caption(datasets: list[Dataset]) -> list[pick_caption]:
+    return [pick_caption()] if any(one.variants["captions"] > 1 for one in datasets) else []
+
+
+def _winners_first(batch: dict[str, Any], rng: Any) -> dict[str, Any]:
+    groups = batch["group"].tolist()
+    if groups[::2] != groups[1::2] or 2 * len(set(groups)) != len(groups):
+        raise WdsgenError(f"The samples {', '.join(batch['__key__'])} are not all in groups of two.")
+    order = [*range(0, len(groups), 2), *range(1, len(groups), 2)]
+    return {
+        key: value
+        if isinstance(value, int)
+        else [value[i] for i in order]
+        if isinstance(value, list)
+        else value[order]
+        for key, value in batch.items()
+    }
 
 
 def _dropout(p: float, null: Any = None) -> list[cfg_dropout]:

@@ -5,8 +5,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wdsgen.plan.epoch import Bucket, Plan, Share, apportion
+from wdsgen.plan.epoch import Bucket, Plan
 from wdsgen.plan.lanes import block_length
+from wdsgen.plan.shares import Share, apportion
 from wdsgen.plan.slices import BatchSplitter
 
 shapes = st.lists(
@@ -19,7 +20,7 @@ def plan_of(shapes, seed=0, shuffle=True, drop=False):
     """`shapes` are (items, slots, block). The buckets' items are mixed."""
     owners = np.random.RandomState(0).permutation(np.repeat(range(len(shapes)), [s[0] for s in shapes]))
     buckets = [
-        Bucket([Share(np.flatnonzero(owners == i), count)], slots, block)
+        Bucket([Share(np.flatnonzero(owners == i), [count])], slots, block)
         for i, (count, slots, block) in enumerate(shapes)
     ]
     return Plan(buckets, len(owners), seed=seed, shuffle=shuffle, drop=drop), owners

@@ -28,6 +28,11 @@ def augmented(size, _):
     return [batching, decode(fields=["image", "loss_mask"], crop="random", flip=True)]
 
 
+def brightened(batch, rng):
+    return batch | {"image": batch["image"] + torch.from_numpy(rng.random((len(batch["image"]), 1, 1, 1)))}
+
+
+FOR_ONE_WORLD_SIZE = ("map_batch", "pack_batch")
 CASES = {
     "bucket_batch pad": drawing(bucket_batch),
     "bucket_batch drop": drawing(lambda size: bucket_batch(size, tail="drop")),
@@ -42,6 +47,13 @@ CASES = {
     "rewrite_captions": after_decode(lambda _: wdsgen.rewrite_captions(lower=True, replace={"TOK": "cat"})),
     "shuffle_tags": after_decode(lambda _: wdsgen.shuffle_tags(dropout=0.2, separator=" ")),
     "cfg_dropout": after_decode(lambda _: wdsgen.cfg_dropout(0.5)),
+    "map_batch": after_decode(lambda _: wdsgen.map_batch(brightened)),
+    "pack_batch": drawing(lambda size: wdsgen.pack_batch(size * 4, patch=1)),
+    "by condition and group": lambda size, _: [
+        bucket_batch(size),
+        decode(size=4, fields=["image", "text"], crop="random", flip=True, per="group"),
+        wdsgen.cfg_dropout(0.5, keys=["text"], per="group"),
+    ],
     "tokenize": after_decode(wdsgen.tokenize),
     "normalize_scores": after_decode(lambda _: wdsgen.normalize_scores("hpsv2")),
 }
@@ -76,10 +88,12 @@ def test_every_stage_is_restored_at_every_step_also_on_another_world_size(everyt
 
     for step, state in enumerate(states[:-1]):
         same, *ranks = loaders = [loader(), *(loader(rank, 3) for rank in range(3))]
-        for one in loaders:
+        for one in loaders[: 1 if case in FOR_ONE_WORLD_SIZE else None]:
             one.load_state_dict(json.loads(state))
         rest = batches[step : (step // steps + 1) * steps]
         assert plain(list(same)) == plain(rest)
+        if case in FOR_ONE_WORLD_SIZE:
+            continue
         assert [samples_of(hands) for hands in zip(*ranks, strict=True)] == [
             samples_of([one]) for one in rest
         ]

@@ -67,6 +67,8 @@ class BatchOptions(NamedTuple):
     frames: Sequence[int] = ()
     """The lengths that a clip may have."""
     fps: float | None = None
+    patch: int | None = None
+    """In a pack, the side of a token, in latent cells."""
 
     def view(self, row: int) -> View:
         return self.views[row] if self.views else View()

@@ -8,6 +8,7 @@ import numpy as np
 from wdsgen.codecs import images
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, RowError, StoreOptions
 from wdsgen.codecs.crops import fit_mask
+from wdsgen.codecs.packs import pack_tokens
 from wdsgen.codecs.picture import SUFFIXES
 from wdsgen.runtime.errors import WdsgenError
 
@@ -52,6 +53,8 @@ class LossMaskColumn(ArrayColumn):
     def finish(self, columns: Mapping[str, Column]) -> np.ndarray:
         latents, image = (getattr(columns.get(key), "values", None) for key in ("latents", "image"))
         size, channels = self.batch.size, 1
+        if self.batch.patch and latents:
+            return self._packed([one.shape for one in latents], self.batch.patch)
         if isinstance(latents, np.ndarray) and latents.ndim == 4:
             size, channels = (latents.shape[-1], latents.shape[-2]), latents.shape[1]
         elif image is not None:
@@ -66,3 +69,13 @@ class LossMaskColumn(ArrayColumn):
         out = self.array((channels, height, width), np.dtype(np.float32))
         out[[row for row in range(len(out)) if row not in self._waiting]] = 1
         return out
+
+    def _packed(self, shapes: list[tuple[int, ...]], patch: int) -> np.ndarray:
+        """A weight for each value of the packed latents, which have these shapes."""
+        weights = [np.ones((1, 1), np.float32)] * len(shapes)
+        for row, value in self._waiting.items():
+            try:
+                weights[row] = fit_mask(value, (shapes[row][-1], shapes[row][-2]), self.batch.view(row))
+            except WdsgenError as error:
+                raise RowError(row, error) from None
+        return pack_tokens(list(map(np.broadcast_to, weights, shapes)), patch, self.batch.allocate)

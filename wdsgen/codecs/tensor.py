@@ -9,6 +9,7 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions, Target
+from wdsgen.codecs.packs import PackedColumn, RaggedColumn
 from wdsgen.codecs.variants import split_tags
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
@@ -16,7 +17,8 @@ from wdsgen.runtime.errors import WdsgenError
 if TYPE_CHECKING:
     from wdsgen.codecs.fields import Field
 
-PADDED = ("text", "mask")
+MASKS = {"text": "mask", "null_text": "null_mask"}
+PADDED = (*MASKS, *MASKS.values())
 """In a set with text, these are padded to the batch's longest, so their shapes make no buckets."""
 
 
@@ -81,8 +83,12 @@ class TensorCodec(Codec):
         return npy.non_finite(value())
 
     def column(self, key: str, batch: BatchOptions) -> Column:
-        is_padded = key in PADDED and batch.text_length
-        return (TensorColumn if not is_padded else TextColumn if key == "text" else MaskColumn)(key, batch)
+        if key in PADDED and batch.text_length:
+            return (TextColumn if key in MASKS else MaskColumn)(key, batch)
+        if batch.patch and key.removesuffix("_std").rpartition("_")[2] == "latents":
+            return PackedColumn(key, batch)
+        is_ragged = batch.patch and key.partition("_")[0] not in ("text", "pooled", "mask")
+        return (RaggedColumn if is_ragged else TensorColumn)(key, batch)
 
 
 @lru_cache(4096)
@@ -106,6 +112,8 @@ def check_pairs(tensors: tuple[tuple[str, tuple[np.dtype, tuple[int, ...]]], ...
         raise WdsgenError(f"mask has shape {shapes['mask']}, and text has {shapes['text'][0]} tokens")
     if "latents" in shapes and shapes.get("latents_std", shapes["latents"]) != shapes["latents"]:
         raise WdsgenError(f"latents_std has shape {shapes['latents_std']}, and latents {shapes['latents']}")
+    if "text" in shapes and shapes.get("null_text", [0])[:1] > shapes["text"][:1]:
+        raise WdsgenError("null_text has more tokens than text, which it is padded like")
 
 
 def _load_tensor(data: npy.Buffer) -> Any:
@@ -175,7 +183,7 @@ class MaskColumn(TextColumn):
         super().put(row, np.asarray(npy.widen(value) != 0))
 
     def fill(self, rows: np.ndarray, columns: Mapping[str, Column]) -> bool:
-        text, length = columns.get("text"), self.batch.text_length
+        text, length = columns.get(self.key.replace("mask", "text")), self.batch.text_length
         if not isinstance(text, TextColumn) or self.array((length,), np.dtype(bool)).ndim != 2:
             return False
         self.values[rows] = np.arange(length) < text.lengths[rows, None]

@@ -1,6 +1,6 @@
 """The catalog: the part of the index that plans and queries use, read a column at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wdsgen.format.fragments import ColumnGroup, Fragment
+from wdsgen.format.runs import decode_runs
 from wdsgen.format.sidefiles import SideFileReader
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.cache import Cache
@@ -20,7 +21,7 @@ PARTS = 1 << 17
 """The rows in each row group of a catalog."""
 
 Constant = Callable[[ColumnGroup], Any]
-"""Gives the value of a column for all rows of a group whose catalog lacks it, or None."""
+"""Gives the value of a column for all rows of a group, where its layout tells that, or None."""
 
 _KEPT_BYTES = 32 << 20
 
@@ -62,6 +63,27 @@ class Catalog:
             column += np.repeat(firsts[:-1], np.diff(self.starts)).astype(column.dtype)
         return column
 
+    def runs(self, columns: Mapping[str, Constant]) -> np.ndarray | None:
+        """int32 [runs, 1 + columns], as `find_runs` gives them, if the manifest alone tells these columns."""
+        parts = []
+        for fragment in self._fragments:
+            group, *later = fragment.groups
+            layout = group.layout
+            if any(name in (one.layout.columns or ()) for one in later for name in columns):
+                return None
+            stored = decode_runs(group.runs, len(layout.run_columns)) if group.runs else None
+            part = np.empty((1 if stored is None else len(stored), 1 + len(columns)), np.int32)
+            part[:, 0] = fragment.rows if stored is None else stored[:, 0]
+            for i, (name, constant) in enumerate(columns.items(), 1):
+                if stored is not None and name in layout.run_columns:
+                    part[:, i] = stored[:, 1 + layout.run_columns.index(name)]
+                elif (value := constant(group)) is not None:
+                    part[:, i] = value
+                else:
+                    return None
+            parts.append(part)
+        return np.concatenate(parts)
+
     def arrow(self, name: str) -> pa.ChunkedArray:
         """A column as it is stored, with its nulls."""
         parts = list(self._parts(name, lambda group: None))
@@ -94,11 +116,10 @@ class Catalog:
             return pc.coalesce(*(pa.chunked_array(list(parts)) for parts in reversed(layers))).chunks
 
         def layer(group: ColumnGroup, rows: int) -> Iterable[pa.Array] | None:
+            if (value := constant(group)) is not None:  # so that a plan opens no catalog of such a group
+                return [repeated(value, rows)]
             if name not in self._names_in(group):
-                value = constant(group)
-                return None if value is None else [repeated(value, rows)]
-            if name in group.layout.fixed_grid:  # so that a plan opens no catalog of such a fragment
-                return [repeated(group.layout.fixed_grid[name], rows)]
+                return None
             file = self._open(group)
             tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
             return (chunk for table in tables for chunk in table[name].chunks)

@@ -11,6 +11,7 @@ import numpy as np
 from wdsgen.codecs.fields import Field, merge_fields
 from wdsgen.codecs.variants import is_variant
 from wdsgen.format.paths import HOME
+from wdsgen.format.runs import varying_columns
 from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
@@ -69,13 +70,13 @@ class Layout:
         return tuple(one.key for one in self.fields)
 
     @cached_property
-    def fixed_grid(self) -> dict[str, int]:
-        """By catalog column, those of the latents' width and height that are the same in every row."""
-        shapes = [one.shape for one in self.fields if one.key == "latents" and one.key not in self.partial]
-        sizes = zip(
-            ("latent_width", "latent_height"), reversed(shapes[0] or ()) if shapes else (), strict=False
-        )
-        return {name: size for name, size in sizes if size is not None}
+    def fixed_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """By batch key, the shapes of the tensors that every row has."""
+        return {one.key: one.shape for one in self.fields if one.shape and one.key not in self.partial}
+
+    @cached_property
+    def run_columns(self) -> list[str]:
+        return varying_columns(self.fields)
 
     @cached_property
     def has_variants(self) -> bool:
@@ -91,6 +92,8 @@ class ColumnGroup:
     locations: SideFile | None = None
     """None, like `shards`, in a group of catalog columns alone."""
     shards: tuple[Shard, ...] = ()
+    runs: str | None = None
+    """Of the layout's `run_columns`, encoded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +232,7 @@ def _decode(data: bytes) -> list[Fragment]:
             SideFile(**values["catalog"]),
             SideFile.from_json(values["locations"]),
             tuple(Shard(**shard) for shard in values["shards"]),
+            values.get("runs"),
         )
 
     return [

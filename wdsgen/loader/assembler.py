@@ -16,7 +16,7 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled
 from wdsgen.stages.base import MIRRORED, SCORES, BatchStage, Context
-from wdsgen.stages.batching import CROP, GROUP_ID, VALID, Sample
+from wdsgen.stages.batching import CROP, GROUP_ID, PATCH, VALID, Sample
 from wdsgen.stages.decode import decode
 
 
@@ -41,6 +41,7 @@ class Assembler:
         stages: Those that follow the decoder.
         scores: The scores to take from the index.
         choosers: The stages that draw among stored variants.
+        patch: If the batches are packs, the side of a token.
     """
 
     def __init__(
@@ -50,20 +51,24 @@ class Assembler:
         stages: Sequence[BatchStage],
         scores: Sequence[str],
         choosers: Sequence[BatchStage],
+        patch: int | None,
     ) -> None:
         self.tables, self._decoder, self._stages, self._scores = tables, decoder, stages, scores
-        self._choosers = choosers
-        self._keys = decoder.options.keys if decoder else None
+        self._choosers, self._patch = choosers, patch
         # Classes come from the index, as parsing one is slow beside the read of a small sample.
         names = {key: name for table in reversed(tables) for key, name in table.member_names.items()}
+        self._keys = decoder.options.stored_keys(names.values()) if decoder else None
         self._has_classes = bool(decoder and decoder.options.wants("cls") and names.pop("cls", None))
         self._names = list(names.values())
 
     def locate(self, steps: Sequence[Step]) -> Task:
-        return locate(self.tables, steps, self._keys, self._choices(steps))
+        by_page = bool(self._decoder and self._decoder.options.frames)
+        return locate(self.tables, steps, self._keys, self._choices(steps), by_page)
 
     def _choices(self, steps: Sequence[Step]) -> Choices:
-        contexts, choices = [Context(step.key, step.slots) for step in steps], Choices()
+        contexts, choices = [step.context for step in steps], Choices()
+        if any(stage.draws_by_group for stage in self._choosers):
+            contexts = _contexts(locate(self.tables, steps, (), Choices()))
         for stage in self._choosers:
             choices = stage.choices(contexts, choices)
         return choices
@@ -91,7 +96,7 @@ class Assembler:
         longest_texts = np.maximum.reduceat(task.column("text_lengths"), task.edges[:-1]).tolist()
         alike: dict[Any, list[int]] = {}
         for i, step in enumerate(task.steps):
-            alike.setdefault((step.bucket_key, longest_texts[i]), []).append(i)
+            alike.setdefault((i if self._patch else step.bucket_key, longest_texts[i]), []).append(i)
         batches: dict[int, Any] = {}
         for (_, length), chosen in alike.items():
             check_cancelled()
@@ -101,16 +106,18 @@ class Assembler:
     def _alike(self, task: Task, length: int, allocate: Allocate) -> list[Any]:
         steps = task.steps
         spans = [slice(*pair) for pair in pairwise(task.edges)]
-        repeats = np.concatenate([step.repeats for step in steps])
-        valid, groups = repeats < 0, np.where(repeats < 0, _groups(task), -1 - repeats)
+        valid, groups = np.concatenate([step.repeats for step in steps]) < 0, _groups(task)
         keys = list(map(bytes.decode, task.column("keys").tolist()))
         if self._decoder is None:
             samples = self._raw(task, keys, valid, groups)
             return [samples[span] for span in spans]
 
-        contexts = [Context(step.key, step.slots, True, allocate) for step in steps]
-        options, views = self._decoder.options_for(steps[0].bucket_key.crop), self._decoder.views(contexts)
-        collator = Collator(options, self._names, keys, length, views, allocate)
+        contexts = [
+            Context(step.key, step.slots, True, allocate, step.epoch_key, groups[span])
+            for step, span in zip(steps, spans, strict=True)
+        ]
+        options = self._decoder.options_for(steps[0].bucket_key.crop, self._patch)
+        collator = Collator(options, self._names, keys, length, self._decoder.views(contexts), allocate)
         self._gather(task, collator)
         whole = collator.finish()
         if self._has_classes:
@@ -121,7 +128,7 @@ class Assembler:
 
         batches = []
         for step, span, context in zip(steps, spans, contexts, strict=True):
-            batch = stamped({key: values[span] for key, values in whole.items()}, step)
+            batch = stamped(whole if self._patch else {key: whole[key][span] for key in whole}, step)
             for stage in self._stages:
                 batch = stage.transform(batch, context)
             batches.append(batch)
@@ -133,9 +140,10 @@ class Assembler:
 
     def _raw(self, task: Task, keys: list[str], valid: np.ndarray, groups: np.ndarray) -> list[Sample]:
         sink, crop = RawSamples(keys), task.steps[0].bucket_key.crop
+        facts = {name: value for name, value in ((CROP, crop), (PATCH, self._patch)) if value}
         self._gather(task, sink)
         for sample, is_valid, group in zip(sink.samples, valid.tolist(), groups.tolist(), strict=True):
-            sample.update({VALID: is_valid, GROUP_ID: group}, **({CROP: crop} if crop else {}))
+            sample.update({VALID: is_valid, GROUP_ID: group}, **facts)
         for sample, scores in zip(sink.samples, self._scores_of(task), strict=True) if self._scores else ():
             sample[SCORES] = scores
         if (flips := self._choices(task.steps).flips) is not None:
@@ -153,11 +161,18 @@ class Assembler:
         return [scores[place] for place in range(len(rows))]
 
 
+def _contexts(task: Task) -> list[Context]:
+    groups = np.split(_groups(task), task.edges[1:-1])
+    return [step.context._replace(groups=own) for step, own in zip(task.steps, groups, strict=True)]
+
+
 def _groups(task: Task) -> np.ndarray:
+    """Each sample's group. Padding has negative ones."""
     steps, groups = task.steps, task.column("groups")
-    if steps[0].sets is None:
-        return groups
-    # Sets may use the same ids, and a repeated group is a group of its own.
-    sets, copies = np.concatenate([(step.sets, step.copies) for step in steps], axis=1)
-    origins = bits(derive("mixture"), sets << 32 | copies)
-    return (bits(0, origins ^ groups.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
+    if steps[0].sets is not None:
+        # Sets may use the same ids, and a repeated group is a group of its own.
+        sets, copies = np.concatenate([(step.sets, step.copies) for step in steps], axis=1)
+        origins = bits(derive("mixture"), sets << 32 | copies)
+        groups = (bits(0, origins ^ groups.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
+    repeats = np.concatenate([step.repeats for step in steps])
+    return np.where(repeats < 0, groups, -1 - repeats)

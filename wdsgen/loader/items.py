@@ -1,43 +1,16 @@
 """What a plan orders: the samples or prompt groups of the sets, sorted into buckets on the index alone."""
 
-from collections.abc import Collection, Iterator, Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
-from wdsgen.codecs.fields import TENSOR, Field
+from wdsgen.loader.shapes import CHUNK, TOO_SHORT, UNASKED, Shapes, Wanted
+from wdsgen.plan.sequences import Numbers, Runs
 from wdsgen.read.table import Table
-from wdsgen.runtime.arguments import Size
-from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.batching import Batching, BucketKey, shaping_keys
-
-_CHUNK = 1 << 19
-"""Columns are worked through in parts, since a set may have a hundred million rows."""
-
-
-class Varying(NamedTuple):
-    """A tensor whose shape makes buckets, beyond the latent grid."""
-
-    field: Field
-    axes: list[int]
-
-
-def varying_shapes(tables: Sequence[Table], wanted: Collection[str]) -> list[Varying]:
-    """The wanted tensors whose shapes differ within or between these sets."""
-    if all(table.manifest.format_version == 1 for table in tables):
-        return []  # such sets keep the order that they had in the first release
-    varying = []
-    for key in shaping_keys([key for key, field in tables[0].fields.items() if field.codec is TENSOR]):
-        fields = [table.fields.get(key) or Field("") for table in tables]
-        if key not in wanted or any(fields[0].mismatch(other) for other in fields):
-            continue
-        field = reduce(Field.merged, fields)
-        shape = (field.shape or ())[: -2 if key == "latents" else None]
-        axes = [axis for axis, size in enumerate(shape) if size is None]
-        if axes := [axis for axis in axes if all(table.knows_dimension(key, axis) for table in tables)]:
-            varying.append(Varying(field, axes))
-    return varying
+from wdsgen.runtime.arguments import counted
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.stages.batching import Batching, BucketKey, warn_of_short_videos
 
 
 class Items:
@@ -45,15 +18,14 @@ class Items:
 
     Attributes:
         buckets: Each bucket's items, ascending.
-        outliers: How many images `aspect_buckets` left out.
+        left_out: How many items are in no bucket, by the reason.
     """
 
-    def __init__(
-        self, table: Table, batching: Batching, varying: Sequence[Varying], in_source_order: bool
-    ) -> None:
+    def __init__(self, table: Table, batching: Batching, wanted: Wanted, in_source_order: bool) -> None:
         if not len(table):
             raise WdsgenError(f"{table} has no samples that pass its `where`. Loosen that.")
-        self.table, self.outliers = table, 0
+        self.table = table
+        self.left_out: Counter[str] = Counter()
         self._firsts: np.ndarray | None = None
         """The number of each item's first sample, or None where the items are just the samples."""
         self._counts: np.ndarray | None = None
@@ -70,7 +42,7 @@ class Items:
         if (repeats := table.column("repeats")) is not None:
             self._rearrange(_passes(np.nan_to_num(self._of_items(repeats), nan=1).astype(np.int64)))
         self.count = len(table) if self._firsts is None else len(self._firsts)
-        self.buckets = self._sorted_into_buckets(batching, varying)
+        self.buckets = self._sorted_into_buckets(batching, Shapes(table, batching, wanted))
 
     @property
     def sample_bytes(self) -> float:
@@ -91,6 +63,9 @@ class Items:
         """The index's row for the sample `within` each item."""
         return self.table.rows_of((items if self._firsts is None else self._firsts[items]) + within)
 
+    def origin(self, item: int) -> str:
+        return self.table.catalog.cell("origin", int(self.rows(np.array([item]))[0]))
+
     def _rearrange(self, order: np.ndarray) -> None:
         self._firsts = order if self._firsts is None else self._firsts[order]
         self._counts = None if self._counts is None else self._counts[order]
@@ -98,79 +73,48 @@ class Items:
     def _of_items(self, column: np.ndarray) -> np.ndarray:
         return column if self._firsts is None else column[self._firsts]
 
-    def _sorted_into_buckets(
-        self, batching: Batching, varying: Sequence[Varying]
-    ) -> dict[BucketKey, np.ndarray]:
-        shapes, codes = self._shapes(varying)
-        crops = self._add_crops(batching, codes, len(shapes))
-        buckets: dict[int, list[np.ndarray]] = {}
-        kind = np.int32 if self.count < 2**31 else np.int64
-        small = np.min_scalar_type(len(shapes) * (len(crops) + 1))  # which numpy sorts by radix
-        for start in range(0, self.count, _CHUNK):
-            part = codes[start : start + _CHUNK].astype(small)
-            order = np.argsort(part, kind="stable")
-            firsts, _ = _runs(part[order])
-            for first, items in zip(firsts, np.split((order + start).astype(kind), firsts[1:]), strict=True):
-                buckets.setdefault(int(part[order[first]]), []).append(items)
+    def _sorted_into_buckets(self, batching: Batching, shapes: Shapes) -> dict[BucketKey, Numbers]:
+        runs = shapes.runs() if self._firsts is None else None
+        columns = map(self._of_items, shapes.columns()) if runs is None else iter(runs.T[1:].astype(np.int32))
+        combinations, codes = _combinations(columns, self.count if runs is None else len(runs))
+        keys = list(map(shapes.key_of, combinations))
+        distinct = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        places = _places_of_each(codes, np.array([distinct[key] for key in keys]))
         del codes
-        return {
-            shapes[code % len(shapes)]._replace(crop=crops[code // len(shapes)]): np.concatenate(
-                buckets.pop(code)
-            )
-            for code in list(buckets)
-            if code // len(shapes) < len(crops)
-        }
+        firsts = None if runs is None else np.cumsum(runs[:, 0]) - runs[:, 0]
+        buckets: dict[BucketKey, Numbers] = {}
+        for key, number in distinct.items():
+            own = np.concatenate(places.pop(number))
+            if isinstance(key, BucketKey):
+                buckets[key] = own if runs is None or firsts is None else Runs(firsts[own], runs[own, 0])
+                continue
+            self.left_out[key] = len(own)
+            if key == TOO_SHORT:
+                warn_of_short_videos(len(own), self.origin(own[0]))
+            elif key == UNASKED:
+                warn(
+                    f"{counted(len(own), 'video')} of {self.table}, such as {self.origin(own[0])}, are left out, "
+                    "since only pictures are decoded. For clips too, give decode frames=."
+                )
+        if batching.aspect and shapes.is_outlier is not None:
+            is_outlier = self._of_items(shapes.is_outlier)
+            if count := int(is_outlier.sum()):
+                batching.aspect.warn_of_outliers(count, self.origin(int(is_outlier.argmax())))
+        return buckets
 
-    def _shapes(self, varying: Sequence[Varying]) -> tuple[list[BucketKey], np.ndarray]:
-        """The combinations of shapes that occur, and which one each item has."""
-        table = self.table
-        grids = list(table.latent_grids() or ())
-        has_grid = bool(grids)
 
-        def columns() -> Iterator[np.ndarray]:
-            while grids:
-                yield grids.pop(0)
-            yield from (table.dimension(field.key, axis) for field, axes in varying for axis in axes)
-
-        def key_of(values: tuple[int, ...]) -> BucketKey:
-            rest = iter(values)
-            grid = (next(rest), next(rest)) if has_grid else None
-            shapes = []
-            for field, axes in varying:
-                shape = [next(rest) if axis in axes else size for axis, size in enumerate(field.shape or ())]
-                if grid and field.key == "latents":
-                    shape[-2:] = reversed(grid)
-                shapes.append((field.key, tuple(shape)))
-            return BucketKey(None, grid, tuple(shapes))
-
-        combinations, codes = _combinations(map(self._of_items, columns()), self.count)
-        return list(map(key_of, combinations)), codes
-
-    def _add_crops(self, batching: Batching, codes: np.ndarray, shapes: int) -> Sequence[Size | None]:
-        """Add each item's aspect bucket to its code. One past the last bucket is for those left out."""
-        aspect = batching.aspect
-        if aspect is None:
-            return [None]
-        sizes = self.table.image_sizes()
-        if sizes is None:
-            raise WdsgenError(
-                f"{self.table} has no images, and aspect buckets need them. "
-                "Leave out aspect=: latents are bucketed by their shape."
-            )
-        widths, heights = map(self._of_items, sizes)
-        count, example = 0, 0
-        for start in range(0, self.count, _CHUNK):
-            part = slice(start, start + _CHUNK)
-            crops, is_outlier = aspect.assign(widths[part], heights[part])
-            example = example if count else start + int(is_outlier.argmax())
-            count += int(is_outlier.sum())
-            codes[part] += np.where(is_outlier & aspect.drops_outliers, len(aspect), crops) * shapes
-        if count:
-            aspect.warn_of_outliers(
-                count, self.table.catalog.cell("origin", int(self.rows(np.array([example]))[0]))
-            )
-            self.outliers = count if aspect.drops_outliers else 0
-        return list(aspect)
+def _places_of_each(codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[np.ndarray]]:
+    """For each value of `numbers[codes]`, where it occurs, ascending and in parts."""
+    numbers = numbers.astype(np.min_scalar_type(len(numbers)))  # which numpy sorts by radix
+    kind = np.int32 if len(codes) < 2**31 else np.int64
+    places: dict[int, list[np.ndarray]] = {}
+    for start in range(0, len(codes), CHUNK):
+        part = numbers[codes[start : start + CHUNK]]
+        order = np.argsort(part, kind="stable")
+        firsts, _ = _runs(part[order])
+        for first, own in zip(firsts, np.split((order + start).astype(kind), firsts[1:]), strict=True):
+            places.setdefault(int(part[order[first]]), []).append(own)
+    return places
 
 
 def _combinations(columns: Iterator[np.ndarray], count: int) -> tuple[list[tuple[int, ...]], np.ndarray]:
@@ -188,8 +132,8 @@ def _combinations(columns: Iterator[np.ndarray], count: int) -> tuple[list[tuple
 def _number_pairs(codes: np.ndarray, column: np.ndarray) -> list[tuple[int, int]]:
     """Replace each code with a number for its pair with the column's value. Returns the pairs."""
     numbers: dict[int, int] = {}
-    for start in range(0, len(codes), _CHUNK):
-        part = slice(start, start + _CHUNK)
+    for start in range(0, len(codes), CHUNK):
+        part = slice(start, start + CHUNK)
         pairs = codes[part].astype(np.int64) << 32 | column[part]
         firsts, counts = _runs(pairs)
         distinct, which = np.unique(pairs[firsts], return_inverse=True)

@@ -11,14 +11,17 @@ from typing import Any, NoReturn, Self
 import torch
 import webdataset as wds
 
-from wdsgen.loader.items import Items, varying_shapes
+from wdsgen.loader.bucket_schedule import BucketSchedule
+from wdsgen.loader.items import Items
 from wdsgen.loader.mixture import Mixture, warn_of_other_models
+from wdsgen.loader.pack_schedule import PackSchedule
 from wdsgen.loader.position import Position, checked, restored, saved_versions
 from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule import Schedule
 from wdsgen.loader.summary import Summary
 from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
+from wdsgen.plan.epoch import PLAN_VERSION
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
@@ -86,7 +89,7 @@ class Loader(wds.DataPipeline):
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         given = source.datasets if isinstance(source, Mixture) else [source]
         tables = [_opened(one, split, storage_options, cache) for one in given]
-        self._position = Position()
+        self._position, self._plan_version = Position(), PLAN_VERSION
         self._versions = VersionAgreement([isinstance(one, Dataset) and is_pinned(one) for one in given])
         self._open(tables)
         warn_of_other_models(tables)
@@ -158,16 +161,18 @@ class Loader(wds.DataPipeline):
 
         The world size may differ, as long as the global batch size does not.
         """
-        identity, target = self._schedule().identity(), self
-        versions = saved_versions(state, len(self._tables))
+        target = planned = self._in_plan_version(
+            state.get("plan_version") if isinstance(state, Mapping) else 0
+        )
+        identity, versions = planned._schedule().identity(), saved_versions(state, len(self._tables))
         if versions and versions != [table.manifest.version for table in self._tables]:
             try:
-                target = self._at_versions(versions)
+                target = planned._at_versions(versions)
                 restored(state, target._schedule().identity(), len(target._schedule()))
             except WdsgenError:
                 if state.get("data") != identity["data"]:
                     raise
-                target = self  # the same samples under another number, as in a copy of the set
+                target = planned  # the same samples under another number, as in a copy of the set
         position = restored(state, target._schedule().identity(), len(target._schedule()))
         if target is not self:
             self.close()
@@ -177,7 +182,7 @@ class Loader(wds.DataPipeline):
 
     def summary(self) -> Summary:
         """For each bucket: its samples, its steps, and how many samples are padded or dropped."""
-        return self._schedule().summary()
+        return self._schedule().summary(self.epoch)
 
     @property
     def sampler(self) -> "_Sampler":
@@ -229,11 +234,21 @@ class Loader(wds.DataPipeline):
     def _open(self, tables: Sequence[Table]) -> None:
         """Bind the stages to these sets, and sort their samples into buckets."""
         program = Program(self.pipeline, tables)
-        varying = varying_shapes(tables, program.shaping_keys)
-        self._sets = [Items(table, program.batching, varying, not self._shuffle) for table in tables]
-        self._tables, self._program, self._varying = tables, program, varying
+        self._sets = [Items(table, program.batching, program.wanted, not self._shuffle) for table in tables]
+        self._tables, self._program = tables, program
         self._planned: Schedule | None = None
         self._prefetcher: Prefetcher | None = None
+
+    def _in_plan_version(self, version: Any) -> Self:
+        """A state keeps the order that it was saved in, where a later plan has another."""
+        if (
+            version not in range(1, PLAN_VERSION + 1)
+            or version == self._schedule().identity()["plan_version"]
+        ):
+            return self
+        other = copy.copy(self)
+        other._plan_version, other._planned = version, None
+        return other
 
     def _at_versions(self, versions: Sequence[int]) -> Self:
         other = copy.copy(self)
@@ -247,7 +262,9 @@ class Loader(wds.DataPipeline):
             self._open(tables)
         if self._planned is None or self._planned.world_size != world_size:
             options: dict[str, Any] = {"world_size": world_size, "seed": self._seed, "shuffle": self._shuffle}
-            self._planned = Schedule(self._sets, self._mixture, self._program.batching, **options)
+            kind = PackSchedule if self._program.batching.patch else BucketSchedule
+            options["plan_version"] = self._plan_version
+            self._planned = kind(self._sets, self._mixture, self._program.batching, **options)
         return self._planned
 
     def _stages_checked(self) -> Prefetcher:
@@ -255,8 +272,9 @@ class Loader(wds.DataPipeline):
         if self.pipeline != self._program.stages:
             if self.pipeline[:1] != self._program.stages[:1]:
                 raise WdsgenError("A Loader's batching stage cannot be changed. Make a new Loader.")
+            wanted = self._program.wanted
             self._program, self._prefetcher = Program(self.pipeline, self._tables), None
-            if varying_shapes(self._tables, self._program.shaping_keys) != self._varying:
+            if self._program.wanted != wanted:
                 self._open(self._tables)
         if self._prefetcher is None:
             batch_size = self._schedule().largest_batch

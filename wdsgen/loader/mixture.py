@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from wdsgen.format.manifest import differing_models
-from wdsgen.plan.epoch import apportion
+from wdsgen.plan.shares import apportion
 from wdsgen.read.dataset import Dataset
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int

@@ -10,6 +10,7 @@ from wdsgen.runtime.errors import WdsgenError
 _CURES = {
     "plan_version": "use the wdsgen that saved it",
     "data": "use the same sets, split, `where` and mixture",
+    "world_size": "packs are planned for one world size",
     "global_batch_size": "keep batch size × world size the same",
 }
 

@@ -47,10 +47,17 @@ class Prefetcher:
         tables = [items.table for items in sets]
         self._program, self._resources = program, resources
         self._assembler = Assembler(
-            tables, program.decoder, program.early, program.index_scores, program.choosers
+            tables,
+            program.decoder,
+            program.early,
+            program.index_scores,
+            program.choosers,
+            program.batching.patch,
         )
         self._is_remote = not all(table.is_local for table in tables)
-        self._has_images = bool(program.decoder and program.keys & {"image", "loss_mask"})
+        self._has_images = bool(
+            program.decoder and (program.keys & {"image", "loss_mask"} or program.wanted.has_clips)
+        )
         self._sample_bytes = max(items.sample_bytes for items in sets)
         cores = max(cpu_count() // ranks_on_this_machine(), 2)
         # A quarter of the budget is for batches, and most of the rest for fetches. Images need more threads.
@@ -120,7 +127,11 @@ class Prefetcher:
                 return steps, Result(batches)
             result = run(task(), allocate)
             if self._program.decoder:
-                result = result._replace(batches=[_pinned(to_tensors(b), device) for b in result.batches])
+                batches = [
+                    self._mapped(to_tensors(one), step)
+                    for one, step in zip(result.batches, steps, strict=False)
+                ]
+                result = result._replace(batches=[_pinned(batch, device) for batch in batches])
             return steps, result
 
         def weigh(one: PendingTask) -> float:
@@ -129,6 +140,11 @@ class Prefetcher:
         return stack.enter_context(
             closing(ordered_map(make, pending, threads=threads, ahead=room, weigh=weigh))
         )
+
+    def _mapped(self, batch: dict[str, Any], step: Step) -> dict[str, Any]:
+        for stage in self._program.mapping:
+            batch = stage.apply_to_tensors(batch, step.context)
+        return batch
 
     def _worker_pool(self) -> WorkerPool:
         if self._workers is None:

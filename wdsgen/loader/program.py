@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import Any
 
+from wdsgen.codecs.further_images import is_further_reference
 from wdsgen.codecs.sizes import SIZE_KEYS
+from wdsgen.codecs.video import VIDEO_KEYS
 from wdsgen.loader.assembler import stamped
 from wdsgen.loader.schedule import Step
+from wdsgen.loader.shapes import wanted_shapes
 from wdsgen.read.collate import to_tensors
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Stage, wrong_order
 from wdsgen.stages.batching import Batching
 from wdsgen.stages.decode import decode
+from wdsgen.stages.map_batch import map_batch
 from wdsgen.stages.read_shards import read_shards
 
 Pairs = Iterator[tuple[Step, Any]]
@@ -23,9 +27,10 @@ class Program:
     """Our stages run ahead, up to the first of the user's own. From there on, all run in the user's thread.
 
     Attributes:
-        decoder, early: What runs ahead.
+        decoder, early: What runs ahead, on arrays.
+        mapping: What runs ahead after that, on tensors: the first `map_batch`, and all that follows it.
         keys: The batch keys that decoding gives.
-        shaping_keys: The batch keys whose shapes must be alike within a batch.
+        wanted: What must be alike within a batch.
         choosers: The stages that draw among stored variants, wherever they run.
         index_scores: The scores that its stages need from the index.
     """
@@ -45,13 +50,16 @@ class Program:
             is_ours = isinstance(stage, BatchStage)
             bound.append(stage.bound(tables, self.keys, seen[type(stage)]) if is_ours else stage)
         ahead = list(takewhile(lambda stage: isinstance(stage, BatchStage), bound))
+        on_arrays = list(takewhile(lambda stage: not isinstance(stage, map_batch), ahead))
         self.decoder: decode | None = ahead[0] if ahead else None
-        self.early: list[BatchStage] = ahead[1:]
+        self.early: list[BatchStage] = on_arrays[1:]
+        self.mapping: list[BatchStage] = ahead[len(on_arrays) :]
         self._late = bound[len(ahead) :]
         ours = [stage for stage in bound if isinstance(stage, BatchStage)]
         self.choosers = [stage for stage in ours if type(stage).choices is not BatchStage.choices]
         self.index_scores = sorted({name for stage in ours for name in stage.index_scores})
-        self.shaping_keys = self.keys if decoder else {"latents"}
+        decoding = next((stage.options for stage in ours if isinstance(stage, decode)), None)
+        self.wanted = wanted_shapes(tables, self.batching, decoding, self.keys)
 
     def finish(self, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         """Run the stages that are left. `invoke(stage, batches)` is webdataset's way to start one."""
@@ -90,9 +98,13 @@ def _check_order(stages: Sequence[Any]) -> None:
 
 def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
     first, keys = tables[0], decoder.batch_keys(tables[0])
+    numbered: set[str] = set()
     for other in tables[1:]:
         # A set that knows its crops can be mixed with one that does not, in batches that do not tell them.
-        optional = {key for key in SIZE_KEYS if not decoder.names(key)}
+        optional = {key for key in SIZE_KEYS if not decoder.names(key)} | VIDEO_KEYS
+        fields = other.fields | first.fields
+        optional |= {key for key, field in fields.items() if is_further_reference(key, field.codec, fields)}
+        numbered |= decoder.batch_keys(other) & optional.difference(SIZE_KEYS)
         if different := sorted((keys ^ decoder.batch_keys(other)) - optional):
             common = sorted(keys & decoder.batch_keys(other))
             raise WdsgenError(
@@ -102,12 +114,12 @@ def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
         for key in keys & first.fields.keys() & other.fields.keys():
             if cause := first.fields[key].mismatch(other.fields[key]):
                 raise WdsgenError(f"{other} cannot be mixed with {first}: {cause}.")
-    return keys
+    return keys | numbered
 
 
 def _ours(stage: BatchStage, pairs: Pairs) -> Pairs:
     for step, batch in pairs:
-        batch = stage.apply_to_tensors(batch, step.key, step.slots)
+        batch = stage.apply_to_tensors(batch, step.context)
         yield step, to_tensors(stamped(batch, step)) if isinstance(stage, decode) else batch
 
 

@@ -1,5 +1,6 @@
 """One rank's steps: the plan, in terms of the sets' rows."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,16 +9,16 @@ import numpy as np
 
 from wdsgen.loader.items import Items
 from wdsgen.loader.mixture import Mixture
+from wdsgen.loader.shapes import OUTLIER, TOO_SHORT, UNASKED
 from wdsgen.loader.summary import BucketSummary, Summary
-from wdsgen.plan.epoch import PLAN_VERSION, Bucket, Plan, Share, apportion
+from wdsgen.plan.epoch import PLAN_VERSION
 from wdsgen.plan.hashing import derive
-from wdsgen.plan.lanes import block_length, cell_length
-from wdsgen.plan.slices import BatchSplitter, RankSlice
-from wdsgen.runtime.arguments import Size, counted
-from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.batching import Batching, BucketKey
+from wdsgen.plan.shares import Share, fixed_counts, rotating_counts
+from wdsgen.plan.slices import RankSlice
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.base import Context
+from wdsgen.stages.batching import BucketKey
 
-_LARGEST_BATCH = 1 << 22
 _GROUP_BITS = 24
 """A sample's slot is its group's slot, and then its place in the group."""
 
@@ -28,6 +29,7 @@ class Step(NamedTuple):
     epoch: int
     number: int
     key: int
+    epoch_key: int
     bucket_key: BucketKey
     rows: np.ndarray
     slots: np.ndarray
@@ -38,44 +40,41 @@ class Step(NamedTuple):
     copies: np.ndarray | None = None
     """In a mixture, which of the epoch's passes through its set each row is of."""
 
+    @property
+    def context(self) -> Context:
+        return Context(self.key, self.slots, epoch_key=self.epoch_key)
+
 
 class Schedule:
-    """Joins the sets' buckets into one plan, and turns its items into the rows that a rank reads."""
+    """Turns a plan's items into the rows that a rank reads. A subclass makes the plan.
+
+    Args:
+        plan_version: That of a saved state, whose order is to be kept.
+    """
 
     def __init__(
         self,
         sets: Sequence[Items],
         mixture: Mixture | None,
-        batching: Batching,
+        batching: Any,
         *,
         world_size: int,
         seed: int,
         shuffle: bool | str,
+        plan_version: int = PLAN_VERSION,
     ) -> None:
         self.world_size = world_size
         self._sets, self._is_mixture, self._batching = sets, mixture is not None, batching
-        self._seed, self._shuffle = seed, shuffle
+        self._seed, self._shuffle, self._version = seed, shuffle, plan_version
         self._starts = np.cumsum([0, *(items.count for items in sets)])
-        sizes = [items.count - items.outliers for items in sets]
-        self._counts = mixture.counts(sizes) if mixture and any(sizes) else sizes
-        shares: dict[BucketKey, list[Share]] = {}
-        for items, start, count in zip(sets, self._starts, self._counts, strict=False):
-            bucket_keys = sorted(items.buckets, key=_order)
-            parts = _spread(count, [len(items.buckets[bucket_key]) for bucket_key in bucket_keys])
-            for bucket_key, part in zip(bucket_keys, parts, strict=True):
-                members = items.buckets[bucket_key] + start if start else items.buckets[bucket_key]
-                shares.setdefault(bucket_key, []).append(Share(members, part))
-        self._bucket_keys = [
-            bucket_key
-            for bucket_key in sorted(shares, key=_order)
-            if any(s.count for s in shares[bucket_key])
-        ]
-        buckets = [self._bucket(bucket_key, shares[bucket_key]) for bucket_key in self._bucket_keys]
-        self._sizes = Counter((key.crop, key.grid) for key in self._bucket_keys)
-        drop = batching.tail == "drop"
-        self._plan = Plan(buckets, int(self._starts[-1]), seed=seed, shuffle=bool(shuffle), drop=drop)
-        self._length = len(self._plan)
-        self._check()
+        self._left_out = sum((items.left_out for items in sets), Counter[str]())
+        sizes = [items.count - items.left_out.total() for items in sets]
+        if not any(sizes):
+            cause = "no image fits an aspect bucket. Add buckets"
+            cause = cause if OUTLIER in self._left_out else "every video is too short. Lower decode's frames"
+            raise WdsgenError(f"An epoch would have no batches: {cause}.")
+        self._counts = mixture.counts(sizes) if mixture else sizes
+        self._length = self._make_plan()
 
     def __len__(self) -> int:
         return self._length
@@ -83,71 +82,60 @@ class Schedule:
     @property
     def largest_batch(self) -> float:
         """About how many samples a rank gets in a step, at most."""
-        items = max(bucket.slots for bucket in self._plan.buckets) * self._batching.copies / self.world_size
-        return items * max(one.samples_per_item for one in self._sets)
+        raise NotImplementedError
+
+    @property
+    def streams(self) -> float:
+        """About how many places of a set a rank is reading on from at any time."""
+        return math.inf
 
     def identity(self) -> dict[str, Any]:
         """All that a saved position depends on."""
-        sizes = [bucket.slots * self._batching.copies for bucket in self._plan.buckets]
         data = [items.table.fingerprint for items in self._sets]
         return {
-            "plan_version": PLAN_VERSION,
+            "plan_version": self._version,
             "data": f"{derive(*data, *self._counts):016x}",
             "seed": self._seed,
             "shuffle": self._shuffle,
             "batching": self._batching.identity(),
-            "global_batch_size": sizes[0] if len(set(sizes)) == 1 else " ".join(map(str, sizes)),
         }
 
     def steps(self, rank: int, epoch: int, start: int) -> Iterator[Step]:
-        batching = self._batching
-        splitter = BatchSplitter(
-            rank, self.world_size, batching.tail == "short", batching.copies, batching.scatters
-        )
-        for number, (bucket, items) in enumerate(self._plan.walk(epoch, start), start):
-            key = derive(self._seed, epoch, "step", number)
-            own = splitter.split_batch(items, self._plan.buckets[bucket].slots, key)
-            yield Step(epoch, number, key, self._bucket_keys[bucket], *self._samples(own))
-
-    def summary(self) -> Summary:
-        batching, rows = self._batching, []
-        for bucket_key, bucket, steps in zip(
-            self._bucket_keys, self._plan.buckets, self._plan.steps, strict=True
-        ):
-            rest = bucket.count % bucket.slots
-            dealt = rest * (batching.copies if batching.scatters else 1)
-            padding = {"pad": bucket.slots - rest, "short": max(self.world_size - dealt, 0), "drop": 0}
-            rows.append(
-                BucketSummary(
-                    name=self._name(bucket_key),
-                    samples=bucket.count,
-                    batch_size=bucket.slots * batching.copies // self.world_size,
-                    steps=steps,
-                    padded=padding[batching.tail] if rest else 0,
-                    dropped=rest if batching.tail == "drop" else 0,
-                )
+        epoch_key = derive(self._seed, epoch, "epoch")
+        for number, (bucket_key, own) in enumerate(self._slices(rank, epoch, start), start):
+            yield Step(
+                epoch, number, self._step_key(epoch, number), epoch_key, bucket_key, *self._samples(own)
             )
-        outliers = sum(items.outliers for items in self._sets)
-        return Summary(len(self), self.world_size, rows, batching.unit, outliers)
 
-    def _name(self, key: BucketKey) -> str:
-        """With its tensors' shapes only where those tell it from another bucket."""
-        is_shared = self._sizes[key.crop, key.grid] > 1
-        return str(key if is_shared else key._replace(shapes=()))
+    def summary(self, epoch: int) -> Summary:
+        left_out = self._left_out
+        counts = (left_out[OUTLIER], left_out[TOO_SHORT], left_out[UNASKED])
+        return Summary(len(self), self.world_size, self._summary_rows(epoch), self._batching.unit, *counts)
 
-    def _bucket(self, bucket_key: BucketKey, shares: list[Share]) -> Bucket:
-        slots = self._batching.slots(bucket_key, self.world_size)
-        if slots * self._batching.copies // self.world_size > _LARGEST_BATCH:
-            raise WdsgenError(
-                f"A batch may have up to {_LARGEST_BATCH:,} samples for each rank. Lower its size."
-            )
-        # The rows of a stacked group lie together, so a block of them would be a batch of one prompt.
-        has_rows = self._batching.unit == "samples" and any(s.table.is_stacked for s in self._sets)
-        if self._shuffle == "full" or has_rows:
-            return Bucket(shares, slots)
-        item_bytes = max(items.sample_bytes * items.samples_per_item for items in self._sets)
-        block = block_length(sum(share.count for share in shares), slots, item_bytes)
-        return Bucket(shares, slots, block, cell_length(item_bytes))
+    def _make_plan(self) -> int:
+        """Returns its length."""
+        raise NotImplementedError
+
+    def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
+        raise NotImplementedError
+
+    def _summary_rows(self, epoch: int) -> list[BucketSummary]:
+        raise NotImplementedError
+
+    def _step_key(self, epoch: int, number: int) -> int:
+        return derive(self._seed, epoch, "step", number)
+
+    def _shares(self) -> dict[BucketKey, list[Share]]:
+        """What the sets give to each bucket that ever gets anything, in the buckets' order."""
+        shares: dict[BucketKey, list[Share]] = {}
+        spread = fixed_counts if self._version == 1 else rotating_counts
+        for items, start, count in zip(self._sets, self._starts.tolist(), self._counts, strict=False):
+            bucket_keys = sorted(items.buckets, key=_order)
+            sizes = [len(items.buckets[bucket_key]) for bucket_key in bucket_keys]
+            for bucket_key, counts in zip(bucket_keys, spread(count, sizes) if sizes else (), strict=True):
+                shares.setdefault(bucket_key, []).append(Share(items.buckets[bucket_key], counts, start))
+        used = (key for key, own in shares.items() if any(np.any(share.counts) for share in own))
+        return {key: shares[key] for key in sorted(used, key=_order)}
 
     def _samples(self, own: RankSlice) -> tuple[Any, ...]:
         """The last five fields of a `Step`."""
@@ -166,41 +154,6 @@ class Schedule:
             rows[sets == number] = self._sets[number].rows(items[sets == number], within[sets == number])
         return rows, slots << _GROUP_BITS | within, repeats, *((sets, copies) if self._is_mixture else ())
 
-    def _check(self) -> None:
-        batching, unit = self._batching, self._batching.unit
-        pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)
-        small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.count < bucket.slots]
-        sizes = [
-            f"{'the set' if key == BucketKey() else self._name(key)} has {counted(bucket.count, unit[:-1])}, "
-            f"and a step takes {bucket.slots:,}"
-            for key, bucket in small
-        ]
-        listed = "; ".join(sizes[:5]) + (f"; and {len(small) - 5} more" if len(small) > 5 else "")
-        if not self._plan.buckets:
-            raise WdsgenError("An epoch would have no batches: no image fits an aspect bucket. Add buckets.")
-        if not len(self):
-            raise WdsgenError(
-                f"An epoch would have no batches, for there are too few {unit}: {listed}. "
-                f'Lower the batch size{", raise k," if batching.copies > 1 else ""} or pass tail="pad".'
-            )
-        if small:
-            fate = {
-                "pad": "is padded with repeats",
-                "drop": "is never trained on",
-                "short": "gives a short batch",
-            }
-            warn(f"A bucket that is smaller than one global batch {fate[batching.tail]}: {listed}.")
 
-
-def _order(bucket_key: BucketKey) -> tuple[Size, Size, Any]:
-    return bucket_key.crop or (0, 0), bucket_key.grid or (0, 0), bucket_key.shapes
-
-
-def _spread(count: int, sizes: list[int]) -> list[int]:
-    """Share a set's `count` among its buckets by their sizes, and leave none out if possible."""
-    copies, rest = divmod(count, sum(sizes) or 1)
-    if not rest:
-        return [copies * size for size in sizes]
-    least = int(not copies and rest >= len(sizes))
-    extra = apportion(rest - least * len(sizes), [size - least for size in sizes])
-    return [copies * size + least + more for size, more in zip(sizes, extra, strict=True)]
+def _order(key: BucketKey) -> tuple[Any, ...]:
+    return key.crop or (0, 0), key.grid or (0, 0), key.shapes, key.clip or 0

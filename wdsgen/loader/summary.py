@@ -27,6 +27,10 @@ class Summary:
     """Or "prompts"."""
     outliers: int = 0
     """Images that `aspect_buckets` leaves out."""
+    too_short: int = 0
+    """Videos that fill no clip of a wanted length, and are left out."""
+    videos_left_out: int = 0
+    """Videos among pictures, where `decode` was given no `frames`."""
 
     def __str__(self) -> str:
         samples, padded, dropped = (
@@ -42,4 +46,8 @@ class Summary:
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
         if self.outliers:
             lines.append(f"{self.outliers:,} images fit no aspect bucket, and are left out.")
+        if self.too_short:
+            lines.append(f"{self.too_short:,} videos are too short for a clip, and are left out.")
+        if self.videos_left_out:
+            lines.append(f"{self.videos_left_out:,} videos are left out, since decode was given no frames.")
         return "\n".join(lines)

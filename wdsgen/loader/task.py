@@ -68,15 +68,24 @@ class Task(NamedTuple):
 
 
 def locate(
-    tables: Sequence[Table], steps: Sequence[Step], keys: Collection[str] | None, choices: Choices
+    tables: Sequence[Table],
+    steps: Sequence[Step],
+    keys: Collection[str] | None,
+    choices: Choices,
+    by_page: bool = False,
 ) -> Task:
     """Look up what these steps must read for the batch `keys`, or for all."""
     rows = np.concatenate([step.rows for step in steps])
     if steps[0].sets is None:
-        return Task(steps, [Part(0, np.arange(len(rows)), tables[0].locate(rows, keys, choices))])
+        return Task(
+            steps, [Part(0, np.arange(len(rows)), tables[0].locate(rows, keys, choices, by_page=by_page))]
+        )
     sets = np.concatenate([step.sets for step in steps])
     places = {number: np.flatnonzero(sets == number) for number in set(sets.tolist())}
     return Task(
         steps,
-        [Part(n, own, tables[n].locate(rows[own], keys, choices.take(own))) for n, own in places.items()],
+        [
+            Part(n, own, tables[n].locate(rows[own], keys, choices.take(own), by_page=by_page))
+            for n, own in places.items()
+        ],
     )

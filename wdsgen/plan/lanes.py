@@ -5,9 +5,13 @@ one lane for each slot of the global batch, and a step takes the next item of ev
 whole lanes, so it reads long ranges that no other rank needs.
 """
 
+from collections.abc import Callable
+from functools import cached_property
+
 import numpy as np
 
-from wdsgen.plan.hashing import bits, derive, permutation
+from wdsgen.plan.hashing import bits, derive, permutation, permuted
+from wdsgen.plan.sequences import Numbers
 
 CELL = 16
 """Each lane is shuffled again within this many steps at most. A longer stretch of it stays a few ranges."""
@@ -28,37 +32,73 @@ def cell_length(item_bytes: float) -> int:
 
 
 class BlockOrder:
-    """A permutation of range(count) that keeps blocks together, and is never written out."""
+    """A permutation of range(count) that keeps blocks together, and is never written out.
 
-    def __init__(self, count: int, block: int, key: int) -> None:
-        blocks = -(-count // block)
-        self._count, self._block = count, block
-        self._order = permutation(key, blocks)
+    Args:
+        is_computed: Not even the order of the blocks is, which gives another permutation.
+    """
+
+    def __init__(self, count: int, block: int, key: int, is_computed: bool = False) -> None:
+        self._count, self._block, self._key, self._is_computed = count, block, key, is_computed
+        self._blocks = -(-count // block)
         self._turn = derive(key, "turn") % count  # moves the blocks' edges
-        self._gap = blocks * block - count
-        self._after_short_block = (int(self._order.argmax()) + 1) * block - self._gap
+        self._gap = self._blocks * block - count
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        block, within = np.divmod(positions + self._gap * (positions >= self._after_short_block), self._block)
-        return (self._order[block] * self._block + within + self._turn) % self._count
+        order, after_short_block = self._order
+        block, within = np.divmod(positions + self._gap * (positions >= after_short_block), self._block)
+        return (order(block) * self._block + within + self._turn) % self._count
+
+    @cached_property
+    def _order(self) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
+        """The block at each place, and the position after the one block that is short."""
+        if not self._is_computed:
+            order = permutation(self._key, self._blocks)
+            return order.__getitem__, (int(order.argmax()) + 1) * self._block - self._gap
+        last = self._blocks - 1  # it stays in its place, and `_turn` moves what it holds
+
+        def computed(places: np.ndarray) -> np.ndarray:
+            return np.where(places == last, last, permuted(self._key, last, np.minimum(places, last - 1)))
+
+        return computed, self._count
 
 
 class Lanes:
-    def __init__(self, items: np.ndarray, slots: int, block: int, cell: int, key: int) -> None:
+    """Deals out a sequence that is in its shuffled order already.
+
+    Args:
+        staggered: Each lane starts at a place of its own, since a pattern in the sequence could line up.
+    """
+
+    def __init__(self, items: Numbers, slots: int, cell: int, key: int, staggered: bool = False) -> None:
         self._steps = cell
         self._items, self.slots, self._key = items, slots, key
         self._length = len(items) // slots
-        self._order = BlockOrder(len(items), block, key)
-        self._cell = (-1, items[:0])
+        self._shifts = bits(derive(key, "shift"), np.arange(slots)).astype(np.uint32) if staggered else None
+        self._cell = (-1, np.empty(0, np.int64))
 
     def take(self, step: int) -> np.ndarray:
         """The items of the bucket's `step`. After the last full step come those that are left over."""
         if step == self._length:
-            return self._items[self._order.at(np.arange(self._length * self.slots, len(self._items)))]
+            return self._items[np.arange(self._length * self.slots, len(self._items))]
         number = step // self._steps
         if self._cell[0] != number:
             steps = np.arange(number * self._steps, min((number + 1) * self._steps, self._length))
-            positions = steps[:, None] + np.arange(self.slots) * self._length  # [steps, slots]
-            shuffled = positions[0] + np.argsort(bits(derive(self._key, "cell"), positions), axis=0)
-            self._cell = (number, self._items[self._order.at(shuffled)])
+            starts = np.arange(self.slots) * self._length
+            # [steps, slots]
+            shuffled = steps[0] + np.argsort(bits(derive(self._key, "cell"), steps[:, None] + starts), axis=0)
+            shuffled = shuffled if self._shifts is None else (shuffled + self._shifts) % self._length
+            self._cell = (number, self._items[starts + shuffled])
         return self._cell[1][step % self._steps]
+
+    def firsts(self, count: int) -> np.ndarray:
+        """For so many steps, about the first item of each, if the items were taken in their order."""
+        return self._items[np.minimum(np.arange(count) * self.slots, len(self._items) - 1)]
+
+
+class InOrder(Lanes):
+    def __init__(self, items: Numbers, slots: int) -> None:
+        super().__init__(items, slots, 1, 0)
+
+    def take(self, step: int) -> np.ndarray:
+        return self._items[np.arange(step * self.slots, min((step + 1) * self.slots, len(self._items)))]

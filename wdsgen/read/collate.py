@@ -10,8 +10,11 @@ from wdsgen.codecs import npy
 from wdsgen.codecs.base import Allocate, BatchOptions, Column, RowError, Target
 from wdsgen.codecs.crops import View
 from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
+from wdsgen.codecs.further_images import is_further_reference
 from wdsgen.codecs.sizes import SIZE_KEYS
+from wdsgen.codecs.tensor import MASKS
 from wdsgen.codecs.variants import is_variant
+from wdsgen.codecs.video import CLIP_KEYS, PAGES, ClipColumn
 from wdsgen.read.gather import Members
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
@@ -24,13 +27,35 @@ class DecodeOptions:
     """The batch keys to decode. None is all."""
     text_length: int | None = None
     exact: bool = False
-    gives_sizes: bool = True
+    left_out: frozenset[str] = frozenset()
+    frames: tuple[int, ...] = ()
+    """The lengths that a clip may have. With any, pictures and videos make the batch key `video`."""
+    fps: float | None = None
+    patch: int | None = None
+    """In a pack, the side of a token, in latent cells."""
+
+    def batch_key(self, key: str) -> str:
+        """The key that a field of this key goes into."""
+        return "video" if self.frames and key in CLIP_KEYS else key
 
     def wants(self, key: str) -> bool:
         # Every batch gets its groups from the batching stage.
-        if key in ("group", "rows") or is_variant(key) or (key in SIZE_KEYS and not self.gives_sizes):
+        if key in ("group", "rows", PAGES) or is_variant(key) or key in self.left_out:
             return False
         return self.keys is None or key in self.keys
+
+    def wants_field(self, name: str) -> bool:
+        """By its name in a tar. Further references come with the first."""
+        key, codec = parse_field_name(name)
+        if self.keys and is_further_reference(key, codec, self.keys):
+            return not is_variant(key)
+        return self.wants(self.batch_key(key))
+
+    def stored_keys(self, names: Iterable[str]) -> frozenset[str] | None:
+        """The keys of those fields of these names that must be read, or None for all."""
+        if self.keys is None:
+            return None
+        return self.keys | {parse_field_name(name)[0] for name in names if self.wants_field(name)}
 
 
 class Collator:
@@ -55,57 +80,69 @@ class Collator:
         allocate: Allocate = np.empty,
     ) -> None:
         self._keys, self._options = keys, options
-        self._names = {key: name for name in names if options.wants(key := parse_field_name(name)[0])}
+        self._names = {parse_field_name(name)[0]: name for name in names if options.wants_field(name)}
         text_length = options.text_length or longest_text
-        if text_length and "text" in self._names and parse_field_name(self._names["text"])[1] is TENSOR:
-            self._names.setdefault("mask", "mask.npy")
-        batch = BatchOptions(len(keys), allocate, options.size, options.exact, views, text_length)
-        self._columns: dict[str, Column] = {
-            key: parse_field_name(name)[1].column(key, batch) for key, name in self._names.items()
-        }
-        self._is_filled = {key: np.zeros(len(keys), bool) for key in self._names}
+        for text, mask in MASKS.items() if text_length else ():
+            if text in self._names and parse_field_name(self._names[text])[1] is TENSOR:
+                self._names.setdefault(mask, f"{mask}.npy")
+        clip = (options.frames, options.fps, options.patch)
+        batch = BatchOptions(len(keys), allocate, options.size, options.exact, views, text_length, *clip)
+        self._columns: dict[str, Column] = {}
+        for key, name in self._names.items():
+            own = options.batch_key(key)
+            make = parse_field_name(name)[1].column if own == key else ClipColumn
+            self._columns[own] = self._columns.get(own) or make(own, batch)
+        self._is_filled = {key: np.zeros(len(keys), bool) for key in self._columns}
 
     def use_names(self, names: Mapping[str, str]) -> None:
         """By batch key, the names of the members that come next. The sets of a mixture can differ in them."""
         self._names.update((key, name) for key, name in names.items() if key in self._names)
 
     def wants(self, key: str) -> bool:
-        return key in self._columns
+        return key in self._names
 
     def add(self, key: str, rows: np.ndarray, members: Members) -> None:
-        name, column = self._names[key], self._columns[key]
+        name, column = self._names[key], self._columns[self._options.batch_key(key)]
         if isinstance(members, np.ndarray):
             if name.endswith("npy") and column.put_encoded(rows, members):
                 self._is_filled[key][rows] = True
                 return
             members = [member.data for member in members]
-        is_filled = self._is_filled[key]
+        is_filled = self._is_filled[column.key]
         for row, member in zip(rows.tolist(), members, strict=True):
             if member is not None:
                 try:
-                    column.put(row, decode_value(name, member))
+                    column.put_member(key, row, decode_value(name, member))
                 except WdsgenError as error:
                     raise self._error(row, error) from None
                 is_filled[row] = True
 
     def target(self, key: str) -> Target | None:
-        return self._columns[key].target
+        return self._columns[self._options.batch_key(key)].target
 
     def mark_filled(self, key: str, rows: np.ndarray) -> None:
         self._is_filled[key][rows] = True
 
     def finish(self) -> dict[str, Any]:
-        for key, column in self._columns.items():
-            missing = np.flatnonzero(~self._is_filled[key])
-            if len(missing) and not column.fill(missing, self._columns):
-                raise self._error(missing[0], f"it lacks {self._names[key]}, which others in its batch have")
+        for key, column in list(self._columns.items()):
+            missing, name = np.flatnonzero(~self._is_filled[key]), self._names.get(key, "a picture or video")
+            if not len(missing) or column.fill(missing, self._columns):
+                continue
+            if len(missing) < len(self._keys) or not is_further_reference(
+                *parse_field_name(name), self._names
+            ):
+                raise self._error(missing[0], f"it lacks {name}, which others in its batch have")
+            del self._columns[key]  # its bucket has fewer references
         try:
             batch = {key: column.finish(self._columns) for key, column in self._columns.items()}
         except RowError as error:
             raise self._error(error.row, error) from None
-        # Pictures that are not cropped tell their sizes only if those are asked for by name.
-        for column in self._columns.values() if self._options.size or self._options.keys else ():
-            batch.update(item for item in column.further_keys(batch).items() if self._options.wants(item[0]))
+        options = self._options
+        for column in self._columns.values():
+            # Pictures that are not cropped tell their sizes only if those are asked for by name.
+            if options.size or options.keys or options.patch:
+                further = column.further_keys(batch).items()
+                batch.update(item for item in further if item[0] not in SIZE_KEYS or options.wants(item[0]))
         return batch
 
     def _error(self, row: int, cause: object) -> WdsgenError:
@@ -152,8 +189,8 @@ def collate(
     keys = [str(sample.get("__key__", i)) for i, sample in enumerate(samples)]
     names: dict[str, list[str]] = {}
     for name in dict.fromkeys(name for sample in samples for name in sample):
-        if not name.startswith("__") and options.wants(key := parse_field_name(name)[0]):
-            names.setdefault(key, []).append(name)
+        if not name.startswith("__") and options.wants_field(name):
+            names.setdefault(parse_field_name(name)[0], []).append(name)
     columns: dict[str, list[Any]] = {}
     for key, (name, *others) in names.items():
         try:

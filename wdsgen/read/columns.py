@@ -66,6 +66,8 @@ class Columns(Mapping[str, np.ndarray]):
             raise WdsgenError(
                 f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}."
             )
+        if stored == "frames" and "image" in table.fields:  # a picture is a clip of one frame
+            column = np.nan_to_num(column, nan=1)
         if column.dtype == object:
             texts = (
                 [text if isinstance(text, str) else "" for text in column.tolist()]

@@ -10,6 +10,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.base import Target
+from wdsgen.codecs.video import Unread
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.fetched import Fetched
 from wdsgen.read.open_files import OpenFiles
@@ -84,9 +85,25 @@ class Gatherer:
         stacks = _Unstacker(sink)
         try:
             for reads in located.reads:
-                self._gather(reads, stacks.of(reads, rows) if reads.stacked else sink, rows)
+                if reads.is_left:
+                    [key] = reads.members
+                    sink.add(key, rows[reads.places], list(map(self._unread, reads.ranges, reads.places)))
+                else:
+                    self._gather(reads, stacks.of(reads, rows) if reads.stacked else sink, rows)
         finally:
             self._fetched = None
+
+    def _unread(self, member: np.void, place: int) -> Unread:
+        file, offset, key = self._shard_file(int(member["shard"])), int(member["offset"]), self._keys[place]
+
+        def read(start: int, stop: int, is_sound: Callable[[bytes], bool]) -> bytes:
+            def check(data: bytes) -> None:
+                if not is_sound(data):
+                    raise damaged(file.blob.location, key, offset + start)
+
+            return file.read_checked(offset + start, offset + stop, check)
+
+        return Unread(int(member["size"]), read)
 
     def _gather(self, reads: Reads, sink: Sink, rows: np.ndarray) -> None:
         order = np.lexsort((reads.ranges["offset"], reads.ranges["shard"]))

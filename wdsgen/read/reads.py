@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsgen.codecs.video import PAGE_SIZE, PAGES, VIDEO_KEYS
 from wdsgen.format.locations import Records
 
+_LONG_VIDEO = 8 * PAGE_SIZE
 _RANGE = [("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")]
 _BARE_RANGE = np.dtype(_RANGE)
 
@@ -23,6 +25,8 @@ class Reads(NamedTuple):
     stacked: tuple[str, ...] = ()
     """In stacked records, the batch keys that differ by row: the tensor, and then the JSON if there is one.
     The record's range has only the tensor's header, and each row's values are a range of their own."""
+    is_left: bool = False
+    """The ranges are long videos, which the gather hands over unread."""
 
 
 class Located(NamedTuple):
@@ -62,12 +66,13 @@ class Located(NamedTuple):
         parts = [
             np.array([one.ranges[name] for name in ("shard", "offset", "size")], np.int64).T
             for one in self.reads
+            if not one.is_left
         ]
         return np.concatenate([np.empty((0, 3), np.int64), *parts])
 
 
 def choose_reads(
-    found: Sequence[Records], count: int, keys: Collection[str] | None, least_saving: int
+    found: Sequence[Records], count: int, keys: Collection[str] | None, least_saving: int, by_page: bool
 ) -> Located:
     """Decide what to read of `count` samples for these batch keys, or for all.
 
@@ -86,14 +91,32 @@ def choose_reads(
                 own = locations["start"][:, layout.keys.index(key)] > 0
                 values[places[own]] = locations[column][own]
         members = {key: i for i, key in enumerate(layout.keys) if keys is None or key in keys}
+        if by_page and PAGES in members:
+            records, long = _without_long_videos(records, members)
+            reads += long
         reads += _reads_of(records, members, least_saving) if members else []
     return Located(names, groups, classes, text_lengths, reads)
+
+
+def _without_long_videos(records: Records, members: dict[str, int]) -> tuple[Records, list[Reads]]:
+    """The records without a long video, and the reads for those with one."""
+    layout, places, locations = records
+    videos = [i for key, i in members.items() if key in VIDEO_KEYS]
+    is_present = locations["start"] > 0
+    is_long = (locations["bytes"] * is_present)[:, videos].sum(axis=1) > _LONG_VIDEO
+    is_long &= is_present[:, members[PAGES]]
+    reads = [
+        Reads(places[own], _member(locations[own], i), {key: None}, is_left=i in videos)
+        for key, i in members.items()
+        if (own := is_long & is_present[:, i]).any()
+    ]
+    return Records(layout, places[~is_long], locations[~is_long]), reads
 
 
 def _reads_of(records: Records, members: dict[str, int], least_saving: int) -> list[Reads]:
     layout, places, locations = records
     is_present = locations["start"][:, list(members.values())] > 0
-    if not is_present.all():
+    if not (is_present.size and is_present.all()):
         needed = is_present.any(axis=1)
         if not needed.any():
             return []

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,11 @@ from xxhash import xxh3_64
 
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.metadata import SCORE
+from wdsgen.codecs.optional import may_be_absent, targets
 from wdsgen.codecs.tensor import dimension_column
 from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, resolution_tag
-from wdsgen.format.catalog import HAS, Catalog
+from wdsgen.codecs.video import PAGES
+from wdsgen.format.catalog import HAS, Catalog, Constant
 from wdsgen.format.fragments import ColumnGroup, Fragment
 from wdsgen.format.locations import Locator
 from wdsgen.format.manifest import Manifest
@@ -100,12 +102,12 @@ class Table:
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        """By batch key, without variants and the two that only describe the format."""
+        """By batch key, without variants and those that only describe the format."""
         stored = {field.key: field for field in self.split.fields}
         return {
             key: replace(stored[self._stored_key(key)], name=field.name)
             for key, field in stored.items()
-            if key not in ("group", "rows") and not is_variant(key)
+            if key not in ("group", "rows", PAGES) and not is_variant(key)
         }
 
     @property
@@ -205,14 +207,13 @@ class Table:
 
     def latent_grids(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The latents' widths and heights, if every selected sample has latents."""
-        widths, heights = self.column("latent_width"), self.column("latent_height")
-        if widths is None or heights is None or (widths.dtype.kind == "f" and np.isnan(widths).any()):
+        if "latents" not in self.fields or not self.all_have("latents"):
             return None
-        return widths.astype(np.int32, copy=False), heights.astype(np.int32, copy=False)
+        return self.dimension("latents", -1), self.dimension("latents", -2)
 
     def image_sizes(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The widths and heights of the stored pictures. `encode` may have cut them from larger ones."""
-        if "image" not in self.fields:
+        """The widths and heights of the stored pictures and videos. `encode` may have cut them from larger."""
+        if not targets(self.fields) or "width" not in self.catalog.names:
             return None
 
         def side(name: str) -> np.ndarray:
@@ -222,11 +223,30 @@ class Table:
         return side("width"), side("height")
 
     def dimension(self, key: str, axis: int) -> np.ndarray:
-        """One dimension of a tensor, for each selected sample."""
-        name = dimension_column(key, axis, len(self.fields[key].shape or ()))
-        name, stored = chosen_key(name, self.catalog.names, self.resolution_tag), self._stored_key(key)
-        sizes = self.catalog.column(name, lambda group: _fixed_size(group, stored, axis))
-        return self.selected(sizes).astype(np.int32, copy=False)
+        """One dimension of a tensor, for each selected sample. It is 0 where a sample lacks the tensor."""
+        sizes = self.catalog.column(*self._dimension_column(key, axis))
+        return np.nan_to_num(self.selected(sizes), copy=False).astype(np.int32, copy=False)
+
+    def dimension_runs(self, dimensions: Sequence[tuple[str, int]]) -> np.ndarray | None:
+        """int64 [runs, 1 + dimensions]: the length of each run of selected samples, and then its values.
+
+        None if the manifest does not tell them.
+        """
+        runs = self.catalog.runs(dict(self._dimension_column(*one) for one in dimensions))
+        if runs is None or self.rows is None:
+            return runs if runs is None else runs.astype(np.int64)
+        lengths = np.diff(np.searchsorted(self.rows, np.cumsum(runs[:, 0], dtype=np.int64)), prepend=0)
+        return np.column_stack([lengths, runs[:, 1:]])[lengths > 0]
+
+    def _dimension_column(self, key: str, axis: int) -> tuple[str, Constant]:
+        rank = len(self.fields[key].shape or ()) if key in self.fields else 0
+        if axis < -rank:  # a latent grid is one cell where the latents have no such side
+            name = ("latent_height", "latent_width")[axis]
+            return name, lambda group: 1 if key in group.layout.keys else None
+        axis += rank * (axis < 0)
+        name = chosen_key(dimension_column(key, axis, rank), self.catalog.names, self.resolution_tag)
+        stored = self._stored_key(key)
+        return name, lambda group: _fixed_size(group, stored, axis)
 
     def knows_dimension(self, key: str, axis: int) -> bool:
         """An index of format 1 has the latent grid, and no other dimension that varies."""
@@ -264,6 +284,9 @@ class Table:
         is_complete = [key in fragment.complete_keys for fragment in self.fragments]
         return self.selected(flags | np.repeat(is_complete, np.diff(self.catalog.starts)))
 
+    def all_have(self, key: str) -> bool:
+        return key not in self.split.partial_keys or bool(self.has(key).all())
+
     def require_complete(self, keys: Collection[str]) -> None:
         """Refuse to decode a field that `add` has given to only some of the selected samples."""
         for key in sorted(self.split.partial_keys.intersection(keys, self.split.added)):
@@ -281,12 +304,14 @@ class Table:
         choices: Choices | None = None,
         *,
         sparing: bool = False,
+        by_page: bool = False,
     ) -> Located:
         """What to read for these batch keys, or for all.
 
         Args:
             choices: Which variant stands for each field. Without them, variants are fields like any other.
             sparing: Prefer fewer bytes to fewer requests.
+            by_page: Leave long videos unread, for the column that reads only the pages of a clip.
         """
         found = self._reader.locator.locate(rows, keys)
         if choices and (varied := [records for records in found if records.layout.has_variants]):
@@ -294,7 +319,7 @@ class Table:
             for records in varied:
                 choose_variants(records, self.resolution_tag, choices)
         saving = 256 if sparing else _LOCAL_SAVING if self.is_local else _REMOTE_SAVING
-        return choose_reads(found, len(rows), keys, saving)
+        return choose_reads(found, len(rows), keys, saving, by_page)
 
     def gather(
         self, located: Located, sink: Collator | RawSamples, rows: np.ndarray, fetched: Fetched | None = None
@@ -319,11 +344,13 @@ class Table:
     def read_batch(
         self, rows: np.ndarray, options: DecodeOptions, *, only_present: bool = False, sparing: bool = False
     ) -> dict[str, Any]:
-        """Decoded arrays, outside any Loader. `only_present` leaves out added fields that no row has."""
-        located = self.locate(rows, options.keys, Choices(), sparing=sparing)
+        """Decoded arrays, outside any Loader. `only_present` leaves out the fields that no row has."""
+        wanted = options.stored_keys(self.member_names.values())
+        located = self.locate(rows, wanted, Choices(), sparing=sparing, by_page=bool(options.frames))
         options = replace(options, text_length=options.text_length or self.text_length)
         keys = [key.decode() for key in located.keys.tolist()]
-        absent = self.split.added.keys() - located.present_keys() if only_present else ()
+        optional = {key for key, one in self.fields.items() if may_be_absent(one, self.fields)}
+        absent = {*self.split.added, *optional} - located.present_keys() if only_present else ()
         names = [name for key, name in self.member_names.items() if key not in absent]
         collator = Collator(options, names, keys, int(located.text_lengths.max()))
         self.gather(located, collator, np.arange(len(rows)), self.fetch(located))
@@ -376,8 +403,8 @@ class _Reader:
 
 
 def _fixed_size(group: ColumnGroup, key: str, axis: int) -> int | None:
-    shapes = [field.shape for field in group.layout.fields if field.key == key and field.shape]
-    return shapes[0][axis] if shapes else None
+    shape = group.layout.fixed_shapes.get(key)
+    return shape[axis] if shape else None
 
 
 def _lost(table: Table) -> np.ndarray:

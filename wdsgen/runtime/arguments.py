@@ -1,8 +1,9 @@
 """Checks and parsers for the values that users pass."""
 
+import math
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
@@ -23,6 +24,18 @@ def check_probability(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise WdsgenError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise WdsgenError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+def parse_frames(value: Any) -> tuple[int, ...]:
+    """Take a number of frames, a list of them, or None."""
+    counts = () if value is None else list(value) if isinstance(value, Iterable) else [value]
+    return tuple(sorted({check_int("frames", count) for count in counts}))
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

@@ -13,7 +13,7 @@ from wdsgen.plan.hashing import derive, uniform
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import to_tensors
 from wdsgen.read.table import Table
-from wdsgen.runtime.arguments import check_int
+from wdsgen.runtime.arguments import check_choice, check_int
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.ranks import launched
 
@@ -30,7 +30,7 @@ TEXT_LENGTH = "__text_length__"
 
 ORDER = (
     "read_shards",
-    "bucket_batch (or group_by_prompt or k_repeat)",
+    "bucket_batch (or pack_batch, group_by_prompt or k_repeat)",
     "decode",
     "sample_latents",
     "pick_caption",
@@ -56,6 +56,14 @@ class Context(NamedTuple):
     owned: bool = False
     """Nobody else holds the batch's arrays, so they may be changed in place."""
     allocate: Allocate = np.empty
+    epoch_key: int = 0
+    """Differs for every epoch."""
+    groups: np.ndarray | None = None
+    """Each sample's group. Only a stage that draws for each group can count on it."""
+
+    def of_length(self, samples: int) -> "Context":
+        """For a batch whose slots are not known, or that a user's stage has made longer or shorter."""
+        return self if len(self.slots) == samples else self._replace(slots=np.arange(samples))
 
 
 class Stage:
@@ -92,11 +100,13 @@ class BatchStage(Stage):
     """Batch keys that show that a later stage has run already, and that stage."""
     index_scores: Collection[str] = ()
     """Once it is bound, the scores that it needs a Loader to put under `SCORES`."""
+    draws_by_group = False
+    """Whether all samples of a group get the same draws."""
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         key = self._pass_key()
         for number, batch in enumerate(batches):
-            yield self.apply_to_tensors(batch, derive(key, number))
+            yield self.apply_to_tensors(batch, Context(derive(key, number), np.empty(0), epoch_key=key))
 
     def transform(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         """Apply the stage to a batch of arrays."""
@@ -120,7 +130,7 @@ class BatchStage(Stage):
         stage._bind(tables, keys)
         return stage
 
-    def apply_to_tensors(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
+    def apply_to_tensors(self, batch: Any, context: Context) -> dict[str, Any]:
         """Apply the stage to a batch of tensors that others may hold."""
         name = type(self).__name__
         if not isinstance(batch, Mapping) or isinstance(batch.get("__key__"), str):
@@ -128,9 +138,11 @@ class BatchStage(Stage):
         for found, later in self._precedes.items():
             if found in batch:
                 raise wrong_order(f"{name} must come before {later}")
-        count = _length(batch)
-        slots = slots if slots is not None and len(slots) == count else np.arange(count)
-        changes = to_tensors(self._apply(_Arrays(batch), Context(key, slots)))
+        arrays = _Arrays(batch)
+        if self.draws_by_group:
+            self._require("group", batch)
+            context = context._replace(groups=np.asarray(arrays["group"]))
+        changes = to_tensors(self._apply(arrays, context.of_length(_length(batch))))
         for field, value in changes.items():
             if npy.is_tensor(value) and npy.is_tensor(batch.get(field)):
                 changes[field] = value.to(batch[field].device)
@@ -138,6 +150,8 @@ class BatchStage(Stage):
 
     def _draw(self, context: Context, purpose: str = "") -> np.ndarray:
         """A number in [0, 1) for each sample."""
+        if self.draws_by_group and context.groups is not None:
+            return uniform(derive(context.epoch_key, self._salt, purpose), context.groups)
         return uniform(derive(context.key, self._salt, purpose), context.slots)
 
     def _require(self, key: str, present: Collection[str]) -> None:
@@ -153,6 +167,10 @@ def changed(batch: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     return {
         key: value for key, value in {**batch, **changes}.items() if value is not None or key not in changes
     }
+
+
+def is_per_group(per: Any) -> bool:
+    return check_choice("per", per, ("sample", "group")) == "group"
 
 
 def embedding_keys(keys: Iterable[str]) -> list[str]:

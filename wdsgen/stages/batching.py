@@ -1,21 +1,27 @@
 """What the batching stages share. Each describes its batches to a Loader, or else makes them itself."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
+from wdsgen.codecs.clips import VideoFacts, clip_lengths
+from wdsgen.codecs.fields import REFERENCE, TENSOR, decode_value, parse_field_name
+from wdsgen.codecs.further_images import reference_size
+from wdsgen.codecs.images import measure_image
 from wdsgen.codecs.tensor import PADDED, latent_size
 from wdsgen.codecs.variants import is_variant
-from wdsgen.runtime.arguments import Size, check_choice
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.codecs.video import PAGES, VIDEO_KEYS, facts_of
+from wdsgen.read.collate import DecodeOptions
+from wdsgen.runtime.arguments import Size, check_choice, counted
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.aspect_buckets import aspect_buckets
 from wdsgen.stages.base import Stage, wrong_order
 
 Sample = dict[str, Any]
 
 # What a batching stage tells decode. They ride on the samples, so that a user's stage may rebuild the list.
-VALID, GROUP_ID, CROP = "__valid__", "__group__", "__crop__"
+VALID, GROUP_ID, CROP, PATCH = "__valid__", "__group__", "__crop__", "__patch__"
 
 _OPEN_BUCKETS = 256
 
@@ -26,7 +32,15 @@ class BucketKey(NamedTuple):
     crop: Size | None = None
     grid: Size | None = None
     shapes: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
-    """By batch key, those of the wanted tensors that cannot be padded."""
+    """By batch key, those of the wanted tensors that cannot be padded, and of references."""
+    clip: int | None = None
+    """The frames of its decoded clips."""
+
+    @property
+    def frames(self) -> int | None:
+        """Of its clips, or else of its latents where those differ in it."""
+        latents = dict(self.shapes).get("latents", ())
+        return self.clip or (latents[1] if len(latents) == 4 else None)
 
     @property
     def size(self) -> Size | None:
@@ -35,18 +49,21 @@ class BucketKey(NamedTuple):
     def __str__(self) -> str:
         sizes = [("{}×{}", self.crop), ("{}×{} latents", self.grid)]
         parts = [form.format(*size) for form, size in sizes if size]
+        parts += [counted(self.clip, "frame")] if self.clip else []
         parts += [f"{key} {'×'.join(str(size or '*') for size in shape)}" for key, shape in self.shapes]
         return ", ".join(parts) or "all"
 
 
 class BatchStream(Iterator[list[Sample]]):
-    """The batches of a plain pipeline. A `decode` that comes next tells it which fields are wanted."""
+    """The batches of a plain pipeline. A `decode` that comes next tells it what will be decoded."""
 
-    def __init__(self, batches: Callable[[Callable[[str], bool]], Iterator[list[Sample]]]) -> None:
-        self.wants: Callable[[str], bool] = lambda key: key == "latents" or key.endswith("_latents")
-        self._batches = batches(lambda key: self.wants(key))
+    def __init__(self, batches: Callable[[DecodeOptions | None], Iterator[list[Sample]]]) -> None:
+        self.decoding: DecodeOptions | None = None
+        self._start = batches
+        self._batches: Iterator[list[Sample]] | None = None
 
     def __next__(self) -> list[Sample]:
+        self._batches = self._batches or self._start(self.decoding)
         return next(self._batches)
 
 
@@ -61,18 +78,24 @@ class Batching(Stage):
     """How many times a batch has each item."""
     scatters = False
     """Whether those copies are spread over the ranks."""
+    patch: int | None = None
+    """If it packs: the side of a token, in latent cells."""
 
     def __init__(self, tail: str, seed: int = 0) -> None:
         super().__init__(seed)
         self.tail = check_choice("tail", tail, ("pad", "drop", "short"))
 
     def __call__(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        return BatchStream(lambda wants: self._batches(samples, wants))
+        return BatchStream(lambda decoding: self._batches(samples, decoding))
 
-    def _batches(self, samples: Iterable[Sample], wants: Callable[[str], bool]) -> Iterator[list[Sample]]:
+    def _batches(self, samples: Iterable[Sample], decoding: DecodeOptions | None) -> Iterator[list[Sample]]:
+        too_short: list[Any] = []
         waiting: dict[BucketKey, tuple[int, list[list[Sample]]]] = {}
         for crop, item in self._items(map(self._raw, samples)):
-            bucket = _bucket_of(item[0], crop, wants)
+            bucket = _bucket_of(item[0], crop, decoding)
+            if bucket.clip == 0:
+                too_short.append(item[0].get("__key__"))
+                continue
             if bucket not in waiting:
                 if len(waiting) == _OPEN_BUCKETS:
                     fullest = max(waiting, key=lambda other: len(waiting[other][1]) / waiting[other][0])
@@ -84,6 +107,8 @@ class Batching(Stage):
                 yield from self._batch(bucket, *waiting.pop(bucket))
         for bucket, (slots, items) in waiting.items():
             yield from self._batch(bucket, slots, items)
+        if too_short:
+            warn_of_short_videos(len(too_short), repr(too_short[0]))
 
     def slots(self, bucket: BucketKey, world_size: int) -> int:
         """The items in a global batch."""
@@ -126,22 +151,46 @@ def shaping_keys(tensors: Collection[str]) -> list[str]:
     return sorted(key for key in tensors if key not in ignored and not is_variant(key))
 
 
-def _bucket_of(sample: Sample, crop: Size | None, wants: Callable[[str], bool]) -> BucketKey:
-    tensors = {parse_field_name(name)[0]: name for name in sample if _is_tensor(name)}
-    wanted = [key for key in shaping_keys(tensors) if wants(key)]
+def warn_of_short_videos(count: int, example: str) -> None:
+    warn(
+        f"{counted(count, 'video')}, such as {example}, fill no clip of the wanted length, and are left out. "
+        "Add a shorter length to decode's frames."
+    )
+
+
+def video_facts(sample: Sample) -> VideoFacts | None:
+    """Of a raw sample's video, if it has one."""
+    video = next((sample[key] for key in sorted(VIDEO_KEYS.intersection(sample))), None)
+    return None if video is None else facts_of(video, sample.get(PAGES))
+
+
+def _bucket_of(sample: Sample, crop: Size | None, decoding: DecodeOptions | None) -> BucketKey:
+    names = {parse_field_name(name)[0]: name for name in sample if name[:2] != "__"}
+
+    def is_wanted(key: str) -> bool:
+        return decoding.wants_field(names[key]) if decoding else key.rpartition("_")[2] == "latents"
+
+    tensors = [key for key, name in names.items() if parse_field_name(name)[1] is TENSOR]
+    wanted = list(filter(is_wanted, shaping_keys(tensors)))
+    target, clip = crop or (decoding and decoding.size), None
     try:
-        shapes = {
-            key: decode_value(tensors[key], sample[tensors[key]]).shape
-            for key in {*wanted, "latents"} & tensors.keys()
-        }
+        read = {*wanted, "latents"}.intersection(tensors)
+        shapes = {key: decode_value(names[key], sample[names[key]]).shape for key in read}
+        for key in sorted(
+            key for key in names if parse_field_name(names[key])[1] is REFERENCE and is_wanted(key)
+        ):
+            size = measure_image(sample[names[key]])
+            shapes[key] = (reference_size(size, math.prod(target)) if target else size)[::-1]
+            wanted.append(key)
+        if decoding and decoding.frames and decoding.wants("video"):
+            facts = video_facts(sample)
+            clip = (
+                int(clip_lengths(facts.frames, facts.duration, decoding.frames, decoding.fps)) if facts else 1
+            )
     except WdsgenError as error:
         raise sample_error(sample, error) from None
     grid = latent_size(shapes["latents"]) if "latents" in shapes else None
-    return BucketKey(crop, grid, tuple((key, shapes[key]) for key in wanted))
-
-
-def _is_tensor(name: str) -> bool:
-    return name[:2] != "__" and parse_field_name(name)[1] is TENSOR
+    return BucketKey(crop, grid, tuple((key, shapes[key]) for key in wanted), clip)
 
 
 def sample_error(sample: Sample, cause: Exception | str) -> WdsgenError:

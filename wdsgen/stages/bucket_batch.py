@@ -1,5 +1,7 @@
 """Batches of one shape."""
 
+import inspect
+import numbers
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,21 +11,22 @@ import numpy as np
 from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.codecs.images import measure_image
 from wdsgen.format.stacked import split_rows
-from wdsgen.runtime.arguments import Size, check_int, parse_size
+from wdsgen.runtime.arguments import Size, check_int, counted, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.aspect_buckets import aspect_buckets
-from wdsgen.stages.batching import Batching, BucketKey, Sample, field_of, sample_error
+from wdsgen.stages.batching import Batching, BucketKey, Sample, field_of, sample_error, video_facts
 
 _POOL_BYTES = 128 << 20
 """A row keeps its whole record alive, so the pool counts records in full."""
 
 
 class bucket_batch(Batching):
-    """Lists of samples that share an aspect bucket, and the shape of every tensor that is decoded unpadded.
+    """Lists of samples that share an aspect bucket, a clip length, and the shape of every tensor that is decoded unpadded.
 
     Args:
         batch_size: For each rank. Either a number, or one for each bucket: a mapping or function from
-            the bucket's (width, height), which is its crop or else its latent grid.
+            the bucket's (width, height), which is its crop or else its latent grid. For clips, a mapping's
+            keys may be frames or (width, height, frames), and a function may take (size, frames).
         aspect: From `aspect_buckets`, or a list of (width, height). `decode` crops images to fit.
         tail: A bucket's last, incomplete batch is filled with repeats that are false in `valid`
             ("pad"), left out ("drop"), or yielded as it is ("short").
@@ -32,18 +35,16 @@ class bucket_batch(Batching):
 
     def __init__(
         self,
-        batch_size: int | Mapping[Any, int] | Callable[[Size], int],
+        batch_size: int | Mapping[Any, int] | Callable[..., int],
         *,
         aspect: Iterable[Any] | None = None,
         tail: str = "pad",
         seed: int = 0,
     ) -> None:
         super().__init__(tail, seed)
-        self._size: int | dict[Size, int] | Callable[[Size], int]
+        self._size: int | dict[tuple[int, ...], int] | Callable[..., int]
         if isinstance(batch_size, Mapping):
-            self._size = {
-                parse_size("A key of batch_size", size): count for size, count in batch_size.items()
-            }
+            self._size = {_bucket_name(name): count for name, count in batch_size.items()}
         else:
             self._size = batch_size if callable(batch_size) else check_int("batch_size", batch_size)
         self.aspect = (
@@ -53,12 +54,19 @@ class bucket_batch(Batching):
     def slots(self, bucket: BucketKey, world_size: int) -> int:
         if isinstance(self._size, int):
             return self._size * world_size
-        if bucket.size is None:
+        size, frames = bucket.size, bucket.frames
+        if size is None and frames is None:
             raise WdsgenError(
                 "These samples are all one bucket, so batch_size must be a number. Or pass aspect=."
             )
-        count = self._size.get(bucket.size) if isinstance(self._size, dict) else self._size(bucket.size)
-        return check_int(f"The batch_size of the bucket {bucket.size}", count) * world_size
+        if isinstance(self._size, dict):
+            sides = [size, size[:1] if size[0] == size[1] else size] if size else []
+            names = [*([(*(size or ()), frames), (frames,)] if frames else []), *sides]
+            count = next((self._size[name] for name in names if name in self._size), None)
+        else:
+            count = self._size(size, frames or 1) if _takes_two(self._size) else self._size(size)
+        name = f"{size} of {counted(frames, 'frame')}" if frames else size
+        return check_int(f"The batch_size of the bucket {name}", count) * world_size
 
     def identity(self) -> str:
         return super().identity() + (f" {self.aspect!r}" if self.aspect else "")
@@ -102,10 +110,29 @@ class bucket_batch(Batching):
 
 
 def _image_size(sample: Sample) -> Size:
-    image = field_of(sample, "image")
-    if image is None:
-        raise sample_error(sample, "it has no image, and aspect buckets need one. Leave out aspect=")
     try:
-        return measure_image(decode_value(*image))
+        if image := field_of(sample, "image"):
+            return measure_image(decode_value(*image))
+        if facts := video_facts(sample):
+            return facts.size
     except WdsgenError as error:
         raise sample_error(sample, error) from None
+    raise sample_error(sample, "it has no image, and aspect buckets need one. Leave out aspect=")
+
+
+def _bucket_name(given: Any) -> tuple[int, ...]:
+    """A key of `batch_size`. A lone number is a clip's frames, or else the side of a square."""
+    if isinstance(given, tuple) and len(given) == 3:
+        return tuple(check_int("A key of batch_size", number) for number in given)
+    size = parse_size("A key of batch_size", given)
+    return size[:1] if isinstance(given, numbers.Integral) else size
+
+
+def _takes_two(function: Callable[..., int]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # a built-in function, such as max
+        pass
+    return False

@@ -1,19 +1,25 @@
 """Classifier-free guidance dropout, as a stage and as a function on tensors."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from wdsgen.codecs import npy
+from wdsgen.codecs.further_images import first_of
+from wdsgen.codecs.packs import edges_key
 from wdsgen.format.null import Null, check_null, make_null, same_null
+from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_probability
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context, embedding_keys
+from wdsgen.stages.base import BatchStage, Context, embedding_keys, is_per_group
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
+
+
+_NEVER_DROPPED = frozenset(("latents", "valid", "group", "__key__", "dataset"))
 
 
 class cfg_dropout(BatchStage):
@@ -23,13 +29,33 @@ class cfg_dropout(BatchStage):
 
     Args:
         null: The encoded empty prompt: a tensor [L,D], a dict by batch key such as `Dataset.null`, or
-            "zeros". A Loader takes it, and the null class, from the set.
+            "zeros". A Loader takes it, and the null class, from the set. A set whose null differs by sample
+            has it in `null_text`.
+        keys: Drop only these batch keys, independently of any other such stage, and mark each in
+            `dropped_KEY` too. A mask goes with its text, and further references with the first. A picture or
+            its latents become zeros.
+        per: With "group", the samples of a group are dropped together.
     """
 
     _precedes: ClassVar = {"text_valid": "tokenize"}
 
-    def __init__(self, p: float, *, null: Any = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        p: float,
+        *,
+        null: Any = None,
+        keys: Iterable[str] | None = None,
+        per: str = "sample",
+        seed: int = 0,
+    ) -> None:
         super().__init__(seed)
+        self._keys = None if keys is None else [keys] if isinstance(keys, str) else sorted(map(str, keys))
+        if self._keys is not None:
+            if not self._keys or _NEVER_DROPPED.intersection(self._keys):
+                raise WdsgenError(f"keys must list conditions, such as ['text'], not {keys!r}.")
+            self._salt = derive(self._salt, *self._keys)
+        self.draws_by_group = is_per_group(per)
+        self._is_null_given = null is not None
         self._p = check_probability("p", p)
         self._zeros = isinstance(null, str) and bool(check_choice("A null given as text", null, ("zeros",)))
         self._null: Null = {} if null is None or self._zeros else make_null(null)
@@ -58,27 +84,53 @@ class cfg_dropout(BatchStage):
         keys = self._conditioning(batch, [key for key, value in named.items() if _is_floating(value)])
         dropped = self._draw(context) < self._p
         changes: dict[str, Any] = {"dropped": dropped | batch["dropped"] if "dropped" in batch else dropped}
+        for key in self._keys or ():
+            changes[f"dropped_{key}"] = dropped | batch.get(f"dropped_{key}", False)
+        own = self._own_nulls(batch)
         # Fitted before any sample is dropped, so that a wrong null fails at the first step on every rank.
-        nulls = {key: self._null_like(key, batch[key]) for key in keys if key in self._null}
+        nulls = {
+            key: self._null_like(key, batch[key]) for key in keys if key in self._null and key not in own
+        }
         rows = np.flatnonzero(dropped)
         for key in keys if len(rows) else ():
             values = batch[key]
-            if key == "caption":
+            if isinstance(values, list | tuple):
                 changes[key] = [
-                    "" if is_dropped else text for text, is_dropped in zip(values, dropped, strict=True)
+                    _emptied(key, one) if is_dropped else one
+                    for one, is_dropped in zip(values, dropped, strict=True)
                 ]
+            elif key in own:
+                changes[key] = values if context.owned else values.copy()
+                changes[key][rows] = batch[own[key]][rows]
             elif key in nulls:
                 changes[key] = _swapped(values, rows, nulls[key], context)
             else:
+                edges = batch.get(edges_key(key)) if key.endswith(("_latents", "_latents_std")) else None
+                places = rows if edges is None else np.repeat(dropped, np.diff(edges))
                 changes[key] = values if context.owned else values.copy()
-                changes[key][rows] = (
-                    np.ones((), values.dtype) if key == "mask" else np.zeros((), values.dtype)
-                )
+                changes[key][places] = (np.ones if key == "mask" else np.zeros)((), values.dtype)
         return changes
 
+    def _own_nulls(self, present: Collection[str]) -> dict[str, str]:
+        """By batch key, the keys that hold each sample's own null."""
+        is_used = "null_text" in present and not self._is_null_given
+        return {"text": "null_text", "mask": "null_mask"} if is_used else {}
+
+    def _named(self, present: Collection[str], keys: Sequence[str]) -> list[str]:
+        """The keys that the user named, and those that go with them."""
+        for key in keys:
+            self._require(key, present)
+        masks = ("mask" if key == "text" else f"{key}_mask" for key in embedding_keys(keys))
+        named = {*keys, *masks, *(f"{key}_std" for key in keys if key.endswith("_latents"))}
+        return [
+            key for key in present if key in named or (first_of(key) in named and not embedding_keys([key]))
+        ]
+
     def _conditioning(self, present: Collection[str], floating: Collection[str]) -> list[str]:
-        embeddings = embedding_keys(floating)
-        if lacking := [key for key in embeddings if key not in self._null and not self._zeros]:
+        known = {*self._null, *self._own_nulls(present)}
+        present = present if self._keys is None else self._named(present, self._keys)
+        embeddings = [key for key in embedding_keys(floating) if key in present]
+        if lacking := [key for key in embeddings if key not in known and not self._zeros]:
             raise WdsgenError(
                 f"cfg_dropout has no null for {', '.join(lacking)}. Store the encoded empty prompt with "
                 "`wdsgen convert --null FILE`, or pass null=: a tensor, a dict such as dataset.null, "
@@ -88,6 +140,8 @@ class cfg_dropout(BatchStage):
             raise WdsgenError(
                 'cfg_dropout has no null class. Pass null=dataset.null, or null={"cls": number}.'
             )
+        if self._keys is not None:
+            return list(present)
         others = ("caption", "label", *(["mask"] if "text" in present else []), *self._null.keys() - {"mask"})
         keys = [key for key in present if key in embeddings or key in others]
         if not keys:
@@ -113,6 +167,14 @@ class cfg_dropout(BatchStage):
                 f"{list(values.shape[1:])}. Encode the empty prompt with the same model."
             )
         return self._cast[key, values.dtype]
+
+
+def _emptied(key: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return ""
+    if not hasattr(value, "shape"):
+        raise WdsgenError(f"cfg_dropout cannot drop {key}, which is neither text nor a tensor.")
+    return value * 0 if npy.is_tensor(value) else np.zeros_like(value)
 
 
 def _is_floating(value: Any) -> bool:

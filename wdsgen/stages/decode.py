@@ -1,5 +1,6 @@
 """Raw samples to tensors."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,14 +9,18 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.crops import View
-from wdsgen.codecs.fields import GROUP, ROWS, decode_value, parse_field_name
+from wdsgen.codecs.fields import GROUP, ROWS, TENSOR, decode_value, parse_field_name
 from wdsgen.codecs.integer import group_id
+from wdsgen.codecs.packs import edges_key
+from wdsgen.codecs.picture import SUFFIXES
 from wdsgen.codecs.sizes import SIZE_KEYS
+from wdsgen.codecs.tensor import MASKS
 from wdsgen.codecs.variants import FLIP, chosen_members, is_caption_variant, split_tags
+from wdsgen.codecs.video import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.table import Table
-from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
+from wdsgen.runtime.arguments import Size, check_choice, check_int, check_positive, parse_frames, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.base import (
     CAPTIONS,
@@ -25,14 +30,12 @@ from wdsgen.stages.base import (
     BatchStage,
     Context,
     agreed,
+    is_per_group,
     wrong_order,
 )
-from wdsgen.stages.batching import CROP, GROUP_ID, VALID, BatchStream, Sample, field_of, sample_error
+from wdsgen.stages.batching import CROP, GROUP_ID, PATCH, VALID, BatchStream, Sample, sample_error
 
 _ALWAYS = {"__key__", "valid", "group"}
-_COMES_WITH = {"text": "mask", "latents": "latents_std"}
-_CACHED = ("latents", "teacher")
-"""Tensors that were made from one crop of the picture."""
 
 
 class decode(BatchStage):
@@ -45,10 +48,15 @@ class decode(BatchStage):
         fields: The batch keys to decode. By default, all.
         text_length: Pad or cut text to this many tokens. By default it is padded as the pipeline that
             `encode` ran would, or else to the batch's longest.
+        frames: Decode videos to clips of this many frames, under `video`. Given a list, each video takes the
+            longest that it fills. A picture is a clip of one frame.
+        fps: A clip's rate. By default, each video's own.
+        clip: Whether a clip begins at its video's "start", or at a "random" place.
         crop: "center" or "random".
         flip: Mirror half of the images, and of the latents if `encode --flip` has stored both.
         exact: Give the very pixels of a full decode and Pillow's bicubic resize, more slowly.
-        seed: For the crop and the flip.
+        per: With "group", the samples of a group get the same crop, flip and start.
+        seed: For those draws.
     """
 
     def __init__(
@@ -58,9 +66,13 @@ class decode(BatchStage):
         dtype: Any = None,
         fields: Iterable[str] | None = None,
         text_length: int | None = None,
+        frames: int | Iterable[int] | None = None,
+        fps: float | None = None,
+        clip: str = "start",
         crop: str = "center",
         flip: bool = False,
         exact: bool = False,
+        per: str = "sample",
         seed: int = 0,
     ) -> None:
         super().__init__(seed)
@@ -72,26 +84,37 @@ class decode(BatchStage):
         self._named = keys or frozenset()
         self.options = DecodeOptions(
             None if size is None else parse_size("size", size),
-            keys and keys | {_COMES_WITH[key] for key in keys & _COMES_WITH.keys()},
+            keys and keys.union(*map(_companions, keys)),
             None if text_length is None else check_int("text_length", text_length),
             exact,
+            frames=parse_frames(frames),
+            fps=None if fps is None else check_positive("fps", fps),
         )
+        self._random_start = check_choice("clip", clip, ("start", "random")) == "random"
+        if (fps or self._random_start) and not frames:
+            raise WdsgenError(
+                "fps and clip describe clips, so give decode their length too, as in frames=17."
+            )
+        if frames and (replaced := sorted(self._named & CLIP_KEYS)):
+            raise WdsgenError(f'With frames, {replaced[0]} is decoded to "video". Ask for that in fields.')
+        self.draws_by_group = is_per_group(per)
         self.dtype = None if dtype is None else npy.float_name(dtype)
         self._random_crop = check_choice("crop", crop, ("center", "random")) == "random"
         self._flip = flip
         self._mirrored: Collection[str] | None = None
         """In a Loader: the batch keys of which it reads the mirrored variant, as drawn."""
-        self._has_warned = False
+        self._warned: set[str] = set()
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         if isinstance(batches, BatchStream):
-            batches.wants = self.options.wants
+            batches.decoding = self.options
         return super().__call__(batches)
 
     def batch_keys(self, table: Table) -> set[str]:
         """The batch keys that this set's fields give."""
-        keys = {key for key in table.fields if self.options.wants(key)}
-        return keys | {"mask"} if "text" in keys else keys
+        wanted = (key for key, field in table.fields.items() if self.options.wants_field(field.name))
+        keys = set(map(self.options.batch_key, wanted))
+        return keys | {mask for text, mask in MASKS.items() if text in keys}
 
     def names(self, key: str) -> bool:
         """Whether the user asked for this batch key by name."""
@@ -107,16 +130,26 @@ class decode(BatchStage):
             crops = SIZE_KEYS if "image" in keys and "latents" not in keys else ()
             self._check_fields({*table.fields, *self.batch_keys(table), *crops})
             table.require_complete(keys)
-        self._mirrored = [key for key in keys if all(key + FLIP in table.member_names for table in tables)]
-        self._check_pictures(keys, self._mirrored)
+        self._mirrored = [
+            key
+            for key in keys
+            if all(key + FLIP in one.member_names for one in tables if key in one.fields)
+            if any(key in one.fields for one in tables)
+        ]
+        ranks = {key: len(one.shape or ()) for table in tables for key, one in table.fields.items()}
+        self._check_pictures({key: ranks.get(key, 0) for key in keys}, self._mirrored)
         if len({"target_size" in table.fields for table in tables}) > 1:
-            self.options = replace(self.options, gives_sizes=False)
+            self.options = replace(self.options, left_out=frozenset(SIZE_KEYS))
+        if "image" in keys and any(
+            "image" in one.split.partial_keys - one.split.added.keys() for one in tables
+        ):
+            self.options = replace(self.options, left_out=self.options.left_out | VIDEO_KEYS)
         if "text" in keys and not self.options.text_length:
             padded = [table for table in tables if table.text_length]
             length = agreed(padded, lambda table: table.text_length, "text_length") if padded else None
             self.options = replace(self.options, text_length=length)
 
-    def apply_to_tensors(self, batch: Any, key: int, slots: np.ndarray | None = None) -> dict[str, Any]:
+    def apply_to_tensors(self, batch: Any, context: Context) -> dict[str, Any]:
         is_lone = isinstance(batch, Mapping)
         samples = [batch] if is_lone else batch
         if not isinstance(samples, list | tuple) or not samples or not all(map(_is_raw, samples)):
@@ -126,13 +159,14 @@ class decode(BatchStage):
                 raise sample_error(
                     sample, "it stacks a prompt group. Put bucket_batch or group_by_prompt before decode"
                 )
-        context = Context(
-            key, slots if slots is not None and len(slots) == len(samples) else np.arange(len(samples))
-        )
-        arrays = self._collate(samples, context)
+        groups = np.array(list(map(_group, samples)), np.int64)
+        arrays = self._collate(samples, context.of_length(len(samples))._replace(groups=groups), groups)
         self._check_fields({*arrays, *(parse_field_name(name)[0] for name in samples[0] if name[:2] != "__")})
-        mirrored = [key for key in _CACHED if all(field_of(sample, key + FLIP) for sample in samples)]
-        self._check_pictures(arrays, mirrored if self._mirrored is None else self._mirrored)
+        if self._mirrored is None:
+            stored = {parse_field_name(name)[0]: name for name in samples[0] if name[:2] != "__"}
+            shaped = [key for key in arrays if key in stored and parse_field_name(stored[key])[1] is TENSOR]
+            ranks = {key: np.ndim(arrays[key][0]) if key in shaped else 0 for key in arrays}
+            self._check_pictures(ranks, [key for key in arrays if key + FLIP in stored])
         tensors = to_tensors(arrays)
         if not is_lone:
             return tensors
@@ -140,8 +174,8 @@ class decode(BatchStage):
         tensors.pop(CAPTIONS, None)  # which only some samples have, and stock stages cannot collate
         return only_sample(tensors)
 
-    def _collate(self, samples: Sequence[Sample], context: Context) -> dict[str, Any]:
-        decoding = self.options_for(samples[0].get(CROP))
+    def _collate(self, samples: Sequence[Sample], context: Context, groups: np.ndarray) -> dict[str, Any]:
+        decoding = self.options_for(samples[0].get(CROP), samples[0].get(PATCH))
         decoding = replace(decoding, text_length=decoding.text_length or samples[0].get(TEXT_LENGTH))
         views = self.views([context])
         if views and self._flip:
@@ -162,25 +196,33 @@ class decode(BatchStage):
             batch,
             [sample.get("__key__", "") for sample in samples],
             np.array([sample.get(VALID, True) for sample in samples]),
-            np.array(list(map(_group, samples)), np.int64),
+            groups,
             context,
         )
 
-    def options_for(self, crop: Size | None) -> DecodeOptions:
-        """For a bucket whose images are cropped to this size."""
+    def options_for(self, crop: Size | None, patch: int | None = None) -> DecodeOptions:
+        """For a bucket whose images are cropped to this size, or for a pack with this patch."""
         if crop and self.options.size:
             raise WdsgenError("Aspect buckets give each batch its size. Leave size out of decode.")
-        return replace(self.options, size=crop) if crop else self.options
+        return (
+            replace(self.options, size=crop or self.options.size, patch=patch)
+            if crop or patch
+            else self.options
+        )
 
     def views(self, contexts: Sequence[Context]) -> list[View] | None:
         """Which part of each sample's image to keep, or None for the centre of all."""
-        if not (self._random_crop or self._flip):
+        if not (self._random_crop or self._flip or self._random_start):
             return None
         return [
-            View(place if self._random_crop else None, self._flip and side < 0.5)
+            View(
+                place if self._random_crop else None,
+                self._flip and side < 0.5,
+                start if self._random_start else None,
+            )
             for context in contexts
-            for place, side in zip(
-                *(self._draw(context, what).tolist() for what in ("crop", "flip")), strict=True
+            for place, side, start in zip(
+                *(self._draw(context, what).tolist() for what in ("crop", "flip", "start")), strict=True
             )
         ]
 
@@ -190,7 +232,18 @@ class decode(BatchStage):
         """Cast a collated batch, and add the keys that every batch has."""
         for name, array in batch.items() if self.dtype else ():
             if isinstance(array, np.ndarray) and npy.is_floating(array.dtype):
-                batch[name] = self._cast(name, array, keys, context)
+                edges = batch.get(edges_key(name)) if len(array) != len(keys) else None
+                owners = keys if edges is None else np.repeat(keys, np.diff(edges)).tolist()
+                batch[name] = self._cast(name, array, owners, context)
+            elif (
+                isinstance(array, list)
+                and isinstance(array[0], np.ndarray)
+                and npy.is_floating(array[0].dtype)
+            ):
+                batch[name] = [
+                    self._cast(name, one[None], [key], context)[0]
+                    for one, key in zip(array, keys, strict=True)
+                ]
         return {"__key__": keys, **batch, "valid": valid, "group": group}
 
     def _cast(self, name: str, array: np.ndarray, keys: list[str], context: Context) -> np.ndarray:
@@ -201,7 +254,7 @@ class decode(BatchStage):
         # torch converts 16-bit floats ten times as fast as numpy.
         npy.to_tensor(out).copy_(npy.to_tensor(array))
         if (self.dtype == "float16" or array.itemsize == 8) and npy.non_finite(out):
-            key = next(key for key, row in zip(keys, out, strict=True) if npy.non_finite(np.asarray(row)))
+            key = next(key for key, row in zip(keys, out, strict=False) if npy.non_finite(np.asarray(row)))
             raise WdsgenError(
                 f"Sample {key!r}: {name} is not finite in {self.dtype}. Decode to a dtype with more range."
             )
@@ -210,27 +263,61 @@ class decode(BatchStage):
     def _check_fields(self, present: Collection[str]) -> None:
         if absent := sorted(self._named - _ALWAYS - set(present)):
             found = ", ".join(sorted(set(present) - _ALWAYS - {"rows"}))
-            raise WdsgenError(f"decode was asked for {', '.join(absent)}, and the samples have only {found}.")
+            cure = " For clips, pass frames=." if "video" in absent else ""
+            raise WdsgenError(
+                f"decode was asked for {', '.join(absent)}, and the samples have only {found}.{cure}"
+            )
 
-    def _check_pictures(self, keys: Collection[str], mirrored: Collection[str]) -> None:
-        cached = [key for key in _CACHED if key in keys]
-        if cached and (self._random_crop or (self._flip and not set(cached) <= set(mirrored))):
+    def _check_pictures(self, ranks: Mapping[str, int], mirrored: Collection[str]) -> None:
+        """`ranks` has the batch keys, each with the number of dimensions that it has as a stored tensor."""
+        unmoved = [key for key in ranks if self._random_crop or (self._flip and key not in mirrored)]
+        if any(key in ("latents", "teacher") for key in unmoved):
             raise WdsgenError(
                 "A random crop or flip would put images and loss masks out of line with the stored latents. "
                 "Leave them out, or leave the latents out of decode's fields. "
                 "For flips, `wdsgen encode --flip` stores the mirrored latents too."
             )
-        if (
-            self.options.size
-            and "image" not in keys
-            and not self._has_warned
-            and (cached or "loss_mask" not in keys)
-        ):
-            self._has_warned = True
-            warn(
-                "decode(size=...) does nothing here, as it crops pictures and the batches have none. Cached "
-                "latents keep the size that they were encoded at: see `wdsgen encode --resolutions`."
+        if spatial := sorted(key for key in unmoved if _looks_spatial(key, ranks[key])):
+            self._warn_once(
+                f"A random crop or flip does not move {', '.join(spatial)}, so what is aligned with the "
+                "picture there is now out of line. Store it as a further image (`convert --images`, or a "
+                "Writer's images=), or leave it out of decode's fields."
             )
+        if self._random_start and "latents" in ranks:
+            raise WdsgenError('Stored latents are of one clip, which cannot move. Leave out clip="random".')
+        is_cached = "latents" in ranks or "teacher" in ranks
+        has_pictures = "image" in ranks or "video" in ranks
+        if self.options.size and not has_pictures and (is_cached or "loss_mask" not in ranks):
+            self._warn_once(
+                "decode(size=...) does nothing here, as it crops pictures and the batches have none. "
+                + (
+                    "For clips of videos, pass frames= too."
+                    if VIDEO_KEYS & ranks.keys()
+                    else "Cached latents keep the size that they were encoded at: "
+                    "see `wdsgen encode --resolutions`."
+                )
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+
+def _looks_spatial(key: str, rank: int) -> bool:
+    """Whether a field that no codec can crop is a picture, or a tensor with sides that are not tokens."""
+    words = set(re.split(r"[_.]", key))
+    is_text = key in ("mask", "null_mask") or not words.isdisjoint(("text", "pooled"))
+    return (rank >= 2 and not is_text) or (
+        "." in key and key.rpartition(".")[2] in (*SUFFIXES, "tif", "tiff")
+    )
+
+
+def _companions(key: str) -> set[str]:
+    """The batch keys that come with one that is asked for."""
+    if key == "text":
+        return {*MASKS, *MASKS.values()}
+    return {f"{key}_std"} if key.rpartition("_")[2] == "latents" else set()
 
 
 def _batch_key(name: str) -> str:

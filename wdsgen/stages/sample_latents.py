@@ -1,32 +1,45 @@
 """A fresh sample of each cached VAE posterior."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from wdsgen.codecs import npy
+from wdsgen.codecs.further_images import first_of
+from wdsgen.codecs.packs import edges_key
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.base import BatchStage, Context, agreed
 
 
 class sample_latents(BatchStage):
     """Sets `latents` to (mean + std × noise − shift) × scale, and removes `latents_std`.
 
-    Latents without a std are only shifted and scaled.
+    Latents without a std are only shifted and scaled. Those that `encode` made of further images, under
+    `NAME_latents`, are treated alike.
 
     Args:
         scale, shift: A number, or one for each channel. A Loader takes them from the set.
+        images: The NAMEs whose latents to take too. A Loader takes them from the set.
     """
 
-    def __init__(self, *, scale: Any = None, shift: Any = None, seed: int = 0) -> None:
+    def __init__(
+        self, *, scale: Any = None, shift: Any = None, images: Iterable[str] | None = None, seed: int = 0
+    ) -> None:
         super().__init__(seed)
         self._scale, self._shift = _factors("scale", scale), _factors("shift", shift)
+        self._images = None if images is None else [images] if isinstance(images, str) else list(images)
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         self._require("latents", keys)
+        for name in self._images or ():
+            self._require(f"{name}_latents", keys)
+        if self._images is None:
+            recorded = [table.manifest.models.get("vae", {}).get("images", ()) for table in tables]
+            self._images = [name for names in recorded for name in names] or None
         if self._scale is None:
             self._scale = _factors(
                 "scale", agreed(tables, lambda table: table.manifest.latent_scale, "scale")
@@ -35,29 +48,49 @@ class sample_latents(BatchStage):
             self._shift = _factors(
                 "shift", agreed(tables, lambda table: table.manifest.latent_shift, "shift")
             )
+        self._further_keys(keys)
+
+    def _further_keys(self, present: Collection[str]) -> list[str]:
+        found = [key for key in present if key.endswith("_latents")]
+        if found and self._images is None:
+            self._images = []
+            name = (first_of(found[0]) or found[0]).removesuffix("_latents")
+            warn(
+                f"sample_latents leaves {', '.join(sorted(found))} unchanged. If the same VAE made them, pass "
+                f"images=[{name!r}] to sample and scale them with the latents. If not, pass images=[]."
+            )
+        named = {f"{name}_latents" for name in self._images or ()}
+        return [key for key in found if key in named or first_of(key) in named]
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         self._require("latents", batch)
-        mean = batch["latents"]
+        changes: dict[str, Any] = {}
+        for key in ("latents", *self._further_keys(batch)):
+            changes |= self._sampled(key, batch, context)
+        return changes
+
+    def _sampled(self, key: str, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        mean, std = batch[key], f"{key}_std"
         if not npy.is_floating(mean.dtype):
             raise WdsgenError(f"sample_latents needs floating latents, and these are {mean.dtype}.")
-        if "latents_std" not in batch and self._shift is None and self._scale is None:
+        if std not in batch and self._shift is None and self._scale is None:
             return {}
-        values = _wide(mean)
-        if "latents_std" in batch:
+        values, edges = _wide(mean), batch.get(edges_key(key)) if mean.ndim == 2 else None
+        if std in batch:
             noise = np.empty(mean.shape, np.float32)
             # A generator for each sample, so that its noise does not depend on which rank has it.
-            seeds = bits(derive(context.key, self._salt), context.slots).tolist()
-            for row, seed in zip(noise.reshape(len(noise), -1), seeds, strict=True):
+            seeds = bits(derive(context.key, self._salt, *{key} - {"latents"}), context.slots).tolist()
+            rows = noise.reshape(len(noise), -1) if edges is None else np.split(noise, edges[1:-1])
+            for row, seed in zip(rows, seeds, strict=True):
                 np.random.Generator(np.random.SFC64(seed)).standard_normal(dtype=np.float32, out=row)
-            values += noise * _wide(batch["latents_std"])
+            values += noise * _wide(batch[std])
         if self._shift is not None:
-            values -= _by_channel("shift", self._shift, values)
+            values -= _by_channel("shift", self._shift, values, edges is not None)
         if self._scale is not None:
-            values *= _by_channel("scale", self._scale, values)
+            values *= _by_channel("scale", self._scale, values, edges is not None)
         out = mean if context.owned else np.empty(mean.shape, mean.dtype)
         out[...] = npy.cast(values, npy.dtype_name(mean.dtype))
-        return {"latents": out, "latents_std": None}
+        return {key: out, std: None}
 
 
 def _wide(array: np.ndarray) -> np.ndarray:
@@ -76,7 +109,10 @@ def _factors(name: str, value: Any) -> np.ndarray | None:
     return factors
 
 
-def _by_channel(name: str, factors: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _by_channel(name: str, factors: np.ndarray, values: np.ndarray, is_packed: bool) -> np.ndarray:
+    cells = values.shape[1] // len(factors) if is_packed else 0
+    if cells and math.isqrt(cells) ** 2 == cells:  # a token has each channel's cells together
+        factors = np.repeat(factors, cells) if len(factors) > 1 else factors
     if len(factors) != 1 and values.shape[1:2] != factors.shape:
         raise WdsgenError(
             f"{name} has {len(factors)} values, and the latents have shape {list(values.shape[1:])}."

@@ -14,6 +14,7 @@ from wdsgen.codecs.metadata import META
 from wdsgen.format import catalog, locations
 from wdsgen.format.fragments import ColumnGroup, Fragment, Layout, Shard
 from wdsgen.format.paths import HOME
+from wdsgen.format.runs import encode_runs
 from wdsgen.format.sidefiles import write_side_file
 from wdsgen.storage.location import Location
 from wdsgen.storage.scratch import Scratch, ScratchRange
@@ -116,6 +117,9 @@ class IndexWriter:
             page = locations.PAGE_ROWS * locations.location_dtype(layout).itemsize
             file = write("locations.bin", partial(self._fill_locations, layout), page)
             group = replace(group, locations=file, shards=tuple(self.shards))
+        if self._key_size and (varying := layout.run_columns):
+            parts = ([_numbers(table[name]) for name in varying] for table in self.tables())
+            group = replace(group, runs=encode_runs(parts, self.samples))
         self._scratch.close()
         return group
 

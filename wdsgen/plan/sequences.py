@@ -1,0 +1,96 @@
+"""Long sequences of item numbers that are computed where they are asked for, and never written out."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+
+class Numbers(Protocol):
+    """What a plan needs of a sequence. An array is one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, places: np.ndarray, /) -> np.ndarray: ...
+
+
+def written_out(numbers: Numbers) -> np.ndarray:
+    return numbers[np.arange(len(numbers))]
+
+
+class Computed:
+    def __init__(self, length: int, at: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._length, self._at = length, at
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        return self._at(places)
+
+
+class Runs:
+    """Runs of consecutive numbers, one after another."""
+
+    def __init__(self, firsts: np.ndarray, lengths: np.ndarray) -> None:
+        self._ends = np.cumsum(lengths, dtype=np.int64)
+        self._shifts = firsts - (self._ends - lengths)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        return places + self._shifts[np.searchsorted(self._ends, places, "right")]
+
+
+def chained(parts: Sequence[Numbers]) -> Numbers:
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0, *map(len, parts)])
+
+    def at(places: np.ndarray) -> np.ndarray:
+        owners, found = np.searchsorted(starts, places, "right") - 1, np.empty(places.shape, np.int64)
+        for number in np.unique(owners).tolist():
+            found[owners == number] = parts[number][places[owners == number] - starts[number]]
+        return found
+
+    return Computed(int(starts[-1]), at)
+
+
+def interleaved(parts: Sequence[Numbers]) -> Numbers:
+    """Each part in its own order, and spread evenly over the whole."""
+    total = sum(map(len, parts))
+
+    def at(places: np.ndarray) -> np.ndarray:
+        found = np.empty(places.size, np.int64)
+        open_places, left, rest = np.arange(places.size), places.ravel(), total
+        for part in parts:
+            before = _share(left, len(part), rest)
+            is_own = _share(left + 1, len(part), rest) > before
+            if is_own.any():
+                found[open_places[is_own]] = part[before[is_own]]
+            open_places, left, rest = open_places[~is_own], (left - before)[~is_own], rest - len(part)
+        return found.reshape(places.shape)
+
+    return Computed(total, at)
+
+
+def taken_of_each(sizes: Sequence[int], counts: np.ndarray) -> np.ndarray:
+    """int64 [counts, sizes]: how many of each part are among the first `counts` of their interleaving.
+
+    After its end, the interleaving starts again.
+    """
+    rest = sum(sizes)
+    rounds, left = np.divmod(counts, rest)
+    taken = rounds[:, None] * np.array(sizes)
+    for number, size in enumerate(sizes):
+        own = _share(left, size, rest)
+        taken[:, number] += own
+        left, rest = left - own, rest - size
+    return taken
+
+
+def _share(counts: np.ndarray, size: int, total: int) -> np.ndarray:
+    """`counts` × `size` / `total`, rounded."""
+    exact = counts.astype(object if size * total >= 2**62 else np.int64)
+    return ((exact * size + total // 2) // total).astype(np.int64)

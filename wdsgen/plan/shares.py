@@ -1,0 +1,93 @@
+"""What one set gives to each bucket in each epoch. In a mixture, that may be more or less than it has."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsgen.plan.hashing import derive
+from wdsgen.plan.lanes import BlockOrder
+from wdsgen.plan.sequences import Computed, Numbers, taken_of_each
+
+_LONGEST_PERIOD = 1 << 10
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one set gives to one bucket."""
+
+    items: Numbers
+    """Ascending."""
+    counts: Sequence[int]
+    """How many each epoch takes. After the last of these, they repeat."""
+    start: int = 0
+    """Added to each item."""
+
+    def count(self, epoch: int) -> int:
+        return int(self.counts[epoch % len(self.counts)])
+
+    def members(self, epoch: int, span: int, block: int, key: int, *, ascending: bool) -> Numbers:
+        """All items as many times as fit, and then the next stretch of one fixed cycle through them.
+
+        So all are seen equally often. The nth repeat of an item is `item + n * span`.
+        """
+        size, copies = len(self.items), int(np.min(self.counts)) // len(self.items)
+        whole, rest = copies * size, self.count(epoch) - copies * size
+        if not (rest or self.start or copies > 1):
+            return self.items if copies else np.empty(0, np.int64)
+        periods, within = divmod(epoch, len(self.counts))
+        taken = periods * int(np.sum(self.counts)) + int(np.sum(self.counts[:within]))
+        cycle = BlockOrder(size, block, key) if rest else None
+
+        def stretch(places: np.ndarray) -> np.ndarray:
+            return cycle.at((places + taken % size) % size) if cycle else places
+
+        in_order = np.sort(stretch(np.arange(rest)) + np.arange(rest) // size * size) if ascending else None
+
+        def at(places: np.ndarray) -> np.ndarray:
+            copy, own = np.divmod(places, size)
+            if (is_rest := places >= whole).any():
+                further = places[is_rest] - whole
+                own[is_rest] = stretch(further) if in_order is None else in_order[further] % size
+            return self.items[own] + (copy * span + self.start)
+
+        return Computed(whole + rest, at)
+
+
+def cycle_key(seed: int, bucket: int, share: int) -> int:
+    return derive(seed, "cycle", bucket, share)
+
+
+def rotating_counts(count: int, sizes: Sequence[int]) -> list[Sequence[int]]:
+    """For each bucket of a set that gives `count` items an epoch, how many it gives in each epoch.
+
+    The epochs go round one interleaving of the buckets, so a rare shape gets its share and no more.
+    """
+    total = sum(sizes)
+    period = total // math.gcd(total, count)
+    # A longer period is cut short where every bucket has had some turns. That costs it one item at most.
+    period = min(period, max(_LONGEST_PERIOD, min(16 * total // (count * min(sizes) or 1), 1 << 16)))
+    return list(np.diff(taken_of_each(sizes, np.arange(period + 1) * count), axis=0).T)
+
+
+def fixed_counts(count: int, sizes: Sequence[int]) -> list[Sequence[int]]:
+    """The same in plan version 1, where every epoch has the same counts, and none is 0 if that can be."""
+    copies, rest = divmod(count, sum(sizes))
+    least = int(not copies and rest >= len(sizes))
+    weights = [size - least for size in sizes]
+    extra = apportion(rest - least * len(sizes), weights) if rest else [0] * len(sizes)
+    return [[copies * size + least + more] for size, more in zip(sizes, extra, strict=True)]
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that sum to `total`, each within one of its exact share."""
+    exact = np.asarray(weights, np.float64) * total / sum(weights)
+    counts = np.floor(exact).astype(np.int64)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    return counts.tolist()
+
+
+def epochs_counts(shares: Sequence[Share], epochs: int) -> np.ndarray:
+    """What these shares give together, in each of so many epochs."""
+    return sum((np.resize(share.counts, epochs) for share in shares), np.zeros(epochs, np.int64))
