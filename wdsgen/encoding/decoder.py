@@ -1,6 +1,4 @@
-"""Normalised latents back to pictures, for `wdsgen preview --vae`."""
-
-from typing import Any
+"""Normalised latents back to pictures and clips, for `wdsgen preview --vae`."""
 
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ from wdsgen.encoding.devices import default_device, to_device
 from wdsgen.encoding.families import family_of
 from wdsgen.encoding.pipeline import INDEX
 from wdsgen.encoding.pretrained import Pretrained
-from wdsgen.encoding.vae import is_video_vae, latent_channels, load_vae
+from wdsgen.encoding.vae import by_channel, is_video_vae, latent_channels, load_vae
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 
@@ -52,23 +50,21 @@ class LatentDecoder:
 
     @torch.inference_mode()
     def __call__(self, latents: torch.Tensor) -> torch.Tensor:
-        """From one sample's latents [C,h,w] to uint8 pixels [3,H,W]."""
+        """From one sample's latents [C,h,w] to uint8 pixels [3,H,W], or from [C,t,h,w] to [3,T,H,W]."""
         values = latents[None].to(default_device(), torch.float32)
-        values = values / _by_channel(self.scale or 1, values) + _by_channel(self.shift or 0, values)
+        values = values / by_channel(self.scale or 1, values) + by_channel(self.shift or 0, values)
         if self._is_folded:
             values = pixel_shuffle(values, 2)
-        is_video = is_video_vae(self._vae)
+        adds_frame = is_video_vae(self._vae) and values.ndim == 4
+        # The later LTX decoders take a noise level, which their pipeline sets to 0.
+        level = [values.new_zeros(1)] if self._vae.config.get("timestep_conditioning") else []
         try:
-            image = self._vae.decode(values[:, :, None] if is_video and values.ndim == 4 else values)[0][0]
+            image = self._vae.decode(values[:, :, None] if adds_frame else values, *level)[0][0]
         except (RuntimeError, ValueError) as error:
             raise WdsgenError(
                 f"--vae {self._files} cannot decode latents of shape {list(latents.shape)}: "
                 f"{cause_of(error)}. Name the VAE that made the set."
             ) from None
-        image = image[:, 0] if is_video else image
+        image = image[:, 0] if adds_frame else image
         image = image if scaling.is_rae(self._vae) else (image + 1) / 2
         return (image.nan_to_num().clamp(0, 1) * 255).round().to("cpu", torch.uint8)
-
-
-def _by_channel(factor: Any, values: torch.Tensor) -> torch.Tensor:
-    return values.new_tensor(factor).view(-1, *[1] * (values.ndim - 2))

@@ -1,8 +1,9 @@
 """Runs the VAE, the text model and the teacher of one `encode` on batches of samples."""
 
 import json
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,10 +15,11 @@ from wdsgen.codecs import npy
 from wdsgen.codecs.tensor import latent_size
 from wdsgen.codecs.variants import caption_tag
 from wdsgen.encoding.devices import FINISHED_WORK_IS_KEPT
-from wdsgen.encoding.inputs import Input
+from wdsgen.encoding.edit_text import EditText
 from wdsgen.encoding.model import Model
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.pipeline_text import PipelineText
+from wdsgen.encoding.sample_fields import Input
 from wdsgen.encoding.teacher import Teacher
 from wdsgen.encoding.text_encoder import TextEncoder
 from wdsgen.encoding.text_model import TextModel
@@ -64,6 +66,8 @@ class Models:
         )
         self._fields: dict[str, set[str]] = {model.option: set() for model in self._all}
         """By role, the batch keys that each model has given."""
+        self._images: set[str] | None = None
+        """The names of the further images that have latents, once a sample or an earlier run has told."""
         self._known: dict[str, SetInfo] = {}
         """By role, the scaling or the null that a model gave in an earlier run."""
         self._embeddings: OrderedDict[str, tuple[Arrays, bool]] = OrderedDict()
@@ -74,12 +78,18 @@ class Models:
         """That of the model whose output takes the most room."""
         return str(self._all[-1].dtype).removeprefix("torch.")
 
-    def values(self, captions: float) -> int:
-        """About how many numbers they add to a sample that has so many captions."""
+    @property
+    def multiple(self) -> int:
+        """What the sides of the VAE's input must divide by."""
+        return self._vae.multiple if self._vae else 1
+
+    def values(self, captions: float, further_images: float = 0) -> int:
+        """About how many numbers they add to a sample that has so many captions and further images."""
         for_pictures = 0
         for sizes in self._options.sizes_by_tag.values():
             size = max(sizes, key=lambda size: size[0] * size[1])
             for_pictures += sum(model.values(size) for model in (self._vae, self._teacher) if model)
+            for_pictures += round(self._vae.further_values(size) * further_images) if self._vae else 0
         for_text = round(self._text.values() * captions) if self._text else 0
         return for_pictures * (1 + self._options.flip) + for_text
 
@@ -87,8 +97,10 @@ class Models:
         """Take from an earlier version of the set what its models gave, where they are the same ones."""
         for role, about in self.described.items():
             earlier = dict(manifest.models.get(role, {}))
+            images = earlier.pop("images", [])
             if (fields := earlier.pop("fields", None)) and earlier == about:
-                self._fields[role].update(fields)
+                self._fields[role].update(set(fields) - _latents_keys(images, Vae.replaces))
+                self._images = set(images) if role == Vae.option else self._images
                 self._known[role] = SetInfo(None, null, manifest.latent_scale, manifest.latent_shift)
 
     @torch.inference_mode()
@@ -99,7 +111,9 @@ class Models:
             scale, shift = (known.latent_scale, known.latent_shift) if known else self._vae.scaling()
             info = replace(info, latent_scale=scale, latent_shift=shift)
         if text := self._text:
-            if text.option not in self._known:
+            if isinstance(text, EditText):  # each sample has its own null
+                self._known[text.option] = SetInfo()
+            elif text.option not in self._known:
                 [null] = self._in_batches([""], lambda _: self._text_rows(text.null()))
                 self._known[text.option] = SetInfo(null=make_null(null))
             kept = {key: value for key, value in info.null.items() if key not in self.stale}
@@ -107,6 +121,10 @@ class Models:
         models = {role: about for role, about in info.models.items() if not (role == "teacher" and self._vae)}
         for role, about in self.described.items():
             models[role] = about | {"fields": sorted(self._fields[role])}
+        if self._vae and self._images:
+            fields = self._fields[Vae.option]
+            fields = fields | _latents_keys(self._images, fields & set(Vae.replaces))
+            models[Vae.option] |= {"fields": sorted(fields), "images": sorted(self._images)}
         return replace(info, models=models)
 
     @torch.inference_mode()
@@ -114,10 +132,16 @@ class Models:
         """For each sample of one bucket, its new arrays by batch key, with the tags of their variants."""
         rows: list[Arrays] = [{} for _ in batch]
         for tags in batch[0].pixels:
-            outputs = self._in_batches(batch, partial(self._run_on_pixels, tags=tags))
+            outputs = self._in_batches(batch, partial(self._run_on_pixels, tags=tags), batch[0].frames)
             for row, arrays in zip(rows, outputs, strict=True):
                 row.update((key + tags, array) for key, array in arrays.items())
-        if self._text:
+        if self._vae:
+            self._images = batch[0].image_names
+            self._encode_further(self._vae, batch, rows)
+        if isinstance(self._text, EditText):
+            for item, row in zip(batch, rows, strict=True):
+                row.update(self._embed_with_pictures(self._text, item))
+        elif self._text:
             waiting = [
                 pair for pair in zip(batch, rows, strict=True) if self._text.option not in pair[0].reused
             ]
@@ -133,15 +157,45 @@ class Models:
     def _run_on_pixels(self, batch: Sequence[Input], tags: str) -> list[Arrays]:
         first = batch[0]
         output: dict[str, torch.Tensor] = {}
-        shape = (len(batch), *first.pixels[tags].shape)
-        pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
-        np.stack([item.pixels[tags] for item in batch], out=pixels.numpy())
+        pixels = _stacked([item.pixels[tags] for item in batch])
         if self._vae and self._vae.option not in first.reused:
             output |= self._noted(self._vae, self._vae(pixels))
         if self._teacher and self._teacher.option not in first.reused:
             grid = latent_size(output["latents"].shape[1:]) if output else first.grids.get(tags)
             output |= self._noted(self._teacher, self._teacher(pixels, grid))
         return _rows(output)
+
+    def _encode_further(self, vae: Vae, batch: Sequence[Input], rows: list[Arrays]) -> None:
+        """Add the latents of further images to the rows. Those of one shape run together."""
+        by_shape: dict[tuple[int, ...], list[tuple[Arrays, str, str, np.ndarray]]] = {}
+        for item, row in zip(batch, rows, strict=True):
+            for (key, tags), pixels in item.further.items():
+                by_shape.setdefault(pixels.shape, []).append((row, key, tags, pixels))
+
+        def run(pictures: Sequence[np.ndarray]) -> list[Arrays]:
+            return _rows(vae.further_latents(_stacked(pictures)))
+
+        for shape, waiting in by_shape.items():
+            weight = max(round(math.prod(shape[1:]) / math.prod(batch[0].pixels[""].shape[-2:])), 1)
+            outputs = self._in_batches([pixels for *_, pixels in waiting], run, weight)
+            for (row, key, tags, _), arrays in zip(waiting, outputs, strict=True):
+                row.update((f"{key}_{name}{tags}", array) for name, array in arrays.items())
+
+    def _embed_with_pictures(self, model: EditText, item: Input) -> Arrays:
+        """The text of each of a sample's captions, and its null, for each side of its pictures."""
+        row: Arrays = {}
+        for side, pictures in item.shown.items():
+            texts = list(dict.fromkeys([*item.captions, ""]))
+
+            def run(some: Sequence[str], pictures: Any = pictures) -> list[Arrays]:
+                return self._text_rows(self._noted(model, model.embed(some[0], pictures)))
+
+            found = {text: self._in_batches([text], run)[0] for text in texts}
+            for number, caption in enumerate(item.captions):
+                row.update((key + side + caption_tag(number), one) for key, one in found[caption].items())
+            row["null_text" + side] = found[""]["text"]
+            self._fields[model.option].add("null_text")
+        return row
 
     def _embed(
         self, model: TextModel, captions: list[str], remembers: bool
@@ -164,16 +218,18 @@ class Models:
             self._remembered -= _size(self._embeddings.popitem(last=False)[1][0])
         return found
 
-    def _in_batches(self, items: Sequence[T], run: Callable[[Sequence[T]], list[R]]) -> list[R]:
-        """Batches shrink until they fit the GPU."""
+    def _in_batches(
+        self, items: Sequence[T], run: Callable[[Sequence[T]], list[R]], weight: int = 1
+    ) -> list[R]:
+        """Batches shrink until they fit the GPU. Each item counts as `weight` pictures."""
         results: list[R] = []
-        while part := items[len(results) : len(results) + self._largest_batch]:
+        while part := items[len(results) : len(results) + max(self._largest_batch // weight, 1)]:
             try:
                 results += run(part)
             except torch.cuda.OutOfMemoryError:
                 if len(part) == 1:
                     raise _out_of_memory() from None
-                self._largest_batch = len(part) // 2
+                self._largest_batch = len(part) // 2 * weight
                 warn(f"The GPU ran out of memory on a batch of {len(part)}. Going on with {len(part) // 2}.")
         return results
 
@@ -188,10 +244,22 @@ class Models:
         return rows
 
 
+def _stacked(pictures: Sequence[np.ndarray]) -> torch.Tensor:
+    shape = (len(pictures), *pictures[0].shape)
+    pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=torch.cuda.is_available())
+    np.stack(pictures, out=pixels.numpy())
+    return pixels
+
+
+def _latents_keys(images: Iterable[str], keys: Collection[str]) -> set[str]:
+    return {f"{name}_{key}" for name in images for key in keys}
+
+
 def _rows(output: dict[str, torch.Tensor]) -> list[Arrays]:
     # A copy even on the CPU: a callable may write its next batch to the same tensor.
     arrays = {key: npy.to_array(value.to("cpu", copy=True)) for key, value in output.items()}
-    return [dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True)]
+    count = max(map(len, arrays.values()), default=0)
+    return [{key: array[row, ...] for key, array in arrays.items()} for row in range(count)]
 
 
 def _size(arrays: Arrays) -> int:
@@ -199,11 +267,14 @@ def _size(arrays: Arrays) -> int:
 
 
 def _text_model(options: EncodeOptions) -> TextModel:
-    return TextEncoder(options) if options.model is None else PipelineText(options, options.model)
+    if options.model is None:
+        return TextEncoder(options)
+    return (EditText if options.shows_pictures else PipelineText)(options, options.model)
 
 
 def _out_of_memory() -> WdsgenError:
     return WdsgenError(
         "The GPU ran out of memory on a single sample. Free its memory, or choose a larger one. "
-        f"{FINISHED_WORK_IS_KEPT} Or start again with a smaller --size, or with --model-dtype bfloat16."
+        f"{FINISHED_WORK_IS_KEPT} Or start again with a smaller --size or --frames, "
+        "or with --model-dtype bfloat16."
     )

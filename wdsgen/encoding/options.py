@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from wdsgen.codecs import npy
 from wdsgen.codecs.variants import resolution_tag
+from wdsgen.encoding import references
 from wdsgen.encoding.pipeline import Pipeline
 from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
@@ -39,11 +41,21 @@ class EncodeOptions:
     resolutions: Any = option(
         None, "In place of --size: store latents in aspect buckets at each of these sides, such as 512,1024."
     )
+    reference_size: int | None = option(
+        None, "Resize references to the area of this square. Default: as --model does, or the target's area."
+    )
+    frames: Any = option(
+        None,
+        "Clip lengths, such as 1,17,33. A video takes the longest that it fills. Default: the --model's.",
+    )
+    fps: float | None = option(
+        None, "The clips' frames a second. Default: the --model's, or each video's own."
+    )
     flip: bool = option(False, "Also encode the mirrored picture, for decode(flip=True) to draw between.")
     caption_variants: int = option(1, "Embed this many orders of each caption's tags, its own among them.")
     keep_tags: int = option(1, "How many tags at a caption's start stay in place in those orders.")
     batch_size: int | None = option(
-        None, "How many samples the models take at once. Default: 16, or fewer above 512×512."
+        None, "How many pictures or frames the models take at once. Default: 16, or fewer above 512×512."
     )
     model_dtype: Any = option(
         None, "float32, float16 or bfloat16. Default: float32, or what suits --model on a GPU."
@@ -70,6 +82,8 @@ class EncodeOptions:
         if self.teacher is None and self.teacher_patch != 1:
             raise WdsgenError("--teacher-patch needs a --teacher. Give one.")
         self._settle_sizes()
+        self._settle_clips()
+        self._settle_references()
         self.batch_size = check_int(
             "batch_size", self._default_batch_size() if self.batch_size is None else self.batch_size
         )
@@ -113,7 +127,7 @@ class EncodeOptions:
             raise WdsgenError(
                 "--resolutions takes the place of --size and --aspect-buckets. Give only one of them."
             )
-        self.resolutions = _parse_resolutions(self.resolutions)
+        self.resolutions = _parse_numbers("A resolution", self.resolutions, 16)
         if self.sizes or not (self.runs_vae or self.teacher is not None):
             return
         if self.model is None:
@@ -121,6 +135,35 @@ class EncodeOptions:
                 "The models need a size. Give --size, such as 512 or 768x512, or --aspect-buckets."
             )
         self.aspect_buckets = self.model.default_buckets(self.vae)
+
+    def _settle_clips(self) -> None:
+        usual = self.model.clip if self.model and self.runs_vae else None
+        self.frames = _parse_numbers("A clip length", self.frames, 1) or (usual and [usual.frames])
+        if not self.runs_vae and (self.frames or self.fps is not None):
+            raise WdsgenError("--frames and --fps choose the clips for a VAE, and none runs. Leave them out.")
+        if self.fps is None:
+            self.fps = usual and float(usual.fps)
+        elif isinstance(self.fps, bool) or not isinstance(self.fps, Real) or not 0 < self.fps < math.inf:
+            raise WdsgenError(f"fps must be a number above 0, not {self.fps!r}.")
+        elif not self.frames:
+            raise WdsgenError(
+                "--fps is the rate of clips. Give their lengths with --frames, such as 1,17,33."
+            )
+        else:
+            self.fps = float(self.fps)
+        if self.frames and self.teacher is not None:
+            raise WdsgenError(
+                "A --teacher takes pictures, and no clips. Leave it out, or encode pictures alone."
+            )
+
+    def _settle_references(self) -> None:
+        if self.reference_size is None:
+            return
+        self.reference_size = check_int("reference_size", self.reference_size, 16)
+        if not (self.runs_vae or self.shows_pictures):
+            raise WdsgenError(
+                "--reference-size is for a model that takes references. Give one, or leave it out."
+            )
 
     def _default_batch_size(self) -> int:
         """A VAE's activations take gigabytes for each image of 1024×1024."""
@@ -134,6 +177,16 @@ class EncodeOptions:
     @property
     def runs_text(self) -> bool:
         return self.text_encoder is not None or (self.model is not None and self.only != "latents")
+
+    @property
+    def shows_pictures(self) -> bool:
+        """Whether the text model looks at a sample's further images."""
+        return self.model is not None and self.runs_text and self.model.family.shows is not None
+
+    @property
+    def shown_side(self) -> int:
+        """That of the square whose area those have then."""
+        return self.model.family.shown_side or self.reference_size or references.SIDE
 
     @property
     def sizes(self) -> Sequence[tuple[int, int]]:
@@ -175,15 +228,19 @@ class EncodeOptions:
         return dict(pair.split("=", 1) for pair in pairs)
 
 
-def _parse_resolutions(given: Any) -> list[int] | None:
+def _parse_numbers(what: str, given: Any, least: int) -> list[int] | None:
     """From the largest down."""
     if given is None:
         return None
     parts = (
-        given.split(",") if isinstance(given, str) else given if isinstance(given, list | tuple) else [given]
+        given.split(",")
+        if isinstance(given, str)
+        else given
+        if isinstance(given, list | tuple | range)
+        else [given]
     )
-    sides = [int(part) if isinstance(part, str) and part.strip().isdecimal() else part for part in parts]
-    return sorted({check_int("A resolution", side, 16) for side in sides or [given]}, reverse=True)
+    numbers = [int(part) if isinstance(part, str) and part.strip().isdecimal() else part for part in parts]
+    return sorted({check_int(what, number, least) for number in numbers or [given]}, reverse=True)
 
 
 def _buckets(side: int) -> aspect_buckets:

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from wdsgen.encoding.devices import to_device
 from wdsgen.encoding.model import identify
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.pipeline import INDEX, Pipeline
+from wdsgen.encoding.pipeline import Pipeline
 from wdsgen.encoding.pretrained import Pretrained, config_of, library, quiet
 from wdsgen.encoding.text_model import Embeddings, TextModel, hidden_size
 from wdsgen.runtime.errors import WdsgenError
@@ -71,16 +71,20 @@ class PipelineText(TextModel):
         nulls = {key.removeprefix("null_"): value for key, value in output.items() if key.startswith("null_")}
         return self._embeddings(nulls or output)
 
-    def _encode_prompt(self, captions: list[str], with_null: bool) -> dict[str, Any]:
+    def _encode_prompt(self, captions: list[str], with_null: bool, **further: Any) -> dict[str, Any]:
         pipeline = self.loaded
-        arguments = self._settings | {
-            "prompt": list(captions),  # Z-Image overwrites the list
-            "prompt_2": None,
-            "prompt_3": None,
-            "device": pipeline._execution_device,
-            "num_images_per_prompt": 1,
-            "do_classifier_free_guidance": with_null,
-        }
+        arguments = (
+            self._settings
+            | further
+            | {
+                "prompt": list(captions),  # Z-Image overwrites the list
+                "prompt_2": None,
+                "prompt_3": None,
+                "device": pipeline._execution_device,
+                "num_images_per_prompt": 1,
+                "do_classifier_free_guidance": with_null,
+            }
+        )
         accepted = inspect.signature(pipeline.encode_prompt).parameters
         with quiet():  # it would log the lost words of every long caption
             output = pipeline.encode_prompt(**{key: arguments[key] for key in arguments if key in accepted})
@@ -91,6 +95,8 @@ class PipelineText(TextModel):
         if isinstance(text, list):  # Z-Image gives a tensor for each caption
             mask = pad_sequence([torch.ones(len(tokens)) for tokens in text], batch_first=True)
             text = pad_sequence(text, batch_first=True)
+        elif self._family.zeroes_padding:
+            mask = (text != 0).any(dim=2)
         return self._checked((text, mask, output.get("pooled")), len(text))
 
     def _were_cut(self, captions: list[str], mask: torch.Tensor) -> list[bool]:
@@ -126,20 +132,14 @@ class PipelineText(TextModel):
 
     def _load_part(self, name: str) -> Any:
         files: Pretrained = self._parts[name]
-        package, class_name = self._pipeline.index[name]
-        kind = getattr(library("transformers"), class_name, None) if package == "transformers" else None
-        if kind is None:
-            raise WdsgenError(
-                f"--model {self._pipeline}: {INDEX} makes its {name} a {package}.{class_name}, which this "
-                "transformers lacks. Upgrade it, or load the pipeline yourself and pass it in Python."
-            )
+        kind = self._pipeline.class_of(name)
         if name in self._family.tokenizers:
             return files.load_tokenizer(kind)
         return to_device(files.load_weights(kind, dtype=self.dtype), files)
 
     def _require_cleaners(self) -> None:
-        # Without these the pipeline only lower-cases, so two machines would embed one caption differently.
-        for name in ("ftfy", "bs4") if self._settings.get("clean_caption") else ():
+        # Without these the pipeline cleans less, so two machines would embed one caption differently.
+        for name in ("ftfy", "bs4") if self._settings.get("clean_caption") else self._family.cleans_with:
             library(name)
 
 
@@ -150,6 +150,6 @@ def _inference_settings(kind: Any) -> dict[str, Any]:
         name: parameter.default
         for name, parameter in inspect.signature(kind.__call__).parameters.items()
         if name in taken
-        and name != "num_images_per_prompt"
+        and name not in ("num_images_per_prompt", "num_videos_per_prompt")
         and parameter.default not in (None, parameter.empty)
     }

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -18,7 +18,6 @@ from wdsgen.runtime.errors import WdsgenError, cause_of
 
 _VARIANTS = ("fp16", "bf16")
 _PLAIN_WEIGHTS = re.compile(r"[^.]*model[^.]*\.(safetensors|bin)")
-_VAE_LEVELS = ("block_out_channels", "encoder_block_out_channels", "dim_mult")
 
 
 def is_name(value: Any) -> bool:
@@ -181,12 +180,6 @@ def config_of(model: Any) -> dict[str, Any]:
         return {}
     config = getattr(model, "config", {})
     return config.to_dict() if hasattr(config, "to_dict") else dict(config)
-
-
-def vae_factor(config: Mapping[str, Any]) -> int | None:
-    """How many times a diffusers VAE shrinks each side of an image, if its config tells."""
-    levels = next((config[name] for name in _VAE_LEVELS if config.get(name)), None)
-    return 2 ** (len(levels) - 1) if levels else None
 
 
 def _explain_gate(error: BaseException | None, flag: str, repository: str) -> None:

@@ -29,6 +29,12 @@ def channel_statistics(vae: Any) -> tuple[Factor, Factor]:
     return scale.tolist(), np.ravel(vae.config["latents_mean"]).tolist()
 
 
+def stored_statistics(vae: Any) -> tuple[Factor, Factor]:
+    """LTX's mean and std for each channel, which lie in the weights."""
+    scale = (vae.config.get("scaling_factor") or 1) / vae.latents_std.cpu().double()
+    return scale.tolist(), vae.latents_mean.tolist()
+
+
 def batch_norm(vae: Any) -> tuple[Factor, Factor]:
     """FLUX.2's statistics. They lie in the weights, and apply after 2×2 cells are folded into channels."""
     std = (vae.bn.running_var.cpu().double() + vae.config["batch_norm_eps"]).sqrt()
@@ -36,15 +42,21 @@ def batch_norm(vae: Any) -> tuple[Factor, Factor]:
 
 
 def from_config(vae: Any) -> tuple[Factor, Factor]:
-    """For a VAE whose pipeline is not known: whatever its config has."""
+    """For a VAE whose pipeline is not known: whatever its config or its weights have."""
     if is_rae(vae):
         return None, None
+    if has_stored_statistics(vae):
+        return stored_statistics(vae)
     return channel_statistics(vae) if _has_statistics(vae) else scale_and_shift(vae)
 
 
 def is_rae(vae: Any) -> bool:
     """Whether it is an `AutoencoderRAE`, which works on pixels in 0..1 and normalises its own latents."""
     return type(vae).__name__ == "AutoencoderRAE"
+
+
+def has_stored_statistics(vae: Any) -> bool:
+    return {"latents_mean", "latents_std"} <= dict(vae.named_buffers(recurse=False)).keys()
 
 
 def _has_statistics(vae: Any) -> bool:

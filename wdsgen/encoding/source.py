@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
@@ -17,9 +18,10 @@ from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.conversion.digests import value_hash
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
-from wdsgen.encoding.inputs import Input, Preparer
+from wdsgen.encoding.inputs import Preparer
 from wdsgen.encoding.models import Models
 from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.sample_fields import Input, SampleFields
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
 from wdsgen.runtime.errors import StorageError, WdsgenError
@@ -32,6 +34,8 @@ _JOB_SAMPLES = 1024
 """The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
 _THREADS = 16
+_HELD_BYTES = 1 << 30
+"""Of decoded clips and pictures: so much may be decoded ahead, and as much may wait for a full batch."""
 _SAMPLES_FOR_ESTIMATE = 16
 
 
@@ -40,7 +44,7 @@ class Encoded(ModelSource):
         self._inner, self._batch_size = inner, options.samples_at_once
         self._models = Models(options, inner.info().models if isinstance(inner, WdsgenSet) else None)
         self._resolution_tags = list(options.targets)
-        self._prepare = Preparer(options, self._models.stale, inner.reading.limits)
+        self._prepare = Preparer(options, self._models.stale, inner.reading.limits, self._models.multiple)
         self._take_from_inner()
         self.models = self._models.described
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
@@ -59,6 +63,8 @@ class Encoded(ModelSource):
         # Jobs are cut without a look at the captions, so that editing one does not move the cuts.
         self._added = self._added_bytes(options.caption_variants)
         self._runs_text = options.runs_text
+        frames = max(options.frames or [1])
+        self._largest_input = max(3 * pixels * frames * len(options.targets), 1)
         self._first_chunks: Sequence[InputChunk] = ()
         self._keeps_input = not options.sizes
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
@@ -92,7 +98,8 @@ class Encoded(ModelSource):
                 yield from batch
             return
         threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
-        inputs = ordered_map(self._input, samples, threads=threads, ahead=2 * max(self._batch_size, threads))
+        ahead = min(2 * max(self._batch_size, threads), max(_HELD_BYTES // self._largest_input, 1))
+        inputs = ordered_map(self._input, samples, threads=threads, ahead=ahead)
         batches = read_ahead(self._batches(inputs, self._batch_size, remembers=True))
         with closing(inputs), closing(batches):
             for batch in batches:
@@ -122,18 +129,19 @@ class Encoded(ModelSource):
         if LOSS_MASK in self.optional:
             self.optional = [*self.optional, *(f"loss_mask{tag}.png" for tag in self._resolution_tags if tag)]
 
-    def _added_bytes(self, captions: float) -> int:
-        return self._models.values(captions) * self._value_size + self._other_bytes
+    def _added_bytes(self, captions: float, further_images: float = 0) -> int:
+        return self._models.values(captions, further_images) * self._value_size + self._other_bytes
 
     @cached_property
     def _estimated_bytes(self) -> int:
-        """What the models add to a sample, going by how many captions the first samples have."""
+        """What the models add to a sample, going by how many captions and pictures the first samples have."""
         counts = []
         with warnings.catch_warnings(action="ignore"), suppress(WdsgenError):  # the run reports all faults
-            samples = self._inner.samples(self._first_chunks) if self._runs_text else ()
-            for lazy in islice(samples, _SAMPLES_FOR_ESTIMATE):
-                counts.append(len(self._prepare.captions(lazy.load())))
-        return self._added_bytes(sum(counts) / len(counts)) if counts else self._added
+            for lazy in islice(self._inner.samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
+                sample = lazy.load()
+                captions = len(self._prepare.captions(sample)) if self._runs_text else 1
+                counts.append((captions, len(SampleFields(sample, self.reading.limits).further_images())))
+        return self._added_bytes(*np.mean(counts, axis=0).tolist()) if counts else self._added
 
     def _size(self, chunk: InputChunk, added: int) -> int:
         return chunk.samples * added + chunk.size * self._keeps_input
@@ -154,13 +162,20 @@ class Encoded(ModelSource):
     ) -> Iterator[list[LazySample]]:
         """Batches depend on the job alone, so that a job done again has the same bytes."""
         waiting: dict[Any, list[Input]] = {}
+        held: Counter[Any] = Counter()
         for item in inputs:
             if isinstance(item, LazySample):
                 yield [item]
                 continue
             waiting.setdefault(item.bucket, []).append(item)
-            if len(waiting[item.bucket]) == size:
+            held[item.bucket] += item.size
+            if len(waiting[item.bucket]) >= size // item.frames:
+                del held[item.bucket]
                 yield self._encoded(waiting.pop(item.bucket), remembers)
+            while held.total() > _HELD_BYTES:
+                [(fullest, _)] = held.most_common(1)
+                del held[fullest]
+                yield self._encoded(waiting.pop(fullest), remembers)
         yield from (self._encoded(batch, remembers) for batch in waiting.values())
 
     def _encoded(self, batch: list[Input], remembers: bool) -> list[LazySample]:

@@ -54,7 +54,9 @@ class TextEncoder(TextModel):
             fault = "has several text encoders"
         elif not self._is_clip and self.config["model_type"] not in _T5_KINDS:
             fault = "puts captions into a prompt template"
-        elif family not in (None, STABLE_DIFFUSION):
+        elif family and family.cleans_with:
+            fault = "cleans captions"
+        elif family not in (None, STABLE_DIFFUSION) and not family.clip:
             fault = "cleans and lower-cases captions"
         else:
             return
