@@ -35,7 +35,7 @@ def is_variant(key: str) -> bool:
 
 def is_caption_variant(key: str) -> bool:
     """Samples differ in how many of these they have."""
-    return split_tags(key)[1].startswith("@c")
+    return "@c" in split_tags(key)[1]
 
 
 def chosen_key(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.codecs.base import StoreOptions
+from wdsgen.codecs.fields import TENSOR
+from wdsgen.codecs.further_images import is_further_reference
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
 from wdsgen.conversion.model_source import REPLACED_TEXT, REUSED, input_column
@@ -36,8 +38,9 @@ def with_outputs(sample: Sample, reuse: Reuse, tables: Mapping[str, Table]) -> S
 
 
 def _stored(table: Table, row: int, fields: Collection[str]) -> Sample:
-    """These fields of a row, in all their variants."""
-    keys = [key for key in table.member_names if split_tags(key)[0] in fields]
+    """These fields of a row, in all their variants, and with the latents of every reference."""
+    plain = {key: split_tags(key)[0] for key in table.member_names}
+    keys = [key for key, one in plain.items() if one in fields or is_further_reference(one, TENSOR, fields)]
     [stored] = table.read_raw(np.array([row]), keys)
     return {name: value for name, value in stored.items() if name != "__key__"}
 
