@@ -11,7 +11,7 @@ from PIL import Image
 
 import wdsgen
 from tests.encoding.direct import assert_close, cropped
-from tests.encoding.pipelines import BUILDERS, build
+from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
 from tests.sets import load
 from wdsgen.encoding.decoder import LatentDecoder
 from wdsgen.encoding.families import FAMILIES
@@ -170,4 +170,5 @@ def test_preview_decodes_to_the_vaes_own_round_trip(case):
 
 
 def test_every_family_has_a_tiny_pipeline():
-    assert {type(build(name)).__name__ for name in BUILDERS} == {family.pipeline for family in FAMILIES}
+    names = BUILDERS | EDITORS | VIDEO_BUILDERS
+    assert {type(build(name)).__name__ for name in names} == {family.pipeline for family in FAMILIES}

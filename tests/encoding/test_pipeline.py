@@ -217,8 +217,8 @@ def test_options_that_do_not_fit_a_pipeline_are_refused(picture, flux, tmp_path,
     ("spoil", "message"),
     [
         (
-            lambda folder: edit(folder / "model_index.json", _class_name="FluxKontextPipeline"),
-            r"is a FluxKontextPipeline, which wdsgen does not know. It knows SD 1.5 .*Lumina 2 \(",
+            lambda folder: edit(folder / "model_index.json", _class_name="FluxFillPipeline"),
+            r"is a FluxFillPipeline, which wdsgen does not know. It knows SD 1.5 .*Lumina 2 \(",
         ),
         (lambda folder: edit(folder / "model_index.json", vae=[None, None]), "lacks its vae.* lists none"),
         (lambda folder: edit(folder / "model_index.json", tokenizer=["own", "Words"]), "own.Words"),

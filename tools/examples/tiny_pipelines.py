@@ -1,4 +1,4 @@
-"""Save a tiny FLUX or SDXL pipeline with random weights, to try the commands on without a download.
+"""Save a tiny FLUX, SDXL or Wan pipeline with random weights, to try the commands on without a download.
 
 python -m tools.examples.tiny_pipelines flux FOLDER
 """
@@ -119,8 +119,31 @@ def flux():
     )
 
 
+def wan_parts(vae_config=None, **transformer_config):
+    """The VAE shrinks each side 8 times and the frames 4 times, to 4 channels."""
+    statistics = {"latents_mean": [0.5, -0.25, 0.125, 0.0], "latents_std": [2.0, 0.5, 1.5, 3.0]}
+    levels = {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}
+    text = transformers.UMT5Config(
+        vocab_size=VOCABULARY, d_model=WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=1
+    )
+    sizes = {"in_channels": 4, "out_channels": 4, "num_attention_heads": 1, "attention_head_dim": 12}
+    return {
+        "vae": diffusers.AutoencoderKLWan(z_dim=4, **levels, **statistics, **vae_config or {}),
+        "text_encoder": transformers.UMT5EncoderModel(text),
+        "tokenizer": tokenizer(),
+        "transformer": diffusers.WanTransformer3DModel(
+            text_dim=WIDTH, freq_dim=8, ffn_dim=8, num_layers=1, **sizes | transformer_config
+        ),
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
+    }
+
+
+def wan():
+    return diffusers.WanPipeline(**wan_parts())
+
+
 def main():
-    builders = {"flux": flux, "sdxl": sdxl}
+    builders = {"flux": flux, "sdxl": sdxl, "wan": wan}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("family", choices=builders)
     parser.add_argument("folder")

@@ -60,7 +60,7 @@ def encode(
         fps: The clips' rate. By default the model's, or without one each video's own.
         flip: Also encode the mirrored picture, for `decode(flip=True)`.
         caption_variants: How many orders of each caption's tags to embed, for `pick_caption`.
-        batch_size: How many pictures or frames the models take at once. By default 16, or fewer for large pictures.
+        batch_size: How many pictures or frames the models take at once. By default 16, or fewer large ones.
         update: Bring the set at `dest` in line with the source. A model runs only on input that is new to it.
         overwrite, dry_run, dtype, on_error, workers, ray: As in `convert`.
         options: The other flags of `wdsgen encode`, such as keep_images=True or trim_text=True.

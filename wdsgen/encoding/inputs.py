@@ -157,7 +157,7 @@ class Preparer:
 
 
 def _is_spatial(fields: SampleFields, key: str, size: Size) -> bool:
-    """Whether it is a picture of no declared kind, or a tensor with two sides in the picture's proportions."""
+    """Whether it is an undeclared picture, or a tensor with two sides in the proportions of `size`."""
     name = fields.names[key]
     codec = parse_field_name(name)[1]
     if codec is not TENSOR:

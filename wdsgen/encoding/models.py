@@ -184,13 +184,13 @@ class Models:
     def _embed_with_pictures(self, model: EditText, item: Input) -> Arrays:
         """The text of each of a sample's captions, and its null, for each side of its pictures."""
         row: Arrays = {}
-        for side, pictures in item.shown.items():
-            texts = list(dict.fromkeys([*item.captions, ""]))
 
-            def run(some: Sequence[str], pictures: Any = pictures) -> list[Arrays]:
-                return self._text_rows(self._noted(model, model.embed(some[0], pictures)))
+        def run(captions: Sequence[str], side: str) -> list[Arrays]:
+            return self._text_rows(self._noted(model, model.embed(captions[0], item.shown[side])))
 
-            found = {text: self._in_batches([text], run)[0] for text in texts}
+        for side in item.shown:
+            texts = dict.fromkeys([*item.captions, ""])
+            found = {text: self._in_batches([text], partial(run, side=side))[0] for text in texts}
             for number, caption in enumerate(item.captions):
                 row.update((key + side + caption_tag(number), one) for key, one in found[caption].items())
             row["null_text" + side] = found[""]["text"]

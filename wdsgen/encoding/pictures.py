@@ -85,7 +85,7 @@ class Cropper:
         self._image_roles = {role for role, runs in roles.items() if runs}
 
     def __call__(self, fields: SampleFields, item: Input, keeps_latents: bool) -> tuple[Size, bool] | None:
-        """Returns the size of the sample's picture or video and whether a part is cut off, if it was fitted."""
+        """If a picture or video was fitted, returns its size and whether a part of it is cut off."""
         key = fields.target(prefers_video=bool(self._options.frames))
         # What is added to kept latents must have every side that they have.
         flips = f"latents{FLIP}" in fields.names if keeps_latents else self._options.flip
@@ -212,7 +212,8 @@ class Cropper:
             )
         if len(keys) > 1 and self._family.shows == "one":
             raise WdsgenError(
-                f"it has the further images {', '.join(keys)}, and {name} takes one. {name}-Plus takes several"
+                f"it has the further images {', '.join(keys)}, and {name} takes one. "
+                f"{name}-Plus takes several"
             )
 
     def _size_fields(

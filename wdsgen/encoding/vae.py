@@ -125,11 +125,11 @@ class Vae(Model):
             return None, None
         if self._fold > 1 and not hasattr(self.loaded, "bn"):
             raise WdsgenError("--vae has none of FLUX.2's statistics. Name a FLUX.2 VAE, or leave it out.")
-        if self._family and self._family.normalise is scaling.stored_statistics:
-            if not scaling.has_stored_statistics(self.loaded):
-                raise WdsgenError("--vae has none of LTX's statistics. Name an LTX VAE, or leave it out.")
+        rule = self._family.normalise if self._family else scaling.from_config
+        if rule is scaling.stored_statistics and not scaling.has_stored_statistics(self.loaded):
+            raise WdsgenError("--vae has none of LTX's statistics. Name an LTX VAE, or leave it out.")
         # The loaded config has the defaults that older files leave out.
-        return (self._family.normalise if self._family else scaling.from_config)(self.loaded)
+        return rule(self.loaded)
 
     def __call__(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
         """For targets, as uint8 [B,3,H,W] or [B,3,T,H,W]: their latents, and the family's conditions."""
