@@ -1,4 +1,4 @@
-"""What `--model` stores for an edit, against what each pipeline's own `__call__` makes of the same pictures."""
+"""What `--model` stores for an edit, against what each pipeline's `__call__` makes of the same pictures."""
 
 import io
 import sys
@@ -100,7 +100,7 @@ def test_latents_text_and_null_are_what_the_pipeline_hands_its_denoiser(name, sm
     options = small_references if "qwen" in name else {}
     wdsgen.encode(tmp_path / "pairs", tmp_path / "set", model=pipeline, size=SIDE, flip=True, **options)
 
-    stages = wdsgen.decode(flip=True), wdsgen.pick_caption(), wdsgen.sample_latents(), wdsgen.cfg_dropout(0.4)
+    stages = wdsgen.decode(flip=True), wdsgen.sample_latents(), wdsgen.pick_caption(), wdsgen.cfg_dropout(0.4)
     seen, answers = set(), {}
     for batch in epochs(tmp_path / "set", *stages, count=24):
         [key], [caption], [is_dropped] = batch["__key__"], batch["caption"], batch["dropped"].tolist()

@@ -1,4 +1,4 @@
-"""Clips through `encode`, against what each video pipeline's own `__call__` hands its denoiser and its VAE."""
+"""Clips through `encode`, against what each video pipeline's `__call__` hands its denoiser and its VAE."""
 
 import inspect
 import io
@@ -78,7 +78,7 @@ def case(request, tmp_path_factory):
 
 
 def call(case, frames=FRAMES):
-    """One step of the pipeline with CFG. Returns its video, and the arguments of each call of its denoiser."""
+    """One step of the pipeline with CFG. Returns its video, and the denoiser's arguments in each call."""
     pipeline, calls = case.pipeline, []
     options = {"image": case.first} if "image" in inspect.signature(pipeline.__call__).parameters else {}
     options |= {"negative_prompt": "", "true_cfg_scale": 2} if case.name == "hunyuan" else {}
