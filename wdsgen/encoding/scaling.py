@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.runtime.errors import warn
+
 Factor = float | list[float] | None
 Scaling = Callable[[Any], tuple[Factor, Factor]]
 
@@ -47,6 +49,13 @@ def from_config(vae: Any) -> tuple[Factor, Factor]:
         return None, None
     if has_stored_statistics(vae):
         return stored_statistics(vae)
+    channels = vae.config.get("latent_channels")
+    if _has_statistics(vae) and channels and np.size(vae.config["latents_mean"]) > channels:
+        warn(
+            f"{type(vae).__name__} has statistics for each frame and channel, which sample_latents cannot "
+            "apply. The set records no scaling, so normalise the latents in the trainer."
+        )
+        return None, None
     return channel_statistics(vae) if _has_statistics(vae) else scale_and_shift(vae)
 
 

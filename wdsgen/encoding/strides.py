@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain, repeat
 from typing import Any
 
 _LEVELS = ("block_out_channels", "encoder_block_out_channels")
@@ -15,8 +16,8 @@ def vae_factor(config: Mapping[str, Any]) -> int | None:
     if steps := config.get("spatial_expansions") or config.get("spatial_downsample_factors"):
         return int(math.prod(steps))
     # LTX and Wan 2.2 fold patches of pixels into channels before their first level.
-    if halvings := config.get("spatio_temporal_scaling"):
-        return int(config.get("patch_size", 4) * 2 ** sum(halvings))
+    if config.get("spatio_temporal_scaling"):
+        return int(config.get("patch_size", 4) * 2 ** _ltx_halvings(config, but="temporal"))
     if levels := config.get("dim_mult"):
         return int((config.get("patch_size") or 1) * 2 ** (len(levels) - 1))
     levels = next((config[name] for name in _LEVELS if config.get(name)), None)
@@ -29,8 +30,19 @@ def frame_factor(config: Mapping[str, Any]) -> int | None:
         return int(ratio)
     if steps := config.get("temporal_expansions") or config.get("temporal_downsample_factors"):
         return int(math.prod(steps))
-    if halvings := config.get("spatio_temporal_scaling") or config.get("temperal_downsample"):  # sic
-        return int(config.get("patch_size_t", 1) * 2 ** sum(halvings))
+    if config.get("spatio_temporal_scaling"):
+        return int(config.get("patch_size_t", 1) * 2 ** _ltx_halvings(config, but="spatial"))
+    if halvings := config.get("temperal_downsample"):  # sic
+        return int(2 ** sum(halvings))
     if "spatial_group_norm" in config:  # Magvit
         return int(2 ** (len(config["block_out_channels"]) - 2))
     return None
+
+
+def _ltx_halvings(config: Mapping[str, Any], but: str) -> int:
+    """How many levels shrink, leaving out those of one kind."""
+    kinds = chain(config.get("downsample_type") or (), repeat("conv"))
+    return sum(
+        shrinks and kind != but
+        for shrinks, kind in zip(config["spatio_temporal_scaling"], kinds, strict=False)
+    )

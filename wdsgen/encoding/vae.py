@@ -182,8 +182,10 @@ class Vae(Model):
             ) from error
         if isinstance(output, torch.Tensor):
             moments = [output]
+        elif self._stores_std and hasattr(output, "std"):
+            moments = [output.mean, output.std]
         else:
-            moments = [output.mean, output.std] if self._stores_std else [output.mean]
+            moments = [output.mode()]
         if images.ndim == 5 and moments[0].shape[2] != self._latent_frames(images.shape[2]):
             raise WdsgenError(
                 f"The VAE, a {type(self.loaded).__name__}, made {moments[0].shape[2]} latent frames of "
