@@ -12,7 +12,7 @@ import numpy as np
 
 from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.codecs.integer import GROUP, group_id
-from wdsgen.conversion.jobs import chunk_size
+from wdsgen.conversion.jobs import chunk_size, threads_for
 from wdsgen.conversion.naming import printable
 from wdsgen.conversion.part_files import Part, PartWriter, list_name
 from wdsgen.conversion.progress import share_noter
@@ -131,7 +131,8 @@ class Divider:
         # A table's row may name an image, which takes a request of its own.
         count = min(max((1 << 20) // sample_size, 1), 16)
         batches: Iterator[list[LazySample]] = iter(lambda: list(islice(samples, count)), [])
-        results = ordered_map(lambda some: list(map(_load, some)), batches, threads=_THREADS, ahead=_THREADS)
+        threads = threads_for(sample_size, _THREADS)
+        results = ordered_map(lambda some: list(map(_load, some)), batches, threads=threads, ahead=threads)
         with closing(results):
             for result in results:
                 yield from result

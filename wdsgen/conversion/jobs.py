@@ -10,6 +10,8 @@ from wdsgen.plan.hashing import derive
 from wdsgen.sources.base import InputChunk
 
 _CHUNKS_PER_SHARD = 256
+BYTES_IN_FLIGHT = 256 << 20
+"""About how much of its source a worker's threads hold at once. One video can be that large."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class ShardJob:
 def chunk_size(settings: Settings) -> int:
     """The bytes in a chunk that let each shard draw from all over the source."""
     return max(settings.shard_size // _CHUNKS_PER_SHARD, 1)
+
+
+def threads_for(sample_size: int, most: int) -> int:
+    """How many threads may load samples of this size, two each, within `BYTES_IN_FLIGHT`."""
+    return min(max(BYTES_IN_FLIGHT // max(2 * sample_size, 1), 1), most)
 
 
 def is_shuffled(split: str, settings: Settings) -> bool:

@@ -9,6 +9,7 @@ from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.limits import LARGEST_RECORD
 from wdsgen.codecs.optional import targets
+from wdsgen.conversion.jobs import BYTES_IN_FLIGHT
 from wdsgen.conversion.progress import share_noter
 from wdsgen.conversion.receipts import Receipt, write_receipt
 from wdsgen.conversion.settings import Settings
@@ -97,7 +98,14 @@ class Scanner:
             # Only image and video decoders leave the interpreter lock for long enough.
             threads = tar.cores if targets(keys) and tar.cores > 1 else 0
             check = partial(self._check, tar.name, inferred=inferred)
-            checked = ordered_map(check, records, threads=threads, ahead=4 * threads)
+            least = BYTES_IN_FLIGHT / max(4 * threads, 1)
+            checked = ordered_map(
+                check,
+                records,
+                threads=threads,
+                ahead=BYTES_IN_FLIGHT,
+                weigh=lambda one: max(sum(map(len, one.raw)), least),
+            )
             with closing(checked):
                 for position, (found, record) in enumerate(checked):
                     try:

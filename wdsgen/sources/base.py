@@ -16,6 +16,11 @@ Sample = dict[str, Any]
 a summary should count, and a stacked record gives `__origins__`, one for each row. `__columns__` maps further
 columns of the index to the sample's values, such as {"repeats": 10}. `__stored_key__` is a key to keep."""
 
+LEFT_OUT = "__left_out__"
+"""Marks a sample that is sound and yet not wanted. It lists what a summary should count in its place."""
+PREFERRED = "preferred"
+"""The column of a set of preference pairs: 1 for a pair's winner, and 0 for its loser."""
+
 MEMBER_OVERHEAD = 768
 """What a tar adds to a member, on average: a header and padding."""
 

@@ -7,15 +7,23 @@ from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import InputChunk, ReadOptions
 from wdsgen.sources.column_options import ColumnOptions, SplitOptions
+from wdsgen.sources.further_images import FurtherImageOptions, requests_of
 from wdsgen.sources.image_tables import read_table
 from wdsgen.sources.listed_pictures import ListedPictures
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.partners import Partners
 from wdsgen.sources.pictures import Picture, files_used_by, pictures_in
 from wdsgen.sources.roles import Role
 from wdsgen.sources.summary import examples, note_unread
 from wdsgen.sources.tables import column_name
 from wdsgen.sources.text import TextFile
-from wdsgen.sources.vocabulary import CAPTION_COLUMNS, CSV_SUFFIXES, IMAGE_COLUMNS, MASK_COLUMN
+from wdsgen.sources.vocabulary import (
+    CAPTION_COLUMNS,
+    CSV_SUFFIXES,
+    IMAGE_COLUMNS,
+    MASK_COLUMN,
+    OTHER_CAPTION_COLUMNS,
+)
 
 _NAMES = ("captions.csv", "captions.tsv")
 
@@ -26,7 +34,7 @@ class CaptionsCsv(ListedPictures):
     optional = (CAPTION, LOSS_MASK)
 
     @dataclass(frozen=True)
-    class Options(SplitOptions, ColumnOptions):
+    class Options(FurtherImageOptions, SplitOptions, ColumnOptions):
         pass
 
     @classmethod
@@ -42,12 +50,10 @@ class CaptionsCsv(ListedPictures):
         return "imagepath" in head and "caption" in head
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
-        column = self.options.image_column
-        columns = [column] if column else ("image_path", *IMAGE_COLUMNS)
+        columns = self._image_columns(("image_path", *IMAGE_COLUMNS))
         table = read_table(self.root, self._table_name(listing), self.reading, self.counts, columns)
-        captions = (
-            self._named_columns([table], self.options.caption_columns) or table.columns(CAPTION_COLUMNS)[:1]
-        )
+        usual = table.columns((*CAPTION_COLUMNS, *OTHER_CAPTION_COLUMNS))[:1]
+        captions = self._named_columns([table], self.options.caption_columns) or usual
         if not captions and not all(row.fault for row in table.rows):
             raise WdsgenError(
                 f"{self.root / table.name} has no caption column; "
@@ -64,12 +70,13 @@ class CaptionsCsv(ListedPictures):
             label_columns=(),
             splits=self.options.splits,
         )
-        chunks = list(map(_without_mask_column, found))
+        partners = Partners(self, listing, requests_of(self.options), [table])
+        chunks = list(map(_without_mask_column, partners.attach(found)))
         self._warn_if_uncaptioned(pictures_in(chunks), f"Fill in the caption column of {table.name}.")
         note_unread(
             self,
             listing,
-            files_used_by(chunks) | {table.name},
+            files_used_by(chunks) | {table.name} | partners.files,
             suspect=[Role.IMAGE],
             cures={Role.IMAGE: f"{table.name} does not list them."},
             counted_as=dict.fromkeys(Role, "unlisted files ignored"),

@@ -1,106 +1,138 @@
-"""Image files: in class folders, with captions beside them, or listed in a table."""
+"""Image and video files: in class folders, with captions beside them, or listed in a table."""
 
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
-from wdsgen.runtime.arguments import check_choice, counted
+from wdsgen.runtime.arguments import check_choice
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.sources.base import InputChunk, SetInfo
 from wdsgen.sources.column_options import ColumnOptions, LabelOptions, SplitOptions
+from wdsgen.sources.folder_hints import note_paired_folders
+from wdsgen.sources.folder_videos import note_files_taken, why_no_videos, without_unreadable_videos
+from wdsgen.sources.further_images import FurtherImageOptions, requests_of
 from wdsgen.sources.image_tables import ImageTable, read_table
 from wdsgen.sources.image_tree import Tree
-from wdsgen.sources.listed_pictures import OUTSIDE_SPLITS, ListedPictures
+from wdsgen.sources.listed_pictures import OUTSIDE_SPLITS, Listed, ListedPictures
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.media import is_video_name
 from wdsgen.sources.metadata_files import is_table_list, lists_images, metadata_tables
+from wdsgen.sources.partners import Partners
 from wdsgen.sources.paths import entry_at
 from wdsgen.sources.pictures import Picture, files_used_by, pictures_in
 from wdsgen.sources.roles import Role, Roles
 from wdsgen.sources.splits import split_in
 from wdsgen.sources.summary import examples, note_archive, note_unread
 from wdsgen.sources.tables import comma_list
-from wdsgen.sources.vocabulary import CAPTION_COLUMNS, CAPTION_SUFFIXES, IMAGE_COLUMNS, LABEL_COLUMNS
+from wdsgen.sources.vocabulary import (
+    CAPTION_COLUMNS,
+    CAPTION_SUFFIXES,
+    IMAGE_COLUMNS,
+    IMAGE_FOLDERS,
+    LABEL_COLUMNS,
+    OTHER_CAPTION_COLUMNS,
+)
 from wdsgen.storage.location import Entry
 
 _OUTSIDE_CLASSES = (
     "it lies beside the class folders, not in one; --no-labels takes all images without classes"
 )
+_UNLISTED = "No table lists them; --no-metadata takes all images, without the tables."
 _REPEATS_FOLDER = re.compile(r"(?:^|/)(\d+_[^/]*[^\W\d_][^/]*)/[^/]+$")
 
 
 class Folder(ListedPictures):
     kind = "folder"
-    looks_for = "image files: in class folders, with .txt captions, or with a table such as metadata.jsonl"
+    looks_for = (
+        "images or videos: in class folders, with .txt captions, or with a table such as metadata.jsonl"
+    )
+    _videos_left_out = ""
+    """Why the folder's videos are no samples, if they are not."""
 
     @dataclass(frozen=True)
-    class Options(SplitOptions, LabelOptions, ColumnOptions):
-        extensions: Sequence[str] = option((), "The suffixes to take, such as jpg,png. Default: all images.")
+    class Options(FurtherImageOptions, SplitOptions, LabelOptions, ColumnOptions):
+        extensions: Sequence[str] = option(
+            (), "The suffixes to take, such as jpg,mp4. Default: all images and videos."
+        )
         side_images: str = option(
             "attach", "For masks and control images: attach (masks become loss masks), ignore or samples."
         )
         metadata: bool = option(True, "Read the tables that lie among the images, such as metadata.jsonl.")
 
         def __post_init__(self) -> None:
+            super().__post_init__()
             check_choice("side_images", self.side_images, ("attach", "ignore", "samples"))
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        return lists_images(listing) if is_table_list(listing) else bool(listing.roles.having(Role.IMAGE))
+        if is_table_list(listing):
+            return lists_images(listing)
+        return bool(listing.roles.having(Role.IMAGE, Role.VIDEO))
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         note_archive(self)
         suffixes = tuple(f".{name.lstrip('*.').lower()}" for name in comma_list(self.options.extensions))
+        self._videos_left_out = why_no_videos(listing, suffixes)
         roles = self._roles(listing, suffixes)
-        masks = roles.masks if self.options.side_images == "attach" else {}
         tables = self._tables(listing, roles)
-        listed = self._find_listed(listing, tables)
+        partners = Partners(self, listing, requests_of(self.options), tables)
+        roles = self._roles(listing, suffixes, partners.in_folders) if partners.in_folders else roles
+        masks = roles.masks if self.options.side_images == "attach" else {}
+        listed = self._wanted_rows(self._find_listed(listing, tables), partners)
 
         # The layout is read from all images, so that choosing among them shifts no label.
-        images, in_tables = roles.having(Role.IMAGE), {row.image for row in listed if row.image}
+        images = roles.having(Role.IMAGE, *[Role.VIDEO] * (not self._videos_left_out))
+        in_tables = {row.image for row in listed if row.image}
         covered = tuple(table.folder and f"{table.folder}/" for table in tables)
         loose = [image for image in images if image not in in_tables and not image.name.startswith(covered)]
+        loose = [image for image in loose if image.name not in partners.files]
         tree = self._tree([*loose, *sorted(in_tables)], self.options.splits)
         chunks = self._from_rows(
             listed,
             tree,
             roles,
             masks,
-            caption_columns=self._named_columns(tables, self.options.caption_columns) or CAPTION_COLUMNS,
+            caption_columns=self._caption_columns(tables),
             label_columns=self._label_columns(tables),
             splits=self.options.splits,
         )
         chunks += self._from_files(loose, tree, roles, masks, may_label=not tables)
         used = files_used_by(chunks) | {table.name for table in tables} | {one.name for one in in_tables}
 
-        chunks = self._with_suffixes(chunks, suffixes) if suffixes else chunks
+        chunks = partners.attach(self._with_suffixes(chunks, suffixes) if suffixes else chunks)
         pictures = pictures_in(chunks)
         self._note_captions(pictures, tables)
-        self._note_side_images(pictures, [one for one in roles.guessed if one not in in_tables], roles)
-        self._note_unread(listing, roles, used, pictures, has_splits=any(chunk.split for chunk in chunks))
+        guessed = [one for one in roles.guessed if one not in in_tables and one.name not in partners.files]
+        self._note_side_images(pictures, guessed, roles)
+        if self.options.side_images == "attach":
+            note_paired_folders(self, roles, without=partners.files)
+        has_splits = any(chunk.split for chunk in chunks)
+        self._note_unread(listing, roles, used | partners.files, pictures, has_splits)
         return self._with_unique_names(chunks) if tables else iter(chunks)
 
     def info(self) -> SetInfo:
         return SetInfo(classes=self._classes)
 
-    def _roles(self, listing: Listing, suffixes: tuple[str, ...]) -> Roles:
-        side_images = self.options.side_images != "samples"
-        if listing.is_folder and side_images and not suffixes:
+    def _roles(self, listing: Listing, suffixes: tuple[str, ...], without: Collection[str] = ()) -> Roles:
+        side_images, videos = self.options.side_images != "samples", not self._videos_left_out
+        if listing.is_folder and side_images and videos and not suffixes and not without:
             return listing.roles
         # A pattern such as *.jpg lists no captions, so they are looked for.
-        images = [] if listing.is_folder else listing.roles.having(Role.IMAGE)
+        images = [] if listing.is_folder else listing.roles.having(Role.IMAGE, Role.VIDEO)
         names = {f"{posixpath.splitext(one.name)[0]}{end}" for one in images for end in CAPTION_SUFFIXES}
         names = (names | {f"{image.name}.txt" for image in images}) - listing.by_name.keys()
         threads = 0 if listing.root.is_local else 16
         texts = ordered_map(lambda name: entry_at(self.root, name), sorted(names), threads=threads, ahead=64)
-        return Roles([*listing.files, *filter(None, texts)], suffixes, side_images)
+        files = (file for file in listing.files if file.name not in without)
+        return Roles([*files, *filter(None, texts)], suffixes, side_images, videos)
 
     def _tables(self, listing: Listing, roles: Roles) -> list[ImageTable]:
-        columns = [self.options.image_column] if self.options.image_column else IMAGE_COLUMNS
+        columns = self._image_columns(IMAGE_COLUMNS)
         counts: dict[str, Counter[str]] = {}
 
         def read(name: str) -> ImageTable:
@@ -110,7 +142,7 @@ class Folder(ListedPictures):
             tables = [read(entry.name) for entry in listing.files]
             self.note("The samples are the images that SRC lists. For its prompts alone, see --from prompts.")
         elif self.options.metadata:
-            captions = comma_list(self.options.caption_columns) or CAPTION_COLUMNS
+            captions = comma_list(self.options.caption_columns) or (*CAPTION_COLUMNS, *OTHER_CAPTION_COLUMNS)
             tables, faults = metadata_tables(listing, roles, read, captions)
             for fault in faults[:3]:
                 self.note(f"A table is left unread: {fault}", is_warning=True)
@@ -119,6 +151,12 @@ class Folder(ListedPictures):
         for table in tables:
             self.counts.update(counts[table.name])
         return tables
+
+    def _wanted_rows(self, listed: list[Listed], partners: Partners) -> list[Listed]:
+        """Without the rows of further images, and of videos that could not be checked."""
+        kept = [one for one in listed if not (one.image and one.image.name in partners.in_folders)]
+        self.counts["rows that list a further image ignored"] += len(listed) - len(kept)
+        return without_unreadable_videos(self, kept)
 
     def _label_columns(self, tables: list[ImageTable]) -> Sequence[str]:
         if not self.options.labels:
@@ -131,9 +169,12 @@ class Folder(ListedPictures):
         names = tree.classes() if may_label and self.options.labels else []
         if roles.captions and (len(names) == 1 or tree.has_strays()):  # there, folders only keep things tidy
             names = []
+        videos = [image for image in images if is_video_name(image.name)]
+        if videos and all(name.lower() in IMAGE_FOLDERS for name in names):  # images/ beside videos/
+            names = []
         numbers = {name: i for i, name in enumerate(names)}
         if images:
-            self.note(f"The samples are {counted(len(images), 'image file')}.")
+            note_files_taken(self, images, videos)
             self._warn_of_repeats(images)
         if numbers:
             self._classes = self.basis = names
@@ -220,7 +261,7 @@ class Folder(ListedPictures):
             used,
             roles=roles,
             suspect=suspect,
-            cures={Role.IMAGE: "No table lists them; --no-metadata takes all images, without the tables."},
+            cures={Role.IMAGE: _UNLISTED, Role.VIDEO: self._videos_left_out or _UNLISTED},
             counted_as={Role.IMAGE: "unlisted images ignored"},
         )
         unread = (file.name for file in roles.having(Role.CAPTION, Role.TABLE) if file.name not in used)

@@ -71,7 +71,11 @@ def read_table(
         )
     counts["blank lines skipped"] += blank
     column = column or image_columns[0]
-    return ImageTable(name, column, [_listed(f"{name}, {word} {row.number}", row, column) for row in rows])
+    # A table of both pictures and videos may have a column for each.
+    others = [one for one in vocabulary.VIDEO_COLUMNS if one in image_columns and one != column]
+    video = first_column(present, others) if others else column
+    listed = [_listed(f"{name}, {word} {row.number}", row, column, video) for row in rows]
+    return ImageTable(name, column, listed)
 
 
 def raw_rows(
@@ -90,6 +94,11 @@ def raw_rows(
 
 def names_an_image(value: Any) -> bool:
     return isinstance(value, str) and value.strip().lower().endswith(IMAGE_SUFFIXES)
+
+
+def names_a_file(value: Any) -> bool:
+    """Whether it names an image or a video."""
+    return isinstance(value, str) and value.strip().lower().endswith(vocabulary.MEDIA_SUFFIXES)
 
 
 def _parquet_rows(location: Location) -> Iterator[Row]:
@@ -131,7 +140,7 @@ def _json_rows(file: TextFile, image_columns: Sequence[str]) -> Iterator[Row]:
     lists = [items for items in whole.values() if isinstance(items, list) and items and _is_row(items[0])]
     if len(lists) == 1:
         items = lists[0]
-    elif any(map(names_an_image, whole)) or all(map(_is_row, whole.values())):
+    elif any(map(names_a_file, whole)) or all(map(_is_row, whole.values())):
         items = [
             (value if _is_row(value) else {"caption": value}) | {image_columns[0]: path}
             for path, value in whole.items()
@@ -158,11 +167,13 @@ def _path_in(cell: Any) -> Any:
     return cell.get("path") if isinstance(cell, dict) else cell  # Hugging Face's {bytes, path}
 
 
-def _listed(origin: str, row: Row, column: str) -> TableRow:
+def _listed(origin: str, row: Row, column: str, video_column: str) -> TableRow:
     if row.fault:
         return TableRow(origin, fault=row.fault)
     values = dict(row.value) if isinstance(row.value, dict) else {}
     path = _path_in(values.pop(find_column(values, column), None))
+    if not path and names_a_file(values.get(video_column)):
+        path = values.pop(video_column)
     if path == "":
         return TableRow(origin, fault=f"its {column} is empty")
     return (

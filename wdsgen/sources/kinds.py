@@ -40,7 +40,7 @@ KINDS: dict[str, type[Source]] = {
 
 _CURES = {
     Role.ARCHIVE: "Unpack them, or give one .zip or .tar as SRC.",
-    Role.VIDEO: "Only still images are read, so extract their frames first.",
+    Role.UNREADABLE_VIDEO: "Convert them to mp4, with ffmpeg say.",
     Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
     Role.MASK: "To take them as pictures, pass --from folder --side-images samples.",
     Role.CONTROL: "To take them as pictures, pass --from folder --side-images samples.",

@@ -11,6 +11,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import InputChunk, Sample
 from wdsgen.sources.kohya_config import Subset, config_files, read_config, subsets_by_name
+from wdsgen.sources.kohya_controls import Controls
 from wdsgen.sources.kohya_files import SubsetFiles
 from wdsgen.sources.kohya_samples import Settings, balanced_repeats, merged, with_repeats, with_settings
 from wdsgen.sources.listing import Listing
@@ -68,17 +69,21 @@ class Kohya(Pictures):
         note_splits(self, {one.image_dir: splits.get(one.image_dir) for one in subsets})
 
         found: list[InputChunk] = []
+        controls = Controls(self, listing, subsets)
         for dataset in datasets:
             own = [
                 chunk
                 for subset in dataset
-                for chunk in self._from_subset(subset, subsets, files, splits.get(subset.image_dir))
+                for chunk in controls.attach(
+                    subset, self._from_subset(subset, subsets, files, splits.get(subset.image_dir))
+                )
             ]
             found += self._balanced(own) if self.options.balance_reg else own
-        used = files_used_by(found) | set(files.tables)
+        used = files_used_by(found) | set(files.tables) | controls.files
         chunks = merged([one for one in found if isinstance(one.data, str) or one.data.settings.repeats])
 
         pictures = pictures_in(chunks)
+        controls.choose_field(pictures)
         has_masks = any(picture.mask or picture.settings.alpha_mask for picture in pictures)
         self.optional = (CAPTION, LOSS_MASK) if has_masks else (CAPTION,)
         if not any(picture.settings.class_tokens for picture in pictures):
@@ -122,7 +127,8 @@ class Kohya(Pictures):
         def resolved(subset: Subset) -> Subset:
             table = subset.metadata_file and files.resolve(subset.metadata_file, name)
             folder = files.resolve(subset.image_dir, name) if subset.image_dir else posixpath.dirname(table)
-            return replace(subset, image_dir=folder, metadata_file=table)
+            controls = subset.conditioning_data_dir and files.resolve(subset.conditioning_data_dir, name)
+            return replace(subset, image_dir=folder, metadata_file=table, conditioning_data_dir=controls)
 
         return [
             list(map(resolved, one)) for one in read_config(self.root / name, size, self.reading, defaults)
@@ -209,10 +215,6 @@ class Kohya(Pictures):
             return
         tokens = f", and the class tokens {subset.class_tokens!r}" if subset.class_tokens else ""
         self.note(f"{sentence} × {counted(subset.num_repeats, 'repeat')}{tokens}.")
-        if subset.conditioning_data_dir:
-            self.note(
-                f"The control images in {subset.conditioning_data_dir} are not stored.", is_warning=True
-            )
         if subset.validation_split:
             self.note("validation_split holds out its share as val, though not the images that kohya would.")
 

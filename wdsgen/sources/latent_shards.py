@@ -55,7 +55,7 @@ class LatentShards(Source):
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        files, images = listing.ending(*TENSOR_SUFFIXES), listing.roles.having(Role.IMAGE)
+        files, images = listing.ending(*TENSOR_SUFFIXES), listing.roles.having(Role.IMAGE, Role.VIDEO)
         if len(files) <= len(images) or not images:
             return len(files) > len(images)
         # Checkpoints and a trainer's cached latents can outnumber the photographs that they lie among.

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import InputChunk
+from wdsgen.sources.further_images import requests_of
 from wdsgen.sources.image_tables import ImageTable, TableRow, take_captions
 from wdsgen.sources.image_tree import Tree
 from wdsgen.sources.label_map import read_labels
 from wdsgen.sources.listing import Listing
+from wdsgen.sources.media import is_video_name
 from wdsgen.sources.paths import Finder
 from wdsgen.sources.pictures import Picture, Pictures
 from wdsgen.sources.roles import Roles
 from wdsgen.sources.splits import split_in, splits_of
 from wdsgen.sources.summary import examples, note_columns, note_splits
 from wdsgen.sources.tables import comma_list, find_column
-from wdsgen.sources.vocabulary import MASK_COLUMN, SPLIT_COLUMN
+from wdsgen.sources.vocabulary import CAPTION_COLUMNS, MASK_COLUMN, OTHER_CAPTION_COLUMNS, SPLIT_COLUMN
 from wdsgen.storage.location import Entry
 
 OUTSIDE_SPLITS = "it lies outside the train, val and test folders; --no-splits takes all images as train"
@@ -62,6 +64,17 @@ class ListedPictures(Pictures):
             )
         return tree
 
+    def _image_columns(self, usual: Sequence[str]) -> Sequence[str]:
+        """Those to look for a table's targets in: never one that holds further images."""
+        places = [place for request in requests_of(self.options) for place in request.places]
+        free = [name for name in usual if find_column(places, name) not in places]
+        return [self.options.image_column] if self.options.image_column else free
+
+    def _caption_columns(self, tables: list[ImageTable]) -> Sequence[str]:
+        has_usual = any(table.columns(CAPTION_COLUMNS) for table in tables)
+        usual = CAPTION_COLUMNS if has_usual else OTHER_CAPTION_COLUMNS
+        return self._named_columns(tables, self.options.caption_columns) or usual
+
     def _named_columns(self, tables: list[ImageTable], given: str | Sequence[str] | None) -> list[str]:
         """The columns that an option names. Each must be in some table."""
         for column in comma_list(given):
@@ -97,7 +110,7 @@ class ListedPictures(Pictures):
         labelled = {split for split, label in zip(row_splits, labels, strict=True) if label is not None}
 
         chunks = []
-        for (_, row, image, mask), split, label in zip(listed, row_splits, labels, strict=True):
+        for (table, row, image, mask), split, label in zip(listed, row_splits, labels, strict=True):
             try:
                 if not image:
                     raise WdsgenError(row.fault)
@@ -116,8 +129,9 @@ class ListedPictures(Pictures):
             caption = (
                 texts[0] if texts else roles.captions.get(image.name, [None if texts is None else ""])[0]
             )
+            mask = mask or masks.get(image.name)
             chunks.append(
-                self._chunk(Picture(image, label, caption, mask or masks.get(image.name), meta), split)
+                self._chunk(Picture(image, label, caption, mask, meta, listed_in=table.folder), split)
             )
         return chunks
 
@@ -154,7 +168,8 @@ def _found(table: ImageTable, row: TableRow, finder: Finder) -> Listed:
     if not (image := finder.find_image(row.path, table.folder)):
         is_url = "://" in row.path
         cure = "; URLs are not downloaded, so fetch the images first, with img2dataset say" if is_url else ""
-        return Listed(table, row._replace(fault=f"there is no image {row.path!r}{cure}"))
+        what = "video" if is_video_name(row.path) else "image"
+        return Listed(table, row._replace(fault=f"there is no {what} {row.path!r}{cure}"))
     path = row.values.get(find_column(row.values, MASK_COLUMN))
     mask = finder.find_image(path, table.folder) if path and isinstance(path, str) else None
     if path and not mask:

@@ -9,7 +9,7 @@ from itertools import islice
 
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.sources.base import ReadOptions
-from wdsgen.sources.image_tables import TABLE_SUFFIXES, ImageTable, names_an_image, raw_rows
+from wdsgen.sources.image_tables import TABLE_SUFFIXES, ImageTable, names_a_file, raw_rows
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.parquet_file import open_parquet
 from wdsgen.sources.paths import Finder
@@ -19,18 +19,19 @@ from wdsgen.sources.tables import first_column
 from wdsgen.sources.vocabulary import (
     CSV_SUFFIXES,
     IMAGE_COLUMNS,
-    IMAGE_SUFFIXES,
     LABEL_COLUMNS,
+    MEDIA_SUFFIXES,
     PARQUET_SUFFIXES,
 )
 from wdsgen.storage.location import Entry, Location
 
 _METADATA = ("metadata.jsonl", "metadata.csv")
+_CAPTION_TABLES = ("captions.jsonl", "videos2caption.json")
 # Past these numbers, tables are annotations of single images.
 _MOST_IN_A_FOLDER = 8
 _MOST_FOLDERS = 1000
 _PEEKED_BYTES = 1 << 16
-_IMAGE_AS_KEY = re.compile(rf'({"|".join(map(re.escape, IMAGE_SUFFIXES))})"\s*:')
+_IMAGE_AS_KEY = re.compile(rf'({"|".join(map(re.escape, MEDIA_SUFFIXES))})"\s*:')
 
 
 def is_table_list(listing: Listing) -> bool:
@@ -50,7 +51,7 @@ def lists_images(listing: Listing) -> bool:
     except WdsgenError:
         return False
     values = [row.value for row in rows if isinstance(row.value, dict)]
-    paths = [cell for one in values for cell in one.values() if names_an_image(cell)]
+    paths = [cell for one in values for cell in one.values() if names_a_file(cell)]
     if paths and posixpath.basename(table).lower() in _METADATA:
         return True
     return any(finder.find_image(path, posixpath.dirname(table)) for path in paths)
@@ -61,7 +62,7 @@ def metadata_tables(
 ) -> tuple[list[ImageTable], list[str]]:
     """The tables that decide which images are taken, and why others that look like such cannot be read.
 
-    metadata.jsonl, metadata.csv and captions.jsonl always decide. A table of any other name does if it gives
+    Those with a usual name, such as metadata.jsonl, always decide. A table of any other name does if it gives
     captions to images that have no caption files, and no other table in its folder does so for its split.
     """
     by_folder = defaultdict(list)
@@ -106,7 +107,7 @@ def _by_name(listing: Listing, entries: list[Entry]) -> Entry | None:
     found = [entry for entry in entries if _base_name(entry) in _METADATA]
     if len(found) > 1:
         raise WdsgenError(f"{listing.root} has both {found[0].name} and {found[1].name}. Remove one.")
-    return next(iter(found or [entry for entry in entries if _base_name(entry) == "captions.jsonl"]), None)
+    return next(iter(found or [entry for entry in entries if _base_name(entry) in _CAPTION_TABLES]), None)
 
 
 def _may_describe_images(location: Location, columns: Sequence[str]) -> bool:

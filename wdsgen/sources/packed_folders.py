@@ -40,7 +40,7 @@ def is_packed_folder(tar: Location) -> bool:
             return False
         raise
     roles = listing.roles
-    images = roles.having(Role.IMAGE)
+    images = roles.having(Role.IMAGE, Role.VIDEO)
     tree = Tree([image.name for image in images])
     signs = (
         # In a shard, a.mask.png is a field of the sample a.
@@ -48,7 +48,9 @@ def is_packed_folder(tar: Location) -> bool:
         roles.having(Role.CONFIG) or (roles.having(Role.TABLE) and not roles.having(Role.ANNOTATION)),
         len(tree.classes()) > 1 and not _has_texts(roles),
         len({tree.place(image.name)[0] for image in images}) > 1,
-        has_folder_entries and roles.having(Role.OTHER, Role.VIDEO),
+        has_folder_entries
+        and roles.having(Role.IMAGE)
+        and roles.having(Role.OTHER, Role.VIDEO, Role.UNREADABLE_VIDEO),
         any(
             posixpath.dirname(texts[0].name) != posixpath.dirname(name)
             for name, texts in roles.captions.items()
@@ -69,7 +71,7 @@ def _starts_as_a_shard(files: list[Entry], has_folder_entries: bool) -> bool:
         return False
     roles = Roles(files)
     if not roles.having(Role.IMAGE, Role.MASK):
-        return True
+        return not (roles.having(Role.VIDEO) and roles.having(Role.TABLE))
     return _has_texts(roles) and len(files) == _PEEKED_MEMBERS and not roles.having(Role.MASK, Role.CONTROL)
 
 

@@ -1,10 +1,11 @@
-"""Parquet files of captioned or labelled images."""
+"""Parquet files of captioned or labelled images, of preference pairs, or of FastVideo's latents."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,41 +18,66 @@ from wdsgen.sources.base import (
     InputChunk,
     LazySample,
     ReadOptions,
-    Sample,
     SetInfo,
     Source,
     is_too_large,
+    unusable,
 )
 from wdsgen.sources.column_options import ColumnOptions, LabelOptions
+from wdsgen.sources.further_columns import note_unused
+from wdsgen.sources.further_images import (
+    PAIRS_LOOKED_AT,
+    FurtherField,
+    FurtherImageOptions,
+    check_apart,
+    choose_field,
+    requests_of,
+)
 from wdsgen.sources.label_map import LabelMap
-from wdsgen.sources.listing import Listing, require_regular
-from wdsgen.sources.parquet_columns import Columns, choose_columns, class_names, holds_images, is_list
+from wdsgen.sources.listing import Listing
+from wdsgen.sources.parquet_columns import (
+    Columns,
+    choose_columns,
+    class_names,
+    holds_images,
+    is_list,
+    unused_pictures,
+)
 from wdsgen.sources.parquet_file import open_parquet
-from wdsgen.sources.paths import locate
+from wdsgen.sources.parquet_pairs import PairColumns
+from wdsgen.sources.parquet_rows import Cell, RowReader, rows_in
 from wdsgen.sources.roles import Role
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.summary import note_columns, note_splits, note_unread
 from wdsgen.sources.tables import find_column
-from wdsgen.sources.text import decode_text
-from wdsgen.sources.vocabulary import IMAGE_SUFFIXES, PARQUET_SUFFIXES, SPLIT_COLUMN
+from wdsgen.sources.vocabulary import MEDIA_SUFFIXES, PARQUET_SUFFIXES, SPLIT_COLUMN
 from wdsgen.storage.location import Entry, Location
 
 _BATCH = 8 << 20
 _USUAL_IMAGE = 100_000
 
 
+class _RowGroups(NamedTuple):
+    """A chunk's data."""
+
+    groups: range
+    rows: int
+    columns: Columns
+
+
 class Parquet(Source):
     kind = "parquet"
-    looks_for = "*.parquet files with a column of images"
+    looks_for = "*.parquet files with images, Pick-a-Pic's pairs or FastVideo's latents"
 
     @dataclass(frozen=True)
-    class Options(LabelOptions, ColumnOptions):
+    class Options(FurtherImageOptions, LabelOptions, ColumnOptions):
         label_map: str | None = option(
             None, "A file of class names, one a line, in the order of their numbers."
         )
         max_files: int | None = option(None, "Take only the first so many files of each split.")
 
         def __post_init__(self) -> None:
+            super().__post_init__()
             if self.max_files is not None:
                 check_int("max_files", self.max_files)
 
@@ -61,6 +87,7 @@ class Parquet(Source):
         if options.label_map is not None and options.labels:
             self._labels = LabelMap.read(Location(options.label_map, self.root.options), reading)
         self._has_several_captions = False
+        self._fields: list[FurtherField] = []
         self._footers: dict[str, Any] = {}
 
     @classmethod
@@ -68,7 +95,7 @@ class Parquet(Source):
         # img2dataset leaves a table of metadata beside each tar.
         twins = {entry: f"{entry.name.rpartition('.')[0]}.tar" for entry in _tables(listing)}
         tables = [entry for entry, twin in twins.items() if twin not in listing.by_name]
-        if not tables or len(tables) >= len(listing.roles.having(Role.IMAGE)):
+        if not tables or len(tables) >= len(listing.roles.having(Role.IMAGE, Role.VIDEO)):
             return bool(tables)
         # Among many image files, a table may be only their scores or statistics.
         try:
@@ -102,36 +129,44 @@ class Parquet(Source):
                 yield chunk  # `read` says why, and can be skipped
                 continue
             columns = self._survey(entry.name, schema, metadata.num_rows)
-            has_paths |= not str(schema.field(columns.image).type).endswith("binary")
+            has_paths |= any(not str(schema.field(one).type).endswith("binary") for one in columns.pictures)
+            if columns.further and not self._fields and metadata.num_rows:
+                self._fields = self._choose_fields(chunk, schema, columns)
             if not split and find_column(schema.names, SPLIT_COLUMN) in schema.names:
                 self.note(
                     "The column named split is not read, so all rows are train. "
                     "Write each split to files of its own, such as val-0.parquet.",
                     is_warning=True,
                 )
-            yield from _cut(chunk, metadata, columns, chunk_size)
+            cut = _cut(chunk, metadata, columns, chunk_size)
+            yield from self._with_pairs_counted(entry.name, cut, columns.pair) if columns.pair else cut
         # Rows may give only a path, and the images beside the tables are then input too.
-        images = listing.ending(*IMAGE_SUFFIXES) if has_paths else []
+        images = listing.ending(*MEDIA_SUFFIXES) if has_paths else []
         note_unread(self, listing, {entry.name for entry in (*tables, *images)})
-        self.basis = [self._labels and self._labels.names, self._has_several_captions, images]
+        self.basis = [self._labels and self._labels.names, self._has_several_captions, self._fields, images]
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         location = self.root / chunk.name
         if chunk.data is None:
             with open_parquet(location):
                 raise StorageError(f"{location} changed during the conversion. Run it again.")
-        groups, columns = chunk.data
-        row, count = chunk.start, min(max(_BATCH * chunk.samples // chunk.size, 1), 1024)
-        with open_parquet(location, self._footers.get(chunk.name)) as file:
-            # A footer describes every row group, so parsing it anew for each would take quadratic time.
-            self._footers = {chunk.name: file.metadata}
-            for batch in file.iter_batches(count, list(groups), columns.names, use_threads=False):
-                arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-                for i in range(len(batch)):
-                    yield LazySample(f"{chunk.name}, row {row}", partial(self._sample, chunk, arrays, i))
-                    row += 1
-        if row != chunk.start + chunk.samples:
-            raise WdsgenError("it is damaged: it has fewer rows than its footer counts")
+        groups, rows, columns = chunk.data
+        reader, row = self._reader(chunk, columns), chunk.start
+        count = min(max(_BATCH * chunk.samples // chunk.size, 1), 1024)
+        try:
+            with open_parquet(location, self._footers.get(chunk.name)) as file:
+                # A footer describes every row group, so parsing it anew for each would take quadratic time.
+                self._footers = {chunk.name: file.metadata}
+                for batch in file.iter_batches(count, list(groups), columns.names, use_threads=False):
+                    for cell in rows_in(batch):
+                        yield from reader.samples(row, cell)
+                        row += 1
+            if row != chunk.start + rows:
+                raise WdsgenError("it is damaged: it has fewer rows than its footer counts")
+        except StorageError:
+            raise
+        except WdsgenError as error:  # only here is the row known, as one may have two samples
+            yield LazySample(chunk.name + (f", from row {row}" if row else ""), unusable(error))
 
     def info(self) -> SetInfo:
         return SetInfo(classes=self._labels.names if self._labels else None)
@@ -152,78 +187,80 @@ class Parquet(Source):
             self.optional = (CAPTION,)
             several = len(columns.captions) > 1 or is_list(schema.field(columns.captions[0]).type)
             self._has_several_captions |= several
-        elif not columns.label:
+        elif not columns.label and not columns.tensors:
             self.counts["images with no caption or label column"] += rows
             self.note(
                 f"No caption was found in a table with the columns {', '.join(schema.names)[:300]}. "
                 "Name its column with --caption-columns.",
                 is_warning=True,
             )
-        labels = [columns.label] if columns.label else []
-        note_columns(
-            self, "A table", {"image": [columns.image], "caption": columns.captions, "label": labels}
-        )
+        self._note_columns(schema, columns)
         self.counts.update(
             {f"ignored values of {key}": rows for key in schema.names if key not in columns.names}
         )
         return columns
 
-    def _sample(self, chunk: InputChunk, arrays: dict[str, pa.Array], row: int) -> Sample:
-        columns = chunk.data[1]
-        sample: Sample = {"jpg": self._image(_cell(arrays, columns.image, row), chunk.name)}
-        captions = [text for name in columns.captions for text in self._texts(_cell(arrays, name, row))]
-        if captions:
-            sample[CAPTION] = captions[0]
-        if self._has_several_captions:
-            sample["json"] = {"captions": captions}
-        if columns.label:
-            label = _cell(arrays, columns.label, row)
-            # Hugging Face marks the withheld labels of a test split so.
-            if label == -1 and chunk.split == "test":
-                sample["__notes__"] = ["test images without a label"]
-            else:
-                sample["cls"] = (self._labels or LabelMap([])).number(label)
-        return sample
-
-    def _image(self, value: Any, table: str) -> bytes:
-        if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path")
-        if not value:
-            raise WdsgenError("it has no image")
-        if isinstance(value, bytes):
-            return value
-        path = value.replace("\\", "/")
-        if "://" in path:
-            raise WdsgenError("it has only its image's URL; download the images first, with img2dataset say")
-        if path.startswith("/"):  # a remote table has no business with this machine's files
-            places = [Location(path)] if self.root.is_local else []
+    def _note_columns(self, schema: pa.Schema, columns: Columns) -> None:
+        uses = {
+            "image": [columns.image] if columns.image else [],
+            "preference pair": columns.pair.pictures if columns.pair else [],
+            "caption": columns.captions,
+            "label": [columns.label] if columns.label else [],
+        }
+        if any(uses.values()):
+            note_columns(self, "A table", uses)
+        if columns.pair:
+            self.note("A pair is a group of two samples, the winner first, for group_by_prompt.")
+        if columns.tensors:
+            self.note(f"The tensors are stored as they are, with no scale or shift: {columns.tensors}.")
         else:
-            paths = (posixpath.join(posixpath.dirname(table), path), path)
-            places = [locate(self.root, posixpath.normpath(name)) for name in paths]
-        for place in places:
-            if "\0" not in path and (entry := place.entry()):
-                require_regular(place)
-                self.reading.limits.check_size("its image", entry.size)
-                return place.read()
-        raise WdsgenError(f"it has only its image's path, and there is no file {value}")
+            note_unused(self, unused_pictures(schema, columns))
 
-    def _texts(self, value: Any) -> Iterator[str]:
-        for item in value if isinstance(value, list) else [value]:
-            if text := (decode_text(item, self.reading) if isinstance(item, bytes) else item or "").strip():
-                yield text
+    def _choose_fields(self, chunk: InputChunk, schema: pa.Schema, columns: Columns) -> list[FurtherField]:
+        """From the first rows of the first file."""
+        reader, rows = self._reader(chunk, columns), list[Cell]()
+        with suppress(WdsgenError), open_parquet(self.root / chunk.name) as file:  # `read` says what is wrong
+            for batch in islice(file.iter_batches(PAIRS_LOOKED_AT, columns=columns.pictures), 1):
+                rows += rows_in(batch)
+
+        def pairs(request: int) -> Iterator[tuple[bytes, bytes]]:
+            for cell in rows:
+                with suppress(WdsgenError):
+                    yield reader.picture(cell(columns.pictures[0])), reader.further_pictures(cell, request)[0]
+
+        fields = []
+        for number, (request, places) in enumerate(zip(reader.requests, columns.further, strict=True)):
+            kinds = [schema.field(name).type for place in places for _, name in place]
+            fields.append(choose_field(self, request, len(kinds) > 1 or is_list(kinds[0]), pairs(number)))
+        check_apart(fields)
+        return fields
+
+    def _with_pairs_counted(
+        self, name: str, chunks: Iterable[InputChunk], pair: PairColumns
+    ) -> Iterator[InputChunk]:
+        """One file's chunks, each with two samples for every row that is not left out."""
+        reasons: dict[int, str] = {}
+        with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
+            batches = file.iter_batches(columns=pair.verdict_names)
+            for number, cell in enumerate(cell for batch in batches for cell in rows_in(batch)):
+                with suppress(WdsgenError):
+                    if isinstance(outcome := pair.outcome(cell), str):
+                        reasons[number] = outcome
+        self.counts.update(reasons.values())
+        for chunk in chunks:
+            rows = chunk.data.rows
+            if kept := sum(number not in reasons for number in range(chunk.start, chunk.start + rows)):
+                yield chunk._replace(samples=2 * kept, size=chunk.size * kept // rows)
+
+    def _reader(self, chunk: InputChunk, columns: Columns) -> RowReader:
+        whole_set = (requests_of(self.options), self._fields, self._labels, self._has_several_captions)
+        return RowReader(self.root, self.reading, chunk, columns, *whole_set)
 
 
 def _tables(listing: Listing) -> list[Entry]:
     """The Parquet files, except the metadata of a Hugging Face image folder."""
     files = listing.ending(*PARQUET_SUFFIXES)
     return [entry for entry in files if posixpath.basename(entry.name).lower() != "metadata.parquet"]
-
-
-def _cell(arrays: dict[str, pa.Array], name: str, row: int) -> Any:
-    try:
-        return arrays[name][row].as_py()
-    except UnicodeError:
-        raise WdsgenError(f"{name} is not UTF-8, which Parquet's text must be") from None
 
 
 def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> Iterator[InputChunk]:
@@ -237,17 +274,19 @@ def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> 
         stored = {paths[i]: group.column(i) for i in used}
         rows += group.num_rows
         size += sum(column.total_uncompressed_size for column in stored.values()) + overhead * group.num_rows
-        size += _USUAL_IMAGE * _images_elsewhere(stored, columns.image, group.num_rows)
+        size += _USUAL_IMAGE * sum(_images_elsewhere(stored, one, group.num_rows) for one in columns.pictures)
         if rows and (size >= chunk_size or number == metadata.num_row_groups - 1):
-            data, is_coarse = (range(first, number + 1), columns), rows > 1 and is_too_large(size, chunk_size)
+            data = _RowGroups(range(first, number + 1), rows, columns)
+            is_coarse = rows > 1 and is_too_large(size, chunk_size)
             yield file._replace(size=size, samples=rows, start=start, data=data, is_coarse=is_coarse)
             first, start, rows, size = number + 1, start + rows, 0, 0
 
 
 def _images_elsewhere(stored: dict[str, Any], image: str, rows: int) -> int:
     column = stored.get(f"{image}.bytes") or stored.get(image)
-    if column is None:
-        return rows
+    if column is None:  # only paths, or a list
+        lists_bytes = any(path.startswith(f"{image}.") and not path.endswith(".path") for path in stored)
+        return 0 if lists_bytes else rows
     if column.statistics is None:
         return 0
     return rows if column.statistics.logical_type.type == "STRING" else column.statistics.null_count or 0

@@ -6,7 +6,7 @@ import unicodedata
 from functools import cached_property
 
 from wdsgen.sources.listing import Listing, require_regular
-from wdsgen.sources.vocabulary import IMAGE_FOLDERS, IMAGE_SUFFIXES
+from wdsgen.sources.vocabulary import IMAGE_FOLDERS, MEDIA_SUFFIXES
 from wdsgen.storage.location import Entry, Location
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -56,7 +56,7 @@ class Finder:
     def _by_short_path(self) -> dict[str, list[Entry]]:
         """Each image under its path without the suffix, without a folder such as images/, or without both."""
         found: dict[str, list[Entry]] = {}
-        for entry in self._listing.ending(*IMAGE_SUFFIXES):
+        for entry in self._listing.ending(*MEDIA_SUFFIXES):
             path = plain_path(entry.name)
             short = "/".join(part for part in path.split("/") if part.lower() not in IMAGE_FOLDERS)
             for key in {short, short.rpartition(".")[0], path.rpartition(".")[0]}:

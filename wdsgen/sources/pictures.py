@@ -1,4 +1,4 @@
-"""What the sources of loose image files share: a chunk for each image, and reading it."""
+"""What the sources of loose image and video files share: a chunk for each file, and reading it."""
 
 import posixpath
 from collections import Counter
@@ -8,16 +8,28 @@ from typing import Any, NamedTuple
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.runtime.errors import MissingError, WdsgenError
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, unusable
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, Source, unusable
+from wdsgen.sources.further_images import FurtherField
+from wdsgen.sources.listing import Listing
+from wdsgen.sources.media import member_named
 from wdsgen.sources.paths import locate
 from wdsgen.sources.text import decode_text, too_long
-from wdsgen.storage.location import Entry
+from wdsgen.storage.location import Entry, Location
+
+
+class Partner(NamedTuple):
+    """One of a sample's further images."""
+
+    file: Entry
+    elsewhere: str = ""
+    """For a file outside SRC, its folder's key in `Pictures.elsewhere`."""
 
 
 class Picture(NamedTuple):
     """All the inputs of one sample."""
 
     image: Entry
+    """Or its video."""
     cls: int | None = None
     caption: str | Entry | None = None
     """The text, or the file that holds it."""
@@ -25,16 +37,37 @@ class Picture(NamedTuple):
     meta: dict[str, Any] | None = None
     settings: Any = None
     """What else a source needs in order to read it."""
+    listed_in: str = ""
+    """The folder of its table, from which the paths in `meta` start."""
+    further: tuple[tuple[Partner, ...], ...] = ()
+    """For each of `Pictures.further`."""
 
 
 class Pictures(Source):
     """A chunk is named for its origin. Its data is a `Picture`, or the reason that it is unusable."""
+
+    def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
+        super().__init__(listing, options, reading)
+        self.further: list[FurtherField] = []
+        self.elsewhere: dict[str, Location] = {}
+        """The folders outside SRC that hold further images."""
 
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         if isinstance(chunk.data, str):
             yield LazySample(chunk.name, unusable(chunk.data))
         else:
             yield LazySample(chunk.name, partial(self._sample, chunk.data))
+
+    def file_bytes(self, entry: Entry, what: str = "the file", root: Location | None = None) -> bytes:
+        self.reading.limits.check_size(what, entry.size)
+        try:
+            return locate(root or self.root, entry.name).read()
+        except MissingError:
+            raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
+
+    def partner_bytes(self, partner: Partner) -> bytes:
+        what = f"its further image {posixpath.join(partner.elsewhere, partner.file.name)}"
+        return self.file_bytes(partner.file, what, self.elsewhere.get(partner.elsewhere))
 
     def _chunk(self, picture: Picture, split: str | None = None) -> InputChunk:
         size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
@@ -58,28 +91,25 @@ class Pictures(Source):
             self.note(f"No caption was found in {self.root}. {advice}", is_warning=True)
 
     def _sample(self, picture: Picture) -> Sample:
-        image, cls, caption, mask, meta, _ = picture
-        return {
+        image, caption, mask = picture.image, picture.caption, picture.mask
+        member = member_named(image.name)
+        sample = {
             "__key__": posixpath.splitext(image.name)[0],
-            "jpg": self._bytes(image, "the image"),
-            "cls": cls,
+            member: self.file_bytes(image, "the image" if member == "jpg" else "the video"),
+            "cls": picture.cls,
             CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
-            LOSS_MASK: mask and self._bytes(mask, f"its mask {mask.name}"),
-            "json": meta,
+            LOSS_MASK: mask and self.file_bytes(mask, f"its mask {mask.name}"),
+            "json": picture.meta,
         }
-
-    def _bytes(self, entry: Entry, what: str) -> bytes:
-        self.reading.limits.check_size(what, entry.size)
-        try:
-            return locate(self.root, entry.name).read()
-        except MissingError:
-            raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
+        for field, partners in zip(self.further, picture.further, strict=True):
+            sample |= field.members(list(map(self.partner_bytes, partners)))
+        return sample
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"
         if entry.size > self.reading.limits.max_line_size:
             raise WdsgenError(f"{what} cannot be used: {too_long(self.reading)}")
-        data = self._bytes(entry, what)
+        data = self.file_bytes(entry, what)
         try:
             return decode_text(data, self.reading).strip()
         except WdsgenError as error:

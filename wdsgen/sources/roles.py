@@ -27,6 +27,7 @@ class Role(Enum):
     ARCHIVE = "archives"
     VIDEO = "videos"
     UNREADABLE_IMAGE = "images in formats that cannot be read"
+    UNREADABLE_VIDEO = "videos in formats that cannot be read"
     OTHER = "other files"
 
 
@@ -41,6 +42,7 @@ _BY_SUFFIX = {
         Role.CONFIG: (".toml",),
         Role.VIDEO: names.VIDEO_SUFFIXES,
         Role.UNREADABLE_IMAGE: names.UNREADABLE_IMAGE_SUFFIXES,
+        Role.UNREADABLE_VIDEO: names.UNREADABLE_VIDEO_SUFFIXES,
     }.items()
     for suffix in suffixes
 }
@@ -63,11 +65,12 @@ def role_by_name(name: str) -> Role:
 
 
 class Roles:
-    """Sorts files by role, and pairs each image with its caption file and its mask.
+    """Sorts files by role, and pairs each image or video with its caption file and its mask.
 
     Args:
         image_suffixes: Further suffixes that make a file an image.
         side_images: If false, masks and control images are images like any other.
+        videos: If false, no file belongs to a video.
 
     Attributes:
         captions: By the image's name: its caption files, the preferred first.
@@ -76,10 +79,15 @@ class Roles:
     """
 
     def __init__(
-        self, files: Iterable[Entry], image_suffixes: tuple[str, ...] = (), side_images: bool = True
+        self,
+        files: Iterable[Entry],
+        image_suffixes: tuple[str, ...] = (),
+        side_images: bool = True,
+        videos: bool = True,
     ) -> None:
         usual = set(names.IMAGE_SUFFIXES)
         as_images = tuple(set(image_suffixes) - usual if side_images else set(image_suffixes) | usual)
+        as_images = tuple(set(as_images).difference(names.VIDEO_SUFFIXES))
         self._roles = {
             file: Role.IMAGE if file.name.lower().endswith(as_images) else role_by_name(file.name)
             for file in files
@@ -88,7 +96,7 @@ class Roles:
         self.masks: dict[str, Entry] = {}
         self.guessed: list[Entry] = []
         self._by_stem: dict[str, list[Entry]] = defaultdict(list)
-        for image in self.having(Role.IMAGE):
+        for image in self.having(Role.IMAGE, *[Role.VIDEO] * videos):
             self._by_stem[_stem(image.name)].append(image)
         self._subfolders: dict[str, set[str]] = defaultdict(set)
         for folder in {stem.rpartition("/")[0] for stem in self._by_stem}:
@@ -110,9 +118,9 @@ class Roles:
     def _named(self, stem: str) -> list[Entry]:
         """The images with this stem, or else with this whole name, in any letter case."""
         found = self._by_stem.get(stem, [])
-        if not found and stem.endswith(names.IMAGE_SUFFIXES):
+        if not found and stem.endswith(names.MEDIA_SUFFIXES):
             found = [one for one in self._by_stem.get(_stem(stem), []) if _loose(one.name) == stem]
-        return [image for image in found if self._roles[image] is Role.IMAGE]
+        return [image for image in found if self._roles[image] in (Role.IMAGE, Role.VIDEO)]
 
     def _pair_captions(self) -> None:
         """a.jpg.txt, or else a.txt, or else captions/a.txt for a.jpg or images/a.jpg."""

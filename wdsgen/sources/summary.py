@@ -20,10 +20,12 @@ _CURES = {
     Role.CACHE: "`wdsgen encode` computes latents and embeddings anew.",
     Role.CONFIG: "Only a dataset TOML of kohya's sd-scripts, with [[datasets.subsets]], is read.",
     Role.ARCHIVE: "Unpack them, or give one as SRC.",
-    Role.VIDEO: "Only still images are read.",
+    Role.VIDEO: "Pass --from folder to take the video files in their place.",
+    Role.UNREADABLE_VIDEO: "Convert them to mp4, with ffmpeg say.",
     Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
 }
-_COUNTED_APART = (Role.MASK, Role.CONTROL, Role.CACHE, Role.VIDEO, Role.UNREADABLE_IMAGE)
+_ALWAYS_SUSPECT = (Role.VIDEO, Role.UNREADABLE_IMAGE, Role.UNREADABLE_VIDEO)
+_COUNTED_APART = (Role.MASK, Role.CONTROL, Role.CACHE, *_ALWAYS_SUSPECT)
 
 
 def examples(names: Iterable[str], most: int = 3) -> str:
@@ -63,9 +65,7 @@ def note_unread(
         source.counts[(counted_as or {}).get(role, usual)] += len(names)
         if role is Role.OTHER:
             continue
-        is_lost = role in (Role.VIDEO, Role.UNREADABLE_IMAGE) or (
-            role is Role.IMAGE and len(names) > len(used)
-        )
+        is_lost = role in _ALWAYS_SUSPECT or (role is Role.IMAGE and len(names) > len(used))
         cure = {**_CURES, **(cures or {})}[role]
         sentence = f"{role.value.capitalize()} left unread: {examples(names)}. {cure}".rstrip()
         source.note(sentence, is_warning=is_lost or role in suspect)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from wdsgen.codecs.fields import parse_field_name
 from wdsgen.format.tar import TarRecord
-from wdsgen.sources.vocabulary import CAPTION_SUFFIXES, IMAGE_SUFFIXES
+from wdsgen.sources.vocabulary import CAPTION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES
 
-_FIELDS = ("", "image", "loss_mask")
+_FIELDS = ("", "image", "video", "loss_mask")
 
 
 def field_stems(records: Sequence[TarRecord]) -> frozenset[str]:
@@ -41,7 +41,7 @@ def regrouped(record: TarRecord, fields: frozenset[str]) -> list[TarRecord]:
 def misread_member(record: TarRecord, fields: frozenset[str]) -> str | None:
     """A member that WebDataset's rule would put in the wrong sample or field, if the record has one."""
     stems = tuple(f"{stem}." for stem in _name_stems(record, fields))
-    whole_names = [f"{member}.txt" for member in record.members if _is_plain_image(member)]
+    whole_names = [f"{member}.txt" for member in record.members if _is_plain_file(member)]
     if "txt" in record.members:
         whole_names = []
     return next((name for name in record.members if name.startswith(stems) or name in whole_names), None)
@@ -65,7 +65,7 @@ def _has_caption(record: TarRecord, stem: str) -> bool:
 
 
 def _image_stems(record: TarRecord) -> set[str]:
-    stems = {member.rpartition(".")[0] for member in record.members if member.endswith(IMAGE_SUFFIXES)}
+    stems = {member.rpartition(".")[0] for member in record.members if member.endswith(MEDIA_SUFFIXES)}
     return stems.difference(_FIELDS)
 
 
@@ -86,15 +86,16 @@ def _name_stems(record: TarRecord, fields: frozenset[str]) -> list[str]:
     return [stem for stem in stems if not (stem.rpartition(".")[0] in stems and stem[-1].isalpha())]
 
 
-def _is_plain_image(member: str) -> bool:
-    return f".{member}" in IMAGE_SUFFIXES
+def _is_plain_file(member: str) -> bool:
+    return f".{member}" in MEDIA_SUFFIXES
 
 
 def _with_field_names(members: dict[str, bytes]) -> dict[str, bytes]:
     """Renames a caption such as jpg.txt to txt, and an image in another format, such as bmp, to jpg."""
     keys = {parse_field_name(name)[0] for name in members}
-    images = [name for name in members if _is_plain_image(name)]
-    texts = [*(name + suffix for name in images for suffix in CAPTION_SUFFIXES), "caption"]
+    files = [name for name in members if _is_plain_file(name)]
+    images = [name for name in files if f".{name}" in IMAGE_SUFFIXES]
+    texts = [*(name + suffix for name in files for suffix in CAPTION_SUFFIXES), "caption"]
     renamed = {}
     if len(images) == 1 and "image" not in keys:
         renamed[images[0]] = "jpg"

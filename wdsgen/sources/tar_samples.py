@@ -5,12 +5,14 @@ import zlib
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import lru_cache
 from io import BufferedIOBase
 from itertools import islice
 from typing import NamedTuple
 
-from wdsgen.codecs.fields import CAPTION, LOSS_MASK, parse_field_name
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK, Field, parse_field_name
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.optional import comes_in_numbers, targets
 from wdsgen.format.tar import NotAdjacentError, TarRecord, decompressed, read_records
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
 from wdsgen.sources.tar_names import field_stems, misread_member, regrouped
@@ -30,7 +32,7 @@ class InferredSchema(NamedTuple):
     """What the samples at the start of some of a split's tars are like."""
 
     keys: frozenset[str]
-    """The batch keys that most have, without those that a sample may lack."""
+    """The batch keys that most have, without those that a sample may lack. "image" may be a video too."""
     names: dict[str, str]
     """For every batch key that was met, the commonest member name."""
     size: int
@@ -57,7 +59,9 @@ class InferredSchema(NamedTuple):
                 "`wdsgen convert` reads such names"
             )
         if not self.fits(record):
-            usual = ", ".join(self.names[key] for key in sorted(self.keys or self.names))
+            target = min(targets(self.names), default="")
+            keys = (key if key in self.names else target for key in sorted(self.keys or self.names))
+            usual = ", ".join(self.names[key] for key in keys)
             raise WdsgenError(f"it has {', '.join(record.members)} where other samples have {usual}")
 
 
@@ -138,4 +142,12 @@ def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRe
 
 
 def _needed(record: TarRecord) -> frozenset[str]:
-    return frozenset(parse_field_name(name)[0] for name in record.members) - _OPTIONAL
+    return _needed_among(tuple(record.members))
+
+
+@lru_cache(256)
+def _needed_among(members: tuple[str, ...]) -> frozenset[str]:
+    fields = {field.key: field for field in map(Field, members)}
+    keys = {key for key, field in fields.items() if not comes_in_numbers(field, fields)} - _OPTIONAL
+    own = targets(keys)
+    return frozenset(keys - own | {"image"} if len(own) == 1 else keys)

@@ -11,8 +11,13 @@ SPLITS = {
 IMAGE_COLUMNS = (
     *("file_name", "image", "image_path", "image_file", "image_file_name", "image_name", "file_path"),
     *("img", "img_path", "file", "path", "jpg", "png", "webp"),
+    *("edited_image", "edited_image_file_name", "target_image", "target_image_file_name"),
+    *("video", "video_path", "video_file_name"),
 )
+VIDEO_COLUMNS = IMAGE_COLUMNS[-3:]
 CAPTION_COLUMNS = ("caption", "prompt", "text", "captions")
+OTHER_CAPTION_COLUMNS = ("edit_prompt", "cap")
+"""InstructPix2Pix's and FastVideo's. They count in a table that has none of `CAPTION_COLUMNS`."""
 LABEL_COLUMNS = ("class_label", "label")
 MASK_COLUMN = "mask_path"
 SPLIT_COLUMN = "split"
@@ -25,7 +30,9 @@ UNREADABLE_IMAGE_SUFFIXES = (
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
     *(".psd", ".xcf", ".svg", ".eps", ".exr", ".hdr", ".tga", ".dds", ".dcm"),
 )
-VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+UNREADABLE_VIDEO_SUFFIXES = (".avi", ".mpg", ".mpeg", ".wmv", ".flv")
+MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 CAPTION_SUFFIXES = (".txt", ".caption")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -35,8 +42,8 @@ TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 
 IMAGE_FOLDERS = frozenset(
     ("images", "image", "img", "imgs", "jpegimages", "photos", "pictures", "target", "targets")
-)
-"""Names of folders that hold the pictures, and say nothing about their class."""
+) | {"videos", "video", "clips"}
+"""Names of folders that hold the pictures or videos, and say nothing about their class."""
 CAPTION_FOLDERS = frozenset(("captions", "caption", "texts", "text", "txt", "prompts"))
 
 MASK_WORDS = frozenset(("mask", "masks", "masklabel", "matte"))
@@ -46,3 +53,11 @@ CONTROL_WORDS = frozenset(
         *("depth", "canny", "pose", "openpose", "lineart", "seg", "segmentation", "annotations", "source"),
     )
 )
+SOURCE_WORDS = frozenset(
+    (
+        *("sources", "src", "input", "inputs", "before", "original", "originals", "start", "condition"),
+        *("conditions", "ref", "refs", "reference", "references"),
+    )
+)
+TARGET_WORDS = frozenset(("target", "targets", "output", "outputs", "after", "edited", "result", "end"))
+"""In the names of folders, these two suggest the sides of an edit. They decide nothing but a warning."""

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK, TEXT, parse_field_name
+from wdsgen.codecs.optional import targets
 from wdsgen.format.tar import TarRecord, decompressed
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError
@@ -23,7 +24,7 @@ from wdsgen.sources.tar_samples import (
     stored_format,
 )
 from wdsgen.sources.text import decode_text
-from wdsgen.sources.vocabulary import IMAGE_SUFFIXES, SPLITS
+from wdsgen.sources.vocabulary import IMAGE_SUFFIXES, MEDIA_SUFFIXES, SPLITS
 from wdsgen.storage.blob import open_stream
 
 
@@ -52,7 +53,7 @@ class Webdataset(Source):
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
         # The archive that a folder of photographs was unpacked from often still lies in it.
-        return len(listing.ending(*SUFFIXES)) > len(listing.ending(*IMAGE_SUFFIXES))
+        return len(listing.ending(*SUFFIXES)) > len(listing.ending(*MEDIA_SUFFIXES))
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         tars = listing.ending(*SUFFIXES)
@@ -87,13 +88,13 @@ class Webdataset(Source):
         if inferred.dotted_name:
             self.note(f"Dots in names such as {inferred.dotted_name} are taken as part of the sample's name.")
         others = [name for name in inferred.names.values() if name.endswith(IMAGE_SUFFIXES)]
-        if others and "image" not in inferred.names:
+        if others and not targets(inferred.names):
             self.note(
                 f"The samples have no image field: {examples(others)} are kept as plain bytes, since a dot "
                 "starts a field's name. If each is a picture of its own, give one tar and --from folder.",
                 is_warning=True,
             )
-        if "image" in inferred.names and not {"caption", "cls", "text"} & inferred.names.keys():
+        if targets(inferred.names) and not {"caption", "cls", "text"} & inferred.names.keys():
             self.note(
                 f"No caption was found in the tars, whose samples have {', '.join(inferred.names.values())}. "
                 "Put the caption of a.jpg in a.txt. For class folders or a table, unpack the tars first.",
