@@ -9,7 +9,7 @@ from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.codecs.integer import GROUP, group_id
 from wdsgen.conversion.converter import MOST_THREADS
 from wdsgen.conversion.digests import value_hash
-from wdsgen.conversion.jobs import ShardJob
+from wdsgen.conversion.jobs import ShardJob, threads_for
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.naming import key_of, printable, split_for
 from wdsgen.conversion.settings import Settings
@@ -18,7 +18,7 @@ from wdsgen.format.stacked import row_key, stacked_values
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.runtime.worker import Notify
-from wdsgen.sources.base import LazySample, Source
+from wdsgen.sources.base import LEFT_OUT, LazySample, Source
 
 
 class Found(NamedTuple):
@@ -41,16 +41,20 @@ class Comparer:
     content_basis: str
 
     def __call__(self, job: ShardJob, notify: Notify) -> list[Found]:
-        threads = 0 if self.source.root.is_local else MOST_THREADS
+        threads = threads_for(
+            job.size // max(job.samples, 1), 0 if self.source.root.is_local else MOST_THREADS
+        )
         samples = self.source.samples(job.chunks)
         with closing(
-            ordered_map(lambda one: self._look(job, one), samples, threads=threads, ahead=32)
+            ordered_map(lambda one: self._look(job, one), samples, threads=threads, ahead=2 * threads)
         ) as found:
-            return list(found)
+            return list(filter(None, found))
 
-    def _look(self, job: ShardJob, lazy: LazySample) -> Found:
+    def _look(self, job: ShardJob, lazy: LazySample) -> Found | None:
         try:
             sample = lazy.load()
+            if LEFT_OUT in sample:
+                return None
             key, group = key_of(sample, lazy.origin), sample.get("__group__")
             group = decode_value(GROUP, sample.get(GROUP)) if group is None else group_id(group)
             keys = (

@@ -12,7 +12,7 @@ from wdsgen.codecs.fields import Field
 from wdsgen.codecs.optional import targets
 from wdsgen.conversion.digests import CONTENT, value_hash, with_columns
 from wdsgen.conversion.divider import Divider, DivideRequest
-from wdsgen.conversion.jobs import ShardJob, is_shuffled
+from wdsgen.conversion.jobs import ShardJob, is_shuffled, threads_for
 from wdsgen.conversion.model_source import ModelSource, input_column
 from wdsgen.conversion.naming import key_of, printable, split_for
 from wdsgen.conversion.part_files import job_samples
@@ -27,7 +27,7 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.runtime.worker import Notify
-from wdsgen.sources.base import ROW_BITS, InputChunk, LazySample, Sample, SetInfo, Source
+from wdsgen.sources.base import LEFT_OUT, PREFERRED, ROW_BITS, InputChunk, LazySample, Sample, SetInfo, Source
 from wdsgen.storage.location import Location
 from wdsgen.storage.scratch import Scratch
 from wdsgen.write.records import Record, make_record
@@ -133,10 +133,15 @@ class Converter:
         is_heavy = sample_size > 1 << 16 or bool(targets([one.key for one in request.fields]))
         threads = min(request.cores, MOST_THREADS) if is_heavy else 1
         threads = 1 if self.source.runs_models else threads if self.source.root.is_local else MOST_THREADS
+        threads = threads_for(sample_size, threads)
         batch_size = min(max((1 << 20) // sample_size, 1), 16)
+        halves: dict[int, tuple[str, int, str]] = {}
         with closing(self._records(job.chunks, request.wanted, threads, batch_size)) as records:
             for done, (lazy, record) in enumerate(records):
                 note(done / samples)
+                if isinstance(record, list):
+                    receipt.counts.update(record)
+                    continue
                 receipt.chunk_samples[lazy.position >> ROW_BITS] += (
                     1 if isinstance(record, Skip) else len(record.origins)
                 )
@@ -156,7 +161,14 @@ class Converter:
                 spool.add(split, record, lazy.position, data, rows)
                 if record.notes:
                     receipt.counts.update(record.notes)
-        return schemas
+                pair = record.group if PREFERRED in record.columns else None
+                if pair is not None and not halves.pop(pair, None):
+                    halves[pair] = (split, lazy.position, printable(lazy.origin))
+        # A trainer can do nothing with half of a preference pair.
+        for pair, (split, position, origin) in halves.items():
+            spool.discard(split, pair)
+            receipt.skipped.append(Skip(position, origin, "the other sample of its pair is unusable"))
+        return {split: schema for split, schema in schemas.items() if spool.has(split)}
 
     def _records(
         self,
@@ -165,14 +177,17 @@ class Converter:
         threads: int,
         batch_size: int,
         is_probe: bool = False,
-    ) -> Generator[tuple[LazySample, Record | Skip], None, None]:
+    ) -> Generator[tuple[LazySample, Record | Skip | list[str]], None, None]:
+        """For a sample that its source leaves out, it gives what the summary should count."""
         settings = self.settings
         image_format = settings.image_format or self.source.image_format
         options = StoreOptions(settings.dtype, image_format, settings.max_side, settings.reading.limits)
 
-        def record_of(lazy: LazySample) -> tuple[LazySample, Record | Skip]:
+        def record_of(lazy: LazySample) -> tuple[LazySample, Record | Skip | list[str]]:
             try:
                 sample = lazy.load()
+                if LEFT_OUT in sample:
+                    return lazy, sample[LEFT_OUT]
                 record = make_record(sample, key_of(sample, lazy.origin), lazy.origin, options)
             except StorageError:
                 raise

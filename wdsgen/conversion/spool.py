@@ -34,6 +34,12 @@ class Spool:
         name = record.key if record.group is None else record.group
         self._items.setdefault(split, {}).setdefault(name, []).append(entry)
 
+    def discard(self, split: str, group: int) -> None:
+        del self._items[split][group]
+
+    def has(self, split: str) -> bool:
+        return bool(self._items.get(split))
+
     def shards(
         self, split: str, most: int, size: int, seed: int | None
     ) -> Iterator[Iterator[tuple[bytes, IndexRows]]]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from wdsgen.conversion.report import Report
 from wdsgen.editing.matching import by_fragment, match
 from wdsgen.editing.opened import OpenedSet
+from wdsgen.editing.pairs import other_halves
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import private_folder
@@ -30,6 +31,7 @@ def remove(
     """Make a version without some samples. It rewrites no tar, and earlier versions still have them.
 
     An update does not bring them back from the set's source, unless it is given `restore_removed`.
+    A sample of a preference pair takes the other along.
 
     Args:
         where: Selects the samples to remove, as for `Dataset`, or in the words of `--where`.
@@ -45,6 +47,12 @@ def remove(
     if keys is not None and len(listed := _distinct(keys)):
         matches, opened.counts["unmatched keys"] = match(tables, "key", listed, "The list to remove")
         rows = {name: found.rows for name, found in matches.items()}
+
+    for name, table in tables.items():
+        others = other_halves(table, rows[name])
+        others = np.setdiff1d(others[others >= 0], rows[name])
+        opened.counts["removed with the other sample of their pair"] += len(others)
+        rows[name] = np.union1d(rows[name], others)
 
     manifest, changes = opened.manifest, {"removed": sum(map(len, rows.values()))}
     left = {name: one.samples - len(rows.get(name, ())) for name, one in manifest.splits.items()}
