@@ -216,6 +216,39 @@ def test_each_video_takes_the_longest_length_that_it_fills_at_the_rate(numbered,
     assert np.array_equal(mirrored, read["long"]["latents"][0].flip(-1))
 
 
+def test_a_folders_videos_are_checked_and_their_first_frames_stay_aligned(tmp_path):
+    video = numbered_video(30, suffix="mkv")
+    for folder in ("clips", "first"):
+        (tmp_path / folder).mkdir()
+    for name, data in (("whole", video), ("cut", video[: len(video) * 3 // 4])):
+        (tmp_path / f"clips/{name}.mkv").write_bytes(data)
+        (tmp_path / f"clips/{name}.txt").write_text(name)
+        Image.fromarray(all_frames(video)[3][1]).save(tmp_path / f"first/{name}.png")
+    options = {"vae": unchanged, "size": 32, "frames": 5, "images": {"key_frame": tmp_path / "first"}}
+    with pytest.raises(wdsgen.WdsgenError, match=r"cut\.mkv: the video is cut"):
+        wdsgen.encode(tmp_path / "clips", tmp_path / "stops", **options)
+    wdsgen.encode(tmp_path / "clips", tmp_path / "set", on_error="skip", keep_images=True, **options)
+    [batch] = batches(tmp_path / "set", size=32, frames=5, exact=True).values()
+    assert_close(batch["latents"], batch["video"].float())
+    assert_close(batch["key_frame_latents"], batch["key_frame"][:, :, None].float())
+    assert (batch["key_frame_latents"] - batch["latents"][:, :, 3:4]).abs().max() <= 4
+
+
+def test_vaes_without_a_family_have_their_own_strides_and_posteriors(numbered, tmp_path):
+    sides = {"block_out_channels": (8, 16, 32, 64), "decoder_block_out_channels": (8, 8, 8)}
+    sides |= {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 4}
+    ltx2 = diffusers.AutoencoderKLLTX2Video(latent_channels=4, **sides)
+    sides = {"encoder_block_out_channels": (8,) * 4, "decode_block_out_channels": (8,) * 4}
+    cosmos = diffusers.AutoencoderKLCosmos(num_layers=1, **sides)
+    options = {"size": 96, "frames": 9, "fps": 32, "on_error": "skip"}
+    wdsgen.encode(numbered, tmp_path / "ltx2", vae=ltx2, **options)
+    with pytest.warns(wdsgen.WdsgenWarning, match="statistics for each frame and channel"):
+        wdsgen.encode(numbered, tmp_path / "cosmos", vae=cosmos, **options)
+    assert wdsgen.Dataset(tmp_path / "ltx2")["long"]["latents_std"].shape == (4, 2, 3, 3)
+    stored = wdsgen.Dataset(tmp_path / "cosmos")["long"]
+    assert stored["latents"].shape == (16, 2, 12, 12) and "latents_std" not in stored
+
+
 def test_a_vae_for_pictures_takes_first_frames_only_when_told(numbered, pipeline, tmp_path):
     with pytest.raises(wdsgen.WdsgenError, match=r"takes pictures, and no clips.*--frames 1"):
         wdsgen.encode(numbered, tmp_path / "no", vae=pipeline, size=16, frames=[1, 5])
