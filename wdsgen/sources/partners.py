@@ -41,6 +41,9 @@ class Partners:
                 self._columns[place] = columns
                 return place
             folder = find_folder(listing, place)
+            if not folder and tables and all(row.fault for table in tables for row in table.rows):
+                self._columns[place] = ()  # no row's columns are known, and its own fault says why
+                return place
             if not folder:
                 columns_there = f" The tables have the columns {examples(present, 10)}." if present else ""
                 raise WdsgenError(

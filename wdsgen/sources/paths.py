@@ -39,7 +39,10 @@ class Finder:
             alike = [entry for entry in alike if plain_path(entry.name) == plain_path(path)]
         if len(alike) == 1:
             return alike[0]
-        return None if path.startswith("/") else entry_at(listing.root, path)  # hidden, or elsewhere
+        # It may be hidden, or lie elsewhere.
+        spellings = dict.fromkeys((path, plain_path(path), unicodedata.normalize("NFD", path)))
+        entries = (entry_at(listing.root, one) for one in spellings if not one.startswith("/"))
+        return next(filter(None, entries), None)
 
     def find_image(self, path: str, folder: str = "") -> Entry | None:
         """Like `find`, for a table in `folder` whose path may be from another machine or lack a part."""
