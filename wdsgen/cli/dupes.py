@@ -11,13 +11,16 @@ import typer
 from PIL import Image
 
 from wdsgen.cli import flags, terminal
-from wdsgen.cli.cards import Card, Row
+from wdsgen.cli.cards import Card, Row, strip
 from wdsgen.cli.sheet import draw_sheet
 from wdsgen.cli.terminal import say
+from wdsgen.codecs.crops import View, fit_image
+from wdsgen.codecs.video import is_video_key
 from wdsgen.editing.duplicates import DISTANCE, Duplicate, compared_key, crosses_splits, find_duplicates
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
-from wdsgen.read.collate import DecodeOptions
+from wdsgen.editing.pairs import has_pairs
+from wdsgen.editing.signatures import files_of, frames_at, keys_to_read
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError
@@ -25,6 +28,7 @@ from wdsgen.storage.location import Location
 
 _MOST_GROUPS, _MOST_CARDS = 20, 8
 """In the printed list and on the sheet. --json has all."""
+_SIDE = 512
 
 
 def dupes(
@@ -94,6 +98,8 @@ def _summary(groups: Sequence[list[Duplicate]], tables: Mapping[str, Table], com
     ]
     for split, count in _also_in_train(groups).items():
         lines.append(f"{count:,} of the {len(tables[split]):,} samples of {split} are also in train.")
+    if any(map(has_pairs, tables.values())):
+        lines.append("Preference pairs were compared whole, and each is listed by its winner.")
     if compared != "image":
         lines.append(f"The set has no pictures, so only samples with equal {compared} were looked for.")
     return lines
@@ -121,20 +127,24 @@ def _as_json(group: list[Duplicate]) -> dict[str, Any]:
 
 
 def _row(group: list[Duplicate], tables: Mapping[str, Table]) -> Row:
-    cards = []
-    for one in group[:_MOST_CARDS]:
-        batch = tables[one.split].read_batch(np.array([one.row]), DecodeOptions(keys=frozenset({"image"})))
-        picture = Image.fromarray(batch["image"][0].transpose(1, 2, 0))
-        notes = [f"{_role(group, one)}, in {one.split}, {picture.width}×{picture.height}"]
-        picture.thumbnail((512, 512))
-        cards.append(
-            Card(
-                views={"image": picture},
-                caption=None,
-                origin=one.origin,
-                notes=notes,
-                dropped=False,
-                padding=False,
-            )
-        )
-    return Row(_title(group), "", cards)
+    return Row(
+        _title(group), "", [_card(one, _role(group, one), tables[one.split]) for one in group[:_MOST_CARDS]]
+    )
+
+
+def _card(one: Duplicate, role: str, table: Table) -> Card:
+    [(_, files)] = files_of(table, np.array([one.row]), keys_to_read(table, "image"))
+    views, spans, sizes = dict[str, Image.Image](), {}, []
+    for key, data in files:
+        name = "video" if is_video_key(key) else key
+        name = f"loser's {name}" if name in views else name
+        if is_video_key(key):
+            facts, frames = frames_at(data, (0, 0.33, 0.67, 1), _SIDE)
+            views[name], spans[name] = strip(frames), len(frames)
+            sizes.append(facts.size)
+        else:
+            views[name] = Image.fromarray(fit_image(data, None, View(), False).pixels.transpose(1, 2, 0))
+            sizes.append(views[name].size)
+            views[name].thumbnail((_SIDE, _SIDE))
+    notes = [f"{role}, in {one.split}, {sizes[0][0]}×{sizes[0][1]}"]
+    return Card(views, None, notes, one.origin, dropped=False, padding=False, spans=spans)

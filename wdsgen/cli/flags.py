@@ -43,6 +43,11 @@ AspectBuckets = Annotated[
         metavar="SIZES", help="Buckets with the area of 1024 or 768x512, or a list as 512x512,640x384."
     ),
 ]
+Frames = Annotated[
+    str | None,
+    typer.Option(metavar="LENGTHS", help="Decode videos to clips of this length, such as 17 or 17,33."),
+]
+Fps = Annotated[float | None, typer.Option(help="The clips' frame rate. Default: each video's own.")]
 Tail = Annotated[str | None, typer.Option(help="A bucket's last batch: pad, drop or short. Default: pad.")]
 
 _ALWAYS_TEXT = ("key", "secret", "token", "username", "password", "profile", "project")
@@ -70,6 +75,13 @@ def storage_options(pairs: Sequence[str] | None) -> dict[str, Any] | None:
         if isinstance(level[name], int | float) and (name in _ALWAYS_TEXT or "headers" in outer):
             level[name] = text
     return options or None
+
+
+def frame_counts(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise WdsgenError(f"--frames takes whole numbers, such as 17 or 17,33, not {text!r}.") from None
 
 
 def with_options(panels: Mapping[str, Any], only: Sequence[str] = ()) -> Callable[[Command], Command]:

@@ -3,11 +3,14 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.terminal import say, table
+from wdsgen.codecs.optional import targets
+from wdsgen.editing.pairs import has_pairs
 from wdsgen.read.dataset import Dataset, stale_note, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted, format_bytes
@@ -28,20 +31,25 @@ def inspect(
     ] = None,
     world_size: Annotated[int | None, typer.Option(min=1, help="The number of ranks. Default: 1.")] = None,
     aspect_buckets: flags.AspectBuckets = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     tail: flags.Tail = None,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show a set's splits, fields, buckets and scores, and the Python that loads it."""
-    if batch_size is None and (world_size or aspect_buckets or tail):
+    if batch_size is None and (world_size or aspect_buckets or tail or frames or fps):
         raise WdsgenError(
-            "--world-size, --aspect-buckets and --tail describe batches. Give --batch-size too."
+            "--world-size, --aspect-buckets, --frames, --fps and --tail describe batches. "
+            "Give --batch-size too."
         )
     dataset = loading.open_split(url, split, flags.storage_options(storage), version, resolution=resolution)
     stages, summary = loading.usual_stages(dataset), None
     if batch_size:
         later = [stage for stage in stages if stage.name in ("cfg_dropout", "normalize_scores")]
-        decoding = loading.decoding(dataset, is_cropped=bool(aspect_buckets))
+        decoding = loading.decoding(
+            dataset, is_cropped=bool(aspect_buckets), frames=flags.frame_counts(frames), fps=fps
+        )
         stages = [loading.batching(batch_size, aspect_buckets, tail), *decoding, *later]
         loader = wdsgen.Loader(
             dataset, stages[0].build(), stages[1].build(), rank=0, world_size=world_size or 1, threads=0
@@ -90,7 +98,18 @@ def _split_facts(split: Table) -> dict[str, Any]:
         "fields": {key: asdict(field) for key, field in split.fields.items()},
         "buckets": loading.commonest_sizes(split),
         "scores": split.stats,
+        "videos": _video_facts(split),
     }
+
+
+def _video_facts(split: Table) -> dict[str, Any] | None:
+    """How many videos the index describes, and the least and the most of each measure."""
+    columns = {name: split.column(name) for name in ("frames", "fps", "duration")}
+    known = {name: column[~np.isnan(column)] for name, column in columns.items() if column is not None}
+    if not targets(split.fields) or len(known) < len(columns) or not len(known["frames"]):
+        return None
+    ranges = {name: [float(values.min()), float(values.max())] for name, values in known.items()}
+    return {"count": len(known["frames"]), "seconds": float(known["duration"].sum()), **ranges}
 
 
 def _show(facts: dict[str, Any], dataset: Dataset) -> None:
@@ -134,6 +153,17 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
     if classes := facts["classes"]:
         names = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
         notes.append(f"{counted(len(classes), 'class')}: {names}")
+    if videos := facts["splits"][dataset.split]["videos"]:
+        frames, fps, seconds = (
+            " to ".join(dict.fromkeys(f"{round(end, 2):,g}" for end in videos[name]))
+            for name in ("frames", "fps", "duration")
+        )
+        total = terminal.duration(videos["seconds"])
+        notes.append(
+            f"{counted(videos['count'], 'video')}, {total} in all: {frames} frames, {fps} fps, {seconds} s"
+        )
+    if has_pairs(table_of(dataset)):
+        notes.append("The samples are preference pairs: groups of two, the winner first.")
     if facts["null"]:
         parts = [
             f"{key} {_shape(shape) or table_of(dataset).null[key]}" for key, shape in facts["null"].items()

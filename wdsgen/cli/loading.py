@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import wdsgen
+from wdsgen.codecs.clips import clip_lengths
+from wdsgen.codecs.optional import may_be_absent
 from wdsgen.codecs.variants import FLIP
+from wdsgen.codecs.video import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.editing.pairs import has_pairs
 from wdsgen.encoding.options import parse_buckets
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.dataset import Dataset, table_of
@@ -18,6 +22,9 @@ from wdsgen.storage.urls import redact
 SIZE = 256
 
 _FOLLOW_THE_GRID = ("latents", "latents_std", "teacher")
+_MAKE_BUCKETS = ("_latents", "_latents_std", "_latent", "null_text", "null_mask")
+"""Tensors with these endings are of little use left out, even if their shapes vary."""
+_USUAL_CLIPS = (17, 9, 5, 4, 3, 2)
 
 
 class Call(NamedTuple):
@@ -57,7 +64,14 @@ def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> C
     return call("bucket_batch", batch_size, aspect=parse_buckets(aspect_buckets), tail=tail)
 
 
-def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) -> list[Call]:
+def decoding(
+    dataset: Dataset,
+    *,
+    size: Any = None,
+    is_cropped: bool = False,
+    frames: Sequence[int] | None = None,
+    fps: float | None = None,
+) -> list[Call]:
     """`decode` for the fields that can share a batch, and the stages that draw from what `encode` stored."""
     fields = dataset.fields
     table = table_of(dataset)
@@ -66,23 +80,41 @@ def decoding(dataset: Dataset, *, size: Any = None, is_cropped: bool = False) ->
     if "latents" in fields:
         left_out -= set(_FOLLOW_THE_GRID)
     if table.manifest.format_version > 1:
-        left_out = {key for key in left_out if not key.endswith("_latents")}
+        left_out = {key for key in left_out if not key.endswith(_MAKE_BUCKETS)}
     left_out |= {
         key for key in table.split.partial_keys & table.split.added.keys() if not table.has(key).all()
     }
-    if size is None and not is_cropped and _needs_a_size(dataset):
+    videos = VIDEO_KEYS.intersection(fields)
+    if (frames or fps) and not videos:
+        raise WdsgenError(f"{table.root} has no video files. Leave out --frames and --fps.")
+    if videos and not frames and ("latents" not in fields or fps):
+        frames = _usual_clip(table, fps)
+    if size is None and not is_cropped and (frames or _needs_a_size(dataset)):
         size = SIZE
-    keys = [key for key in fields if key not in left_out] if left_out else None
+    kept = ("video" if frames and key in CLIP_KEYS else key for key in fields if key not in left_out)
+    keys = list(dict.fromkeys(kept)) if left_out else None
     can_flip = "latents" in fields and all(
         key + FLIP in table.member_names for key in _FOLLOW_THE_GRID if key in (keys or fields)
     )
-    calls = [call("decode", size=size, fields=keys, flip=can_flip or None)]
+    clip = {"frames": frames and (frames[0] if len(frames) == 1 else list(frames)), "fps": fps}
+    per = "group" if can_flip and has_pairs(table) else None
+    calls = [call("decode", size=size, fields=keys, **clip, flip=can_flip or None, per=per)]
     is_scaled = dataset.latent_scale is not None or dataset.latent_shift is not None
     if "latents" in fields and ("latents_std" in fields or is_scaled):
         calls.append(call("sample_latents"))
     if dataset.variants["captions"] > 1:
         calls.append(call("pick_caption"))
     return calls
+
+
+def _usual_clip(table: Table, fps: float | None) -> list[int] | None:
+    """A length that every video fills. None for videos that were stored unchecked, as mere bytes."""
+    frames, durations = table.column("frames"), table.column("duration")
+    if frames is None or durations is None:
+        return None
+    is_video = ~np.isnan(frames) & (frames > 1)
+    lengths = clip_lengths(frames[is_video], durations[is_video], _USUAL_CLIPS, fps)
+    return [max(int(lengths.min(initial=_USUAL_CLIPS[0])), 1)]
 
 
 def can_drop(dataset: Dataset) -> bool:
@@ -120,7 +152,11 @@ def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
     arguments = [source, *(f"wdsgen.{stage}" for stage in stages), *keywords]
     decode = next(stage for stage in stages if stage.name == "decode")
     keys = [*dict(decode.keywords).get("fields", dataset.fields)]
-    keys = [key for key in keys if key != "latents_std" or "latents" not in keys]
+    is_clips = "frames" in dict(decode.keywords)
+    keys = list(dict.fromkeys("video" if is_clips and key in CLIP_KEYS else key for key in keys))
+    # sample_latents takes the std away, and a batch may have no second reference.
+    keys = [key for key in keys if not (key.endswith("latents_std") and key.removesuffix("_std") in keys)]
+    keys = [key for key in keys if key == "video" or not may_be_absent(dataset.fields[key], dataset.fields)]
     keys += ["y"] if stages[-1].name == "normalize_scores" else []
     used = ", ".join(f"batch[{_literal(key)}]" for key in keys)
     body = "".join(f"    {argument},\n" for argument in arguments)
@@ -148,8 +184,11 @@ def commonest_sizes(table: Table, most: int = 100) -> list[dict[str, int]]:
 
 
 def _packed(sizes: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
-    """Each sample's width and height as one number."""
-    return np.zeros(0, np.int64) if sizes is None else sizes[0].astype(np.int64) << 32 | sizes[1]
+    """Each sample's width and height as one number. An unchecked video has 0."""
+    if sizes is None:
+        return np.zeros(0, np.int64)
+    widths, heights = (np.nan_to_num(side).astype(np.int64) for side in sizes)
+    return widths << 32 | heights
 
 
 def _literal(value: Any) -> str:

@@ -15,9 +15,10 @@ from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.read.columns import Columns
 from wdsgen.read.table import Table
+from wdsgen.sources.base import PREFERRED
 from wdsgen.sources.tables import comma_list
 
-_USUAL = ("width", "height", "cls")
+_USUAL = ("width", "height", "frames", "fps", "duration", "cls", PREFERRED)
 _AT_ONCE = 4096
 
 

@@ -13,10 +13,13 @@ import wdsgen
 from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.cards import Batch, Decode, rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
+from wdsgen.codecs.fields import ALIGNED, REFERENCE
+from wdsgen.editing.pairs import has_pairs
 from wdsgen.read.columns import Where
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.sources.base import PREFERRED
 from wdsgen.storage.location import Location
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
@@ -49,13 +52,15 @@ def preview(
         str | None, typer.Option(help=f"Crop images to this side, or WIDTHxHEIGHT. Default: {loading.SIZE}.")
     ] = None,
     aspect_buckets: flags.AspectBuckets = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     tail: flags.Tail = None,
     dropout: Annotated[float, typer.Option(min=0, max=1, help="The probability of CFG dropout.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, help="The Loader's.")] = 0,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Draw batches as a trainer gets them: crops, latents, loss masks, captions and labels."""
+    """Draw batches as a trainer gets them: crops, clips, pairs, latents, loss masks and captions."""
     options = flags.storage_options(storage)
     target = Location(output, options)
     image_format = _FORMATS.get(target.name.rpartition(".")[2].lower())
@@ -81,10 +86,18 @@ def preview(
         shown = loading.open_split(
             url, split, options, where=_having(key, dataset.split), resolution=resolution
         )
+    are_pairs = has_pairs(table_of(dataset)) and not aspect_buckets
+    batching = loading.batching(batch_size, aspect_buckets, "short" if key else tail)
     stages = [
-        loading.batching(batch_size, aspect_buckets, "short" if key else tail),
-        *loading.decoding(dataset, size=size and parse_size("--size", size), is_cropped=bool(aspect_buckets)),
-        *([loading.call("cfg_dropout", dropout)] if dropout else []),
+        batching._replace(name="group_by_prompt") if are_pairs else batching,
+        *loading.decoding(
+            dataset,
+            size=size and parse_size("--size", size),
+            is_cropped=bool(aspect_buckets),
+            frames=flags.frame_counts(frames),
+            fps=fps,
+        ),
+        *([loading.call("cfg_dropout", dropout, per="group" if are_pairs else None)] if dropout else []),
     ]
 
     order: dict[str, Any] = {"seed": seed, "shuffle": not key, "world_size": world_size, "threads": 0}
@@ -108,7 +121,8 @@ def preview(
     ]
     decode = None if vae is None else _decoder(vae, dataset, drawn[0])
     origins = _origins(dataset, [name for batch in drawn for name in batch["__key__"]])
-    rows = rows_of(drawn, dataset.classes, origins, decode)
+    further = [name for name, field in dataset.fields.items() if field.codec in (ALIGNED, REFERENCE)]
+    rows = rows_of(drawn, dataset.classes, origins, decode, further, are_pairs)
     if key:
         rows = [row._replace(title="by key") for row in rows]
     bars = [Bar(one.name, one.samples, one.padded, one.dropped) for one in summary.buckets]
@@ -145,7 +159,7 @@ def _read(
 
 
 def _having(keys: list[str], split: str) -> Where:
-    """Selects the samples that have these keys."""
+    """Selects the samples that have these keys, each with the other of its preference pair."""
 
     def where(columns: Any) -> np.ndarray:
         wanted = set(keys)
@@ -155,7 +169,7 @@ def _having(keys: list[str], split: str) -> Where:
                 f"The {split} split has no sample with the key {min(absent)!r}. "
                 "Give one of a batch's __key__, and the --split that it came from."
             )
-        return chosen
+        return np.isin(columns.group, columns.group[chosen]) if PREFERRED in columns else chosen
 
     return where
 

@@ -12,7 +12,8 @@ WIDTH, _MARGIN, _GAP, _INSET = 1560, 28, 12, 8
 _INNER = WIDTH - 2 * _MARGIN
 _TALLEST_VIEW = 284
 _MOST_BARS = 36
-_PICTURES = ("image", "decoded")
+_GRIDS = ("latents", "loss_mask")
+"""How the keys of views end that are drawn small beside pictures, and are not smoothed."""
 _TEXT, _SMALL = 13, 11
 
 _PAGE, _CARD, _INK, _FAINT = "#12151c", "#1e232e", "#e9ecf2", "#8f99ad"
@@ -93,7 +94,8 @@ def _histogram(bars: Sequence[Bar], width: int) -> Image.Image:
 
 
 def _row(row: Row) -> Image.Image:
-    columns = 8 if len(_large_views(row.cards[0])) == 1 else 4
+    span = max(sum(card.spans.get(key, 1) for key in _large_views(card)) for card in row.cards)
+    columns = 8 if span <= 1 else 4 if span == 2 else 2 if span <= 8 else 1
     pitch = (_INNER + _GAP) // columns
     cards = [_card(card, pitch - _GAP) for card in row.cards]
     height = max(card.height for card in cards)
@@ -110,7 +112,7 @@ def _row(row: Row) -> Image.Image:
 
 
 def _card(card: Card, width: int) -> Image.Image:
-    image, draw = _canvas(width, 4 * _TALLEST_VIEW, _CARD)
+    image, draw = _canvas(width, 4 * _TALLEST_VIEW + 100 * len(card.views), _CARD)
     y = _paste_views(image, card)
     marks = [("dropped", DROPPED)] * card.dropped + [("padding", PADDING)] * card.padding
     x = float(_INSET)
@@ -134,29 +136,32 @@ def _card(card: Card, width: int) -> Image.Image:
 
 
 def _large_views(card: Card) -> list[str]:
-    """A picture and its decoded latents, to be compared side by side. Otherwise the card's first view."""
-    return [key for key in _PICTURES if key in card.views] or list(card.views)[:1]
+    """Its pictures and decoded latents, to be compared side by side. Otherwise its latents, or first view."""
+    pictures = [key for key in card.views if not key.endswith(_GRIDS)]
+    return pictures or [key for key in card.views if key.endswith("latents")] or list(card.views)[:1]
 
 
 def _paste_views(image: Image.Image, card: Card) -> int:
     """Paste the large views across the card, and the others small below them. Returns the height used."""
     draw, large = ImageDraw.Draw(image), _large_views(card)
-    top = 0
-    for i, key in enumerate(large):
-        width = (image.width + 2) // len(large) - 2
+    pitch = (image.width + 2) // max(sum(card.spans.get(key, 1) for key in large), 1)
+    is_named = len(large) > 1 or "decoded" in large
+    top = x = 0
+    for key in large:
+        width = pitch * card.spans.get(key, 1) - 2
         view = _scaled(key, card.views[key], width, _TALLEST_VIEW)
-        image.paste(view, (i * (width + 2) + (width - view.width) // 2, 0))
-        is_named = "decoded" in large
-        if is_named:
-            write(draw, i * (width + 2) + _INSET, view.height + 2, key, 10, _FAINT)
-        top = max(top, view.height + 14 * is_named)
-    bottom, x = top, _INSET
-    for key in (key for key in card.views if key not in large):
+        left = x + (width - view.width) // 2
+        image.paste(view, (left, 0))
+        for line in wrap(key, 10, width - _INSET, 1) if is_named else ():
+            write(draw, left + _INSET, view.height + 2, line, 10, _FAINT)
+        top, x = max(top, view.height + 14 * is_named), x + width + 2
+    bottom = top
+    for i, key in enumerate(key for key in card.views if key not in large):
+        x, top = (image.width // 2 + _INSET // 2, top) if i % 2 else (_INSET, bottom)
         small = _scaled(key, card.views[key], (image.width - 3 * _INSET) // 2, 76)
         image.paste(small, (x, top + _INSET))
-        bottom = top + _INSET + small.height + 14
-        write(draw, x, bottom - 12, key, 10, _FAINT)
-        x += image.width // 2 - _INSET // 2
+        write(draw, x, top + _INSET + small.height + 2, key, 10, _FAINT)
+        bottom = max(bottom, top + _INSET + small.height + 14)
     return bottom
 
 
@@ -164,5 +169,5 @@ def _scaled(key: str, view: Image.Image, width: int, height: int) -> Image.Image
     scale = min(width / view.width, height / view.height)
     size = (max(round(view.width * scale), 1), max(round(view.height * scale), 1))
     # Enlarged without smoothing, so that each latent cell can be told from the next.
-    is_grid = key not in _PICTURES and scale > 1
+    is_grid = key.endswith(_GRIDS) and scale > 1
     return view.resize(size, Image.Resampling.NEAREST if is_grid else Image.Resampling.LANCZOS)

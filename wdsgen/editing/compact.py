@@ -13,7 +13,7 @@ from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.orphans import remove_orphans
-from wdsgen.editing.pairs import in_whole_pairs
+from wdsgen.editing.pairs import without_halves
 from wdsgen.editing.rewriting import set_source, unlimited
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
@@ -57,7 +57,7 @@ def compact(
             f"{root} indexes another tool's tars, which wdsgen never changes. "
             "`wdsgen convert` writes its newest version to a new folder, flat."
         )
-    tables = [_without_halves(one) for one in opened.tables(split, where).values()]
+    tables = [without_halves(one) for one in opened.tables(split, where).values()]
     tables = [one for one in tables if shard_size or not _is_compact(one)]
     changes = {
         "rewritten": sum(map(len, tables)),
@@ -83,16 +83,6 @@ def compact(
     if prune:
         opened.counts["files of abandoned work deleted"] = remove_orphans(root)
     return replace(opened.report("compact", manifest, changes), reused=reused)
-
-
-def _without_halves(table: Table) -> Table:
-    """A preference pair is kept only if both of its samples are selected."""
-    if (is_kept := in_whole_pairs(table)).all():
-        return table
-    rows = table.selected_rows()[is_kept]
-    return Table(
-        table.root, table.manifest, table.name, select=lambda live: np.isin(live.selected_rows(), rows)
-    )
 
 
 def _is_compact(table: Table) -> bool:

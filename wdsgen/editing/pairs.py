@@ -8,7 +8,7 @@ from wdsgen.sources.base import PREFERRED
 
 def other_halves(table: Table, rows: np.ndarray) -> np.ndarray:
     """For each row, that of the other sample of its pair, or -1. A pair lies together, the winner first."""
-    if PREFERRED not in table.catalog.names or "group" not in table.catalog.names:
+    if not has_pairs(table):
         return np.full(len(rows), -1)
     preferred, groups = table.catalog.column(PREFERRED)[rows], table.catalog.column("group")
     others = np.clip(np.where(preferred == 1, rows + 1, rows - 1), 0, len(groups) - 1)
@@ -17,8 +17,27 @@ def other_halves(table: Table, rows: np.ndarray) -> np.ndarray:
     )
 
 
-def in_whole_pairs(table: Table) -> np.ndarray:
-    """For each selected sample, whether it is in no pair, or the other of its pair is selected too."""
+def has_pairs(table: Table) -> bool:
+    return {PREFERRED, "group"} <= set(table.catalog.names)
+
+
+def without_halves(table: Table) -> Table:
+    """Of a selection, only the pairs of which both samples are selected."""
     rows = table.selected_rows()
     others = other_halves(table, rows)
-    return (others < 0) | np.isin(others, rows)
+    return _narrowed(table, (others < 0) | np.isin(others, rows))
+
+
+def without_losers(table: Table) -> Table:
+    rows = table.selected_rows()
+    others = other_halves(table, rows)
+    return _narrowed(table, (others < 0) | (others > rows))
+
+
+def _narrowed(table: Table, is_kept: np.ndarray) -> Table:
+    if is_kept.all():
+        return table
+    rows = table.selected_rows()[is_kept]
+    return Table(
+        table.root, table.manifest, table.name, select=lambda live: np.isin(live.selected_rows(), rows)
+    )
