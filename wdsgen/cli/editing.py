@@ -46,6 +46,8 @@ def add(
     size: Annotated[
         str | None, typer.Option(help="Crop the function's pictures to this side, or WIDTHxHEIGHT.")
     ] = None,
+    frames: flags.Frames = None,
+    fps: flags.Fps = None,
     batch_size: Annotated[
         int, typer.Option(min=1, help="The most samples that the function gets at once.")
     ] = 32,
@@ -60,7 +62,12 @@ def add(
     if (table is None) == (function is None):
         raise WdsgenError("add needs the values. Give either a TABLE or --function.")
     options |= {"on": on, "fields": comma_list(fields), "where": where, "split": split, "size": size}
-    options |= {"batch_size": batch_size, "workers": workers}
+    options |= {
+        "batch_size": batch_size,
+        "workers": workers,
+        "frames": flags.frame_counts(frames),
+        "fps": fps,
+    }
     run_with_report(
         "Adding", partial(wdsgen.add, url, table or _imported(function or "")), storage, as_json, options
     )

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from wdsgen.codecs.optional import targets
 from wdsgen.conversion.executor import open_executor
 from wdsgen.conversion.progress import receipts_of
 from wdsgen.conversion.receipts import digest, finished_jobs, folders_of, receipt_shards
@@ -31,8 +32,6 @@ from wdsgen.stages.base import embedding_keys
 from wdsgen.stages.decode import decode
 from wdsgen.storage.location import Location, Options, Url
 
-_PICTURES: Sequence[str] = ("image", "latents")
-
 
 def add(
     url: Url,
@@ -43,6 +42,8 @@ def add(
     where: Where | str | None = None,
     split: str | None = None,
     size: int | Size | None = None,
+    frames: int | Iterable[int] | None = None,
+    fps: float | None = None,
     batch_size: int = 32,
     workers: int | None = None,
     ray: str | None = None,
@@ -65,6 +66,7 @@ def add(
         where: Selects the samples, as for `Dataset`, or in the words of `--where`.
         split: By default, all.
         size: Crop the function's pictures to this. Without it, a batch has pictures of one size, as stored.
+        frames, fps: Give the function videos as clips, as `decode` does. Without them it gets the files' bytes.
         batch_size: The most samples that the function gets at once.
         workers: Run the function in so many processes, each with a GPU of its own where there are any.
         ray: The address of a Ray cluster to run it on.
@@ -78,7 +80,9 @@ def add(
     if callable(values):
         if (settings.workers or 1) > 1 and ray is None:
             _require_importable(values)
-        return run.call(values, fields, size, check_int("batch_size", batch_size))
+        return run.call(
+            values, fields, {"size": size, "frames": frames, "fps": fps}, check_int("batch_size", batch_size)
+        )
     if not isinstance(values, str | os.PathLike):
         raise WdsgenError(
             f"add takes a table's path or a function of batches, not a {type(values).__name__}."
@@ -113,19 +117,26 @@ class _Run:
             jobs += table_jobs(table, matches[name], given.fields)
         # A table does not say what its values came from. Most describe the picture.
         inputs = {
-            name: [key for key in _PICTURES if key in one.fields][:1] for name, one in self._tables.items()
+            name: sorted(targets(one.fields) or {"latents"} & one.fields.keys())
+            for name, one in self._tables.items()
         }
         basis = digest(str(location), location.entry(), on, columns, self._settings.encoding)
         return self._finish(jobs, None, {}, inputs, basis)
 
-    def call(self, function: Function, fields: Sequence[str] | None, size: Any, batch_size: int) -> Report:
+    def call(
+        self, function: Function, fields: Sequence[str] | None, options: dict[str, Any], batch_size: int
+    ) -> Report:
+        """`options` are for `decode`."""
         decoding, inputs, jobs = {}, {}, list[AddJob]()
         for name, table in self._tables.items():
-            decoder = decode(size=size, fields=_usual_keys(table) if fields is None else fields)
-            inputs[name] = sorted(decoder.batch_keys(table))
-            decoding[name] = decoder.bound([table], inputs[name]).options
-            jobs += function_jobs(table, decoding[name], batch_size)
-        basis = digest(callable_name(function), callable_revision(function), fields, size, batch_size)
+            usual = map(decode(**options).options.batch_key, _usual_keys(table))
+            decoder = decode(fields=usual if fields is None else fields, **options)
+            keys = decoder.batch_keys(table)
+            decoding[name] = decoder.bound([table], sorted(keys)).options
+            stored = (key for key, field in table.fields.items() if decoding[name].wants_field(field.name))
+            inputs[name] = sorted({*stored, *keys} - {"video"})
+            jobs += function_jobs(table, decoding[name], keys, batch_size, self._opened.counts)
+        basis = digest(callable_name(function), callable_revision(function), fields, options, batch_size)
         return self._finish(jobs, function, decoding, inputs, basis)
 
     def _finish(
