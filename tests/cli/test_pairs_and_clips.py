@@ -77,8 +77,8 @@ def cards(run, built, monkeypatch):
 def test_preview_draws_further_images_beside_their_target(cards):
     found = cards("edits")
     assert [list(found[caption].views) for caption in "01"] == [
-        ["source", "ref", "image"],
-        ["source", "ref", "ref_2", "image"],
+        ["ref", "source", "image"],
+        ["ref", "ref_2", "source", "image"],
     ]
     views = found["1"].views
     files = {
@@ -132,7 +132,7 @@ def test_the_python_that_inspect_prints_loads_every_sample(run, built, name):
 def test_inspect_and_ls_describe_the_videos(run, built):
     assert "2 videos" in (out := run("inspect", built / "clips").out) and "11 to 20 frames, 16 fps" in out
     rows = run("ls", built / "clips", "--json").json
-    assert {row["origin"]: row["frames"] for row in rows} == {"0.mp4": 20, "100.webm": 11, "7.jpg": None}
+    assert {row["origin"]: row["frames"] for row in rows} == {"0.mp4": 20, "100.webm": 11, "7.jpg": 1}
 
 
 def copies(run, url):

@@ -176,6 +176,20 @@ def test_a_changed_partner_is_seen_by_a_rerun_and_by_an_update(convert, tmp_path
     assert sorted(one["source@aligned.png"] for one in stored(dest).values()) == sorted([A, C])
 
 
+def test_an_update_follows_a_field_that_turns_into_references_and_gains_more(convert):
+    options = {"images": {"source": "control"}, "update": True}
+    convert(TARGETS | {"control/a_0.png": A, "control/b_0.png": B}, **options)
+    convert({"control/a_1.png": C}, **options)
+    report, dest = convert({"control/b_1.png": A, "control/b_2.png": C}, **options)
+    assert report.changes["unchanged"] == 1
+    wdsgen.compact(dest, workers=1)
+    found = {origin: list(one.values()) for origin, one in further(stored(dest)).items()}
+    assert {origin: sorted(own) for origin, own in found.items()} == {
+        "target/a.jpg": sorted([A, C]),
+        "target/b.jpg": sorted([A, B, C]),
+    }
+
+
 @pytest.mark.parametrize(
     "files",
     [
@@ -207,6 +221,14 @@ ROWS = {
         [
             {"image": "a.jpg", "conditioning_image": "in/0.png", "text": "a"},
             {"image": "b.jpg", "conditioning_image": "in/1.png", "text": "b"},
+        ],
+        ALIGNED,
+    ),
+    "ControlNet's own": (
+        "source",
+        [
+            {"source": "in/0.png", "target": "a.jpg", "prompt": "a"},
+            {"source": "in/1.png", "target": "b.jpg", "prompt": "b"},
         ],
         ALIGNED,
     ),

@@ -75,6 +75,15 @@ def test_a_foreign_tar_of_videos_and_pictures_is_indexed_and_a_cut_video_is_name
     )
 
 
+def test_an_update_adds_videos_to_pictures_and_goes_on_with_the_mixed_set(convert):
+    convert(images("e.jpg") | {"e.txt": "e"})
+    for name in VIDEOS:
+        report, dest = convert({name: VIDEOS[name], f"{name[0]}.txt": name[0]}, update=True)
+    assert report.changes["added"] == 1 and frames_by_caption(dest) == {
+        name[0]: n for name, n in FRAMES.items()
+    }
+
+
 def test_a_sets_own_tars_convert_as_foreign_ones(convert, tmp_path):
     dest = convert(MIXED | CAPTIONS)[1]
     shutil.copytree(dest / "train", tmp_path / "tars")

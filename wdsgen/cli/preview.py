@@ -121,7 +121,9 @@ def preview(
     ]
     decode = None if vae is None else _decoder(vae, dataset, drawn[0])
     origins = _origins(dataset, [name for batch in drawn for name in batch["__key__"]])
-    further = [name for name, field in dataset.fields.items() if field.codec in (ALIGNED, REFERENCE)]
+    further = [
+        name for kind in (REFERENCE, ALIGNED) for name, one in dataset.fields.items() if one.codec is kind
+    ]
     rows = rows_of(drawn, dataset.classes, origins, decode, further, are_pairs)
     if key:
         rows = [row._replace(title="by key") for row in rows]

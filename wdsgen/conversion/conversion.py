@@ -11,6 +11,7 @@ from typing import Any
 from wdsgen import __version__
 from wdsgen.codecs import npy
 from wdsgen.codecs.fields import Field
+from wdsgen.codecs.optional import targets
 from wdsgen.conversion.converter import (
     Converter,
     ConvertRequest,
@@ -187,12 +188,17 @@ class Conversion:
             counts = selection.chunk_samples if selection else division.chunk_samples()
 
             requests, added = [], info.added_fields | _added_fields(old.values())
+            # In a set of both pictures and videos, each sample has only one of them.
+            optional = [
+                *added,
+                *sorted(targets({key for one in old.values() for key in one.split.partial_keys})),
+            ]
             for job, own in jobs:
                 fields = list((added | {one.key: one for one in probes[job.split].fields}).values())
                 wanted = _wanted(selection, own, job.chunks)
                 inputs = [(self.hashes[n], rows_of(chunk)) for n, chunk in zip(own, job.chunks, strict=True)]
                 fingerprint = digest(__version__, self.options, inputs, fields, wanted, workspace.folders)
-                requests.append(ConvertRequest(job, wanted, fields, list(added), fingerprint, executor.cores))
+                requests.append(ConvertRequest(job, wanted, fields, optional, fingerprint, executor.cores))
             fingerprints = [request.fingerprint for request in requests]
             kept = finished_jobs(
                 workspace.root, receipt_shards(workspace.receipts, fingerprints, settings.tolerance)

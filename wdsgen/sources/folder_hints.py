@@ -23,7 +23,9 @@ def note_paired_folders(source: Source, roles: Roles, without: Collection[str]) 
     # Neither a split nor what wraps everything is one side of a pair.
     everywhere = set.intersection(*(set(folder.split("/")) for folder in folders)) if folders else set()
     names = {name for name in names - everywhere if not split_in(name)}
-    if not names or (len(names) > _FEW_FOLDERS and not any(map(_is_source, names))):
+    if len(names) > _FEW_FOLDERS:  # among many classes, control_room is only a class
+        names = {name for name in names if _is_source(name) and len(words_of(name)) == 1}
+    if not names:
         return
     captioned = {part for name in roles.captions for part in name.split("/")[:-1]}
     targets = (names & captioned) or {name for name in names if _is_target(name)}

@@ -11,7 +11,7 @@ SPLITS = {
 IMAGE_COLUMNS = (
     *("file_name", "image", "image_path", "image_file", "image_file_name", "image_name", "file_path"),
     *("img", "img_path", "file", "path", "jpg", "png", "webp"),
-    *("edited_image", "edited_image_file_name", "target_image", "target_image_file_name"),
+    *("edited_image", "edited_image_file_name", "target_image", "target_image_file_name", "target"),
     *("video", "video_path", "video_file_name"),
 )
 VIDEO_COLUMNS = IMAGE_COLUMNS[-3:]
