@@ -13,6 +13,7 @@ from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.orphans import remove_orphans
+from wdsgen.editing.pairs import without_halves
 from wdsgen.editing.rewriting import set_source, unlimited
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
@@ -56,7 +57,8 @@ def compact(
             f"{root} indexes another tool's tars, which wdsgen never changes. "
             "`wdsgen convert` writes its newest version to a new folder, flat."
         )
-    tables = [one for one in opened.tables(split, where).values() if shard_size or not _is_compact(one)]
+    tables = [without_halves(one) for one in opened.tables(split, where).values()]
+    tables = [one for one in tables if shard_size or not _is_compact(one)]
     changes = {
         "rewritten": sum(map(len, tables)),
         "removed": sum(one.split.samples - len(one) for one in tables),

@@ -6,7 +6,7 @@ import unicodedata
 from functools import cached_property
 
 from wdsgen.sources.listing import Listing, require_regular
-from wdsgen.sources.vocabulary import IMAGE_FOLDERS, IMAGE_SUFFIXES
+from wdsgen.sources.vocabulary import IMAGE_FOLDERS, MEDIA_SUFFIXES
 from wdsgen.storage.location import Entry, Location
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -39,7 +39,10 @@ class Finder:
             alike = [entry for entry in alike if plain_path(entry.name) == plain_path(path)]
         if len(alike) == 1:
             return alike[0]
-        return None if path.startswith("/") else entry_at(listing.root, path)  # hidden, or elsewhere
+        # It may be hidden, or lie elsewhere.
+        spellings = dict.fromkeys((path, plain_path(path), unicodedata.normalize("NFD", path)))
+        entries = (entry_at(listing.root, one) for one in spellings if not one.startswith("/"))
+        return next(filter(None, entries), None)
 
     def find_image(self, path: str, folder: str = "") -> Entry | None:
         """Like `find`, for a table in `folder` whose path may be from another machine or lack a part."""
@@ -56,7 +59,7 @@ class Finder:
     def _by_short_path(self) -> dict[str, list[Entry]]:
         """Each image under its path without the suffix, without a folder such as images/, or without both."""
         found: dict[str, list[Entry]] = {}
-        for entry in self._listing.ending(*IMAGE_SUFFIXES):
+        for entry in self._listing.ending(*MEDIA_SUFFIXES):
             path = plain_path(entry.name)
             short = "/".join(part for part in path.split("/") if part.lower() not in IMAGE_FOLDERS)
             for key in {short, short.rpartition(".")[0], path.rpartition(".")[0]}:
