@@ -20,6 +20,10 @@ class DeniedError(StorageError):
     """The storage refused access. A bucket that may be read but not listed says so of missing files too."""
 
 
+class StorageUnavailable(StorageError):
+    """An outage, or a lapse of the credentials, has outlasted the wait. It says nothing about the file."""
+
+
 class ConflictError(WdsgenError):
     """Another process has changed the set in a way that this change cannot be added to."""
 

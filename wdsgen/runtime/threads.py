@@ -9,7 +9,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import repeat, takewhile
 from typing import Any, TypeVar
@@ -90,9 +90,9 @@ def ordered_map(
             # What is about to be handed over does not count, so the work goes on while it is used.
             while len(pending) > 1 and load + weight - pending[0][1] > ahead:
                 load -= pending[0][1]
-                yield pending.popleft()[0].result()
+                yield _result_of(pending.popleft()[0])
         while pending:
-            yield pending.popleft()[0].result()
+            yield _result_of(pending.popleft()[0])
     if failure:
         raise failure
 
@@ -104,3 +104,35 @@ def read_ahead(items: Iterable[T], count: int = 1) -> Generator[T, None, None]:
         yield from takewhile(lambda item: item is not _END, results)
     finally:
         results.close()
+
+
+def interruptible(function: Callable[[], R]) -> R:
+    """Call a function that may block on the network, but raise as soon as this thread's pool is closing.
+
+    Nothing can wake a thread from a name lookup or a connect. So the call is made on a thread of its own,
+    which is left to end at its next `check_cancelled`. Outside a pool, Ctrl-C does the interrupting.
+    """
+    if not hasattr(_thread, "stop"):
+        return function()
+    stop, future = _thread.stop, Future[R]()
+
+    def run() -> None:
+        _thread.stop = stop
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    check_cancelled()
+    try:
+        threading.Thread(target=run, name="wdsgen-request", daemon=True).start()
+    except RuntimeError:  # the process may have no more threads
+        return function()
+    return _result_of(future)
+
+
+def _result_of(future: Future[R]) -> R:
+    """Wait for a result. A thread whose own pool is closing stops waiting."""
+    while hasattr(_thread, "stop") and not future.done() and not wait([future], 0.1).done:
+        check_cancelled()
+    return future.result()
