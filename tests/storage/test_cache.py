@@ -1,10 +1,12 @@
 """The cache on its own. test_loading.py has it in a Loader."""
 
 import os
+import pickle
 import random
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -21,7 +23,8 @@ READER = """if True:
     from wdsgen.storage.cache import Cache
     folder, limit, seed, writes = sys.argv[1], *map(int, sys.argv[2:])
     files = [random.Random(number).randbytes(700_000) for number in range(12)]
-    cache, draw, write = Cache(folder, limit), random.Random(seed), os.pwrite
+    # As a run that began later than any use, it may evict every entry.
+    cache, draw, write = Cache(folder, limit, began=2**63), random.Random(seed), os.pwrite
 
     def mortal(descriptor, data, at):
         global writes
@@ -68,18 +71,38 @@ def test_any_range_is_right_and_no_byte_is_fetched_twice(tmp_path):
     assert fetched + file.check(Cache(tmp_path, "1GB")) == SIZE
 
 
-def test_the_limit_holds_and_the_least_recently_used_goes_first(tmp_path):
-    limit = int(3.5 * SIZE)
-    cache, files = Cache(tmp_path, limit), [File(str(number), number) for number in range(8)]
+def age(folder):
+    """Some file systems keep coarse times."""
+    for entry in folder.iterdir():
+        os.utime(entry, (0, entry.stat().st_mtime - 10))
+
+
+def test_the_limit_holds_and_what_earlier_runs_used_longest_ago_goes_first(tmp_path):
+    limit, files = int(3.5 * SIZE), [File(str(number), number) for number in range(8)]
     (tmp_path / "notes.txt").touch()
     for file in files:
+        cache = Cache(tmp_path, limit)
         file.check(cache)
-        for entry in tmp_path.iterdir():  # some file systems keep coarse times
-            os.utime(entry, (0, entry.stat().st_mtime - 10))
+        age(tmp_path)
         assert files[0].check(cache) == 0
+        age(tmp_path)
         assert used(tmp_path) <= limit
     assert [file.check(cache) for file in (files[7], files[6], files[1])] == [0, 0, SIZE]
     assert (tmp_path / "notes.txt").exists()
+
+
+def test_a_cache_smaller_than_the_set_saves_its_share_of_each_later_epoch(tmp_path):
+    limit, files = 3 * SIZE, [File(str(number), number) for number in range(12)]
+    samples = [(file, at, min(at + 5000, SIZE)) for file in files for at in range(0, SIZE, 5000)]
+    cache, fetched = Cache(tmp_path, limit), []
+    time.sleep(0.02)  # a tick of the file system's clock
+    for epoch in range(3):
+        random.Random(epoch).shuffle(samples)
+        cache = pickle.loads(pickle.dumps(cache))  # as a DataLoader's new worker gets it
+        fetched.append(sum(file.check(cache, start, stop) for file, start, stop in samples))
+    assert fetched[0] < 12 * SIZE + limit / 4
+    assert max(fetched[1:]) < 12 * SIZE - 0.8 * limit
+    assert used(tmp_path) <= limit
 
 
 def test_a_range_larger_than_the_cache_is_read_and_not_kept(tmp_path):
@@ -122,7 +145,7 @@ def test_a_cache_that_cannot_be_written_warns_once_and_reading_goes_on(tmp_path)
     (tmp_path / "file").touch()
     cache = Cache(tmp_path / "file" / "cache", "1GB")
     with pytest.warns(WdsgenWarning, match="Cannot write to the cache") as warnings:
-        assert [File("a").check(cache) for _ in range(3)] == [SIZE] * 3
+        assert [File("a").check(cache, 10, 30) for _ in range(3)] == [20] * 3
     assert len(warnings) == 1
 
 

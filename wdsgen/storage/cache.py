@@ -4,12 +4,16 @@ An entry is one sparse file, named for the content that it mirrors: a table with
 chunk, then the chunks at their own offsets. A chunk counts only if its checksum matches, so a hole, a
 killed writer and a damaged disk all read as a miss. Processes that race write the same bytes to the
 same place, which is why there are no locks.
+
+A run evicts only what has lain unused since it began. Training reads every sample once before it reads any
+twice, so evicting its own entries would replace bytes that are due soon with bytes that are due last.
 """
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import groupby
 
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
@@ -20,6 +24,10 @@ from wdsgen.storage.location import Url
 
 CHUNK = 1 << 16
 _SUFFIX = ".wdsgen-cache"
+_OVERHEAD = 8192
+"""Of a write: the table and the last block take whole pages."""
+_FULL_SECONDS = 10
+"""A cache that was found full is not measured again for this long."""
 
 _lock = threading.Lock()
 # A thread that held it during a fork does not exist in the child.
@@ -27,17 +35,19 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class Cache:
-    def __init__(self, folder: Url, limit: int | str) -> None:
+    def __init__(self, folder: Url, limit: int | str, began: int | None = None) -> None:
         if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
             raise WdsgenError("cache_dir must be the path of a local folder.")
         self._folder = os.path.abspath(os.path.expanduser(folder))
         self._limit = parse_bytes("cache_size", limit)
+        self._began = time.time_ns() if began is None else began
+        self._full_until = 0.0
         self._allowance = 0
         """How much may be added before the folder is measured again."""
         self._warned = False
 
-    def __reduce__(self) -> tuple[type["Cache"], tuple[str, int]]:
-        return Cache, (self._folder, self._limit)
+    def __reduce__(self) -> tuple[type["Cache"], tuple[str, int, int]]:
+        return Cache, (self._folder, self._limit, self._began)
 
     def read(
         self, content: str, size: int, start: int, stop: int, fetch: Callable[[int, int], bytes]
@@ -48,14 +58,15 @@ class Cache:
         pieces: list[memoryview] = []
         for missing, run in groupby(range(first, last), lambda number: number not in chunks):
             numbers = list(run)
-            if missing:
-                data = fetch(numbers[0] * CHUNK, min((numbers[-1] + 1) * CHUNK, size))
+            low, high = numbers[0] * CHUNK, min((numbers[-1] + 1) * CHUNK, size)
+            if not missing:
+                pieces += [chunks[n][max(start - n * CHUNK, 0) : stop - n * CHUNK] for n in numbers]
+            elif self._can_store(high - low):
+                data = fetch(low, high)
                 self._store(content, size, numbers[0], data)
-                pieces.append(memoryview(data))
-            else:
-                pieces += [chunks[number] for number in numbers]
-        pieces[-1] = pieces[-1][: len(pieces[-1]) - max(min(last * CHUNK, size) - stop, 0)]
-        pieces[0] = pieces[0][start - first * CHUNK :]
+                pieces.append(memoryview(data)[max(start - low, 0) : stop - low])
+            else:  # whole chunks are worth fetching only to be kept
+                pieces.append(memoryview(fetch(max(start, low), min(stop, high))))
         return b"".join(pieces)
 
     def forget(self, content: str) -> None:
@@ -89,39 +100,55 @@ class Cache:
             _checksum(content, first + at // CHUNK, view[at : at + CHUNK])
             for at in range(0, len(data), CHUNK)
         ]
+        with self._writing():
+            if self._make_room(len(data)):
+                self._allowance -= len(data) + _OVERHEAD
+                descriptor = os.open(self._path(content), os.O_WRONLY | os.O_CREAT, 0o666)
+                try:
+                    os.pwrite(descriptor, data, _place(size, first))
+                    os.pwrite(descriptor, b"".join(sums), 8 * first)
+                finally:
+                    os.close(descriptor)
+
+    def _can_store(self, count: int) -> bool:
+        with self._writing():
+            return self._make_room(count)
+        return False
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A cache that cannot be written counts as full."""
         try:
             with _lock:
-                if self._make_room(len(data) + 8192):  # the table and the last block take whole pages
-                    descriptor = os.open(self._path(content), os.O_WRONLY | os.O_CREAT, 0o666)
-                    try:
-                        os.pwrite(descriptor, data, _place(size, first))
-                        os.pwrite(descriptor, b"".join(sums), 8 * first)
-                    finally:
-                        os.close(descriptor)
+                yield
         except OSError as error:
+            self._allowance, self._full_until = 0, time.monotonic() + _FULL_SECONDS
             if not self._warned:
                 self._warned = True
                 cause = cause_of(error)
-                warn(f"Cannot write to the cache in {self._folder}: {cause}. ReadOptions goes on without it.")
+                warn(f"Cannot write to the cache in {self._folder}: {cause}. Reading goes on without it.")
 
     def _make_room(self, count: int) -> bool:
-        if count > self._limit:
+        count += _OVERHEAD
+        if count <= self._allowance:
+            return True
+        if count > self._limit or time.monotonic() < self._full_until:
             return False
-        if count > self._allowance:
-            entries = self._entries()
-            free = self._limit - sum(used for _, used, _ in entries)
-            # Measuring is slow, so a full cache is cleared by more than is needed now.
-            wanted = max(count, self._limit // 32) if free < count else 0
-            for _, used, path in sorted(entries):
-                if free >= wanted:
-                    break
-                with suppress(FileNotFoundError):
-                    os.remove(path)
-                free += used
-            # Only a share, since other processes see the same free space.
-            self._allowance = min(free, max(count, free // 16, self._limit // 1024))
-        self._allowance -= count
-        return True
+        entries = self._entries()
+        free = self._limit - sum(used for _, used, _ in entries)
+        # Measuring is slow, so a full cache is cleared by more than is needed now.
+        wanted = max(count, self._limit // 32) if free < count else 0
+        for last_use, used, path in sorted(entries):
+            if free >= wanted or last_use >= self._began:
+                break
+            with suppress(FileNotFoundError):
+                os.remove(path)
+            free += used
+        # Only a share, since other processes see the same free space.
+        self._allowance = min(free, max(count, free // 16, self._limit // 1024))
+        if free < count:
+            self._full_until = time.monotonic() + _FULL_SECONDS
+        return free >= count
 
     def _entries(self) -> list[tuple[int, int, str]]:
         """Each entry's time of last use, bytes on disk, and path."""
