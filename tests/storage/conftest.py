@@ -1,19 +1,22 @@
 import os
 import shutil
 import socket
+import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
 from tests.storage.helpers import Remote, write_latents
 from tools.servers import Proxy, gcs_server, http_server, s3_server
+from wdsgen.storage import backend, retry
 
 
 @pytest.fixture(autouse=True)
 def connections(monkeypatch, tmp_path):
     """Every (host, port) that this process asks for. Any but loopback is blocked, and fails the test."""
     for name in os.environ:
-        if name.startswith(("AWS_", "GOOGLE_")) and name != "AWS_EC2_METADATA_DISABLED":
+        if name.startswith(("AWS_", "GOOGLE_", "HF_TOKEN")) and name != "AWS_EC2_METADATA_DISABLED":
             monkeypatch.delenv(name)
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
         monkeypatch.setenv(name, str(tmp_path / "no-credentials"))
@@ -38,6 +41,17 @@ def connections(monkeypatch, tmp_path):
     monkeypatch.setattr(socket, "getaddrinfo", guarded_look_up)
     yield asked
     assert {host for host, _ in asked} <= {"127.0.0.1"}
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between tries. They take no time, and only they move the clock that the retries go by."""
+    seconds, start = [], time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: start + sum(seconds), perf_counter_ns=time.perf_counter_ns)
+    monkeypatch.setattr(retry, "check_cancelled", seconds.append)
+    monkeypatch.setattr(retry, "time", clock)
+    monkeypatch.setattr(backend, "time", clock)
+    return seconds
 
 
 @pytest.fixture(scope="package")

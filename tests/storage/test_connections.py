@@ -60,9 +60,10 @@ def test_s3_trusts_the_certificates_that_botocore_is_told_to(secure, monkeypatch
     assert file.read() == b"/bucket/a None"
 
 
-def test_requests_go_through_the_proxy_that_the_environment_names(monkeypatch):
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_requests_go_through_the_proxy_that_the_environment_names(monkeypatch, scheme):
     with serve(Echo) as port:
-        monkeypatch.setenv("http_proxy", f"http://me:dummy@{HOST}:{port}")
+        monkeypatch.setenv("http_proxy", f"{scheme}me:dummy@{HOST}:{port}")
         assert Location(f"http://{HOST}:{port}/a").read() == b"/a None"
         monkeypatch.setenv("no_proxy", "elsewhere")
         url = f"http://{HOST}:{free_port()}/a"

@@ -1,6 +1,8 @@
 """Missing extras and credentials, wrong options, and secrets."""
 
+import errno
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -47,7 +49,7 @@ def test_a_missing_extra_says_what_to_install():
     """
     lines = run(script, "s3://bucket/a", "gs://bucket/a", "simplecache::s3://bucket/a").splitlines()
     for line, extra in zip(lines, ("s3", "gcs", "s3"), strict=True):
-        assert line.startswith("StorageError Cannot read") and f'pip install "wdsgen[{extra}]"' in line
+        assert line.startswith("StorageError Cannot read") and f'pip install ".[{extra}]"' in line
 
 
 @on("moto")
@@ -100,7 +102,7 @@ def test_the_experimental_gcs_client_is_not_used_even_where_it_is_the_default(re
     script = """if True:
         import json, sys
         from wdsgen.storage.backend import backend_for
-        print(type(backend_for(sys.argv[1], json.loads(sys.argv[2])).fs).__name__)
+        print(type(backend_for(sys.argv[1], json.loads(sys.argv[2])).client.fs).__name__)
     """
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "true")
     assert run(script, remote.url, json.dumps(remote.options)).strip() == "GCSFileSystem"
@@ -125,6 +127,7 @@ def test_a_web_server_is_not_written_to(remote):
     [
         ({"read_timeout": 0}, "read_timeout must be a positive number"),
         ({"read_timeout": "soon"}, "read_timeout must be a positive number"),
+        ({"outage_timeout": "long"}, "outage_timeout must be a number of seconds"),
         ({"read_retries": -1}, "read_retries must be a whole number"),
         ("anon=true", "storage_options must be a dict"),
     ],
@@ -163,7 +166,7 @@ def test_no_secret_reaches_an_error(remote, fault):
     text = failure(lambda: Location(url, options).read())
     assert f"{remote.url}/my set" in text and SECRET not in text and "Signature=" not in text
     [request] = remote.proxy.requests
-    assert SECRET in request.query + request.headers.get("Authorization", "")
+    assert SECRET in request.query + str(request.headers)
 
 
 def test_no_secret_reaches_an_error_that_a_library_words(remote):
@@ -185,3 +188,17 @@ def test_no_secret_reaches_an_error_that_a_library_words(remote):
 )
 def test_a_url_is_shown_without_its_login_and_query(url, shown):
     assert urls.shown(url) == shown
+
+
+def test_a_mount_that_cannot_rename_suggests_the_buckets_url(tmp_path, monkeypatch):
+    def refuse(code):
+        def call(*paths):
+            raise OSError(code, os.strerror(code))
+
+        return call
+
+    # What Mountpoint for Amazon S3 answers, without --allow-delete.
+    for name, code in [("replace", errno.ENOSYS), ("link", errno.ENOSYS), ("remove", errno.EPERM)]:
+        monkeypatch.setattr(os, name, refuse(code))
+    with pytest.raises(WdsgenError, match=f"{tmp_path}.*refuses to rename.*s3://bucket/folder"):
+        write_latents(tmp_path / "set")

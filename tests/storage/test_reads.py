@@ -9,19 +9,10 @@ from tools.servers import Drop, Proxy, Refuse, Stall, Store
 from tools.servers.loopback import QuietHandler, free_port, serve
 from wdsgen import WdsgenError
 from wdsgen.runtime.errors import MissingError, WdsgenWarning
-from wdsgen.storage import retry
 from wdsgen.storage.blob import Blob, open_stream
 from wdsgen.storage.location import Location
 
 DATA = noise(300_000)
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    """The pauses between tries, which take no time."""
-    seconds = []
-    monkeypatch.setattr(retry, "check_cancelled", seconds.append)
-    return seconds
 
 
 def file_on(remote, **options):
@@ -150,23 +141,6 @@ def test_options_that_only_fsspec_knows_give_the_same_data_and_retries(remote):
     remote.proxy.faults = first(Refuse(503), Refuse(503), None, Drop(100))
     assert file.read(1000, 2000) == DATA[1000:2000]
     assert {request.headers["Cookie"] for request in remote.proxy.requests} == {"user=me"}
-
-
-@on(*S3)
-def test_urls_are_signed_for_the_region_that_the_bucket_names(remote):
-    file = file_on(remote, read_timeout=21)  # a client of its own, since it learns
-    elsewhere = Refuse(400, {"x-amz-bucket-region": "eu-west-1"})
-    remote.proxy.faults = lambda request: None if "eu-west-1" in request.query else elsewhere
-    assert [file.read(start, start + 9) for start in (0, 50)] == [DATA[:9], DATA[50:59]]
-    assert len(remote.proxy.requests) == 3
-
-
-@on(*S3)
-def test_s3fs_takes_over_where_signed_urls_are_refused(remote):
-    file = file_on(remote, read_timeout=22)  # a client of its own, since it learns
-    remote.proxy.faults = lambda request: Refuse(400) if "Signature" in request.query else None
-    assert [file.read(start, start + 9) for start in (0, 50)] == [DATA[:9], DATA[50:59]]
-    assert sum("Signature" in request.query for request in remote.proxy.requests) == 1
 
 
 @on(*BUCKETS)

@@ -24,6 +24,7 @@ class Refuse:
 
     status: int = 503
     headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,11 @@ class _Handler(QuietHandler):
         time.sleep(self._proxy.latency)
         if isinstance(fault, Refuse):
             self.send_response(fault.status)
-            for name, value in {**fault.headers, "Content-Length": "0"}.items():
+            for name, value in {**fault.headers, "Content-Length": str(len(fault.body))}.items():
                 self.send_header(name, value)
             self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(fault.body)
             return
         if fault is None or fault.after is not None:
             with self._ask(body) as response:

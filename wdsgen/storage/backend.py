@@ -1,25 +1,31 @@
-"""A connection to one file system, made once in each process."""
+"""Reading and writing one store, through passing faults. Each process has a backend of its own for it."""
 
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.errors import warn
+from wdsgen.runtime.threads import interruptible
 from wdsgen.storage import urls
-from wdsgen.storage.filesystems import allows_plain_get, connect, kind_of, route
+from wdsgen.storage.clients import Client, GcsClient
+from wdsgen.storage.failures import safe_cause
+from wdsgen.storage.faults import StatusError, is_lapsed_login, is_untrusted, status_of
+from wdsgen.storage.filesystems import allows_plain_get, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
-from wdsgen.storage.retry import RetryPolicy, StatusError, is_untrusted, status_of
+from wdsgen.storage.hub import HubClient
+from wdsgen.storage.retry import Retrier, RetryPolicy
+from wdsgen.storage.s3 import S3Client
 
 T = TypeVar("T")
 
-_PART = 16 << 20
-"""Of an upload to S3. s3fs holds ten in memory."""
+_CLIENTS: dict[str, type[Client]] = {"s3": S3Client, "gs": GcsClient, "hf": HubClient}
+_BETWEEN_RENEWALS = 1.0
+"""Seconds. Every thread meets the same expired credentials, and a new client is slow to make."""
 
 # Keyed by process, because fsspec's asynchronous file systems raise after a fork. A child keeps its
 # parent's entries all the same: collecting them would close sockets that the parent still uses.
@@ -35,81 +41,62 @@ def backend_for(url: str, options: Mapping[str, Any]) -> "Backend":
     else:
         place = before + path.split("/")[0]
     key = (os.getpid(), place, repr(options))
-    return _backends.get(key) or _backends.setdefault(key, Backend(url, options))
+    if key not in _backends:
+        backend = Backend(url, options)
+        # A DataLoader's worker that is forked during an outage waits as long as its parent would.
+        parents = [other for known, other in list(_backends.items()) if known[1:] == key[1:]]
+        backend.retrier.has_worked = any(parent.retrier.has_worked for parent in parents)
+        _backends.setdefault(key, backend)
+    return _backends[key]
 
 
 class Backend:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         options = dict(options)
-        timeout = options.pop("read_timeout", RetryPolicy.timeout)
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise WdsgenError(f"read_timeout must be a positive number of seconds, not {timeout!r}.")
-        self._retry = RetryPolicy(
-            timeout, check_int("read_retries", options.pop("read_retries", RetryPolicy.retries), 0)
+        policy = RetryPolicy.take_from(options)
+        routed = route(url, options)
+        self._kind = kind_of(next(iter(routed)))
+        self._connect = partial(_CLIENTS.get(self._kind, Client), url, routed, policy.timeout)
+        self._client = self._connect()
+        self._has_lapsed, self._renewed = False, -math.inf
+        self._lock = threading.Lock()
+        self._http = HttpClient(policy.timeout)
+        self._direct = allows_plain_get(routed)
+        store = urls.store_of(url)
+        self.retrier = Retrier(
+            policy,
+            describe=lambda error: f"Requests to {store} fail: {safe_cause(error, options)}",
+            may_renew=lambda error: self._client.may_renew(error),
         )
-        self._url, self._routed = url, route(url, options)
-        scheme, self._options = next(iter(self._routed.items()))
-        self._kind = kind_of(scheme)
-        self._http = HttpClient(self._retry)
-        self._direct = allows_plain_get(self._routed)
-        self._lock = threading.RLock()
-        self._fs: Any = None
-        self._multipart_fs: Any = None
-        self._signed = lru_cache(4096)(lambda path, minute: self.fs.url(path, expires=900))
 
     @property
-    def fs(self) -> Any:
-        if self._fs is None:
+    def client(self) -> Client:
+        """A new one once the credentials have lapsed, since a file system reads them only when it is made."""
+        if self._has_lapsed:
             with self._lock:
-                if self._fs is None:
-                    self._fs = connect(self._url, self._routed, self._retry.timeout)
-        return self._fs
+                if self._has_lapsed and time.monotonic() - self._renewed >= _BETWEEN_RENEWALS:
+                    self._client, self._has_lapsed, self._renewed = self._connect(), False, time.monotonic()
+        return self._client
 
-    def call(self, url: str, action: Callable[[Any, str], T]) -> T:
-        """Run `action(file system, path)`, again after a passing fault."""
-        failures = 0
-        while True:
-            try:
-                with self._exclusive():
-                    return action(self.fs, self._path(url))
-            except Exception as error:
-                failures += 1
-                self._retry.wait_or_raise(error, failures)
+    def ask(self, url: str, question: Callable[[Any, str], T]) -> T:
+        """Run `question(file system, path)`, which changes nothing, and so may be abandoned half way."""
+        return interruptible(lambda: self._retried(lambda client: client.call(url, question)))
+
+    def change(self, url: str, action: Callable[[Any, str], object]) -> None:
+        self._retried(lambda client: client.call(url, action))
+
+    def info(self, url: str) -> dict[str, Any]:
+        return interruptible(lambda: self._retried(lambda client: client.info(url)))
 
     def read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
-        def advance(piece: bytes) -> None:
-            nonlocal start
-            write(piece)
-            start += len(piece)
-
-        for may_move in (True, False) if self._direct else ():
-            try:
-                self._http.read(partial(self._request, url), start, stop, version, advance)
-                return
-            except Exception as error:
-                refusal = error if isinstance(error, StatusError) and error.status in (301, 400) else None
-                if may_move and self._kind == "s3" and refusal and refusal.region:
-                    self._move_to(refusal.region)
-                    continue
-                if self._kind == "http" or not (refusal or is_untrusted(error)):
-                    raise
-                break
-        # The libraries know more: of a bucket's other addresses, and of which certificates to trust.
-        write(self._read_by_library(url, start, stop, version))
-        self._direct = False
+        interruptible(partial(self._read, url, start, stop, version, write))
 
     def upload(self, url: str, local: str) -> None:
-        def put(fs: Any, path: str) -> None:
-            _make_parent(fs, path)
-            if self._kind != "s3" or os.path.getsize(local) < 2 * _PART:
-                fs.put_file(local, path)
-                return
-            # Only botocore can send one part again. Our own retry starts again from the first.
-            timeout = self._retry.timeout
-            self._multipart_fs = self._multipart_fs or connect(self._url, self._routed, timeout, tries=5)
-            self._multipart_fs.put_file(local, path, chunksize=_PART)
+        def put(client: Client) -> None:
+            client.call(url, _make_parent)
+            client.upload(url, local)
 
-        self.call(url, put)
+        self._retried(put)
 
     def create(self, url: str, data: bytes) -> None:
         """Write a small file with a conditional request, which does nothing if the file exists."""
@@ -128,54 +115,65 @@ class Backend:
                 elif not isinstance(error, FileExistsError) and status_of(error) not in (409, 412):
                     raise
 
-        self.call(url, put)
+        self.change(url, put)
 
     def copy(self, url: str, target: str) -> None:
-        def copy(fs: Any, path: str) -> None:
-            _make_parent(fs, self._path(target))
-            fs.cp_file(path, self._path(target))
+        def copy(client: Client) -> None:
+            client.call(target, _make_parent)
+            client.call(url, lambda fs, path: fs.cp_file(path, client.path(target)))
 
-        self.call(url, copy)
+        self._retried(copy)
 
-    def _read_by_library(self, url: str, start: int, stop: int | None, version: Version) -> bytes:
-        info = self.call(url, lambda fs, path: fs.info(path))
-        size = info["size"]
-        version.expect(size, stamp_of(info))
-        if size is None:
-            return self.call(url, lambda fs, path: fs.cat_file(path))[start:stop]
-        stop = size if stop is None else min(stop, size)
-        if stop <= start:
-            return b""
-        data = self.call(url, lambda fs, path: fs.cat_file(path, start=start, end=stop))
-        return data[start:stop] if len(data) == size else data  # fsspec does not notice an ignored Range
+    def _retried(self, action: Callable[[Client], T], position: Callable[[], int] = lambda: 0) -> T:
+        def attempt() -> T:
+            client = self.client
+            try:
+                return action(client)
+            except Exception as error:
+                if client is self._client and client.may_renew(error):
+                    self._has_lapsed = True
+                raise
 
-    def _move_to(self, region: str) -> None:
-        """Sign for the bucket's own region. botocore finds it for its own requests, but not for URLs."""
-        with self._lock:
-            client = self._options.get("client_kwargs", {})
-            if client.get("region_name") != region:
-                self._options["client_kwargs"] = {**client, "region_name": region}
-                self._fs = connect(self._url, self._routed, self._retry.timeout)
-                self._signed.cache_clear()
+        return self.retrier.run(attempt, position)
 
-    def _path(self, url: str) -> str:
-        before, path, after = urls.split(url)
-        link = before.split("::")[-1] + path
-        return link + after if urls.is_http(link) else self.fs._strip_protocol(link)
+    def _read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
+        def advance(piece: bytes) -> None:
+            nonlocal start
+            write(piece)
+            start += len(piece)
 
-    def _exclusive(self) -> AbstractContextManager[Any]:
-        # Archives and memory:// share one file position between threads.
-        return nullcontext() if self.fs.async_impl else self._lock
+        def get(client: Client) -> None:
+            try:
+                self._http.read(client.address(url, version.content), start, stop, version, advance)
+            except Exception as error:
+                if not client.readdress(url, version.content, error):
+                    raise
+                self._http.read(client.address(url, version.content), start, stop, version, advance)
 
-    def _request(self, url: str) -> tuple[str, Mapping[str, str]]:
-        if self._kind == "http":
-            return url, self._options.get("headers", {})
-        with self._lock:
-            if self._kind == "s3":
-                return self._signed(self._path(url), time.time() // 60), {}
-            headers: dict[str, str] = {}
-            self.fs.credentials.apply(headers)
-            return self.fs.url(self._path(url)), headers
+        if self._direct:
+            try:
+                self._retried(get, lambda: start)
+                return
+            except Exception as error:
+                is_refused = isinstance(error, StatusError) and error.status in (301, 400)
+                if self._kind == "http" or is_lapsed_login(error) or not (is_refused or is_untrusted(error)):
+                    raise
+        # The libraries know more: of a store's own rules, and of which certificates to trust.
+        write(self._retried(lambda client: _read_by_library(client, url, start, stop, version)))
+        self._direct = False
+
+
+def _read_by_library(client: Client, url: str, start: int, stop: int | None, version: Version) -> bytes:
+    info = client.info(url)
+    size = info["size"]
+    version.expect(size, stamp_of(info))
+    if size is None:
+        return client.call(url, lambda fs, path: fs.cat_file(path))[start:stop]
+    stop = size if stop is None else min(stop, size)
+    if stop <= start:
+        return b""
+    data = client.call(url, lambda fs, path: fs.cat_file(path, start=start, end=stop))
+    return data[start:stop] if len(data) == size else data  # fsspec does not notice an ignored Range
 
 
 def _make_parent(fs: Any, path: str) -> None:

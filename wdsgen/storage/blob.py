@@ -59,7 +59,7 @@ class Blob:
             nonlocal rest
             rest[: len(piece)], rest = piece, rest[len(piece) :]
 
-        self.location.read_to(write, start, start + len(memory), Version(self.size, self.tag))
+        self.location.read_to(write, start, start + len(memory), Version(self.size, self.tag, self.content))
         if rest:
             raise self._cut()
 
@@ -78,7 +78,7 @@ class Blob:
         return data
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        data = self.location.read(start, stop, Version(self.size, self.tag))
+        data = self.location.read(start, stop, Version(self.size, self.tag, self.content))
         if len(data) != stop - start:
             raise self._cut()
         return data

@@ -12,6 +12,10 @@ _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
 """What FAT and the mounts of buckets answer to a hard link, or to flushing a folder."""
 
 
+class NoRename(OSError):
+    """The file system does not rename files, as Mountpoint for Amazon S3 does not."""
+
+
 def in_folder(folder: str, action: Callable[[], T]) -> T:
     """Run `action`, which creates a name in `folder`, and make the folder if it is missing."""
     for _ in range(8):
@@ -24,7 +28,7 @@ def in_folder(folder: str, action: Callable[[], T]) -> T:
 
 def rename(source: str, target: str) -> None:
     os.lstat(source)  # so that no folder is made for a file that is not there
-    in_folder(os.path.dirname(target), lambda: os.replace(source, target))
+    in_folder(os.path.dirname(target), lambda: _replace_file(source, target))
     flush_folder(os.path.dirname(target))
 
 
@@ -38,7 +42,7 @@ def link_if_absent(source: str, target: str) -> None:
         if error.errno not in _UNSUPPORTED:
             raise
         if not os.path.exists(target):
-            os.replace(source, target)
+            _replace_file(source, target)
     flush_folder(os.path.dirname(target))
 
 
@@ -57,6 +61,15 @@ def flush_folder(folder: str) -> None:
             flush(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _replace_file(source: str, target: str) -> None:
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise NoRename(error.errno, error.strerror) from None
+        raise
 
 
 def _make_folder(folder: str) -> None:

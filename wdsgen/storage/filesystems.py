@@ -70,8 +70,6 @@ def _settings(kind: str, given: Mapping[str, Any], timeout: float, tries: int) -
         options["config_kwargs"] = {
             "read_timeout": timeout,
             "retries": {"total_max_attempts": tries},
-            # botocore still signs URLs with version 2 by default, which newer buckets refuse.
-            "signature_version": "s3v4",
             **options.get("config_kwargs", {}),
         }
     if kind in ("gs", "http"):
@@ -89,14 +87,13 @@ def allows_plain_get(routed: Mapping[str, Mapping[str, Any]]) -> bool:
     """Whether our own HTTP reader can honour all the options. If not, the library reads for us."""
     (scheme, options), *chained = routed.items()
     kind = kind_of(scheme)
-    if chained or options.get("requester_pays"):
+    if chained:
         return False
     if kind == "s3":
         return not (
             "verify" in options.get("client_kwargs", {})
             or {"proxies", "client_cert"} & set(options.get("config_kwargs", {}))
-            or {"SSECustomerKey", "RequestPayer"} & set(options.get("s3_additional_kwargs", {}))
         )
     if kind == "gs":
-        return not options.get("session_kwargs")
-    return kind == "http" and set(options) <= {"headers"}
+        return not (options.get("session_kwargs") or options.get("requester_pays"))
+    return kind == "hf" or (kind == "http" and set(options) <= {"headers"})

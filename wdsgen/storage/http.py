@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import unquote
 from urllib.request import getproxies, proxy_bypass
 
@@ -17,19 +18,31 @@ import urllib3
 
 from wdsgen.runtime.errors import DamagedError, warn
 from wdsgen.runtime.threads import check_cancelled
-from wdsgen.storage.retry import RetryPolicy, StatusError
-
-Request = Callable[[], tuple[str, Mapping[str, str]]]
-"""Gives a URL and headers. It is asked before every try, since signatures and tokens expire."""
+from wdsgen.storage.faults import StatusError
 
 Write = Callable[[bytes], object]
 
 _PIECE = 1 << 20
 # Redirects only. Faults are ours to retry, so that a read can go on from where it broke.
 _REDIRECTS = urllib3.Retry(
-    total=None, connect=False, read=False, other=0, redirect=8, respect_retry_after_header=False
+    total=None,
+    connect=False,
+    read=False,
+    other=0,
+    redirect=8,
+    respect_retry_after_header=False,
+    remove_headers_on_redirect=[  # to another host
+        *urllib3.Retry.DEFAULT_REMOVE_HEADERS_ON_REDIRECT,
+        *("x-amz-security-token", "x-amz-s3session-token", "x-amz-server-side-encryption-customer-key"),
+    ],
 )
 _parse = lru_cache(1024)(urllib3.util.parse_url)  # slow on a signed URL, which serves many requests
+
+
+class Address(NamedTuple):
+    url: str
+    headers: Mapping[str, str]
+    follows_redirects: bool = True
 
 
 @dataclass
@@ -38,6 +51,8 @@ class Version:
 
     size: int | None = None
     tag: str | None = None
+    content: str | None = None
+    """Names the bytes that are expected, if they are known. A link to them may then be used again."""
     has_ranges: bool = True
     """False once the server has sent the whole file in place of a part."""
     last_modified: str | None = None
@@ -59,27 +74,16 @@ class Version:
 class HttpClient:
     """Connections for one process. Safe for threads."""
 
-    def __init__(self, retry: RetryPolicy) -> None:
-        self._retry = retry
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
         self._pools: dict[tuple[str | None, str | None], urllib3.PoolManager] = {}
         self._warned = False
 
-    def read(self, request: Request, start: int, stop: int | None, version: Version, write: Write) -> None:
-        """Write the bytes from `start` to `stop`, or to the end of the file if that comes first."""
-        failures = 0
-        while True:
-            try:
-                for piece in self._pieces(request, start, stop, version):
-                    write(piece)
-                    start += len(piece)
-                    failures = 0
-                return
-            except Exception as error:
-                failures += 1
-                self._retry.wait_or_raise(error, failures)
-
-    def _pieces(self, request: Request, start: int, stop: int | None, version: Version) -> Iterator[bytes]:
-        with self._get(request, f"bytes={start}-{'' if stop is None else stop - 1}") as response:
+    def read(self, address: Address, start: int, stop: int | None, version: Version, write: Write) -> None:
+        """One try at writing the bytes from `start` to `stop`, or to the file's end if that comes first."""
+        if stop is not None and start >= stop:
+            return
+        with self._get(address, f"bytes={start}-{'' if stop is None else stop - 1}") as response:
             if response.status not in (200, 206, 416):
                 raise _refusal(response)
             position, size = _extent(response, start)
@@ -95,21 +99,20 @@ class HttpClient:
                 warn("The server ignores Range requests, so every read starts from the top of its file.")
             ends = [end for end in (stop, version.size) if end is not None]
             while not ends or position < min(ends):
-                check_cancelled()
                 piece = response.read1(min([_PIECE, *(end - position for end in ends)]), decode_content=False)
+                check_cancelled()
                 if not piece and version.size is None:
                     return
                 if not piece:
                     raise ConnectionError("the connection closed early")
                 if position + len(piece) > start:
-                    yield piece[max(start - position, 0) :]
+                    write(piece[max(start - position, 0) :])
                 position += len(piece)
 
     @contextmanager
-    def _get(self, request: Request, span: str) -> Iterator[urllib3.BaseHTTPResponse]:
-        url, given = request()
-        parts = _parse(url)
-        headers = {**given, "Range": span, "Accept-Encoding": "identity"}
+    def _get(self, address: Address, span: str) -> Iterator[urllib3.BaseHTTPResponse]:
+        parts = _parse(address.url)
+        headers = {**address.headers, "Range": span, "Accept-Encoding": "identity"}
         if parts.auth:
             headers |= urllib3.make_headers(basic_auth=unquote(parts.auth))
         response = self._pool(parts).request(
@@ -118,7 +121,8 @@ class HttpClient:
             headers=headers,
             preload_content=False,
             retries=_REDIRECTS,
-            timeout=self._retry.timeout,
+            redirect=address.follows_redirects,
+            timeout=self._timeout,
         )
         try:
             yield response
@@ -134,6 +138,7 @@ class HttpClient:
         if key not in self._pools:
             proxy = None if proxy_bypass(url.netloc or "") else getproxies().get(url.scheme or "")
             if proxy:
+                proxy = proxy if "://" in proxy else f"http://{proxy.lstrip('/')}"  # as curl and botocore do
                 login = urllib3.util.parse_url(proxy).auth
                 headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
                 self._pools[key] = urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=64)
@@ -145,9 +150,8 @@ class HttpClient:
 def _refusal(response: urllib3.BaseHTTPResponse) -> StatusError:
     """S3 gives its reason in the body. Only the code is taken, since the rest can quote the signature."""
     body = response.read(4096).decode(errors="replace")
-    facts = dict(re.findall(r"<(Code|Region)>([\w.-]{1,64})<", body))
-    region = response.headers.get("x-amz-bucket-region") or facts.get("Region")
-    return StatusError(response.status, facts.get("Code"), region)
+    code = re.search(r"<Code>([\w.-]{1,64})<", body)
+    return StatusError(response.status, code[1] if code else None, response.headers)
 
 
 def _extent(response: urllib3.BaseHTTPResponse, asked: int) -> tuple[int, int | None]:

@@ -126,7 +126,7 @@ class Location:
                     return None
                 size = len(self.read()) if version.size is None else version.size
                 return Entry(self.name, size, version.tag or "")
-            info = self._backend.call(self.url, lambda fs, path: fs.info(path))
+            info = self._backend.info(self.url)
             return Entry(self.name, info["size"], stamp_of(info)) if info["type"] == "file" else None
         return None
 
@@ -187,7 +187,7 @@ class Location:
                     disk.flush(local.fileno())
                 (disk.rename if new.replaces else disk.link_if_absent)(temporary, (self / new.name).url)
             finally:
-                with suppress(FileNotFoundError):
+                with suppress(OSError):  # a mount that cannot rename may refuse this too, and hide the cause
                     os.remove(temporary)
 
     def write(self, data: bytes) -> None:
@@ -227,7 +227,7 @@ class Location:
             if self.is_local:
                 return os.stat(self.url).st_mtime
             if not urls.is_http(self.url):
-                return self._backend.call(self.url, lambda fs, path: fs.modified(path)).timestamp()
+                return self._backend.ask(self.url, lambda fs, path: fs.modified(path)).timestamp()
             self.read(0, 1, version := Version())
             return version.modified
         return None
@@ -238,7 +238,7 @@ class Location:
             if self.is_local:
                 os.remove(self.url)
             else:
-                self._backend.call(self.url, lambda fs, path: fs.rm_file(path))
+                self._backend.change(self.url, lambda fs, path: fs.rm_file(path))
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self.parent.url)
@@ -257,7 +257,7 @@ class Location:
 
     def _list(self, action: Callable[[Any, str], Iterable[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
         """An fsspec listing, by path from this folder."""
-        root, infos = self._backend.call(self.url, lambda fs, path: (path.strip("/"), action(fs, path)))
+        root, infos = self._backend.ask(self.url, lambda fs, path: (path.strip("/"), action(fs, path)))
         prefix = f"{root}/" if root else ""
         named = {info["name"].lstrip("/"): info for info in infos}
         return {

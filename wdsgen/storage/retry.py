@@ -1,24 +1,22 @@
-"""What counts as a passing fault, and how long we wait for it to pass."""
+"""How long we wait for a fault to pass."""
 
-import errno
+import math
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.arguments import check_int
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.threads import check_cancelled
+from wdsgen.storage.faults import is_transient, retry_after
 
-_PASSING_ERRNOS = (
-    errno.EBUSY,
-    errno.EAGAIN,
-    errno.EIO,
-    errno.ETIMEDOUT,
-    getattr(errno, "EREMOTEIO", errno.EIO),
-)
-_NETWORK_PACKAGES = ("aiohttp", "urllib3", "http", "ssl", "socket")
-_NETWORK_ERRORS = (
-    *("ConnectionError", "HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore's
-    "TransportError",  # google-auth's
-)
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 10
+_FIRST_WARNING, _BETWEEN_WARNINGS = 10, 60
+_MINUTE = 60
 
 
 @dataclass(frozen=True)
@@ -26,54 +24,99 @@ class RetryPolicy:
     timeout: float = 20.0
     """Seconds of silence after which a connection is given up."""
     retries: int = 10
-    """Failures in a row, with no byte gained, after which a read is given up."""
+    """Failures in a row, with no byte gained, after which a request may be given up."""
+    outage: float = 600.0
+    """Seconds for which a store that has worked is tried, however many failures that takes."""
 
-    def wait_or_raise(self, error: Exception, failures: int) -> None:
-        if failures > self.retries or not is_transient(error):
-            raise error
+    @classmethod
+    def take_from(cls, options: dict[str, Any]) -> "RetryPolicy":
+        """Remove our own options from those that go to a file system."""
+        timeout = options.pop("read_timeout", cls.timeout)
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise WdsgenError(f"read_timeout must be a positive number of seconds, not {timeout!r}.")
+        # Whoever counts the tries has said when to give up.
+        outage = options.pop("outage_timeout", 0 if "read_retries" in options else cls.outage)
+        if not isinstance(outage, int | float) or not outage >= 0:
+            raise WdsgenError(f"outage_timeout must be a number of seconds, 0 or more, not {outage!r}.")
+        return cls(timeout, check_int("read_retries", options.pop("read_retries", cls.retries), 0), outage)
+
+
+class GaveUp(Exception):
+    """A fault that might have passed, and did not."""
+
+    def __init__(self, error: Exception, seconds: float) -> None:
+        self.error, self.seconds = error, seconds
+
+
+@dataclass
+class _Outage:
+    """A time in which no request of any thread has succeeded."""
+
+    start: float
+    end: float
+    """When the latest try is due to have ended."""
+
+
+class Retrier:
+    """Repeats the requests to one store. Safe for threads."""
+
+    def __init__(
+        self,
+        policy: RetryPolicy,
+        describe: Callable[[Exception], str],
+        may_renew: Callable[[Exception], bool],
+    ) -> None:
+        """`may_renew` says whether an error is of credentials that new ones may replace."""
+        self.has_worked = False
+        self._policy, self._describe, self._may_renew = policy, describe, may_renew
+        self._outage: _Outage | None = None
+        self._next_warning = -math.inf
+        self._lock = threading.Lock()
+
+    def run(self, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
+        """Call `attempt` until it succeeds. A failed one that has moved `position` resets the count."""
+        failures, since = 0, math.inf
+        while True:
+            before = position()
+            try:
+                result = attempt()
+            except Exception as error:
+                if position() != before:
+                    self.has_worked, self._outage, failures, since = True, None, 0, math.inf
+                if not is_transient(error) and not (self.has_worked and self._may_renew(error)):
+                    raise
+                failures, since = failures + 1, min(since, time.monotonic())
+                check_cancelled(self._pause(error, failures, since))
+            else:
+                self.has_worked, self._outage = True, None
+                return result
+
+    def _pause(self, error: Exception, failures: int, since: float) -> float:
+        """The seconds until the next try. Raises if there is to be none."""
         # The clock's low digits keep ranks from retrying in step, without touching a random generator.
         jitter = 1 + time.perf_counter_ns() // 1000 % 100 / 400
-        check_cancelled(min(0.05 * 2 ** min(failures - 1, 10), 10) * jitter)
+        usual, asked = min(0.05 * 2 ** min(failures - 1, 10), _LONGEST_PAUSE), retry_after(error)
+        pause = max(usual * jitter, asked + (jitter - 1) * min(asked, _LONGEST_PAUSE))
+        now = time.monotonic()
+        waited = now - min(since, self._outage_start(now, pause))
+        patience = self._policy.outage if self.has_worked else 0
+        asks_too_much = asked > usual and waited + asked > max(self._policy.outage, _MINUTE)
+        if asks_too_much or (failures > self._policy.retries and waited >= patience):
+            raise GaveUp(error, waited) from None
+        with self._lock:
+            is_news = max(waited, asked) >= _FIRST_WARNING and now >= self._next_warning
+            if is_news:
+                self._next_warning = now + _BETWEEN_WARNINGS
+        if is_news:
+            limit = f", for up to {patience:,.0f} s in all (outage_timeout)" if patience > waited else ""
+            warn(f"{self._describe(error)}. Still trying after {waited:,.0f} s{limit}.")
+        return pause
 
-
-class StatusError(Exception):
-    """An HTTP answer that brings no data."""
-
-    def __init__(self, status: int, code: str | None = None, region: str | None = None) -> None:
-        super().__init__(f"HTTP {status} ({code})" if code else f"HTTP {status}")
-        self.status, self.region = status, region
-
-
-def status_of(error: BaseException) -> int | None:
-    """The HTTP status in our own errors, aiohttp's, gcsfs's and botocore's, or in what caused this one."""
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    if isinstance(response := getattr(error, "response", None), dict):
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    if isinstance(status, int) and status >= 300:
-        return status
-    is_translated = type(error).__module__ == "builtins"  # as s3fs and fsspec raise them
-    return status_of(error.__cause__) if is_translated and error.__cause__ else None
-
-
-def is_untrusted(error: BaseException) -> bool:
-    return "CERTIFICATE_VERIFY_FAILED" in str(error)
-
-
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, WdsgenError | ValueError) or is_untrusted(error):
-        return False
-    if status := status_of(error):
-        # S3 answers 400 to an upload that fell silent.
-        return (
-            (status >= 500 and status != 501)
-            or status in (408, 429)
-            or "RequestTimeout" in str(error.__cause__)
-        )
-    if isinstance(error, FileNotFoundError):  # what fsspec makes of any failure to reach a web server
-        return error.__cause__ is not None and is_transient(error.__cause__)
-    return (
-        isinstance(error, ConnectionError | TimeoutError)
-        or (isinstance(error, OSError) and error.errno in _PASSING_ERRNOS)
-        or type(error).__module__.split(".")[0] in _NETWORK_PACKAGES
-        or any(base.__name__ in _NETWORK_ERRORS for base in type(error).__mro__)
-    )
+    def _outage_start(self, now: float, pause: float) -> float:
+        """Shared by all requests, so that those that follow a failed one do not each wait as long again."""
+        with self._lock:
+            outage = self._outage
+            if outage is None or now > outage.end + _MINUTE:  # nothing has been tried since an old one
+                outage = self._outage = _Outage(now, now)
+            outage.end = max(outage.end, now + pause + self._policy.timeout)
+            return outage.start

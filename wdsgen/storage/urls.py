@@ -74,6 +74,11 @@ def shown(url: str) -> str:
     )
 
 
+def store_of(url: str) -> str:
+    """The bucket or the server that holds the data, for messages."""
+    return "/".join(_LINKS.split(shown(url))[-1].split("/")[:3])
+
+
 def redact(text: str, options: Mapping[str, Any] | None = None) -> str:
     """Remove passwords and queries from the URLs in `text`, and the values of secret options."""
     for secret in _secrets(options or {}):

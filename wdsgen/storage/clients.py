@@ -1,0 +1,73 @@
+"""One login to one store: its fsspec file system, and where our own HTTP reader finds a file."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+from wdsgen.storage import urls
+from wdsgen.storage.faults import is_lapsed_login, status_of
+from wdsgen.storage.filesystems import connect
+from wdsgen.storage.http import Address
+
+T = TypeVar("T")
+
+
+class Client:
+    """For any file system, and for plain web servers. Safe for threads."""
+
+    def __init__(self, url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> None:
+        self._url, self._routed, self._timeout = url, routed, timeout
+        self._options = next(iter(routed.values()))
+        self._lock = threading.RLock()
+        self._fs: Any = None
+
+    @property
+    def fs(self) -> Any:
+        if self._fs is None:
+            with self._lock:
+                if self._fs is None:
+                    self._fs = self._connect()
+        return self._fs
+
+    def path(self, url: str) -> str:
+        before, path, after = urls.split(url)
+        link = before.split("::")[-1] + path
+        return link + after if urls.is_http(link) else self.fs._strip_protocol(link)
+
+    def call(self, url: str, action: Callable[[Any, str], T]) -> T:
+        # Archives, memory:// and ftp:// share one file position or one connection between threads.
+        with nullcontext() if self.fs.async_impl else self._lock:
+            return action(self.fs, self.path(url))
+
+    def info(self, url: str) -> dict[str, Any]:
+        return self.call(url, lambda fs, path: fs.info(path))
+
+    def upload(self, url: str, local: str) -> None:
+        self.call(url, lambda fs, path: fs.put_file(local, path))
+
+    def address(self, url: str, content: str | None) -> Address:
+        """Asked before every try, since signatures and tokens expire. `content` is that of `Version`."""
+        return Address(url, self._options.get("headers", {}))
+
+    def readdress(self, url: str, content: str | None, error: Exception) -> bool:
+        """After a read has failed: whether `address` now has a better one, to be tried at once."""
+        return False
+
+    def may_renew(self, error: Exception) -> bool:
+        """Whether a new client, which looks for credentials again, might not have this error."""
+        return is_lapsed_login(error)
+
+    def _connect(self, tries: int = 1) -> Any:
+        return connect(self._url, self._routed, self._timeout, tries)
+
+
+class GcsClient(Client):
+    def address(self, url: str, content: str | None) -> Address:
+        headers: dict[str, str] = {}
+        self.fs.credentials.apply(headers)  # refreshes a token that is near its end
+        return Address(self.fs.url(self.path(url)), headers)
+
+    def may_renew(self, error: Exception) -> bool:
+        token = self._options.get("token")
+        return token != "anon" and (is_lapsed_login(error) or status_of(error) == 401)

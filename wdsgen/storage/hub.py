@@ -1,0 +1,82 @@
+"""The Hugging Face Hub, which limits how often a file's link may be asked for, but not the link's use."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from wdsgen.storage.clients import Client
+from wdsgen.storage.faults import StatusError, is_transient
+from wdsgen.storage.http import Address
+
+T = TypeVar("T")
+
+_MOST_LINKS = 16_384
+
+
+class HubClient(Client):
+    def __init__(self, url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> None:
+        super().__init__(url, routed, timeout)
+        self._links: dict[tuple[str, str | None], Address] = {}
+        # Threads that want one file wait for one answer, and seldom hold up those that want another.
+        self._asking = [threading.Lock() for _ in range(64)]
+
+    def call(self, url: str, action: Callable[[Any, str], T]) -> T:
+        with self._lock:
+            self.fs.dircache.clear()  # it ignores use_listings_cache
+            self._resolved(url)
+            return super().call(url, action)
+
+    def info(self, url: str) -> dict[str, Any]:
+        if not (self._is_in_repository(url) and self._resolved(url).path_in_repo):
+            return super().info(url)
+        # This asks about the one file, where the default lists its whole folder.
+        return self.fs.info(self.path(url), refresh=True, expand_info=True)
+
+    def address(self, url: str, content: str | None) -> Address:
+        if content is None:  # a link is to fixed bytes, and this read wants the newest
+            return self._link(url)
+        with self._asking[hash(url) % len(self._asking)]:
+            link = self._links.get((url, content))
+            if link is None:
+                if len(self._links) >= _MOST_LINKS:
+                    self._links.clear()
+                link = self._links[url, content] = self._link(url)
+            return link
+
+    def readdress(self, url: str, content: str | None, error: Exception) -> bool:
+        if is_transient(error):
+            return False
+        self._links.pop((url, content), None)
+        return content is not None and isinstance(error, StatusError)  # the link has expired
+
+    def _link(self, url: str) -> Address:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        fs, file = self.fs, self._resolved(url)
+        headers = build_hf_headers(token=fs.token)
+        if not self._is_in_repository(url):
+            return Address(self.call(url, lambda fs, path: fs.url(path)), headers)
+        resolver = hf_hub_url(
+            file.repo_id,
+            file.path_in_repo,
+            repo_type=file.repo_type,
+            revision=file.revision,
+            endpoint=fs.endpoint,
+        )
+        link = get_hf_file_metadata(resolver, token=fs.token, timeout=self._timeout).location
+        is_on_hub = urlsplit(link)[:2] == urlsplit(resolver)[:2]
+        return Address(link, headers if is_on_hub else {})
+
+    def _is_in_repository(self, url: str) -> bool:
+        """If not, it is in one of the Hub's buckets."""
+        return not self.path(url).startswith("buckets/")
+
+    def _resolved(self, url: str) -> Any:
+        with self._lock:
+            try:
+                return self.fs.resolve_path(self.path(url))
+            except FileNotFoundError:
+                self.fs.invalidate_cache()  # or it would never look for the repository again
+                raise
