@@ -155,7 +155,7 @@ def widen(array: np.ndarray) -> np.ndarray:
     """bfloat16 as float32, which numpy can compute with. Any other array as it is."""
     if array.dtype != BFLOAT16:
         return array
-    return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return np.asarray(array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 def cast(array: np.ndarray, name: str) -> np.ndarray:
