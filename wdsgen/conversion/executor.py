@@ -25,13 +25,19 @@ class Executor(Protocol):
 
 @contextmanager
 def open_executor(
-    function: Function, tasks: int, *, workers: int | None, ray: str | None = None, runs_models: bool = False
+    function: Function,
+    tasks: int,
+    *,
+    workers: int | None,
+    ray: str | None = None,
+    ray_gpus: int | None = None,
+    runs_models: bool = False,
 ) -> Iterator[Executor]:
     """A pool for about so many `tasks`. Each worker keeps one copy of `function(task, notify)`."""
     if ray is not None:
         from wdsgen.conversion.ray import ray_pool
 
-        with ray_pool(ray, function, tasks, workers, runs_models) as actors:
+        with ray_pool(ray, function, tasks, workers, runs_models, ray_gpus) as actors:
             yield actors
         return
     cores = workers or cpu_count()

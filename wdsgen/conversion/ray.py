@@ -32,21 +32,34 @@ _PATIENCE_SECONDS = 60
 
 @contextmanager
 def ray_pool(
-    address: str, function: Any, tasks: int, workers: int | None, runs_models: bool
+    address: str, function: Any, tasks: int, workers: int | None, runs_models: bool, gpus: int | None = None
 ) -> Iterator["_Actors"]:
+    if gpus and not runs_models:
+        raise WdsgenError("--ray-gpus is for encode and add, since no model runs here. Leave it out.")
     with _connected(address):
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        room, needs = share_out(nodes, runs_models)
-        pool = _Actors(function, max(min(workers or room, tasks), 1), needs)
+        room, needs = share_out(nodes, runs_models, gpus)
+        if runs_models and gpus is None and "num_gpus" not in needs:
+            warn(
+                "The Ray cluster has no GPU now, so this runs on CPUs. Give --ray-gpus N to wait for GPUs, "
+                "which an autoscaling cluster then starts, or --ray-gpus 0 if CPUs are meant."
+            )
+        pool = _Actors(function, max(min(workers or room, gpus or tasks, tasks), 1), needs)
         try:
             yield pool
         finally:
             pool.close()
 
 
-def share_out(nodes: list[dict[str, float]], runs_models: bool) -> tuple[int, dict[str, int]]:
-    """How many actors nodes with these resources can hold, and what each asks for."""
-    if runs_models and (gpus := sum(int(node.get("GPU", 0)) for node in nodes)):
+def share_out(
+    nodes: list[dict[str, float]], runs_models: bool, gpus: int | None = None
+) -> tuple[int, dict[str, int]]:
+    """How many actors nodes with these resources can hold, and what each asks for.
+
+    So many `gpus` are asked for even if no node has one, since an autoscaler starts what actors wait for.
+    """
+    gpus = sum(int(node.get("GPU", 0)) for node in nodes) if gpus is None else gpus
+    if runs_models and gpus:
         return gpus, {"num_gpus": 1, "num_cpus": 0}
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     # Models use all the cores they are given, so a copy for each core would only take memory.
