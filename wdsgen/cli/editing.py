@@ -20,7 +20,7 @@ from wdsgen.storage.location import Location
 _REWRITING = ("shard_size", "workers", "ray", "seed", "shuffle")
 
 
-@flags.with_options({"Reading": Settings}, only=("ray", "encoding"))
+@flags.with_options({"Reading": Settings}, only=("ray", "ray_gpus", "encoding"))
 def add(
     url: flags.Url,
     table: Annotated[

@@ -168,6 +168,7 @@ class Conversion:
         basis, old = None if keeps_hashes else self.content_basis, selection.tables if selection else {}
         converter = Converter(source, settings, workspace, basis, old)
         options: dict[str, Any] = {"workers": settings.workers, "ray": settings.ray if jobs else None}
+        options["ray_gpus"] = settings.ray_gpus
         with open_executor(
             converter, tasks, runs_models=source.runs_models and bool(jobs), **options
         ) as executor:

@@ -16,6 +16,7 @@ from wdsgen.sources.base import ReadOptions
 _WITHOUT_EFFECT_ON_BYTES = (
     "workers",
     "ray",
+    "ray_gpus",
     "on_error",
     "overwrite",
     "update",
@@ -38,6 +39,7 @@ class Settings:
         None, "How many processes. The bytes do not depend on it. Default: every core."
     )
     ray: str | None = option(None, "Run on the Ray cluster at this address.")
+    ray_gpus: int | None = option(None, "GPUs to ask Ray for, to run models on. Default: those it has now.")
     seed: int = option(0, "For the shuffle of the train split.")
     shuffle: bool = option(True, "Shuffle the train split while writing it.")
     split: Any = option(None, "Such as train=0.9,val=0.1, by a hash of each sample's group or origin.")
@@ -63,6 +65,10 @@ class Settings:
             if getattr(self, name) is not None:
                 setattr(self, name, check_int(name, getattr(self, name)))
         self.seed, self.max_pixels = check_int("seed", self.seed, 0), check_int("max_pixels", self.max_pixels)
+        if self.ray_gpus is not None:
+            self.ray_gpus = check_int("ray_gpus", self.ray_gpus, 0)
+            if self.ray is None:
+                raise WdsgenError("--ray-gpus asks a Ray cluster for GPUs. Give its address with --ray.")
         if self.update and self.overwrite:
             raise WdsgenError("--update keeps what has not changed, and --overwrite nothing. Give only one.")
         self.split = None if self.split is None else _shares(self.split)

@@ -46,6 +46,7 @@ def add(
     batch_size: int = 32,
     workers: int | None = None,
     ray: str | None = None,
+    ray_gpus: int | None = None,
     encoding: str | None = None,
     storage_options: Options = None,
     progress: Progress | None = None,
@@ -68,9 +69,10 @@ def add(
         batch_size: The most samples that the function gets at once.
         workers: Run the function in so many processes, each with a GPU of its own where there are any.
         ray: The address of a Ray cluster to run it on.
+        ray_gpus: How many GPUs to ask it for. By default, those that it has now.
         encoding: Of a table of text, such as cp1252.
     """
-    settings = Settings(workers=workers, ray=ray, encoding=encoding)
+    settings = Settings(workers=workers, ray=ray, ray_gpus=ray_gpus, encoding=encoding)
     fields = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
     run = _Run(
         OpenedSet(url, storage_options), split, where, settings, progress or (lambda done, total: None)
@@ -173,7 +175,9 @@ class _Run:
         # By default the function runs here, where it may be a lambda and its model is loaded already.
         tasks = len(jobs) if workers or ray else 1
         runs_models = bool(ray) or (bool(workers) and _has_gpu())
-        with open_executor(adder, tasks, workers=workers, ray=ray, runs_models=runs_models) as executor:
+        with open_executor(
+            adder, tasks, workers=workers, ray=ray, ray_gpus=self._settings.ray_gpus, runs_models=runs_models
+        ) as executor:
             jobs = [job._replace(threads=min(executor.cores, cpu_count())) for job in jobs]
             receipts = receipts_of(executor, jobs, kept, adder.receipts, self._progress)
             for job, receipt in zip(jobs, receipts, strict=True):
