@@ -1,17 +1,20 @@
 """A real Ray cluster on loopback."""
 
 import os
+import shutil
 import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import wdsgen
-from wdsgen import WdsgenError
+from tools.servers import s3_server
+from wdsgen import WdsgenError, WdsgenWarning
 
 # Read when Ray is imported. Without it, Ray swaps 127.0.0.1 for the address that routes to a public server.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -55,6 +58,26 @@ def address(cluster):
     return cluster.address
 
 
+class Bucket:
+    """A place for one set on an S3 server."""
+
+    def __init__(self, store, folder):
+        self.url, self.options = f"{store.url}/set", {"storage_options": store.options}
+        self._fs, self._folder = store.filesystem(), folder
+
+    def download(self):
+        """A new local copy of the set."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._fs.get(self.url, str(self._folder), recursive=True)
+        return self._folder
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    with s3_server("minio" if shutil.which("minio") else "moto") as store:
+        yield Bucket(store, tmp_path / "download")
+
+
 @pytest.fixture
 def photos(tmp_path):
     folder, random = tmp_path / "photos", np.random.default_rng(0)
@@ -95,7 +118,10 @@ def test_an_actor_keeps_its_model_from_unit_to_unit(address, photos, tmp_path):
         calls.append(captions)
         return np.tile([os.getpid(), len(calls)], (len(captions), 77, 384)).astype(np.float32)
 
-    report = wdsgen.encode(photos, tmp_path / "set", text_encoder=text_encoder, shard_size="2MB", ray=address)
+    with pytest.warns(WdsgenWarning, match="no GPU now, so this runs on CPUs. Give --ray-gpus"):
+        report = wdsgen.encode(
+            photos, tmp_path / "set", text_encoder=text_encoder, shard_size="2MB", ray=address
+        )
     assert not ray.is_initialized()
     dataset = wdsgen.Dataset(tmp_path / "set")
     processes, counts = zip(*{tuple(dataset[i]["text"][0, :2].tolist()) for i in range(40)}, strict=True)
@@ -140,6 +166,15 @@ def test_models_get_a_gpu_each_or_else_a_node_each():
     assert share_out([head, large, graphic], runs_models=False) == (48, {"num_cpus": 1})
     assert share_out([head, large, graphic, graphic], runs_models=True) == (8, {"num_gpus": 1, "num_cpus": 0})
     assert share_out([head, large, large], runs_models=True) == (2, {"num_cpus": 32})
+    assert share_out([head, large], runs_models=True, gpus=3) == (3, {"num_gpus": 1, "num_cpus": 0})
+    assert share_out([head, graphic], runs_models=True, gpus=0) == (1, {"num_cpus": 16})
+
+
+def test_gpus_are_asked_only_of_a_cluster_and_only_for_models(photos, tmp_path):
+    with pytest.raises(WdsgenError, match="Give its address with --ray"):
+        wdsgen.encode(photos, tmp_path / "set", text_encoder=len, ray_gpus=1)
+    with pytest.raises(WdsgenError, match="--ray-gpus is for encode and add"):
+        wdsgen.convert(photos, tmp_path / "set", ray="127.0.0.1:1", ray_gpus=1)
 
 
 def test_a_wrong_address_is_refused_at_once(photos, tmp_path):
@@ -158,15 +193,31 @@ def test_a_missing_extra_is_named(photos, tmp_path, monkeypatch):
         wdsgen.convert(photos, tmp_path / "set", ray="127.0.0.1:1")
 
 
-def test_add_runs_its_function_on_the_cluster(address, photos, tmp_path):
+def test_add_waits_for_the_gpu_that_it_asks_for_and_changes_a_set_in_a_bucket(
+    cluster, address, photos, bucket
+):
     def measure(batch):
+        count = len(batch["image"])
         return {
             "sum": batch["image"].sum((1, 2, 3)),
             "red": batch["image"][:, 0],
-            "process": [os.getpid()] * len(batch["image"]),
+            "gpus": [len(ray.get_gpu_ids())] * count,
         }
 
-    wdsgen.convert(photos, tmp_path / "set")
-    wdsgen.add(tmp_path / "set", measure, batch_size=4, ray=address)
-    dataset = wdsgen.Dataset(tmp_path / "set", where=lambda s: (s.process != os.getpid()) & (s.sum > 0))
+    wdsgen.convert(photos, bucket.url, workers=1, **bucket.options)
+    with ray.init(address, log_to_driver=False), ThreadPoolExecutor(1) as pool:
+        adding = pool.submit(
+            wdsgen.add, bucket.url, measure, batch_size=4, ray=address, ray_gpus=1, **bucket.options
+        )
+        # As an autoscaler would. Ray only counts GPUs, so the node needs none.
+        while not adding.done() and not any(
+            one["State"] != "DEAD" for one in ray._private.state.actors().values()
+        ):
+            time.sleep(0.05)
+        node = cluster.add_node(**NODE, num_gpus=1)
+        try:
+            adding.result(120)
+        finally:
+            cluster.remove_node(node, allow_graceful=False)
+    dataset = wdsgen.Dataset(bucket.download(), where=lambda s: (s.gpus == 1) & (s.sum > 0))
     assert len(dataset) == 40 and all((one["red"] == one["image"][0]).all() for one in dataset)
