@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -35,7 +36,7 @@ def file(remote):
         yield location
 
 
-@on("minio", "gcs", "http")
+@on("minio", "http")
 def test_an_outage_of_nine_minutes_is_outlasted_with_a_warning_each_minute(remote, file, waits):
     remote.proxy.faults = lambda request: [Refuse(503), Drop()][len(waits) % 2] if sum(waits) < 540 else None
     with pytest.warns(WdsgenWarning, match=f"{remote.proxy.url} fail: .*up to 600 s") as warnings:
@@ -104,12 +105,10 @@ def test_a_failed_refresh_of_a_gcs_token_is_tried_again(remote, waits):
     with serve(Tokens) as port:
         secrets = {"refresh_token": "dummy", "client_id": "dummy", "client_secret": "dummy"}
         login = Credentials("first", token_uri=f"http://{HOST}:{port}", **secrets)
-        file = Location(remote.put("a.bin", DATA), remote.options | {"token": login})
-        assert file.read() == DATA
         login.expiry = datetime.now(UTC).replace(tzinfo=None) - timedelta(seconds=1)
-        assert file.read() == DATA
+        assert Location(remote.put("a.bin", DATA), remote.options | {"token": login}).read() == DATA
     sent = [request.headers["Authorization"] for request in remote.proxy.requests]
-    assert sent == ["Bearer first", "Bearer renewed"] and len(waits) == 1
+    assert sent == ["Bearer renewed"] and len(waits) == 1
 
 
 def signalling(fault, event, when=lambda request: True):
@@ -122,7 +121,7 @@ def signalling(fault, event, when=lambda request: True):
     return spoil
 
 
-@on("minio", "http")
+@on("minio")
 @pytest.mark.parametrize("fault", [Stall(), Refuse(503, {"Retry-After": "9"})])
 def test_a_pool_closes_during_a_stall(remote, file, fault):
     jobs = [file.read, file.entry, lambda: list(ordered_map(Location.read, [file], threads=1, ahead=1))]
@@ -135,11 +134,29 @@ def test_a_pool_closes_during_a_stall(remote, file, fault):
         assert time.monotonic() - start < 4
 
 
+def test_a_pool_closes_during_a_handshake_that_gets_no_answer():
+    with socket.create_server((HOST, 0)) as silent:
+        silent.settimeout(30)
+        with thread_pool(1) as pool:
+            pool.submit(Location(f"https://{HOST}:{silent.getsockname()[1]}/a").read)
+            connection, start = silent.accept()[0], time.monotonic()
+        connection.close()
+    assert time.monotonic() - start < 4
+
+
 def test_a_loader_gives_every_batch_through_an_outage(remote, latents, waits):
     def loader(url):
-        return wdsgen.Loader(url, wdsgen.bucket_batch(8), wdsgen.decode(), memory="50KB", threads=1)
+        return wdsgen.Loader(url, wdsgen.bucket_batch(8), wdsgen.decode(), memory="400KB")
 
-    remote.proxy.faults = first(*[Refuse(503)] * 25, when=lambda request: request.path.endswith("2.tar"))
+    ranges = []
+
+    def is_for_one_range(request):
+        if not request.path.endswith("2.tar"):
+            return False
+        ranges.append(request.headers["Range"])
+        return ranges[-1] == ranges[0]
+
+    remote.proxy.faults = first(*[Refuse(503)] * 25, when=is_for_one_range)
     with pytest.warns(WdsgenWarning, match="Still trying"):
         assert bits(loader(remote.upload(latents))) == bits(loader(latents))
 

@@ -17,6 +17,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+POLL_SECONDS = 0.2
+"""How long a waiting thread goes without looking whether its pool is closing."""
+
 _thread = threading.local()
 _NEVER = threading.Event()
 _END: Any = object()
@@ -34,8 +37,12 @@ def cpu_count() -> int:
 def check_cancelled(seconds: float = 0) -> None:
     """Sleep, but raise as soon as this thread's pool is closing. Long jobs call it between their parts."""
     stop = getattr(_thread, "stop", _NEVER)
-    if stop.is_set() or (stop is not _NEVER and _exiting.is_set()) or (seconds and stop.wait(seconds)):
-        raise CancelledError
+    while not (stop.is_set() or (stop is not _NEVER and _exiting.is_set())):
+        if seconds <= 0:
+            return
+        stop.wait(min(seconds, POLL_SECONDS))  # in turns, since the interpreter's exit does not set `stop`
+        seconds -= POLL_SECONDS
+    raise CancelledError
 
 
 @contextmanager
@@ -133,6 +140,6 @@ def interruptible(function: Callable[[], R]) -> R:
 
 def _result_of(future: Future[R]) -> R:
     """Wait for a result. A thread whose own pool is closing stops waiting."""
-    while hasattr(_thread, "stop") and not future.done() and not wait([future], 0.1).done:
+    while hasattr(_thread, "stop") and not future.done() and not wait([future], POLL_SECONDS).done:
         check_cancelled()
     return future.result()

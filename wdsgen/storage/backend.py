@@ -89,7 +89,31 @@ class Backend:
         return interruptible(lambda: self._retried(lambda client: client.info(url)))
 
     def read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
-        interruptible(partial(self._read, url, start, stop, version, write))
+        def advance(piece: bytes) -> None:
+            nonlocal start
+            write(piece)
+            start += len(piece)
+
+        def get(client: Client) -> None:
+            try:
+                self._http.read(client.address(url, version.content), start, stop, version, advance)
+            except Exception as error:
+                if not interruptible(partial(client.readdress, url, version.content, error)):
+                    raise
+                self._http.read(client.address(url, version.content), start, stop, version, advance)
+
+        if self._direct:
+            try:
+                self._retried(get, lambda: start)
+                return
+            except Exception as error:
+                is_refused = isinstance(error, StatusError) and error.status in (301, 400)
+                if self._kind == "http" or is_lapsed_login(error) or not (is_refused or is_untrusted(error)):
+                    raise
+        # The libraries know more: of a store's own rules, and of which certificates to trust.
+        by_library = partial(_read_by_library, url, start, stop, version)
+        write(interruptible(lambda: self._retried(by_library)))
+        self._direct = False
 
     def upload(self, url: str, local: str) -> None:
         def put(client: Client) -> None:
@@ -136,34 +160,8 @@ class Backend:
 
         return self.retrier.run(attempt, position)
 
-    def _read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
-        def advance(piece: bytes) -> None:
-            nonlocal start
-            write(piece)
-            start += len(piece)
 
-        def get(client: Client) -> None:
-            try:
-                self._http.read(client.address(url, version.content), start, stop, version, advance)
-            except Exception as error:
-                if not client.readdress(url, version.content, error):
-                    raise
-                self._http.read(client.address(url, version.content), start, stop, version, advance)
-
-        if self._direct:
-            try:
-                self._retried(get, lambda: start)
-                return
-            except Exception as error:
-                is_refused = isinstance(error, StatusError) and error.status in (301, 400)
-                if self._kind == "http" or is_lapsed_login(error) or not (is_refused or is_untrusted(error)):
-                    raise
-        # The libraries know more: of a store's own rules, and of which certificates to trust.
-        write(self._retried(lambda client: _read_by_library(client, url, start, stop, version)))
-        self._direct = False
-
-
-def _read_by_library(client: Client, url: str, start: int, stop: int | None, version: Version) -> bytes:
+def _read_by_library(url: str, start: int, stop: int | None, version: Version, client: Client) -> bytes:
     info = client.info(url)
     size = info["size"]
     version.expect(size, stamp_of(info))

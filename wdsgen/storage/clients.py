@@ -1,16 +1,21 @@
 """One login to one store: its fsspec file system, and where our own HTTP reader finds a file."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+from wdsgen.runtime.threads import interruptible
 from wdsgen.storage import urls
 from wdsgen.storage.faults import is_lapsed_login, status_of
 from wdsgen.storage.filesystems import connect
 from wdsgen.storage.http import Address
 
 T = TypeVar("T")
+
+LOGIN_SECONDS = 30
+"""A signature or token is used this long. botocore renews an S3 Express session 45 s before its end."""
 
 
 class Client:
@@ -63,10 +68,16 @@ class Client:
 
 
 class GcsClient(Client):
+    _login: tuple[float, Mapping[str, str]] = (-1, {})
+    """A period of `LOGIN_SECONDS`, and its headers."""
+
     def address(self, url: str, content: str | None) -> Address:
-        headers: dict[str, str] = {}
-        self.fs.credentials.apply(headers)  # refreshes a token that is near its end
-        return Address(self.fs.url(self.path(url)), headers)
+        period = time.time() // LOGIN_SECONDS
+        if self._login[0] != period:
+            headers: dict[str, str] = {}
+            interruptible(lambda: self.fs.credentials.apply(headers))  # refreshes a token near its end
+            self._login = period, headers
+        return Address(self.fs.url(self.path(url)), self._login[1])
 
     def may_renew(self, error: Exception) -> bool:
         token = self._options.get("token")

@@ -1,7 +1,8 @@
 """Ranges over HTTP, which is also how S3 and GCS objects are read.
 
 fsspec's `cat_file` starts a broken range again from its first byte and takes a server's word that it
-honoured `Range`. This reader does neither, and takes a third of s3fs's CPU time for a request.
+honoured `Range`. This reader does neither, and takes a third of s3fs's CPU time for a request. obstore takes
+less still, but it ignores Retry-After and a bucket's region, and hangs in a forked child.
 """
 
 import re
@@ -12,12 +13,12 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
-from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
 from wdsgen.runtime.errors import DamagedError, warn
 from wdsgen.runtime.threads import check_cancelled
+from wdsgen.storage.connections import pool_for
 from wdsgen.storage.faults import StatusError
 
 Write = Callable[[bytes], object]
@@ -136,14 +137,7 @@ class HttpClient:
     def _pool(self, url: urllib3.util.Url) -> urllib3.PoolManager:
         key = (url.scheme, url.netloc)
         if key not in self._pools:
-            proxy = None if proxy_bypass(url.netloc or "") else getproxies().get(url.scheme or "")
-            if proxy:
-                proxy = proxy if "://" in proxy else f"http://{proxy.lstrip('/')}"  # as curl and botocore do
-                login = urllib3.util.parse_url(proxy).auth
-                headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
-                self._pools[key] = urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=64)
-            else:
-                self._pools[key] = urllib3.PoolManager(maxsize=64)
+            self._pools[key] = pool_for(url)
         return self._pools[key]
 
 

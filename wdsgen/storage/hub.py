@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from wdsgen.runtime.threads import interruptible
 from wdsgen.storage.clients import Client
 from wdsgen.storage.faults import StatusError, is_transient
 from wdsgen.storage.http import Address
@@ -35,7 +36,16 @@ class HubClient(Client):
 
     def address(self, url: str, content: str | None) -> Address:
         if content is None:  # a link is to fixed bytes, and this read wants the newest
-            return self._link(url)
+            return interruptible(lambda: self._link(url))
+        return self._links.get((url, content)) or interruptible(lambda: self._kept_link(url, content))
+
+    def readdress(self, url: str, content: str | None, error: Exception) -> bool:
+        if is_transient(error):
+            return False
+        self._links.pop((url, content), None)
+        return content is not None and isinstance(error, StatusError)  # the link has expired
+
+    def _kept_link(self, url: str, content: str) -> Address:
         with self._asking[hash(url) % len(self._asking)]:
             link = self._links.get((url, content))
             if link is None:
@@ -43,12 +53,6 @@ class HubClient(Client):
                     self._links.clear()
                 link = self._links[url, content] = self._link(url)
             return link
-
-    def readdress(self, url: str, content: str | None, error: Exception) -> bool:
-        if is_transient(error):
-            return False
-        self._links.pop((url, content), None)
-        return content is not None and isinstance(error, StatusError)  # the link has expired
 
     def _link(self, url: str) -> Address:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url

@@ -109,7 +109,8 @@ class Retrier:
                 self._next_warning = now + _BETWEEN_WARNINGS
         if is_news:
             limit = f", for up to {patience:,.0f} s in all (outage_timeout)" if patience > waited else ""
-            warn(f"{self._describe(error)}. Still trying after {waited:,.0f} s{limit}.")
+            request = f", and it asks for a wait of {asked:,.0f} s" if asked >= 1 else ""
+            warn(f"{self._describe(error)}{request}. Still trying after {waited:,.0f} s{limit}.")
         return pause
 
     def _outage_start(self, now: float, pause: float) -> float:

@@ -12,7 +12,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from wdsgen.storage.clients import Client
+from wdsgen.runtime.threads import interruptible
+from wdsgen.storage.clients import LOGIN_SECONDS, Client
 from wdsgen.storage.faults import code_of, is_lapsed_login, is_transient, status_of
 from wdsgen.storage.http import Address
 
@@ -20,8 +21,6 @@ T = TypeVar("T")
 
 _PART = 16 << 20
 """Of an upload. s3fs holds ten in memory."""
-_SIGNATURE_SECONDS = 30
-"""botocore renews an S3 Express session 45 s before its end."""
 
 _is_only_signing = ContextVar("is_only_signing", default=False)
 
@@ -52,7 +51,7 @@ class S3Client(Client):
         self._multipart_fs.put_file(local, self.path(url), chunksize=_PART)
 
     def address(self, url: str, content: str | None) -> Address:
-        return self._signed(url, self._knows_region, time.time() // _SIGNATURE_SECONDS)
+        return self._signed(url, self._knows_region, time.time() // LOGIN_SECONDS)
 
     def readdress(self, url: str, content: str | None, error: Exception) -> bool:
         if status_of(error) not in (301, 302, 303, 307, 308, 400) or is_lapsed_login(error):
@@ -78,7 +77,7 @@ class S3Client(Client):
     def _sign(self, url: str, knows_region: bool, period: float) -> Address:
         from fsspec.asyn import sync
 
-        request = sync(self.fs.loop, _unsent_get, self.fs, self._parameters(url))
+        request = interruptible(lambda: sync(self.fs.loop, _unsent_get, self.fs, self._parameters(url)))
         headers = {name: _text(value) for name, value in request.headers.items()}
         # A redirect to the bucket's region needs a new signature. Any other is a gateway's, and is followed.
         return Address(request.url, headers, follows_redirects=knows_region)
