@@ -1,6 +1,9 @@
 """TLS, and the proxies that the environment names."""
 
+import select
+import socket
 import ssl
+import time
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
@@ -11,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from tools.servers.loopback import HOST, QuietHandler, free_port, serve
 from wdsgen import WdsgenError
+from wdsgen.runtime.threads import POLL_SECONDS, ordered_map
 from wdsgen.storage.location import Location
 
 
@@ -68,3 +72,26 @@ def test_requests_go_through_the_proxy_that_the_environment_names(monkeypatch, s
         monkeypatch.setenv("no_proxy", "elsewhere")
         url = f"http://{HOST}:{free_port()}/a"
         assert Location(url).read() == f"{url} Basic bWU6ZHVtbXk=".encode()
+
+
+def test_https_goes_through_a_slow_proxys_tunnel_on_one_connection(secure, monkeypatch):
+    (url, certificate), tunnels = secure, []
+
+    class Tunnel(QuietHandler):
+        def do_CONNECT(self):
+            tunnels.append(self.path)
+            with socket.create_connection((HOST, int(url.rpartition(":")[2]))) as far:
+                self.send_response(200)
+                self.end_headers()
+                others = {far: self.connection, self.connection: far}
+                while data := (ready := select.select(list(others), [], [])[0][0]).recv(1 << 16):
+                    time.sleep(0.7 * POLL_SECONDS)  # on the way there and on the way back
+                    others[ready].sendall(data)
+
+    monkeypatch.setenv("SSL_CERT_FILE", certificate)
+    monkeypatch.setenv("no_proxy", "elsewhere")
+    with serve(Tunnel) as port:
+        monkeypatch.setenv("https_proxy", f"{HOST}:{port}")
+        files = [Location(f"{url}/{name}", {"read_retries": 0}) for name in "ab"]
+        assert list(ordered_map(Location.read, files, threads=1, ahead=1)) == [b"/a None", b"/b None"]
+    assert tunnels == [url.removeprefix("https://")]

@@ -75,11 +75,12 @@ def test_listings_are_never_stale(hub):
     assert [entry[:2] for entry in folder.files()] == [("a b.bin", len(DATA))]
     assert folder.children() == {"a b.bin": False} and (folder / "new/c").entry() is None
     (hub.folder / "a b.bin").write_bytes(b"22")
+    assert [entry[:2] for entry in folder.files()] == [("a b.bin", 2)]
     (hub.folder / "new").mkdir()
     (hub.folder / "new/c").write_bytes(b"333")
+    assert folder.children() == {"a b.bin": False, "new": True}
     assert (folder / "new/c").entry().size == 3
     assert [entry[:2] for entry in folder.files()] == [("a b.bin", 2), ("new/c", 3)]
-    assert folder.children() == {"a b.bin": False, "new": True}
     assert (folder / "a b.bin").entry() == folder.files()[0]
     assert (folder / "a b.bin").read() == b"22"
     assert folder.entry() is None and (folder / "none").files() == []
