@@ -19,6 +19,8 @@ LAYERS = [
     ["__init__", "__main__"],
 ]
 HEIGHTS = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
+UPWARD = {("loader", "integrations.accelerate.DataLoader")}
+"""`Loader.as_dataloader` imports this when it is called."""
 OF_LIBRARIES = {"_replace", "_asdict", "_fields", "_make", "_strip_protocol"}
 """The interfaces of named tuples and of fsspec."""
 
@@ -54,6 +56,7 @@ def test_a_folder_imports_only_from_those_below_it():
         f"{place} imports {'.'.join(name) or 'wdsgen'}"
         for folder, place, name in found
         if name[:1] != [folder] and heights[name[0] if name else ""] >= HEIGHTS[folder]
+        if (folder, ".".join(name)) not in UPWARD
     ]
     assert not upward
 

@@ -11,8 +11,11 @@ from typing import Any, NoReturn, Self
 import torch
 import webdataset as wds
 
+from wdsgen.loader.callers import lightning_loop, refuse_second_division
+from wdsgen.loader.device import checked_device, on_device
 from wdsgen.loader.items import Items, varying_shapes
 from wdsgen.loader.mixture import Mixture, warn_of_other_models
+from wdsgen.loader.passes import Passes, Sampler
 from wdsgen.loader.position import Position, checked, restored, saved_versions
 from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
@@ -23,7 +26,7 @@ from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.runtime.ranks import find_rank
+from wdsgen.runtime.ranks import find_rank, rank_in
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Options, Url
 
@@ -43,6 +46,8 @@ class Loader(wds.DataPipeline):
         shuffle: True reads in blocks of a few MB, "full" is a uniform permutation at the price of random
             reads, and False is the source's order.
         rank, world_size: By default `torch.distributed`'s, or else the launcher's.
+        group: The data-parallel process group or one-dimensional `DeviceMesh`, in place of those two.
+        device: Where the batches' tensors are delivered. A copy to a GPU overlaps the step before it.
         threads: How many batches are made at once. With 0, each is made when it is asked for.
         processes: Whether each thread's work is done in a worker process. By default, once it proves heavy.
         memory: About the most to hold ahead of need. It never changes the order.
@@ -61,6 +66,8 @@ class Loader(wds.DataPipeline):
         shuffle: bool | str = True,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
+        device: torch.device | str | int | None = None,
         threads: int | None = None,
         processes: bool | None = None,
         pin_memory: bool = False,
@@ -70,7 +77,10 @@ class Loader(wds.DataPipeline):
         cache_size: int | str = CACHE_SIZE,
     ) -> None:
         super().__init__(*stages)
-        self._seed, self._ranks = check_int("seed", seed, 0), (rank, world_size)
+        if group is not None and (rank, world_size) != (None, None):
+            raise WdsgenError("A group gives the rank and the world size. Pass either it or them.")
+        self._seed = check_int("seed", seed, 0)
+        self._ranks = (rank, world_size) if group is None else rank_in(group)
         self._shuffle = (
             check_choice("shuffle", shuffle, ["full"]) if isinstance(shuffle, str) else bool(shuffle)
         )
@@ -82,6 +92,7 @@ class Loader(wds.DataPipeline):
             parse_bytes("memory", memory),
             pin_memory and torch.cuda.is_available(),
         )
+        self._use_device(checked_device(device))
         self._mixture = source if isinstance(source, Mixture) else None
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         given = source.datasets if isinstance(source, Mixture) else [source]
@@ -107,11 +118,13 @@ class Loader(wds.DataPipeline):
                 "A Loader cannot run in a DataLoader's worker, since each worker would repeat its batches. "
                 "Iterate over the Loader itself: it prefetches."
             )
+        refuse_second_division(self, self._schedule().world_size)
         # Being a generator, this reads the position at the first batch. Frameworks set it after iter().
+        is_held = self._start_pass()
         if self._position.step == len(self._schedule()) and not self._position.chosen:
             self._position = Position(self._position.epoch + 1)
         while True:
-            if not (yield from self._rest_of_epoch()):
+            if not (yield from self._rest_of_epoch(is_held)):
                 continue
             self._position = Position(self._position.epoch + 1)
             if self.repetitions > 0 and self._position.epoch % self.repetitions == 0:
@@ -134,7 +147,7 @@ class Loader(wds.DataPipeline):
     @property
     def step(self) -> int:
         """How many of the epoch's batches have been delivered."""
-        return 0 if self._is_restored_to_an_end else self._position.step
+        return 0 if self._is_restored_to_an_end else self._position.used
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The current one is left as it is, so a restore stands."""
@@ -150,7 +163,7 @@ class Loader(wds.DataPipeline):
     def state_dict(self) -> dict[str, Any]:
         """A few JSON values, the same on every rank."""
         identity, versions = self._schedule().identity(), [table.manifest.version for table in self._tables]
-        position = {"epoch": self._position.epoch, "step": self._position.step}
+        position = {"epoch": self._position.epoch, "step": self._position.used}
         return identity | {"version": versions if self._mixture else versions[0]} | position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -180,9 +193,16 @@ class Loader(wds.DataPipeline):
         return self._schedule().summary()
 
     @property
-    def sampler(self) -> "_Sampler":
+    def sampler(self) -> Sampler:
         """For frameworks that start each pass with `loader.sampler.set_epoch(epoch)`."""
-        return _Sampler(self)
+        return Sampler(self)
+
+    def as_dataloader(self) -> Any:
+        """This Loader as a `DataLoader` for `accelerator.prepare`. The two share one position."""
+        # The package's one import from a higher layer. It is here so that Accelerate stays optional.
+        from wdsgen.integrations.accelerate import DataLoader
+
+        return DataLoader(Passes(self))
 
     def compose(self, *stages: Any) -> Self:
         """Another Loader, at the same position, with more stages."""
@@ -226,6 +246,23 @@ class Loader(wds.DataPipeline):
     def _pass(self) -> int:
         return self._position.epoch // self.repetitions if self.repetitions > 0 else 0
 
+    def _use_device(self, device: torch.device | None) -> None:
+        self._device = device
+        if device and device.type == "cuda":
+            self._resources = replace(self._resources, pin_memory=True)
+            self._prefetcher: Prefetcher | None = None
+
+    def _start_pass(self) -> bool:
+        """Returns whether the caller always holds one batch that it has not used."""
+        position, lightning = self._position, lightning_loop()
+        if position.held:  # by a pass that was given up
+            self._position = Position(position.epoch, position.used, delivered=True)
+        is_new = not (position.delivered or position.restored)
+        if is_new and self.repetitions < 0 and lightning and lightning.batches_trained:
+            # Lightning restores no loader from a checkpoint at the end of one of its epochs.
+            self.seek(*divmod(lightning.batches_trained, len(self._schedule())))
+        return bool(lightning and lightning.holds_a_batch)
+
     def _open(self, tables: Sequence[Table]) -> None:
         """Bind the stages to these sets, and sort their samples into buckets."""
         program = Program(self.pipeline, tables)
@@ -233,7 +270,7 @@ class Loader(wds.DataPipeline):
         self._sets = [Items(table, program.batching, varying, not self._shuffle) for table in tables]
         self._tables, self._program, self._varying = tables, program, varying
         self._planned: Schedule | None = None
-        self._prefetcher: Prefetcher | None = None
+        self._prefetcher = None
 
     def _at_versions(self, versions: Sequence[int]) -> Self:
         other = copy.copy(self)
@@ -263,7 +300,7 @@ class Loader(wds.DataPipeline):
             self._prefetcher = Prefetcher(self._sets, self._program, self._resources, batch_size)
         return self._prefetcher
 
-    def _rest_of_epoch(self) -> Generator[Any, None, bool]:
+    def _rest_of_epoch(self, is_held: bool) -> Generator[Any, None, bool]:
         """Returns False if it must start again from the position: after a `seek`, or in a forked child."""
         if self._schedule().world_size > 1:
             self._versions.warn_if_unsettled(self._tables)
@@ -272,25 +309,14 @@ class Loader(wds.DataPipeline):
         steps, position = partial(self._schedule().steps, find_rank(*self._ranks)[0]), self._position
         rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
         with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
-            for step, batch in self._program.finish(pairs, self.invoke):
-                self._position = Position(step.epoch, step.number + 1)
+            for step, batch in on_device(self._program.finish(pairs, self.invoke), self._device):
+                self._position = Position(step.epoch, step.number + 1, delivered=True, held=is_held)
                 yield batch
                 is_moved = (self._position.epoch, self._position.step) != (step.epoch, step.number + 1)
                 # A forked child has none of the threads that were making the next batches.
                 if is_moved or self._tables is not tables or os.getpid() != owner:
                     return False
         return True
-
-
-class _Sampler:
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        """Start the epoch afresh, as a DataLoader would, unless a state has just been restored."""
-        loader = self._loader
-        if not (loader._position.restored and epoch <= loader._pass):
-            loader.seek(epoch * max(loader.repetitions, 1))
 
 
 def _opened(source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None) -> Table:

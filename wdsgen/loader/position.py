@@ -24,6 +24,15 @@ class Position:
     """The user has asked for this very epoch, so a pass that starts at its end is empty."""
     restored: bool = False
     """It comes from a saved state, and nothing has been delivered since."""
+    delivered: bool = False
+    """A pass has come this far, as opposed to a restore or a `seek`."""
+    held: bool = False
+    """The batch before this one lies with a framework that fetches ahead, and has not been trained on."""
+
+    @property
+    def used(self) -> int:
+        """How many of the epoch's batches need not be delivered again."""
+        return self.step - self.held
 
 
 def checked(epoch: Any, step: Any, length: int, *, restored: bool = False) -> Position:

@@ -46,6 +46,26 @@ def find_rank(rank: int | None, world_size: int | None, *, guess: bool = False) 
     return rank, world_size
 
 
+def rank_in(group: Any) -> tuple[int, int]:
+    """This process's rank in a process group or a one-dimensional `DeviceMesh`, and the size of that."""
+    distributed = _distributed()
+    if hasattr(group, "mesh_dim_names"):
+        if group.ndim != 1:
+            raise WdsgenError(
+                f"group is a mesh of {group.ndim} dimensions, {group.mesh_dim_names or 'without names'}. "
+                'Pass the data-parallel one alone, such as mesh["dp"].'
+            )
+        if (coordinate := group.get_coordinate()) is not None:
+            return coordinate[0], group.size()
+    elif distributed and isinstance(group, distributed.ProcessGroup):
+        return group.rank(), group.size()
+    elif not distributed or group != distributed.GroupMember.NON_GROUP_MEMBER:
+        raise WdsgenError(
+            f"group must be a process group of torch.distributed or a DeviceMesh, not {group!r:.80}."
+        )
+    raise WdsgenError("This process is not a member of group. Pass the data-parallel group that it is in.")
+
+
 def ranks_on_this_machine() -> int:
     return max(next(filter(None, map(_variable, _ON_THIS_MACHINE)), 1), 1)
 

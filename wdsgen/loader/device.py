@@ -1,0 +1,117 @@
+"""Copying batches to a device, while the step before them runs."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from wdsgen.runtime.errors import WdsgenError, cause_of
+
+Label = TypeVar("Label")
+
+
+def checked_device(device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        found = torch.device(device)
+        if found.type != "cuda":  # a tensor there would start CUDA, which a later fork cannot inherit
+            torch.empty(0, device=found)
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise WdsgenError(
+            f'device={device!r} cannot be used: {cause_of(error)}. Pass one such as "cuda", or leave it out.'
+        ) from None
+    if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
+        has = f"only {count}" if count else "none"
+        raise WdsgenError(
+            f'device="{found}" needs a CUDA device, and this process sees {has}. '
+            "Check CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or leave device out."
+        )
+    return found
+
+
+def on_device(pairs: Iterator[tuple[Label, Any]], device: torch.device | None) -> Iterator[tuple[Label, Any]]:
+    """The same pairs, with every tensor of each batch on the device."""
+    if device is None:
+        return pairs
+    if device.type == "cuda":
+        return _copied_ahead(pairs, _SideStream(device))
+    return ((label, _map_tensors(lambda tensor: tensor.to(device), batch)) for label, batch in pairs)
+
+
+class _Copy(NamedTuple):
+    """A batch that is on its way to the GPU."""
+
+    batch: Any
+    tensors: list[torch.Tensor]
+    done: Any
+
+
+_streams: dict[int, Any] = {}
+"""One for each GPU. Torch keeps freed memory for the stream that took it, so each new one would add more."""
+
+
+class _SideStream:
+    def __init__(self, device: torch.device) -> None:
+        self.index = torch.cuda.current_device() if device.index is None else device.index
+        if self.index not in _streams:
+            _streams[self.index] = torch.cuda.Stream(self.index)
+        self._device, self._stream = torch.device("cuda", self.index), _streams[self.index]
+
+    def start(self, batch: Any) -> _Copy:
+        tensors = []
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.device.type != "cpu":  # a user's stage made it, on a stream that ours does not wait for
+                return tensor.to(self._device)
+            # The GPU reads the source later. Torch keeps its own pinned memory until then, whereas
+            # the Loader's buffers are filled again as soon as their tensors are dropped.
+            pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            with torch.cuda.stream(self._stream):
+                tensors.append(pinned.to(self._device, non_blocking=True))
+            return tensors[-1]
+
+        return _Copy(_map_tensors(copy, batch), tensors, self._stream.record_event())
+
+    def finish(self, copy: _Copy) -> Any:
+        """Make the caller's stream wait for this copy alone. The host does not wait."""
+        stream = torch.cuda.current_stream(self.index)
+        stream.wait_event(copy.done)
+        for tensor in copy.tensors:
+            # Or a later copy could be given its memory while the step's kernels still read it.
+            tensor.record_stream(stream)
+        return copy.batch
+
+
+def _copied_ahead(
+    pairs: Iterator[tuple[Label, Any]], stream: _SideStream
+) -> Generator[tuple[Label, Any], None, None]:
+    def start_next() -> tuple[Label, _Copy] | None:
+        with torch.cuda.device(stream.index):  # or pinning would open a context on the first GPU
+            pair = next(pairs, None)
+            return None if pair is None else (pair[0], stream.start(pair[1]))
+
+    following = start_next()
+    while following:
+        label, copy = following
+        try:
+            following = start_next()
+        except Exception:
+            yield label, stream.finish(copy)  # an error belongs to its own step, not to the one before
+            raise
+        yield label, stream.finish(copy)
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        items = {key: _map_tensors(function, item) for key, item in value.items()}
+        try:
+            return type(value)(items)  # type: ignore[call-arg]
+        except TypeError:  # such as a defaultdict
+            return items
+    if isinstance(value, list | tuple):
+        mapped = [_map_tensors(function, item) for item in value]
+        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+    return value
