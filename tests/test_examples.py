@@ -1,4 +1,7 @@
-"""The example trainers, on two CPU processes: killed in mid-run, then resumed to their end."""
+"""The example trainers, on two CPU processes: killed in mid-run, then resumed to their end.
+
+Those for Accelerate and transformers are slow to start, and share the launch in tests/integrations.
+"""
 
 import json
 import os
@@ -14,24 +17,16 @@ import pytest
 import torch
 
 import wdsgen
-from tests.stages.helpers import randn, write
+from tests.integrations.examples import OPTIONS, STEPS, unbroken, write_uneven
+from tests.stages.helpers import randn
 from tools.examples.model import TinyDenoiser, loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 
-STEPS = 9
-"""In an epoch: buckets of 21, 7 and 1 samples, at a global batch of 4."""
-
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder, grids = tmp_path_factory.mktemp("uneven"), [(4, 4)] * 21 + [(2, 6)] * 7 + [(6, 2)]
-    samples = [
-        {"latents.npy": randn(i, 4, *grid), "text.npy": randn(i, 1 + i % 4, 8)}
-        for i, grid in enumerate(grids)
-    ]
-    write(folder, samples, null=randn(0, 2, 8), shard_size="20KB")
-    return folder
+    return write_uneven(tmp_path_factory.mktemp("uneven"))
 
 
 @contextmanager
@@ -52,7 +47,7 @@ def job(trainer, data, output, epochs):
         "-m",
         f"tools.examples.train_{trainer}",
     ]
-    command += [data, output, "--batch-size=2", "--save-every=4", f"--epochs={epochs}"]
+    command += [data, output, *OPTIONS, f"--epochs={epochs}"]
     variables = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
@@ -79,31 +74,11 @@ def job(trainer, data, output, epochs):
             kill()
 
 
-def unbroken(data, epochs, monkeypatch):
-    """What two ranks would log, worked out in this process."""
-    loaders = [wdsgen.recipes.latent_text_to_image(data, 2, rank=rank, world_size=2) for rank in range(2)]
-    steps = [batches for _ in range(epochs) for batches in zip(*loaders, strict=True)]
-    torch.manual_seed(0)
-    model = TinyDenoiser(text_width=8)
-    optimizer, lines = torch.optim.AdamW(model.parameters()), []
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    for number, batches in enumerate(steps):
-        optimizer.zero_grad()
-        for rank, batch in enumerate(batches):
-            monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
-            value = loss(model, batch)
-            (value / 2).backward()
-            place = {"rank": rank, "epoch": number // STEPS, "step": number % STEPS}
-            lines.append(place | {"loss": pytest.approx(value.item(), rel=1e-3), "keys": batch["__key__"]})
-        optimizer.step()
-    return lines
-
-
 def position(line):
     return line["epoch"] * STEPS + line["step"]
 
 
-@pytest.mark.parametrize("trainer", ["torchrun", "accelerate", "lightning"])
+@pytest.mark.parametrize("trainer", ["torchrun", "lightning"])
 def test_a_killed_trainer_resumes_with_the_batches_and_losses_of_an_unbroken_run(
     trainer, data, tmp_path, monkeypatch
 ):

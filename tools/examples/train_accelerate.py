@@ -21,23 +21,21 @@ def main():
     loader = wdsgen.recipes.latent_text_to_image(dataset, arguments.batch_size)
     torch.manual_seed(0)
     model = TinyDenoiser.for_dataset(dataset)
-    # The loader already yields this rank's share, so it is registered and not prepared.
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    accelerator.register_for_checkpointing(loader)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer, dataloader = accelerator.prepare(model, optimizer, loader.as_dataloader())
 
     if checkpoints := sorted(arguments.output.glob("step-*")):
         accelerator.load_state(checkpoints[-1])
 
     for epoch in range(loader.epoch, arguments.epochs):
-        for batch in loader:
+        for batch in dataloader:
             value = loss(model, batch)
             optimizer.zero_grad()
             accelerator.backward(value)
             optimizer.step()
             log(accelerator.process_index, batch, value)
-            done = batch["__step__"] + 1
-            if done % arguments.save_every == 0 or done == len(loader):
-                save(accelerator, arguments.output / f"step-{epoch * len(loader) + done:09d}")
+            if loader.step % arguments.save_every == 0 or loader.step == len(loader):
+                save(accelerator, arguments.output / f"step-{epoch * len(loader) + loader.step:09d}")
     accelerator.end_training()
 
 

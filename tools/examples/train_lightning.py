@@ -20,7 +20,7 @@ class Denoising(lightning.LightningModule):
 
     def train_dataloader(self):
         # Made here, where the process knows its rank. Lightning saves and restores its state by itself.
-        return wdsgen.recipes.latent_text_to_image(self.dataset, self.batch_size)
+        return wdsgen.recipes.latent_text_to_image(self.dataset, self.batch_size, device=self.device)
 
     def training_step(self, batch):
         value = loss(self.model, batch)

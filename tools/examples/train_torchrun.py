@@ -21,7 +21,7 @@ def main():
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
     dataset = wdsgen.Dataset(arguments.data)
-    loader = wdsgen.recipes.latent_text_to_image(dataset, arguments.batch_size)
+    loader = wdsgen.recipes.latent_text_to_image(dataset, arguments.batch_size, device=device)
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(TinyDenoiser.for_dataset(dataset).to(device))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -39,9 +39,7 @@ def main():
             value.backward()
             optimizer.step()
             log(dist.get_rank(), batch, value)
-            is_due = (batch["__step__"] + 1) % arguments.save_every == 0 or batch["__step__"] + 1 == len(
-                loader
-            )
+            is_due = loader.step % arguments.save_every == 0 or loader.step == len(loader)
             # The loader's state is the same on every rank, so one saves it.
             if is_due and dist.get_rank() == 0:
                 partial = checkpoint.with_suffix(".partial")

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, warn
 
 USE_A_DATALOADER = (
     "With Accelerate, prepare loader.as_dataloader(). For the Trainer of transformers, use "
@@ -38,7 +38,13 @@ def lightning_loop() -> LightningLoop | None:
 
 def refuse_second_division(loader: object, world_size: int) -> None:
     """Raise if Accelerate is about to treat one rank's batches as if they were the samples of all ranks."""
-    for caller in _callers("accelerate.data_loader"):
+    # Only the dataset of as_dataloader() has passes.
+    callers = [
+        one
+        for one in _callers("accelerate.data_loader")
+        if not hasattr(getattr(one, "dataset", None), "passes")
+    ]
+    for caller in callers:
         if world_size > 1 and (processes := _divides_among(caller)) > 1:
             raise WdsgenError(
                 f"This Loader gives one rank's batches, and Accelerate is dividing them among {processes} "
@@ -48,6 +54,8 @@ def refuse_second_division(loader: object, world_size: int) -> None:
             raise WdsgenError(
                 f"This Loader gives batches, and a DataLoader is taking each for a sample. {USE_A_DATALOADER}"
             )
+    if callers:
+        warn(f"Accelerate reads ahead of this Loader, so a resume will not be exact. {USE_A_DATALOADER}")
 
 
 def _divides_among(caller: Any) -> int:
