@@ -81,7 +81,7 @@ def write_results(out: Path, results: Results) -> None:
 
 
 def table(results: Results) -> str:
-    if not results:
+    if not any(result.rows or result.error for result in results.values()):
         return ""
     lines = ["| work | figures | result | target | met |", "|---|---|--:|--:|---|"]
     machines: dict[str, dict[str, None]] = {}

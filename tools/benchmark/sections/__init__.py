@@ -8,6 +8,7 @@ SECTIONS = (
     "writing",
     "images",
     "waiting",
+    "device",
     "conversion",
     "mixing",
     "memory",
