@@ -8,7 +8,7 @@ import torch
 
 from tests.sets import numbered, plain, side_file, stacked, varied, write
 from wdsgen import Dataset, WdsgenError
-from wdsgen.format import catalog, locations
+from wdsgen.format import catalog, location_rows, locations
 
 SAMPLES = varied(12)
 
@@ -119,7 +119,7 @@ def test_the_rows_of_stacked_records_are_samples(tmp_path):
 
 
 def test_an_index_of_many_pages_and_row_groups_finds_every_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(locations, "PAGE_ROWS", 16)
+    monkeypatch.setattr(location_rows, "PAGE_ROWS", 16)
     monkeypatch.setattr(catalog, "PARTS", 50)
     monkeypatch.setattr(locations, "_CACHED_BYTES", 4000)
     dataset = Dataset(write(tmp_path, numbered(333), shard_size="100kB"), where=lambda s: s.cls % 2 == 0)

@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-from wdsgen.runtime.threads import cpu_count, thread_pool
+from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.threads import thread_pool
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker
 
 Function = Callable[[Any, Notify], Any]

@@ -87,12 +87,11 @@ def compact(
 
 def _is_compact(table: Table) -> bool:
     is_fresh = len(table.fragments) == 1 and table.fragments[0].groups[0].layout.index_format > 1
-    return is_fresh and table.split.is_flat and table.rows is None
+    return is_fresh and table.split.is_flat and table.has_every_row
 
 
 def _unselected(table: Table) -> np.ndarray:
-    live = table.catalog.live_rows()
-    return np.setdiff1d(np.arange(table.split.rows) if live is None else live, table.selected_rows())
+    return np.setdiff1d(table.catalog.live_rows(), table.selected_rows())
 
 
 def _rewrite(

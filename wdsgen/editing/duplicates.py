@@ -13,7 +13,8 @@ from wdsgen.editing.pairs import without_losers
 from wdsgen.editing.signatures import SIGNATURE, are_alike, files_of, keys_to_read, signature
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.threads import cpu_count, ordered_map
+from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.threads import ordered_map
 
 DISTANCE = 6
 """Of 64 bits. Resizing and compressing a picture changes fewer."""

@@ -42,16 +42,15 @@ class Catalog:
         groups = {id(group.layout): group for fragment in self._fragments for group in fragment.groups}
         return list(dict.fromkeys(name for group in groups.values() for name in self._names_in(group)))
 
-    def live_rows(self) -> np.ndarray | None:
-        """The rows that no deletion list has, or None if that is all of them."""
+    def deleted_rows(self) -> np.ndarray:
+        """Ascending."""
         numbers = [number for number, fragment in enumerate(self._fragments) if fragment.deleted]
-        if not numbers:
-            return None
-        is_live = np.ones(self.starts[-1], bool)
         lists = self._map(lambda n: self._fragments[n].deleted_rows(self._root, self._cache), numbers)
-        for number, rows in zip(numbers, lists, strict=True):
-            is_live[self.starts[number] :][rows] = False
-        return np.flatnonzero(is_live)
+        parts = (rows.astype(np.int64) + self.starts[n] for n, rows in zip(numbers, lists, strict=True))
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def live_rows(self) -> np.ndarray:
+        return np.delete(np.arange(self.starts[-1]), self.deleted_rows())
 
     def column(self, name: str, constant: Constant = lambda group: None) -> np.ndarray:
         """A number that a row lacks is NaN, and anything else None."""

@@ -47,7 +47,7 @@ class Layout:
     """The batch keys of the fields that some of its rows lack."""
     key_size: int = 0
     stacked: str | None = None
-    index_format: int = 2
+    index_format: int = 3
     lists_metadata: bool = True
     """Whether its catalog has the captions, and every number at the top of the metadata."""
 

@@ -1,39 +1,36 @@
 """The locations: the part of the index that says where each sample's bytes lie.
 
-They are read a page at a time, so that a rank reads only the pages of its own samples.
+A rank reads only the stretches of them that its own samples lie in.
 """
 
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from wdsgen.format.fragments import Fragment, Layout, Shard
+from wdsgen.format.location_rows import has_row_checksums, location_dtype, read_rows
 from wdsgen.format.sidefiles import SideFile, SideFileReader
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 from wdsgen.storage.ranges import plan_ranges
 
-PAGE_ROWS = 1024
 _CACHED_BYTES = 80 << 20
-_PAGES_AT_ONCE = 16
+_MOST_SLOTS = 1 << 14
+_FEWEST_CACHED_ROWS = 8
+_ROWS_AT_ONCE = 1 << 14
 
 
-def location_dtype(layout: Layout) -> np.dtype:
-    count = len(layout.fields)
-    own = [("row", "<u4"), ("row_start", "<u4"), ("row_size", "<u4"), ("row_checksum", "<u8")]
-    return np.dtype(
-        [
-            *[("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")],
-            *[("group", "<i8"), ("cls", "<i8"), ("text_length", "<u4")],
-            *[("start", "<u4", (count,)), ("bytes", "<u4", (count,))],
-            *([("member_checksum", "<u8", (count,))] if layout.index_format > 1 else []),
-            *(own if layout.stacked else []),
-            *([("key", f"S{layout.key_size}")] if layout.key_size else []),
-        ]
-    )
+class Access(NamedTuple):
+    """How a reader goes through a set. That decides how much of a large index is worth reading at once."""
+
+    streams: float = 1
+    """How many places it is reading on from at any time."""
+    run: float = float("inf")
+    """About how many adjacent rows each of those goes through before it jumps."""
 
 
 class Records(NamedTuple):
@@ -49,7 +46,7 @@ class Records(NamedTuple):
 class Locator:
     """The locations of some fragments as one table, with the rows of their `Catalog`. Safe for threads."""
 
-    def __init__(self, root: Location, fragments: Sequence[Fragment], cache: Cache | None = None) -> None:
+    def __init__(self, root: Location, fragments: Sequence[Fragment], cache: Cache | None, access: Access) -> None:
         self.shards: list[Shard] = []
         self._starts = np.cumsum([0, *(fragment.rows for fragment in fragments)])
         pages: dict[tuple[object, ...], _Pages] = {}
@@ -72,7 +69,7 @@ class Locator:
         self._is_layered = self._layers[0].depth > 0
         total = sum(one.size for one in self._layers)
         for one in self._layers:
-            one.start_cache(_CACHED_BYTES * one.size // total)
+            one.start_cache(_CACHED_BYTES * one.size // total, access)
 
     def locate(self, rows: np.ndarray, keys: Collection[str] | None = None) -> list[Records]:
         """The records of each row's first group, and of the others that have any of these batch keys."""
@@ -84,7 +81,7 @@ class Locator:
             layout = layer.layout
             if layer.depth and keys is not None and not any(key in keys for key in layout.keys):
                 continue
-            places = np.flatnonzero(layer.first_pages[numbers] >= 0)
+            places = np.flatnonzero(layer.file_numbers[numbers] >= 0)
             if not len(places):
                 continue
             locations = layer.read(numbers[places], within[places])
@@ -99,35 +96,47 @@ class Locator:
 
 
 class _Pages:
-    """The locations of all column groups that have one form of row, and a cache of their pages."""
+    """The locations of all column groups that have one form of row, and a cache of their pages.
+
+    A page is the one that the manifest has a checksum for, unless the cache could not keep one of those for
+    each stream. Then it is shorter, down to single rows that are not kept.
+    """
 
     def __init__(
         self, root: Location, cache: Cache | None, layout: Layout, page_size: int, depth: int, fragments: int
     ) -> None:
         self.layout, self.depth, self.size = layout, depth, 0
-        self.first_pages = np.full(fragments, -1)
-        """For each fragment, the number of its first page among all these, or -1 if it has no such group."""
+        self.file_numbers = np.full(fragments, -1)
+        """For each fragment, the number of its file, or -1 if it has no such group."""
         self._root, self._cache = root, cache
         self._dtype = location_dtype(layout)
-        self._page_size = page_size
-        self._page_rows = self._page_size // self._dtype.itemsize
+        # As opaque bytes, since numpy copies a structured row field by field.
+        self._opaque = np.dtype(f"V{self._dtype.itemsize}")
+        self._stored_rows = self._page_rows = page_size // self._dtype.itemsize
         self._first_shards = np.zeros(fragments, np.uint32)
         self._files: list[SideFile] = []
-        self._edges = [0]
+        self._readers: dict[int, SideFileReader] = {}
 
     def add(self, fragment: int, file: SideFile, first_shard: int) -> None:
-        pages = -(-file.size // self._page_size)
-        self.first_pages[fragment], self._first_shards[fragment] = self._edges[-1], first_shard
+        self.file_numbers[fragment], self._first_shards[fragment] = len(self._files), first_shard
         self._files.append(file)
-        self._edges.append(self._edges[-1] + pages)
-        self.size += pages * self._page_size
+        self.size += -(-file.size // file.page_size) * file.page_size
 
-    def start_cache(self, size: int) -> None:
-        slots = min(max(size // self._page_size, 1), self._edges[-1])
-        # As opaque bytes, since numpy copies a structured row field by field.
-        self._memory = np.empty((slots, self._page_rows), f"V{self._dtype.itemsize}")
-        self._slot_of_page = np.full(self._edges[-1], -1, np.int32)
+    def start_cache(self, size: int, access: Access) -> None:
+        itemsize = self._dtype.itemsize
+        if size < self.size and has_row_checksums(self.layout):
+            # From a disk, rows that nobody wants cost more than further reads do.
+            most = min(size / itemsize / access.streams / 2, 2 * access.run if self._root.is_local else size)
+            is_worth_keeping = most >= _FEWEST_CACHED_ROWS and 2 * access.streams <= _MOST_SLOTS
+            self._page_rows = min(int(most), self._stored_rows) if is_worth_keeping else 1
+        self._lengths = np.array([file.size // itemsize for file in self._files])
+        self._edges = np.concatenate([[0], np.cumsum(-(-self._lengths // self._page_rows))])
+        """The number of each file's first page among all these."""
+        slots = min(max(size // (self._page_rows * itemsize), 1), self._edges[-1])
+        slots = slots if self._page_rows == self._stored_rows else min(slots, _MOST_SLOTS)
+        self._memory = np.empty((slots, self._page_rows), self._opaque)
         self._page_in_slot = np.full(slots, -1)
+        self._sort_slots()
         self._last_use = np.zeros(slots, np.int64)
         self._clock = 0
         self._lock = threading.Lock()
@@ -135,57 +144,95 @@ class _Pages:
     def read(self, fragments: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """A copy of these rows, each numbered within its fragment."""
         pages, within = np.divmod(rows, self._page_rows)
-        pages += self.first_pages[fragments]
-        with self._lock:
-            slots = self._slot_of_page[pages]
-            if slots.min() >= 0:
-                self._touch(slots)
-                found = self._memory[slots, within]
-            else:
-                found = self._read_uncached(pages, within)
+        pages += self._edges[self.file_numbers[fragments]]
+        if self._page_rows == 1:
+            distinct, places = np.unique(pages, return_inverse=True)
+            found = self._fetch(distinct)[places, 0]
+        else:
+            with self._lock:
+                found = self._read_through_cache(pages, within)
         locations = found.view(self._dtype)
         locations["shard"] += self._first_shards[fragments]
         return locations
 
-    def _read_uncached(self, pages: np.ndarray, within: np.ndarray) -> np.ndarray:
-        found = np.empty(len(pages), self._memory.dtype)
-        distinct = np.unique(pages)
+    def _read_through_cache(self, pages: np.ndarray, within: np.ndarray) -> np.ndarray:
+        slots = self._slots_of(pages)
+        if slots.min() >= 0:
+            self._touch(slots)
+            return self._memory[slots, within]
+        found, distinct = np.empty(len(pages), self._opaque), np.unique(pages)
         for first in range(0, len(distinct), len(self._memory)):  # as many as the cache holds at once
             some = distinct[first : first + len(self._memory)]
-            slots = self._slot_of_page[some]
+            slots = self._slots_of(some)
             self._touch(slots[slots >= 0])
             self._load(some[slots < 0])
             chosen = (pages >= some[0]) & (pages <= some[-1])
-            found[chosen] = self._memory[self._slot_of_page[pages[chosen]], within[chosen]]
+            found[chosen] = self._memory[self._slots_of(pages[chosen]), within[chosen]]
         return found
+
+    def _slots_of(self, pages: np.ndarray) -> np.ndarray:
+        """-1 for a page that is not kept. A table with a place for each page would grow with the set."""
+        if len(self._memory) == self._edges[-1]:
+            return self._page_in_slot[pages]
+        places = np.searchsorted(self._sorted_pages, pages, "right") - 1
+        return np.where(self._sorted_pages[places] == pages, self._sorted_slots[places], -1)
+
+    def _sort_slots(self) -> None:
+        if len(self._memory) < self._edges[-1]:
+            self._sorted_slots = np.argsort(self._page_in_slot)
+            self._sorted_pages = self._page_in_slot[self._sorted_slots]
 
     def _touch(self, slots: np.ndarray) -> None:
         self._clock += 1
         self._last_use[slots] = self._clock
 
     def _load(self, pages: np.ndarray) -> None:
-        """Read these pages into the slots that have gone unused the longest."""
-        slots = np.argsort(self._last_use, kind="stable")[: len(pages)]
-        evicted = self._page_in_slot[slots]
-        self._slot_of_page[evicted[evicted >= 0]] = -1
-        self._page_in_slot[slots] = -1
-        for page, slot, rows in zip(pages.tolist(), slots.tolist(), self._fetch(pages), strict=True):
-            self._memory[slot, : len(rows)] = rows
-            self._slot_of_page[page], self._page_in_slot[slot] = slot, page
-            self._last_use[slot] = self._clock
+        """Into the slots that have gone unused the longest or, if there is room for all, each into its own."""
+        if not len(pages):
+            return
+        slots = pages
+        if len(self._memory) < self._edges[-1]:
+            slots = np.argpartition(self._last_use, len(pages) - 1)[: len(pages)]
+        self._memory[slots] = self._fetch(pages)
+        self._page_in_slot[slots], self._last_use[slots] = pages, self._clock
+        self._sort_slots()
 
-    def _fetch(self, pages: np.ndarray) -> Iterator[np.ndarray]:
-        groups = np.searchsorted(self._edges, pages, "right") - 1
-        firsts, ends = plan_ranges(pages, pages + 1, apart=np.diff(groups) != 0, longest=_PAGES_AT_ONCE)
+    def _fetch(self, pages: np.ndarray) -> np.ndarray:
+        """[pages, rows] of these pages, which are ascending. A file's last page is filled only in part."""
+        length, files = self._page_rows, np.searchsorted(self._edges, pages, "right") - 1
+        firsts, ends = plan_ranges(
+            pages, pages + 1, apart=np.diff(files) != 0, longest=max(_ROWS_AT_ONCE // length, 1)
+        )
+        files = files[firsts]
+        starts = (pages[firsts] - self._edges[files]) * length
+        stops = np.minimum(starts + (ends - firsts) * length, self._lengths[files])
+        runs = map(_Run, files.tolist(), firsts.tolist(), map(range, starts.tolist(), stops.tolist()))
+        # A local file is opened once for all its runs, and remote runs are requested side by side.
+        is_local = self._root.is_local
+        jobs = [list(own) for _, own in groupby(runs, lambda run: run.file if is_local else run.place)]
+        found = np.empty((len(pages), length), self._opaque)
+        results = ordered_map(self._read, jobs, threads=0 if is_local or len(jobs) < 2 else 16, ahead=32)
+        for job, rows in zip(jobs, results, strict=True):
+            found.reshape(-1)[job[0].place * length :][: len(rows)] = rows
+        return found
 
-        def read(run: tuple[int, int]) -> np.ndarray:
-            group = int(groups[run[0]])
-            file, first = self._files[group], int(pages[run[0]]) - self._edges[group]
-            data = SideFileReader(self._root, file, self._cache).pages(first, first + run[1] - run[0])
-            return np.frombuffer(data, self._memory.dtype)
+    def _read(self, runs: Sequence["_Run"]) -> np.ndarray:
+        """Of one file."""
+        number, size = runs[0].file, self._dtype.itemsize
+        if number not in self._readers:
+            self._readers[number] = SideFileReader(self._root, self._files[number], self._cache)
+        file = self._readers[number]
+        if self._page_rows == self._stored_rows:
+            data = b"".join(file.read(run.rows.start * size, run.rows.stop * size) for run in runs)
+        else:
+            data = read_rows(file, self._dtype, [run.rows for run in runs])
+        return np.frombuffer(data, self._opaque)
 
-        runs = list(zip(firsts.tolist(), ends.tolist(), strict=True))
-        for rows in ordered_map(
-            read, runs, threads=0 if self._root.is_local or len(runs) < 2 else 16, ahead=32
-        ):
-            yield from (rows[at : at + self._page_rows] for at in range(0, len(rows), self._page_rows))
+
+class _Run(NamedTuple):
+    """Adjacent pages of one file."""
+
+    file: int
+    place: int
+    """That of its first page among those that are fetched."""
+    rows: range

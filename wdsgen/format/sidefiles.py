@@ -79,21 +79,31 @@ class SideFileReader:
         self._entry = entry
         self._blob = Blob(root / entry.path, entry.size, xxh3_64_hexdigest(entry.checksums.encode()), cache)
 
+    @property
+    def location(self) -> Location:
+        return self._blob.location
+
     def pages(self, first: int, last: int) -> bytes:
         """Pages `first` to `last`, that one excluded."""
         size = self._entry.page_size
 
-        def check(data: bytes) -> None:
+        def is_sound(data: bytes) -> bool:
             view = memoryview(data)
             found = "".join(xxh3_64_hexdigest(view[at : at + size]) for at in range(0, len(view), size))
-            if found != self._entry.checksums[first * _DIGITS : last * _DIGITS]:
-                raise DamagedError(f"{self._blob.location} is damaged. Restore it, or convert the set again.")
+            return found == self._entry.checksums[first * _DIGITS : last * _DIGITS]
+
+        return self.read_part(first * size, last * size, is_sound)
+
+    def read_part(self, start: int, stop: int, is_sound: Callable[[bytes], bool]) -> bytes:
+        def check(data: bytes) -> None:
+            if not is_sound(data):
+                raise DamagedError(f"{self.location} is damaged. Restore it, or convert the set again.")
 
         try:
-            return self._blob.read_checked(first * size, last * size, check)
+            return self._blob.read_checked(start, stop, check)
         except MissingError:
             raise MissingError(
-                f"Cannot read {self._blob.location}: there is no such file. If the set has been overwritten "
+                f"Cannot read {self.location}: there is no such file. If the set has been overwritten "
                 "or pruned since it was opened, open it again. If not, restore the file."
             ) from None
 

@@ -74,8 +74,8 @@ class UniqueCheck:
 
     def _live(self, fragments: Sequence[Fragment], name: str) -> pa.ChunkedArray:
         catalog = Catalog(self._root, fragments)
-        rows = catalog.live_rows()
-        return catalog.arrow(name) if rows is None else catalog.arrow(name).take(rows)
+        column = catalog.arrow(name)
+        return column.take(catalog.live_rows()) if any(one.deleted for one in fragments) else column
 
 
 def _may_overlap(a: Fragment, b: Fragment) -> bool:

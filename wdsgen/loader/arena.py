@@ -9,11 +9,15 @@ import tempfile
 import threading
 import weakref
 from bisect import bisect
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsgen.codecs import npy
 from wdsgen.loader.memory import SMALL, Blocks, Leases
+from wdsgen.runtime.errors import WdsgenError
 
 
 class SharedBatch(NamedTuple):
@@ -56,23 +60,42 @@ class Sender:
         return np.ndarray(shape, dtype, self._memory, block[0])
 
     def pack(self, value: Any) -> SharedBatch:
-        blocks, self._fresh = sorted(self._fresh), []
-        buffers = []
+        found: list[tuple[int, int]] = []
 
         def is_copied(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
             offset = _address(raw) - self._address if raw.nbytes >= SMALL else -1
             if not 0 <= offset < len(self._memory):
                 return True
-            block = bisect(blocks, (offset, math.inf)) - 1
-            buffers.append((block, offset - blocks[block][0], raw.nbytes))
+            found.append((offset, raw.nbytes))
             return False
 
         file = io.BytesIO()
-        pickler = pickle.Pickler(file, 5, buffer_callback=is_copied)
+        pickler = _Pickler(file, 5, buffer_callback=is_copied)
         pickler.fast = True  # a batch has no cycles, and remembering each key would double the cost
+        pickler.moved = self._moved
         pickler.dump(value)
+        blocks, self._fresh = sorted(self._fresh), []
+        places = [bisect(blocks, (offset, math.inf)) - 1 for offset, _ in found]
+        buffers = [(i, offset - blocks[i][0], size) for i, (offset, size) in zip(places, found, strict=True)]
         return SharedBatch(file.getvalue(), blocks, buffers)
+
+    def _moved(self, array: np.ndarray) -> np.ndarray:
+        copy = self.allocate(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+
+class _Pickler(pickle.Pickler):
+    """Sends the tensors that `map_batch` makes as arrays, since torch's own pickling copies them thrice."""
+
+    moved: Callable[[np.ndarray], np.ndarray]
+
+    def reducer_override(self, value: Any) -> Any:
+        if npy.is_tensor(value):
+            with suppress(WdsgenError):  # of a kind that numpy lacks
+                return npy.to_tensor, (self.moved(npy.to_array(value)),)
+        return NotImplemented
 
 
 class Receiver(Leases):

@@ -1,6 +1,7 @@
 """From steps to batches of arrays: the work that is done ahead, on a thread or in a worker process."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from wdsgen.loader.schedule import Step
 from wdsgen.loader.task import Task, locate
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.read.choices import Choices
-from wdsgen.read.collate import Collator, RawSamples
+from wdsgen.read.collate import Collator, RawSamples, to_tensors
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled
@@ -24,6 +25,9 @@ class Result(NamedTuple):
     batches: list[Any]
     error: WdsgenError | None = None
     """Why the next step has no batch."""
+
+
+Assemble = Callable[[Task, Allocate], Result]
 
 
 def stamped(batch: dict[str, Any], step: Step) -> dict[str, Any]:
@@ -61,6 +65,12 @@ class Assembler:
         self._has_classes = bool(decoder and decoder.options.wants("cls") and names.pop("cls", None))
         self._names = list(names.values())
 
+    def without_stages(self) -> "Assembler":
+        """One that reads and decodes the same bytes, and does no more."""
+        other = copy.copy(self)
+        other._stages = ()
+        return other
+
     def locate(self, steps: Sequence[Step]) -> Task:
         by_page = bool(self._decoder and self._decoder.options.frames)
         return locate(self.tables, steps, self._keys, self._choices(steps), by_page)
@@ -75,7 +85,7 @@ class Assembler:
 
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Result:
         try:
-            task = task if task.parts else self.locate(task.steps)
+            task = task if task.parts else self.locate(task.steps)._replace(fetched=task.fetched)
             return Result(self._batches(task, allocate))
         except WdsgenError as error:
             is_final = not task.parts or (isinstance(error, StorageError) and task.fetched)
@@ -159,6 +169,22 @@ class Assembler:
                 zip(places.tolist(), self.tables[number].scores(self._scores, rows[places]), strict=True)
             )
         return [scores[place] for place in range(len(rows))]
+
+
+class Mapped(NamedTuple):
+    """Turns the batches of `assemble` into tensors, and applies the stages that take those."""
+
+    assemble: Assemble
+    stages: Sequence[BatchStage]
+
+    def __call__(self, task: Task, allocate: Allocate) -> Result:
+        arrays, error = self.assemble(task, allocate)
+        batches = []
+        for step, batch in zip(task.steps, map(to_tensors, arrays), strict=False):
+            for stage in self.stages:
+                batch = stage.apply_to_tensors(batch, step.context)
+            batches.append(batch)
+        return Result(batches, error)
 
 
 def _contexts(task: Task) -> list[Context]:

@@ -5,10 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from wdsgen.format.locations import Access
 from wdsgen.loader.schedule import Schedule
 from wdsgen.loader.summary import BucketSummary
-from wdsgen.plan.epoch import MOST_SORTED_BLOCKS, Bucket, Plan
+from wdsgen.plan.epoch import Bucket, Plan, is_huge
 from wdsgen.plan.lanes import block_length, cell_length
+from wdsgen.plan.sequences import mean_run
 from wdsgen.plan.shares import Share
 from wdsgen.plan.slices import BatchSplitter, RankSlice
 from wdsgen.runtime.arguments import counted
@@ -21,16 +25,19 @@ _LARGEST_BATCH = 1 << 22
 class BucketSchedule(Schedule):
     _batching: Batching
 
-    @property
-    def largest_batch(self) -> float:
-        items = max(bucket.slots for bucket in self._plan.buckets) * self._batching.copies / self.world_size
-        return items * max(one.samples_per_item for one in self._sets)
+    def batch_sizes(self) -> dict[BucketKey, float]:
+        per_slot = self._batching.copies * max(one.samples_per_item for one in self._sets) / self.world_size
+        return {key: one.slots * per_slot for key, one in zip(self._bucket_keys, self._plan.buckets, strict=True)}
 
     @property
-    def streams(self) -> float:
-        if self._shuffle == "full":
-            return math.inf
-        return sum(bucket.slots for bucket in self._plan.buckets) / self.world_size
+    def access(self) -> Access:
+        buckets = self._plan.buckets
+        runs = [max(mean_run(share.items) for share in bucket.shares) for bucket in buckets]
+        if not self._shuffle:  # every rank passes over all rows
+            return Access(len(buckets), max(runs))
+        lanes = sum(bucket.slots * len(bucket.shares) for bucket in buckets) / self.world_size
+        run = np.average(np.minimum(runs, [one.block for one in buckets]), weights=[one.count() for one in buckets])
+        return Access(math.inf, 1) if self._shuffle == "full" else Access(max(lanes, 1), float(run))
 
     def identity(self) -> dict[str, Any]:
         sizes = [bucket.slots * self._batching.copies for bucket in self._plan.buckets]
@@ -44,8 +51,7 @@ class BucketSchedule(Schedule):
         buckets = [self._bucket(*item) for item in shares.items()]
         if not self._is_mixture:
             # A lone set has one order in both versions, unless it is huge. The first release's sets keep theirs.
-            is_huge = any(bucket.count() > MOST_SORTED_BLOCKS * bucket.block for bucket in buckets)
-            if not (is_huge and self._shuffle) or self._sets[0].table.manifest.format_version == 1:
+            if not (is_huge(buckets) and self._shuffle) or self._sets[0].table.manifest.format_version == 1:
                 self._version = 1
         order: dict[str, Any] = {"seed": self._seed, "shuffle": bool(self._shuffle), "version": self._version}
         self._plan = Plan(buckets, int(self._starts[-1]), drop=self._batching.tail == "drop", **order)

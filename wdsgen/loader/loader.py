@@ -21,13 +21,14 @@ from wdsgen.loader.passes import Passes, Sampler
 from wdsgen.loader.position import Position, checked, restored, saved_versions
 from wdsgen.loader.prefetch import Prefetcher, Resources
 from wdsgen.loader.program import Program
-from wdsgen.loader.schedule import Schedule
+from wdsgen.loader.schedule import Schedule, Skipped, Step
+from wdsgen.loader.skipping import Losses
 from wdsgen.loader.summary import Summary
 from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
 from wdsgen.plan.epoch import PLAN_VERSION
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
-from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
+from wdsgen.runtime.arguments import check_choice, check_int, check_probability, parse_bytes
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.ranks import find_rank, rank_in
 from wdsgen.storage.cache import Cache
@@ -52,8 +53,11 @@ class Loader(wds.DataPipeline):
         group: The data-parallel process group or one-dimensional `DeviceMesh`, in place of those two.
         device: Where the batches' tensors are delivered. A copy to a GPU overlaps the step before it.
         threads: How many batches are made at once. With 0, each is made when it is asked for.
-        processes: Whether each thread's work is done in a worker process. By default, once it proves heavy.
+        processes: Whether each thread's work is done in a worker process. By default it is for pictures,
+            videos and small samples, unless the epoch is short. True sends `map_batch`'s function there too.
         memory: About the most to hold ahead of need. It never changes the order.
+        on_error: With "skip", a sample that cannot be read is replaced by padding, and listed in `skipped`.
+        max_errors: The share of a rank's samples that may be skipped in one epoch. Beyond it, it raises.
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
     """
 
@@ -75,6 +79,8 @@ class Loader(wds.DataPipeline):
         processes: bool | None = None,
         pin_memory: bool = False,
         memory: int | str = "1GB",
+        on_error: str = "stop",
+        max_errors: float = 0.1,
         storage_options: Options = None,
         cache_dir: Url | None = None,
         cache_size: int | str = CACHE_SIZE,
@@ -96,12 +102,15 @@ class Loader(wds.DataPipeline):
             pin_memory and torch.cuda.is_available(),
         )
         self._use_device(checked_device(device))
+        self._skips = check_choice("on_error", on_error, ["stop", "skip"]) == "skip"
+        self._losses = Losses(check_probability("max_errors", max_errors))
         self._mixture = source if isinstance(source, Mixture) else None
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         given = source.datasets if isinstance(source, Mixture) else [source]
         tables = [_opened(one, split, storage_options, cache) for one in given]
         self._position, self._plan_version = Position(), PLAN_VERSION
         self._versions = VersionAgreement([isinstance(one, Dataset) and is_pinned(one) for one in given])
+        self._delivered: Step | None = None
         self._open(tables)
         warn_of_other_models(tables)
         self._schedule()
@@ -151,6 +160,11 @@ class Loader(wds.DataPipeline):
     def step(self) -> int:
         """How many of the epoch's batches have been delivered."""
         return 0 if self._is_restored_to_an_end else self._position.used
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """What `on_error="skip"` has left out on this rank, each with `key`, `epoch`, `step` and `error`."""
+        return list(self._losses.listed)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. The current one is left as it is, so a restore stands."""
@@ -214,6 +228,7 @@ class Loader(wds.DataPipeline):
         other = copy.copy(self)
         other.pipeline = [*self.pipeline, *stages]
         other._versions = copy.copy(self._versions)  # each has its own tables to bring in line
+        other._losses = copy.deepcopy(self._losses)
         other._stages_checked()
         return other
 
@@ -302,6 +317,9 @@ class Loader(wds.DataPipeline):
             kind = PackSchedule if self._program.batching.patch else BucketSchedule
             options["plan_version"] = self._plan_version
             self._planned = kind(self._sets, self._mixture, self._program.batching, **options)
+            self._prefetcher = None
+            for table in self._tables:
+                table.expect(self._planned.access)
         return self._planned
 
     def _stages_checked(self) -> Prefetcher:
@@ -313,9 +331,9 @@ class Loader(wds.DataPipeline):
             self._program, self._prefetcher = Program(self.pipeline, self._tables), None
             if self._program.wanted != wanted:
                 self._open(self._tables)
+        schedule = self._schedule()
         if self._prefetcher is None:
-            batch_size = self._schedule().largest_batch
-            self._prefetcher = Prefetcher(self._sets, self._program, self._resources, batch_size)
+            self._prefetcher = Prefetcher(self._sets, self._program, schedule, self._resources, self._skips)
         return self._prefetcher
 
     def _rest_of_epoch(self, is_held: bool) -> Generator[Any, None, bool]:
@@ -328,6 +346,9 @@ class Loader(wds.DataPipeline):
         rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
         with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
             for step, batch in on_device(self._program.finish(pairs, self.invoke), self._device):
+                if step.skipped:
+                    self._losses.add(step, self._schedule().samples)
+                self._delivered = step
                 self._position = Position(step.epoch, step.number + 1, delivered=True, held=is_held)
                 yield batch
                 is_moved = (self._position.epoch, self._position.step) != (step.epoch, step.number + 1)

@@ -19,9 +19,8 @@ from wdsgen.stages.pack_batch import pack_batch
 class PackSchedule(Schedule):
     _batching: pack_batch
 
-    @property
-    def largest_batch(self) -> float:
-        return max(sum(self._counts) / len(self) / self.world_size, 1)
+    def batch_sizes(self) -> dict[BucketKey, float]:
+        return {BucketKey(): max(self.samples / len(self), 1)}
 
     def identity(self) -> dict[str, Any]:
         identity: dict[str, Any] = super().identity() | {"world_size": self.world_size}

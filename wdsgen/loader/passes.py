@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.ranks import find_rank
 
 if TYPE_CHECKING:
     from wdsgen.loader.loader import Loader
@@ -37,7 +36,7 @@ class Passes:
     def __init__(self, loader: "Loader") -> None:
         self.loader = loader
         self._batches: Generator[Any, None, None] | None = None
-        self._last, self._valid = 0, None
+        self._valid: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batches": None, "_valid": None}
@@ -82,7 +81,7 @@ class Passes:
             self.loader.seek(*divmod(index, self._epoch_length))
         self._batches = self._batches or iter(self.loader)
         batch = next(self._batches)
-        self._last, self._valid = index, batch.get("valid") if isinstance(batch, Mapping) else None
+        self._valid = batch.get("valid") if isinstance(batch, Mapping) else None
         return batch
 
     def finish(self, end: int) -> None:
@@ -97,10 +96,8 @@ class Passes:
         """For each sample of the batch that was read last, whether it is not padding."""
         if self._valid is not None:
             return [bool(flag) for flag in torch.as_tensor(self._valid).tolist()]
-        # A user's stage has made something else of the batch.
-        rank = find_rank(*self.loader._ranks)[0]
-        step = next(self.loader._schedule().steps(rank, *divmod(self._last, self._epoch_length)))
-        return [bool(repeat < 0) for repeat in step.repeats]
+        step = self.loader._delivered  # a user's stage has made something else of the batch
+        return [bool(repeat < 0) for repeat in step.repeats] if step else []
 
     @property
     def _epoch_length(self) -> int:

@@ -5,27 +5,29 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from wdsgen.codecs.base import Allocate
-from wdsgen.loader.assembler import Assembler, Result
+from wdsgen.loader.assembler import Assemble, Assembler, Mapped
 from wdsgen.loader.fetch import CONNECTIONS, Fetcher, PendingTask
+from wdsgen.loader.footprint import Footprint
 from wdsgen.loader.items import Items
 from wdsgen.loader.memory import MemoryPool
 from wdsgen.loader.program import Program
-from wdsgen.loader.schedule import Step
+from wdsgen.loader.schedule import Schedule, Step
+from wdsgen.loader.skipping import Replacer
 from wdsgen.loader.task import Task
 from wdsgen.loader.workers import WorkerPool
 from wdsgen.plan.lanes import CELL
-from wdsgen.read.collate import to_tensors
 from wdsgen.read.gather import LARGE_RECORD
-from wdsgen.runtime.ranks import ranks_on_this_machine
-from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead, thread_pool
+from wdsgen.runtime.cores import cores_of_rank
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.threads import ordered_map, read_ahead, thread_pool
 
 _TASK_BYTES = 56 << 20
+_WORTH_WORKERS = {True: 500, False: 20_000}
+"""With and without pixels to decode, how many samples an epoch must have to repay the start of workers."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,25 @@ class Resources:
     pin_memory: bool
 
 
+class _Made(NamedTuple):
+    planned: Sequence[Step]
+    pairs: list[tuple[Step, Any]]
+    """The batches, each with its step as it was made."""
+    error: WdsgenError | None
+
+
 class Prefetcher:
-    """Cuts an epoch's steps into tasks, and runs a few of them ahead of the one that is being used."""
+    """Cuts an epoch's steps into tasks, and runs a few of them ahead of the one that is being used.
+
+    Args:
+        skips: Whether a sample that cannot be read is replaced.
+    """
 
     def __init__(
-        self, sets: Sequence[Items], program: Program, resources: Resources, batch_size: float
+        self, sets: Sequence[Items], program: Program, schedule: Schedule, resources: Resources, skips: bool
     ) -> None:
         tables = [items.table for items in sets]
-        self._program, self._resources = program, resources
+        self._sets, self._program, self._resources, self._skips = sets, program, resources, skips
         self._assembler = Assembler(
             tables,
             program.decoder,
@@ -55,21 +68,23 @@ class Prefetcher:
             program.batching.patch,
         )
         self._is_remote = not all(table.is_local for table in tables)
-        self._has_images = bool(
-            program.decoder and (program.keys & {"image", "loss_mask"} or program.wanted.has_clips)
-        )
-        self._sample_bytes = max(items.sample_bytes for items in sets)
-        cores = max(cpu_count() // ranks_on_this_machine(), 2)
-        # A quarter of the budget is for batches, and most of the rest for fetches. Images need more threads.
-        self._room = resources.memory // (2 if self._has_images and not self._is_remote else 4)
+        self._footprint = footprint = Footprint(sets, program, schedule)
+        self._is_small = footprint.stored < LARGE_RECORD
+        self._computes = footprint.has_pixels or bool(program.mapping)
+        # This much of the budget is for batches, and the rest for fetches. Computing needs more threads.
+        self._room = resources.memory // ((2 if self._computes else 4) * (2 if self._is_remote else 1))
         # Each worker keeps the memory of a few batches, so very large ones are left to fewer workers.
-        affordable = int(self._room / (2 * batch_size * self._sample_bytes))
-        most = 16 if self._has_images else min(max(affordable, 1), 4)
-        self._threads = min(cores, most) if resources.threads is None else resources.threads
+        affordable = int(self._room / (footprint.largest_batch * (1 if self._computes else 2)))
+        most = min(max(affordable, 1), 16 if self._computes else 4)
+        self._threads = min(max(cores_of_rank(), 2), most) if resources.threads is None else resources.threads
+        # Fetched bytes would have to be copied to a worker, which only decoding pixels makes up for.
+        is_bound = footprint.has_pixels or bool(program.decoder and self._is_small and not self._is_remote)
+        is_worth = is_bound and schedule.samples >= _WORTH_WORKERS[footprint.has_pixels]
+        self._has_workers = bool(self._threads and (is_worth if resources.processes is None else resources.processes))
         self._owner = os.getpid()
         self._workers: WorkerPool | None = None
         self._pool: MemoryPool | None = None
-        self._head: dict[Hashable, list[Any]] = {}
+        self._head: dict[Hashable, list[tuple[Step, Any]]] = {}
         """The next epoch's first batches."""
 
     def close(self) -> None:
@@ -84,103 +99,82 @@ class Prefetcher:
         """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
         if self._owner != os.getpid():  # workers and locks are the parent's
             self._owner, self._workers, self._pool = os.getpid(), None, None
-        limit = self._room // (self._threads + 1)
-        # A cell of small samples that is cut into two tasks takes four times the reads.
-        limit = limit if self._sample_bytes < LARGE_RECORD else min(limit, _TASK_BYTES)
         upcoming: list[Sequence[Step]] = []
 
         def tasks() -> Iterator[Sequence[Step]]:
-            yield from self._tasks(steps, limit)
+            yield from self._tasks(steps)
             if self._threads and not self._is_remote:
-                upcoming.append(next(self._tasks(following, limit)))
+                upcoming.append(next(self._tasks(following)))
                 yield upcoming[0]
 
         with ExitStack() as stack:
-            for task, (batches, error) in self._results(tasks(), stack):
-                if upcoming and task is upcoming[0]:
-                    self._head = {} if error else {_name(task): batches}
+            for planned, pairs, error in self._results(tasks(), stack):
+                if upcoming and planned is upcoming[0]:
+                    self._head = {} if error else {_name(planned): pairs}
                     return
-                batches.reverse()
-                for step in task[: len(batches)]:
-                    yield step, batches.pop()
+                pairs.reverse()
+                while pairs:
+                    yield pairs.pop()
                 if error:
                     raise error
 
-    def _results(
-        self, tasks: Iterator[Sequence[Step]], stack: ExitStack
-    ) -> Iterator[tuple[Sequence[Step], Result]]:
+    def _results(self, tasks: Iterator[Sequence[Step]], stack: ExitStack) -> Iterator[_Made]:
         memory, room, threads = self._resources.memory, self._room, self._threads
-        allocate: Allocate = np.empty
+        self._pool = self._pool or MemoryPool(2 * memory)
+        allocate = self._pool.allocate
         pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:
-            self._pool = self._pool or MemoryPool(2 * memory)
-            allocate, connections = self._pool.allocate, stack.enter_context(thread_pool(CONNECTIONS))
-            pending = Fetcher(self._assembler, connections, allocate).pending_tasks(tasks, memory * 5 // 8)
+            connections = stack.enter_context(thread_pool(CONNECTIONS))
+            pending = Fetcher(self._assembler, connections, allocate, memory - room).pending_tasks(tasks)
             pending = stack.enter_context(closing(read_ahead(pending, 2)))
-        run = self._worker_pool() if threads else self._assembler
-        device = torch.cuda.current_device() if self._resources.pin_memory else None
+        assemble = self._assemble()
+        replacer = Replacer(self._sets, self._assembler, self._program.batching) if self._skips else None
+        device = torch.cuda.current_device() if self._resources.pin_memory and self._program.decoder else None
         head, self._head = self._head, {}
 
-        def make(one: PendingTask) -> tuple[Sequence[Step], Result]:
-            steps, task = one
-            if head and (batches := head.pop(_name(steps), None)):
-                return steps, Result(batches)
-            result = run(task(), allocate)
-            if self._program.decoder:
-                batches = [
-                    self._mapped(to_tensors(one), step)
-                    for one, step in zip(result.batches, steps, strict=False)
-                ]
-                result = result._replace(batches=[_pinned(batch, device) for batch in batches])
-            return steps, result
+        def make(one: PendingTask) -> _Made:
+            planned, arrived = one
+            if head and (pairs := head.pop(_name(planned), None)):
+                return _Made(planned, pairs, None)
+            steps, result = planned, assemble(task := arrived(), allocate)
+            if result.error and replacer:
+                steps, result = replacer.completed(task, result, lambda own: assemble(own, allocate))
+            pairs = [(step, _pinned(batch, device)) for step, batch in zip(steps, result.batches, strict=False)]
+            return _Made(planned, pairs, result.error)
 
         def weigh(one: PendingTask) -> float:
-            return max(sum(map(self._bytes, one[0])), room / (threads + 2))
+            return max(sum(map(self._footprint, one[0])), room / (threads + 2))
 
         return stack.enter_context(
             closing(ordered_map(make, pending, threads=threads, ahead=room, weigh=weigh))
         )
 
-    def _mapped(self, batch: dict[str, Any], step: Step) -> dict[str, Any]:
-        for stage in self._program.mapping:
-            batch = stage.apply_to_tensors(batch, step.context)
-        return batch
+    def _assemble(self) -> Assemble:
+        """Makes a task's batches, with all the stages that run ahead."""
+        program, resources = self._program, self._resources
+        assemble: Assemble = self._assembler
+        # A user's function may count on the state of its process, so it leaves only when told to.
+        is_sent = bool(program.mapping and resources.processes)
+        if is_sent:
+            assemble = Mapped(assemble, program.mapping)
+        if self._has_workers:
+            waits = bool(resources.processes)
+            assemble = self._workers = self._workers or WorkerPool(assemble, self._threads, resources.memory, waits)
+        return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
 
-    def _worker_pool(self) -> WorkerPool:
-        if self._workers is None:
-            resources, decoder = self._resources, self._program.decoder
-            # Fetched bytes would have to be copied to a worker, which only decoding images makes up for.
-            stays = resources.processes is None and (
-                not decoder or (self._is_remote and not self._has_images)
-            )
-            needs_torch = bool(decoder and ("image" in self._program.keys or decoder.dtype))
-            processes = False if stays else resources.processes
-            self._workers = WorkerPool(
-                self._assembler, self._threads, processes, resources.memory, needs_torch
-            )
-        return self._workers
-
-    def _bytes(self, step: Step) -> float:
-        """About what the step's batch takes."""
-        decoder = self._program.decoder
-        if not (decoder and self._has_images):
-            return len(step.rows) * self._sample_bytes
-        size = step.bucket_key.crop or decoder.options.size
-        channels = 3 * ("image" in self._program.keys) + 4 * ("loss_mask" in self._program.keys)
-        pixels = channels * size[0] * size[1] if size else 8 * self._sample_bytes
-        return len(step.rows) * (self._sample_bytes + pixels)
-
-    def _tasks(self, steps: Iterable[Step], limit: int) -> Iterator[Sequence[Step]]:
+    def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
         """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
-        limit = 0 if self._has_images else limit
+        limit = 0 if self._computes else self._room // (self._threads + 1)
+        # A cell of small samples that is cut into two tasks takes four times the reads.
+        limit = limit if self._is_small else min(limit, _TASK_BYTES)
         # Large samples gain little by that, so their tasks start small, and the first batch comes soon.
-        room: float = limit if self._sample_bytes < LARGE_RECORD else 0
+        room: float = limit if self._is_small else 0
         task: list[Step] = []
         size = 0.0
         for step in steps:
             task.append(step)
-            size += self._bytes(step)
-            if size + self._bytes(step) > room or (step.number + 1) % CELL == 0:
+            size += (own := self._footprint(step))
+            if size + own > room or (step.number + 1) % CELL == 0:
                 yield task
                 task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
         if task:
@@ -191,8 +185,11 @@ def _name(steps: Sequence[Step]) -> Hashable:
     return tuple((step.key, step.rows.tobytes(), step.slots.tobytes()) for step in steps)
 
 
-def _pinned(batch: dict[str, Any], device: int | None) -> dict[str, Any]:
+def _pinned(batch: Any, device: int | None) -> Any:
     if device is None:
         return batch
     with torch.cuda.device(device):  # or this thread would open a context on the first GPU
-        return {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in batch.items()}
+        return {
+            key: value.pin_memory() if torch.is_tensor(value) and value.is_cpu else value
+            for key, value in batch.items()
+        }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsgen.format.locations import Access
 from wdsgen.loader.items import Items
 from wdsgen.loader.mixture import Mixture
 from wdsgen.loader.shapes import OUTLIER, TOO_SHORT, UNASKED
@@ -21,6 +22,15 @@ from wdsgen.stages.batching import BucketKey
 
 _GROUP_BITS = 24
 """A sample's slot is its group's slot, and then its place in the group."""
+
+
+class Skipped(NamedTuple):
+    """A sample that `on_error="skip"` has left out of a step."""
+
+    key: str
+    epoch: int
+    step: int
+    error: str
 
 
 class Step(NamedTuple):
@@ -39,10 +49,21 @@ class Step(NamedTuple):
     """In a mixture, which set each row is of."""
     copies: np.ndarray | None = None
     """In a mixture, which of the epoch's passes through its set each row is of."""
+    skipped: tuple[Skipped, ...] = ()
 
     @property
     def context(self) -> Context:
         return Context(self.key, self.slots, epoch_key=self.epoch_key)
+
+    @property
+    def items(self) -> np.ndarray:
+        """Where a batch is made of whole groups, a number that the samples of each have in common."""
+        return self.slots >> _GROUP_BITS
+
+    def take(self, places: np.ndarray | list[int]) -> "Step":
+        """With only the samples at these places."""
+        arrays = {name: one[places] for name, one in self._asdict().items() if isinstance(one, np.ndarray)}
+        return self._replace(**arrays)  # type: ignore[arg-type]
 
 
 class Schedule:
@@ -80,14 +101,20 @@ class Schedule:
         return self._length
 
     @property
-    def largest_batch(self) -> float:
-        """About how many samples a rank gets in a step, at most."""
+    def samples(self) -> float:
+        """About how many a rank gets in an epoch."""
+        pairs = zip(self._sets, self._counts, strict=True)
+        total = sum(count * items.samples_per_item for items, count in pairs)
+        return total * self._batching.copies / self.world_size
+
+    def batch_sizes(self) -> dict[BucketKey, float]:
+        """For each bucket, about how many samples a rank gets in a step."""
         raise NotImplementedError
 
     @property
-    def streams(self) -> float:
-        """About how many places of a set a rank is reading on from at any time."""
-        return math.inf
+    def access(self) -> Access:
+        """How a rank goes through the sets."""
+        return Access(math.inf, 1)
 
     def identity(self) -> dict[str, Any]:
         """All that a saved position depends on."""
@@ -138,7 +165,7 @@ class Schedule:
         return {key: shares[key] for key in sorted(used, key=_order)}
 
     def _samples(self, own: RankSlice) -> tuple[Any, ...]:
-        """The last five fields of a `Step`."""
+        """The fields of a `Step` from `rows` to `copies`."""
         items, slots, repeats = own
         if not self._is_mixture and not self._batching.takes_whole_groups:
             return self._sets[0].rows(items), slots, repeats

@@ -1,7 +1,6 @@
-"""Running tasks on the calling thread at first, and in worker processes once the work proves worth them.
+"""Running tasks in worker processes, and on the calling thread while none is ready.
 
-Threads start at once, but share the interpreter lock with each other and with the training loop. Workers
-have their own, and take a second or two to start.
+Threads share the interpreter lock with each other and with the training loop. Workers have their own.
 """
 
 import os
@@ -12,48 +11,50 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import cloudpickle
+import numpy as np
+
 from wdsgen.codecs.base import Allocate
 from wdsgen.loader.arena import Receiver, Sender, SharedBatch, open_arena
-from wdsgen.loader.assembler import Assembler, Result
+from wdsgen.loader.assembler import Assemble, Mapped, Result
 from wdsgen.loader.task import Task
 from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
 
-_BUSY_SECONDS = 0.25
-"""Threads work this long before workers are started."""
 _RESTED_SECONDS = 0.02
 
 
 class _Service:
     """What runs in a worker."""
 
-    def __init__(self, assembler: Assembler, descriptor: int, needs_torch: bool) -> None:
-        self._pickled, self._descriptor, self._needs_torch = pickle.dumps(assembler), descriptor, needs_torch
+    def __init__(self, assemble: Assemble, descriptor: int) -> None:
+        # Unlike pickle, it takes lambdas and the functions of the user's script.
+        self._pickled, self._descriptor = cloudpickle.dumps(assemble), descriptor
 
     def __call__(self, request: tuple[Task, list[int]] | None, notify: Notify) -> SharedBatch | None:
         if request is None:
-            self._assembler, self._sender = pickle.loads(self._pickled), Sender(self._descriptor)
+            self._assemble, self._sender = pickle.loads(self._pickled), Sender(self._descriptor)
             with suppress(AttributeError, OSError):  # so that waking a worker never takes the trainer's core
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            if self._needs_torch:
-                import torch  # noqa: F401
             self._finished = time.perf_counter()
             return None
         task, released = request
         if time.perf_counter() - self._finished > _RESTED_SECONDS:
             time.sleep(0.001)  # there is no hurry, and the trainer's thread may be about to wake on this core
         self._sender.blocks.release(released)
-        shared = self._sender.pack(self._assembler(task, self._sender.allocate))
+        # A user's function may keep what it is given, so that is not made in memory that is used again.
+        allocate: Allocate = np.empty if isinstance(self._assemble, Mapped) else self._sender.allocate
+        shared = self._sender.pack(self._assemble(task, allocate))
         self._finished = time.perf_counter()
         return shared
 
 
 class _WorkerProcess:
-    def __init__(self, assembler: Assembler, memory: int, needs_torch: bool) -> None:
+    def __init__(self, assemble: Assemble, memory: int) -> None:
         descriptor = open_arena(memory)
         try:
             self._receiver = Receiver(descriptor)
-            service = _Service(assembler, descriptor, needs_torch)
+            service = _Service(assemble, descriptor)
             environment = ONE_THREAD | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
             self.process = Worker(service, environment=environment, inherit=[descriptor])
         finally:
@@ -64,35 +65,33 @@ class _WorkerProcess:
 
 
 class WorkerPool:
-    """Outlives epochs, so that workers start once. `processes` is the Loader's argument."""
+    """Outlives epochs, so that workers start once.
 
-    def __init__(
-        self, assembler: Assembler, size: int, processes: bool | None, memory: int, needs_torch: bool
-    ) -> None:
+    Args:
+        waits: Whether the first task waits for the workers to start.
+    """
+
+    def __init__(self, assemble: Assemble, size: int, memory: int, waits: bool) -> None:
         self._owner = os.getpid()
-        self._assembler, self._size, self._processes = assembler, size, processes
-        self._arguments = (assembler, max(memory, 1 << 30), needs_torch)
+        self._assemble, self._size, self._waits = assemble, size, waits
+        self._arena_size = max(memory, 1 << 30)
         self._workers: list[_WorkerProcess] = []
         self._idle: deque[_WorkerProcess] = deque()
         self._starters: list[threading.Thread] = []
         self._lock = threading.Lock()
-        self._busy = 0.0
+        self._has_ended = False
 
     def __call__(self, task: Task, allocate: Allocate) -> Result:
-        if self._processes or (self._processes is None and self._busy > _BUSY_SECONDS):
-            self._start()
+        self._start()
         with self._idle_worker() as worker:
             if worker:
                 return worker(task.portable())
-        started = time.perf_counter()
-        result = self._assembler(task, allocate)
-        self._busy += time.perf_counter() - started
-        return result
+        return self._assemble(task, allocate)
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # in a forked child, the workers and the lock are the parent's
             with self._lock:
-                self._processes = False
+                self._has_ended = True
             for worker in self._workers:
                 worker.process.kill()
             for starter in self._starters:
@@ -110,26 +109,30 @@ class WorkerPool:
         try:
             yield worker
         except WorkerDied:
+            worker = None
             self._give_up("one has died, perhaps for lack of memory")
-        else:
+        finally:
             if worker:
                 self._idle.append(worker)
 
     def _start(self) -> None:
         with self._lock:
-            while len(self._starters) < self._size and self._processes is not False:
-                self._starters.append(threading.Thread(target=self._spawn, name="wdsgen-start", daemon=True))
-                self._starters[-1].start()
-        if self._processes:
-            for starter in self._starters:
-                starter.join()
+            while len(self._starters) < self._size and not self._has_ended:
+                starter = threading.Thread(target=self._spawn, name="wdsgen-start", daemon=True)
+                try:
+                    starter.start()
+                    self._starters.append(starter)
+                except RuntimeError as error:
+                    self._give_up(cause_of(error))
+        for starter in self._starters if self._waits else ():
+            starter.join()
 
     def _spawn(self) -> None:
         try:
             with self._lock:
-                if self._processes is False:
+                if self._has_ended:
                     return
-                worker = _WorkerProcess(*self._arguments)
+                worker = _WorkerProcess(self._assemble, self._arena_size)
                 self._workers.append(worker)
             worker.process(None)
             self._idle.append(worker)
@@ -140,6 +143,6 @@ class WorkerPool:
 
     def _give_up(self, cause: str) -> None:
         # The interpreter's exit ends the workers too, and that is no fault.
-        if self._processes is not False and threading.main_thread().is_alive():
-            self._processes = False
+        if not self._has_ended and threading.main_thread().is_alive():
+            self._has_ended = True
             warn(f"The Loader goes on with threads in place of worker processes: {cause}.")

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsgen.plan.hashing import derive, permutation_from
-from wdsgen.plan.lanes import CELL, BlockOrder, InOrder, Lanes
+from wdsgen.plan.lanes import CELL, MOST_SORTED_BLOCKS, BlockOrder, InOrder, Lanes
 from wdsgen.plan.sequences import Computed, Numbers, chained, interleaved, written_out
 from wdsgen.plan.shares import Share, cycle_key, epochs_counts
 
 PLAN_VERSION = 2
 """Raised by any change that gives a saved position another batch.
 
-Version 2 differs from 1 in mixtures, and in buckets of more than `MOST_SORTED_BLOCKS` blocks.
+Version 2 differs from 1 in mixtures, and in epochs of more than `MOST_SORTED_BLOCKS` blocks.
 """
-MOST_SORTED_BLOCKS = 1 << 23
 
+_FEW_BLOCKS = 1 << 10
 _MOST_EPOCHS = 1 << 16
 
 
@@ -34,6 +34,11 @@ class Bucket:
 
     def count(self, epoch: int = 0) -> int:
         return sum(share.count(epoch) for share in self.shares)
+
+
+def is_huge(buckets: Sequence[Bucket]) -> bool:
+    """Whether the order of their blocks would take too long to write out."""
+    return sum(bucket.count() // bucket.block for bucket in buckets) > MOST_SORTED_BLOCKS
 
 
 class _Piece(NamedTuple):
@@ -61,6 +66,7 @@ class Plan:
     ) -> None:
         self.buckets, self.span = buckets, span
         self._seed, self._shuffle, self._drop, self._version = seed, shuffle, drop, version
+        self._is_huge = version > 1 and is_huge(buckets)
         # Each set's counts repeat by themselves. If they take too long to do so together, all start again.
         periods = {len(share.counts) for bucket in buckets for share in bucket.shares}
         self._is_exact = math.lcm(*periods) <= _MOST_EPOCHS
@@ -164,7 +170,7 @@ class Plan:
             return InOrder(items, bucket.slots)
 
         def in_blocks(part: Numbers, key: int) -> Numbers:
-            is_computed = self._version > 1 and len(part) > MOST_SORTED_BLOCKS * bucket.block
+            is_computed = self._is_huge and len(part) > _FEW_BLOCKS * bucket.block
             order = BlockOrder(len(part), bucket.block, key, is_computed)
             return Computed(len(part), lambda places: part[order.at(places)])
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsgen.plan.epoch import MOST_SORTED_BLOCKS
 from wdsgen.plan.hashing import derive, permutation
-from wdsgen.plan.lanes import BlockOrder
+from wdsgen.plan.lanes import MOST_SORTED_BLOCKS, BlockOrder
 from wdsgen.plan.packing import balanced, pack, spread
 from wdsgen.plan.sequences import chained
 from wdsgen.plan.shares import Share, cycle_key, epochs_counts

@@ -18,6 +18,12 @@ def written_out(numbers: Numbers) -> np.ndarray:
     return numbers[np.arange(len(numbers))]
 
 
+def mean_run(numbers: Numbers) -> float:
+    """How long the runs of consecutive numbers are, judged by the first of them."""
+    some = numbers[np.arange(min(len(numbers), 1 << 14))]
+    return len(some) / (1 + np.count_nonzero(np.diff(some) != 1))
+
+
 class Computed:
     def __init__(self, length: int, at: Callable[[np.ndarray], np.ndarray]) -> None:
         self._length, self._at = length, at

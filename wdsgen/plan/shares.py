@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsgen.plan.hashing import derive
-from wdsgen.plan.lanes import BlockOrder
+from wdsgen.plan.lanes import MOST_SORTED_BLOCKS, BlockOrder
 from wdsgen.plan.sequences import Computed, Numbers, taken_of_each
 
 _LONGEST_PERIOD = 1 << 10
@@ -38,7 +38,8 @@ class Share:
             return self.items if copies else np.empty(0, np.int64)
         periods, within = divmod(epoch, len(self.counts))
         taken = periods * int(np.sum(self.counts)) + int(np.sum(self.counts[:within]))
-        cycle = BlockOrder(size, block, key) if rest else None
+        is_computed = not ascending and size > MOST_SORTED_BLOCKS // 32 * block
+        cycle = BlockOrder(size, block, key, is_computed) if rest else None
 
         def stretch(places: np.ndarray) -> np.ndarray:
             return cycle.at((places + taken % size) % size) if cycle else places

@@ -18,7 +18,7 @@ from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, r
 from wdsgen.codecs.video import PAGES
 from wdsgen.format.catalog import HAS, Catalog, Constant
 from wdsgen.format.fragments import ColumnGroup, Fragment
-from wdsgen.format.locations import Locator
+from wdsgen.format.locations import Access, Locator
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, read_null
 from wdsgen.format.shard_file import ShardFile
@@ -28,6 +28,7 @@ from wdsgen.read.fetched import Fetched, fetch_ranges
 from wdsgen.read.gather import Gatherer
 from wdsgen.read.open_files import OpenFiles
 from wdsgen.read.reads import Located, choose_reads
+from wdsgen.read.selection import AllBut, Kept
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
@@ -70,19 +71,20 @@ class Table:
                 f"Pass one that it has: {stored}" if stored else "`wdsgen encode --resolutions` stores them"
             )
             raise WdsgenError(f"{root} has no resolution {resolution!r}. {cure}.")
-        self.rows = self.catalog.live_rows() if self.split.samples < self.split.rows else None
-        """The selected rows, ascending, or None if that is all of them."""
+        deleted = self.catalog.deleted_rows() if self.split.samples < self.split.rows else np.empty(0, np.int64)
+        self._selection: AllBut | Kept = AllBut(self.split.rows, deleted)
+        self._access = Access()
         if select and not (mask := select(self)).all():
-            self.rows = np.flatnonzero(mask) if self.rows is None else self.rows[mask]
+            self._selection = Kept(self.rows_of(np.flatnonzero(mask)))
 
     def __len__(self) -> int:
-        return self.split.rows if self.rows is None else len(self.rows)
+        return self._selection.samples
 
     def __str__(self) -> str:
         return f"Dataset({str(self.root)!r}, {self.name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("root", "manifest", "name", "cache", "split", "rows", "resolution")
+        names = ("root", "manifest", "name", "cache", "split", "resolution", "_selection", "_access")
         kept = {name: getattr(self, name) for name in names}
         return kept | {"select": _lost if self.select else None}  # a lambda cannot be pickled
 
@@ -91,6 +93,16 @@ class Table:
         other = object.__new__(Table)
         vars(other).update(self.__getstate__(), cache=cache, select=self.select)
         return other
+
+    def expect(self, access: Access) -> None:
+        """Say how the rows will be asked for."""
+        if access != self._access:
+            self._access = access
+            vars(self).pop("_readers", None)
+
+    @property
+    def has_every_row(self) -> bool:
+        return len(self) == self.split.rows
 
     @cached_property
     def fragments(self) -> list[Fragment]:
@@ -164,7 +176,7 @@ class Table:
         for fragment in self.fragments:
             for group in fragment.groups:
                 digest.update((group.locations or group.catalog).checksums.encode())
-        digest.update(b"" if self.rows is None else self.rows.astype("<i8").tobytes())
+        digest.update(self._selection.identity())
         return digest.hexdigest()
 
     @cached_property
@@ -192,13 +204,13 @@ class Table:
         return Table(self.root, self.manifest, name, self.cache).stats
 
     def rows_of(self, numbers: np.ndarray) -> np.ndarray:
-        return numbers if self.rows is None else self.rows[numbers]
+        return self._selection.rows_of(numbers)
 
     def selected_rows(self) -> np.ndarray:
         return self.rows_of(np.arange(len(self)))
 
     def selected(self, column: np.ndarray) -> np.ndarray:
-        return column if self.rows is None else column[self.rows]
+        return self._selection.of(column)
 
     def column(self, name: str) -> np.ndarray | None:
         """A column of the catalog for the selected samples, if there is one of that name."""
@@ -233,9 +245,9 @@ class Table:
         None if the manifest does not tell them.
         """
         runs = self.catalog.runs(dict(self._dimension_column(*one) for one in dimensions))
-        if runs is None or self.rows is None:
-            return runs if runs is None else runs.astype(np.int64)
-        lengths = np.diff(np.searchsorted(self.rows, np.cumsum(runs[:, 0], dtype=np.int64)), prepend=0)
+        if runs is None:
+            return None
+        lengths = np.diff(self._selection.count_before(np.cumsum(runs[:, 0], dtype=np.int64)), prepend=0)
         return np.column_stack([lengths, runs[:, 1:]])[lengths > 0]
 
     def _dimension_column(self, key: str, axis: int) -> tuple[str, Constant]:
@@ -374,14 +386,14 @@ class Table:
     def _reader(self) -> "_Reader":
         # A forked child has the locks of its parent's reader, but not the threads that may hold them.
         readers = vars(self).setdefault("_readers", {})
-        return readers.get(os.getpid()) or readers.setdefault(os.getpid(), _Reader(self))
+        return readers.get(os.getpid()) or readers.setdefault(os.getpid(), _Reader(self, self._access))
 
 
 class _Reader:
     """A table's caches and open files in one process."""
 
-    def __init__(self, table: Table) -> None:
-        self.locator = locator = Locator(table.root, table.fragments, table.cache)
+    def __init__(self, table: Table, access: Access) -> None:
+        self.locator = locator = Locator(table.root, table.fragments, table.cache, access)
         self._thread = threading.local()
         root, manifest, cache = table.root, table.manifest, table.cache
         files: dict[int, ShardFile] = {}

@@ -11,7 +11,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.limits import LARGEST_RECORD, Limits
 from wdsgen.format.fragments import ColumnGroup, Fragment, Shard
-from wdsgen.format.locations import location_dtype
+from wdsgen.format.location_rows import location_dtype
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import wids_name
 from wdsgen.format.publish import wids_list
@@ -21,7 +21,8 @@ from wdsgen.format.tar import TarRecord, read_records
 from wdsgen.format.versions import read_head, read_manifest, read_version
 from wdsgen.read.gather import damaged
 from wdsgen.runtime.errors import DamagedError, WdsgenError
-from wdsgen.runtime.threads import check_cancelled, cpu_count, ordered_map
+from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.threads import check_cancelled, ordered_map
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.http import Version
 from wdsgen.storage.location import Location, Options, Url

@@ -13,7 +13,6 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_ON_THIS_MACHINE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 
 def launched() -> tuple[int | None, int]:
@@ -21,8 +20,8 @@ def launched() -> tuple[int | None, int]:
     if distributed := _distributed():
         return distributed.get_rank(), distributed.get_world_size()
     for rank, size in _LAUNCHERS:
-        if (world_size := _variable(size)) is not None:
-            return _variable(rank), world_size
+        if (world_size := variable(size)) is not None:
+            return variable(rank), world_size
     return 0, 1
 
 
@@ -66,11 +65,7 @@ def rank_in(group: Any) -> tuple[int, int]:
     raise WdsgenError("This process is not a member of group. Pass the data-parallel group that it is in.")
 
 
-def ranks_on_this_machine() -> int:
-    return max(next(filter(None, map(_variable, _ON_THIS_MACHINE)), 1), 1)
-
-
-def _variable(name: str) -> int | None:
+def variable(name: str) -> int | None:
     value = os.environ.get(name, "").strip()
     if value and not value.removeprefix("-").isdecimal():
         raise WdsgenError(f"The environment variable {name} must be a whole number, not {value!r}.")

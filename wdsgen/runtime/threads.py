@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from itertools import repeat, takewhile
 from typing import Any, TypeVar
 
+from wdsgen.runtime.errors import WdsgenError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -29,9 +31,19 @@ _exiting = threading.Event()
 getattr(threading, "_register_atexit", atexit.register)(_exiting.set)
 
 
-def cpu_count() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class _Pool(ThreadPoolExecutor):
+    """Makes do with the threads that it has, where the system gives no more."""
+
+    def _adjust_thread_count(self) -> None:
+        try:
+            super()._adjust_thread_count()
+        except RuntimeError:
+            if not self._threads:
+                raise WdsgenError(
+                    "The system lets this process start no further thread. Raise its limit on processes "
+                    "(`ulimit -u`, or the container's pids limit) or on memory, or pass threads=0."
+                ) from None
+            self._max_workers = len(self._threads)
 
 
 def check_cancelled(seconds: float = 0) -> None:
@@ -49,7 +61,7 @@ def check_cancelled(seconds: float = 0) -> None:
 def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     """A pool that, on leaving, drops waiting jobs and interrupts running ones in `check_cancelled`."""
     stop = threading.Event()
-    pool = ThreadPoolExecutor(threads, "wdsgen", lambda: setattr(_thread, "stop", stop))
+    pool = _Pool(threads, "wdsgen", lambda: setattr(_thread, "stop", stop))
     # Bound here, since a generator that is still open at exit is closed after the modules are gone.
     owner, getpid, exiting = os.getpid(), os.getpid, _exiting
     try:

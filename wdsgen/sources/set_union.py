@@ -93,10 +93,10 @@ class SetUnion:
                 one.locations for item in table.fragments for one in item.groups[1:]
             ):
                 return False
-            if table.rows is None:
+            if table.has_every_row:
                 return True
             rows = table.stacked_rows()
-            return bool(((rows == 0) | (np.diff(table.rows, prepend=-2) == 1)).all())
+            return bool(((rows == 0) | (np.diff(table.selected_rows(), prepend=-2) == 1)).all())
 
         return all(is_intact(table) for table in self.tables if table.name == split)
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from wdsgen.codecs.fields import Field, in_member_order
 from wdsgen.codecs.metadata import META
-from wdsgen.format import catalog, locations
+from wdsgen.format import catalog, location_rows
 from wdsgen.format.fragments import ColumnGroup, Fragment, Layout, Shard
 from wdsgen.format.paths import HOME
 from wdsgen.format.runs import encode_runs
@@ -114,7 +114,7 @@ class IndexWriter:
             layout, write("catalog.parquet", partial(self._fill_catalog, names, layout.partial))
         )
         if fields:
-            page = locations.PAGE_ROWS * locations.location_dtype(layout).itemsize
+            page = location_rows.PAGE_ROWS * location_rows.location_dtype(layout).itemsize
             file = write("locations.bin", partial(self._fill_locations, layout), page)
             group = replace(group, locations=file, shards=tuple(self.shards))
         if self._key_size and (varying := layout.run_columns):
@@ -173,8 +173,8 @@ class IndexWriter:
                 writer.write_table(pa.table(columns, schema), catalog.PARTS)
 
     def _fill_locations(self, layout: Layout, file: IO[bytes]) -> None:
-        dtype = locations.location_dtype(layout)
-        for first, part in self._parts(16 * locations.PAGE_ROWS):
+        dtype = location_rows.location_dtype(layout)
+        for first, part in self._parts(16 * location_rows.PAGE_ROWS):
             rows = np.zeros(len(part), dtype)
             rows["group"] = np.arange(first, first + len(part))  # without groups, each sample is its own
             if layout.key_size:
@@ -184,7 +184,7 @@ class IndexWriter:
             for i, key in enumerate(layout.keys):
                 for what in MEMBER_COLUMNS:
                     rows[what][:, i] = _numbers(part[f"{what}:{key}"])
-            file.write(rows.tobytes())
+            file.write(location_rows.encode_rows(rows, first))
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
