@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback."""
+"""A real Ray cluster on loopback. All its tests are in this file, since starting one takes seconds."""
 
 import os
 import shutil
@@ -10,11 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import wdsgen
+from tests.encoding.direct import assert_close, by_origin
+from tests.encoding.variant_sets import captions_of, write_folder, write_rows
+from tests.sources.binary_layouts import captioned, write_tar
 from tools.servers import s3_server
 from wdsgen import WdsgenError, WdsgenWarning
+from wdsgen.encoding.pretrained import Pretrained
 
 # Read when Ray is imported. Without it, Ray swaps 127.0.0.1 for the address that routes to a public server.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -22,7 +27,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from wdsgen.conversion.ray import ray_pool, share_out  # noqa: E402
+from wdsgen.conversion.ray import cores_for_each_gpu, ray_pool, share_out  # noqa: E402
 
 NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 80_000_000}
 
@@ -62,7 +67,7 @@ class Bucket:
     """A place for one set on an S3 server."""
 
     def __init__(self, store, folder):
-        self.url, self.options = f"{store.url}/set", {"storage_options": store.options}
+        self.url, self.options = f"{store.url}/{folder.parent.name}", {"storage_options": store.options}
         self._fs, self._folder = store.filesystem(), folder
 
     def download(self):
@@ -72,10 +77,15 @@ class Bucket:
         return self._folder
 
 
+@pytest.fixture(scope="module")
+def store():
+    with s3_server() as server:
+        yield server
+
+
 @pytest.fixture
-def bucket(tmp_path):
-    with s3_server("minio" if shutil.which("minio") else "moto") as store:
-        yield Bucket(store, tmp_path / "download")
+def bucket(store, tmp_path):
+    return Bucket(store, tmp_path / "download")
 
 
 @pytest.fixture
@@ -142,12 +152,12 @@ def test_a_bad_sample_and_storage_that_is_not_shared_are_explained(address, phot
             wdsgen.convert(photos, tmp_path / "set", ray=address)
 
 
-def test_a_task_that_kills_every_worker_is_given_up(address, tmp_path):
+def test_a_worker_sees_no_gpu_unasked_and_a_task_that_kills_every_worker_is_given_up(address, tmp_path):
     def work(task, notify):
         if task == "fatal":
             (tmp_path / str(os.getpid())).touch()
             os._exit(1)
-        notify("halfway")
+        notify(f"halfway, and sees the GPUs {os.environ.get('CUDA_VISIBLE_DEVICES')!r}")
         while not (tmp_path / "heard").exists():
             time.sleep(0.01)
         return task
@@ -157,7 +167,7 @@ def test_a_task_that_kills_every_worker_is_given_up(address, tmp_path):
         assert next(results) == "sound"
         with pytest.raises(WdsgenError, match="workers keep ending"):
             next(results)
-    assert (tmp_path / "heard").read_text() == "halfway"
+    assert (tmp_path / "heard").read_text() == "halfway, and sees the GPUs ''"
     assert len(list(tmp_path.glob("[0-9]*"))) == 3
 
 
@@ -168,6 +178,7 @@ def test_models_get_a_gpu_each_or_else_a_node_each():
     assert share_out([head, large, large], runs_models=True) == (2, {"num_cpus": 32})
     assert share_out([head, large], runs_models=True, gpus=3) == (3, {"num_gpus": 1, "num_cpus": 0})
     assert share_out([head, graphic], runs_models=True, gpus=0) == (1, {"num_cpus": 16})
+    assert [cores_for_each_gpu(nodes) for nodes in ([large, graphic], [large], [{"GPU": 2.0}])] == [4, 1, 1]
 
 
 def test_gpus_are_asked_only_of_a_cluster_and_only_for_models(photos, tmp_path):
@@ -221,3 +232,57 @@ def test_add_waits_for_the_gpu_that_it_asks_for_and_changes_a_set_in_a_bucket(
             cluster.remove_node(node, allow_graceful=False)
     dataset = wdsgen.Dataset(bucket.download(), where=lambda s: (s.gpus == 1) & (s.sum > 0))
     assert len(dataset) == 40 and all((one["red"] == one["image"][0]).all() for one in dataset)
+
+
+def test_divided_tars_give_the_bytes_of_a_local_run_in_a_bucket(address, bucket, tmp_path):
+    """Workers hand each other the parts of a divided file through the destination."""
+    write_tar(tmp_path / "src/0.tar", captioned(range(40)))
+    write_tar(tmp_path / "src/1.tgz", captioned(range(40, 80)), "w:gz")
+    assert wdsgen.convert(tmp_path / "src", tmp_path / "local", shard_size="50KB", workers=1).shards > 4
+    wdsgen.convert(tmp_path / "src", bucket.url, shard_size="50KB", ray=address, **bucket.options)
+    assert files(bucket.download()) == files(tmp_path / "local")
+
+
+def test_a_pipeline_on_ray_gives_the_values_of_a_local_run(address, photos, tmp_path, monkeypatch):
+    from tests.encoding.pipelines import build
+
+    build("flux").save_pretrained(tmp_path / "flux")
+    for file in photos.glob("[1-3]*"):
+        file.unlink()
+    options = {"model": tmp_path / "flux", "size": 32, "flip": True, "shard_size": "200KB"}
+    wdsgen.encode(photos, tmp_path / "local", **options)
+    monkeypatch.setattr(Pretrained, "load", None)  # so this process can load nothing
+    assert wdsgen.encode(photos, tmp_path / "ray", **options, ray=address).shards > 1
+    local, remote = by_origin(tmp_path / "local"), by_origin(tmp_path / "ray")
+    assert list(local) == list(remote)
+    for origin, sample in remote.items():
+        for key in ("latents", "text", "pooled"):
+            assert_close(sample[key], local[origin][key])
+    assert_close(*(wdsgen.Dataset(tmp_path / name).null["text"] for name in ("ray", "local")))
+
+
+@pytest.mark.filterwarnings("error:The Ray cluster has no GPU")
+def test_an_update_on_ray_runs_only_the_model_whose_input_changed(address, bucket, tmp_path):
+    folder, log = write_folder(tmp_path / "variants"), tmp_path / "calls"
+
+    # Both are local functions, so that they are pickled whole.
+    def vae(images):
+        with log.open("a") as file:
+            print("an image", file=file)
+        return torch.nn.functional.avg_pool2d(images, 8)
+
+    def lengths(captions):
+        with log.open("a") as file:
+            print(*captions, sep="\n", file=file)
+        return torch.tensor(list(map(len, captions))).float().view(-1, 1, 1)
+
+    options = {"vae": vae, "text_encoder": lengths, "resolutions": [48, 64], "flip": True, "update": True}
+    options |= bucket.options
+    wdsgen.encode(folder, bucket.url, **options)
+    before = by_origin(bucket.download())["01.png"]
+    log.unlink()
+    write_rows(folder, lambda i: ["a new caption", captions_of(i)[1]] if i == 1 else captions_of(i))
+    assert wdsgen.encode(folder, bucket.url, **options, ray=address, ray_gpus=0).changes["replaced"] == 1
+    assert log.read_text() == "a new caption\n"
+    after = by_origin(bucket.download())["01.png"]
+    assert after["text"].item() == 13 and torch.equal(after["latents"], before["latents"])

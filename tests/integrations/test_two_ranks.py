@@ -92,7 +92,7 @@ def test_gather_for_metrics_gives_every_sample_once(reported, rank, tail):
 
 
 @ranks
-@pytest.mark.parametrize("tail", [2, 3], ids=["pad", "short"])
+@pytest.mark.parametrize("tail", [2, 3, 4], ids=["pad", "short", "packs"])
 def test_the_trainer_evaluates_every_sample_once(reported, rank, tail):
     found = reported("metrics", rank)[tail]
     assert found["eval_values"] == list(range(SAMPLES))

@@ -103,6 +103,16 @@ def metrics(folder, output, report):
         trainer = hugging_face(output, compute_metrics=listed)
         report(trainer.evaluate(load(folder, 2, tail=tail).as_dataloader()))
 
+    # Each rank's pack has its own number of samples.
+    packs = wdsgen.Loader(
+        folder, wdsgen.pack_batch(9, patch=1), wdsgen.decode(), wdsgen.map_batch(first_tokens)
+    )
+    report(hugging_face(output, compute_metrics=listed).evaluate(packs))
+
+
+def first_tokens(batch, rng):
+    return batch | {"latents": batch["latents"][batch["cu_seqlens"][:-1]].view(-1, 1, 1, 1)}
+
 
 class Wrapper(IterableDataset):
     def __init__(self, loader):

@@ -3,7 +3,9 @@
 import pickle
 from collections import namedtuple
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,9 +37,9 @@ def nested(batch):
     return batch | {"lists": [batch["cls"][:1], Pair(batch["cls"], "word")]}
 
 
-def overwriting():
+def overwriting(pins):
     """A stage that gives every batch the same tensor, filled with its step."""
-    buffer = torch.zeros(1 << 16)
+    buffer = torch.zeros(1 << 16).pin_memory() if pins else torch.zeros(1 << 16)
     return wds.map(lambda batch: batch | {"reused": buffer.fill_(batch["__step__"])})
 
 
@@ -93,13 +95,13 @@ class SlowGpu:
             self.gpu = gpu
 
         def record_event(self):
-            return len(self.gpu.copies) if self is self.gpu.side else 0
+            count = len(self.gpu.copies) if self is self.gpu.side else 0
+            return SimpleNamespace(synchronize=partial(self.gpu.copy_up_to, count))
 
-        def wait_event(self, event):
-            assert self is self.gpu.main
-            for target, source in self.gpu.copies[self.gpu.done : event]:
-                target.copy_(source)
-            self.gpu.done = max(self.gpu.done, event)
+    def copy_up_to(self, count):
+        for target, source in self.copies[self.done : count]:
+            target.copy_(source)
+        self.done = max(self.done, count)
 
     @contextmanager
     def on(self, stream):
@@ -120,15 +122,30 @@ class SlowGpu:
         return self.copies[-1][0]
 
 
-def test_a_batch_is_whole_when_delivered_and_the_next_is_on_its_way(folder, monkeypatch):
+@pytest.mark.parametrize("pins", [False, True])
+def test_a_batch_is_whole_when_delivered_and_the_next_is_on_its_way(folder, monkeypatch, pins):
     expected, slow = list(map(corners, load(folder, 4))), SlowGpu(monkeypatch)
-    loader = load(folder, 4, overwriting(), device="cuda")
+    loader = load(folder, 4, overwriting(pins), device="cuda")
     for step, batch in enumerate(loader):
         tensors = [value for value in batch.values() if torch.is_tensor(value)]
         assert (batch.pop("reused") == step).all() and corners(batch) == expected[step]
         assert all(any(one is tensor and on is slow.main for one, on in slow.recorded) for tensor in tensors)
         assert len(slow.copies) - slow.done == (len(tensors) if step < STEPS - 1 else 0)
         assert loader.state_dict()["step"] == step + 1
+
+
+def test_lists_and_expanded_tensors_are_pinned_and_copied(folder, monkeypatch):
+    def stage(batch):
+        return nested({"cls": batch["cls"], "wide": batch["cls"][:, None].expand(-1, 3)})
+
+    def tensors(batch):
+        return [batch["wide"], batch["lists"][0], batch["lists"][1].first]
+
+    expected = list(load(folder, 4, wds.map(stage)))
+    SlowGpu(monkeypatch)
+    assert all(tensor.is_pinned() for tensor in tensors(copying.pinned(expected[0])))
+    for batch, original in zip(load(folder, 4, wds.map(stage), device="cuda"), expected, strict=True):
+        assert all(map(torch.equal, tensors(batch), tensors(original)))
 
 
 def test_the_batch_on_its_way_is_not_lost_to_a_break_a_seek_or_an_error(folder, monkeypatch):
@@ -173,9 +190,9 @@ def test_a_gpu_gets_the_batches_and_states_of_the_cpu(folder, options):
 def test_neither_stream_overtakes_the_other(folder, slow, own_stream):
     """A slow step shows memory that is used again too soon, and a slow copy a batch that is read too soon."""
     expected = [(b["latents"].double().sum(), b["__step__"]) for b in load(folder, 4).repeat(5)]
-    loader, found = load(folder, 4, overwriting(), device="cuda", processes=True).repeat(5), []
+    loader, found = load(folder, 4, overwriting(pins=True), device="cuda", processes=True).repeat(5), []
     with loader, torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
-        # Nothing in this loop makes the host wait, so it runs far ahead of the GPU.
+        # Nothing in this loop makes the host wait for a step, so it runs far ahead of the GPU.
         for batch in loader:
             with torch.cuda.stream(copying._streams[torch.cuda.current_device()] if slow == "copy" else None):
                 torch.cuda._sleep(50_000_000)  # clock cycles

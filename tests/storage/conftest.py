@@ -3,12 +3,15 @@ import shutil
 import socket
 import time
 import uuid
+from contextlib import suppress
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
 from tests.storage.helpers import Remote, write_latents
 from tools.servers import Proxy, gcs_server, http_server, s3_server
+from wdsgen.runtime.threads import check_cancelled
 from wdsgen.storage import backend, retry
 
 
@@ -43,8 +46,25 @@ def connections(monkeypatch, tmp_path):
     assert {host for host, _ in asked} <= {"127.0.0.1"}
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """Of the pauses between tries, only those of a second or more take their time."""
+    monkeypatch.setattr(retry, "check_cancelled", lambda seconds: check_cancelled(seconds * (seconds >= 1)))
+
+
+@pytest.fixture(scope="package", autouse=True)
+def models_parsed_once():
+    """botocore would parse its description of S3 for each client, which is most of the time to make one."""
+    with pytest.MonkeyPatch.context() as patch:
+        with suppress(ImportError):
+            from botocore.loaders import JSONFileLoader
+
+            patch.setattr(JSONFileLoader, "load_file", staticmethod(cache(JSONFileLoader().load_file)))
+        yield
+
+
 @pytest.fixture
-def waits(monkeypatch):
+def waits(monkeypatch, short_pauses):
     """The pauses between tries. They take no time, and only they move the clock that the retries go by."""
     seconds, start = [], time.monotonic()
     clock = SimpleNamespace(monotonic=lambda: start + sum(seconds), perf_counter_ns=time.perf_counter_ns)
@@ -55,17 +75,17 @@ def waits(monkeypatch):
 
 
 @pytest.fixture(scope="package")
-def moto():
-    with s3_server("moto") as store, Proxy(store) as proxy:
+def s3():
+    with s3_server() as store, Proxy(store) as proxy:
         yield proxy
 
 
 @pytest.fixture(scope="package")
-def minio():
+def minio(request):
+    """For the tests that moto, which stands in for it, cannot serve."""
     if not shutil.which("minio"):
         pytest.skip("minio is not on the PATH")
-    with s3_server("minio") as store, Proxy(store) as proxy:
-        yield proxy
+    return request.getfixturevalue("s3")
 
 
 @pytest.fixture(scope="package")

@@ -12,8 +12,7 @@ import pytest
 import wdsgen
 from tools.servers import Drop, Refuse, Store
 
-S3 = ("moto", "minio")
-BUCKETS = (*S3, "gcs")
+BUCKETS = ("s3", "gcs")
 EVERY = (*BUCKETS, "http")
 
 
@@ -129,3 +128,7 @@ def bad_network(*faults):
 
 def is_for_shard(request):
     return request.path.endswith(".tar")
+
+
+def is_change(request):
+    return request.method in ("PUT", "POST", "DELETE")

@@ -2,14 +2,16 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 
+import fsspec
 import pytest
 
 import wdsgen
 from tests.format.changes import CASES, NEW, check_and_go_on
 from tests.format.sets import contents, write
-from tests.storage.helpers import BUCKETS, on
+from tests.storage.helpers import BUCKETS, filesystem, is_change, on
 from tools.servers import Refuse
 
 
@@ -26,29 +28,68 @@ def visible(remote, folder="set"):
     return sorted(name for name in remote.contents(folder) if not name.startswith(".wdsgen/"))
 
 
-@on("minio")
+def states_during(remote, action):
+    """Each state of the set, as files by name, that the store is in just before a change, and the last."""
+    fs, root, bodies, states = filesystem(remote.proxy.store), f"{remote.url}/set/", {}, []
+
+    def note(request=None):
+        if request and not is_change(request):
+            return
+        state = {}
+        for path, info in fs.find(root, detail=True).items():
+            with suppress(FileNotFoundError):  # a delete that was under way
+                if info["ETag"] not in bodies:
+                    bodies[info["ETag"]] = fs.cat_file(path)
+                state[f"s3://{path}".removeprefix(root)] = bodies[info["ETag"]]
+        if state not in states:
+            states.append(state)
+
+    remote.proxy.faults = note
+    action()
+    note()
+    return states
+
+
+@on("s3")
 @pytest.mark.parametrize("name", [name for name in CASES if name != "overwrite of format 1"])
-def test_a_writer_cut_off_at_any_change_leaves_the_old_version_or_the_new(remote, name, tmp_path):
-    """To the store, a writer whose every later request is turned away has been killed."""
+def test_a_writer_killed_at_any_change_leaves_the_old_version_or_the_new(remote, name, tmp_path):
     case, committed = CASES[name], []
     case.prepare(tmp_path / "before")
-    for at in count(1):
-        url, changes = remote.upload(tmp_path / "before", str(at)), 0
-
-        def cut_off(request, at=at):
-            nonlocal changes
-            changes += request.method in ("PUT", "POST", "DELETE")
-            return Refuse(503) if changes >= at else None
-
-        remote.proxy.faults = cut_off
-        try:
-            write(url, NEW, case.make, storage_options=remote.options | {"read_retries": 0}, **case.options)
-            break
-        except wdsgen.WdsgenError:
-            assert changes >= at
-        committed.append(check_and_go_on(case, url, **direct(remote)))
+    url = remote.upload(tmp_path / "before")
+    states = states_during(
+        remote, lambda: write(url, NEW, case.make, storage_options=remote.options, **case.options)
+    )
     assert contents(url, **direct(remote)) == case.new
-    assert committed == sorted(committed) and committed.count(False) > 4 and committed.count(True) > 4
+    # memory:// is written as a bucket is, by uploads, copies and deletes, in a small part of the time.
+    memory = fsspec.filesystem("memory")
+    for state in states:
+        memory.pipe({f"/killed/{name}": data for name, data in state.items()})
+        try:
+            committed.append(check_and_go_on(case, "memory://killed"))
+        finally:
+            memory.rm("/killed", recursive=True)
+    assert committed == sorted(committed) and committed.count(False) > 3 and committed.count(True) > 3
+
+    just_committed = committed.index(True)
+    for number in (just_committed - 1, just_committed):
+        for file, data in states[number].items():
+            remote.put(f"{number}/{file}", data)
+        assert check_and_go_on(case, f"{remote.url}/{number}", **direct(remote)) == committed[number]
+
+
+@on("s3")
+def test_a_writer_that_is_cut_off_at_any_change_says_so(remote):
+    for at in count(1):
+        remote.proxy.requests.clear()
+        remote.proxy.faults = lambda _, at=at: (
+            Refuse(503) if sum(map(is_change, remote.proxy.requests)) >= at else None
+        )
+        try:
+            write(f"{remote.url}/{at}", NEW, storage_options=remote.options | {"read_retries": 0})
+            break
+        except wdsgen.WdsgenError as error:
+            assert f"{remote.url}/{at}" in str(error)
+    assert at > 8 and contents(f"{remote.url}/{at}", **direct(remote)) == {"train": NEW}
 
 
 def race(remote, own, rival, *, refusal=None):
@@ -87,7 +128,7 @@ def test_the_loser_of_a_race_for_one_split_is_told(remote):
     assert contents(f"{remote.url}/set", **direct(remote)) == {"train": [0], "val": [2]}
 
 
-@on("moto")
+@on("s3")
 def test_a_store_without_conditional_writes_serves_one_writer_at_a_time_with_a_warning(remote):
     remote.proxy.faults = lambda request: Refuse(501) if is_conditional(request) else None
     url = f"{remote.url}/set"

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from tests.storage.helpers import EVERY, S3, bad_network, contents, on
+from tests.storage.helpers import EVERY, bad_network, contents, on
 from tools.servers import Refuse
 from wdsgen import WdsgenError
 from wdsgen.storage.folders import linked_children
@@ -46,7 +46,7 @@ def test_a_remote_folder_lists_and_matches_as_a_local_one_does(remote, tree):
     check_tree(remote.upload(tree), remote.options, tree)
 
 
-@on("moto", "http")
+@on("s3", "http")
 def test_a_remote_zip_lists_and_matches_as_a_folder_does(remote, tree, tmp_path):
     with zipfile.ZipFile(tmp_path / "tree.zip", "w") as archive:
         for name in NAMES:
@@ -63,7 +63,7 @@ def test_a_zip_that_was_made_again_is_read_again(tmp_path):
         assert [(root / entry.name).read() for entry in root.files()] == [text.encode()]
 
 
-@on(*S3, "http")
+@on("s3", "http")
 def test_a_folder_that_fails_to_list_is_never_left_out(remote, tree):
     url = remote.upload(tree)
     remote.proxy.faults = bad_network(Refuse(503))
@@ -74,14 +74,14 @@ def test_a_folder_that_fails_to_list_is_never_left_out(remote, tree):
             expand(f"{url}/{pattern}", remote.options | {"read_retries": 1})
 
 
-@on("moto")
+@on("s3")
 def test_braces_need_no_right_to_list(remote):
     remote.proxy.faults = lambda request: Refuse(403)
     places = expand(f"{remote.url}/{{08..10}}.tar", remote.options)
     assert [place.name for place in places] == ["08.tar", "09.tar", "10.tar"]
 
 
-@on("moto")
+@on("s3")
 def test_a_name_that_exists_is_no_pattern(remote, tmp_path):
     for name in ("a[1]{x,y}.tar", "a1x.tar"):
         remote.put(name, b"1")

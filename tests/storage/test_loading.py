@@ -13,7 +13,6 @@ from PIL import Image
 import wdsgen
 from tests.storage.helpers import (
     EVERY,
-    S3,
     bad_network,
     bits,
     contents,
@@ -76,7 +75,7 @@ def test_every_way_of_loading_gives_the_local_batches(remote, latents, more):
         assert bits(remote_loader) == bits(loader(latents, **order))
 
 
-@on("moto")
+@on("s3")
 def test_a_chained_url_gives_the_local_batches(remote, latents, epoch, tmp_path):
     archive = shutil.make_archive(tmp_path / "set", "zip", latents)
     with open(archive, "rb") as file:
@@ -84,7 +83,7 @@ def test_a_chained_url_gives_the_local_batches(remote, latents, epoch, tmp_path)
     assert bits(loader(f"simplecache::{remote.upload(latents)}", remote.options)) == epoch
 
 
-@on("moto")
+@on("s3")
 def test_a_state_moves_between_disk_and_bucket_and_holds_no_secret(remote, latents, epoch):
     there, here = loader(remote.upload(latents), remote.options), loader(latents)
     assert bits(islice(there, 11)) == epoch[:11]
@@ -191,7 +190,7 @@ def test_with_a_cache_a_second_epoch_fetches_no_shard_bytes(remote, latents, epo
     assert remote.shard_bytes() == 0
 
 
-@on(*S3)
+@on("s3")
 def test_the_cache_is_keyed_by_content_and_not_by_url(remote, latents, epoch, tmp_path):
     cache, url = tmp_path / "cache", remote.upload(latents)
     assert bits(loader(url, remote.options, cache_dir=cache)) == epoch

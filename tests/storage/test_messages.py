@@ -52,7 +52,7 @@ def test_a_missing_extra_says_what_to_install():
         assert line.startswith("StorageError Cannot read") and f'pip install ".[{extra}]"' in line
 
 
-@on("moto")
+@on("s3")
 def test_missing_s3_credentials_say_what_to_set(remote):
     options = {"endpoint_url": remote.options["endpoint_url"]}
     for open_set in (wdsgen.Dataset, wdsgen.Writer):
@@ -60,7 +60,7 @@ def test_missing_s3_credentials_say_what_to_set(remote):
             open_set(remote.url, storage_options=options)
 
 
-@on("moto")
+@on("s3")
 def test_s3_credentials_come_from_the_environment(remote, latents, monkeypatch):
     for option, name in [("key", "ACCESS_KEY_ID"), ("secret", "SECRET_ACCESS_KEY")]:
         monkeypatch.setenv(f"AWS_{name}", remote.options[option])
@@ -108,7 +108,7 @@ def test_the_experimental_gcs_client_is_not_used_even_where_it_is_the_default(re
     assert run(script, remote.url, json.dumps(remote.options)).strip() == "GCSFileSystem"
 
 
-@on("minio", "moto")
+@on("s3")
 def test_a_missing_bucket_is_named_and_not_made(remote):
     for use in (write_latents, wdsgen.Dataset):
         with pytest.raises(WdsgenError, match=r"s3://absent/set.*no such bucket"):
@@ -153,7 +153,7 @@ def test_each_option_goes_to_the_file_system_that_it_is_for():
     }
 
 
-@on("moto", "gcs", "http")
+@on("s3", "gcs", "http")
 @pytest.mark.parametrize("fault", [Refuse(403), Refuse(404), Refuse(503), Drop()])
 def test_no_secret_reaches_an_error(remote, fault):
     url = f"{remote.url}/my set"

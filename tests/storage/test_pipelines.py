@@ -7,7 +7,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import wdsgen
-from tests.storage.helpers import EVERY, S3, as_members, bad_network, is_for_shard, members, on
+from tests.storage.helpers import EVERY, as_members, bad_network, is_for_shard, members, on
 from tools.servers import Refuse
 from wdsgen import WdsgenError
 from wdsgen.storage import blob
@@ -43,7 +43,7 @@ def test_a_glob_finds_the_shards_and_a_compressed_one_is_read(remote, shards):
     assert read(f"{remote.url}/*.tar.gz", remote.options) == members(shards)
 
 
-@on("moto", "gcs", "http")
+@on("s3", "gcs", "http")
 @pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
 def test_chained_urls_are_read(remote, latents, shards, cache, tmp_path):
     url = f"{cache}::{remote.upload(latents)}"
@@ -52,7 +52,7 @@ def test_chained_urls_are_read(remote, latents, shards, cache, tmp_path):
     assert len(wdsgen.Dataset(url, storage_options=options)[239]["latents"]) == 4
 
 
-@on(*S3, "http")
+@on("s3", "http")
 def test_a_shard_replaced_while_it_is_read_is_noticed(remote, shards, short_ranges):
     url = remote.put("a.tar", shards[0].read_bytes())
 
@@ -72,7 +72,7 @@ def test_a_lasting_fault_in_mid_shard_names_it(remote, shards, short_ranges):
         read(url, {"read_retries": 1})
 
 
-@on(*S3, "http")
+@on("s3", "http")
 def test_the_cache_serves_a_second_pass_but_not_a_replaced_shard(remote, shards, tmp_path):
     url, cache = remote.put("a.tar", shards[0].read_bytes()), tmp_path / "cache"
     for most in (shards[0].stat().st_size + 1, 1):  # one byte asks whether the shard is the same
@@ -89,8 +89,8 @@ def test_the_cache_serves_a_second_pass_but_not_a_replaced_shard(remote, shards,
     ("remote", "method", "chain"),
     [
         *[(server, "fork", "") for server in EVERY],
-        ("moto", "fork", "simplecache::"),
-        ("moto", "spawn", ""),
+        ("s3", "fork", "simplecache::"),
+        ("s3", "spawn", ""),
     ],
     indirect=["remote"],
 )
@@ -104,8 +104,9 @@ def test_workers_read_after_the_parent_has_used_the_file_system(
     spoil = bad_network()
     remote.proxy.faults = lambda request: spoil(request) if is_for_shard(request) and not chain else None
     pipeline = wds.DataPipeline(wds.SimpleShardList(dataset.urls), wds.split_by_worker, stage)
+    count = 2 if method == "fork" else 1  # a spawned one takes seconds to import torch
     workers = DataLoader(
-        pipeline, batch_size=None, num_workers=2, multiprocessing_context=method, timeout=300
+        pipeline, batch_size=None, num_workers=count, multiprocessing_context=method, timeout=300
     )
     assert sorted(as_members(workers)) == sorted(members(shards))
     assert as_members([head, *in_parent]) == members(shards[:1])

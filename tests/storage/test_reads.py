@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.storage.helpers import BUCKETS, EVERY, S3, first, noise, on
+from tests.storage.helpers import BUCKETS, EVERY, first, noise, on
 from tools.servers import Drop, Proxy, Refuse, Stall, Store
 from tools.servers.loopback import QuietHandler, free_port, serve
 from wdsgen import WdsgenError
@@ -56,7 +56,7 @@ def test_a_read_that_gains_bytes_is_never_given_up(remote, waits):
 
 @on(*EVERY)
 def test_a_stalled_connection_times_out_and_the_read_goes_on(remote):
-    file = file_on(remote, read_timeout=1)
+    file = file_on(remote, read_timeout=0.5)
     remote.proxy.faults = first(Stall(), Stall(5000))
     assert file.read() == DATA
     assert ranges(remote)[:3] == ["bytes=0-", "bytes=0-", "bytes=5000-"]
@@ -90,7 +90,7 @@ def test_403_and_404_fail_at_once(remote):
     assert len(remote.proxy.requests) == 2
 
 
-@on(*S3)
+@on("s3")
 @pytest.mark.parametrize(("status", "tries"), [(403, 1), (405, 1), (503, 3), (502, 3)])
 def test_the_retries_of_s3fs_and_botocore_do_not_multiply_ours(remote, status, tries):
     remote.proxy.faults = lambda request: Refuse(status)
@@ -99,7 +99,7 @@ def test_the_retries_of_s3fs_and_botocore_do_not_multiply_ours(remote, status, t
     assert len(remote.proxy.requests) == tries
 
 
-@on(*S3, "http")
+@on("s3", "http")
 def test_a_file_replaced_during_a_broken_read_is_not_spliced(remote):
     file = file_on(remote)
 

@@ -2,8 +2,6 @@
 
 import io
 import json
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -18,6 +16,7 @@ from tests.storage.helpers import (
     bad_network,
     contents,
     first,
+    is_change,
     is_for_shard,
     members,
     noise,
@@ -27,6 +26,7 @@ from tests.storage.helpers import (
 )
 from tools.servers import Drop, Refuse
 from wdsgen import WdsgenError
+from wdsgen.cli.main import main
 from wdsgen.storage.location import Location
 
 SMALL = {"shard_size": "100KB", "workers": 1}
@@ -55,10 +55,6 @@ def converted(source, tmp_path_factory):
     return contents(dest)
 
 
-def is_write(request):
-    return request.method in ("PUT", "POST", "DELETE")
-
-
 def is_upload(request):
     return request.method == "PUT" and is_for_shard(request) and "/.wdsgen/" in request.path
 
@@ -83,7 +79,7 @@ def test_a_conversion_to_a_bucket_gives_the_files_of_a_local_one(remote, source,
     assert but_manifest(remote.contents()) == but_manifest(converted)
 
 
-@on("moto")
+@on("s3")
 def test_worker_processes_write_to_a_bucket_through_a_bad_network(remote, source, converted):
     remote.proxy.faults = bad_network(Refuse(503), Drop(), Refuse(500))
     wdsgen.convert(source, f"{remote.url}/set", storage_options=remote.options, **SMALL | {"workers": 2})
@@ -99,7 +95,7 @@ def test_a_conversion_cut_off_at_any_write_never_looks_finished_and_resumes(remo
         remote.proxy.requests.clear()
 
         def cut(request, allowed=allowed):
-            if sum(map(is_write, remote.proxy.requests)) > allowed:
+            if sum(map(is_change, remote.proxy.requests)) > allowed:
                 return Refuse(403)
             return uploads.append(request.path) if is_upload(request) else None
 
@@ -158,7 +154,7 @@ def test_a_file_that_goes_up_in_parts_arrives_whole(remote):
     remote.proxy.faults = first(Refuse(500), when=lambda request: "partNumber=2" in request.query)
     Location(f"{remote.url}/set/big", remote.options).write(data)
     # For S3: the start, three parts, the failed one alone again, and the end.
-    assert sum(map(is_write, remote.proxy.requests)) == {"s3": 6, "gs": 2}[remote.scheme]
+    assert sum(map(is_change, remote.proxy.requests)) == {"s3": 6, "gs": 2}[remote.scheme]
     assert remote.contents() == {"big": data}
 
 
@@ -172,7 +168,7 @@ def test_a_remote_source_converts_as_a_local_one_does(remote, source, converted,
     assert unordered(contents(tmp_path / "set")) == unordered(converted)
 
 
-@on("moto")
+@on("s3")
 def test_a_zip_of_photographs_on_the_web_converts_to_a_bucket_without_its_secrets(remote, http, tmp_path):
     (tmp_path / "www").mkdir()
     with zipfile.ZipFile(tmp_path / "www" / "photos.zip", "w") as archive:
@@ -192,9 +188,9 @@ def test_a_zip_of_photographs_on_the_web_converts_to_a_bucket_without_its_secret
         assert secret.encode() not in written
 
 
-@on("moto", "gcs")
-def test_one_conversion_reads_one_kind_of_store_and_writes_to_another(remote, source, converted, moto, gcs):
-    other = moto if remote.scheme == "gs" else gcs
+@on("s3", "gcs")
+def test_one_conversion_reads_one_kind_of_store_and_writes_to_another(remote, source, converted, s3, gcs):
+    other = s3 if remote.scheme == "gs" else gcs
     options = {remote.scheme: remote.options, other.store.scheme: other.store.options}
     dest = remote.url.replace(remote.proxy.url, other.url)
     wdsgen.convert(remote.upload(source, "source"), dest, storage_options=options, **SMALL)
@@ -227,16 +223,16 @@ def test_remote_tars_are_indexed_in_place_or_elsewhere(remote, latents, tmp_path
     assert tars(remote.contents("tars")) == contents(latents / "train")
 
 
-@on("moto")
-def test_the_command_line_takes_storage_options_and_prints_no_secret(remote, source):
+@on("s3")
+def test_the_command_line_takes_storage_options_and_prints_no_secret(remote, source, capfd):
     flags = [word for pair in remote.options.items() for word in ("--storage-option", "=".join(pair))]
     url = f"{remote.url}/set"
 
     def run(*words):
-        command = [sys.executable, "-c", "from wdsgen.cli.main import main; main()", *map(str, words), *flags]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-        assert remote.options["secret"] not in done.stdout + done.stderr
-        return done.stdout
+        assert main([*words, *flags]) == 0
+        out, err = capfd.readouterr()
+        assert remote.options["secret"] not in out + err
+        return out
 
     wdsgen.convert(source, url, storage_options=remote.options, **SMALL)
     assert json.loads(run("verify", url, "--json"))["samples"] == 60

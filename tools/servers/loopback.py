@@ -36,7 +36,7 @@ def serve(handler: Callable[..., BaseHTTPRequestHandler], tls: ssl.SSLContext | 
     with _Server((HOST, 0), handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:
             yield server.server_port
         finally:
@@ -61,7 +61,7 @@ def launch(command: Sequence[str], env: Mapping[str, str], is_ready: Callable[[]
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RuntimeError(f"{' '.join(command)} did not start:\n{log.read().decode()[-2000:]}")
-                time.sleep(0.1)
+                time.sleep(0.03)
             yield
         finally:
             process.kill()

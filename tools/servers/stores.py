@@ -1,6 +1,7 @@
 """S3 and GCS servers, each with one empty bucket."""
 
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -52,8 +53,9 @@ class Store:
 
 
 @contextmanager
-def s3_server(kind: str = "moto") -> Iterator[Store]:
-    """Start "moto", or "minio" from the PATH. Only MinIO checks signatures, or is fast."""
+def s3_server(kind: str | None = None) -> Iterator[Store]:
+    """Start "minio" or "moto". By default MinIO if it is on the PATH: it is fast, and checks signatures."""
+    kind = kind or ("minio" if shutil.which("minio") else "moto")
     store = Store("s3", free_port())
     with tempfile.TemporaryDirectory(prefix="wdsgen-s3-") as folder:
         if kind == "minio":

@@ -3,6 +3,7 @@
 import heapq
 import logging
 import math
+import os
 import pickle
 import socket
 import time
@@ -44,7 +45,8 @@ def ray_pool(
                 "The Ray cluster has no GPU now, so this runs on CPUs. Give --ray-gpus N to wait for GPUs, "
                 "which an autoscaling cluster then starts, or --ray-gpus 0 if CPUs are meant."
             )
-        pool = _Actors(function, max(min(workers or room, gpus or tasks, tasks), 1), needs)
+        count = max(min(workers or room, gpus or tasks, tasks), 1)
+        pool = _Actors(function, count, needs, needs["num_cpus"] or cores_for_each_gpu(nodes))
         try:
             yield pool
         finally:
@@ -65,6 +67,12 @@ def share_out(
     # Models use all the cores they are given, so a copy for each core would only take memory.
     each = min(cores, default=1) if runs_models else 1
     return sum(count // each for count in cores), {"num_cpus": each}
+
+
+def cores_for_each_gpu(nodes: list[dict[str, float]]) -> int:
+    """On the node that has the fewest. They are used without being reserved, so that no GPU stays idle."""
+    shares = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
+    return max(min(shares, default=1), 1)
 
 
 @contextmanager
@@ -98,6 +106,8 @@ class _Actor:
     def load(self, function: bytes, version: str) -> None:
         if version != __version__:
             raise ImportError(f"it has wdsgen {__version__}, not {version}")
+        if not ray.get_gpu_ids():  # newer versions of Ray leave all of a node's GPUs visible then
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._function = pickle.loads(function)
         self._notes: deque[Any] = deque(maxlen=1)  # a note of progress outdates the one before
 
@@ -121,8 +131,8 @@ class _Actor:
 
 
 class _Actors:
-    def __init__(self, function: Any, count: int, needs: dict[str, int]) -> None:
-        self.cores = max(needs["num_cpus"], 1)
+    def __init__(self, function: Any, count: int, needs: dict[str, int], cores: int) -> None:
+        self.cores = cores
         try:
             self._function = ray.put(ray.cloudpickle.dumps(function))
         except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -39,6 +39,18 @@ def on_device(pairs: Iterator[tuple[Label, Any]], device: torch.device | None) -
     return ((label, _map_tensors(lambda tensor: tensor.to(device), batch)) for label, batch in pairs)
 
 
+def pinned(batch: Any) -> Any:
+    """The batch with every CPU tensor in pinned memory, those in lists too."""
+    return _map_tensors(_pinned, batch)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type != "cpu" or tensor.is_pinned():
+        return tensor
+    # Not `pin_memory()`, which keeps the strides, and so cannot take an expanded tensor.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+
 class _Copy(NamedTuple):
     """A batch that is on its way to the GPU."""
 
@@ -64,19 +76,18 @@ class _SideStream:
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.device.type != "cpu":  # a user's stage made it, on a stream that ours does not wait for
                 return tensor.to(self._device)
-            # The GPU reads the source later. Torch keeps its own pinned memory until then, whereas
-            # the Loader's buffers are filled again as soon as their tensors are dropped.
-            pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
             with torch.cuda.stream(self._stream):
-                tensors.append(pinned.to(self._device, non_blocking=True))
+                tensors.append(tensor.to(self._device, non_blocking=True))
             return tensors[-1]
 
-        return _Copy(_map_tensors(copy, batch), tensors, self._stream.record_event())
+        # The GPU reads the source later. Torch keeps its own pinned memory until then, whereas
+        # the Loader's buffers are filled again as soon as their tensors are dropped.
+        return _Copy(_map_tensors(copy, pinned(batch)), tensors, self._stream.record_event())
 
     def finish(self, copy: _Copy) -> Any:
-        """Make the caller's stream wait for this copy alone. The host does not wait."""
+        """Wait for this copy alone. It began a step ago, and waits for no kernel, so it has usually ended."""
+        copy.done.synchronize()
         stream = torch.cuda.current_stream(self.index)
-        stream.wait_event(copy.done)
         for tensor in copy.tensors:
             # Or a later copy could be given its memory while the step's kernels still read it.
             tensor.record_stream(stream)
@@ -93,13 +104,14 @@ def _copied_ahead(
 
     following = start_next()
     while following:
-        label, copy = following
+        # Before the stages run again, since one may fill a pinned buffer that the copy is reading.
+        finished = following[0], stream.finish(following[1])
         try:
             following = start_next()
         except Exception:
-            yield label, stream.finish(copy)  # an error belongs to its own step, not to the one before
+            yield finished  # an error belongs to its own step, not to the one before
             raise
-        yield label, stream.finish(copy)
+        yield finished
 
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
