@@ -50,6 +50,7 @@ _Data = _Url | Dataset | Mixture
 _Size = int | tuple[int, int]
 _BatchSize = int | Mapping[Any, int] | Callable[[tuple[int, int]], int]
 _SIZE_KEYS = ("original_size", "crop_top_left", "target_size")
+_NO_PAIRS = "are not all in groups of two. A `where` must keep both samples of a pair, or neither."
 
 
 class ScoreLoaders(NamedTuple):
@@ -251,7 +252,12 @@ def preference_pairs(
     else:
         stages = [decode(size=size, crop="random", flip=True, per="group")]
     stages += [cfg_dropout(dropout, per="group")] if dropout else []
-    return Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
+    loader = Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
+    # Found here, a pair that a filter has parted does not stop the run in mid-epoch.
+    groups = sum(bucket.samples for bucket in loader.summary().buckets)
+    if not isinstance(data, Mixture) and len(datasets[0]) < 2 * groups:
+        raise WdsgenError(f"The samples of {datasets[0]!r} {_NO_PAIRS}")
+    return loader
 
 
 def video_clips(
@@ -262,6 +268,7 @@ def video_clips(
     fps: float | None = None,
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
+    null: Any = None,
     **options: Any,
 ) -> Loader:
     """Batches of `caption`, and either `video` or, from a set that `wdsgen encode` made, `latents`.
@@ -273,15 +280,26 @@ def video_clips(
     clips: dict[str, Any] = {"frames": frames or 17, "fps": fps, "clip": "random"}
     if "latents" in datasets[0].fields and (frames or fps):
         raise WdsgenError(f"{datasets[0]!r} has latents, whose clips are fixed. Leave out frames and fps.")
-    return Loader(data, *_bucketed(datasets, batch_size, aspect, **clips), *_dropout(dropout), **options)
+    stages = [*_bucketed(datasets, batch_size, aspect, **clips), *_dropout(dropout, null)]
+    return Loader(data, *stages, **options)
 
 
 def packed_latents(
-    data: _Data, tokens: int, *, patch: int = 2, text: bool = False, dropout: float = 0.0, **options: Any
+    data: _Data,
+    tokens: int,
+    *,
+    patch: int = 2,
+    text: bool = False,
+    dropout: float = 0.0,
+    null: Any = None,
+    **options: Any,
 ) -> Loader:
     """Packs of up to `tokens`: `latents`, `cu_seqlens`, `grids` and `positions`, with any `text` and `mask`."""
-    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(_opened(data, options))]
-    return Loader(data, *stages, *_dropout(dropout), **options)
+    datasets = _opened(data, options)
+    if "latents" not in datasets[0].fields:
+        raise WdsgenError(f"{datasets[0]!r} has no latents to pack. Make them with wdsgen encode.")
+    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(datasets)]
+    return Loader(data, *stages, *_dropout(dropout, null), **options)
 
 
 def _opened(data: _Data, options: Mapping[str, Any]) -> list[Dataset]:
@@ -298,12 +316,22 @@ def _bucketed(
     """The stages that give latents if the sets have them, and otherwise pixels in aspect buckets."""
     if "latents" not in datasets[0].fields:
         batching = bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect)
-        return [batching, decode(**clips), *_any_caption(datasets)]
+        return [batching, decode(fields=_pixel_keys(datasets, bool(clips)), **clips), *_any_caption(datasets)]
     if aspect is not None:
         raise WdsgenError(
             f"{datasets[0]!r} has latents, whose sizes are fixed. Leave out aspect, or encode again."
         )
     return [bucket_batch(batch_size), *_cached(datasets)]
+
+
+def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
+    """None for all. Where only some sets of a mixture came from a table, all but their `meta`."""
+    if len({"meta" in one.fields for one in datasets}) == 1:
+        return None
+    fields = datasets[0].fields
+    targets = {key for key, field in fields.items() if field.kind in ("image", "video")}
+    pixels = {"video"} if are_clips else {"image", *_SIZE_KEYS}
+    return {key for key in fields if all(key in one.fields for one in datasets)} - targets | pixels
 
 
 def _cached(datasets: list[Dataset], per: str = "sample") -> list[Any]:
@@ -312,7 +340,7 @@ def _cached(datasets: list[Dataset], per: str = "sample") -> list[Any]:
     left_out = {
         key for key, field in fields.items() if field.kind in ("image", "video", "aligned", "reference")
     }
-    left_out |= {key for key in _SIZE_KEYS if any(key not in one.fields for one in datasets)}
+    left_out |= {key for key in (*_SIZE_KEYS, "meta") if any(key not in one.fields for one in datasets)}
     flip = all(one.variants["flip"] for one in datasets)
     stages = [decode(fields=fields.keys() - left_out, flip=flip, per=per), sample_latents()]
     return [*stages, *(_any_caption(datasets) if per == "sample" else [])]
@@ -325,7 +353,7 @@ def _any_caption(datasets: list[Dataset]) -> list[pick_caption]:
 def _winners_first(batch: dict[str, Any], rng: Any) -> dict[str, Any]:
     groups = batch["group"].tolist()
     if groups[::2] != groups[1::2] or 2 * len(set(groups)) != len(groups):
-        raise WdsgenError(f"The samples {', '.join(batch['__key__'])} are not all in groups of two.")
+        raise WdsgenError(f"The samples {', '.join(batch['__key__'])} {_NO_PAIRS}")
     order = [*range(0, len(groups), 2), *range(1, len(groups), 2)]
     return {
         key: value

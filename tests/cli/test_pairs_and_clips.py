@@ -129,6 +129,10 @@ def test_the_python_that_inspect_prints_loads_every_sample(run, built, name):
     assert len(seen) == len(wdsgen.Dataset(built / name))
 
 
+def test_inspect_counts_a_batch_of_preferences_in_pairs(run, built):
+    assert "wdsgen.group_by_prompt(2)" in run("inspect", built / "picks", "--batch-size=2").out
+
+
 def test_inspect_and_ls_describe_the_videos(run, built):
     assert "2 videos" in (out := run("inspect", built / "clips").out) and "11 to 20 frames, 16 fps" in out
     rows = run("ls", built / "clips", "--json").json

@@ -240,6 +240,14 @@ ROWS = {
         ],
         ALIGNED,
     ),
+    "MagicBrush": (
+        "source_img",
+        [
+            {"source_img": "in/0.png", "target_img": "a.jpg", "instruction": "a"},
+            {"source_img": "in/1.png", "target_img": "b.jpg", "instruction": "b"},
+        ],
+        ALIGNED,
+    ),
     "a list": (
         "refs",
         [
@@ -275,6 +283,13 @@ def test_a_tables_column_gives_the_partners(reading, layout):
     assert [list(one.values()) for one in further(advised.samples).values()] == [
         list(one.values()) for one in expected.values()
     ]
+
+
+def test_a_column_of_controls_draws_one_warning_though_their_folder_tells_too(reading):
+    rows = [{"target": f"target/{name}.jpg", "source": f"source/{name}.jpg", "prompt": name} for name in "ab"]
+    files = images(*(row[side] for row in rows for side in ("source", "target")))
+    warnings = reading(files | {"prompt.json": jsonl(rows)}).warnings
+    assert warnings.count("--images") == 1 and "--side-images" not in warnings
 
 
 @pytest.mark.parametrize("table", ["metadata.csv", "captions.csv"])

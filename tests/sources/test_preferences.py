@@ -122,6 +122,8 @@ def test_encode_keeps_pairs_whole_though_it_batches_by_shape(tmp_path):
     dataset = wdsgen.Dataset(tmp_path / "set")
     origins = [dataset.origin(i).removeprefix("pick.parquet, row ") for i in range(len(dataset))]
     assert sorted([origins[:2], origins[2:]]) == [["0, jpg_1", "0, jpg_0"], ["2, jpg_1", "2, jpg_0"]]
+    batches = wdsgen.recipes.preference_pairs(dataset, 1, threads=0)
+    assert sorted(batch["latents"].shape for batch in batches) == [(2, 3, 2, 3), (2, 3, 4, 2)]
 
 
 def test_one_column_can_still_be_taken_as_plain_pictures(tmp_path):

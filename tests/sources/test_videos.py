@@ -109,6 +109,7 @@ def test_videos_in_a_tar_may_be_named_as_in_a_folder(tmp_path):
                 [{"path": "a.mp4", "cap": ["one"]}, {"path": "b.webm", "cap": "two"}]
             )
         },
+        {"metas/a.txt": "one", "metas/b.txt": "two"},
         {"captions.json": json.dumps({"videos/a.mp4": ["one"], "videos/b.webm": ["two"]})},
         {
             "data.jsonl": jsonl(
@@ -123,6 +124,19 @@ def test_a_video_gets_its_caption_as_a_picture_does(reading, captions):
     found = reading({"videos/a.mp4": MP4, "videos/b.webm": VIDEOS["b.webm"]} | captions)
     assert found.column("caption.txt") == {"videos/a.mp4": "one", "videos/b.webm": "two"}
     assert (found.classes, found.warnings) == (None, "")
+
+
+@pytest.mark.parametrize("side", ["control/a.mp4", "masks/a.mp4", "videos/a_depth.mp4"])
+def test_a_control_video_is_named_and_is_no_sample(reading, side):
+    found = reading({"videos/a.mp4": MP4, "videos/a.txt": "one", side: MP4})
+    assert found.column("caption.txt") == {"videos/a.mp4": "one"}
+    assert side in found.warnings and "--images" not in found.warnings
+
+
+def test_fastvideos_table_as_src_finds_its_videos_folder(reading):
+    table = json.dumps([{"path": "a.mp4", "cap": ["one"]}])
+    found = reading({"videos/a.mp4": MP4, "videos2caption.json": table}, "videos2caption.json")
+    assert [(one["mp4"], one["caption.txt"]) for one in found.samples.values()] == [(MP4, "one")]
 
 
 def test_a_table_may_have_a_column_for_pictures_and_one_for_videos(reading):

@@ -10,6 +10,7 @@ import wdsgen
 from tests.pictures import as_a_camera_stores, encoded, psnr
 from tests.stages.helpers import keys, numbered, picture, pixels, randn, rows, write
 from wdsgen import WdsgenError, WdsgenWarning, bucket_batch, cfg_dropout, decode, recipes, sample_latents
+from wdsgen.read.dataset import table_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:A bucket that")
 SIZES = [(96, 32), (32, 64), (48, 48)]
@@ -204,7 +205,28 @@ def test_the_dpo_recipe_gives_winners_and_then_their_losers(preferences):
 
 def test_the_dpo_recipe_refuses_samples_that_are_no_pairs(pairs):
     with pytest.raises(WdsgenError, match="not all in groups of two"):
-        list(recipes.preference_pairs(pairs, 2, size=16))
+        recipes.preference_pairs(pairs, 2, size=16)
+
+
+def test_the_dpo_recipe_refuses_a_parted_pair_before_the_first_step(preferences):
+    parted = wdsgen.Dataset(table_of(preferences).root.url, where=lambda s: s.key != "7")
+    with pytest.raises(WdsgenError, match="keep both samples of a pair"):
+        recipes.preference_pairs(parted, 2, size=16)
+
+
+def test_sets_whose_further_images_differ_in_format_and_metadata_mix_and_merge(tmp_path):
+    sources = {"png": picture(1, 24, 16), "jpg": Image.open(io.BytesIO(encoded(picture(2, 24, 16), "JPEG")))}
+
+    def one(suffix, **fields):
+        data = encoded(picture(2, 24, 16), "JPEG") if suffix == "jpg" else sources[suffix]
+        sample = {"__key__": suffix, "png": picture(0, 24, 16), f"source.{suffix}": data} | fields
+        return write(tmp_path / f"{suffix}{len(fields)}", [sample], images={"source": "aligned"})
+
+    wdsgen.merge([png := one("png"), one("jpg")], tmp_path / "merged", workers=1)
+    for data in (tmp_path / "merged", wdsgen.Mixture([one("jpg", json={"a": 1}), png])):
+        found = rows(recipes.edit_pairs(data, 1, aspect=[(24, 16)], threads=0))
+        assert sorted(row["__key__"] for row in found) == ["jpg", "png"]
+        assert all(psnr(row["source"], pixels(sources[row["__key__"]])) > 45 for row in found)
 
 
 def test_the_edit_recipe_drops_all_further_images_together(pairs):

@@ -33,7 +33,7 @@ def mixed(tmp_path_factory):
 
 def test_each_video_takes_the_longest_clip_that_it_fills_and_a_picture_has_one_frame(mixed, run):
     batching = bucket_batch({1: 5, 5: 2, 17: 1}, aspect=[(64, 48), (48, 64)])
-    with pytest.warns(WdsgenWarning, match=r"3 videos, such as .* fill no clip"):
+    with pytest.warns(WdsgenWarning, match="Too short for a clip, and left out: 3 videos, such as"):
         batches = list(run(mixed, batching, decode(frames=[1, 5, 17], fps=16)))
     assert sorted(map(int, keys(batches))) == [i for i in range(17) if i not in (3, 7, 11)]
     assert {(len(batch["video"]), batch["video"].shape[2]) for batch in batches} == {(5, 1), (2, 5), (1, 17)}
@@ -169,3 +169,13 @@ def test_a_damaged_page_of_a_long_file_is_an_error(tmp_path, long_video):
 def test_arguments_that_describe_no_clip_are_refused(options):
     with pytest.raises(WdsgenError, match=r"frames|fps"):
         decode(**options)
+
+
+def test_the_recipes_take_a_null_for_imported_latents_and_name_a_missing_batch_size(tmp_path):
+    text = {"text.npy": np.ones((2, 4), np.float32)}
+    dataset = write(tmp_path, [text | {"latents.npy": np.ones((2, n, 2, 2), np.float32)} for n in (1, 3)])
+    for recipe in (wdsgen.recipes.video_clips, wdsgen.recipes.packed_latents):
+        batches = recipe(dataset, 3, dropout=1, null="zeros", threads=0)
+        assert [batch["text"].any() for batch in batches] == [False, False]
+    with pytest.raises(WdsgenError, match=r"3 latent frames\. Add the key 3"):
+        wdsgen.recipes.video_clips(dataset, {1: 4, 9: 1})

@@ -50,7 +50,7 @@ def inspect(
         decoding = loading.decoding(
             dataset, is_cropped=bool(aspect_buckets), frames=flags.frame_counts(frames), fps=fps
         )
-        stages = [loading.batching(batch_size, aspect_buckets, tail), *decoding, *later]
+        stages = [loading.batching(dataset, batch_size, aspect_buckets, tail), *decoding, *later]
         loader = wdsgen.Loader(
             dataset, stages[0].build(), stages[1].build(), rank=0, world_size=world_size or 1, threads=0
         )
@@ -169,7 +169,9 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
             f"{key} {_shape(shape) or table_of(dataset).null[key]}" for key, shape in facts["null"].items()
         ]
         notes.append(f"Null for CFG dropout: {', '.join(parts)}")
-    if "text" in dataset.fields and "text" not in facts["null"]:
+    if "null_text" in dataset.fields:
+        notes.append("Each sample has its own null for CFG dropout, in null_text.")
+    elif "text" in dataset.fields and "text" not in facts["null"]:
         notes.append("No null is stored for the text, so cfg_dropout needs null=.")
     for key in ("latent_scale", "latent_shift"):
         if facts[key] is not None:

@@ -60,7 +60,10 @@ def open_split(
     return Dataset(url, split, version=version, where=where, resolution=resolution, storage_options=options)
 
 
-def batching(batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
+def batching(dataset: Dataset, batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
+    """Preference pairs stay whole, and `batch_size` counts them, unless aspect buckets would part them."""
+    if has_pairs(table_of(dataset)) and not aspect_buckets:
+        return call("group_by_prompt", batch_size, tail=tail)
     return call("bucket_batch", batch_size, aspect=parse_buckets(aspect_buckets), tail=tail)
 
 

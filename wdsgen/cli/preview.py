@@ -14,7 +14,6 @@ from wdsgen.cli import flags, loading, terminal
 from wdsgen.cli.cards import Batch, Decode, rows_of
 from wdsgen.cli.sheet import Bar, draw_sheet
 from wdsgen.codecs.fields import ALIGNED, REFERENCE
-from wdsgen.editing.pairs import has_pairs
 from wdsgen.read.columns import Where
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.runtime.arguments import counted, parse_size
@@ -86,10 +85,10 @@ def preview(
         shown = loading.open_split(
             url, split, options, where=_having(key, dataset.split), resolution=resolution
         )
-    are_pairs = has_pairs(table_of(dataset)) and not aspect_buckets
-    batching = loading.batching(batch_size, aspect_buckets, "short" if key else tail)
+    batching = loading.batching(dataset, batch_size, aspect_buckets, "short" if key else tail)
+    are_pairs = batching.name == "group_by_prompt"
     stages = [
-        batching._replace(name="group_by_prompt") if are_pairs else batching,
+        batching,
         *loading.decoding(
             dataset,
             size=size and parse_size("--size", size),

@@ -26,7 +26,7 @@ def edges_key(key: str) -> str:
 
 
 def pack_tokens(values: list[Any], patch: int, allocate: Any) -> np.ndarray:
-    """[tokens, C·patch²]. Tokens run by frame, row and column; a token's values by channel, row and column."""
+    """[tokens, C·patch²]. Tokens run by frame, row and column; their values by channel, row and column."""
     first = next(value for value in values if value is not None)
     total = sum(value.size for value in values if value is not None) // (len(first) * patch**2)
     out, start = allocate((total, len(first) * patch**2), first.dtype), 0

@@ -67,7 +67,7 @@ def add(
         where: Selects the samples, as for `Dataset`, or in the words of `--where`.
         split: By default, all.
         size: Crop the function's pictures to this. Without it, a batch has pictures of one size, as stored.
-        frames, fps: Give the function videos as clips, as `decode` does. Without them it gets the files' bytes.
+        frames, fps: Give the function videos as clips, as `decode` does. Otherwise it gets their bytes.
         batch_size: The most samples that the function gets at once.
         workers: Run the function in so many processes, each with a GPU of its own where there are any.
         ray: The address of a Ray cluster to run it on.

@@ -48,14 +48,18 @@ class Preparer:
         self._crop = Cropper(options, limits, multiple)
         self._warned_of: set[str] = set()
 
-    def __call__(self, lazy: LazySample, text_model_hash: str = "") -> Input:
+    def __call__(
+        self, lazy: LazySample, text_model_hash: str = "", crops: dict[str, Size] | None = None
+    ) -> Input:
+        """`crops` take the place of the sample's own buckets."""
         sample = dict(lazy.load())
         reused, replaced_text = sample.pop(REUSED, {}), sample.pop(REPLACED_TEXT, None)
+        reused = {} if crops else reused  # which were perhaps made for its own
         fields = SampleFields(sample, self._limits)
         own = [key for key in fields.names if self._is_carried(key)]
         carried = {fields.names[key]: fields.raw(key) for key in own}
         carried["__notes__"] = list(sample.get("__notes__", ()))
-        item = Input(lazy.origin, lazy.position, carried, frozenset(reused))
+        item = Input(lazy.origin, lazy.position, carried, frozenset(reused), crops or {})
         for outputs in reused.values():
             carried |= outputs
 

@@ -101,7 +101,10 @@ class Cropper:
             target = _Picture(fields.decoded(key), self._limits)
         else:
             target = _Clip(fields, key, self._options, self._limits, notes)
-        crops = {tag: _crop(one, target.size, [] if tag else notes) for tag, one in self._targets.items()}
+        choices = item.crops or self._targets
+        crops = item.crops = {
+            tag: _crop(one, target.size, [] if tag else notes) for tag, one in choices.items()
+        }
         self._fit_target(fields, item, target, crops, flips)
         if not self._options.keep_images:
             item.carried.pop(fields.names[key], None)

@@ -1,5 +1,6 @@
 """A source's sample as `encode` reads it, and as it is handed to the models."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from wdsgen.codecs.further_images import first_of
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.video import is_video_key
 from wdsgen.runtime.arguments import Size
-from wdsgen.sources.base import Sample
+from wdsgen.sources.base import PREFERRED, Sample
 
 
 class SampleFields:
@@ -55,6 +56,8 @@ class Input:
     """What is stored beside the models' output."""
     reused: frozenset[str]
     """The roles of the models that need not run, since `carried` has their output."""
+    crops: dict[str, Size] = field(default_factory=dict)
+    """By resolution, the size that its target is cropped to."""
     pixels: dict[str, np.ndarray] = field(default_factory=dict)
     """By the tags of each variant, uint8 [3,H,W], or [3,T,H,W] for a video."""
     grids: dict[str, Size] = field(default_factory=dict)
@@ -74,6 +77,13 @@ class Input:
         """Samples can share a batch if this is equal."""
         shapes = tuple(pixels.shape for pixels in self.pixels.values())
         return (shapes, *self.grids.values(), self.reused - {"text_encoder"}) if shapes else None
+
+    @property
+    def pair(self) -> Any:
+        """The group of a sample of a preference pair, and None for any other."""
+        columns = self.carried.get("__columns__")
+        is_half = isinstance(columns, Mapping) and columns.get(PREFERRED) in (0, 1)
+        return self.carried.get("__group__") if is_half else None
 
     @property
     def frames(self) -> int:

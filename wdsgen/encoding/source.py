@@ -24,6 +24,7 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.sample_fields import Input, SampleFields
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
+from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import cpu_count, ordered_map, read_ahead
 from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
@@ -94,13 +95,13 @@ class Encoded(ModelSource):
     def encode(self, samples: Iterable[LazySample], *, is_probe: bool) -> Iterator[LazySample]:
         """Three things go on at once: threads decode, another runs the models, and the caller writes."""
         if is_probe:  # one sample at a time, as the first usable one is all that is wanted
-            for batch in self._batches(map(self._input, samples), 1, remembers=False):
+            for batch in self._batches(self._paired(map(self._with_input, samples)), 1, remembers=False):
                 yield from batch
             return
         threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
         ahead = min(2 * max(self._batch_size, threads), max(_HELD_BYTES // self._largest_input, 1))
-        inputs = ordered_map(self._input, samples, threads=threads, ahead=ahead)
-        batches = read_ahead(self._batches(inputs, self._batch_size, remembers=True))
+        inputs = ordered_map(self._with_input, samples, threads=threads, ahead=ahead)
+        batches = read_ahead(self._batches(self._paired(inputs), self._batch_size, remembers=True))
         with closing(inputs), closing(batches):
             for batch in batches:
                 yield from batch
@@ -149,9 +150,25 @@ class Encoded(ModelSource):
     def _job_size(self, chunk: InputChunk) -> int:
         return max(self._size(chunk, self._added), chunk.samples * self._least)
 
-    def _input(self, lazy: LazySample) -> Input | LazySample:
+    def _with_input(self, lazy: LazySample) -> tuple[LazySample, Input | LazySample]:
+        return lazy, self._input(lazy)
+
+    def _paired(
+        self, inputs: Iterable[tuple[LazySample, Input | LazySample]]
+    ) -> Iterator[Input | LazySample]:
+        """A preference pair must fit one batch, so the loser takes the buckets of the winner before it."""
+        pair, crops = None, dict[str, Size]()
+        for lazy, item in inputs:
+            if isinstance(item, Input) and item.pair is not None:
+                if item.pair != pair:
+                    pair, crops = item.pair, item.crops
+                elif item.crops != crops:
+                    item = self._input(lazy, crops)
+            yield item
+
+    def _input(self, lazy: LazySample, crops: dict[str, Size] | None = None) -> Input | LazySample:
         try:
-            return self._prepare(lazy, self._model_hashes.get("text_encoder", ""))
+            return self._prepare(lazy, self._model_hashes.get("text_encoder", ""), crops)
         except StorageError:
             raise
         except WdsgenError as error:

@@ -108,8 +108,10 @@ class Folder(ListedPictures):
         pictures = pictures_in(chunks)
         self._note_captions(pictures, tables)
         guessed = [one for one in roles.guessed if one not in in_tables and one.name not in partners.files]
+        if partners.has_unused_columns:  # their warning has given the flags for the controls
+            guessed = [one for one in guessed if roles[one] is not Role.CONTROL]
         self._note_side_images(pictures, guessed, roles)
-        if self.options.side_images == "attach":
+        if self.options.side_images == "attach" and not partners.has_unused_columns:
             note_paired_folders(self, roles, without=partners.files)
         has_splits = any(chunk.split for chunk in chunks)
         self._note_unread(listing, roles, used | partners.files, pictures, has_splits)

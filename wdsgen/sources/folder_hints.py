@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from wdsgen.sources.base import Source
 from wdsgen.sources.further_images import flags_for
+from wdsgen.sources.media import is_video_name
 from wdsgen.sources.partner_folders import folders_named
 from wdsgen.sources.roles import Role, Roles
 from wdsgen.sources.splits import split_in, words_of
@@ -52,7 +53,7 @@ def _is_target(name: str) -> bool:
 
 def _pairs_up(name: str, candidates: Sequence[str], files: Sequence[Entry]) -> bool:
     folder = folders_named(files, name)
-    if not folder:
+    if not folder or all(is_video_name(file.name) for file in folder.stems):  # those cannot be stored
         return False
     folder.match([file.name for file in files if set(candidates).isdisjoint(file.name.split("/")[:-1])])
     return 2 * len(folder.used) > len(folder.stems)

@@ -26,6 +26,7 @@ class Partners:
     Attributes:
         in_folders: The names of the files of SRC that lie in those folders.
         files: The same, and those that the columns name.
+        has_unused_columns: After `attach`, whether it warned of columns with pictures that no option names.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Partners:
         inside = (folder for folder in self._folders.values() if not folder.root)
         self.in_folders = {file.name for folder in inside for file in folder.stems}
         self.files = self.in_folders | set(self._named_by_rows())
+        self.has_unused_columns = False
 
     def attach(self, chunks: list[InputChunk]) -> list[InputChunk]:
         """The chunks with their further images. One that lacks any is unusable."""
@@ -115,6 +117,7 @@ class Partners:
                         files = [self._find(path, table.folder) for path in paths]
                         if any(files) and self._find(row.path, table.folder) not in files:
                             unused[key] = None
+        self.has_unused_columns = bool(unused)
         note_unused(self._source, sorted(unused))
 
 

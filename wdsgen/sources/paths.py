@@ -6,6 +6,7 @@ import unicodedata
 from functools import cached_property
 
 from wdsgen.sources.listing import Listing, require_regular
+from wdsgen.sources.media import is_video_name
 from wdsgen.sources.vocabulary import IMAGE_FOLDERS, MEDIA_SUFFIXES
 from wdsgen.storage.location import Entry, Location
 
@@ -51,6 +52,10 @@ class Finder:
         own_name = posixpath.basename(folder) or self._listing.root.name
         for tail in tails_of(path, own_name):
             if found := self.find(tail, folder):
+                return found
+        if not self._listing.is_folder:  # beside a table that is given alone, no file is listed
+            inner = "videos" if is_video_name(path.strip()) else "images"
+            if found := self.find(path, posixpath.join(folder, inner)):
                 return found
         fitting = self._by_short_path.get(plain_path(posixpath.join(folder, path.strip())), [])
         return fitting[0] if len(fitting) == 1 else None

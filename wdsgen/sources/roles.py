@@ -106,7 +106,7 @@ class Roles:
         if self._by_stem:
             self._pair_captions()
             if side_images:
-                self._pair_side_images()
+                self._pair_side_images(videos)
             self._find_companions()
 
     def __getitem__(self, file: Entry) -> Role:
@@ -140,10 +140,10 @@ class Roles:
                 ranked[image.name].append((is_elsewhere, is_by_stem, not exact, not is_txt, text))
         self.captions = {name: [item[-1] for item in sorted(found)] for name, found in ranked.items()}
 
-    def _pair_side_images(self) -> None:
-        """An uncaptioned image is a mask or a control if its path says so and it has a partner."""
+    def _pair_side_images(self, videos: bool) -> None:
+        """An uncaptioned image or video is a mask or a control if its path says so and it has a partner."""
         by_folder = defaultdict(list)
-        for image in self.having(Role.MASK, Role.IMAGE):
+        for image in self.having(Role.MASK, Role.IMAGE, *[Role.VIDEO] * videos):
             if image.name in self.captions:
                 continue
             stem = _stem(image.name)
@@ -155,17 +155,20 @@ class Roles:
                 self._make_side_image(image, word, partners)
         # A mask whose picture was deleted is still a mask.
         for folder, images in by_folder.items():
-            unpaired = [image for image in images if self._roles[image] is Role.IMAGE]
+            unpaired = [image for image in images if self._roles[image] in (Role.IMAGE, Role.VIDEO)]
             if (found := _telling_part(folder, _SIDE_WORDS)) and 2 * len(unpaired) <= len(images):
                 for image in unpaired:
                     self._make_side_image(image, found[1], [])
 
     def _make_side_image(self, image: Entry, word: str, partners: list[Entry]) -> None:
         is_certain = self._roles[image] is Role.MASK
-        self._roles[image] = Role.MASK if word in names.MASK_WORDS else Role.CONTROL
+        is_mask = (
+            word in names.MASK_WORDS and self._roles[image] is not Role.VIDEO
+        )  # a loss mask is a picture
+        self._roles[image] = Role.MASK if is_mask else Role.CONTROL
         if not is_certain:
             self.guessed.append(image)
-        for partner in partners if word in names.MASK_WORDS else ():
+        for partner in partners if is_mask else ():
             if is_certain or partner.name not in self.masks:
                 self.masks[partner.name] = image
 

@@ -12,12 +12,13 @@ IMAGE_COLUMNS = (
     *("file_name", "image", "image_path", "image_file", "image_file_name", "image_name", "file_path"),
     *("img", "img_path", "file", "path", "jpg", "png", "webp"),
     *("edited_image", "edited_image_file_name", "target_image", "target_image_file_name", "target"),
+    "target_img",
     *("video", "video_path", "video_file_name"),
 )
 VIDEO_COLUMNS = IMAGE_COLUMNS[-3:]
 CAPTION_COLUMNS = ("caption", "prompt", "text", "captions")
-OTHER_CAPTION_COLUMNS = ("edit_prompt", "cap")
-"""InstructPix2Pix's and FastVideo's. They count in a table that has none of `CAPTION_COLUMNS`."""
+OTHER_CAPTION_COLUMNS = ("edit_prompt", "instruction", "cap")
+"""InstructPix2Pix's, MagicBrush's and FastVideo's. They count in a table without `CAPTION_COLUMNS`."""
 LABEL_COLUMNS = ("class_label", "label")
 MASK_COLUMN = "mask_path"
 SPLIT_COLUMN = "split"
@@ -44,7 +45,7 @@ IMAGE_FOLDERS = frozenset(
     ("images", "image", "img", "imgs", "jpegimages", "photos", "pictures", "target", "targets")
 ) | {"videos", "video", "clips"}
 """Names of folders that hold the pictures or videos, and say nothing about their class."""
-CAPTION_FOLDERS = frozenset(("captions", "caption", "texts", "text", "txt", "prompts"))
+CAPTION_FOLDERS = frozenset(("captions", "caption", "texts", "text", "txt", "prompts", "metas"))
 
 MASK_WORDS = frozenset(("mask", "masks", "masklabel", "matte"))
 CONTROL_WORDS = frozenset(

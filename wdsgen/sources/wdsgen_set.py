@@ -1,5 +1,6 @@
 """Sets that wdsgen wrote or indexed, to be merged, sharded anew or encoded."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise
@@ -7,7 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs.fields import CAPTION, GROUP, LOSS_MASK, ROWS, decode_value, parse_field_name
+from wdsgen.codecs.fields import (
+    ALIGNED,
+    CAPTION,
+    GROUP,
+    LOSS_MASK,
+    REFERENCE,
+    ROWS,
+    decode_value,
+    parse_field_name,
+)
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
 from wdsgen.format.paths import HEAD
@@ -70,6 +80,7 @@ class WdsgenSet(Source):
         fields = {key: field for table in self._tables for key, field in table.fields.items()}
         if "image" in fields:
             self.image_format = stored_format(fields["image"].name)
+        self._lossless_names = _lossless_names(self._tables)
         may_lack = [table for table in self._tables if table.manifest.foreign or table.split.partial_keys]
         if may_lack or len(tables) > 1:
             self.optional = [name for name in (CAPTION, LOSS_MASK) if parse_field_name(name)[0] in fields]
@@ -158,7 +169,8 @@ class WdsgenSet(Source):
         sink = RawSamples([key.decode() for key in located.keys.tolist()])
         table.gather(located, sink, np.arange(len(own)), fetched)
         rows = sink.samples
-        sample: Sample = rows[0] | {"__columns__": columns[0]}
+        sample: Sample = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
+        sample["__columns__"] = columns[0]
         key = sample["__key__"]
         if data.is_stacked:
             stacked = table.fragments[0].groups[0].layout.stacked or ""
@@ -174,6 +186,16 @@ class WdsgenSet(Source):
         if (name := table.member_names.get("cls")) in sample:
             sample[name] = self.union.label(data.table, decode_value(name, sample[name]))
         return sample
+
+
+def _lossless_names(tables: Sequence[Table]) -> dict[str, str]:
+    """A further image that the sets have in several formats becomes a PNG, which loses nothing of any."""
+    names = {
+        one.name for table in tables for one in table.fields.values() if one.codec in (ALIGNED, REFERENCE)
+    }
+    as_png = {name: f"{name.rpartition('.')[0]}.png" for name in names}
+    formats = Counter(as_png.values())
+    return {name: png for name, png in as_png.items() if formats[png] > 1}
 
 
 def _files_in_sets(listing: Listing) -> int:

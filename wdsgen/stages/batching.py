@@ -153,7 +153,7 @@ def shaping_keys(tensors: Collection[str]) -> list[str]:
 
 def warn_of_short_videos(count: int, example: str) -> None:
     warn(
-        f"{counted(count, 'video')}, such as {example}, fill no clip of the wanted length, and are left out. "
+        f"Too short for a clip, and left out: {counted(count, 'video')}, such as {example}. "
         "Add a shorter length to decode's frames."
     )
 

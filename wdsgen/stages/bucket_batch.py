@@ -59,13 +59,18 @@ class bucket_batch(Batching):
             raise WdsgenError(
                 "These samples are all one bucket, so batch_size must be a number. Or pass aspect=."
             )
+        unit = "frame" if bucket.clip else "latent frame"
+        name = f"{size} of {counted(frames, unit)}" if frames else size
         if isinstance(self._size, dict):
             sides = [size, size[:1] if size[0] == size[1] else size] if size else []
             names = [*([(*(size or ()), frames), (frames,)] if frames else []), *sides]
-            count = next((self._size[name] for name in names if name in self._size), None)
+            if (given := next((one for one in names if one in self._size), None)) is None:
+                raise WdsgenError(
+                    f"batch_size has no size for the bucket {name}. Add the key {frames or size}."
+                )
+            count = self._size[given]
         else:
             count = self._size(size, frames or 1) if _takes_two(self._size) else self._size(size)
-        name = f"{size} of {counted(frames, 'frame')}" if frames else size
         return check_int(f"The batch_size of the bucket {name}", count) * world_size
 
     def identity(self) -> str:

@@ -56,8 +56,8 @@ class sample_latents(BatchStage):
             self._images = []
             name = (first_of(found[0]) or found[0]).removesuffix("_latents")
             warn(
-                f"sample_latents leaves {', '.join(sorted(found))} unchanged. If the same VAE made them, pass "
-                f"images=[{name!r}] to sample and scale them with the latents. If not, pass images=[]."
+                f"sample_latents leaves {', '.join(sorted(found))} unchanged. If the same VAE made them, "
+                f"pass images=[{name!r}] to sample and scale them with the latents. If not, pass images=[]."
             )
         named = {f"{name}_latents" for name in self._images or ()}
         return [key for key in found if key in named or first_of(key) in named]
