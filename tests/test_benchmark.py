@@ -1,44 +1,95 @@
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from tools.benchmark.__main__ import main
+from tools.benchmark import __main__ as program
+from tools.benchmark import report
 from tools.benchmark.rows import Row
-from tools.benchmark.sections import latents
+from tools.benchmark.timing import Effort, race, ratio
 from tools.benchmark.workloads import LARGE
+
+# Sections that need no data, and none of the slow imports.
+BREAKS_MIDWAY = """
+from tools.benchmark.rows import Row
+
+def measure(run):
+    yield Row("Measured in time", {"a": 1234.5}, "MB", 0.5, least=1)
+    raise OSError("The disk is full.")
+"""
+RACES = """
+import os
+from tools.benchmark.rows import Row
+from tools.benchmark.timing import Median, ratio
+
+def measure(run):
+    rates = {"wdsgen": Median.of([90.0, 30.0, 60.0]), "litdata": Median.of([10.0, 20.0, 40.0])}
+    for panel in ("small", "large"):
+        yield Row(f"In process {os.getpid()}", rates, "a second", ratio(*rates.values()), least=3, panel=panel)
+"""
+
+
+def test_a_real_section_runs_and_judges_its_target(tmp_path):
+    assert program.main(["latents", "--quick", "--scratch", str(tmp_path), "--out", str(tmp_path)]) == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["latents"]["rows"]
+    [row] = (row for row in rows if row["work"] == "410 KB samples, against a bare `preadv`")
+    assert row["result"] == 100 * row["figures"]["wdsgen"] / row["figures"]["bare `preadv`"]
+    assert row["met"] == (row["result"] >= 80)
+    page = (tmp_path / "benchmarks.md").read_text()
+    assert all(f"| {row['work']} |" in page for row in rows)
+    assert f"torch {torch.__version__}" in page
 
 
 def test_sections_merge_into_one_page_and_chart_and_a_failure_stops_no_other(tmp_path, monkeypatch):
+    (tmp_path / "made_up").mkdir()
+    (tmp_path / "made_up/latents.py").write_text(BREAKS_MIDWAY)
+    (tmp_path / "made_up/peers.py").write_text(RACES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(program, "_PACKAGE", "made_up")
     page = tmp_path / "benchmarks.md"
-    page.write_text("Before.\n<!-- results: latents writing -->\nstale\n<!-- end of results -->\nAfter.\n")
-    options = ["--quick", "--scratch", str(tmp_path / "scratch"), "--out", str(tmp_path)]
+    page.write_text("Before.\n<!-- results: latents peers -->\nstale\n<!-- end of results -->\nAfter.\n")
 
-    assert main(["latents", *options]) == 0
-    rows = json.loads((tmp_path / "results.json").read_text())["latents"]["rows"]
-    race = rows[0]
-    assert race["result"] == race["figures"]["wdsgen"] / race["figures"]["webdataset"]
-    assert race["met"] == (race["result"] >= 20)
-    assert all(f"| {row['work']} |" in page.read_text() for row in rows)
-    assert f"torch {torch.__version__}" in page.read_text()
-    with Image.open(tmp_path / "benchmarks.png") as chart:
-        assert chart.width > 1000 and len(np.unique(np.asarray(chart))) > 2
-    assert (tmp_path / "benchmarks.png").stat().st_size < 150_000
-
-    def breaks_midway(run):
-        yield Row("Measured in time", {"a": 1234.5}, "MB", 0.5, least=1)
-        raise OSError("The disk is full.")
-
-    monkeypatch.setattr(latents, "measure", breaks_midway)
-    assert main(["latents", "writing", *options]) == 1
-    assert main(["latents", *options]) == 1
+    assert program.main(["latents", "peers", "--scratch", str(tmp_path), "--out", str(tmp_path)]) == 1
     text = page.read_text()
     assert text.startswith("Before.\n") and text.endswith("After.\n") and "stale" not in text
     assert "| Measured in time | a: 1,230 MB | 0.50× | ≥ 1× | **no** |" in text
     assert "OSError: The disk is full." in text
-    assert "ShardWriter" in text
+    figures = "wdsgen: 60.0 a second (30.0–90.0); litdata: 20.0 a second (10.0–40.0)"
+    assert f"| {figures} | 3.00× (1.50–9.00) | ≥ 3× | yes |" in text
+    assert "| In process " in text and f"| In process {os.getpid()} |" not in text
+    with Image.open(tmp_path / "benchmarks.png") as chart:
+        assert chart.width > 1000 and len(np.unique(np.asarray(chart))) > 2
+    assert (tmp_path / "benchmarks.png").stat().st_size < 150_000
+
+
+def test_contenders_take_turns_and_neither_pilot_nor_warm_up_counts():
+    turns = []
+
+    def scripted(name, *rates):
+        remaining = iter(rates)
+        return lambda seconds: turns.append(name) or next(remaining)
+
+    field = {
+        "ours": scripted("ours", 1000, 4, 8, 6),
+        "theirs": {"slow": scripted("slow", 10), "fast": scripted("fast", 500, 1, 2, 6)},
+    }
+    rates = race(field, Effort(rounds=3, seconds=0, warm_up=0))
+    assert turns == ["ours", "slow", "fast", "ours", "fast", "fast", "ours", "ours", "fast"]
+    row = Row("A race", rates, "", ratio(*rates.values()))
+    assert (row.figures, row.ranges) == ({"ours": 6, "theirs": 2}, {"ours": [4, 8], "theirs": [1, 6]})
+    assert (row.result, row.result_range, row.settings) == (3, [1, 4], {"theirs": "fast"})
+
+
+def test_the_manuals_tables_are_those_of_its_stored_results():
+    docs = Path(__file__).parents[1] / "docs"
+    pages = "".join((docs / name).read_text() for name in ("benchmarks.md", "storage.md"))
+    results = report.read_results(docs)
+    assert len(results) > 10
+    assert [name for name, result in results.items() if report.table({name: result}) not in pages] == []
 
 
 def test_one_wrong_value_fails_a_measurement():

@@ -1,18 +1,22 @@
 """Measures wdsgen against its targets. docs/benchmarks.md gives the method of each section."""
 
 import argparse
-import importlib
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from tools.benchmark import chart, report
+from tools.benchmark.child import ChildFailed, in_child
+from tools.benchmark.peers import PEERS
+from tools.benchmark.pictures import SIZES
 from tools.benchmark.run import Run
 from tools.benchmark.sections import SECTIONS
+from tools.benchmark.workloads import WORKLOADS
 
 _DOCS = Path(__file__).resolve().parents[2] / "docs"
+_PACKAGE = "tools.benchmark.sections"
+_PARTS = (*WORKLOADS, *SIZES, *PEERS, "webdataset", "sequential", "map_batch")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +26,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         "sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}. Default: all."
     )
     parser.add_argument("--quick", action="store_true", help="Tiny sizes, only to see that it works.")
+    parser.add_argument("--rounds", type=int, metavar="N", help="In place of each section's own number.")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=(),
+        choices=_PARTS,
+        metavar="NAME",
+        help=f"Only these workloads and rivals: {', '.join(_PARTS)}. The rows are printed and not kept.",
+    )
     for name, text in {
         "--scratch": "Keeps generated data between runs. Default: ~/.cache/wdsgen-benchmark.",
         "--out": "For results.json, benchmarks.md and benchmarks.png. Default: SCRATCH/results.",
@@ -32,20 +45,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if unknown := [name for name in options.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}. Choose from {', '.join(SECTIONS)}.")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be 1 or more.")
     scratch = options.scratch or Path.home() / ".cache/wdsgen-benchmark"
     out = options.out or scratch / ("quick-results" if options.quick else "results")
     if options.quick and (out == _DOCS or not all(old.quick for old in report.read_results(out).values())):
         parser.error(f"{out} is for real figures, which --quick would replace. Pass another --out.")
 
-    run = Run(scratch, options.peer_envs or scratch / "peer-envs", options.photos, options.quick)
+    peer_envs = options.peer_envs or scratch / "peer-envs"
+    run = Run(scratch, peer_envs, options.photos, options.quick, options.rounds, tuple(options.only))
     failed = False
     for name in options.sections or SECTIONS:
         result = _measure(name, run)
         failed |= result.error is not None
-        results = report.read_results(out) | {name: result}
-        report.write_results(out, results)
-        chart.draw(results, out / "benchmarks.png")
-    print(f"The results are in {out / 'benchmarks.md'}.")
+        if not run.only:
+            results = report.read_results(out) | {name: result}
+            report.write_results(out, results)
+            if name == "peers":
+                chart.draw(result, out / "benchmarks.png")
+    if not run.only:
+        print(f"The results are in {out / 'benchmarks.md'}.")
     return int(failed)
 
 
@@ -53,12 +72,12 @@ def _measure(name: str, run: Run) -> report.Result:
     rows, error, start = [], None, time.perf_counter()
     print(name, flush=True)
     try:
-        for row in importlib.import_module(f"tools.benchmark.sections.{name}").measure(run):
+        for row in in_child(f"{_PACKAGE}.{name}:measure", run):
             rows.append(row)
             print("  " + " | ".join(filter(None, report.cells(row))), flush=True)
-    except Exception as failure:
-        traceback.print_exc()
-        error = f"{type(failure).__name__}: {str(failure).strip().rpartition(chr(10))[2]}"
+    except ChildFailed as failure:
+        print(failure, file=sys.stderr)
+        error = str(failure).strip().rpartition("\n")[2]
     seconds = round(time.perf_counter() - start, 1)
     print(f"  {'failed after' if error else 'took'} {seconds} s", flush=True)
     return report.Result(rows, error, seconds, run.quick, report.hardware(), report.versions(name))

@@ -27,15 +27,15 @@ def write(name: str, count: int, dest: str) -> float:
     return count / (time.perf_counter() - start)
 
 
-def read(url: str, name: str | None, seconds: float) -> float:
-    """Whole epochs for so long, after as long a warm-up. Without a workload's name, the set has pictures."""
+def read(url: str, name: str | None, warm_up: float, timed: float) -> float:
+    """Whole epochs for so many seconds, after a warm-up. Without a workload's name, the set has pictures."""
     batch_size = WORKLOADS[name].batch_size if name else 32
     with wdsgen.Loader(
         url, wdsgen.bucket_batch(batch_size), wdsgen.decode(size=None if name else 256)
     ) as loader:
         if name:
             WORKLOADS[name].check(next(iter(loader)))
-        for _ in ("warm-up", "timed"):
+        for seconds in (warm_up, timed):
             start, count = time.perf_counter(), 0
             while not count or time.perf_counter() < start + seconds:
                 count += sum(len(batch["valid"]) for batch in loader)

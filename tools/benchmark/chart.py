@@ -1,28 +1,33 @@
 """The chart of the race on both latent workloads."""
 
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from tools.benchmark.report import Results, number
+from tools.benchmark.report import Result, number
+from tools.benchmark.rows import PREADV
 from tools.benchmark.workloads import WORKLOADS
 
 _OURS, _OTHERS, _INK, _FAINT = "#1f6feb", "#b4bcc6", "#1f2328", "#656d76"
 
 
-def draw(results: Results, path: Path) -> None:
-    """All of its figures are from one run: that of the peers or, failing that, of the latents."""
-    for result in (results[name] for name in ("peers", "latents") if name in results):
-        panels: dict[str, dict[str, float]] = {}
-        for row in result.rows:
-            for name, rate in row.figures.items() if row.panel else ():
-                rates = panels.setdefault(row.panel, {})
-                rates[name] = max(rate, rates.get(name, 0))
-        if len(panels) == len(WORKLOADS) and all("raw read" in rates for rates in panels.values()):
-            break
-    else:
+class _Bar(NamedTuple):
+    median: float
+    least: float
+    most: float
+
+
+def draw(result: Result, path: Path) -> None:
+    """Unless the result lacks a workload."""
+    panels: dict[str, dict[str, _Bar]] = {}
+    for row in result.rows:
+        for name, rate in row.figures.items() if row.panel else ():
+            panels.setdefault(row.panel, {})[name] = _Bar(rate, *row.ranges[name])
+    if len(panels) < len(WORKLOADS):
         return
     figure = Figure(figsize=(10, 1.7 + 0.32 * max(map(len, panels.values()))), dpi=150, layout="constrained")
     figure.get_layout_engine().set(w_pad=0.15, h_pad=0.08)
@@ -31,35 +36,31 @@ def draw(results: Results, path: Path) -> None:
             f"{WORKLOADS[name].title}, batch {WORKLOADS[name].batch_size}", loc="left", weight="bold", size=11
         )
         _bars(axes, rates)
-    caption = f"Samples a second, shuffled and collated, from a warm page cache. {result.hardware}."
+    caption = (
+        "Samples a second, shuffled and collated, from a warm page cache.\n"
+        f"The median and the range of {result.rows[0].rounds} alternating rounds, on {result.hardware}."
+    )
     figure.supxlabel(caption + " A quick run." * result.quick, size=9, color=_FAINT)
     figure.savefig(path, metadata={"Software": None})
 
 
-def _bars(axes: Axes, rates: dict[str, float]) -> None:
-    raw = rates.pop("raw read")
+def _bars(axes: Axes, rates: dict[str, _Bar]) -> None:
     names = sorted(rates, key=rates.get)
-    bars = axes.barh(
-        names,
-        [rates[name] for name in names],
+    medians, least, most = np.array([rates[name] for name in names]).T
+    axes.barh(
+        [name.replace("`", "") for name in names],
+        medians,
         0.66,
-        color=[_OURS if name == "wdsgen" else _OTHERS for name in names],
+        color=[{"wdsgen": _OURS, PREADV: "white"}.get(name, _OTHERS) for name in names],
+        edgecolor=[_OURS if name == "wdsgen" else _OTHERS for name in names],
+        xerr=[medians - least, most - medians],
+        error_kw={"ecolor": _INK, "elinewidth": 0.8, "capsize": 2, "capthick": 0.8},
     )
-    backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-    axes.bar_label(bars, [number(rates[name]) for name in names], padding=4, size=9, color=_INK, bbox=backing)
-    axes.axvline(raw, color=_FAINT, linestyle=(0, (4, 3)), linewidth=1)
-    label = f"raw read of the files\n{number(raw)}"
-    axes.annotate(
-        label,
-        (raw, -0.35),
-        (-5, 0),
-        textcoords="offset points",
-        ha="right",
-        va="bottom",
-        size=9,
-        color=_FAINT,
-    )
-    axes.set_xlim(0, max(1.03 * raw, 1.2 * max(rates.values())))
+    for place, (median, end) in enumerate(zip(medians, most, strict=True)):
+        axes.annotate(
+            number(median), (end, place), (5, 0), textcoords="offset points", va="center", size=9, color=_INK
+        )
+    axes.set_xlim(0, 1.22 * most.max())
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.tick_params("x", colors=_FAINT, labelsize=8)

@@ -4,7 +4,6 @@ The models are T5-small, DINOv2-small and Stable Diffusion's VAE at half its wid
 which needs no download and takes the same time. Both sides are given them loaded.
 """
 
-import time
 from pathlib import Path
 
 import diffusers
@@ -16,14 +15,15 @@ from torch.nn.functional import interpolate
 
 import wdsgen
 from tools.benchmark import pictures
+from tools.benchmark.timing import medians, seconds_of
 
 SIDE, TOKENS = 128, 77
 CAPTION = "discs of many sizes lie on a grey ground"
 
 
-def measure(scratch: Path, *, quick: bool = False) -> dict:
-    """Samples a second of "encode" and of "bare", each the better of two rounds, and their "share"."""
-    count, batch_size, rounds = (2, 2, 1) if quick else (64, 16, 2)
+def measure(scratch: Path, rounds: int, *, quick: bool = False) -> dict:
+    """Samples a second of "encode" and of "bare", with the number of "samples" and the "device"."""
+    count, batch_size = (2, 2) if quick else (64, 16)
     files = pictures.encoded(pictures.IMAGENET, min(count, 8))
     files = [files[number % len(files)] for number in range(count)]
     with wdsgen.Writer(scratch / "photos") as writer:
@@ -64,17 +64,18 @@ def measure(scratch: Path, *, quick: bool = False) -> dict:
         )
 
     expected = bare(batches[:1])[0]  # also the warm-up
-    rates = {"encode": 0.0, "bare": 0.0}
-    for _ in range(rounds):
-        for name, work in (("encode", encode), ("bare", lambda: bare(batches))):
-            start = time.perf_counter()
-            work()
-            rates[name] = max(rates[name], count / (time.perf_counter() - start))
+    rates = medians(
+        {
+            "encode": lambda: count / seconds_of(encode),
+            "bare": lambda: count / seconds_of(lambda: bare(batches)),
+        },
+        rounds,
+    )
 
     dataset = wdsgen.Dataset(scratch / "latents")
     [first] = (number for number in range(count) if dataset.origin(number) == "sample 0")
     torch.testing.assert_close(dataset[first]["latents"], expected, atol=1e-2, rtol=1e-2)
-    return rates | {"share": rates["encode"] / rates["bare"], "samples": count, "device": device.type}
+    return rates | {"samples": count, "device": device.type}
 
 
 def _models() -> tuple:

@@ -4,14 +4,19 @@ import io
 import itertools
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
+
+from tools.benchmark.rows import require
 
 Size = tuple[int, int]
 
 IMAGENET = (500, 375)
 LARGE_PICTURE = (1536, 1024)
+SIZES = {"500x375": IMAGENET, "1536x1024": LARGE_PICTURE}
+CROP = 256
 
 
 @cache
@@ -40,6 +45,30 @@ def reference_crop(data: bytes, side: int, *, draft: bool = False) -> np.ndarray
     short = min(image.size)
     left, top = (image.width - short) // 2, (image.height - short) // 2
     return np.array(image.crop((left, top, left + short, top + short)).resize((side, side), Image.BICUBIC))
+
+
+class Crops:
+    """What loaders should make of some files. A sample's class is the number of its file."""
+
+    def __init__(self, files: list[bytes]) -> None:
+        self._references = [reference_crop(data, CROP).transpose(2, 0, 1) for data in files]
+
+    def errors(self, batch: dict[str, Any]) -> list[float]:
+        """Each image's mean squared error against a full decode and Pillow's bicubic."""
+        pairs = zip(np.asarray(batch["image"]), batch["cls"].tolist(), strict=True)
+        return [squared_error(image, self._references[cls]) for image, cls in pairs]
+
+    def check(self, batch: dict[str, Any]) -> None:
+        # Loose, since the exact figure is reported. Another picture would be far below it.
+        require(psnr(max(self.errors(batch))) > 20, "An image is not the crop of its sample's picture.")
+
+
+def squared_error(found: np.ndarray, wanted: np.ndarray) -> float:
+    return float(np.mean((found.astype(np.float32) - wanted) ** 2))
+
+
+def psnr(error: float) -> float:
+    return float(10 * np.log10(255**2 / max(error, 1e-5)))
 
 
 def _generated(size: Size, number: int) -> Image.Image:

@@ -16,7 +16,12 @@ from tools.benchmark.run import CORES
 from tools.benchmark.sections import SECTIONS
 
 _PACKAGES = ("wdsgen", "webdataset", "torch", "numpy", "Pillow")
-_ALSO = {"storage": ("s3fs",), "conversion": ("pyarrow", "h5py"), "encode": ("diffusers", "transformers")}
+_ALSO = {
+    "video": ("av",),
+    "storage": ("s3fs",),
+    "conversion": ("pyarrow", "h5py"),
+    "encode": ("diffusers", "transformers"),
+}
 _PLACE = re.compile(r"(<!-- results: ([a-z ]+) -->\n).*?(<!-- end of results -->)", re.DOTALL)
 _BARE_PAGE = f"# Benchmarks\n\n<!-- results: {' '.join(SECTIONS)} -->\n<!-- end of results -->\n"
 
@@ -47,7 +52,7 @@ def versions(section: str) -> dict[str, str]:
     for name in (*_PACKAGES, *_ALSO.get(section, ())):
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-    return found | {name: peer.version for name, peer in PEERS.items() if section == "peers"}
+    return found | {name: peer.version for name, peer in PEERS.items() if peer.section == section}
 
 
 def read_results(out: Path) -> Results:
@@ -92,13 +97,14 @@ def table(results: Results) -> str:
         where = result.hardware + (", with `--quick`, so the figures mean nothing" if result.quick else "")
         machines.setdefault(where, {}).update(dict.fromkeys(map(" ".join, result.versions.items())))
     notes = [f"On {where}. {', '.join(names)}." for where, names in machines.items()]
+    if rounds := sorted({row.rounds for result in results.values() for row in result.rows if row.rounds}):
+        notes.insert(0, f"Medians of {' or '.join(map(str, rounds))} rounds, with the range in brackets.")
     return "\n".join(["", *lines, "", *notes, "", ""])
 
 
 def cells(row: Row) -> list[str]:
     figures = "; ".join(
-        f"{name}: {number(value)} {row.unit}".strip()
-        + (f" ({row.settings[name]})" if name in row.settings else "")
+        f"{name}: {number(value)} {row.unit}".strip() + _aside(row.ranges.get(name), row.settings.get(name))
         for name, value in row.figures.items()
     )
     bounds = [
@@ -106,8 +112,17 @@ def cells(row: Row) -> list[str]:
         for sign, bound in (("≥", row.least), ("≤", row.most))
         if bound is not None
     ]
-    result = "" if row.result is None else number(row.result) + row.result_unit
+    result = "" if row.result is None else number(row.result) + row.result_unit + _aside(row.result_range)
     return [row.work, figures, result, ", ".join(bounds), {True: "yes", False: "**no**", None: ""}[row.met]]
+
+
+def _aside(extremes: list[float] | None, setting: str | None = None) -> str:
+    parts = []
+    if extremes and extremes[0] != extremes[1]:
+        parts.append((" to " if extremes[0] < 0 else "–").join(map(number, extremes)))
+    if setting:
+        parts.append(setting)
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def number(value: float) -> str:

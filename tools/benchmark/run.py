@@ -3,12 +3,15 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tools.benchmark.timing import Effort
+
+T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -19,15 +22,23 @@ class Run:
     peer_envs: Path
     photos: Path | None
     quick: bool
+    rounds: int | None = None
+    """In place of every section's own number."""
+    only: tuple[str, ...] = ()
 
     @property
     def effort(self) -> Effort:
-        return Effort(epochs=1) if self.quick else Effort()
+        usual = Effort(rounds=1, seconds=0, warm_up=0) if self.quick else Effort()
+        return usual._replace(rounds=self.rounds or usual.rounds)
 
     @property
-    def warm_up(self) -> float:
-        """Seconds for a Loader to reach its steady state, since its helpers start in the background."""
-        return 0 if self.quick else 3
+    def long_effort(self) -> Effort:
+        """For work of which a round takes many seconds."""
+        return self.effort._replace(rounds=self.rounds or self.size(3, 1))
+
+    def chosen(self, choices: Mapping[str, T]) -> dict[str, T]:
+        """Those that `only` names or, if it names none of them, all."""
+        return {name: one for name, one in choices.items() if name in self.only} or dict(choices)
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full

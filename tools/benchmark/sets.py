@@ -8,12 +8,8 @@ from xxhash import xxh3_64_hexdigest
 
 import wdsgen
 from tools.benchmark import pictures
-from tools.benchmark.rows import require
 from tools.benchmark.run import Run
 from tools.benchmark.workloads import MIN_SHARDS, Sample, Workload, noise
-
-CROP = 256
-LEAST_PSNR = 40
 
 
 def as_members(sample: Sample) -> Sample:
@@ -31,8 +27,8 @@ def write_latents(folder: Path, workload: Workload, count: int) -> None:
             writer.write(as_members(sample))
 
 
-def latent_set(run: Run, workload: Workload) -> Path:
-    count = workload.count(run.quick)
+def latent_set(run: Run, workload: Workload, long: bool = False) -> Path:
+    count = workload.count(run.quick, long)
     return run.kept(f"{workload.name}-{count}", lambda folder: write_latents(folder, workload, count))
 
 
@@ -48,22 +44,14 @@ class ImageSet:
         self.batch_size = run.size(32, 4)
         self.count = self.batch_size * run.size(64 if size == pictures.IMAGENET else 16, 4)
         self.files = pictures.encoded(size, run.size(24, 2), run.photos)
-        self.references = [pictures.reference_crop(data, CROP).transpose(2, 0, 1) for data in self.files]
+        self.crops = pictures.Crops(self.files)
         self.folder = run.kept(f"images-{self.count}-{xxh3_64_hexdigest(b''.join(self.files))}", self._write)
 
     def stages(self, batch_size: int | None = None, **options: Any) -> list[Any]:
-        return [wdsgen.bucket_batch(batch_size or self.batch_size), wdsgen.decode(size=CROP, **options)]
-
-    def errors(self, batch: dict[str, Any]) -> list[float]:
-        """Each image's mean squared error against a full decode and Pillow's bicubic."""
-        pairs = zip(batch["image"].numpy(), batch["cls"].tolist(), strict=True)
         return [
-            float(np.mean((image.astype(np.float32) - self.references[cls]) ** 2)) for image, cls in pairs
+            wdsgen.bucket_batch(batch_size or self.batch_size),
+            wdsgen.decode(size=pictures.CROP, **options),
         ]
-
-    def check(self, batch: dict[str, Any]) -> None:
-        # Loose, since the exact figure has a row of its own. Another picture would be far below it.
-        require(psnr(max(self.errors(batch))) > 20, "An image is not the crop of its sample's picture.")
 
     def _write(self, folder: Path) -> None:
         numbers = [i % len(self.files) for i in range(self.count)]
@@ -71,7 +59,3 @@ class ImageSet:
         with wdsgen.Writer(folder, shard_size=shard_size) as writer:
             for number in numbers:
                 writer.write({"jpg": self.files[number], "cls": number})
-
-
-def psnr(error: float) -> float:
-    return float(10 * np.log10(255**2 / max(error, 1e-5)))

@@ -23,6 +23,8 @@ class Workload:
     title: str
     batch_size: int
     default_count: int
+    long_count: int
+    """For an epoch of about a second."""
     record: np.dtype  # One sample's fields, with their shapes and dtypes.
 
     @property
@@ -42,8 +44,8 @@ class Workload:
         sample["latents"][0, 0, : len(_PLACES)] = index // _PLACES % _BASE
         return sample
 
-    def count(self, quick: bool) -> int:
-        return 4 * self.batch_size if quick else self.default_count
+    def count(self, quick: bool, long: bool = False) -> int:
+        return 4 * self.batch_size if quick else self.long_count if long else self.default_count
 
     def samples(self, count: int) -> Iterator[Sample]:
         return map(self.sample, range(count))
@@ -55,7 +57,7 @@ class Workload:
 
     def identify(self, sample: Mapping[str, Any]) -> int:
         """The number of a sample that is right in every value."""
-        index = int(np.asarray(sample["latents"])[0, 0, : len(_PLACES)].astype(np.int64) @ _PLACES)
+        index = number_in(sample["latents"])
         for name, value in self.sample(index).items():
             if not np.array_equal(sample[name], value):
                 raise AssertionError(f"Sample {index} has the wrong {name}.")
@@ -75,6 +77,10 @@ class Workload:
             raise AssertionError(f"The batch repeats samples or is not shuffled: {indices}.")
 
 
+def number_in(latents: Any) -> int:
+    return int(np.asarray(latents)[0, 0, : len(_PLACES)].astype(np.int64) @ _PLACES)
+
+
 def noise(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     start = seed % 2**19
     return _pool()[start : start + math.prod(shape)].reshape(shape).copy()
@@ -88,13 +94,14 @@ def _pool() -> np.ndarray:
 
 
 SMALL = Workload(
-    "small", "8 KB latents", 256, 51_200, np.dtype([("latents", "f2", (4, 32, 32)), ("cls", "i8")])
+    "small", "8 KB latents", 256, 51_200, 409_600, np.dtype([("latents", "f2", (4, 32, 32)), ("cls", "i8")])
 )
 LARGE = Workload(
     "large",
     "410 KB samples",
     32,
     2_560,
+    10_240,
     np.dtype(
         [
             ("latents", "f2", (32, 16, 16)),

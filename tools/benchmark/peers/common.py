@@ -1,4 +1,4 @@
-"""What the peers share. Each stores a sample as one run of raw bytes, which is the fastest for all four."""
+"""What the peers share. Each stores a sample as one run of raw bytes, which is the fastest for them all."""
 
 import io
 import itertools

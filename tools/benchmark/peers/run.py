@@ -1,29 +1,43 @@
-"""Runs inside a peer's environment: writes the workload, then times each of the peer's settings."""
+"""Runs inside a peer's environment: writes the workload, or runs a pilot and then rounds on request."""
 
+import gc
 import importlib
-import json
-import os
-import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tools.benchmark.timing import Effort, samples_per_second
+from tools.benchmark.timing import Effort, Ready, reading, ready
 from tools.benchmark.workloads import WORKLOADS
 
 
-def main(module: str, workload_name: str, count: int, effort: Effort, folder: Path, result: Path) -> None:
-    peer = importlib.import_module(f"tools.benchmark.peers.{module}")
-    workload = WORKLOADS[workload_name]
-    peer.write(workload, count, folder)
-    if effort.epochs > 1:
-        os.sync()  # so that writing to the disk does not go on while the peer is timed
-    rates = {
-        settings: samples_per_second(epoch, count, workload.check, effort)
-        for settings, epoch in peer.trials(workload, folder)
-    }
-    # Not standard output, which the peers print to.
-    result.write_text(json.dumps(rates))
+def write(module: str, workload: str, count: int, folder: Path) -> Iterator[None]:
+    folder.mkdir()
+    yield _peer(module).write(WORKLOADS[workload], count, folder)
 
 
-if __name__ == "__main__":
-    module, workload, count, epochs, seconds, folder, result = sys.argv[1:]
-    main(module, workload, int(count), Effort(int(epochs), float(seconds)), Path(folder), Path(result))
+def latent_rounds(module: str, effort: Effort, name: str, count: int, folder: Path) -> Iterator[Any]:
+    workload = WORKLOADS[name]
+    trials = _peer(module).trials(workload, folder)
+    yield from _rounds(ready({one: reading(epoch, count, workload.check) for one, epoch in trials}, effort))
+
+
+def image_rounds(
+    module: str, effort: Effort, tars: list[str], count: int, batch_size: int, files: list[bytes]
+) -> Iterator[Any]:
+    from tools.benchmark.pictures import Crops  # it needs Pillow, which not every peer has
+
+    crops = Crops(files)
+    trials = _peer(module).trials(tars, batch_size, files, crops)
+    yield from _rounds(ready({one: reading(epoch, count, crops.check) for one, epoch in trials}, effort))
+
+
+def _rounds(contender: Ready) -> Iterator[Any]:
+    """Its setting, and then a rate for each request."""
+    gc.collect()  # which ends the workers of the settings that lost
+    yield contender.setting
+    while True:
+        yield contender.round()
+
+
+def _peer(module: str) -> Any:
+    return importlib.import_module(f"tools.benchmark.peers.{module}")

@@ -15,15 +15,14 @@ import pyarrow.parquet as pq
 
 import wdsgen
 from tools.benchmark import layouts, pictures
+from tools.benchmark.contenders import plain_stages
 from tools.benchmark.rows import RATE, Row, require
 from tools.benchmark.run import Run
 from tools.benchmark.sets import as_members, size_of, write_latents
-from tools.benchmark.timing import medians, read_epoch, seconds_of, warm
+from tools.benchmark.timing import medians, race, ratio, reading, seconds_of
 from tools.benchmark.workloads import LARGE, SMALL, Workload
 from wdsgen.editing.duplicates import DISTANCE
 from wdsgen.editing.near_hashes import clusters
-
-_ROUNDS = 3
 
 
 def measure(run: Run) -> Iterator[Row]:
@@ -55,13 +54,14 @@ def _adding_a_score(run: Run) -> Iterator[Row]:
             return seconds
 
         seconds = medians(
-            {"converting": partial(_converting, run, folder / "prompts.txt", root), "adding": add}, _ROUNDS
+            {"converting": partial(_converting, run, folder / "prompts.txt", root), "adding": add},
+            run.long_effort.rounds,
         )
     yield Row(
         f"Adding a score to {samples:,} prompts",
         seconds,
         "s",
-        seconds["adding"] / seconds["converting"],
+        ratio(seconds["adding"], seconds["converting"]),
         most=0.1,
     )
     yield Row("Tars that this wrote", {}, "", len(new_tars), "", most=0)
@@ -103,13 +103,14 @@ def _updating(run: Run) -> Iterator[Row]:
             return seconds
 
         seconds = medians(
-            {"converting": partial(_converting, run, source, root), "updating": update}, _ROUNDS
+            {"converting": partial(_converting, run, source, root), "updating": update},
+            run.long_effort.rounds,
         )
     yield Row(
         f"An update of {total:,} JPEGs with nothing changed",
         seconds,
         "s",
-        seconds["updating"] / seconds["converting"],
+        ratio(seconds["updating"], seconds["converting"]),
         most=0.2,
     )
 
@@ -139,17 +140,16 @@ def _reading_a_changed_set(run: Run, workload: Workload) -> Row:
             workload.check(batch)
             require((batch["depth"] == batch["latents"][:, 0]).all(), "An added tensor is another sample's.")
 
-        def rate(root: Path) -> float:
-            with wdsgen.Loader(root, wdsgen.bucket_batch(workload.batch_size), wdsgen.decode()) as loader:
-                warm(lambda: loader, total, check, run.warm_up)
-                epochs = run.size(10, 1)
-                return epochs * total / seconds_of(lambda: [read_epoch(loader, total) for _ in range(epochs)])
-
-        rates = medians(
-            {"changed": partial(rate, changed), "compacted": partial(rate, compacted)}, run.size(5, 1)
-        )
+        with (
+            wdsgen.Loader(changed, *plain_stages(workload)) as as_changed,
+            wdsgen.Loader(compacted, *plain_stages(workload)) as as_compacted,
+        ):
+            loaders = {"changed": as_changed, "compacted": as_compacted}
+            rates = race(
+                {name: reading(one.__iter__, total, check) for name, one in loaders.items()}, run.effort
+            )
     work = f"Reading {workload.title} after {appends} appends and 3 added groups"
-    return Row(work, rates, RATE, rates["changed"] / rates["compacted"], least=0.8)
+    return Row(work, rates, RATE, ratio(rates["changed"], rates["compacted"]), least=0.8)
 
 
 def _near_hashes(run: Run) -> Row:
@@ -167,10 +167,13 @@ def _near_hashes(run: Run) -> Row:
 
     small = run.size(100_000, 100)
     figures = medians(
-        {f"{total:,} hashes": partial(seconds, total) for total in (small, 10 * small)}, _ROUNDS
+        {f"{total:,} hashes": partial(seconds, total) for total in (small, 10 * small)},
+        run.long_effort.rounds,
     )
     first, second = figures.values()
-    return Row("Finding near duplicates, time for 10× the hashes", figures, "s", second / first, most=15)
+    return Row(
+        "Finding near duplicates, time for 10× the hashes", figures, "s", ratio(second, first), most=15
+    )
 
 
 def _converting(run: Run, source: Path, root: Path) -> float:

@@ -1,4 +1,4 @@
-"""Converting: a folder of JPEGs, prompts, noise scores, and sources of gigabytes."""
+"""Converting: a folder of JPEGs, prompts and noise scores."""
 
 import io
 import json
@@ -19,31 +19,13 @@ from tools.benchmark.rows import Row, require
 from tools.benchmark.run import Run
 from tools.benchmark.sections.writing import stock_writer
 from tools.benchmark.sets import size_of
-from tools.benchmark.workloads import LARGE
-
-LINEAR = 12
-"""Ten times the data may take this many times as long."""
+from tools.benchmark.timing import derived, medians, ratio
 
 
 def measure(run: Run) -> Iterator[Row]:
     yield _jpeg_folder(run)
     yield _prompts(run)
     yield _noise_scores(run)
-    yield from _growth(
-        run,
-        ".pt",
-        LARGE.record.itemsize,
-        lambda folder, n: layouts.write_pt(folder, n, n),
-        layouts.check_latents,
-    )
-    for kind, write, files in (
-        ("parquet", layouts.write_parquet, pictures.encoded(pictures.LARGE_PICTURE, run.size(8, 2))),
-        ("HDF5", layouts.write_hdf5, pictures.encoded((512, 512), run.size(8, 2), format="PNG")),
-    ):
-        each = sum(map(len, files)) / len(files)
-        yield from _growth(
-            run, kind, each, partial(write, files=files), partial(layouts.check_pictures, files=files)
-        )
 
 
 def _jpeg_folder(run: Run) -> Row:
@@ -69,13 +51,16 @@ def _jpeg_folder(run: Run) -> Row:
             "wdsgen with one worker": lambda: ours(workers=1),
             "Pillow and ShardWriter": script,
         }
-        figures = dict.fromkeys(ways, 0.0)
-        for _ in range(run.size(2, 1)):  # in turns, since whoever writes first pays for fresh page cache
-            for name, way in ways.items():
-                figures[name] = max(figures[name], count / way())
-                shutil.rmtree(dest)
-    ratio = figures["wdsgen"] / figures["Pillow and ShardWriter"]
-    return Row(f"A folder of {count:,} JPEGs, each checked", figures, "images/s", ratio, least=2)
+
+        def rate(way: Callable[[], float]) -> float:
+            seconds = way()
+            shutil.rmtree(dest)
+            run.settle()
+            return count / seconds
+
+        rates = medians({name: partial(rate, way) for name, way in ways.items()}, run.long_effort.rounds)
+    gain = ratio(rates["wdsgen"], rates["Pillow and ShardWriter"])
+    return Row(f"A folder of {count:,} JPEGs, each checked", rates, "images/s", gain, least=2)
 
 
 def _pillow_script(source: Path, dest: Path) -> int:
@@ -100,12 +85,19 @@ def _prompts(run: Run) -> Row:
             for i in range(count):
                 row = {"prompt": prompt(i), "number": i, "include": [{"class": "kite", "count": i % 5}]}
                 print(json.dumps(row), file=file)
-        seconds, _ = in_fresh_process(layouts.timed_conversion, scratch / "source", scratch / "set")
-        for sample in layouts.spot_checks(scratch / "set", count):
-            require(sample["caption"] == prompt(sample["meta"]["number"]), "A prompt has another's metadata.")
-    return Row(
-        f"{count:,} prompts with metadata", {"wdsgen": count / seconds}, "prompts/s", seconds, " s", most=60
-    )
+
+        def rate() -> float:
+            seconds, _ = in_fresh_process(layouts.timed_conversion, scratch / "source", scratch / "set")
+            for sample in layouts.spot_checks(scratch / "set", count):
+                require(
+                    sample["caption"] == prompt(sample["meta"]["number"]), "A prompt has another's metadata."
+                )
+            shutil.rmtree(scratch / "set")
+            return count / seconds
+
+        rates = medians({"wdsgen": rate}, run.long_effort.rounds)
+    seconds = derived(lambda rate: count / rate, rates["wdsgen"])
+    return Row(f"{count:,} prompts with metadata", rates, "prompts/s", seconds, " s", most=60)
 
 
 def _noise_scores(run: Run) -> Row:
@@ -122,27 +114,4 @@ def _noise_scores(run: Run) -> Row:
         "MB",
         size_of(folder) / tensors,
         most=1.1,
-    )
-
-
-def _growth(
-    run: Run, kind: str, each: float, write: Callable[[Path, int], None], check: Callable[[Path, int], None]
-) -> Iterator[Row]:
-    """One file of each size, which leaves the converter to divide it."""
-    seconds, memory = {}, {}
-    for factor in (1, 10):
-        count = factor * math.ceil(run.size(400_000_000, 1_000_000) / each)
-        with run.temporary(needs=2.5 * count * each) as scratch:
-            write(scratch / "source", count)
-            run.settle()
-            name = f"{size_of(scratch / 'source') / 1e9:.2g} GB"
-            seconds[name], usage = in_fresh_process(
-                layouts.timed_conversion, scratch / "source", scratch / "set"
-            )
-            memory[name] = usage.largest
-            check(scratch / "set", count)
-    small, large = seconds
-    yield Row(f"One {kind} file, peak memory of a worker", memory, "MB", memory[large], " MB", most=1500)
-    yield Row(
-        f"One {kind} file, time for 10× the data", seconds, "s", seconds[large] / seconds[small], most=LINEAR
     )

@@ -30,7 +30,9 @@ def measure(run: Run) -> Iterator[Row]:
         return
     for workload in WORKLOADS.values():
         share = partial(_waiting_share, run, latent_set(run, workload), workload)
-        shares = medians({name: partial(share, options) for name, options in WAYS.items()}, run.size(3, 1))
+        shares = medians(
+            {name: partial(share, options) for name, options in WAYS.items()}, run.long_effort.rounds
+        )
         work = f"Time waiting for {workload.title}, batch {workload.batch_size}"
         yield Row(f"{work}, on {torch.cuda.get_device_name()}", shares, "%", shares["device="], "%", most=2)
 

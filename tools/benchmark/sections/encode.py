@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from tools.benchmark import encoding, variants
 from tools.benchmark.rows import RATE, Row
 from tools.benchmark.run import Run
+from tools.benchmark.timing import percent
 
 
 def measure(run: Run) -> Iterator[Row]:
     with run.temporary() as scratch:
-        found = encoding.measure(scratch, quick=run.quick)
+        found = encoding.measure(scratch, run.long_effort.rounds, quick=run.quick)
     work = f"Encoding {found['samples']} captioned images on {found['device'].upper()}"
     figures = {"wdsgen": found["encode"], "bare models": found["bare"]}
-    yield Row(work, figures, RATE, 100 * found["share"], "%", least=90)
+    yield Row(work, figures, RATE, percent(*figures.values()), "%", least=90)
 
     for shapes in (variants.SMALL, variants.SD15):
         with run.temporary(needs=run.size(2_000_000_000, 0)) as scratch:

@@ -1,6 +1,7 @@
-"""JPEGs to 256 crops: the rate, the error, and how the rate grows with threads."""
+"""JPEGs to 256 crops: the rate against webdataset with Pillow and against SPDL, and the error."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -8,41 +9,51 @@ import numpy as np
 import webdataset as wds
 
 import wdsgen
-from tools.benchmark import contenders
-from tools.benchmark.pictures import IMAGENET, LARGE_PICTURE, reference_crop
-from tools.benchmark.rows import RATE, Row
-from tools.benchmark.run import CORES, Run
-from tools.benchmark.sets import CROP, LEAST_PSNR, ImageSet, psnr
+from tools.benchmark import contenders, peers
+from tools.benchmark.pictures import CROP, LARGE_PICTURE, SIZES, psnr, reference_crop
+from tools.benchmark.rows import RATE, Row, pair
+from tools.benchmark.run import Run
+from tools.benchmark.sets import ImageSet
+from tools.benchmark.timing import Contender, race, ratio, reading
+
+LEAST_PSNR = 40
+_PILLOW, _DRAFT = "webdataset with Pillow", "webdataset with Pillow and `Image.draft`"
 
 
 def measure(run: Run) -> Iterator[Row]:
-    small, large = ImageSet(run, IMAGENET), ImageSet(run, LARGE_PICTURE)
-    for images, least in ((small, 1.8), (large, 4)):
-        ours = _rate(run, images)
-        yield _against_pillow(run, images, ours, least)
-        if images is large:
-            yield _against_pillow(run, images, ours, None, draft=True)
+    failure = None
+    for size in run.chosen(SIZES).values():
+        images, is_large = ImageSet(run, size), size == LARGE_PICTURE
+        urls, wanted = wdsgen.Dataset(images.folder).urls, run.chosen(dict.fromkeys(["webdataset", "spdl"]))
+        rivals: dict[str, Contender] = {}
+        with ExitStack() as stack:
+            if "webdataset" in wanted:
+                rivals[_PILLOW] = _webdataset(images, urls, draft=False)
+                if is_large:
+                    rivals[_DRAFT] = _webdataset(images, urls, draft=True)
+            if "spdl" in wanted:
+                arguments = (urls, images.count, images.batch_size, images.files)
+                try:
+                    rivals["SPDL"] = stack.enter_context(
+                        peers.started("spdl", run, "image_rounds", *arguments)
+                    )
+                except RuntimeError as error:
+                    failure = error
+            loader = stack.enter_context(wdsgen.Loader(images.folder, *images.stages()))
+            ours = reading(loader.__iter__, images.count, images.crops.check)
+            rates = race(rivals | {"wdsgen": ours}, run.effort)
+        for name in rivals:
+            work, figures = f"{images.title} to a {CROP} crop, against {name}", pair(rates, name)
+            least = (3.7 if is_large else 3) if name == _PILLOW else None
+            yield Row(work, figures, RATE, ratio(*figures.values()), least=least)
         yield from _errors(run, images)
-    counts = [1 << power for power in range(1 if run.quick else (2 * CORES).bit_length())]
-    for processes in (False, True):
-        rates = {f"threads={n}": _rate(run, small, threads=n, processes=processes) for n in counts}
-        gain = max(rates.values()) / rates["threads=1"]
-        yield Row(f"{small.title}, gain from more threads, `processes={processes}`", rates, RATE, gain)
+    if failure:
+        raise failure
 
 
-def _rate(run: Run, images: ImageSet, **options: Any) -> float:
-    return contenders.loader_rate(run, images.folder, images.stages(), images.count, images.check, **options)
-
-
-def _against_pillow(run: Run, images: ImageSet, ours: float, least: float | None, draft: bool = False) -> Row:
-    urls, decoding = wdsgen.Dataset(images.folder).urls, [wds.map(partial(_with_pillow, draft))]
-    make = partial(contenders.webdataset_loader, urls, images.batch_size, decoding)
-    theirs = contenders.best_of_workers(run, make, images.count, images.check)
-    ours = max(ours, _rate(run, images))  # two tries, as webdataset has
-    name = "webdataset with Pillow" + " and `Image.draft`" * draft
-    work = f"{images.title} to a {CROP} crop" + ", both at reduced scale" * draft
-    figures = {"wdsgen": ours, name: theirs.rate}
-    return Row(work, figures, RATE, ours / theirs.rate, least=least, settings={name: theirs.settings})
+def _webdataset(images: ImageSet, urls: list[str], draft: bool) -> Contender:
+    decoding = [wds.map(partial(_with_pillow, draft))]
+    return contenders.webdataset(urls, images.batch_size, decoding, images.count, images.crops.check)
 
 
 def _with_pillow(draft: bool, sample: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +67,7 @@ def _errors(run: Run, images: ImageSet) -> Iterator[Row]:
     def errors(exact: bool) -> list[float]:
         stages = images.stages(len(images.files), exact=exact)
         with wdsgen.Loader(images.folder, *stages, shuffle=False, threads=0) as loader:
-            return images.errors(next(iter(loader)))
+            return images.crops.errors(next(iter(loader)))
 
     found, kind = errors(False), "photographs" if run.photos else "generated pictures"
     figures = {"worst": psnr(max(found)), "all": psnr(np.mean(found))}

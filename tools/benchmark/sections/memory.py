@@ -11,7 +11,7 @@ from tools.benchmark.processes import in_fresh_process
 from tools.benchmark.rows import Row, require
 from tools.benchmark.run import Run
 from tools.benchmark.sets import size_of, write_latents
-from tools.benchmark.timing import read_epoch, warm
+from tools.benchmark.timing import read_epoch, reading
 from tools.benchmark.workloads import LARGE, SMALL, Workload
 
 FLAT = 1.2
@@ -60,7 +60,7 @@ def _pause(run: Run) -> float:
 
 def _load(run: Run, folder: Path, workload: Workload, count: int) -> None:
     with wdsgen.Loader(folder, wdsgen.bucket_batch(workload.batch_size), wdsgen.decode()) as loader:
-        warm(loader.__iter__, count, workload.check, run.warm_up)
+        reading(loader.__iter__, count, workload.check)(run.effort.warm_up)
         read_epoch(loader, count, lambda batch: time.sleep(_pause(run)))
 
 

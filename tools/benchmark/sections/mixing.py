@@ -1,8 +1,8 @@
 """How well `convert` mixes a source that is sorted by class, and what the mixing costs."""
 
 import io
+import itertools
 import shutil
-import statistics
 import tarfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ from tools.benchmark import layouts, pictures
 from tools.benchmark.processes import in_fresh_process
 from tools.benchmark.rows import Row, require
 from tools.benchmark.run import Run
-from tools.benchmark.timing import medians
+from tools.benchmark.timing import medians_by_figure, ratio
 
 CLASSES, BATCH, STEPS = 64, 32, 100
 FILES = 64
@@ -42,19 +42,19 @@ def measure(run: Run) -> Iterator[Row]:
 def _compare(run: Run, work: str, scratch: Path, count: int) -> Iterator[Row]:
     source, dest = scratch / "source", scratch / "set"
     ways = {"shuffled": True, "`shuffle=False`": False}
-    clumping: dict[str, list[float]] = {name: [] for name in ways}
+    seeds = {name: itertools.count() for name in ways}
 
-    def convert(name: str) -> float:
-        options = {"shard_size": count * 16_000 // FILES, "shuffle": ways[name], "seed": len(clumping[name])}
+    def convert(name: str) -> dict[str, float]:
+        options = {"shard_size": count * 16_000 // FILES, "shuffle": ways[name], "seed": next(seeds[name])}
         seconds = in_fresh_process(layouts.timed_conversion, source, dest, options)[0]
-        clumping[name].append(_clumping(dest, count))
+        clumping = _clumping(dest, count)
         shutil.rmtree(dest)
-        return seconds
+        return {"seconds": seconds, "clumping": clumping}
 
-    times = medians({name: partial(convert, name) for name in ways}, run.size(3, 1))
-    chi = {name: statistics.median(values) for name, values in clumping.items()}
+    found = medians_by_figure({name: partial(convert, name) for name in ways}, run.long_effort.rounds)
+    times, chi = found["seconds"], found["clumping"]
     yield Row(f"{work}: classes in {STEPS} steps", chi, "χ²/df", chi["shuffled"], "", most=2)
-    yield Row(f"{work}: time", times, "s", times["shuffled"] / times["`shuffle=False`"], most=1.5)
+    yield Row(f"{work}: time", times, "s", ratio(*times.values()), most=1.5)
 
 
 def _clumping(folder: Path, count: int) -> float:

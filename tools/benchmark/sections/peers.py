@@ -1,46 +1,48 @@
-"""The race: every loader on both latent workloads, in one run."""
+"""The race: every loader on both latent workloads, in the same rounds."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import wdsgen
-from tools.benchmark import contenders
-from tools.benchmark.peers import PEERS, measure_peer
-from tools.benchmark.rows import RATE, Row
-from tools.benchmark.run import CORES, Run
+from tools.benchmark import contenders, peers
+from tools.benchmark.preadv import bare_preadv
+from tools.benchmark.rows import PREADV, RATE, Row, pair
+from tools.benchmark.run import Run
 from tools.benchmark.sets import latent_set
+from tools.benchmark.timing import Contender, percent, race, ratio, reading
 from tools.benchmark.workloads import WORKLOADS
+
+_RIVALS = ("webdataset", *(name for name, peer in peers.PEERS.items() if peer.section == "peers"))
+_TARGETS = {"litdata": {"small": 4, "large": 1.7}, "webdataset": {"small": 20, "large": 10}}
 
 
 def measure(run: Run) -> Iterator[Row]:
     failures = []
-    for workload in WORKLOADS.values():
+    for workload in run.chosen(WORKLOADS).values():
         folder, count = latent_set(run, workload), workload.count(run.quick)
-        urls = wdsgen.Dataset(folder).urls
-        ours = contenders.wdsgen_rate(run, folder, workload)
-        raw = contenders.raw_rate(run, urls, count, min(CORES, len(urls)))
-        others = {"webdataset": contenders.webdataset_rate(run, urls, workload)}
-        for name in PEERS:
-            try:
-                others[name] = contenders.best(measure_peer(name, workload, count, run))
-            except RuntimeError as error:
-                failures.append(f"{name}: {error}")
-            # A peer gets the best of many tries, and a machine's speed drifts, so these do too.
-            ours = max(ours, contenders.wdsgen_rate(run, folder, workload))
-            raw = max(raw, contenders.raw_rate(run, urls, count, min(CORES, len(urls))))
-        ranking = sorted(others, key=others.get, reverse=True)
-        for name in ranking:
-            # With a peer missing, nobody knows which is the fastest.
-            is_fastest = name == ranking[0] and len(others) > len(PEERS)
-            yield Row(
-                f"{workload.title}, against {name}{', the fastest peer' * is_fastest}",
-                {"wdsgen": ours, name: others[name].rate},
-                RATE,
-                ours / others[name].rate,
-                least=3 if is_fastest else None,
-                settings={name: others[name].settings},
-                panel=workload.name,
-            )
-        work = f"{workload.title}, against a raw read on every core"
-        yield Row(work, {"wdsgen": ours, "raw read": raw}, RATE, 100 * ours / raw, "%", panel=workload.name)
+        rivals: dict[str, Contender] = {}
+        with ExitStack() as stack:
+            for name in run.chosen(dict.fromkeys(_RIVALS)):
+                if name == "webdataset":
+                    rivals[name] = contenders.webdataset_on_latents(
+                        wdsgen.Dataset(folder).urls, workload, count
+                    )
+                    continue
+                try:
+                    rivals[name] = stack.enter_context(peers.on_latents(name, run, workload))
+                except RuntimeError as error:
+                    failures.append(f"{error}\n{name} failed on {workload.title}.")
+            loader = stack.enter_context(wdsgen.Loader(folder, *contenders.plain_stages(workload)))
+            field = rivals | {
+                PREADV: stack.enter_context(bare_preadv(folder, workload)),
+                "wdsgen": reading(loader.__iter__, count, workload.check),
+            }
+            rates = race(field, run.effort)
+        for name in sorted(rivals, key=rates.get, reverse=True):
+            work, figures = f"{workload.title}, against {name}", pair(rates, name)
+            least = _TARGETS.get(name, {}).get(workload.name)
+            yield Row(work, figures, RATE, ratio(*figures.values()), least=least, panel=workload.name)
+        work, figures = f"{workload.title}, against a {PREADV}", pair(rates, PREADV)
+        yield Row(work, figures, RATE, percent(*figures.values()), "%", panel=workload.name)
     if failures:
         raise RuntimeError("\n".join(failures))

@@ -12,7 +12,7 @@ from pathlib import Path
 from tools.benchmark import layouts, pictures
 from tools.benchmark.rows import RATE, Row
 from tools.benchmark.run import Run
-from tools.benchmark.timing import medians
+from tools.benchmark.timing import medians, ratio
 from tools.benchmark.workloads import LARGE, SMALL
 
 FIRST_RELEASE = "899ca38"
@@ -20,6 +20,7 @@ _CHECKOUT = Path(__file__).resolve().parents[3]
 
 
 def measure(run: Run) -> Iterator[Row]:
+    times = (run.effort.warm_up, run.effort.seconds)
     packages = {"now": _CHECKOUT, "0.1": run.kept(f"wdsgen-{FIRST_RELEASE}", _extract)}
 
     def race(work: str, arguments: Callable[[Path], list[object]], folder: Path) -> Row:
@@ -32,14 +33,14 @@ def measure(run: Run) -> Iterator[Row]:
             run.settle()
             return _measured(packages[side], folder, given)
 
-        rates = medians({side: partial(once, side) for side in packages}, run.size(5, 1))
-        return Row(work, rates, RATE, rates["now"] / rates["0.1"], least=0.9)
+        rates = medians({side: partial(once, side) for side in packages}, run.long_effort.rounds)
+        return Row(work, rates, RATE, ratio(rates["now"], rates["0.1"]), least=0.9)
 
     for workload in (SMALL, LARGE):
         name, count = workload.name, workload.count(run.quick)
         with run.temporary(needs=3 * count * workload.record.itemsize) as folder:
             yield race(f"Writing {workload.title}", lambda dest: ["write", name, count, str(dest)], folder)  # noqa: B023
-            yield race(f"Reading {workload.title}", lambda url: ["read", str(url), name, run.warm_up], folder)  # noqa: B023
+            yield race(f"Reading {workload.title}", lambda url: ["read", str(url), name, *times], folder)  # noqa: B023
 
     for title, make in (
         ("a folder of JPEGs", _jpegs),
@@ -54,9 +55,7 @@ def measure(run: Run) -> Iterator[Row]:
                 folder,
             )
             if make is _jpegs:
-                yield race(
-                    "Reading those as 256 crops", lambda url: ["read", str(url), None, run.warm_up], folder
-                )
+                yield race("Reading those as 256 crops", lambda url: ["read", str(url), None, *times], folder)
 
 
 def _extract(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-import statistics
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,10 +13,10 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 
 import wdsgen
 from tools.benchmark import contenders, layouts
-from tools.benchmark.rows import RATE, Row, require
+from tools.benchmark.rows import RATE, Row, pair, require
 from tools.benchmark.run import Run
 from tools.benchmark.sets import latent_set, size_of
-from tools.benchmark.timing import best_seconds, read_epoch
+from tools.benchmark.timing import Round, medians, percent, race, ratio, read_epoch, reading, repeating
 from tools.benchmark.workloads import LARGE, SMALL, Workload
 from tools.servers import Proxy, Store, s3_server
 
@@ -31,7 +30,7 @@ def measure(run: Run) -> Iterator[Row]:
             "minio is not on the PATH. Install it, for one as conda-forge's minio-server."
         )
     with s3_server("minio") as store, Proxy(store) as proxy:
-        for workload in (LARGE, SMALL):
+        for workload in run.chosen({one.name: one for one in (LARGE, SMALL)}).values():
             url = _upload(run, store, latent_set(run, workload))
             yield from _rates(run, store, url, workload)
             yield _latency(run, proxy, url, workload)
@@ -64,31 +63,30 @@ def _converted(run: Run, write: Any, count: int, folder: Path) -> None:
 
 
 def _rates(run: Run, store: Store, url: str, workload: Workload) -> Iterator[Row]:
-    urls = wdsgen.Dataset(url, storage_options=store.options).urls
-    ours = contenders.wdsgen_rate(run, url, workload, storage_options=store.options)
-    if workload is LARGE:
-        alone = _download_rate(run, store, urls, workload.count(run.quick))
-        work, figures = f"{workload.title}, against a bare download", {"wdsgen": ours, "s3fs": alone.rate}
-        yield Row(
-            work, figures, RATE, 100 * ours / alone.rate, "%", least=80, settings={"s3fs": alone.settings}
-        )
+    urls, count = wdsgen.Dataset(url, storage_options=store.options).urls, workload.count(run.quick)
     gc.collect()  # or each forked worker would try to close the sessions that we are done with
-    theirs = contenders.webdataset_rate(run, urls, workload, partial(_read_with_s3fs, store.options))
-    yield Row(
-        f"{workload.title}, against webdataset over s3fs",
-        {"wdsgen": ours, "webdataset": theirs.rate},
-        RATE,
-        ours / theirs.rate,
-        least=1 if workload is LARGE else 5,
-        settings={"webdataset": theirs.settings},
-    )
+    with _loader(url, workload, store) as loader:
+        field = {
+            "webdataset": contenders.webdataset_on_latents(
+                urls, workload, count, partial(_read_with_s3fs, store.options)
+            ),
+            "wdsgen": reading(loader.__iter__, count, workload.check),
+        }
+        if workload is LARGE:
+            field["s3fs"] = _downloads(store, urls, count)
+        rates = race(field, run.long_effort)
+    if workload is LARGE:
+        work, figures = f"{workload.title}, against a bare download", pair(rates, "s3fs")
+        yield Row(work, figures, RATE, percent(*figures.values()), "%", least=80)
+    work, figures = f"{workload.title}, against webdataset over s3fs", pair(rates, "webdataset")
+    yield Row(work, figures, RATE, ratio(*figures.values()), least=1 if workload is LARGE else 5)
 
 
-def _download_rate(run: Run, store: Store, urls: list[str], count: int) -> contenders.Best:
+def _downloads(store: Store, urls: list[str], count: int) -> dict[str, Round]:
     files = store.filesystem()
     sizes = files.sizes(urls)
 
-    def download(piece: int) -> None:
+    def download(piece: int) -> int:
         ranges = [
             (url, start, min(start + piece, size))
             for url, size in zip(urls, sizes, strict=True)
@@ -100,11 +98,10 @@ def _download_rate(run: Run, store: Store, urls: list[str], count: int) -> conte
             paths, starts, ends = map(list, zip(*ranges[first : first + 32], strict=True))
             received += sum(map(len, files.cat_ranges(paths, starts, ends, batch_size=8, on_error="raise")))
         require(received == sum(sizes), "s3fs did not download every byte.")
+        return count
 
     pieces = {"4 MB ranges": 4 << 20, "16 MB ranges": 16 << 20, "whole shards": max(sizes)}
-    return contenders.best(
-        {name: count / best_seconds(partial(download, piece), run.effort) for name, piece in pieces.items()}
-    )
+    return {name: repeating(partial(download, piece)) for name, piece in pieces.items()}
 
 
 def _read_with_s3fs(options: dict[str, Any], shards: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -117,11 +114,17 @@ def _read_with_s3fs(options: dict[str, Any], shards: Iterable[dict[str, Any]]) -
 
 def _latency(run: Run, proxy: Proxy, url: str, workload: Workload) -> Row:
     """Both go through the proxy, so that its own cost is in neither's favour."""
-    figures = {}
-    for name, proxy.latency in (("with", LATENCY), ("without", 0)):
-        figures[name] = contenders.wdsgen_rate(run, url, workload, storage_options=proxy.options)
+
+    def rate(latency: float, seconds: float) -> float:
+        proxy.latency = latency
+        return epochs(seconds)
+
+    with _loader(url, workload, proxy) as loader:
+        epochs = reading(loader.__iter__, workload.count(run.quick), workload.check)
+        rates = race({"with": partial(rate, LATENCY), "without": partial(rate, 0)}, run.long_effort)
+    proxy.latency = 0
     work = f"{workload.title}, {1000 * LATENCY:.0f} ms added to each request"
-    return Row(work, figures, RATE, 100 * figures["with"] / figures["without"], "%", least=70)
+    return Row(work, rates, RATE, percent(rates["with"], rates["without"]), "%", least=70)
 
 
 def _loader(url: str, workload: Workload, source: Store | Proxy, **options: Any) -> Any:
@@ -146,13 +149,13 @@ def _resume(run: Run, store: Store, url: str, workload: Workload) -> Row:
     with _loader(url, workload, store) as loader:
         step = len(loader) * 9 // 10
         epoch = [(batch["__key__"], loader.state_dict()) for batch in loader]
-    trials = [
-        (first_batch(None, epoch[0][0]), first_batch(epoch[step - 1][1], epoch[step][0]))
-        for _ in range(run.size(5, 1))
-    ]
-    fresh, resumed = map(statistics.median, zip(*trials, strict=True))
+    starts = {
+        "resumed": partial(first_batch, epoch[step - 1][1], epoch[step][0]),
+        "fresh": partial(first_batch, None, epoch[0][0]),
+    }
+    times = medians(starts, run.effort.rounds)
     work = f"{workload.title}, first batch on resuming at 90%"
-    return Row(work, {"resumed": resumed, "fresh": fresh}, "ms", resumed / fresh, most=2)
+    return Row(work, times, "ms", ratio(times["resumed"], times["fresh"]), most=2)
 
 
 def _cache(run: Run, proxy: Proxy, url: str, workload: Workload) -> Row:

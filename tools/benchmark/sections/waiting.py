@@ -1,64 +1,85 @@
 """How long a training loop that never lets go of the interpreter waits for its data."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import wdsgen
-from tools.benchmark import contenders
-from tools.benchmark.pictures import IMAGENET, LARGE_PICTURE
-from tools.benchmark.rows import Row
+from tools.benchmark import contenders, training
+from tools.benchmark.pictures import IMAGENET, SIZES, Size
+from tools.benchmark.rows import Row, require
 from tools.benchmark.run import Run
 from tools.benchmark.sets import ImageSet, latent_set
-from tools.benchmark.timing import Effort, best_seconds
-from tools.benchmark.workloads import WORKLOADS
+from tools.benchmark.timing import Check, Median, derived, medians_by_figure, seconds_of
+from tools.benchmark.workloads import LARGE, WORKLOADS, Workload
 
-STEP_SECONDS = 0.05
+MAP_SECONDS = 0.02
 
 
 def measure(run: Run) -> Iterator[Row]:
-    for workload in WORKLOADS.values():
-        title = f"{workload.title}, batch {workload.batch_size}"
-        yield _train(run, title, latent_set(run, workload), contenders.plain_stages(workload), workload.check)
+    parts = {name: partial(_latents, workload) for name, workload in WORKLOADS.items()}
+    parts |= {name: partial(_images, size) for name, size in SIZES.items()}
+    for part in run.chosen(parts | {"map_batch": _mapped}).values():
+        yield from part(run)
+
+
+def _latents(workload: Workload, run: Run) -> Iterator[Row]:
+    title = f"{workload.title}, batch {workload.batch_size}"
+    yield _train(run, title, latent_set(run, workload), contenders.plain_stages(workload), workload.check)
+
+
+def _images(size: Size, run: Run) -> Iterator[Row]:
     # Batches that one core can decode within a step, since the loop takes another.
-    for size, batch_size in ((IMAGENET, run.size(16, 4)), (LARGE_PICTURE, 4)):
-        images = ImageSet(run, size)
-        yield _train(
-            run, f"{images.title}, batch {batch_size}", images.folder, images.stages(batch_size), images.check
-        )
+    images, batch_size = ImageSet(run, size), run.size(16, 4) if size == IMAGENET else 4
+    title = f"{images.title}, batch {batch_size}"
+    yield _train(run, title, images.folder, images.stages(batch_size), images.crops.check)
 
 
-def _train(run: Run, title: str, folder: Path, stages: list[Any], check: contenders.Check) -> Row:
-    # A step is a fixed amount of work, not of time, so that what the loader takes from it shows.
-    turns = round(STEP_SECONDS * 100_000 / best_seconds(lambda: _spin(100_000), Effort()))
-    alone = best_seconds(lambda: _spin(turns), run.effort)
-    warm_up, waits, steps = run.size(60, 1), [], []
+def _mapped(run: Run) -> Iterator[Row]:
+    def check(batch: dict[str, Any]) -> None:
+        LARGE.check(batch)
+        require("mapped" in batch, "map_batch's function did not run.")
+
+    for kind, function in (("numpy", training.map_in_numpy), ("pure Python", training.map_in_python)):
+        alone = partial(function, batch={}, rng=np.random.default_rng(0))
+        amount = training.amount_for(MAP_SECONDS, alone)
+        stages = [*contenders.plain_stages(LARGE), wdsgen.map_batch(partial(function, amount))]
+        title = f"{LARGE.title} and a `map_batch` of {1000 * MAP_SECONDS:.0f} ms in {kind}"
+        beside = {"the function alone": _milliseconds(run, partial(alone, amount))}
+        yield _train(run, title, latent_set(run, LARGE), stages, check, beside)
+
+
+def _train(
+    run: Run,
+    title: str,
+    folder: Path,
+    stages: list[Any],
+    check: Check,
+    beside: dict[str, Median] | None = None,
+) -> Row:
+    """The rounds follow one another with no pause, in which a loader that lags would catch up."""
+    turns, warm_up = training.amount_for(training.STEP_SECONDS, training.spin), run.size(60, 1)
+    alone = _milliseconds(run, partial(training.spin, turns))
     with wdsgen.Loader(folder, *stages) as loader:
-        batches = contenders.epochs(loader)
+        batches = iter(loader.repeat())
         check(next(batches))
-        for _ in range(warm_up + run.size(200, 4)):
-            start = time.perf_counter()
-            _spin(turns)
-            asked = time.perf_counter()
-            batch = next(batches)
-            waits.append(time.perf_counter() - asked)
-            steps.append(asked - start)
-        check(batch)
-    wait, step = float(np.mean(waits[warm_up:])), float(np.mean(steps[warm_up:]))
-    seconds = {
+        early = training.train(batches, turns, warm_up)["wait"]
+        steps = partial(training.train, batches, turns, run.size(80, 4))
+        found = medians_by_figure({"wdsgen": steps}, run.long_effort.rounds)
+        check(next(batches))
+    wait, step = found["wait"]["wdsgen"], found["step"]["wdsgen"]
+    figures = {
         "wait": wait,
-        f"wait in the first {warm_up} steps": float(np.mean(waits[:warm_up])),
+        f"wait in the first {warm_up} steps": early,
         "step": step,
         "step with no loader": alone,
     }
-    figures = {name: 1000 * value for name, value in seconds.items()}
-    return Row(f"Time waiting for {title}", figures, "ms", 100 * wait / (wait + step), "%", most=2)
+    share = derived(lambda wait, step: 100 * wait / (wait + step), wait, step)
+    return Row(f"Time waiting for {title}", figures | (beside or {}), "ms", share, "%", most=2)
 
 
-def _spin(turns: int) -> None:
-    total = 0
-    for turn in range(turns):
-        total ^= turn & 255
+def _milliseconds(run: Run, work: Callable[[], object]) -> Median:
+    return Median.of(1000 * seconds_of(work) for _ in range(run.long_effort.rounds))

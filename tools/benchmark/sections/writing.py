@@ -1,6 +1,5 @@
 """`Writer` against webdataset's `ShardWriter`."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from tools.benchmark import contenders
 from tools.benchmark.rows import RATE, Row
 from tools.benchmark.run import Run
 from tools.benchmark.sets import as_members
-from tools.benchmark.timing import best_seconds, read_epoch
+from tools.benchmark.timing import medians, ratio, read_epoch, seconds_of
 from tools.benchmark.workloads import SMALL, Sample
 
 
@@ -25,13 +24,15 @@ def measure(run: Run) -> Iterator[Row]:
         "its defaults": partial(stock_writer, mtime=None),
         "`mtime=0`": stock_writer,
     }
-    rates = dict.fromkeys(writers, 0.0)
-    for _ in range(run.size(3, 1)):  # in turns, since a machine's speed drifts
-        rates = {name: max(rates[name], _rate(run, writers[name], samples)) for name in writers}
+    for open_writer in writers.values():
+        _read_back(run, open_writer, samples)
+    rates = medians(
+        {name: partial(_rate, run, one, samples) for name, one in writers.items()}, run.effort.rounds
+    )
     ours = rates.pop("wdsgen")
     for (settings, theirs), least in zip(rates.items(), (5, None), strict=True):
         work = f"Writing {SMALL.title}, against `ShardWriter` with {settings}"
-        yield Row(work, {"wdsgen": ours, "ShardWriter": theirs}, RATE, ours / theirs, least=least)
+        yield Row(work, {"wdsgen": ours, "ShardWriter": theirs}, RATE, ratio(ours, theirs), least=least)
 
 
 def stock_writer(folder: Path, mtime: int | None = 0) -> wds.ShardWriter:
@@ -40,17 +41,22 @@ def stock_writer(folder: Path, mtime: int | None = 0) -> wds.ShardWriter:
     return wds.ShardWriter(f"{folder}/%06d.tar", maxsize=256e6, verbose=0, mtime=mtime)
 
 
-def _rate(run: Run, open_writer: Callable[[Path], Any], samples: list[Sample]) -> float:
-    with run.temporary(needs=run.effort.epochs * len(samples) * 12e3) as scratch:
-        numbers = itertools.count()
+def _write(open_writer: Callable[[Path], Any], folder: Path, samples: list[Sample]) -> None:
+    with open_writer(folder) as writer:
+        for sample in samples:
+            writer.write(sample)
 
-        def write() -> None:
-            with open_writer(scratch / str(next(numbers))) as writer:
-                for sample in samples:
-                    writer.write(sample)
 
-        seconds = best_seconds(write, run.effort)
-        urls = sorted(map(str, (scratch / "0").rglob("*.tar")))
+def _read_back(run: Run, open_writer: Callable[[Path], Any], samples: list[Sample]) -> None:
+    """It is the warm-up too."""
+    with run.temporary(needs=len(samples) * 12e3) as scratch:
+        _write(open_writer, scratch / "set", samples)
+        urls = sorted(map(str, scratch.rglob("*.tar")))
         loader = contenders.webdataset_loader(urls, SMALL.batch_size, contenders.latent_decoding(SMALL), 0)
         read_epoch(loader, len(samples), SMALL.check)
-    return len(samples) / seconds
+
+
+def _rate(run: Run, open_writer: Callable[[Path], Any], samples: list[Sample]) -> float:
+    run.settle()
+    with run.temporary(needs=len(samples) * 12e3) as scratch:
+        return len(samples) / seconds_of(partial(_write, open_writer, scratch / "set", samples))
