@@ -1,4 +1,3 @@
-import json
 import os
 from pathlib import Path
 
@@ -10,6 +9,8 @@ from PIL import Image
 from tools.benchmark import __main__ as program
 from tools.benchmark import report
 from tools.benchmark.rows import Row
+from tools.benchmark.run import Run
+from tools.benchmark.sections import latents
 from tools.benchmark.timing import Effort, race, ratio
 from tools.benchmark.workloads import LARGE
 
@@ -28,20 +29,17 @@ from tools.benchmark.timing import Median, ratio
 
 def measure(run):
     rates = {"wdsgen": Median.of([90.0, 30.0, 60.0]), "litdata": Median.of([10.0, 20.0, 40.0])}
+    work = f"In process {os.getpid()}"
     for panel in ("small", "large"):
-        yield Row(f"In process {os.getpid()}", rates, "a second", ratio(*rates.values()), least=3, panel=panel)
+        yield Row(work, rates, "a second", ratio(*rates.values()), least=3, panel=panel)
 """
 
 
-def test_a_real_section_runs_and_judges_its_target(tmp_path):
-    assert program.main(["latents", "--quick", "--scratch", str(tmp_path), "--out", str(tmp_path)]) == 0
-    rows = json.loads((tmp_path / "results.json").read_text())["latents"]["rows"]
-    [row] = (row for row in rows if row["work"] == "410 KB samples, against a bare `preadv`")
-    assert row["result"] == 100 * row["figures"]["wdsgen"] / row["figures"]["bare `preadv`"]
-    assert row["met"] == (row["result"] >= 80)
-    page = (tmp_path / "benchmarks.md").read_text()
-    assert all(f"| {row['work']} |" in page for row in rows)
-    assert f"torch {torch.__version__}" in page
+def test_a_real_section_checks_its_data_and_judges_its_target(tmp_path):
+    bare, *others = latents.measure(Run(tmp_path, tmp_path, None, quick=True, rounds=2, only=("large",)))
+    assert bare.result == 100 * bare.figures["wdsgen"] / bare.figures["bare `preadv`"]
+    assert bare.met == (bare.result >= 80)
+    assert all(row.work.startswith("410 KB") and row.rounds == 2 for row in (bare, *others))
 
 
 def test_sections_merge_into_one_page_and_chart_and_a_failure_stops_no_other(tmp_path, monkeypatch):
@@ -61,6 +59,7 @@ def test_sections_merge_into_one_page_and_chart_and_a_failure_stops_no_other(tmp
     figures = "wdsgen: 60.0 a second (30.0–90.0); litdata: 20.0 a second (10.0–40.0)"
     assert f"| {figures} | 3.00× (1.50–9.00) | ≥ 3× | yes |" in text
     assert "| In process " in text and f"| In process {os.getpid()} |" not in text
+    assert f"torch {torch.__version__}" in text
     with Image.open(tmp_path / "benchmarks.png") as chart:
         assert chart.width > 1000 and len(np.unique(np.asarray(chart))) > 2
     assert (tmp_path / "benchmarks.png").stat().st_size < 150_000
