@@ -4,11 +4,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import wdsgen
+from tests.pictures import encoded, scene
+from tests.videos import numbered_video
 
 NAMES = ("latents", "photos", "classes", "scores", "prompts")
 WORDS = ("a", "photo", "of", "TOK", "red", "blue", "cat", "dog")
@@ -29,6 +33,12 @@ def build_sets(folder: Path, sources: Path):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(["<|endoftext|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def build_sets_of_pairs_and_clips(folder: Path, sources: Path):
+    for name, make in {"edits": _edits, "preferences": _preferences, "clips": _clips}.items():
+        (sources / name).mkdir(parents=True)
+        wdsgen.convert(sources / name, folder / name, workers=1, **make(sources / name))
 
 
 def _latents(root):
@@ -81,4 +91,27 @@ def _prompts(root):
     for split, numbers in (("train", range(64)), ("test", range(64, 80))):
         rows = (json.dumps({"prompt": caption(i), "tag": "colors"}) + "\n" for i in numbers)
         (root / f"{split}.jsonl").write_text("".join(rows))
+    return {}
+
+
+def _edits(root):
+    for i in range(12):
+        _picture(root / f"target/{i}.jpg", i)
+        _picture(root / f"control/{i}.png", i + len(SIZES))
+        (root / f"target/{i}.txt").write_text(caption(i))
+    return {"images": {"source": "control/"}}
+
+
+def _preferences(root):
+    files = [encoded(scene(48, 48, i), "JPEG") for i in range(16)]
+    columns = {"jpg_0": files[:8], "jpg_1": files[8:], "label_0": [0.0, 1.0] * 4}
+    pq.write_table(pa.table(columns | {"caption": list(map(caption, range(8)))}), root / "train.parquet")
+    return {}
+
+
+def _clips(root):
+    """At 8 frames a second, half of the videos fill 17 frames and half only 9."""
+    for i in range(8):
+        (root / f"{i}.mp4").write_bytes(numbered_video((40, 20)[i % 2]))
+        (root / f"{i}.txt").write_text(caption(i))
     return {}

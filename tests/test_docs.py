@@ -1,19 +1,21 @@
-"""The manual is true: its examples run, its links lead somewhere and its flags exist."""
+"""The manual is true: its examples run, its links lead somewhere and its flags exist.
+
+test_tutorial.py runs the tutorial.
+"""
 
 import re
 import shlex
 import shutil
 from itertools import takewhile
-from pathlib import Path
 
 import pytest
 
-from tests.example_sets import build_sets
+import wdsgen
+from tests.example_sets import build_sets, build_sets_of_pairs_and_clips
+from tests.pages import FENCED, PAGES, ROOT, fenced_blocks
+from tools.reference import api
+from tools.reference.pages import GENERATED, current_text
 from wdsgen.cli.app import command
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^(?P=indent)```", re.M | re.S)
 
 
 def each(pages):
@@ -22,12 +24,9 @@ def each(pages):
 
 def python_blocks(page):
     """Each is padded with blank lines, so that a traceback gives its line in the page."""
-    text = page.read_text(encoding="utf-8")
-    for block in FENCED.finditer(text):
-        before = text[: block.start()]
-        if block["language"] == "python":
-            code = re.sub(rf"(?m)^{block['indent']}", "", block["code"])
-            yield "\n" * (before.count("\n") + 1) + code, not before.rstrip().endswith("<!-- not run -->")
+    for block in fenced_blocks(page):
+        if block.language == "python":
+            yield "\n" * block.lines_before + block.code, block.runs
 
 
 def prose(page):
@@ -41,8 +40,7 @@ def anchors(page):
 
 def command_lines(page):
     """The words after `wdsgen`, in shell blocks and in inline code."""
-    text = page.read_text(encoding="utf-8")
-    blocks = [block["code"] for block in FENCED.finditer(text) if block["language"] != "python"]
+    blocks = [block.code for block in fenced_blocks(page) if block.language != "python"]
     lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines()]
     for line in [*lines, *re.findall(r"`([^`]+)`", prose(page))]:
         if found := re.match(r"\s*(?:\$ )?(?:\w+=\S+ +)*(?:python -m )?wdsgen (\S.*)", line, re.S):
@@ -60,10 +58,11 @@ def flags_of(one):
 def sets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sets")
     build_sets(folder, tmp_path_factory.mktemp("sources"))
+    build_sets_of_pairs_and_clips(folder, tmp_path_factory.mktemp("sources"))
     return folder
 
 
-@each([page for page in PAGES if list(python_blocks(page))])
+@each([page for page in PAGES if list(python_blocks(page)) and page.name != "tutorial.md"])
 @pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")  # the sets are smaller than any real one
 def test_the_python_examples_run(page, sets, tmp_path, monkeypatch):
     shutil.copytree(sets, tmp_path, dirs_exist_ok=True)
@@ -101,13 +100,32 @@ def test_the_commands_and_flags_that_are_shown_exist():
     assert not unknown
 
 
-def test_every_flag_is_in_the_manual():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    mentioned = set(re.findall(r"--[a-z][a-z-]*", text))
-    missing = {
-        parameter.opts[0]
-        for one in command().commands.values()
-        for parameter in one.params
-        if parameter.opts[0].startswith("--") and not mentioned & {*parameter.opts, *parameter.secondary_opts}
-    }
-    assert not missing
+def test_flags_that_are_named_alone_exist():
+    known = set().union(*map(flags_of, [command(), *command().commands.values()]))
+    pages = [page for page in PAGES if page.name != "benchmarks.md"]  # which has those of tools/bench
+    named = {flag for page in pages for flag in re.findall(r"`(--[a-z][a-z-]*)", prose(page))}
+    assert len(named) > 50
+    assert not named - known
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w.]+)", prose(ROOT / "README.md")))
+    assert not {page.name for page in PAGES[1:]} - linked
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_reference_is_current(name):
+    is_current = (ROOT / "docs" / name).read_text(encoding="utf-8") == current_text(name)
+    assert is_current, "Run `python -m tools.reference`."
+
+
+def test_the_reference_has_every_public_name_and_flag():
+    names = {*wdsgen.__all__, *(f"recipes.{name}" for name in wdsgen.recipes.__all__)} - {"recipes"}
+    assert not names - set(re.findall(r"(?m)^### (.*)", prose(ROOT / "docs/api.md")))
+    mentioned = set(re.findall(r"`(--?[a-z][a-z-]*)", prose(ROOT / "docs/cli.md")))
+    flags = {flag for one in command().commands.values() for flag in flags_of(one) if flag[0] == "-"}
+    assert not flags - mentioned
+
+
+def test_every_public_argument_and_member_is_described():
+    assert not list(api.undescribed())

@@ -1,6 +1,19 @@
-"""Convert image-generation training data to WebDataset tars, and stream it fast, exactly and resumably.
+"""Convert training data for image and video generators to WebDataset tars, and stream it as ready batches.
 
-The names here are the public surface. Each is imported when first used, so that commands start without torch.
+Each public name is imported when it is first used, so that commands start without torch. These arguments mean
+the same in every call that takes them, unless it says otherwise.
+
+Args:
+    url, dest: A set's folder, or its fsspec URL such as "s3://bucket/set".
+    src, kind: A source's file, folder or pattern, or several; and its layout, which by default is recognised.
+    storage_options: Keyword arguments for the URL's fsspec package, such as {"endpoint_url": ...}.
+    split: The name of a split, such as "train" or "val".
+    seed: Seeds the call's own random draws.
+    shard_size: About how large a shard is: bytes, or text such as "256MB". MB is 10⁶ bytes, and MiB 2²⁰.
+    max_pixels, max_array_size: The largest image and the largest field of one sample to accept.
+    workers: How many processes to use. By default, one for each core.
+    ray: The address of a Ray cluster to run on.
+    progress: A function that is called now and then with the work done and the total work.
 """
 
 from importlib import import_module

@@ -1,7 +1,14 @@
-"""A ready loader for each kind of trainer. Each uses only public names, so it can be copied and changed.
+"""A ready `Loader` for each kind of trainer. Each uses only public names, so it can be copied and changed.
 
-`data` is a set's URL, a `Dataset` or a `Mixture`. Batch sizes are for each rank. `options` go to the
-`Loader`: `seed`, `pin_memory`, `storage_options` and so on.
+These arguments mean the same in every recipe that takes them.
+
+Args:
+    data: A set's folder or URL, a `Dataset` or a `Mixture`.
+    batch_size: Samples for each rank, as in `bucket_batch`.
+    size: Pictures are cropped to this side, or to (width, height).
+    aspect: The aspect buckets for pictures; by default, `aspect_buckets()`. Latents already have theirs.
+    dropout: The probability for `cfg_dropout`. With 0, the set needs no null.
+    options: Go to the `Loader`: `seed`, `device`, `storage_options` and so on.
 """
 
 import os
@@ -67,7 +74,11 @@ class PromptLoaders(NamedTuple):
 def latent_text_to_image(
     data: _Data, batch_size: _BatchSize, *, dropout: float = 0.1, null: Any = None, **options: Any
 ) -> Loader:
-    """Batches of one latent grid: `latents`, `text`, `mask`, and `teacher` where the set has it."""
+    """Batches of `latents`, sampled and scaled, with `text`, `mask`, and any `pooled` or `teacher`.
+
+    Args:
+        null: Takes the place of the set's null.
+    """
     stages = [bucket_batch(batch_size), decode(), sample_latents(), *_dropout(dropout, null)]
     return Loader(data, *stages, **options)
 
@@ -81,10 +92,17 @@ def noise_scores(
     where: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> ScoreLoaders:
-    """Loaders for train, val and test, and the statistics for `denormalize`. An absent split is None.
+    """For a score predictor: batches of `latents` (the noise), `text`, `mask`, `group`, `y` and `raw_y`.
 
-    Batches have `latents` (the noise), `text`, `mask`, `group`, `y` and `raw_y`. They hold whole prompts
-    or, with `batch_size`, that many shuffled rows.
+    Args:
+        target: The score to predict.
+        prompts_per_batch: A batch holds this many whole prompt groups.
+        batch_size: If given, a batch holds this many shuffled samples instead.
+        where: Selects samples in every split, as for `Dataset`.
+
+    Returns:
+        The Loaders `train`, `val` and `test`, and the `stats` for `denormalize`. `val` and `test` are read in
+        order with a short last batch, and are None if the set lacks them.
     """
 
     def dataset(split: str) -> Dataset:
@@ -112,9 +130,15 @@ def rl_prompts(
     eval_batch_size: int | None = None,
     **options: Any,
 ) -> PromptLoaders:
-    """Loaders of `caption`, `meta` and `group`. An absent split is None.
+    """For group-relative reinforcement learning: batches of `caption`, `meta` and `group`.
 
-    `train` deals k copies of each prompt. `eval` reads the test split in order, divided over the ranks.
+    Args:
+        k, placement: As in `k_repeat`.
+        eval_batch_size: By default, `batch_size`.
+
+    Returns:
+        The Loaders `train`, with `k` copies of each prompt, and `eval`, which reads the test split in order,
+        divided over the ranks. Either is None if the set lacks its split.
     """
     try:
         splits = Dataset(url, "train", storage_options=options.get("storage_options")).splits
@@ -143,7 +167,12 @@ def captioned_images(
     dropout: float = 0.0,
     **options: Any,
 ) -> Loader:
-    """Batches of `image`, `caption`, `text_ids` and `text_valid`. `any_caption` draws among an image's."""
+    """Batches of `image`, `caption`, `text_ids` and `text_valid`.
+
+    Args:
+        tokenizer, block_size, max_tokens, eos_id: As in `tokenize`.
+        any_caption: Draw among an image's captions, where it has several.
+    """
     tokens = tokenize(tokenizer, block_size=block_size, max_tokens=max_tokens, eos_id=eos_id)
     captions = [*([pick_caption()] if any_caption else []), *_dropout(dropout), tokens]
     return Loader(data, bucket_batch(batch_size), decode(size=size), *captions, **options)
@@ -159,7 +188,11 @@ def labelled_images(
     dropout: float = 0.0,
     **options: Any,
 ) -> Loader:
-    """Batches of `image` and `cls`. A dropped sample's class is the number of classes."""
+    """Batches of `image` and `cls`. A dropped sample's class is the number of classes.
+
+    Args:
+        crop, flip: As in `decode`.
+    """
     stages = [bucket_batch(batch_size), decode(size=size, crop=crop, flip=flip), *_dropout(dropout)]
     return Loader(data, *stages, **options)
 
@@ -174,7 +207,11 @@ def images_with_latents(
     dropout: float = 0.0,
     **options: Any,
 ) -> Loader:
-    """Batches of `image`, `cls`, and `latents` sampled anew from the cached mean and std."""
+    """Batches of `image`, `cls`, and `latents` that are sampled anew from the cached mean and std.
+
+    Args:
+        scale, shift: As in `sample_latents`.
+    """
     stages = [decode(size=size), sample_latents(scale=scale, shift=shift), *_dropout(dropout)]
     return Loader(data, bucket_batch(batch_size), *stages, **options)
 
@@ -189,11 +226,14 @@ def lora(
     dropout: float = 0.0,
     **options: Any,
 ) -> Loader:
-    """Batches of `caption`, `loss_mask` where the set has masks, and either `image` or `latents`.
+    """For fine-tuning: batches of `caption`, any `loss_mask`, and either `image` or `latents`.
 
-    Images are cropped to the `aspect` buckets, by default `aspect_buckets()`. A set from `wdsgen encode`
-    has its buckets already, and gives latents that are sampled anew, with any `text`, `mask` and `pooled`.
-    Where it has mirrored latents or several embedded captions, each epoch draws among them.
+    Images are cropped to aspect buckets. A set from `wdsgen encode` gives latents that are sampled anew, with
+    any `text`, `mask` and `pooled`. Each epoch draws among its mirrored latents and embedded captions, if it
+    has them. A `Mixture` is flipped only if all its sets can be.
+
+    Args:
+        replace, lower: As in `rewrite_captions`. For stored embeddings, give them to `encode` instead.
     """
     datasets = _opened(data, options)
     first, stages = datasets[0], _bucketed(datasets, batch_size, aspect)
@@ -219,8 +259,11 @@ def edit_pairs(
 ) -> Loader:
     """Batches of a target and its further images: `image` and each `NAME`, or `latents` and `NAME_latents`.
 
-    They are cropped or sampled as in `lora`. The instruction is dropped with the probability `dropout`, and
-    the further images, independently, with `image_dropout`.
+    They are cropped or sampled as in `lora`.
+
+    Args:
+        dropout: The probability that the instruction is dropped.
+        image_dropout: The probability that all further images are dropped, independently of the instruction.
     """
     datasets = _opened(data, options)
     fields = datasets[0].fields
@@ -242,8 +285,11 @@ def preference_pairs(
 ) -> Loader:
     """For DPO. A batch has the winners of its pairs first, and then their losers in the same order.
 
-    So `batch["image"].chunk(2)` gives the two halves. A pair shares its crop, its flip and its dropout. A set
-    from `wdsgen encode` gives `latents`.
+    So `batch["image"].chunk(2)` gives the two halves. A pair shares its random crop, its flip and its
+    dropout. A set from `wdsgen encode` gives `latents`.
+
+    Args:
+        pairs_per_batch: Pairs for each rank.
     """
     datasets = _opened(data, options)
     if "latents" in datasets[0].fields:
@@ -266,8 +312,11 @@ def video_clips(
 ) -> Loader:
     """Batches of `caption`, and either `video` or, from a set that `wdsgen encode` made, `latents`.
 
-    Each video gives a clip of the longest of `frames` that it fills, by default 17, from a random place. A
-    picture is a clip of one frame. `batch_size` may map frames to a size, as in {1: 32, 17: 4}.
+    A clip starts at a random place in its video. A picture is a clip of one frame.
+
+    Args:
+        batch_size: Clips for each rank. It may map frames to a size, as in {1: 32, 17: 4}.
+        frames, fps: As in `decode`, with 17 frames by default. Leave them out for latents.
     """
     datasets = _opened(data, options)
     clips: dict[str, Any] = {"frames": frames or 17, "fps": fps, "clip": "random"}
@@ -279,7 +328,11 @@ def video_clips(
 def packed_latents(
     data: _Data, tokens: int, *, patch: int = 2, text: bool = False, dropout: float = 0.0, **options: Any
 ) -> Loader:
-    """Packs of up to `tokens`: `latents`, `cu_seqlens`, `grids` and `positions`, with any `text` and `mask`."""
+    """Packs of `latents` with their `cu_seqlens`, `grids` and `positions`, and any `text` and `mask`.
+
+    Args:
+        tokens, patch, text: As in `pack_batch`.
+    """
     stages = [pack_batch(tokens, patch=patch, text=text), *_cached(_opened(data, options))]
     return Loader(data, *stages, *_dropout(dropout), **options)
 

@@ -26,7 +26,7 @@ def merge(
     storage_options: Options = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Write the newest versions of several sets as one, split by split. It resumes as `convert` does.
+    """Write the newest versions of several `sets` as one, split by split. It resumes as `convert` does.
 
     Keys, origins, scores, added fields, groups, class names, the null and the latents' scaling are kept.
     Sets that different models encoded are refused. The other arguments are those of `convert`.

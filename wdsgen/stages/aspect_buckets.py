@@ -13,15 +13,19 @@ _AREA = 768 * 512
 
 
 class aspect_buckets(Sequence[Size]):
-    """A list of (width, height) for `bucket_batch(aspect=...)`. An image goes to the nearest ratio.
+    """A list of (width, height) for `bucket_batch(aspect=...)`.
 
-    Without `sizes`, it is NovelAI's scheme: for each width, the tallest height within `area`; the same
-    with the sides swapped; and `base`.
+    An image goes to the bucket with the nearest ratio and, among those of one ratio, the nearest area. It is
+    cropped to fit, and never stretched.
 
     Args:
-        base: By default, the largest square within `area`, or 512 for the default area.
+        sizes: Your own list. By default the sizes follow NovelAI's scheme: for each width, the tallest height
+            within `area`; the same with the sides swapped; and `base`.
+        area: The most pixels in a bucket.
+        step, min_side, max_side: A side is a multiple of `step` between these two.
+        base: One more bucket. By default, the largest square within `area`, or 512 for the default area.
         max_error: An image is an outlier if its ratio and its bucket's differ by more than this share.
-        outliers: Whether to "keep" them, cropped like any image, or to "drop" them. Both are reported.
+        outliers: Whether to "keep" them, cropped like any image, or to "drop" them. A warning counts them.
     """
 
     def __init__(

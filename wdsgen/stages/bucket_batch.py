@@ -21,15 +21,16 @@ _POOL_BYTES = 128 << 20
 
 
 class bucket_batch(Batching):
-    """Lists of samples that share an aspect bucket, a clip length, and the shape of every tensor that is decoded unpadded.
+    """Makes batches whose samples have one shape: the same aspect bucket, clip length and tensor shapes.
 
     Args:
-        batch_size: For each rank. Either a number, or one for each bucket: a mapping or function from
-            the bucket's (width, height), which is its crop or else its latent grid. For clips, a mapping's
-            keys may be frames or (width, height, frames), and a function may take (size, frames).
+        batch_size: Samples for each rank. For a size by bucket, give a mapping or a function of the bucket's
+            (width, height), which is its crop or else its latent grid. For clips, a mapping's keys may also
+            be frames or (width, height, frames), and a function may take (size, frames).
         aspect: From `aspect_buckets`, or a list of (width, height). `decode` crops images to fit.
-        tail: A bucket's last, incomplete batch is filled with repeats that are false in `valid`
-            ("pad"), left out ("drop"), or yielded as it is ("short").
+        tail: What becomes of a bucket's last, incomplete batch. "pad" fills it with repeats that are false in
+            `valid`. "drop" leaves it out, and a shuffling Loader drops other samples each epoch. "short"
+            yields it smaller, padded only so that no rank is empty.
         seed: In a plain pipeline, for shuffling the rows of stacked records.
     """
 

@@ -23,14 +23,15 @@ _NEVER_DROPPED = frozenset(("latents", "valid", "group", "__key__", "dataset"))
 
 
 class cfg_dropout(BatchStage):
-    """With probability `p`, swaps all of a sample's conditioning for the null, and marks it in `dropped`.
+    """Swaps a sample's conditioning for the null at random, and marks the sample in `dropped`.
 
     Its text, mask and pooled embedding become the null's, its caption empty, and its class the null class.
 
     Args:
-        null: The encoded empty prompt: a tensor [L,D], a dict by batch key such as `Dataset.null`, or
-            "zeros". A Loader takes it, and the null class, from the set. A set whose null differs by sample
-            has it in `null_text`.
+        p: The probability that a sample is dropped.
+        null: The encoded empty prompt: a tensor [L,D], or a dict by batch key such as `Dataset.null`. "zeros"
+            gives zero embeddings under a mask that is all true, as SDXL expects. A Loader takes the set's
+            null, or each sample's own `null_text`. Embeddings without a null are an error.
         keys: Drop only these batch keys, independently of any other such stage, and mark each in
             `dropped_KEY` too. A mask goes with its text, and further references with the first. A picture or
             its latents become zeros.
@@ -206,10 +207,11 @@ def apply_cfg_dropout(
     """CFG dropout for conditioning that is computed in the training step, on any device.
 
     Args:
-        values: Text [B,L,D], pooled embeddings [B,D] or classes [B]. They are left as they are.
+        values: Text [B,L,D], pooled embeddings [B,D] or classes [B]. They are not changed in place.
         p: A probability, or a bool [B] of the samples to drop, such as an earlier call returned.
-        null: One sample's worth, or one for each sample. Text may be shorter or longer than `values`.
+        null: One null for all samples, or one for each. Text may be shorter or longer than `values`.
         mask, null_mask: For text: [B,L], and [L] or [B,L]. By default all true.
+        generator: Gives the draws. By default, torch's global generator does.
 
     Returns:
         The new values, the new mask (for text, else None), and which samples were dropped.

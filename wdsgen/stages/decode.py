@@ -39,24 +39,25 @@ _ALWAYS = {"__key__", "valid", "group"}
 
 
 class decode(BatchStage):
-    """Turns a list of raw samples into one batch of tensors, and a lone sample into a decoded sample.
+    """Turns a list of raw samples into one batch of tensors, or a lone sample into a decoded sample.
 
     Args:
-        size: A side or (width, height). Images and loss masks are cropped to its proportions and
-            resized. With aspect buckets, each bucket gives its own.
-        dtype: For floating tensors. By default they keep the stored one.
-        fields: The batch keys to decode. By default, all.
+        size: A side or (width, height). Images, clips and loss masks are cropped to its proportions and
+            resized bicubically. By default they keep their own size, or take their aspect bucket's.
+        dtype: For floating tensors. By default they keep the stored one. An overflow is an error.
+        fields: The batch keys to read and decode; by default, all. `text` brings `mask` along, and `latents`
+            brings `latents_std`.
         text_length: Pad or cut text to this many tokens. By default it is padded as the pipeline that
             `encode` ran would, or else to the batch's longest.
         frames: Decode videos to clips of this many frames, under `video`. Given a list, each video takes the
             longest that it fills. A picture is a clip of one frame.
-        fps: A clip's rate. By default, each video's own.
+        fps: The clips' frame rate. By default, each video's own.
         clip: Whether a clip begins at its video's "start", or at a "random" place.
         crop: "center" or "random".
-        flip: Mirror half of the images, and of the latents if `encode --flip` has stored both.
-        exact: Give the very pixels of a full decode and Pillow's bicubic resize, more slowly.
+        flip: Mirror half of the samples. Latents can follow only if `encode --flip` has stored both sides.
+        exact: Give exactly the pixels of a full decode and Pillow's bicubic resize, which is slower.
         per: With "group", the samples of a group get the same crop, flip and start.
-        seed: For those draws.
+        seed: Seeds those draws.
     """
 
     def __init__(

@@ -8,9 +8,10 @@ from wdsgen.stages.groups import whole_groups
 
 
 class group_by_prompt(Batching):
-    """Lists of `prompts_per_batch` whole groups for each rank. `batch["group"]` tells them apart.
+    """Makes batches of whole prompt groups, which `batch["group"]` tells apart.
 
     Args:
+        prompts_per_batch: Groups for each rank. Groups may differ in size, so batches may too.
         tail: As in `bucket_batch`. A group that is repeated as padding gets a negative id of its own.
     """
 

@@ -9,11 +9,15 @@ from wdsgen.stages.groups import whole_groups
 
 
 class k_repeat(Batching):
-    """Each step draws world size × `batch_size` / `k` distinct prompts, and deals `k` copies of each.
+    """Makes batches with `k` copies of each prompt, for group-relative reinforcement learning.
+
+    Each step draws world size × `batch_size` / `k` distinct prompts. Copies share their `group` and `meta`.
 
     Args:
-        placement: "scatter" shuffles the copies over the ranks, and is a Loader's default. "together"
-            keeps a prompt's copies on one rank, and is the only way in a plain pipeline.
+        batch_size: Samples for each rank.
+        k: Copies of each prompt. It must divide world size × `batch_size`.
+        placement: "scatter" shuffles the copies over the ranks, and is a Loader's default. "together" keeps
+            them on one rank, so `k` must divide `batch_size`. It is the only choice in a plain pipeline.
         tail: As in `bucket_batch`.
     """
 

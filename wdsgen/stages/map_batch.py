@@ -11,11 +11,14 @@ from wdsgen.stages.base import BatchStage, Context, wrong_order
 
 
 class map_batch(BatchStage):
-    """Applies `function(batch, rng)`, which returns the new batch. It may change the one that it is given.
+    """Applies your own function to each batch.
 
-    A Loader runs it ahead of need, on several batches at once, so it must not depend on their order. `rng` is
-    a numpy `Generator` that follows from the seed, the epoch, the step and the rank, so a resume is exact.
-    For torch's functions, seed a `torch.Generator` with `int(rng.integers(2**63))`.
+    A Loader runs it ahead of need, on several batches at once, so it must not depend on their order.
+
+    Args:
+        function: Takes (batch, rng) and returns the new batch. It may change the one that it is given. `rng`
+            is a numpy `Generator` that follows from the seed, the epoch, the step and the rank, so a resume
+            is exact. For torch's functions, seed a `torch.Generator` with `int(rng.integers(2**63))`.
     """
 
     def __init__(

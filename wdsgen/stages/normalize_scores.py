@@ -14,10 +14,12 @@ T = TypeVar("T")
 
 
 class normalize_scores(BatchStage):
-    """Adds `raw_y`, the score named `target`, and `y` = (raw_y − mean) / max(std, 1e-8), both float32 [B].
+    """Adds a score as `raw_y`, and `y` = (raw_y − mean) / max(std, 1e-8), both float32 [B].
 
     Args:
-        stats: {"mean": ..., "std": ...}, or `Dataset.stats`. A Loader takes the train split's.
+        target: The score's name. It is an error if some samples lack it: select the others with `where`.
+        stats: {"mean": ..., "std": ...}, or `Dataset.stats`. A Loader takes the train split's mean and
+            population std, whichever split it reads.
     """
 
     def __init__(self, target: str, *, stats: Mapping[str, Any] | None = None) -> None:
@@ -62,7 +64,12 @@ class normalize_scores(BatchStage):
 
 
 def denormalize(y: T, stats: Mapping[str, Any]) -> T:
-    """Undo `normalize_scores` on a tensor, array or number, given `dataset.stats[target]`."""
+    """Undo `normalize_scores`.
+
+    Args:
+        y: A tensor, an array or a number.
+        stats: The score's statistics, such as `dataset.stats[target]`.
+    """
     mean, std = _moments(stats, next(iter(stats), "") if len(stats) == 1 else None)
     values: Any = y
     return values * std + mean

@@ -22,14 +22,14 @@ class pack_batch(Batching):
     """Fills each rank's batch with latents of any shapes, up to a budget of tokens.
 
     `decode` then gives `latents` [tokens, C·patch²], with `cu_seqlens`, `grids` and `positions`. The latents
-    of further images are packed likewise, and count too. Other keys have a row for each sample.
+    of further images are packed in the same way, and count too. Other keys have a row for each sample.
 
     Args:
-        tokens: For each rank and step.
-        patch: A token is a square of this many latent cells a side.
-        text: Whether a sample's text tokens count.
-        cost: A function of a sample's tokens, such as `lambda n: n * n`. The ranks of a Loader then get packs
-            of about the same cost at each step, where by default they get the same number of tokens.
+        tokens: The budget for each rank and step.
+        patch: The side of a token, in latent cells.
+        text: Whether a sample's text tokens count towards the budget.
+        cost: A function of a sample's tokens, such as `lambda n: n * n`. A Loader's ranks then get packs of
+            about the same cost at each step. By default they get about the same number of tokens.
         seed: In a plain pipeline, for the packing.
     """
 

@@ -27,13 +27,13 @@ MEMBERSHIP = "__membership__"
 class read_shards(Stage):
     """Reads tars in a plain pipeline, from fsspec URLs, brace patterns and globs.
 
-    It yields what webdataset's `tarfile_to_samples` does, but raises on a cut or malformed tar, goes on
-    from the same byte after a network fault, and never hands a URL to a shell. Given a `Dataset` in place of
-    a URL, it streams that version: without removed samples, with added fields, and checked.
+    It yields what webdataset's `tarfile_to_samples` does. Unlike that, it raises on a cut or malformed tar,
+    continues from the same byte after a network fault, and never hands a URL to a shell. Given a `Dataset` in
+    place of a URL, it streams that version, with its `where` and `resolution`, and checks every checksum.
 
     Args:
-        cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
-        max_array_size: The largest member to accept.
+        cache_dir, cache_size: A local folder that keeps what is fetched from remote storage, and its limit.
+        max_array_size: The largest tar member to accept.
     """
 
     def __init__(

@@ -10,11 +10,11 @@ from wdsgen.stages.base import BatchStage, Context
 
 
 class rewrite_captions(BatchStage):
-    """Rewrites `caption`.
+    """Lower-cases `caption`, and replaces words in it. Stored text embeddings do not change.
 
     Args:
-        lower: Lower-case it. Replacements keep their own case.
-        replace: From whole words, in any letter case, to what takes their place. Both are literal text.
+        lower: Lower-case the caption. Replacements keep their own case.
+        replace: Maps whole words, matched in any letter case, to their replacements. Both are literal text.
     """
 
     _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}

@@ -16,14 +16,14 @@ from wdsgen.stages.base import BatchStage, Context, agreed
 
 
 class sample_latents(BatchStage):
-    """Sets `latents` to (mean + std × noise − shift) × scale, and removes `latents_std`.
+    """Sets `latents` to (mean + std × noise − shift) × scale, with fresh noise, and removes `latents_std`.
 
-    Latents without a std are only shifted and scaled. Those that `encode` made of further images, under
-    `NAME_latents`, are treated alike.
+    Latents without a std are only shifted and scaled.
 
     Args:
         scale, shift: A number, or one for each channel. A Loader takes them from the set.
-        images: The NAMEs whose latents to take too. A Loader takes them from the set.
+        images: The names of further images whose `NAME_latents` get the same treatment. A Loader takes those
+            that `encode` made. Any others are left unchanged, with a warning that `images=[]` silences.
     """
 
     def __init__(

@@ -26,11 +26,11 @@ def shuffled_caption(caption: str, key: int, *, keep: int, dropout: float, separ
 
 
 class shuffle_tags(BatchStage):
-    """Shuffles the tags of `caption` and drops some of them, anew each epoch.
+    """Shuffles the tags of `caption` and drops some, anew each epoch. Stored text embeddings do not change.
 
     Args:
-        keep: How many tags at the start stay in place and are never dropped, such as a trigger word.
-        dropout: The probability that each of the other tags is dropped.
+        keep: How many leading tags, such as a trigger word, stay in place. It is kohya's `keep_tokens`.
+        dropout: The probability that each other tag is dropped. It is kohya's `caption_tag_dropout_rate`.
         separator: The text between tags.
     """
 

@@ -22,14 +22,16 @@ _loading = threading.Lock()
 class tokenize(BatchStage):
     """Adds `text_ids`, a list of int64 tensors in whole blocks, and `text_valid`, bool [B, longest].
 
-    A caption is cut to leave room for end-of-text, which is appended and then fills the last block.
-    `text_valid` is true on that fill. A caption that spells out a special token stays text.
+    A caption is cut to leave room for the end-of-text token, which is appended. `text_valid` is true on the
+    fill of the last block, and false after it. A caption that spells out a special token stays text.
 
     Args:
-        tokenizer: From `tokenizers` or `transformers`, or a tokenizer.json or its folder.
-        max_tokens: Rounded down to whole blocks.
-        eos_id: By default, the tokenizer's own.
-        fill_id: By default, `eos_id`.
+        tokenizer: A tokenizer.json, its folder, or an object from `tokenizers` or `transformers`.
+        block_size: Each sample's length is a multiple of this.
+        max_tokens: The most tokens of a sample. It is rounded down to whole blocks.
+        append_eos: Whether to append the end-of-text token.
+        eos_id: The end-of-text token. By default, the tokenizer's own.
+        fill_id: The token that fills the last block. By default, `eos_id`.
     """
 
     def __init__(
