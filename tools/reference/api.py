@@ -73,7 +73,7 @@ def undescribed() -> Iterator[str]:
             known = shared | _argument_names(value) | set(re.findall(r"`(\w+)`", value.__doc__ or ""))
             known |= _argument_names(getattr(wdsgen, others[1])) if others else set()
             yield from (f"{name}({one}=)" for one in parameters(value) if one not in known)
-            yield from (f"{name}.{key}" for key, member in _members(value).items() if not member.__doc__)
+            yield from (f"{name}: {member}" for member, meaning in _member_rows(value) if not meaning)
 
 
 def parameters(value: Any) -> dict[str, inspect.Parameter]:
@@ -114,9 +114,9 @@ def _described(value: Any) -> Iterator[str]:
 
 
 def _call(name: str, value: Any) -> str:
-    """Without annotations, whose aliases mean nothing outside the package."""
+    """Without annotations, whose aliases mean nothing outside the package, and without addresses."""
     bare = [one.replace(annotation=one.empty) for one in parameters(value).values()]
-    return f"{name}{inspect.Signature(bare)}"
+    return name + re.sub(r"<function .* at 0x\w+>", "...", str(inspect.Signature(bare)))
 
 
 def _members(value: Any) -> dict[str, Any]:

@@ -14,9 +14,11 @@ class Report:
     kind: str
     """The source's layout, or else "add", "remove" or "compact"."""
     dest: str
+    """The set's folder or URL."""
     samples: dict[str, int]
-    """By split."""
+    """How many samples each split has."""
     shards: int
+    """How many tars the set has."""
     size: int
     """Of the shards, in bytes."""
     skipped: int = 0
@@ -26,6 +28,7 @@ class Report:
     reused: int = 0
     """The shards that an earlier run had finished."""
     seconds: float = 0.0
+    """How long the call took."""
     version: int | None = None
     """The set's version now. None in a dry run, where `samples` and `size` can be estimates."""
     changes: dict[str, int] = field(default_factory=dict)
