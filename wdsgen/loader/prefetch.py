@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wdsgen.loader.assembler import Assemble, Assembler, Mapped
+from wdsgen.loader.device import pinned
 from wdsgen.loader.fetch import CONNECTIONS, Fetcher, PendingTask
 from wdsgen.loader.footprint import Footprint
 from wdsgen.loader.items import Items
@@ -189,7 +190,4 @@ def _pinned(batch: Any, device: int | None) -> Any:
     if device is None:
         return batch
     with torch.cuda.device(device):  # or this thread would open a context on the first GPU
-        return {
-            key: value.pin_memory() if torch.is_tensor(value) and value.is_cpu else value
-            for key, value in batch.items()
-        }
+        return pinned(batch)
