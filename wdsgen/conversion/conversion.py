@@ -38,8 +38,8 @@ from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, check_null, make_null, write_null
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted, format_bytes
-from wdsgen.runtime.errors import StorageError, WdsgenError, announce, warn
 from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.errors import StorageError, WdsgenError, announce, warn
 from wdsgen.sources.base import ROW_BITS, InputChunk, SetInfo, Source
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.tensors import load_tensors

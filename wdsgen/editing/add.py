@@ -25,9 +25,9 @@ from wdsgen.format.publish import remove_files
 from wdsgen.read.columns import Where
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import Size, check_choice, check_int, counted
+from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import WdsgenError, announce, warn
 from wdsgen.runtime.identity import callable_name, callable_revision
-from wdsgen.runtime.cores import cpu_count
 from wdsgen.stages.base import embedding_keys
 from wdsgen.stages.decode import decode
 from wdsgen.storage.location import Location, Options, Url

@@ -12,8 +12,8 @@ from wdsgen.editing.near_hashes import clusters
 from wdsgen.editing.pairs import without_losers
 from wdsgen.editing.signatures import SIGNATURE, are_alike, files_of, keys_to_read, signature
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import ordered_map
 
 DISTANCE = 6

@@ -25,8 +25,8 @@ from wdsgen.encoding.sample_fields import Input, SampleFields
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
 from wdsgen.runtime.arguments import Size
-from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map, read_ahead
 from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
 from wdsgen.sources.listing import Listing

@@ -46,7 +46,9 @@ class Records(NamedTuple):
 class Locator:
     """The locations of some fragments as one table, with the rows of their `Catalog`. Safe for threads."""
 
-    def __init__(self, root: Location, fragments: Sequence[Fragment], cache: Cache | None, access: Access) -> None:
+    def __init__(
+        self, root: Location, fragments: Sequence[Fragment], cache: Cache | None, access: Access
+    ) -> None:
         self.shards: list[Shard] = []
         self._starts = np.cumsum([0, *(fragment.rows for fragment in fragments)])
         pages: dict[tuple[object, ...], _Pages] = {}
@@ -187,7 +189,7 @@ class _Pages:
         self._last_use[slots] = self._clock
 
     def _load(self, pages: np.ndarray) -> None:
-        """Into the slots that have gone unused the longest or, if there is room for all, each into its own."""
+        """Into the slots that have gone unused the longest. With room for all, each has its own."""
         if not len(pages):
             return
         slots = pages

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -171,7 +172,8 @@ class Assembler:
         return [scores[place] for place in range(len(rows))]
 
 
-class Mapped(NamedTuple):
+@dataclass(frozen=True)
+class Mapped:
     """Turns the batches of `assemble` into tensors, and applies the stages that take those."""
 
     assemble: Assemble

@@ -27,7 +27,9 @@ class BucketSchedule(Schedule):
 
     def batch_sizes(self) -> dict[BucketKey, float]:
         per_slot = self._batching.copies * max(one.samples_per_item for one in self._sets) / self.world_size
-        return {key: one.slots * per_slot for key, one in zip(self._bucket_keys, self._plan.buckets, strict=True)}
+        return {
+            key: one.slots * per_slot for key, one in zip(self._bucket_keys, self._plan.buckets, strict=True)
+        }
 
     @property
     def access(self) -> Access:
@@ -36,7 +38,9 @@ class BucketSchedule(Schedule):
         if not self._shuffle:  # every rank passes over all rows
             return Access(len(buckets), max(runs))
         lanes = sum(bucket.slots * len(bucket.shares) for bucket in buckets) / self.world_size
-        run = np.average(np.minimum(runs, [one.block for one in buckets]), weights=[one.count() for one in buckets])
+        run = np.average(
+            np.minimum(runs, [one.block for one in buckets]), weights=[one.count() for one in buckets]
+        )
         return Access(math.inf, 1) if self._shuffle == "full" else Access(max(lanes, 1), float(run))
 
     def identity(self) -> dict[str, Any]:
@@ -49,10 +53,10 @@ class BucketSchedule(Schedule):
         self._bucket_keys = list(shares)
         self._sizes = Counter(key._replace(shapes=()) for key in shares)
         buckets = [self._bucket(*item) for item in shares.items()]
-        if not self._is_mixture:
-            # A lone set has one order in both versions, unless it is huge. The first release's sets keep theirs.
-            if not (is_huge(buckets) and self._shuffle) or self._sets[0].table.manifest.format_version == 1:
-                self._version = 1
+        # A lone set has one order in both versions, unless it is huge. One of format 1 keeps its own even so.
+        is_old = self._sets[0].table.manifest.format_version == 1
+        if not self._is_mixture and (is_old or not (self._shuffle and is_huge(buckets))):
+            self._version = 1
         order: dict[str, Any] = {"seed": self._seed, "shuffle": bool(self._shuffle), "version": self._version}
         self._plan = Plan(buckets, int(self._starts[-1]), drop=self._batching.tail == "drop", **order)
         self._check()
@@ -117,8 +121,8 @@ class BucketSchedule(Schedule):
         pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)
         small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.count() < bucket.slots]
         sizes = [
-            f"{'the set' if key == BucketKey() else self._name(key)} has {counted(bucket.count(), unit[:-1])}, "
-            f"and a step takes {bucket.slots:,}"
+            f"{'the set' if key == BucketKey() else self._name(key)} has "
+            f"{counted(bucket.count(), unit[:-1])}, and a step takes {bucket.slots:,}"
             for key, bucket in small
         ]
         listed = "; ".join(sizes[:5]) + (f"; and {len(small) - 5} more" if len(small) > 5 else "")

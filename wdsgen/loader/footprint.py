@@ -77,7 +77,7 @@ def _shaped(table: Table, key: BucketKey) -> int:
         shapes["latents"] = (*(fields["latents"].shape or ())[:-2], *key.grid)
     shapes |= {f"{name}_std": shape for name, shape in shapes.items() if f"{name}_std" in fields}
     return sum(
-        math.prod(size or 1 for size in shape) * npy.item_size(fields[name].dtype)
+        math.prod(size or 1 for size in shape) * npy.item_size(str(fields[name].dtype))
         for name, shape in shapes.items()
         if name in fields and fields[name].codec is TENSOR
     )

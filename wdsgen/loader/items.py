@@ -93,8 +93,8 @@ class Items:
                 warn_of_short_videos(len(own), self.origin(own[0]))
             elif key == UNASKED:
                 warn(
-                    f"{counted(len(own), 'video')} of {self.table}, such as {self.origin(own[0])}, are left out, "
-                    "since only pictures are decoded. For clips too, give decode frames=."
+                    f"{counted(len(own), 'video')} of {self.table}, such as {self.origin(own[0])}, are "
+                    "left out, since only pictures are decoded. For clips too, give decode frames=."
                 )
         if batching.aspect and shapes.is_outlier is not None:
             is_outlier = self._of_items(shapes.is_outlier)

@@ -81,7 +81,9 @@ class Prefetcher:
         # Fetched bytes would have to be copied to a worker, which only decoding pixels makes up for.
         is_bound = footprint.has_pixels or bool(program.decoder and self._is_small and not self._is_remote)
         is_worth = is_bound and schedule.samples >= _WORTH_WORKERS[footprint.has_pixels]
-        self._has_workers = bool(self._threads and (is_worth if resources.processes is None else resources.processes))
+        self._has_workers = bool(
+            self._threads and (is_worth if resources.processes is None else resources.processes)
+        )
         self._owner = os.getpid()
         self._workers: WorkerPool | None = None
         self._pool: MemoryPool | None = None
@@ -140,7 +142,9 @@ class Prefetcher:
             steps, result = planned, assemble(task := arrived(), allocate)
             if result.error and replacer:
                 steps, result = replacer.completed(task, result, lambda own: assemble(own, allocate))
-            pairs = [(step, _pinned(batch, device)) for step, batch in zip(steps, result.batches, strict=False)]
+            pairs = [
+                (step, _pinned(batch, device)) for step, batch in zip(steps, result.batches, strict=False)
+            ]
             return _Made(planned, pairs, result.error)
 
         def weigh(one: PendingTask) -> float:
@@ -160,7 +164,9 @@ class Prefetcher:
             assemble = Mapped(assemble, program.mapping)
         if self._has_workers:
             waits = bool(resources.processes)
-            assemble = self._workers = self._workers or WorkerPool(assemble, self._threads, resources.memory, waits)
+            assemble = self._workers = self._workers or WorkerPool(
+                assemble, self._threads, resources.memory, waits
+            )
         return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
 
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:

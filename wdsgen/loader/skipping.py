@@ -102,7 +102,9 @@ class Replacer:
         error: WdsgenError | None
         try:
             task = self._reader.locate([sample])._replace(fetched=fetched)
-            shards = {(part.set, shard) for part in task.parts for shard in part.located.extents()[:, 0].tolist()}
+            shards = {
+                (part.set, shard) for part in task.parts for shard in part.located.extents()[:, 0].tolist()
+            }
             if known := next(filter(None, map(self._lost_shards.get, shards)), None):
                 return _Fault(_key_of(task), known)
             error = self._reader(task).error

@@ -76,7 +76,7 @@ def permutation_from(key: int, edges: np.ndarray, start: int) -> tuple[list[int]
 
 
 def permuted(key: int, count: int, places: np.ndarray) -> np.ndarray:
-    """Where one permutation of range(count) takes these places. It is a Feistel network, so needs no table."""
+    """Where one permutation of range(count) takes these places. As a Feistel network, it has no table."""
     half = np.uint64(((count - 1).bit_length() + 1) // 2)
     mask, keys = (np.uint64(1) << half) - np.uint64(1), [derive(key, "round", i) for i in range(4)]
     values = places.astype(np.uint64).ravel()

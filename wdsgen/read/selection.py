@@ -45,7 +45,9 @@ class AllBut:
         return self.total - len(self.deleted)
 
     def rows_of(self, numbers: np.ndarray) -> np.ndarray:
-        return numbers + np.searchsorted(self._kept_before, numbers, "right") if len(self.deleted) else numbers
+        return (
+            numbers + np.searchsorted(self._kept_before, numbers, "right") if len(self.deleted) else numbers
+        )
 
     def count_before(self, rows: np.ndarray) -> np.ndarray:
         return rows - np.searchsorted(self.deleted, rows)

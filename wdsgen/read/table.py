@@ -71,7 +71,9 @@ class Table:
                 f"Pass one that it has: {stored}" if stored else "`wdsgen encode --resolutions` stores them"
             )
             raise WdsgenError(f"{root} has no resolution {resolution!r}. {cure}.")
-        deleted = self.catalog.deleted_rows() if self.split.samples < self.split.rows else np.empty(0, np.int64)
+        deleted = (
+            self.catalog.deleted_rows() if self.split.samples < self.split.rows else np.empty(0, np.int64)
+        )
         self._selection: AllBut | Kept = AllBut(self.split.rows, deleted)
         self._access = Access()
         if select and not (mask := select(self)).all():
@@ -224,7 +226,7 @@ class Table:
         return self.dimension("latents", -1), self.dimension("latents", -2)
 
     def image_sizes(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The widths and heights of the stored pictures and videos. `encode` may have cut them from larger."""
+        """The widths and heights of the pictures and videos as stored, after any crop by `encode`."""
         if not targets(self.fields) or "width" not in self.catalog.names:
             return None
 

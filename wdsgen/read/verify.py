@@ -20,8 +20,8 @@ from wdsgen.format.sidefiles import SideFile, SideFileReader
 from wdsgen.format.tar import TarRecord, read_records
 from wdsgen.format.versions import read_head, read_manifest, read_version
 from wdsgen.read.gather import damaged
-from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled, ordered_map
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.http import Version
