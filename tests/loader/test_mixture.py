@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -69,3 +70,22 @@ def test_sets_with_other_fields_mix_on_those_that_they_share(sets, tmp_path):
 def test_shares_that_cannot_hold_are_refused(sets, options):
     with pytest.raises(WdsgenError, match=r"weights|no sample"):
         load(Mixture(sets, **options), 4)
+
+
+def test_taking_part_of_a_set_reaches_every_sample_and_gives_rare_shapes_their_share(tmp_path):
+    write_set(tmp_path, [180, *[1] * 20])
+    loader = load(Mixture([tmp_path], weights=[1], samples=10), 2)
+    counts = Counter()
+    for _ in range(20):
+        batches = list(loader)
+        assert len(batches) == len(loader)
+        counts.update(number for batch in batches for number in numbers(batch))
+    assert counts == dict.fromkeys(range(200), 1)
+
+
+def test_a_small_set_is_spread_over_the_epoch(tmp_path):
+    # Large enough to be shuffled in blocks.
+    large = write_set(tmp_path / "large", [1940], side=32, shard_size="4MB")
+    small = write_set(tmp_path / "small", [60], side=32)
+    steps = [batch["__step__"] for batch in load(Mixture([large, small]), 8) if batch["dataset"].any()]
+    assert max(later - earlier for earlier, later in pairwise([0, *steps, 250])) < 40
