@@ -7,12 +7,12 @@ import pytest
 
 import wdsgen
 from tests.sets import files
-from tools.benchmark.sections.scale import fragment_sample, generate_fragments
+from tools.benchmark.linked_sets import fragment_sample, write_fragments
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    generate_fragments(600, root := tmp_path_factory.mktemp("fragments") / "set")
+    write_fragments(600, root := tmp_path_factory.mktemp("fragments") / "set")
     return root
 
 

@@ -19,6 +19,7 @@ SECTIONS = (
     "mixing",
     "memory",
     "storage",
+    "index",
     "scale",
     "encode",
 )
