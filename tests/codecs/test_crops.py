@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.pictures import as_a_camera_stores, encoded, psnr, scene
+from wdsgen.codecs import crops
 from wdsgen.codecs.crops import View, fit_image, fit_mask
 
 
@@ -37,6 +38,13 @@ def test_exact_crops_are_pillows_and_fast_ones_are_close(size, target, mode, for
     expected = by_pillow(data, target)
     np.testing.assert_array_equal(fit_image(data, target, View(), True).pixels, expected)
     assert psnr(fit_image(data, target, View(), False).pixels, expected) >= 38
+
+
+@pytest.mark.parametrize("size", [(500, 375), (1031, 515)])
+def test_fast_crops_are_close_on_other_processors_too(size, monkeypatch):
+    monkeypatch.setattr(crops, "_HAS_RESIZER", False)
+    data = encoded(scene(*size), "JPEG", quality=95)
+    assert psnr(fit_image(data, (96, 48), View(), False).pixels, by_pillow(data, (96, 48))) >= 38
 
 
 @pytest.mark.parametrize("orientation", range(9))

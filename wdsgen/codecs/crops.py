@@ -1,6 +1,7 @@
 """Cutting and scaling a stored image, and its loss mask, to the size of a batch."""
 
 import math
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from wdsgen.codecs.images import (
 )
 from wdsgen.runtime.arguments import Size
 
+_HAS_RESIZER = find_spec("cykooz_resizer") is not None
+"""pyproject.toml asks for it only where it has a wheel."""
 _DRAFT_MARGIN = 1.3
 """libjpeg's reduction aliases. With this much left for the bicubic filter, fine detail stays above 40 dB."""
 
@@ -64,14 +67,11 @@ def fit_image(value: Any, target: Size | None, view: View, exact: bool) -> Fitte
         target = target or image.size
         box = crop_box(full if scale > 1 else image.size, target, view)
         if exact:
-            pixels = _planes(image.crop(box).resize(target, Image.Resampling.BICUBIC))
-        elif any(edge % scale for edge in box):
-            # torch cuts at whole pixels only, and half a pixel's shift costs more than the reduced decode.
-            left, top, right, bottom = (edge / scale for edge in box)
-            pixels = _planes(image.resize(target, Image.Resampling.BICUBIC, (left, top, right, bottom)))
+            image = image.crop(box).resize(target, Image.Resampling.BICUBIC)
         else:
-            left, top, right, bottom = (edge // scale for edge in box)
-            pixels = _resized(image.crop((left, top, right, bottom)), target)
+            left, top, right, bottom = (edge / scale for edge in box)
+            image = _resized(image, target, left, top, right, bottom)
+        pixels = _planes(image)
     pixels = np.broadcast_to(pixels, (3, target[1], target[0]))
     return Fitted(pixels[:, :, ::-1] if view.flip else pixels, size, original)
 
@@ -86,22 +86,30 @@ def _draft(image: Image.Image, target: Size) -> int:
 
 
 def _planes(image: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    # Band by band, since numpy is slower at taking pixels apart.
+    data = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
+    return np.frombuffer(data, np.uint8).reshape(-1, image.height, image.width)
 
 
-def _resized(image: Image.Image, target: Size) -> np.ndarray:
-    if image.size == target:
-        return _planes(image)
-    import torch
+def _resized(
+    image: Image.Image, target: Size, left: float, top: float, right: float, bottom: float
+) -> Image.Image:
+    """The box need not end at whole pixels: half a pixel's shift would cost more than a reduced decode."""
+    x, y = int(left), int(top)
+    image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))  # or the filter would reach beyond it
+    left, top, right, bottom = left - x, top - y, right - x, bottom - y
+    if image.size == target == (right - left, bottom - top):
+        return image
+    if not _HAS_RESIZER:
+        return image.resize(target, Image.Resampling.BICUBIC, (left, top, right, bottom))
+    from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
 
-    # torch's vectorised kernel is Pillow's filter at several times the speed. Like Pillow, it keeps four
-    # bytes to a pixel, so handing it those spares a repacking on each side.
-    raw = bytearray(image.tobytes("raw", "RGBX") if image.mode == "RGB" else image.tobytes())
-    planes = (
-        torch.frombuffer(raw, dtype=torch.uint8).view(1, image.height, image.width, -1).permute(0, 3, 1, 2)
+    # Pillow's bicubic filter, at three times its speed.
+    options = ResizeOptions(
+        ResizeAlg.convolution(FilterType.catmull_rom), crop_box=CropBox(left, top, right - left, bottom - top)
     )
-    resized = torch.nn.functional.interpolate(planes, (target[1], target[0]), mode="bicubic", antialias=True)
-    return resized.numpy()[0, :3]
+    Resizer().resize_pil(image, resized := Image.new(image.mode, target, None), options)
+    return resized
 
 
 def fit_mask(value: Any, target: Size | None, view: View) -> np.ndarray:
