@@ -78,7 +78,7 @@ def test_a_loader_makes_do_with_the_threads_that_it_gets_or_says_why_not(tmp_pat
     if allowed:
         assert sorted(number for batch in loader for number in numbers(batch)) == list(range(200))
     else:
-        with pytest.raises(wdsgen.WdsgenError, match="no further thread.*threads=0"):
+        with pytest.raises(wdsgen.WdsgenError, match=r"no further thread.*threads=0"):
             list(loader)
 
 

@@ -58,7 +58,9 @@ def test_damage_and_a_lost_shard_cost_only_their_own_samples(sound, folder, opti
     damage(folder, 5, 6, 150)
     Path(tar).unlink()
     if options.pop("is_remote", False):
-        fsspec.filesystem("memory").put(str(folder), folder := f"memory://{folder.parent.name}", recursive=True)
+        fsspec.filesystem("memory").put(
+            str(folder), folder := f"memory://{folder.parent.name}", recursive=True
+        )
     with load(folder, 8, cfg_dropout(0.5), on_error="skip", **options) as loader:
         for batch, expected in zip(loader, load(sound, 8, cfg_dropout(0.5)), strict=True):
             assert batch["latents"].shape == expected["latents"].shape

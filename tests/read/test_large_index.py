@@ -62,7 +62,9 @@ def test_removed_samples_leave_the_order_that_a_filter_gives(tmp_path):
     write_set(tmp_path, [400], side=3)
     with wdsgen.Writer(tmp_path, append=True) as writer:
         for number in range(400, 700):
-            writer.write({"latents.npy": np.full((1, 3, 4 + number // 550), number, np.float32), "cls": number % 7})
+            writer.write(
+                {"latents.npy": np.full((1, 3, 4 + number // 550), number, np.float32), "cls": number % 7}
+            )
     filtered = load(wdsgen.Dataset(tmp_path, where=lambda s: s.cls > 1), 8)
     wdsgen.remove(tmp_path, where=lambda s: s.cls <= 1)
     found = [numbers(batch) for batch in load(tmp_path, 8)]

@@ -222,7 +222,8 @@ def test_sets_whose_further_images_differ_in_format_and_metadata_mix_and_merge(t
         sample = {"__key__": suffix, "png": picture(0, 24, 16), f"source.{suffix}": data} | fields
         return write(tmp_path / f"{suffix}{len(fields)}", [sample], images={"source": "aligned"})
 
-    wdsgen.merge([png := one("png"), one("jpg")], tmp_path / "merged", workers=1)
+    png, _ = one("png"), one("jpg")
+    wdsgen.merge([tmp_path / "png0", tmp_path / "jpg0"], tmp_path / "merged", workers=1)
     for data in (tmp_path / "merged", wdsgen.Mixture([one("jpg", json={"a": 1}), png])):
         found = rows(recipes.edit_pairs(data, 1, aspect=[(24, 16)], threads=0))
         assert sorted(row["__key__"] for row in found) == ["jpg", "png"]

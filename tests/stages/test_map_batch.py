@@ -59,7 +59,9 @@ def test_worker_processes_take_a_closure_and_give_the_same_batches(folder):
 
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 def test_the_functions_error_comes_at_its_own_step(folder, on_error):
-    loader = load(folder, 4, map_batch(lambda batch, rng: batch | {"x": 1 / (batch["__step__"] - 5)}), on_error=on_error)
+    loader = load(
+        folder, 4, map_batch(lambda batch, rng: batch | {"x": 1 / (batch["__step__"] - 5)}), on_error=on_error
+    )
     batches = iter(loader)
     assert len(list(islice(batches, 5))) == 5
     with pytest.raises(ZeroDivisionError):

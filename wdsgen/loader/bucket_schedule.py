@@ -119,10 +119,10 @@ class BucketSchedule(Schedule):
     def _check(self) -> None:
         batching, unit = self._batching, self._batching.unit
         pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)
-        small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.count() < bucket.slots]
+        small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.most < bucket.slots]
         sizes = [
             f"{'the set' if key == BucketKey() else self._name(key)} has "
-            f"{counted(bucket.count(), unit[:-1])}, and a step takes {bucket.slots:,}"
+            f"{counted(bucket.most, unit[:-1])}, and a step takes {bucket.slots:,}"
             for key, bucket in small
         ]
         listed = "; ".join(sizes[:5]) + (f"; and {len(small) - 5} more" if len(small) > 5 else "")

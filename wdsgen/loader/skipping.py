@@ -71,7 +71,8 @@ class Replacer:
                 [other, *_] = filter(None, (faults[i] for i in np.flatnonzero(items == items[place])))
                 fault = _Fault(self._key(step.take([place])), f"Its group has lost {other.key!r}.")
             skipped.append(Skipped(fault.key, step.epoch, step.number, fault.error))
-        repeats = np.where(is_skipped, _FIRST_REPEAT + step.rows[firsts][owners], step.repeats)
+        own = _FIRST_REPEAT + step.rows[firsts][owners].astype(np.int64)
+        repeats = np.where(is_skipped, own, step.repeats)
         step = step._replace(repeats=repeats, skipped=tuple(skipped))
 
         sound = np.flatnonzero(~is_lost)

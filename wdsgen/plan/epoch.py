@@ -35,6 +35,11 @@ class Bucket:
     def count(self, epoch: int = 0) -> int:
         return sum(share.count(epoch) for share in self.shares)
 
+    @property
+    def most(self) -> int:
+        """No epoch takes more items of it."""
+        return sum(int(np.max(share.counts)) for share in self.shares)
+
 
 def is_huge(buckets: Sequence[Bucket]) -> bool:
     """Whether the order of their blocks would take too long to write out."""

@@ -55,7 +55,7 @@ class BlockOrder:
     @cached_property
     def _order(self) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
         """The block at each place, and the position after the one block that is short."""
-        if not self._is_computed:
+        if not self._is_computed or self._blocks == 1:
             order = permutation(self._key, self._blocks)
             return order.__getitem__, (int(order.argmax()) + 1) * self._block - self._gap
         last = self._blocks - 1  # it stays in its place, and `_turn` moves what it holds

@@ -13,7 +13,9 @@ from wdsgen.stages.base import BatchStage, Context, wrong_order
 class map_batch(BatchStage):
     """Applies your own function to each batch.
 
-    A Loader runs it ahead of need, on several batches at once, so it must not depend on their order.
+    A Loader runs it ahead of need, on several batches at once, so it must not depend on their order. It
+    runs on threads, unless the Loader has `processes=True`: then it is pickled and sent to the workers, which
+    suits a function that holds the interpreter lock.
 
     Args:
         function: Takes (batch, rng) and returns the new batch. It may change the one that it is given. `rng`
