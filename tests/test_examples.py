@@ -79,6 +79,7 @@ def position(line):
 
 
 @pytest.mark.parametrize("trainer", ["torchrun", "lightning"])
+@pytest.mark.slow
 def test_a_killed_trainer_resumes_with_the_batches_and_losses_of_an_unbroken_run(
     trainer, data, tmp_path, monkeypatch
 ):

@@ -42,4 +42,6 @@ set_up() {
         return 1
     fi
     export PATH="$environment/bin:$PATH"
+    # As an installed package is. With PYTHONDONTWRITEBYTECODE, every worker process would compile it anew.
+    python -m compileall -q wdsgen tools
 }

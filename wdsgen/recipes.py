@@ -8,6 +8,7 @@ Args:
     size: Pictures are cropped to this side, or to (width, height).
     aspect: The aspect buckets for pictures; by default, `aspect_buckets()`. Latents already have theirs.
     dropout: The probability for `cfg_dropout`. With 0, the set needs no null.
+    null: Takes the place of the set's null.
     options: Go to the `Loader`: `seed`, `device`, `storage_options` and so on.
 """
 
@@ -75,11 +76,7 @@ class PromptLoaders(NamedTuple):
 def latent_text_to_image(
     data: _Data, batch_size: _BatchSize, *, dropout: float = 0.1, null: Any = None, **options: Any
 ) -> Loader:
-    """Batches of `latents`, sampled and scaled, with `text`, `mask`, and any `pooled` or `teacher`.
-
-    Args:
-        null: Takes the place of the set's null.
-    """
+    """Batches of `latents`, sampled and scaled, with `text`, `mask`, and any `pooled` or `teacher`."""
     stages = [bucket_batch(batch_size), decode(), sample_latents(), *_dropout(dropout, null)]
     return Loader(data, *stages, **options)
 

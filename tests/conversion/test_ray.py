@@ -243,6 +243,7 @@ def test_divided_tars_give_the_bytes_of_a_local_run_in_a_bucket(address, bucket,
     assert files(bucket.download()) == files(tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_a_pipeline_on_ray_gives_the_values_of_a_local_run(address, photos, tmp_path, monkeypatch):
     from tests.encoding.pipelines import build
 

@@ -257,6 +257,7 @@ def test_changed_weights_are_noticed(pictures, pipeline, tmp_path):
         wdsgen.encode(pictures, tmp_path / "set", vae=vae, size=16)
 
 
+@pytest.mark.slow
 def test_a_worker_for_each_gpu_gives_the_values_of_one_process(pictures, pipeline, tmp_path, monkeypatch):
     options = {"vae": pipeline, "size": 16, "shard_size": "16KB"}
     wdsgen.encode(pictures, tmp_path / "one", **options)

@@ -41,7 +41,6 @@ def names_in(root):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_kill_at_any_change_leaves_the_old_version_or_the_new(name, killed_write, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # for speed; a kill loses nothing unflushed
     case, committed, checked = CASES[name], [], set()
     case.prepare(tmp_path / "before")
     for at in count(1):

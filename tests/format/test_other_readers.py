@@ -94,9 +94,10 @@ def read_samples(root, name):
     decoders = {"npy": load, "cls": int, "id": int, "txt": bytes.decode, "json": json.loads}
     decoders["png"] = lambda data: Image.open(io.BytesIO(data))
     count = len(split["fields"])
-    layout = f"<IQIQqqI{2 * count}I{count}Q{'IIIQ' if split['stacked'] else ''}{split['key_size']}s"
-    for location in struct.iter_unpack(layout, read_side_file(root, split["locations"])):
-        shard, offset, size, checksum, group, _, _, *rest, key = location
+    layout = f"<IQIQqqI{2 * count}I{count}Q{'IIIQ' if split['stacked'] else ''}{split['key_size']}sQ"
+    for number, location in enumerate(struct.iter_unpack(layout, read_side_file(root, split["locations"]))):
+        shard, offset, size, checksum, group, _, _, *rest, key, own_checksum = location
+        assert xxh3_64_intdigest(struct.pack(layout, *location)[:-8], seed=number) == own_checksum
         record = tars[shard][offset : offset + size]
         assert xxh3_64_intdigest(record) == checksum
         sample = {"__key__": key.rstrip(b"\0").decode(), "__group__": group}

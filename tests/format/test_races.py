@@ -1,6 +1,5 @@
 """Two parties on one set, with the second let in at every file operation of the first."""
 
-import os
 import re
 from functools import partial
 
@@ -13,11 +12,6 @@ from tests.format.turns import races
 
 A, B, OLD = [10, 11, 12], [20, 21, 22], [0, 1, 2, 3, 4, 5]
 NULL = np.ones((1, 2), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def _no_flushing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def nothing(dest):

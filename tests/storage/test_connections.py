@@ -1,11 +1,11 @@
 """TLS, and the proxies that the environment names."""
 
-import select
 import socket
 import ssl
 import time
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
+from multiprocessing.connection import wait
 
 import pytest
 from cryptography import x509
@@ -84,7 +84,7 @@ def test_https_goes_through_a_slow_proxys_tunnel_on_one_connection(secure, monke
                 self.send_response(200)
                 self.end_headers()
                 others = {far: self.connection, self.connection: far}
-                while data := (ready := select.select(list(others), [], [])[0][0]).recv(1 << 16):
+                while data := (ready := wait(others)[0]).recv(1 << 16):
                     time.sleep(0.7 * POLL_SECONDS)  # on the way there and on the way back
                     others[ready].sendall(data)
 

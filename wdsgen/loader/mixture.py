@@ -26,6 +26,7 @@ class Mixture:
     next part. Under `group_by_prompt` and `k_repeat`, all numbers count prompts.
 
     Args:
+        datasets: Each a set's folder or fsspec URL, or a `Dataset`.
         weights: Each set's share of an epoch.
         repeats: Instead, how many times an epoch goes through each set, such as [1, 10] or [0.5, 1].
         samples: With weights, how many an epoch has. By default, as many as the sets have together.

@@ -77,12 +77,14 @@ class Prefetcher:
         # Each worker keeps the memory of a few batches, so very large ones are left to fewer workers.
         affordable = int(self._room / (footprint.largest_batch * (1 if self._computes else 2)))
         most = min(max(affordable, 1), 16 if self._computes else 4)
-        self._threads = min(max(cores_of_rank(), 2), most) if resources.threads is None else resources.threads
+        self._thread_count = (
+            min(max(cores_of_rank(), 2), most) if resources.threads is None else resources.threads
+        )
         # Fetched bytes would have to be copied to a worker, which only decoding pixels makes up for.
         is_bound = footprint.has_pixels or bool(program.decoder and self._is_small and not self._is_remote)
         is_worth = is_bound and schedule.samples >= _WORTH_WORKERS[footprint.has_pixels]
         self._has_workers = bool(
-            self._threads and (is_worth if resources.processes is None else resources.processes)
+            self._thread_count and (is_worth if resources.processes is None else resources.processes)
         )
         self._owner = os.getpid()
         self._workers: WorkerPool | None = None
@@ -106,7 +108,7 @@ class Prefetcher:
 
         def tasks() -> Iterator[Sequence[Step]]:
             yield from self._tasks(steps)
-            if self._threads and not self._is_remote:
+            if self._thread_count and not self._is_remote:
                 upcoming.append(next(self._tasks(following)))
                 yield upcoming[0]
 
@@ -122,7 +124,7 @@ class Prefetcher:
                     raise error
 
     def _results(self, tasks: Iterator[Sequence[Step]], stack: ExitStack) -> Iterator[_Made]:
-        memory, room, threads = self._resources.memory, self._room, self._threads
+        memory, room, threads = self._resources.memory, self._room, self._thread_count
         self._pool = self._pool or MemoryPool(2 * memory)
         allocate = self._pool.allocate
         pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
@@ -165,13 +167,13 @@ class Prefetcher:
         if self._has_workers:
             waits = bool(resources.processes)
             assemble = self._workers = self._workers or WorkerPool(
-                assemble, self._threads, resources.memory, waits
+                assemble, self._thread_count, resources.memory, waits
             )
         return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
 
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
         """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
-        limit = 0 if self._computes else self._room // (self._threads + 1)
+        limit = 0 if self._computes else self._room // (self._thread_count + 1)
         # A cell of small samples that is cut into two tasks takes four times the reads.
         limit = limit if self._is_small else min(limit, _TASK_BYTES)
         # Large samples gain little by that, so their tasks start small, and the first batch comes soon.

@@ -21,8 +21,11 @@ class Summary:
     """Prints as a table."""
 
     steps: int
+    """Those of an epoch, on each rank."""
     world_size: int
+    """The number of ranks that it is planned for."""
     buckets: list[BucketSummary]
+    """Each has `name`, `samples`, `batch_size`, `steps`, `padded` and `dropped`."""
     unit: str = "samples"
     """Or "prompts"."""
     outliers: int = 0

@@ -84,6 +84,7 @@ class Dataset:
 
     @property
     def version(self) -> int:
+        """The number of the version that it reads."""
         return self._table.manifest.version
 
     @property
@@ -101,6 +102,7 @@ class Dataset:
 
     @property
     def splits(self) -> list[str]:
+        """The names of all the set's splits."""
         return list(self._table.manifest.splits)
 
     @property
@@ -136,10 +138,12 @@ class Dataset:
 
     @property
     def latent_scale(self) -> float | list[float] | None:
+        """What `sample_latents` multiplies by, for all channels or for each, if the set records it."""
         return self._table.manifest.latent_scale
 
     @property
     def latent_shift(self) -> float | list[float] | None:
+        """Likewise, what it first subtracts."""
         return self._table.manifest.latent_shift
 
     @cached_property

@@ -38,7 +38,7 @@ class OpenFiles(dict[int, OpenFile]):
         self._shard_file = shard_file
 
     def __missing__(self, shard: int) -> OpenFile:
-        if len(_kept) >= _limit():
+        while len(_kept) >= _limit():
             # At random, since reads go round the shards, and the oldest is the next to be wanted.
             with suppress(IndexError):  # another thread has just taken the last
                 owner, other = _kept.pop(_chooser.randrange(len(_kept)))
