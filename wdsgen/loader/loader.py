@@ -39,7 +39,7 @@ class Loader(wds.DataPipeline):
     """Batches from a set, planned on its index: equal steps on all ranks, every sample once, exact resume.
 
     >>> loader = Loader("s3://bucket/set", bucket_batch(32), decode(), cfg_dropout(0.1))
-    >>> for batch in loader: ...
+    >>> batch = next(iter(loader))
 
     It prefetches by itself, and needs no `DataLoader`. It has one position: a finished pass moves it to
     the next epoch, and a pass after `break` goes on from it. It stays on the version that it opened.

@@ -26,7 +26,7 @@ from wdsgen.runtime.cores import cores_of_rank
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import ordered_map, read_ahead, thread_pool
 
-_TASK_BYTES = 56 << 20
+_TASK_BYTES = 112 << 20
 _WORTH_WORKERS = {True: 500, False: 20_000}
 """With and without pixels to decode, how many samples an epoch must have to repay the start of workers."""
 
