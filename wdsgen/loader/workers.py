@@ -8,8 +8,9 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import cloudpickle
 import numpy as np
@@ -27,13 +28,13 @@ _RESTED_SECONDS = 0.02
 class _Service:
     """What runs in a worker."""
 
-    def __init__(self, assemble: Assemble, descriptor: int) -> None:
-        # Unlike pickle, it takes lambdas and the functions of the user's script.
-        self._pickled, self._descriptor = cloudpickle.dumps(assemble), descriptor
+    def __init__(self, pickled: bytes, descriptor: int) -> None:
+        self._pickled, self._descriptor = pickled, descriptor
 
     def __call__(self, request: tuple[Task, list[int]] | None, notify: Notify) -> SharedBatch | None:
         if request is None:
             self._assemble, self._sender = pickle.loads(self._pickled), Sender(self._descriptor)
+            del self._pickled  # which has the whole manifest
             with suppress(AttributeError, OSError):  # so that waking a worker never takes the trainer's core
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             self._finished = time.perf_counter()
@@ -50,11 +51,11 @@ class _Service:
 
 
 class _WorkerProcess:
-    def __init__(self, assemble: Assemble, memory: int) -> None:
+    def __init__(self, pickled: bytes, memory: int) -> None:
         descriptor = open_arena(memory)
         try:
             self._receiver = Receiver(descriptor)
-            service = _Service(assemble, descriptor)
+            service = _Service(pickled, descriptor)
             environment = ONE_THREAD | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
             self.process = Worker(service, environment=environment, inherit=[descriptor])
         finally:
@@ -77,7 +78,7 @@ class WorkerPool:
         self._arena_size = max(memory, 1 << 30)
         self._workers: list[_WorkerProcess] = []
         self._idle: deque[_WorkerProcess] = deque()
-        self._starters: list[threading.Thread] = []
+        self._starter: threading.Thread | None = None
         self._lock = threading.Lock()
         self._has_ended = False
 
@@ -94,8 +95,8 @@ class WorkerPool:
                 self._has_ended = True
             for worker in self._workers:
                 worker.process.kill()
-            for starter in self._starters:
-                starter.join()
+            if self._starter:
+                self._starter.join()
         for worker in self._workers:
             worker.process.close()
         self._idle.clear()
@@ -117,29 +118,41 @@ class WorkerPool:
 
     def _start(self) -> None:
         with self._lock:
-            while len(self._starters) < self._size and not self._has_ended:
-                starter = threading.Thread(target=self._spawn, name="wdsgen-start", daemon=True)
-                try:
-                    starter.start()
-                    self._starters.append(starter)
-                except RuntimeError as error:
-                    self._give_up(cause_of(error))
-        for starter in self._starters if self._waits else ():
-            starter.join()
+            if not (self._starter or self._has_ended):
+                self._starter = self._in_thread(self._spawn_all)
+        if self._waits and self._starter:
+            self._starter.join()
 
-    def _spawn(self) -> None:
+    def _spawn_all(self) -> None:
+        # Unlike pickle, it takes lambdas and the functions of the user's script.
+        spawn = partial(self._spawn, cloudpickle.dumps(self._assemble))
+        for thread in filter(None, [self._in_thread(spawn) for _ in range(self._size)]):
+            thread.join()
+
+    def _spawn(self, pickled: bytes) -> None:
+        with self._lock:
+            if self._has_ended:
+                return
+            worker = _WorkerProcess(pickled, self._arena_size)
+            self._workers.append(worker)
+        worker.process(None)
+        self._idle.append(worker)
+
+    def _in_thread(self, start: Callable[[], None]) -> threading.Thread | None:
+        def guarded() -> None:
+            try:
+                start()
+            except WorkerDied:
+                self._give_up("one did not start")
+            except Exception as error:
+                self._give_up(cause_of(error))
+
         try:
-            with self._lock:
-                if self._has_ended:
-                    return
-                worker = _WorkerProcess(self._assemble, self._arena_size)
-                self._workers.append(worker)
-            worker.process(None)
-            self._idle.append(worker)
-        except WorkerDied:
-            self._give_up("one did not start")
-        except Exception as error:
+            (thread := threading.Thread(target=guarded, name="wdsgen-start", daemon=True)).start()
+        except RuntimeError as error:
             self._give_up(cause_of(error))
+            return None
+        return thread
 
     def _give_up(self, cause: str) -> None:
         # The interpreter's exit ends the workers too, and that is no fault.

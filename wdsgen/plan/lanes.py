@@ -91,7 +91,8 @@ class Lanes:
             # [steps, slots]
             shuffled = steps[0] + np.argsort(bits(derive(self._key, "cell"), steps[:, None] + starts), axis=0)
             shuffled = shuffled if self._shifts is None else (shuffled + self._shifts) % self._length
-            self._cell = (number, self._items[starts + shuffled])
+            # Lane by lane, since neighbouring places are looked up several times as fast.
+            self._cell = (number, self._items[np.ascontiguousarray((starts + shuffled).T)].T)
         return self._cell[1][step % self._steps]
 
     def firsts(self, count: int) -> np.ndarray:
