@@ -28,26 +28,31 @@ def measure(run: Run) -> Iterator[Row]:
         work = f"{title}, bytes read for each sample in {order}"
         yield Row(work, figures, "bytes", figures["of the index"], " bytes", most=most)
 
-    with http_server(folder) as store, Proxy(store) as proxy:
-        with _loader(job, proxy.url) as loader:
-            _read(job, loader, run.size(10_000, 100))
-        sizes = [request.sent for request in proxy.requests if request.method == "GET"]
-        of_tars = [request.sent for request in proxy.requests if request.path.endswith(".tar")]
-    figures = {"all": sum(sizes) / len(sizes) / 1e3, "for tars": sum(of_tars) / len(of_tars) / 1e3}
-    yield Row(f"{title}, mean request over HTTP", figures, "KB", figures["all"], " KB", least=500)
+    for span, steps in (("a run's start", run.size(10_000, 100)), ("a whole epoch", None)):
+        figures = _mean_requests(job, steps)
+        yield Row(f"{title}, mean HTTP request in {span}", figures, "KB", figures["all"], " KB", least=500)
 
 
 def _loader(job: Job, source: Path | str, **options: Any) -> Any:
     return wdsgen.Loader(source, wdsgen.bucket_batch(job.batch_size), wdsgen.decode(), **options)
 
 
-def _read(job: Job, loader: Any, steps: int) -> int:
+def _read(job: Job, loader: Any, steps: int | None) -> int:
     samples = 0
     for step, batch in enumerate(islice(loader, steps)):
         samples += len(batch["cls"])
         if step % 64 == 0:
             job.check(batch)
     return samples
+
+
+def _mean_requests(job: Job, steps: int | None) -> dict[str, float]:
+    with http_server(job.folder) as store, Proxy(store) as proxy:
+        with _loader(job, proxy.url) as loader:
+            _read(job, loader, steps)
+        sizes = [request.sent for request in proxy.requests if request.method == "GET"]
+        of_tars = [request.sent for request in proxy.requests if request.path.endswith(".tar")]
+    return {"all": sum(sizes) / len(sizes) / 1e3, "for tars": sum(of_tars) / len(of_tars) / 1e3}
 
 
 def _bytes_read(job: Job, shuffle: bool | str, steps: int) -> dict[str, float]:
