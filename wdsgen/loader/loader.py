@@ -54,7 +54,8 @@ class Loader(wds.DataPipeline):
         device: Where the batches' tensors are delivered. A copy to a GPU overlaps the step before it.
         threads: How many batches are made at once. With 0, each is made when it is asked for.
         processes: Whether each thread's work is done in a worker process. By default it is for pictures,
-            videos and small samples, unless the epoch is short. True sends `map_batch`'s function there too.
+            videos and local tensors, after the first few seconds. True starts the workers at once, and sends
+            `map_batch`'s function there too.
         pin_memory: Whether tensors are put in pinned memory, for a copy to a GPU that you make yourself.
         memory: About the most to hold ahead of need. It never changes the order.
         on_error: With "skip", a sample that cannot be read is replaced by padding, and listed in `skipped`.

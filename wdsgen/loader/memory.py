@@ -39,11 +39,11 @@ class Blocks:
         self._reach = max(self._reach, start + size)
         return start, size
 
-    def release(self, offsets: Iterable[int]) -> None:
+    def release(self, offsets: Iterable[int], slack: int = _SLACK) -> None:
         for offset in offsets:
             del self._taken[bisect_left(self._taken, (offset, 0))]
-        end = (self._taken[-1][1] if self._taken else 0) + _SLACK
-        if self._reach > end + _SLACK:
+        end = (self._taken[-1][1] if self._taken else 0) + slack
+        if self._reach > end + slack:
             with suppress(AttributeError, OSError):
                 self._memory.madvise(getattr(mmap, self._discard), end, self._reach - end)
             self._reach = end
@@ -83,3 +83,8 @@ class MemoryPool:
             self._blocks.release(self._leases.returned())
             block = self._blocks.take(math.prod(shape) * dtype.itemsize)
         return np.ndarray(shape, dtype, self._leases.lend(*block)) if block else np.empty(shape, dtype)
+
+    def trim(self) -> None:
+        """Give all unused memory at the end back to the system."""
+        with self._lock:
+            self._blocks.release(self._leases.returned(), slack=0)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,6 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import ordered_map, read_ahead, thread_pool
 
 _TASK_BYTES = 112 << 20
-_WORTH_WORKERS = {True: 500, False: 20_000}
-"""With and without pixels to decode, how many samples an epoch must have to repay the start of workers."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +80,7 @@ class Prefetcher:
             min(max(cores_of_rank(), 2), most) if resources.threads is None else resources.threads
         )
         # Fetched bytes would have to be copied to a worker, which only decoding pixels makes up for.
-        is_bound = footprint.has_pixels or bool(program.decoder and self._is_small and not self._is_remote)
-        is_worth = is_bound and schedule.samples >= _WORTH_WORKERS[footprint.has_pixels]
+        is_worth = footprint.has_pixels or bool(program.decoder and not self._is_remote)
         self._has_workers = bool(
             self._thread_count and (is_worth if resources.processes is None else resources.processes)
         )
@@ -126,7 +124,7 @@ class Prefetcher:
     def _results(self, tasks: Iterator[Sequence[Step]], stack: ExitStack) -> Iterator[_Made]:
         memory, room, threads = self._resources.memory, self._room, self._thread_count
         self._pool = self._pool or MemoryPool(2 * memory)
-        allocate = self._pool.allocate
+        pool, allocate = self._pool, self._pool.allocate
         pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:
             connections = stack.enter_context(thread_pool(CONNECTIONS))
@@ -141,6 +139,8 @@ class Prefetcher:
             planned, arrived = one
             if head and (pairs := head.pop(_name(planned), None)):
                 return _Made(planned, pairs, None)
+            if self._workers and self._workers.has_taken_over and not self._is_remote:
+                pool.trim()
             steps, result = planned, assemble(task := arrived(), allocate)
             if result.error and replacer:
                 steps, result = replacer.completed(task, result, lambda own: assemble(own, allocate))
@@ -165,9 +165,8 @@ class Prefetcher:
         if is_sent:
             assemble = Mapped(assemble, program.mapping)
         if self._has_workers:
-            waits = bool(resources.processes)
             assemble = self._workers = self._workers or WorkerPool(
-                assemble, self._thread_count, resources.memory, waits
+                assemble, self._thread_count, resources.memory, at_once=bool(resources.processes)
             )
         return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
 
@@ -180,7 +179,7 @@ class Prefetcher:
         room: float = limit if self._is_small else 0
         task: list[Step] = []
         size = 0.0
-        for step in steps:
+        for step in _in_bursts(iter(steps)):
             task.append(step)
             size += (own := self._footprint(step))
             if size + own > room or (step.number + 1) % CELL == 0:
@@ -188,6 +187,12 @@ class Prefetcher:
                 task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
         if task:
             yield task
+
+
+def _in_bursts(steps: Iterator[Step]) -> Iterator[Step]:
+    """Steps are planned on the trainer's thread, and the first after a training step finds cold caches."""
+    while burst := list(islice(steps, CELL)):
+        yield from burst
 
 
 def _name(steps: Sequence[Step]) -> Hashable:

@@ -23,6 +23,8 @@ from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
 
 _RESTED_SECONDS = 0.02
+_PATIENCE_SECONDS = 2
+"""Workers start when each thread has worked about this long. Shorter work would not repay their start."""
 
 
 class _Service:
@@ -69,12 +71,13 @@ class WorkerPool:
     """Outlives epochs, so that workers start once.
 
     Args:
-        waits: Whether the first task waits for the workers to start.
+        at_once: Whether the first task starts the workers, and waits for them.
     """
 
-    def __init__(self, assemble: Assemble, size: int, memory: int, waits: bool) -> None:
+    def __init__(self, assemble: Assemble, size: int, memory: int, at_once: bool) -> None:
         self._owner = os.getpid()
-        self._assemble, self._size, self._waits = assemble, size, waits
+        self._assemble, self._size, self._at_once = assemble, size, at_once
+        self._patience: float = 0 if at_once else _PATIENCE_SECONDS * size
         self._arena_size = max(memory, 1 << 30)
         self._workers: list[_WorkerProcess] = []
         self._idle: deque[_WorkerProcess] = deque()
@@ -83,11 +86,19 @@ class WorkerPool:
         self._has_ended = False
 
     def __call__(self, task: Task, allocate: Allocate) -> Result:
-        self._start()
+        if self._patience <= 0:
+            self._start()
         with self._idle_worker() as worker:
             if worker:
                 return worker(task.portable())
-        return self._assemble(task, allocate)
+        start = time.perf_counter()
+        result = self._assemble(task, allocate)
+        self._patience -= time.perf_counter() - start
+        return result
+
+    @property
+    def has_taken_over(self) -> bool:
+        return bool(self._starter and not self._starter.is_alive() and not self._has_ended)
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # in a forked child, the workers and the lock are the parent's
@@ -120,7 +131,7 @@ class WorkerPool:
         with self._lock:
             if not (self._starter or self._has_ended):
                 self._starter = self._in_thread(self._spawn_all)
-        if self._waits and self._starter:
+        if self._at_once and self._starter:
             self._starter.join()
 
     def _spawn_all(self) -> None:

@@ -43,13 +43,17 @@ def _mapped(run: Run) -> Iterator[Row]:
         LARGE.check(batch)
         require("mapped" in batch, "map_batch's function did not run.")
 
-    for kind, function in (("numpy", training.map_in_numpy), ("pure Python", training.map_in_python)):
+    for kind, function, processes in (
+        ("numpy", training.map_in_numpy, None),
+        ("pure Python", training.map_in_python, None),
+        ("pure Python, with `processes=True`", training.map_in_python, True),
+    ):
         alone = partial(function, batch={}, rng=np.random.default_rng(0))
         amount = training.amount_for(MAP_SECONDS, alone)
         stages = [*contenders.plain_stages(LARGE), wdsgen.map_batch(partial(function, amount))]
         title = f"{LARGE.title} and a `map_batch` of {1000 * MAP_SECONDS:.0f} ms in {kind}"
         beside = {"the function alone": _milliseconds(run, partial(alone, amount))}
-        yield _train(run, title, latent_set(run, LARGE), stages, check, beside)
+        yield _train(run, title, latent_set(run, LARGE), stages, check, beside, processes)
 
 
 def _train(
@@ -59,11 +63,12 @@ def _train(
     stages: list[Any],
     check: Check,
     beside: dict[str, Median] | None = None,
+    processes: bool | None = None,
 ) -> Row:
     """The rounds follow one another with no pause, in which a loader that lags would catch up."""
     turns, warm_up = training.amount_for(training.STEP_SECONDS, training.spin), run.size(60, 1)
     alone = _milliseconds(run, partial(training.spin, turns))
-    with wdsgen.Loader(folder, *stages) as loader:
+    with wdsgen.Loader(folder, *stages, processes=processes) as loader:
         batches = iter(loader.repeat())
         check(next(batches))
         early = training.train(batches, turns, warm_up)["wait"]
