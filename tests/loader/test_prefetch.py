@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from itertools import islice
 
@@ -42,6 +43,27 @@ def test_threads_processes_memory_and_storage_change_no_batch(folder, remote, is
     expected = load(folder, 8, cfg_dropout(0.3), threads=0).repeat(2)
     with load(remote if is_remote else folder, 8, cfg_dropout(0.3), **options).repeat(2) as loader:
         assert_same(list(loader), expected)  # all are held, so one that a later batch overwrote would show
+
+
+def test_workers_take_over_from_threads_only_in_long_work(folder, monkeypatch):
+    def children():
+        return set(psutil.Process().children())
+
+    before, expected = children(), list(load(folder, 8, threads=0))
+    with load(folder, 8, threads=2) as loader:
+        assert_same(list(loader), expected)
+        assert not children() - before
+
+    monkeypatch.setattr("wdsgen.loader.workers._PATIENCE_SECONDS", 1e-9)
+    with load(folder, 8, threads=2) as loader:
+        held, deadline = list(loader), time.monotonic() + 60
+        while not loader._prefetcher._workers.has_taken_over:
+            assert time.monotonic() < deadline
+            list(loader)
+        assert len(children() - before) == 2
+        loader.seek(0)
+        assert_same(list(loader), expected)
+        assert_same(held, expected)  # though the threads' unused memory has been given back
 
 
 def test_local_and_remote_sets_mix(folder, remote):

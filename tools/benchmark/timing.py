@@ -21,7 +21,7 @@ class Effort(NamedTuple):
     rounds: int = 5
     seconds: float = 1
     """The least that a round takes."""
-    warm_up: float = 3
+    warm_up: float = 4
     """Seconds for a loader to reach its steady state, since workers may start in the background."""
 
 

@@ -121,7 +121,10 @@ def read_clip(
     with _opened(video) as stream:
         fit, earlier = _Fitter(facts.size, size, view, exact), None
         for i, frame in enumerate(_on_screen(_frames_from(stream, start, facts), start, step, frames)):
-            out[:, i] = out[:, i - 1] if frame is earlier else fit(frame)
+            if frame is earlier:
+                out[:, i] = out[:, i - 1]
+            else:
+                out[0, i], out[1, i], out[2, i] = fit(frame)
             earlier = frame
     return out
 
@@ -250,19 +253,19 @@ class _Fitter:
             )
             self._box = left, top, left + target[0], top + target[1]
 
-    def __call__(self, frame: Any) -> np.ndarray:
-        """uint8 [3,H,W]."""
+    def __call__(self, frame: Any) -> list[np.ndarray]:
+        """Red, green and blue, each uint8 [H,W]."""
         turn = self._turn = self._turn or _turn_of(frame)
         width, height = self._whole[::-1] if turn.swaps else self._whole
         scaled = self._reformat(frame, width, height, "gbrp", interpolation="BICUBIC", threads=1)
         green, blue, red = (
             np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width] for plane in scaled.planes
         )
-        pixels = np.stack([red, green, blue])
-        pixels = (pixels.swapaxes(1, 2) if turn.swaps else pixels)[:, :: turn.rows, :: turn.columns]
+        return [self._cropped(plane, turn) for plane in (red, green, blue)]
+
+    def _cropped(self, plane: np.ndarray, turn: _Turn) -> np.ndarray:
         left, top, right, bottom = self._box
-        pixels = pixels[:, top:bottom, left:right]
+        plane = (plane.T if turn.swaps else plane)[:: turn.rows, :: turn.columns][top:bottom, left:right]
         if self._exact:
-            image = Image.fromarray(pixels.transpose(1, 2, 0)).resize(self._target, Image.Resampling.BICUBIC)
-            pixels = np.asarray(image).transpose(2, 0, 1)
-        return pixels[:, :, ::-1] if self._flip else pixels
+            plane = np.asarray(Image.fromarray(plane).resize(self._target, Image.Resampling.BICUBIC))
+        return plane[:, ::-1] if self._flip else plane

@@ -66,7 +66,7 @@ def _train(
     processes: bool | None = None,
 ) -> Row:
     """The rounds follow one another with no pause, in which a loader that lags would catch up."""
-    turns, warm_up = training.amount_for(training.STEP_SECONDS, training.spin), run.size(60, 1)
+    turns, warm_up = training.amount_for(training.STEP_SECONDS, training.spin), run.size(80, 1)
     alone = _milliseconds(run, partial(training.spin, turns))
     with wdsgen.Loader(folder, *stages, processes=processes) as loader:
         batches = iter(loader.repeat())
