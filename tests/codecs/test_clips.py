@@ -160,3 +160,16 @@ def test_a_video_takes_the_longest_length_that_it_fills_and_is_never_padded():
     assert clip_lengths([32, 33], [1, 33 / 32], [17], 16).tolist() == [0, 17]
     with pytest.raises(WdsgenError, match=r"16 frames in 1.00 s, too few for a clip of 17"):
         read_clip(numbered_video(16), 17, 16, None)
+
+
+@pytest.mark.parametrize("width", [*range(16, 50, 2), 360, 854, 1080, 1366])
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_a_frame_has_its_colour_up_to_its_edges(width, degrees):
+    colour = np.array([200, 120, 40], np.uint8)
+    pictures = [np.broadcast_to(colour, (32, width, 3))] * 2
+    data = video_of(pictures, prepare=lambda stream: stream.set_display_rotation(degrees))
+    shown = measure_video(data).size
+    for size in (None, (shown[0] // 8 * 8, shown[1]), (shown[0] // 2, shown[1] // 2)):
+        for exact in (False, True):
+            clip = read_clip(data, 2, None, size, exact=exact)
+            assert np.abs(clip.astype(int) - colour[:, None, None, None]).max() <= 5

@@ -257,11 +257,18 @@ class _Fitter:
         """Red, green and blue, each uint8 [H,W]."""
         turn = self._turn = self._turn or _turn_of(frame)
         width, height = self._whole[::-1] if turn.swaps else self._whole
-        scaled = self._reformat(frame, width, height, "gbrp", interpolation="BICUBIC", threads=1)
-        green, blue, red = (
-            np.frombuffer(plane, np.uint8).reshape(height, -1)[:, :width] for plane in scaled.planes
+        return [self._cropped(plane, turn) for plane in self._planes(frame, width, height)]
+
+    def _planes(self, frame: Any, width: int, height: int) -> Sequence[np.ndarray]:
+        # Where it need not scale, FFmpeg on x86 makes planar RGB 16 columns at a time, and can skip the rest.
+        is_planar = width % 16 == 0 or (width, height) != (frame.width, frame.height)
+        rgb = self._reformat(
+            frame, width, height, "gbrp" if is_planar else "rgb24", interpolation="BICUBIC", threads=1
         )
-        return [self._cropped(plane, turn) for plane in (red, green, blue)]
+        if not is_planar:
+            return rgb.to_ndarray().transpose(2, 0, 1)
+        green, blue, red = (np.frombuffer(plane, np.uint8).reshape(height, -1) for plane in rgb.planes)
+        return red[:, :width], green[:, :width], blue[:, :width]
 
     def _cropped(self, plane: np.ndarray, turn: _Turn) -> np.ndarray:
         left, top, right, bottom = self._box
