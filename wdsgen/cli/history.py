@@ -10,6 +10,7 @@ from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import HEAD, version_name
 from wdsgen.format.versions import read_manifest, read_version
 from wdsgen.runtime.threads import ordered_map
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location
 
 
@@ -22,7 +23,7 @@ def history(
     as_json: flags.Json = False,
 ) -> None:
     """List a set's versions: what made each, and whether it can still be read."""
-    root = Location(url, flags.storage_options(storage))
+    root = Confined(url, flags.storage_options(storage))
     newest = read_manifest(root)
     numbers = range(1, newest.version + 1)[-(limit or newest.version) :]
     versions = list(ordered_map(lambda number: _about(root, newest, number), numbers, threads=16, ahead=32))

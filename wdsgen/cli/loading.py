@@ -16,7 +16,8 @@ from wdsgen.format.versions import read_manifest
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.storage.location import Location, Options
+from wdsgen.storage.confined import Confined
+from wdsgen.storage.location import Options
 from wdsgen.storage.urls import redact
 
 SIZE = 256
@@ -55,7 +56,7 @@ def open_split(
     resolution: int | None = None,
 ) -> Dataset:
     if split is None:
-        splits = read_manifest(Location(url, options), version).splits
+        splits = read_manifest(Confined(url, options), version).splits
         split = "train" if "train" in splits else next(iter(splits))
     return Dataset(url, split, version=version, where=where, resolution=resolution, storage_options=options)
 

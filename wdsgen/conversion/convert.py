@@ -13,6 +13,7 @@ from wdsgen.runtime.options import flag, take
 from wdsgen.sources.base import Source
 from wdsgen.sources.kinds import source_for
 from wdsgen.sources.listing import Listing
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
 
 
@@ -68,7 +69,7 @@ def open_source(
     """What `run_conversion` takes."""
     options = dict(options)
     settings = take(Settings, options)
-    destination = Location(dest, storage_options)
+    destination = Confined(dest, storage_options)
     null = [Location(settings.null, storage_options)] if isinstance(settings.null, str | os.PathLike) else []
     listing = Listing(src, storage_options, exclude=[destination, *null])
     source = source_for(listing, kind)

@@ -21,6 +21,7 @@ from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.splits import splits_of
 from wdsgen.sources.tar_samples import SUFFIXES
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.write.destination import CLAIM, Destination, alone_in
 
@@ -59,7 +60,7 @@ def index(
     )
     listing = Listing(url, storage_options)
     tars = _tars_by_split(listing, check_split_name(split))
-    home = listing.root if index_url is None else Location(index_url, storage_options)
+    home = Confined.at(listing.root) if index_url is None else Confined(index_url, storage_options)
     # The same call again, as at each start of a training script, finds its work done.
     call = digest(str(listing.root), tars, settings.tolerance)
     with alone_in(home):
@@ -67,7 +68,7 @@ def index(
         manifest = destination.base
         if overwrite or call not in manifest.provenance.get("calls", ()):
             shard_root, folder = _place_of_tars(destination, listing.root, list(tars), overwrite)
-            root = Location(shard_root, storage_options) if shard_root else home
+            root = Location(shard_root or home.url, storage_options)
             named = {name: [one._replace(name=folder + one.name) for one in tars[name]] for name in tars}
             ignored = {
                 "hidden files ignored": listing.ignored,

@@ -10,7 +10,8 @@ from wdsgen.conversion.settings import Settings
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.rewriting import set_source, unlimited
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.storage.location import Location, Options, Url
+from wdsgen.storage.confined import Confined
+from wdsgen.storage.location import Options, Url
 
 
 def merge(
@@ -33,7 +34,7 @@ def merge(
     """
     if isinstance(sets, str | os.PathLike) or not sets:
         raise WdsgenError(f"merge takes a list of sets and then the new set's folder, not {sets!r}.")
-    destination = Location(dest, storage_options)
+    destination = Confined(dest, storage_options)
     opened = [OpenedSet(url, storage_options) for url in sets]
     for one in opened:
         if one.root.name_within(destination) is not None:

@@ -16,7 +16,8 @@ from wdsgen.format.versions import read_manifest
 from wdsgen.read.columns import Where, selection
 from wdsgen.read.expression import parse_where
 from wdsgen.read.table import Table
-from wdsgen.storage.location import Location, Options, Url
+from wdsgen.storage.confined import Confined
+from wdsgen.storage.location import Options, Url
 
 
 class OpenedSet:
@@ -28,7 +29,7 @@ class OpenedSet:
 
     def __init__(self, url: Url, storage_options: Options, version: int | None = None) -> None:
         self._started = time.monotonic()
-        self.root = Location(url, storage_options)
+        self.root = Confined(url, storage_options)
         self.manifest = read_manifest(self.root, version)
         self.counts: Counter[str] = Counter()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from wdsgen.format.fragments import Fragment, FragmentList, Shard
 from wdsgen.format.manifest import Manifest, encode_manifest
-from wdsgen.format.paths import HEAD, RETIRED, SKIPPED_LIST, wids_name
+from wdsgen.format.paths import HEAD, HOME, RETIRED, SHARD_NAME, SKIPPED_LIST, wids_name
 from wdsgen.format.shard_file import own_paths
 from wdsgen.format.sidefiles import SideFileReader
 from wdsgen.format.versions import newest_since, read_head, read_version
@@ -88,11 +88,15 @@ def _prune(root: Location, head: Manifest, oldest: int) -> None:
     unwanted -= files_of(root, kept)
     if (newest := newest_since(root, kept)) is not kept:  # which may have used their names again
         unwanted -= files_of(root, newest)
+    if head.foreign or kept.foreign or newest.foreign:  # whatever an earlier version says of those tars
+        unwanted = {path for path in unwanted if path.startswith(f"{HOME}/")}
     remove_files(root, unwanted - lists)
     remove_files(root, unwanted & lists)  # last, so that a prune that is cut short can be done again
 
 
 def _move_shards(root: Location, head: Manifest, newest: Manifest) -> None:
+    if newest.foreign:  # indexed tars are only ever read
+        return
     current, published = _lists(newest), _lists(head)
     between = _versions(root, range(head.version + 1, newest.version))
     dropped = {
@@ -105,7 +109,8 @@ def _move_shards(root: Location, head: Manifest, newest: Manifest) -> None:
     in_place = _visible(root, (one for name, one in published.items() if name in dropped))
     outdated = [name for name in _visible(root, dropped.values()) if name not in wanted]
     _for_each(root, lambda name: (root / name).move_to(root / RETIRED / name), outdated)
-    staged = [shard for name, shard in wanted.items() if shard.staged and in_place.get(name) != shard]
+    arriving = (shard for name, shard in wanted.items() if in_place.get(name) != shard)
+    staged = [shard for shard in arriving if shard.staged in own_paths(shard, newest)]
     _for_each(root, lambda shard: (root / shard.staged).move_to(root / shard.name), staged)
 
 
@@ -147,7 +152,8 @@ def _fragments(root: Location, lists: Iterable[FragmentList]) -> Iterator[Fragme
 
 def _visible(root: Location, lists: Iterable[FragmentList], *, strictly: bool = False) -> dict[str, Shard]:
     fragments = [item for one in lists for item in one.read(root)] if strictly else _fragments(root, lists)
-    return {shard.name: shard for one in fragments for shard in one.shards if not shard.is_hidden}
+    shards = (shard for one in fragments for shard in one.shards)
+    return {shard.name: shard for shard in shards if SHARD_NAME.fullmatch(shard.name)}
 
 
 def _for_each(root: Location, action: Callable[[Any], None], items: Sequence[Any]) -> None:

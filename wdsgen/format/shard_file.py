@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from wdsgen.format.fragments import Shard
 from wdsgen.format.manifest import Manifest
-from wdsgen.format.paths import RETIRED
+from wdsgen.format.paths import DATA, RETIRED, SHARD_NAME
 from wdsgen.format.versions import require_kept
 from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError
 from wdsgen.storage.blob import Blob
 from wdsgen.storage.cache import Cache
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location
 
 T = TypeVar("T")
@@ -20,23 +21,26 @@ NOT_THERE = (DamagedError, DeniedError, MissingError)
 
 
 def own_paths(shard: Shard, manifest: Manifest) -> list[str]:
-    """Where a shard that wdsgen wrote can lie, in the order that it moves. Another tool's tar has none."""
+    """Where a shard that wdsgen wrote can lie, in the order that it moves. Any other file has none."""
     if shard.is_hidden:
         return [shard.name]
-    if manifest.foreign:
+    if manifest.foreign or not SHARD_NAME.fullmatch(shard.name):
         return []
-    return [*([shard.staged] if shard.staged else []), shard.name, f"{RETIRED}/{shard.name}"]
+    staged = [shard.staged] if shard.staged and shard.staged.startswith(f"{DATA}/") else []
+    return [*staged, shard.name, f"{RETIRED}/{shard.name}"]
 
 
 class ShardFile:
     """Reads a shard from the place where it was last seen, and looks in the others when it has left."""
 
     def __init__(self, root: Location, manifest: Manifest, shard: Shard, cache: Cache | None) -> None:
-        is_elsewhere = manifest.shard_root and not shard.is_hidden
-        home = Location(manifest.shard_root or "", root.options) if is_elsewhere else root
         self.shard, self._cache = shard, cache
         self._root, self._manifest = root, manifest
-        self._usual = home / shard.name
+        if manifest.foreign and not shard.is_hidden:
+            home = Confined(manifest.shard_root, root.options) if manifest.shard_root else Confined.at(root)
+            self._usual = home.through_links(shard.name)
+        else:
+            self._usual = root / shard.name
         self._places = [root / path for path in own_paths(shard, manifest)] or [self._usual]
         self.blob = self._at(self._usual)
 

@@ -16,7 +16,8 @@ from wdsgen.read.columns import Where, selection
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.storage.cache import Cache
-from wdsgen.storage.location import Location, Options, Url
+from wdsgen.storage.confined import Confined
+from wdsgen.storage.location import Options, Url
 
 if TYPE_CHECKING:
     import torch
@@ -57,7 +58,7 @@ class Dataset:
         cache_size: int | str = CACHE_SIZE,
     ) -> None:
         self.split = split
-        root = Location(url, storage_options)
+        root = Confined(url, storage_options)
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         self._table = Table(root, read_manifest(root, version), split, cache, selection(where), resolution)
         self._is_pinned = version is not None

@@ -24,6 +24,7 @@ from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled, ordered_map
 from wdsgen.storage.blob import open_stream
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.http import Version
 from wdsgen.storage.location import Location, Options, Url
 
@@ -61,7 +62,7 @@ def verify(
     Args:
         version: By default, the newest.
     """
-    root = Location(url, storage_options)
+    root = Confined(url, storage_options)
     manifest = read_manifest(root, version)
     faults = _side_file_faults(root, manifest.side_files())
     lists = [one for split in manifest.splits.values() for one in split.lists]

@@ -32,6 +32,7 @@ from wdsgen.sources.base import InputChunk, LazySample, ReadOptions, Sample, Set
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.set_union import Renaming, SetUnion
 from wdsgen.sources.tar_samples import stored_format
+from wdsgen.storage.confined import Confined
 from wdsgen.write.shard import SOURCE_POSITION
 
 _FEW_SAMPLES = 50_000
@@ -69,7 +70,7 @@ class WdsgenSet(Source):
         super().__init__(listing, options, reading)
         if not tables:
             names = [""] if "" in listing.sets or not listing.sets else listing.sets
-            roots = [self.root / name if name else self.root for name in names]
+            roots = [Confined.at(self.root / name if name else self.root) for name in names]
             manifests = map(read_manifest, roots)
             tables = [
                 [Table(root, manifest, split) for split in manifest.splits]
@@ -97,7 +98,7 @@ class WdsgenSet(Source):
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
         shards = {
-            str(table.root / shard.name)
+            str(Confined.at(table.root).through_links(shard.name))
             for table in self._tables
             for one in table.fragments
             for shard in one.shards

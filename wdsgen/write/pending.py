@@ -9,7 +9,7 @@ from wdsgen.format.change import Change, SplitChange, check_agreed, check_confli
 from wdsgen.format.commit import clean_up_after_rivals
 from wdsgen.format.fragments import Fragment, FragmentList
 from wdsgen.format.null import Null, read_null, same_null, write_null
-from wdsgen.format.paths import WORK, private_folder
+from wdsgen.format.paths import DATA, WORK, private_folder
 from wdsgen.format.publish import publish, remove_files
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.format.versions import newest_since
@@ -46,6 +46,8 @@ class _Part:
         listed = report["list"] and FragmentList.from_json(report["list"])
         null = {key: SideFile(**values) for key, values in report["null"].items()}
         fragments, file = (listed.read(root), listed.file) if listed else ([], None)
+        if not report["folder"].startswith(f"{DATA}/"):  # it may be deleted
+            raise WdsgenError(f"A rank's report in {root / WORK} was altered. Delete it, and write again.")
         return cls(report["folder"], fragments, report["class_count"], report["shared"], null, file)
 
 

@@ -27,7 +27,8 @@ from wdsgen.format.paths import check_split_name
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.ranks import find_rank
-from wdsgen.storage.location import Location, Options, Url
+from wdsgen.storage.confined import Confined
+from wdsgen.storage.location import Options, Url
 from wdsgen.write.index_writer import IndexWriter
 from wdsgen.write.pending import PendingWrite
 from wdsgen.write.records import Record, key_fault, make_record
@@ -97,7 +98,7 @@ class Writer:
         if video:
             require_av()
         self._null = {} if null is None else make_null(null)
-        self._root = Location(dest, storage_options)
+        self._root = Confined(dest, storage_options)
         given = {
             "classes": None if classes is None else [str(name) for name in classes],
             "latent_scale": _numbers("latent_scale", latent_scale),
