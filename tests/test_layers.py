@@ -21,7 +21,7 @@ LAYERS = [
 HEIGHTS = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 UPWARD = {("loader", "integrations.accelerate.DataLoader")}
 """`Loader.as_dataloader` imports this when it is called."""
-OF_LIBRARIES = {"_replace", "_asdict", "_fields", "_make", "_strip_protocol"}
+OF_LIBRARIES = {"_replace", "_asdict", "_fields", "_field_defaults", "_make", "_strip_protocol"}
 """The interfaces of named tuples and of fsspec."""
 
 

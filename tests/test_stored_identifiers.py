@@ -9,6 +9,7 @@ import os
 import shutil
 import tarfile
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +17,7 @@ import pytest
 import wdsgen
 from tests.format_2_updates import models
 from wdsgen import Dataset, Loader, bucket_batch, decode
+from wdsgen.runtime.stable import stable_form
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 
@@ -117,6 +119,17 @@ def test_a_corrected_caption_runs_the_text_encoder_alone(tmp_path):
     (changed / "captioned/1.txt").write_text("another caption")
     report = run("encoded", changed, frozen_set("encoded", tmp_path), update=True)
     assert (report.changes["replaced"], set(models.calls)) == (1, {"text_encoder"})
+
+
+def test_a_record_keeps_its_text_under_other_names_and_with_a_further_field():
+    @stable_form("Span", "start stop")
+    class Renamed(NamedTuple):
+        first: int
+        last: str
+        further: int = 0
+
+    assert repr(Renamed(1, "a")) == "Span(start=1, stop='a')"
+    assert repr(Renamed(1, "a", 5)) == "Span(start=1, stop='a', 2=5)"
 
 
 def with_a_draw(batch, generator):

@@ -33,6 +33,7 @@ from wdsgen.conversion.report import Progress
 from wdsgen.conversion.reuse import Reuse
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.skipped import write_skipped
+from wdsgen.conversion.stored_options import stored_options
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, check_null, make_null, write_null
@@ -40,6 +41,7 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import StorageError, WdsgenError, announce, warn
+from wdsgen.runtime.options import defaults_of
 from wdsgen.sources.base import ROW_BITS, InputChunk, SetInfo, Source
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.tensors import load_tensors
@@ -100,7 +102,9 @@ class Conversion:
                 f"{listing.root} has no samples for {source.kind}, which takes {source.looks_for}."
             )
         source.counts["hidden files ignored"] += listing.ignored
-        self.options = _plain({"from": source.kind, **settings.identity(), **vars(source.options)})
+        values = settings.identity() | source.option_values()
+        defaults = defaults_of(Settings) | source.option_defaults()
+        self.options = _plain(stored_options(source.kind, source.runs_models, values, defaults))
         models = _plain(source.models) if isinstance(source, ModelSource) else None
         stored_as = {name: value for name, value in self.options.items() if name not in _ONLY_PLACE_SAMPLES}
         self.content_basis = digest(stored_as, models, source.image_format, list(source.optional))

@@ -88,8 +88,11 @@ class Settings:
 
     @property
     def tolerance(self) -> str:
-        """The settings that decide which samples are left out."""
-        return f"{self.on_error} {self.reading.limits}"
+        """The settings that decide which samples are left out, in the words that sets' hashes have."""
+        return (
+            f"{self.on_error} Limits(max_pixels={self.max_pixels}, max_line_size={self.max_line_size}, "
+            f"max_array_size={self.max_array_size})"
+        )
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the shards' bytes."""

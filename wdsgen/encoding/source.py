@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from wdsgen.format.null import Null
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.options import defaults_of
 from wdsgen.runtime.threads import ordered_map, read_ahead
 from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
 from wdsgen.sources.listing import Listing
@@ -51,9 +51,7 @@ class Encoded(ModelSource):
         self.models = self._models.described
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
         tokenizer = self.models.get("text_encoder", {}).get("tokenizer")
-        self.options = SimpleNamespace(
-            **vars(inner.options) | vars(options) | names | {"tokenizer": tokenizer}
-        )
+        self._option_values = inner.option_values() | vars(options) | names | {"tokenizer": tokenizer}
         self._model_hashes = {
             role: f"{value_hash(settings.dtype or '', one):x}" for role, one in self.models.items()
         }
@@ -82,6 +80,12 @@ class Encoded(ModelSource):
         for chunk in self._inner.chunks(listing, chunk_size):
             yield chunk._replace(size=self._job_size(chunk), data=chunk)
         self._take_from_inner()
+
+    def option_values(self) -> dict[str, Any]:
+        return self._option_values
+
+    def option_defaults(self) -> dict[str, Any]:
+        return self._inner.option_defaults() | defaults_of(EncodeOptions)
 
     def stored_size(self, chunk: InputChunk) -> int:
         return self._size(chunk.data, self._estimated_bytes)

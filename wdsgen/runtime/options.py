@@ -20,6 +20,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def defaults_of(kind: Any) -> dict[str, Any]:
+    return {item.name: item.default for item in fields(kind)}
+
+
 def take(kind: Any, given: dict[str, Any]) -> Any:
     """Build the dataclass `kind` from its own options, and remove them from `given`."""
     return kind(**{item.name: given.pop(item.name) for item in fields(kind) if item.name in given})

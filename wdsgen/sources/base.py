@@ -9,6 +9,8 @@ from wdsgen.codecs.fields import Field
 from wdsgen.codecs.limits import Limits
 from wdsgen.format.null import Null
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
+from wdsgen.runtime.options import defaults_of
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.listing import Listing
 
 Sample = dict[str, Any]
@@ -27,6 +29,7 @@ MEMBER_OVERHEAD = 768
 ROW_BITS = 32
 
 
+@stable_form("InputChunk", "name size samples start stamp split data is_coarse")
 class InputChunk(NamedTuple):
     """A part of a source that can be read by itself. The converter shuffles chunks into shards."""
 
@@ -42,7 +45,7 @@ class InputChunk(NamedTuple):
     split: str | None = None
     """None leaves the split to `--split`, or else to train."""
     data: Any = None
-    """What else `read` needs, in plain values whose repr is always the same."""
+    """What else `read` needs. It is hashed, so it has only plain values and records with a `stable_form`."""
     is_coarse: bool = False
     """It is too large to shuffle well, and can only be read from its start. The converter then reads it once
     to divide it, so its samples' values must be bytes, arrays or JSON values."""
@@ -141,6 +144,12 @@ class Source:
             self.notes.append(sentence)
             if is_warning:
                 warn(sentence)
+
+    def option_values(self) -> dict[str, Any]:
+        return dict(vars(self.options))
+
+    def option_defaults(self) -> dict[str, Any]:
+        return defaults_of(self.Options)
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:

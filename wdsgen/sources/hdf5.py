@@ -13,6 +13,7 @@ import numpy as np
 from wdsgen.codecs import npy
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import flag, option
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import (
     MEMBER_OVERHEAD,
     InputChunk,
@@ -35,6 +36,7 @@ _SUFFIXES = (".npy", *IMAGE_SUFFIXES)
 _NUMBER = re.compile(r"(\d+)\D*$")
 
 
+@stable_form("_Item", "names label fault")
 class _Item(NamedTuple):
     names: dict[str, str]
     """By the file that has it."""

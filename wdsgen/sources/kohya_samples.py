@@ -7,10 +7,12 @@ import numpy as np
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.codecs.images import split_alpha
 from wdsgen.codecs.limits import Limits
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import InputChunk, Sample
 from wdsgen.sources.pictures import Picture
 
 
+@stable_form("Settings", "repeats is_reg class_tokens prefix suffix alpha_mask all_lines has_json")
 class Settings(NamedTuple):
     """Those settings of an image's subset that change its sample."""
 

@@ -18,6 +18,7 @@ from wdsgen.format.stacked import stack_marker
 from wdsgen.runtime.arguments import check_choice, check_int
 from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
 from wdsgen.runtime.options import option
+from wdsgen.runtime.stable import stable_form
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, Source, unusable
 from wdsgen.sources.listing import Listing
@@ -33,6 +34,7 @@ _TENSORS = re.compile(r"embeds/p(\d+)\.pt|noise/p(\d+)_s(\d+)\.pt")
 _REMOTE_THREADS = 16
 
 
+@stable_form("Group", "id embedding rows")
 class Group(NamedTuple):
     id: int
     embedding: Entry

@@ -13,6 +13,7 @@ from wdsgen.codecs.fields import CAPTION
 from wdsgen.runtime.arguments import check_int, counted
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import option
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import (
     MEMBER_OVERHEAD,
     InputChunk,
@@ -57,6 +58,7 @@ _BATCH = 8 << 20
 _USUAL_IMAGE = 100_000
 
 
+@stable_form("_RowGroups", "groups rows columns")
 class _RowGroups(NamedTuple):
     """A chunk's data."""
 

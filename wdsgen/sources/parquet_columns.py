@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.further_columns import Numbered, columns_at
 from wdsgen.sources.further_images import Request, requests_of
 from wdsgen.sources.parquet_pairs import PairColumns, pair_columns
@@ -26,6 +27,7 @@ _TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "bin
 _PICTURE_WORD = re.compile(r"image|img|jpe?g|png|control|cond|source|ref", re.IGNORECASE)
 
 
+@stable_form("Columns", "image captions label further pair tensors")
 class Columns(NamedTuple):
     """A table has an image column, or else preference pairs, or else tensors."""
 

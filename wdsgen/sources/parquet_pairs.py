@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import LEFT_OUT, PREFERRED, Sample
 from wdsgen.sources.tables import find_column, number_of
 
@@ -16,6 +17,7 @@ IDENTICAL = "pairs of identical pictures left out"
 _VERDICT = ("label_0", "label_1", "has_label", "are_different", "image_0_uid", "image_1_uid")
 
 
+@stable_form("PairColumns", "pictures verdict")
 class PairColumns(NamedTuple):
     """As the table spells them."""
 

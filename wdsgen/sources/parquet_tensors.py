@@ -8,6 +8,7 @@ import numpy as np
 
 from wdsgen.codecs import npy
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import Sample
 
 _PARTS = ("_bytes", "_shape", "_dtype")
@@ -17,6 +18,7 @@ _FLOATING = ("float16", "bfloat16", "float32", "float64")
 _DTYPES = (*_FLOATING, "bool", "uint8", "int8", "int16", "int32", "int64")
 
 
+@stable_form("TensorColumns", "tensors details")
 class TensorColumns(NamedTuple):
     tensors: tuple[str, ...]
     details: tuple[str, ...]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.runtime.errors import MissingError, WdsgenError
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, ReadOptions, Sample, Source, unusable
 from wdsgen.sources.further_images import FurtherField
 from wdsgen.sources.listing import Listing
@@ -17,6 +18,7 @@ from wdsgen.sources.text import decode_text, too_long
 from wdsgen.storage.location import Entry, Location
 
 
+@stable_form("Partner", "file elsewhere")
 class Partner(NamedTuple):
     """One of a sample's further images."""
 
@@ -25,6 +27,7 @@ class Partner(NamedTuple):
     """For a file outside SRC, its folder's key in `Pictures.elsewhere`."""
 
 
+@stable_form("Picture", "image cls caption mask meta settings listed_in further")
 class Picture(NamedTuple):
     """All the inputs of one sample."""
 

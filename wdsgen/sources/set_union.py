@@ -13,10 +13,12 @@ from wdsgen.format.null import read_null, same_null
 from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import SetInfo
 from wdsgen.write.records import key_fault
 
 
+@stable_form("Renaming", "suffixes")
 class Renaming(NamedTuple):
     """The keys of one table that cannot stay."""
 

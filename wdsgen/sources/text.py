@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from wdsgen.runtime.arguments import format_bytes
 from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import ReadOptions
 from wdsgen.sources.listing import require_regular
 from wdsgen.storage.blob import open_stream
@@ -21,6 +22,7 @@ _HEAD = 512
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
+@stable_form("Span", "start stop first")
 class Span(NamedTuple):
     """Whole rows of a file, which can be read without the rest."""
 

@@ -28,6 +28,7 @@ from wdsgen.read.fetched import Fetched
 from wdsgen.read.reads import Located
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import InputChunk, LazySample, ReadOptions, Sample, SetInfo, Source
 from wdsgen.sources.listing import Listing
 from wdsgen.sources.set_union import Renaming, SetUnion
@@ -46,6 +47,7 @@ _MEASURED = (
 """The columns, by name or prefix, that are found again as a sample is written. Others are carried over."""
 
 
+@stable_form("_Rows", "table rows origins positions is_stacked renaming")
 class _Rows(NamedTuple):
     """A chunk's data."""
 

@@ -69,9 +69,14 @@ class Context(NamedTuple):
 class Stage:
     """An iterator in, an iterator out. Each class is named like a function, as it is used like one."""
 
+    stored_name: ClassVar[str]
+    """Seeds its draws and is in saved states, so it never changes. By default, the class's own name."""
+
+    def __init_subclass__(cls) -> None:
+        cls.stored_name = vars(cls).get("stored_name", cls.__name__)
+
     def __init__(self, seed: int = 0) -> None:
-        # The class's name seeds its draws and is in saved states, so a released stage must keep it.
-        self._salt = derive(type(self).__name__, check_int("seed", seed, 0))
+        self._salt = derive(self.stored_name, check_int("seed", seed, 0))
         self._passes = 0
 
     def __repr__(self) -> str:

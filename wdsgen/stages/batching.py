@@ -120,7 +120,7 @@ class Batching(Stage):
 
     def identity(self) -> str:
         """All that decides the batches, except their size."""
-        return f"{type(self).__name__} tail={self.tail}"
+        return f"{self.stored_name} tail={self.tail}"
 
     def _raw(self, sample: Any) -> Sample:
         if not isinstance(sample, Mapping) or "group" in sample or sample.keys() == {"url"}:

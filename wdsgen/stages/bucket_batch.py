@@ -34,6 +34,8 @@ class bucket_batch(Batching):
         seed: In a plain pipeline, for shuffling the rows of stacked records.
     """
 
+    stored_name = "bucket_batch"
+
     def __init__(
         self,
         batch_size: int | Mapping[Any, int] | Callable[..., int],

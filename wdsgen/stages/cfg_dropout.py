@@ -38,6 +38,7 @@ class cfg_dropout(BatchStage):
         per: With "group", the samples of a group are dropped together.
     """
 
+    stored_name = "cfg_dropout"
     _precedes: ClassVar = {"text_valid": "tokenize"}
 
     def __init__(

@@ -60,6 +60,8 @@ class decode(BatchStage):
         seed: Seeds those draws.
     """
 
+    stored_name = "decode"
+
     def __init__(
         self,
         *,

@@ -15,6 +15,7 @@ class group_by_prompt(Batching):
         tail: As in `bucket_batch`. A group that is repeated as padding gets a negative id of its own.
     """
 
+    stored_name = "group_by_prompt"
     unit = "prompts"
     takes_whole_groups = True
 

@@ -21,6 +21,7 @@ class k_repeat(Batching):
         tail: As in `bucket_batch`.
     """
 
+    stored_name = "k_repeat"
     unit = "prompts"
 
     def __init__(self, batch_size: int, k: int, *, placement: str | None = None, tail: str = "drop") -> None:

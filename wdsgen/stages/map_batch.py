@@ -23,6 +23,8 @@ class map_batch(BatchStage):
             is exact. For torch's functions, seed a `torch.Generator` with `int(rng.integers(2**63))`.
     """
 
+    stored_name = "map_batch"
+
     def __init__(
         self, function: Callable[[dict[str, Any], np.random.Generator], Any], *, seed: int = 0
     ) -> None:

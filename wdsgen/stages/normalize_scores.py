@@ -22,6 +22,8 @@ class normalize_scores(BatchStage):
             population std, whichever split it reads.
     """
 
+    stored_name = "normalize_scores"
+
     def __init__(self, target: str, *, stats: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self._target = target

@@ -33,6 +33,7 @@ class pack_batch(Batching):
         seed: In a plain pipeline, for the packing.
     """
 
+    stored_name = "pack_batch"
     patch: int
 
     def __init__(

@@ -28,6 +28,7 @@ class pick_caption(BatchStage):
     among the texts under "captions" in `meta`, and a sample without that list keeps its caption.
     """
 
+    stored_name = "pick_caption"
     _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
 
     def __init__(self, *, seed: int = 0) -> None:

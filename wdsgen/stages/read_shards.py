@@ -36,6 +36,8 @@ class read_shards(Stage):
         max_array_size: The largest tar member to accept.
     """
 
+    stored_name = "read_shards"
+
     def __init__(
         self,
         *,

@@ -17,6 +17,7 @@ class rewrite_captions(BatchStage):
         replace: Maps whole words, matched in any letter case, to their replacements. Both are literal text.
     """
 
+    stored_name = "rewrite_captions"
     _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
 
     def __init__(self, *, lower: bool = False, replace: Mapping[str, str] | None = None) -> None:

@@ -26,6 +26,8 @@ class sample_latents(BatchStage):
             that `encode` made. Any others are left unchanged, with a warning that `images=[]` silences.
     """
 
+    stored_name = "sample_latents"
+
     def __init__(
         self, *, scale: Any = None, shift: Any = None, images: Iterable[str] | None = None, seed: int = 0
     ) -> None:

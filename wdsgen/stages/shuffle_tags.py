@@ -34,6 +34,7 @@ class shuffle_tags(BatchStage):
         separator: The text between tags.
     """
 
+    stored_name = "shuffle_tags"
     _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
 
     def __init__(self, *, keep: int = 1, dropout: float = 0.1, separator: str = ",", seed: int = 0) -> None:

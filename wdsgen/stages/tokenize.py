@@ -34,6 +34,8 @@ class tokenize(BatchStage):
         fill_id: The token that fills the last block. By default, `eos_id`.
     """
 
+    stored_name = "tokenize"
+
     def __init__(
         self,
         tokenizer: Any,

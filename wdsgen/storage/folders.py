@@ -8,12 +8,15 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
+from wdsgen.runtime.stable import stable_form
+
 _LINK = re.compile(r"""<a\s[^>]*?\bhref\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""", re.IGNORECASE)
 
 SPECIAL = "special"
 """The stamp of a pipe, a socket or a device, which may never answer a read."""
 
 
+@stable_form("Entry", "name size stamp")
 class Entry(NamedTuple):
     """A file found in a folder."""
 
