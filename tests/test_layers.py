@@ -11,6 +11,7 @@ LAYERS = [
     ["codecs"],
     ["format"],
     ["read", "write", "plan"],
+    ["jobs", "inputs"],
     ["stages", "sources"],
     ["loader", "conversion"],
     ["editing"],

@@ -59,8 +59,8 @@ __all__ = [
 if TYPE_CHECKING:
     from wdsgen import recipes
     from wdsgen.conversion.convert import convert
-    from wdsgen.conversion.indexing import index
-    from wdsgen.editing.add import add
+    from wdsgen.conversion.index.command import index
+    from wdsgen.editing.add.command import add
     from wdsgen.editing.compact import compact
     from wdsgen.editing.merge import merge
     from wdsgen.editing.remove import remove
@@ -70,24 +70,23 @@ if TYPE_CHECKING:
     from wdsgen.read.dataset import Dataset
     from wdsgen.read.verify import verify
     from wdsgen.runtime.errors import WdsgenError, WdsgenWarning
-    from wdsgen.stages.aspect_buckets import aspect_buckets
-    from wdsgen.stages.bucket_batch import bucket_batch
-    from wdsgen.stages.cfg_dropout import apply_cfg_dropout, cfg_dropout
+    from wdsgen.stages.batching.aspect_buckets import aspect_buckets
+    from wdsgen.stages.batching.bucket_batch import bucket_batch
+    from wdsgen.stages.batching.group_by_prompt import group_by_prompt
+    from wdsgen.stages.batching.k_repeat import k_repeat
+    from wdsgen.stages.batching.pack_batch import pack_batch
+    from wdsgen.stages.captions.cfg_dropout import apply_cfg_dropout, cfg_dropout
+    from wdsgen.stages.captions.pick_caption import pick_caption
+    from wdsgen.stages.captions.rewrite_captions import rewrite_captions
+    from wdsgen.stages.captions.shuffle_tags import shuffle_tags
+    from wdsgen.stages.captions.tokenize import tokenize
     from wdsgen.stages.decode import decode
-    from wdsgen.stages.group_by_prompt import group_by_prompt
-    from wdsgen.stages.k_repeat import k_repeat
     from wdsgen.stages.map_batch import map_batch
     from wdsgen.stages.normalize_scores import denormalize, normalize_scores
-    from wdsgen.stages.pack_batch import pack_batch
-    from wdsgen.stages.pick_caption import pick_caption
-    from wdsgen.stages.read_shards import read_shards
-    from wdsgen.stages.rewrite_captions import rewrite_captions
     from wdsgen.stages.sample_latents import sample_latents
-    from wdsgen.stages.shuffle_tags import shuffle_tags
-    from wdsgen.stages.tokenize import tokenize
+    from wdsgen.stages.stream.read_shards import read_shards
     from wdsgen.write.writer import Writer
 else:
-    # Any other name is a stage, in a file of its own.
     _MODULES = {
         "Dataset": "read.dataset",
         "Loader": "loader.loader",
@@ -95,15 +94,30 @@ else:
         "WdsgenError": "runtime.errors",
         "WdsgenWarning": "runtime.errors",
         "Writer": "write.writer",
-        "apply_cfg_dropout": "stages.cfg_dropout",
-        "add": "editing.add",
+        "add": "editing.add.command",
+        "apply_cfg_dropout": "stages.captions.cfg_dropout",
+        "aspect_buckets": "stages.batching.aspect_buckets",
+        "bucket_batch": "stages.batching.bucket_batch",
+        "cfg_dropout": "stages.captions.cfg_dropout",
         "compact": "editing.compact",
         "convert": "conversion.convert",
-        "merge": "editing.merge",
-        "remove": "editing.remove",
+        "decode": "stages.decode",
         "denormalize": "stages.normalize_scores",
         "encode": "encoding.encode",
-        "index": "conversion.indexing",
+        "group_by_prompt": "stages.batching.group_by_prompt",
+        "index": "conversion.index.command",
+        "k_repeat": "stages.batching.k_repeat",
+        "map_batch": "stages.map_batch",
+        "merge": "editing.merge",
+        "normalize_scores": "stages.normalize_scores",
+        "pack_batch": "stages.batching.pack_batch",
+        "pick_caption": "stages.captions.pick_caption",
+        "read_shards": "stages.stream.read_shards",
+        "remove": "editing.remove",
+        "rewrite_captions": "stages.captions.rewrite_captions",
+        "sample_latents": "stages.sample_latents",
+        "shuffle_tags": "stages.captions.shuffle_tags",
+        "tokenize": "stages.captions.tokenize",
         "verify": "read.verify",
     }
 
@@ -112,7 +126,7 @@ else:
             raise AttributeError(f"module 'wdsgen' has no attribute {name!r}")
         if name == "recipes":
             return import_module("wdsgen.recipes")
-        module = import_module(f"wdsgen.{_MODULES.get(name, f'stages.{name}')}")
+        module = import_module(f"wdsgen.{_MODULES[name]}")
         return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import wdsgen
-from wdsgen.conversion.report import Report
+from wdsgen.jobs.report import Report
 
 
 def tars(folder):

@@ -9,9 +9,9 @@ from PIL import Image
 from tests.pictures import psnr, scene
 from tests.videos import all_frames, numbered_video, numbers_in, video_of
 from wdsgen import WdsgenError
-from wdsgen.codecs.clips import check_video, clip_lengths, measure_video, read_clip
-from wdsgen.codecs.crops import View
+from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.video.clips import check_video, clip_lengths, measure_video, read_clip
 
 SUFFIXES = ["mp4", "webm", "mov", "mkv"]
 

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.pictures import as_a_camera_stores, encoded, psnr, scene
-from wdsgen.codecs import crops
-from wdsgen.codecs.crops import View, fit_image, fit_mask
+from wdsgen.codecs.image import crops
+from wdsgen.codecs.image.crops import View, fit_image, fit_mask
 
 
 def by_pillow(data, target):

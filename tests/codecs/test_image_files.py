@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from tests.pictures import as_a_camera_stores, psnr, scene
 from wdsgen import WdsgenError
-from wdsgen.codecs import images
+from wdsgen.codecs.image import images
 from wdsgen.codecs.limits import Limits
 
 SCENE = scene(96, 64)

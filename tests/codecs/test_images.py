@@ -9,7 +9,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from tests.pictures import as_a_camera_stores, encoded, psnr, scene
 from wdsgen import WdsgenError
-from wdsgen.codecs import images
+from wdsgen.codecs.image import images
 from wdsgen.codecs.limits import Limits
 from wdsgen.write.records import StoreOptions, make_record
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from wdsgen import WdsgenError
-from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import npy
 
 shapes = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3)
 dtypes = st.one_of(

@@ -19,7 +19,7 @@ from tests.encoding.variant_sets import captions_of, write_folder, write_rows
 from tests.sources.binary_layouts import captioned, write_tar
 from tools.servers import s3_server
 from wdsgen import WdsgenError, WdsgenWarning
-from wdsgen.encoding.pretrained import Pretrained
+from wdsgen.encoding.models.pretrained import Pretrained
 
 # Read when Ray is imported. Without it, Ray swaps 127.0.0.1 for the address that routes to a public server.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -27,7 +27,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from wdsgen.conversion.ray import cores_for_each_gpu, ray_pool, share_out  # noqa: E402
+from wdsgen.jobs.ray import cores_for_each_gpu, ray_pool, share_out  # noqa: E402
 
 NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 80_000_000}
 
@@ -199,7 +199,7 @@ def test_a_wrong_address_is_refused_at_once(photos, tmp_path):
 
 def test_a_missing_extra_is_named(photos, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "wdsgen.conversion.ray")
+    monkeypatch.delitem(sys.modules, "wdsgen.jobs.ray")
     with pytest.raises(WdsgenError, match="`ray` extra"):
         wdsgen.convert(photos, tmp_path / "set", ray="127.0.0.1:1")
 

@@ -8,7 +8,7 @@ from tests.editing.sets import column, keys
 from tests.pictures import scene
 from tests.sets import files, plain
 from wdsgen import Dataset, WdsgenError, convert
-from wdsgen.sources.folder import Folder
+from wdsgen.sources.folder.source import Folder
 
 
 def put(folder, number, seed=None):

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from wdsgen.editing.near_hashes import clusters, near_pairs
+from wdsgen.editing.dupes.near_hashes import clusters, near_pairs
 
 
 @pytest.mark.parametrize("distance", [0, 1, 6, 10])

@@ -13,8 +13,8 @@ from tests.encoding.direct import assert_close
 from tests.encoding.pipelines import build
 from tests.encoding.test_further_images import epochs, noise, write
 from wdsgen.codecs.limits import Limits
-from wdsgen.encoding.inputs import Preparer
 from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.prepare.preparer import Preparer
 from wdsgen.sources.base import LazySample
 
 SIDE = 64

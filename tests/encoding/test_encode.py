@@ -14,10 +14,10 @@ import wdsgen
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink, spell
 from wdsgen import WdsgenError
 from wdsgen.codecs.limits import Limits
-from wdsgen.encoding.inputs import Preparer
+from wdsgen.encoding.models.pretrained import Pretrained
+from wdsgen.encoding.models.text.lone_encoder import TextEncoder
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.pretrained import Pretrained
-from wdsgen.encoding.text_encoder import TextEncoder
+from wdsgen.encoding.prepare.preparer import Preparer
 from wdsgen.sources.base import LazySample
 
 

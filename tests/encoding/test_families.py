@@ -13,8 +13,8 @@ import wdsgen
 from tests.encoding.direct import assert_close, cropped
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
 from tests.sets import load
-from wdsgen.encoding.decoder import LatentDecoder
-from wdsgen.encoding.families import FAMILIES
+from wdsgen.encoding.models.families import FAMILIES
+from wdsgen.encoding.models.vae.decoder import LatentDecoder
 
 WIDTH, HEIGHT = 64, 32
 # Capitals, spaces and markup show whether a caption is cleaned as the pipeline cleans it.

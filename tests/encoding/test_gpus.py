@@ -5,7 +5,7 @@ import torch
 
 import wdsgen
 from tests.encoding.direct import by_origin, cropped, shrink
-from wdsgen.conversion.executor import open_executor
+from wdsgen.jobs.pools import open_executor
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.nn.functional import interpolate
 import wdsgen
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink
 from tools.examples import tiny_pipelines
-from wdsgen.encoding.decoder import LatentDecoder
+from wdsgen.encoding.models.vae.decoder import LatentDecoder
 
 
 @pytest.fixture(autouse=True)

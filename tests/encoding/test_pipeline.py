@@ -18,11 +18,11 @@ from tests.encoding.direct import assert_close, by_origin, cropped, shrink, spel
 from tests.encoding.pipelines import build
 from tools.examples import tiny_pipelines
 from wdsgen import WdsgenError
-from wdsgen.encoding.models import Models
+from wdsgen.encoding.batches import Models
+from wdsgen.encoding.models.pretrained import Pretrained
+from wdsgen.encoding.models.text.pipeline_encoders import PipelineText
+from wdsgen.encoding.models.vae.encoder import Vae
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.pipeline_text import PipelineText
-from wdsgen.encoding.pretrained import Pretrained
-from wdsgen.encoding.vae import Vae
 from wdsgen.sources.base import SetInfo
 
 

@@ -20,7 +20,7 @@ from tests.encoding.variant_sets import (
     write_rows,
 )
 from wdsgen.cli.main import main
-from wdsgen.encoding.pretrained import Pretrained
+from wdsgen.encoding.models.pretrained import Pretrained
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ import wdsgen
 from tests.encoding.direct import assert_close, shrink
 from tests.encoding.pipelines import VIDEO_BUILDERS, build
 from tests.videos import all_frames, numbered_video, numbers_in, video_of
-from wdsgen.codecs import clips
+from wdsgen.codecs.video import clips
 from wdsgen.encoding import source
-from wdsgen.encoding.decoder import LatentDecoder
+from wdsgen.encoding.models.vae.decoder import LatentDecoder
 from wdsgen.encoding.options import EncodeOptions
 
 WIDTH, HEIGHT, FRAMES = 64, 32, 9

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import wdsgen
-from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import npy
 from wdsgen.read.dataset import table_of
 
 FORMAT_1 = Path(__file__).parents[1] / "first_release" / "plain"

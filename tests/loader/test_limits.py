@@ -11,7 +11,7 @@ import pytest
 
 import wdsgen
 from tests.loader.sets import load, numbers, write_set
-from wdsgen.loader.memory import MemoryPool
+from wdsgen.loader.prefetch.memory import MemoryPool
 from wdsgen.runtime import cores
 
 

@@ -14,7 +14,7 @@ import torch
 
 from tests.loader.sets import load, numbers, write_set
 from wdsgen import Mixture, WdsgenWarning, cfg_dropout
-from wdsgen.loader.arena import Receiver, Sender, open_arena
+from wdsgen.loader.prefetch.arena import Receiver, Sender, open_arena
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_workers_take_over_from_threads_only_in_long_work(folder, monkeypatch):
         assert_same(list(loader), expected)
         assert not children() - before
 
-    monkeypatch.setattr("wdsgen.loader.workers._PATIENCE_SECONDS", 1e-9)
+    monkeypatch.setattr("wdsgen.loader.prefetch.workers._PATIENCE_SECONDS", 1e-9)
     with load(folder, 8, threads=2) as loader:
         held, deadline = list(loader), time.monotonic() + 60
         while not loader._prefetcher._workers.has_taken_over:

@@ -7,7 +7,7 @@ import torch
 import wdsgen
 from tests.sets import side_file, stacked, varied, write
 from wdsgen import WdsgenError, verify
-from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import npy
 
 
 def flipped(data, at):

@@ -9,7 +9,7 @@ import wdsgen
 from tests.sources.binary_layouts import write_tar
 from tests.sources.text_layouts import captions, grey, images, picture, read, write
 from wdsgen import WdsgenError
-from wdsgen.sources import archives
+from wdsgen.inputs import archives
 
 LAYOUTS = {
     "classes": images("cat/1.jpg", "dog/1.jpg", "dog/1.b.jpg"),

@@ -5,7 +5,7 @@ from PIL import Image
 import wdsgen
 from tests.sources.text_layouts import SAVINGS, encoded, images, pixels, stored
 from wdsgen import WdsgenError
-from wdsgen.sources.kohya_samples import balanced_repeats
+from wdsgen.sources.kohya.samples import balanced_repeats
 
 FOLDERS = images("img/3_sks dog/a.jpg", "img/3_sks dog/b.jpg", "img/1_red_ball/c.jpg", "reg/1_dog/r.jpg") | {
     "img/3_sks dog/a.txt": "a dog, running\nsecond line\n",

@@ -24,9 +24,9 @@ from tests.sources.binary_layouts import (
 from tools.servers.files import http_server
 from tools.servers.stores import s3_server
 from wdsgen import WdsgenError
-from wdsgen.conversion import part_files
-from wdsgen.sources.parquet import Parquet
-from wdsgen.sources.webdataset import Webdataset
+from wdsgen.conversion.divide import files as part_files
+from wdsgen.sources.parquet.source import Parquet
+from wdsgen.sources.webdataset.source import Webdataset
 
 COUNT, CLASSES, SHARD = 256, 8, 100_000
 JPEGS = [image_bytes(number, "JPEG") for number in range(COUNT)]

@@ -2,7 +2,7 @@ import pytest
 
 from tests.sources.text_layouts import images
 from wdsgen import WdsgenError
-from wdsgen.sources.splits import splits_of
+from wdsgen.inputs.splits import splits_of
 
 
 @pytest.mark.parametrize(

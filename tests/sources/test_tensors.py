@@ -8,10 +8,10 @@ import torch
 
 from tests.sources.binary_layouts import in_memory, npy_bytes
 from wdsgen import WdsgenError
-from wdsgen.codecs import npy
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.tensor import npy
+from wdsgen.inputs.tensors import load_tensors
 from wdsgen.runtime.errors import MissingError
-from wdsgen.sources.tensors import load_tensors
 from wdsgen.storage.location import Location
 
 VALUES = {

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from tests.sources.text_layouts import SAVINGS, write
 from wdsgen import WdsgenError
 from wdsgen.codecs.limits import Limits
-from wdsgen.sources import json_rows as json_module
-from wdsgen.sources.base import ReadOptions
-from wdsgen.sources.json_rows import json_rows
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import Finder
-from wdsgen.sources.tables import table_rows
-from wdsgen.sources.text import Span, TextFile, decode_text, read_lines, read_text
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.paths import Finder
+from wdsgen.inputs.tables import json_rows as json_module
+from wdsgen.inputs.tables.csv_rows import table_rows
+from wdsgen.inputs.tables.json_rows import json_rows
+from wdsgen.inputs.text import ReadOptions, Span, TextFile, decode_text, read_lines, read_text
 from wdsgen.storage.location import Location
 
 LINES = ["a café", "", "猫 😀 上", "form\x0cfeed \u2028 and \x85 stay"]

@@ -16,7 +16,7 @@ from tests.sources.binary_layouts import (
 )
 from wdsgen import WdsgenError
 from wdsgen.format.stacked import stack_marker
-from wdsgen.sources import wdsgen_set
+from wdsgen.sources.sets import source as wdsgen_set
 
 
 def write(dest, samples, **options):

@@ -19,7 +19,7 @@ from tests.sources.binary_layouts import (
     write_tar,
 )
 from wdsgen import WdsgenError
-from wdsgen.sources import tar_samples
+from wdsgen.sources.webdataset import samples as tar_samples
 
 
 def convert(tmp_path, src=None, **options):

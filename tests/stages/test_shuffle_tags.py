@@ -6,7 +6,7 @@ import pytest
 
 from tests.stages.helpers import randn, rows, write
 from wdsgen import WdsgenError, WdsgenWarning, bucket_batch, decode, shuffle_tags
-from wdsgen.stages.shuffle_tags import shuffled_caption
+from wdsgen.stages.captions.shuffle_tags import shuffled_caption
 
 
 def test_kept_tags_lead_and_the_others_take_every_order_about_as_often(run, tmp_path):

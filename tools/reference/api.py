@@ -12,8 +12,8 @@ from docstring_parser.attrdoc import add_attribute_docstrings
 
 import wdsgen
 from tools.reference.markdown import fenced, table
-from wdsgen.conversion.report import Report
-from wdsgen.loader.summary import Summary
+from wdsgen.jobs.report import Report
+from wdsgen.loader.schedule.summary import Summary
 from wdsgen.stages.base import ORDER, Stage
 
 _RESULTS = (Report, Summary)

@@ -14,13 +14,13 @@ from wdsgen.cli import flags, terminal
 from wdsgen.cli.cards import Card, Row, strip
 from wdsgen.cli.sheet import draw_sheet
 from wdsgen.cli.terminal import say
-from wdsgen.codecs.crops import View, fit_image
-from wdsgen.codecs.video import is_video_key
-from wdsgen.editing.duplicates import DISTANCE, Duplicate, compared_key, crosses_splits, find_duplicates
+from wdsgen.codecs.image.crops import View, fit_image
+from wdsgen.codecs.video.codec import is_video_key
+from wdsgen.editing.dupes.groups import DISTANCE, Duplicate, compared_key, crosses_splits, find_duplicates
+from wdsgen.editing.dupes.signatures import files_of, frames_at, keys_to_read
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.pairs import has_pairs
-from wdsgen.editing.signatures import files_of, frames_at, keys_to_read
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError

@@ -12,9 +12,9 @@ import wdsgen
 from wdsgen.cli import flags
 from wdsgen.cli.writing import Dest, run_with_report
 from wdsgen.conversion.settings import Settings
+from wdsgen.inputs.tables.csv_rows import comma_list
+from wdsgen.inputs.text import read_lines
 from wdsgen.runtime.errors import WdsgenError, cause_of
-from wdsgen.sources.tables import comma_list
-from wdsgen.sources.text import read_lines
 from wdsgen.storage.location import Location
 
 _REWRITING = ("shard_size", "workers", "ray", "seed", "shuffle")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import wdsgen
-from wdsgen.codecs.clips import clip_lengths
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.codecs.variants import FLIP
-from wdsgen.codecs.video import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.codecs.video.clips import clip_lengths
+from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.editing.pairs import has_pairs
 from wdsgen.encoding.options import parse_buckets
 from wdsgen.format.versions import read_manifest

@@ -13,10 +13,10 @@ from wdsgen.cli import flags, terminal
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
+from wdsgen.inputs.tables.csv_rows import comma_list
 from wdsgen.read.columns import Columns
 from wdsgen.read.table import Table
 from wdsgen.sources.base import PREFERRED
-from wdsgen.sources.tables import comma_list
 
 _USUAL = ("width", "height", "frames", "fps", "duration", "cls", PREFERRED)
 _AT_ONCE = 4096

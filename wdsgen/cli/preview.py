@@ -176,7 +176,9 @@ def _having(keys: list[str], split: str) -> Where:
 
 
 def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
-    from wdsgen.encoding.decoder import LatentDecoder  # imports torch, which --help must not wait for
+    from wdsgen.encoding.models.vae.decoder import (
+        LatentDecoder,  # imports torch, which --help must not wait for
+    )
 
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")

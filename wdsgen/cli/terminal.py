@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from wdsgen.conversion.report import Progress
+from wdsgen.jobs.report import Progress
 from wdsgen.runtime.errors import WdsgenWarning
 
 # Control characters, marks that reorder or break a line, and the surrogates of file names that are not UTF-8.

@@ -11,10 +11,10 @@ import typer
 import wdsgen
 from wdsgen.cli import flags, terminal
 from wdsgen.cli.terminal import say
-from wdsgen.conversion.report import Report
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.format.paths import SKIPPED_LIST
+from wdsgen.jobs.report import Report
 from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.sources.kinds import KINDS
 from wdsgen.storage.location import Location

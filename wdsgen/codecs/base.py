@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs import npy
-from wdsgen.codecs.crops import View
+from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 

@@ -7,18 +7,18 @@ from functools import lru_cache
 from typing import Any
 
 from wdsgen.codecs.base import Codec, Description
-from wdsgen.codecs.further_images import AlignedCodec, ReferenceCodec
+from wdsgen.codecs.image.codec import PictureCodec
+from wdsgen.codecs.image.further import AlignedCodec, ReferenceCodec
+from wdsgen.codecs.image.loss_mask import LOSS_MASK, LossMaskCodec
 from wdsgen.codecs.integer import GROUP, IntegerCodec
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.loss_mask import LOSS_MASK, LossMaskCodec
 from wdsgen.codecs.metadata import KNOWN_SCORES, JsonCodec, scores_of
-from wdsgen.codecs.npy import Buffer
 from wdsgen.codecs.opaque import BytesCodec
-from wdsgen.codecs.picture import PictureCodec
-from wdsgen.codecs.tensor import TensorCodec
+from wdsgen.codecs.tensor.codec import TensorCodec
+from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.text import CAPTION, TextCodec
 from wdsgen.codecs.variants import split_tags
-from wdsgen.codecs.video import VideoCodec
+from wdsgen.codecs.video.codec import VideoCodec
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 __all__ = ["CAPTION", "GROUP", "KNOWN_SCORES", "LOSS_MASK", "scores_of"]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions
+from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.errors import WdsgenError
 
 GROUP = "group.id"

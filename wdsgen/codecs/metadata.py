@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import BatchOptions, Codec, Column, Description, StoreOptions
+from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 KNOWN_SCORES = ("hpsv2", "hpsv3", "image_reward", "pick_score", "clip_score")

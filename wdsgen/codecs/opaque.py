@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from wdsgen.codecs import images
 from wdsgen.codecs.base import Codec, Description, StoreOptions, wrong_type
+from wdsgen.codecs.image import images
 from wdsgen.codecs.text import utf8
 
 

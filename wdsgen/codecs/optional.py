@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from wdsgen.codecs.fields import Field
-from wdsgen.codecs.further_images import is_further_reference
+from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.variants import is_caption_variant
-from wdsgen.codecs.video import CLIP_KEYS, PAGES
+from wdsgen.codecs.video.codec import CLIP_KEYS, PAGES
 
 
 def comes_in_numbers(field: Field, keys: Collection[str]) -> bool:

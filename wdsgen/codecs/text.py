@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import BatchOptions, Codec, Column, Description, StoreOptions, wrong_type
+from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 CAPTION = "caption.txt"

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, Literal
 
-from wdsgen.conversion.report import Progress, Report
-from wdsgen.conversion.run import run_conversion
+from wdsgen.conversion.driver import run_conversion
 from wdsgen.conversion.settings import Settings
+from wdsgen.inputs.listing import Listing
+from wdsgen.jobs.report import Progress, Report
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag, take
 from wdsgen.sources.base import Source
 from wdsgen.sources.kinds import source_for
-from wdsgen.sources.listing import Listing
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
 

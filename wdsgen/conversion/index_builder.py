@@ -9,10 +9,10 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from wdsgen.codecs.fields import Field, merge_fields
-from wdsgen.conversion.digests import CHUNK, CHUNK_SAMPLES
-from wdsgen.conversion.receipts import Receipt
-from wdsgen.conversion.skipped import Skip
+from wdsgen.conversion.hashes import CHUNK, CHUNK_SAMPLES
 from wdsgen.format.fragments import Fragment
+from wdsgen.jobs.receipts import Receipt
+from wdsgen.jobs.skipped import Skip
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import ROW_BITS
 from wdsgen.storage.location import Location

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wdsgen.codecs import images, npy
+from wdsgen.codecs.image import images
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.tensor import npy
 from wdsgen.format.paths import check_split_name
+from wdsgen.inputs.text import ReadOptions
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.sources.base import ReadOptions
 
 _WITHOUT_EFFECT_ON_BYTES = (
     "workers",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from wdsgen.codecs.tensor import latent_size
+from wdsgen.codecs.tensor.codec import latent_size
 from wdsgen.plan.hashing import derive
 from wdsgen.storage.scratch import Scratch, ScratchRange
 from wdsgen.write.records import Record

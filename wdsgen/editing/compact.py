@@ -6,11 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from wdsgen.conversion.conversion import Conversion
-from wdsgen.conversion.converter import Workspace
-from wdsgen.conversion.receipts import digest
-from wdsgen.conversion.report import Progress, Report
 from wdsgen.conversion.settings import Settings
+from wdsgen.conversion.worker import Workspace
+from wdsgen.conversion.writing import Conversion
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.orphans import remove_orphans
 from wdsgen.editing.pairs import without_halves
@@ -19,6 +17,8 @@ from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import DATA, WORK, private_folder
 from wdsgen.format.publish import publish
+from wdsgen.jobs.receipts import digest
+from wdsgen.jobs.report import Progress, Report
 from wdsgen.read.columns import Where
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import ConflictError, WdsgenError

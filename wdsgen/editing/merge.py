@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from wdsgen.conversion.report import Progress, Report
-from wdsgen.conversion.run import run_conversion
+from wdsgen.conversion.driver import run_conversion
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.rewriting import set_source, unlimited
+from wdsgen.jobs.report import Progress, Report
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from wdsgen.conversion.report import Report
 from wdsgen.format.change import Change
 from wdsgen.format.commit import commit
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.removed import write_removed
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.format.versions import read_manifest
+from wdsgen.jobs.report import Report
 from wdsgen.read.columns import Where, selection
 from wdsgen.read.expression import parse_where
 from wdsgen.read.table import Table

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from wdsgen.conversion.report import Report
 from wdsgen.editing.matching import by_fragment, match
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.pairs import other_halves
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import private_folder
+from wdsgen.jobs.report import Report
 from wdsgen.read.columns import Where
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Options, Url

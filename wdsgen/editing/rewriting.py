@@ -5,9 +5,9 @@ from typing import Any
 
 from wdsgen.codecs.limits import LARGEST_RECORD
 from wdsgen.conversion.settings import Settings
+from wdsgen.inputs.listing import Listing
 from wdsgen.read.table import Table
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.wdsgen_set import WdsgenSet
+from wdsgen.sources.sets.source import WdsgenSet
 
 
 def unlimited(**options: Any) -> Settings:

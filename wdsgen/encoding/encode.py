@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from wdsgen.conversion.convert import open_source
-from wdsgen.conversion.report import Progress, Report
-from wdsgen.conversion.run import run_conversion
+from wdsgen.conversion.driver import run_conversion
+from wdsgen.encoding.models.pretrained import is_name
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.pretrained import is_name
 from wdsgen.encoding.source import Encoded
+from wdsgen.jobs.report import Progress, Report
 from wdsgen.runtime.options import take
 from wdsgen.storage.location import Options, Url
 

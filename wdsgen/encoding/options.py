@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import resolution_tag
-from wdsgen.encoding import references
-from wdsgen.encoding.pipeline import Pipeline
+from wdsgen.encoding.models.pipeline import Pipeline
+from wdsgen.encoding.prepare import references
 from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag, option
-from wdsgen.stages.aspect_buckets import aspect_buckets
+from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
 _BATCH_SIZE = 16
 _BATCH_PIXELS = 4 * 1024 * 1024

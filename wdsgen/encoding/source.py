@@ -12,25 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
-from wdsgen.conversion.digests import value_hash
+from wdsgen.codecs.tensor import npy
+from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
-from wdsgen.encoding.inputs import Preparer
-from wdsgen.encoding.models import Models
+from wdsgen.encoding.batches import Models
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.sample_fields import Input, SampleFields
+from wdsgen.encoding.prepare.fields import Input, SampleFields
+from wdsgen.encoding.prepare.preparer import Preparer
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
+from wdsgen.inputs.listing import Listing
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import defaults_of
 from wdsgen.runtime.threads import ordered_map, read_ahead
 from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.wdsgen_set import WdsgenSet
+from wdsgen.sources.sets.source import WdsgenSet
 
 _JOB_SAMPLES = 1024
 """The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""

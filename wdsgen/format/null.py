@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import npy
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
 from wdsgen.runtime.errors import WdsgenError

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from wdsgen.codecs.fields import TENSOR, Field
-from wdsgen.codecs.tensor import PADDED, dimension_column
+from wdsgen.codecs.tensor.codec import PADDED, dimension_column
 from wdsgen.codecs.variants import split_tags
 
 _SHORTEST = 32

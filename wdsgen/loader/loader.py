@@ -11,19 +11,19 @@ from typing import Any, NoReturn, Self
 import torch
 import webdataset as wds
 
-from wdsgen.loader.bucket_schedule import BucketSchedule
 from wdsgen.loader.callers import lightning_loop, refuse_second_division
 from wdsgen.loader.device import checked_device, on_device
-from wdsgen.loader.items import Items
 from wdsgen.loader.mixture import Mixture, warn_of_other_models
-from wdsgen.loader.pack_schedule import PackSchedule
 from wdsgen.loader.passes import Passes, Sampler
 from wdsgen.loader.position import Position, checked, restored, saved_versions
-from wdsgen.loader.prefetch import Prefetcher, Resources
+from wdsgen.loader.prefetch.prefetcher import Prefetcher, Resources
+from wdsgen.loader.prefetch.skipping import Losses
 from wdsgen.loader.program import Program
-from wdsgen.loader.schedule import Schedule, Skipped, Step
-from wdsgen.loader.skipping import Losses
-from wdsgen.loader.summary import Summary
+from wdsgen.loader.schedule.base import Schedule, Skipped, Step
+from wdsgen.loader.schedule.buckets import BucketSchedule
+from wdsgen.loader.schedule.items import Items
+from wdsgen.loader.schedule.packs import PackSchedule
+from wdsgen.loader.schedule.summary import Summary
 from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
 from wdsgen.plan.epoch import PLAN_VERSION
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of

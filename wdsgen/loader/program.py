@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import Any
 
-from wdsgen.codecs.further_images import is_further_reference
-from wdsgen.codecs.sizes import SIZE_KEYS
-from wdsgen.codecs.video import VIDEO_KEYS
-from wdsgen.loader.assembler import stamped
-from wdsgen.loader.schedule import Step
-from wdsgen.loader.shapes import wanted_shapes
+from wdsgen.codecs.image.further import is_further_reference
+from wdsgen.codecs.image.size_keys import SIZE_KEYS
+from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.loader.prefetch.assembler import stamped
+from wdsgen.loader.schedule.base import Step
+from wdsgen.loader.schedule.shapes import wanted_shapes
 from wdsgen.read.collate import to_tensors
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Stage, wrong_order
-from wdsgen.stages.batching import Batching
+from wdsgen.stages.batching.base import Batching
 from wdsgen.stages.decode import decode
 from wdsgen.stages.map_batch import map_batch
-from wdsgen.stages.read_shards import read_shards
+from wdsgen.stages.stream.read_shards import read_shards
 
 Pairs = Iterator[tuple[Step, Any]]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs import npy
+from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import caption_tag, chosen_key, is_variant
 from wdsgen.format.locations import Records
 

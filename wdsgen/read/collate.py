@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import Allocate, BatchOptions, Column, RowError, Target
-from wdsgen.codecs.crops import View
 from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
-from wdsgen.codecs.further_images import is_further_reference
-from wdsgen.codecs.sizes import SIZE_KEYS
-from wdsgen.codecs.tensor import MASKS
+from wdsgen.codecs.image.crops import View
+from wdsgen.codecs.image.further import is_further_reference
+from wdsgen.codecs.image.size_keys import SIZE_KEYS
+from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import is_variant
-from wdsgen.codecs.video import CLIP_KEYS, PAGES, ClipColumn
+from wdsgen.codecs.video.codec import CLIP_KEYS, PAGES, ClipColumn
 from wdsgen.read.gather import Members
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.fields import Field
+from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import FLIP, is_caption_variant
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.format.versions import read_head, read_manifest

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from wdsgen.codecs.npy import Buffer
+from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.format.shard_file import NOT_THERE, ShardFile
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.ranges import plan_ranges

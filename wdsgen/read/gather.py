@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import Target
-from wdsgen.codecs.video import Unread
+from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.video.codec import Unread
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.fetched import Fetched
 from wdsgen.read.open_files import OpenFiles

@@ -13,9 +13,9 @@ from xxhash import xxh3_64
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.optional import may_be_absent, targets
-from wdsgen.codecs.tensor import dimension_column
+from wdsgen.codecs.tensor.codec import dimension_column
 from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, resolution_tag
-from wdsgen.codecs.video import PAGES
+from wdsgen.codecs.video.codec import PAGES
 from wdsgen.format.catalog import HAS, Catalog, Constant
 from wdsgen.format.fragments import ColumnGroup, Fragment
 from wdsgen.format.locations import Access, Locator

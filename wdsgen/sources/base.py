@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from wdsgen.codecs.fields import Field
-from wdsgen.codecs.limits import Limits
 from wdsgen.format.null import Null
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.text import ReadOptions
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
 from wdsgen.runtime.options import defaults_of
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.listing import Listing
 
 Sample = dict[str, Any]
 """What `Writer.write` takes. Here `__key__` only lends its readable start to the key, `__notes__` lists what
@@ -78,15 +78,6 @@ def unusable(cause: str | WdsgenError) -> Callable[[], NoReturn]:
         raise WdsgenError(str(cause))
 
     return load
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """The converter's settings that bear on every source."""
-
-    limits: Limits = field(default_factory=Limits)
-    encoding: str | None = None
-    """Of text files. None is UTF-8, or what a byte order mark says."""
 
 
 @dataclass

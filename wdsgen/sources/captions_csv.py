@@ -4,26 +4,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
-from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk, ReadOptions
-from wdsgen.sources.column_options import ColumnOptions, SplitOptions
-from wdsgen.sources.further_images import FurtherImageOptions, requests_of
-from wdsgen.sources.image_tables import read_table
-from wdsgen.sources.listed_pictures import ListedPictures
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.partners import Partners
-from wdsgen.sources.pictures import Picture, files_used_by, pictures_in
-from wdsgen.sources.roles import Role
-from wdsgen.sources.summary import examples, note_unread
-from wdsgen.sources.tables import column_name
-from wdsgen.sources.text import TextFile
-from wdsgen.sources.vocabulary import (
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.roles import Role
+from wdsgen.inputs.tables.csv_rows import column_name
+from wdsgen.inputs.text import ReadOptions, TextFile
+from wdsgen.inputs.vocabulary import (
     CAPTION_COLUMNS,
     CSV_SUFFIXES,
     IMAGE_COLUMNS,
     MASK_COLUMN,
     OTHER_CAPTION_COLUMNS,
 )
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.sources.base import InputChunk
+from wdsgen.sources.further.attaching import Partners
+from wdsgen.sources.further.fields import FurtherImageOptions, requests_of
+from wdsgen.sources.options import ColumnOptions, SplitOptions
+from wdsgen.sources.pictures.base import Picture, files_used_by, pictures_in
+from wdsgen.sources.pictures.listed import ListedPictures
+from wdsgen.sources.pictures.tables import read_table
+from wdsgen.sources.summary import examples, note_unread
 
 _NAMES = ("captions.csv", "captions.tsv")
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from wdsgen.codecs.fields import CAPTION
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.paths import plain_path
+from wdsgen.inputs.roles import Role
+from wdsgen.inputs.splits import split_in
+from wdsgen.inputs.text import read_document
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, cause_of
 from wdsgen.sources.base import InputChunk
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.paths import plain_path
-from wdsgen.sources.pictures import Picture, Pictures, files_used_by, pictures_in
-from wdsgen.sources.roles import Role
-from wdsgen.sources.splits import split_in
+from wdsgen.sources.pictures.base import Picture, Pictures, files_used_by, pictures_in
 from wdsgen.sources.summary import examples, note_archive, note_splits, note_unread
-from wdsgen.sources.text import read_document
 from wdsgen.storage.location import Entry, Location
 
 _MOST_TRIED = 64

@@ -1,24 +1,24 @@
 """Every kind of source, and telling which one a listing is."""
 
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.roles import Role
+from wdsgen.inputs.vocabulary import TAR_SUFFIXES
 from wdsgen.runtime.arguments import check_choice, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
 from wdsgen.sources.captions_csv import CaptionsCsv
 from wdsgen.sources.coco import Coco
-from wdsgen.sources.folder import Folder
-from wdsgen.sources.hdf5 import Hdf5
-from wdsgen.sources.kohya import Kohya
+from wdsgen.sources.folder.packed import is_packed_folder
+from wdsgen.sources.folder.source import Folder
+from wdsgen.sources.hdf5.source import Hdf5
+from wdsgen.sources.kohya.source import Kohya
 from wdsgen.sources.latent_shards import LatentShards
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.noise_scores import NoiseScores
-from wdsgen.sources.packed_folders import is_packed_folder
-from wdsgen.sources.parquet import Parquet
+from wdsgen.sources.noise_scores.source import NoiseScores
+from wdsgen.sources.parquet.source import Parquet
 from wdsgen.sources.prompts import Prompts
-from wdsgen.sources.roles import Role
+from wdsgen.sources.sets.source import WdsgenSet
 from wdsgen.sources.summary import examples
-from wdsgen.sources.vocabulary import TAR_SUFFIXES
-from wdsgen.sources.wdsgen_set import WdsgenSet
-from wdsgen.sources.webdataset import Webdataset
+from wdsgen.sources.webdataset.source import Webdataset
 
 KINDS: dict[str, type[Source]] = {
     source.kind: source

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.tensor import npy
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.roles import Role
+from wdsgen.inputs.splits import splits_of
+from wdsgen.inputs.tensors import is_mappable, load_tensors, open_tensors
+from wdsgen.inputs.vocabulary import TENSOR_SUFFIXES
 from wdsgen.runtime.arguments import check_int, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, is_too_large
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.roles import Role
-from wdsgen.sources.splits import splits_of
 from wdsgen.sources.summary import note_splits, note_unread
-from wdsgen.sources.tensors import is_mappable, load_tensors, open_tensors
-from wdsgen.sources.vocabulary import TENSOR_SUFFIXES
 from wdsgen.storage.location import Entry, Location
 
 _KEYS = {

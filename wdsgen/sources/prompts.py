@@ -7,17 +7,17 @@ from functools import lru_cache, partial
 from typing import Any
 
 from wdsgen.codecs.fields import CAPTION
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.splits import splits_of
+from wdsgen.inputs.tables.csv_rows import find_column, first_column
+from wdsgen.inputs.tables.json_rows import json_rows, row_word
+from wdsgen.inputs.text import Row, Span, TextFile
+from wdsgen.inputs.vocabulary import IMAGE_COLUMNS, JSON_SUFFIXES, SPLITS
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
-from wdsgen.sources.image_tables import names_an_image
-from wdsgen.sources.json_rows import json_rows, row_word
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.splits import splits_of
+from wdsgen.sources.pictures.tables import names_an_image
 from wdsgen.sources.summary import examples, note_splits, note_unread
-from wdsgen.sources.tables import find_column, first_column
-from wdsgen.sources.text import Row, Span, TextFile
-from wdsgen.sources.vocabulary import IMAGE_COLUMNS, JSON_SUFFIXES, SPLITS
 from wdsgen.storage.location import Entry
 
 _SUFFIXES = (".txt", *JSON_SUFFIXES)

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from wdsgen.sources.archives import TarFolder
+from wdsgen.inputs.archives import TarFolder
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.roles import Role, Roles
 from wdsgen.sources.base import Source
-from wdsgen.sources.listing import Listing
-from wdsgen.sources.roles import Role, Roles
 from wdsgen.storage.location import Entry
 
 _CURES = {

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import Allocate
+from wdsgen.codecs.tensor import npy
 from wdsgen.plan.hashing import derive, uniform
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import to_tensors

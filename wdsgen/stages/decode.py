@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
-from wdsgen.codecs.crops import View
 from wdsgen.codecs.fields import GROUP, ROWS, TENSOR, decode_value, parse_field_name
+from wdsgen.codecs.image.codec import SUFFIXES
+from wdsgen.codecs.image.crops import View
+from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.integer import group_id
-from wdsgen.codecs.packs import edges_key
-from wdsgen.codecs.picture import SUFFIXES
-from wdsgen.codecs.sizes import SIZE_KEYS
-from wdsgen.codecs.tensor import MASKS
+from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.codec import MASKS
+from wdsgen.codecs.tensor.packs import edges_key
 from wdsgen.codecs.variants import FLIP, chosen_members, is_caption_variant, split_tags
-from wdsgen.codecs.video import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.table import Table
@@ -33,7 +33,7 @@ from wdsgen.stages.base import (
     is_per_group,
     wrong_order,
 )
-from wdsgen.stages.batching import CROP, GROUP_ID, PATCH, VALID, BatchStream, Sample, sample_error
+from wdsgen.stages.batching.base import CROP, GROUP_ID, PATCH, VALID, BatchStream, Sample, sample_error
 
 _ALWAYS = {"__key__", "valid", "group"}
 

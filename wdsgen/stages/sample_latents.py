@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs import npy
-from wdsgen.codecs.further_images import first_of
-from wdsgen.codecs.packs import edges_key
+from wdsgen.codecs.image.further import first_of
+from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.packs import edges_key
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, warn

@@ -20,8 +20,8 @@ from wdsgen.codecs.fields import (
 )
 from wdsgen.codecs.integer import GROUP, group_id
 from wdsgen.codecs.limits import LARGEST_RECORD
-from wdsgen.codecs.npy import Buffer
-from wdsgen.codecs.tensor import check_pairs
+from wdsgen.codecs.tensor.codec import check_pairs
+from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.variants import split_tags
 from wdsgen.format import tar
 from wdsgen.format.stacked import stacked_values

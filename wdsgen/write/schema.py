@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field, in_member_order
-from wdsgen.codecs.further_images import first_of
+from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.optional import comes_in_numbers, targets
+from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import is_caption_variant, split_tags
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.write.records import Record

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.fields import parse_field_name
 from wdsgen.codecs.metadata import META, SCORE
+from wdsgen.codecs.tensor import npy
 from wdsgen.format import tar
 from wdsgen.format.fragments import Shard
 from wdsgen.format.stacked import row_key

@@ -12,15 +12,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from wdsgen.codecs import npy
 from wdsgen.codecs.base import StoreOptions
-from wdsgen.codecs.clips import require_av
 from wdsgen.codecs.fields import ALIGNED, REFERENCE, ROWS
-from wdsgen.codecs.further_images import aligned_name, check_image_name, reference_name
+from wdsgen.codecs.image.codec import SUFFIXES
+from wdsgen.codecs.image.further import aligned_name, check_image_name, reference_name
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.optional import targets
-from wdsgen.codecs.picture import SUFFIXES
-from wdsgen.codecs.video import PAGES
+from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.video.clips import require_av
+from wdsgen.codecs.video.codec import PAGES
 from wdsgen.format.fragments import Shard
 from wdsgen.format.null import check_null, make_null
 from wdsgen.format.paths import check_split_name

@@ -21,8 +21,8 @@ from tools.benchmark.run import Run
 from tools.benchmark.sets import as_members, size_of, write_latents
 from tools.benchmark.timing import medians, race, ratio, reading, seconds_of
 from tools.benchmark.workloads import LARGE, SMALL, Workload
-from wdsgen.editing.duplicates import DISTANCE
-from wdsgen.editing.near_hashes import clusters
+from wdsgen.editing.dupes.groups import DISTANCE
+from wdsgen.editing.dupes.near_hashes import clusters
 
 
 def measure(run: Run) -> Iterator[Row]:

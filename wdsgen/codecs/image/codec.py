@@ -1,0 +1,67 @@
+"""A sample's picture: stored upright as JPEG, PNG or WebP, and cropped to its batch's size as it is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions
+from wdsgen.codecs.image import images
+from wdsgen.codecs.image.crops import fit_image
+from wdsgen.codecs.image.size_keys import SIZE_KEYS, size_conditioning
+from wdsgen.runtime.arguments import Size
+
+SUFFIXES = ("jpg", "jpeg", "png", "webp")
+
+
+class PictureCodec(Codec):
+    kind = "image"
+    names_are_interchangeable = True
+
+    def batch_key(self, stem: str, suffix: str) -> str | None:
+        return "image" if suffix in SUFFIXES and stem in ("", "image") else None
+
+    def stored_name(self, name: str, key: str, options: StoreOptions) -> str:
+        return options.image_format or name.rpartition(".")[2].replace("jpeg", "jpg")
+
+    def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
+        suffix = None if options.in_place else name
+        data, size, about.image_turn = images.store_image(
+            value, suffix, options.max_side, options.limits, about.notes
+        )
+        about.image_size = size
+        about.columns["width"], about.columns["height"] = size
+        if data is not value:
+            about.notes.append("images encoded")
+        return data
+
+    def column(self, key: str, batch: BatchOptions) -> Column:
+        return PictureColumn(key, batch)
+
+
+class PictureColumn(ArrayColumn):
+    cure = "Give decode a size, or bucket_batch an aspect"
+
+    def __init__(self, key: str, batch: BatchOptions) -> None:
+        super().__init__(key, batch)
+        self._sizes: dict[int, tuple[Size, Size]] = {}
+
+    def put(self, row: int, value: Any) -> None:
+        pixels, size, original = fit_image(value, self.batch.size, self.batch.view(row), self.batch.exact)
+        super().put(row, pixels)
+        self._sizes[row] = (original, size)
+
+    def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The size conditioning of these crops. Beside latents, it describes those instead."""
+        stored = [batch[key] for key in SIZE_KEYS if key in batch]
+        # Fields of these names in any other form than `encode` gives them are the user's own.
+        is_own = not all(getattr(one, "dtype", None) == np.int64 and one.shape[1:] == (2,) for one in stored)
+        if "latents" in batch or is_own or (stored and not (self.batch.size or self.batch.views)):
+            return {}
+        rows = []
+        for row, (original, size) in sorted(self._sizes.items()):
+            earlier = {key: batch[key][row] for key in SIZE_KEYS if key in batch}
+            rows.append(
+                size_conditioning(original, size, self.batch.size or size, self.batch.view(row), earlier)
+            )
+        return {key: np.array([row[key] for row in rows]) for key in SIZE_KEYS}

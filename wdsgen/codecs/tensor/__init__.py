@@ -1,0 +1,1 @@
+"""Tensors, in batches and in packs."""

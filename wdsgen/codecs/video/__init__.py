@@ -1,0 +1,1 @@
+"""Videos, and the clips that are decoded from them."""

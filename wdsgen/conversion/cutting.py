@@ -1,0 +1,88 @@
+"""Cutting a source into jobs of work, from its sizes alone, so that no shard depends on who writes it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from wdsgen.conversion.divide.files import Part
+from wdsgen.conversion.settings import Settings
+from wdsgen.format.paths import check_split_name
+from wdsgen.plan.hashing import derive
+from wdsgen.sources.base import InputChunk
+
+_CHUNKS_PER_SHARD = 256
+BYTES_IN_FLIGHT = 256 << 20
+"""About how much of its source a worker's threads hold at once. One video can be that large."""
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """The chunks that one worker reads, shuffles and writes as about one shard."""
+
+    split: str
+    """Under `--split`, "train" stands for all the splits that it deals out."""
+    shards: int
+    """The most shards that it makes for each split."""
+    chunks: Sequence[InputChunk]
+    """In the source's order."""
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    @property
+    def samples(self) -> int:
+        return sum(chunk.samples for chunk in self.chunks)
+
+
+def chunk_size(settings: Settings) -> int:
+    """The bytes in a chunk that let each shard draw from all over the source."""
+    return max(settings.shard_size // _CHUNKS_PER_SHARD, 1)
+
+
+def threads_for(sample_size: int, most: int) -> int:
+    """How many threads may load samples of this size, two each, within `BYTES_IN_FLIGHT`."""
+    return min(max(BYTES_IN_FLIGHT // max(2 * sample_size, 1), 1), most)
+
+
+def is_shuffled(split: str, settings: Settings) -> bool:
+    return settings.shuffle and split == "train"
+
+
+def split_of(chunk: InputChunk, settings: Settings) -> str:
+    return "train" if chunk.split is None or chunk.split in (settings.split or ()) else chunk.split
+
+
+def cut_jobs(chunks: Sequence[InputChunk], settings: Settings) -> Iterator[tuple[ShardJob, list[int]]]:
+    """Each job, and the numbers of its chunks."""
+    by_split: dict[str, list[int]] = {}
+    for number, chunk in enumerate(chunks):
+        by_split.setdefault(split_of(chunk, settings), []).append(number)
+    for split, numbers in by_split.items():
+        check_split_name(split)
+        if is_shuffled(split, settings):
+            # By name, so that fixing or removing one file leaves the jobs before it as they were.
+            numbers.sort(key=lambda n: derive(settings.seed, ascii(chunks[n].name), chunks[n].start))
+        for chosen, size in filled(numbers, chunks, settings.shard_size):
+            shards = max(round(size / settings.shard_size), 1)
+            yield ShardJob(split, shards, [chunks[number] for number in chosen]), chosen
+
+
+def filled(
+    numbers: list[int], chunks: Sequence[InputChunk] | Mapping[int, InputChunk], limit: int
+) -> Iterator[tuple[list[int], int]]:
+    """Runs of these chunks that have about `limit` bytes: the numbers in each, and its size."""
+    chosen: list[int] = []
+    size = 0
+    for number in numbers:
+        chunk = chunks[number]
+        if chosen and size + chunk.size // 2 >= limit and not _are_tied(chunks[chosen[-1]], chunk):
+            yield sorted(chosen), size
+            chosen, size = [], 0
+        chosen.append(number)
+        size += chunk.size
+    yield sorted(chosen), size
+
+
+def _are_tied(one: InputChunk, other: InputChunk) -> bool:
+    """Whether they are parts that a group would be parted between."""
+    return isinstance(other.data, Part) and (one.name, one.start) == (other.name, other.start)

@@ -1,0 +1,1 @@
+"""`index`: making other tools' tars a set, without changing them."""

@@ -1,0 +1,1 @@
+"""`--update`: bringing a set in line with its source."""

@@ -1,0 +1,1 @@
+"""`add`: new fields and scores for the samples that a set has."""

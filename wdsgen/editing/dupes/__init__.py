@@ -1,0 +1,1 @@
+"""`dupes`: finding the samples that have the same pictures, or nearly."""

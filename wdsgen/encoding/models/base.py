@@ -1,0 +1,104 @@
+"""What the three kinds of model have in common."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from xxhash import xxh3_64
+
+from wdsgen.encoding.models.devices import default_device, default_dtype, to_device
+from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.identity import callable_name, callable_revision
+from wdsgen.runtime.options import flag
+
+
+class Model:
+    """A model given by name, as a loaded object of diffusers or transformers, or as any callable.
+
+    One given by name is loaded when it is first used, in the process that uses it.
+
+    Args:
+        gpu_dtype: What it is loaded in on a GPU, unless the options say.
+    """
+
+    option: ClassVar[str]
+    """Its field in `EncodeOptions`, which is also its subfolder in a pipeline."""
+    replaces: ClassVar[tuple[str, ...]]
+    """The batch keys that it writes, in place of any that the source has."""
+
+    def __init__(self, options: EncodeOptions, given: Any, gpu_dtype: str = "float32") -> None:
+        self.options, self._gpu_dtype = options, gpu_dtype
+        if is_name(given):
+            given = Pretrained.find(flag(self.option), given, [self.option, "."])
+        self.given = given
+        self.files = given if isinstance(given, Pretrained) else None
+        if not self.files and not callable(given):
+            raise WdsgenError(f"{self.option} must be a hub name, a folder or a callable, not {given!r}.")
+        self.config = config_of(given)
+        """Empty for a user's own callable."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("loaded", "placement")}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What a model given by name is loaded in, on this machine."""
+        chosen = self.options.model_dtype
+        return getattr(torch, chosen) if chosen else default_dtype(self._gpu_dtype)
+
+    @cached_property
+    def loaded(self) -> Any:
+        model = to_device(self._load(self.files, self.dtype), self.files) if self.files else self.given
+        return model.eval() if isinstance(model, torch.nn.Module) else model
+
+    @cached_property
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        """Where the model's input goes, and its dtype."""
+        weights = self.loaded.parameters() if isinstance(self.loaded, torch.nn.Module) else ()
+        if (weight := next((weight for weight in weights if weight.is_floating_point()), None)) is not None:
+            return weight.device, weight.dtype
+        return default_device(), self.dtype
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides this model's output for a sample, as JSON values. It loads no weights."""
+        return identify(self.given) | self._options_used()
+
+    def _options_used(self) -> dict[str, Any]:
+        return {"model_dtype": self.options.model_dtype}
+
+    def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
+        raise NotImplementedError
+
+    def _named(self, output: Any, keys: tuple[str, ...], count: int) -> dict[str, torch.Tensor]:
+        """A model's tensor, tuple or dict, by batch key. The first of `keys` is required."""
+        if not isinstance(output, dict):
+            output = dict(zip(keys, output if isinstance(output, tuple) else (output,), strict=False))
+        try:
+            named = {key: torch.as_tensor(value) for key, value in output.items() if value is not None}
+            if keys[0] in named and all(len(value) == count for value in named.values()):
+                return named
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        found = {
+            key: list(getattr(value, "shape", ())) or type(value).__name__ for key, value in output.items()
+        }
+        raise WdsgenError(
+            f"The {self.option} gave {found} for a batch of {count}. It must give a tensor, a tuple of "
+            f"({', '.join(keys)}) or a dict with those keys, with a row for each sample."
+        )
+
+
+def identify(model: Any) -> dict[str, Any]:
+    """The name and revision of a model or tokenizer, given as its `Pretrained` files or as an object."""
+    if isinstance(model, Pretrained):
+        return {"name": str(model), "revision": model.revision}
+    about = {"callable": callable_name(model)}
+    if name := config_of(model).get("_name_or_path"):
+        about["name"] = str(name)
+    if hasattr(model, "get_vocab"):
+        about["revision"] = xxh3_64(repr(sorted(model.get_vocab().items())).encode()).hexdigest()
+    else:
+        about["revision"] = callable_revision(model)
+    return about

@@ -1,0 +1,135 @@
+"""The diffusers pipeline that `--model` names: its family, its parts and its resolution."""
+
+import copy
+import math
+from typing import Any
+
+from wdsgen.encoding.models.families import FAMILIES, WAN_5B_CLIP, Clip, Family, family_of
+from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name, library
+from wdsgen.encoding.models.vae.strides import vae_factor
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.batching.aspect_buckets import aspect_buckets
+
+INDEX = "model_index.json"
+
+_DENOISERS = ("transformer", "unet", "transformer_2")
+_PICTURE_PARTS = ("vae", "image_encoder", "image_processor")
+_CONFIG_FILES = {
+    "tokenizer": "tokenizer_config.json",
+    "processor": "tokenizer_config.json",
+    "image_processor": "preprocessor_config.json",
+}
+_BUCKET_STEP = 64
+
+
+class Pipeline:
+    """A pipeline in a folder, on the hub or in memory. Opening one reads configs and no weights."""
+
+    def __init__(self, given: Any) -> None:
+        self.text_side: Any = None
+        """Of a loaded pipeline: a shallow copy that has only the text encoders and their tokenizers."""
+        self.index: dict[str, Any]
+        """The class of each part, and the pipeline's own settings."""
+        if is_name(given):
+            files = Pretrained.find("--model", given, ["."], INDEX)
+            self.name, self.index = str(files), files.config
+            self.family = self._family(self.index.get("_class_name"))
+            denoiser = Pretrained.find_or_none("--model", self.name, list(_DENOISERS))
+        elif hasattr(given, "components"):
+            self.name, self.index = str(given.name_or_path or type(given).__name__), dict(given.config)
+            self.family = self._family(type(given).__name__)
+            self.text_side, parts = _text_side(given, self.family), given.components
+            self._picture_parts = {name: parts.get(name) for name in _PICTURE_PARTS}
+            denoiser = next((parts[name] for name in _DENOISERS if parts.get(name) is not None), None)
+        else:
+            raise WdsgenError(
+                f"model must be a hub name, a folder or a diffusers pipeline, not a {type(given).__name__}."
+            )
+        self.denoiser = config_of(denoiser)
+        """Its config, which is empty if the pipeline came without one."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def kind(self) -> Any:
+        """Its class in diffusers."""
+        kind = getattr(library("diffusers"), self.family.pipeline, None)
+        if kind is None:
+            raise WdsgenError(f"--model {self} needs {self.family.pipeline}. Upgrade diffusers.")
+        return kind
+
+    @property
+    def is_wan_5b(self) -> bool:
+        """Wan 2.2 5B is one model for text and for pictures, whichever of Wan's classes it was saved from."""
+        return bool(self.index.get("expand_timesteps"))
+
+    @property
+    def clip(self) -> Clip | None:
+        return WAN_5B_CLIP if self.is_wan_5b else self.family.clip
+
+    def has(self, name: str) -> bool:
+        return None not in (self.index.get(name) or [None])
+
+    def class_of(self, name: str) -> Any:
+        """The class in transformers that loads a part's files."""
+        package, class_name = self.index[name]
+        kind = getattr(library("transformers"), class_name, None) if package == "transformers" else None
+        if kind is None:
+            raise WdsgenError(
+                f"--model {self}: {INDEX} makes its {name} a {package}.{class_name}, which this "
+                "transformers lacks. Upgrade it, or load the pipeline yourself and pass it in Python."
+            )
+        return kind
+
+    def part(self, name: str) -> Any:
+        """A part such as "vae" or "tokenizer_2": its `Pretrained` files, or the loaded object."""
+        lacks = f"--model {self} lacks its {name}, which {self.family.name} needs"
+        if self.text_side is not None:
+            part = self._picture_parts[name] if name in _PICTURE_PARTS else getattr(self.text_side, name)
+            if part is None:
+                raise WdsgenError(f"{lacks}. Load the pipeline with it.")
+            return part
+        if not self.has(name):
+            raise WdsgenError(f"{lacks}: {INDEX} lists none. Give a pipeline that was saved with it.")
+        file = _CONFIG_FILES.get(name.rstrip("_23"), "config.json")
+        try:
+            return Pretrained.find("--model", self.name, [name], file)
+        except WdsgenError as error:
+            raise WdsgenError(f"{lacks}. {error}") from None
+
+    def default_buckets(self, vae: Any = None, side: int | None = None) -> aspect_buckets:
+        """Ratios from 1:4 to 4:1, with the area of a square of `side`, or that the denoiser was trained on.
+
+        Args:
+            vae: One that is used in place of the pipeline's own.
+        """
+        if is_name(vae):
+            vae = Pretrained.find("--vae", vae, ["vae", "."])
+        factor = vae_factor(config_of(self.part("vae") if vae is None else vae)) or 8
+        sample_size = self.denoiser.get("sample_size")
+        trained = sample_size * factor if isinstance(sample_size, int) else self.family.resolution
+        # A video model was trained on one size, which the usual steps of 64 pixels may miss.
+        own = [self.clip.size, self.clip.size[::-1]] if self.clip and not side else []
+        area = math.prod(own[0]) if own else (side or trained) ** 2
+        side, multiple = math.isqrt(area), factor * self.family.patch
+        step = math.lcm(multiple, _BUCKET_STEP) if side >= 4 * _BUCKET_STEP else multiple
+        buckets = aspect_buckets(area=area, step=step, min_side=side // 2, max_side=2 * side)
+        own = [size for size in own if math.gcd(*size) % multiple == 0]
+        return aspect_buckets([*buckets, *own]) if own else buckets
+
+    def _family(self, class_name: object) -> Family:
+        if family := family_of(class_name):
+            return family
+        known = ", ".join(f"{family.name} ({family.pipeline})" for family in FAMILIES)
+        raise WdsgenError(
+            f"--model {self} is a {class_name}, which wdsgen does not know. It knows {known}. "
+            "For another, name its parts with --vae and --text-encoder, or pass functions in Python."
+        )
+
+
+def _text_side(pipeline: Any, family: Family) -> Any:
+    # Without the denoiser, it is small enough to be pickled to a Ray cluster.
+    text_side = copy.copy(pipeline)
+    vars(text_side).update(dict.fromkeys(pipeline.components.keys() - {*family.encoders, *family.tokenizers}))
+    return text_side

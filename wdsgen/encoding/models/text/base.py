@@ -1,0 +1,54 @@
+"""What a lone text encoder and a pipeline's text encoders have in common."""
+
+from typing import Any
+
+import torch
+
+from wdsgen.encoding.models.base import Model
+from wdsgen.runtime.errors import WdsgenError
+
+Embeddings = dict[str, torch.Tensor]
+"""By batch key: `text` [B,L,D], a bool `mask` [B,L], and `pooled` [B,P] where the model has one."""
+
+
+class TextModel(Model):
+    option = "text_encoder"
+    replaces = ("text", "mask", "pooled")
+
+    trims: bool
+    """Whether the positions that the mask hides are left out of what is stored."""
+
+    def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
+        """The captions' embeddings, and for each caption whether it was cut."""
+        raise NotImplementedError
+
+    def null(self) -> Embeddings:
+        """The conditioning of a sample that CFG dropout has dropped, as a batch of one."""
+        return self([""])[0]
+
+    def values(self) -> int:
+        """About how many numbers a sample takes."""
+        raise NotImplementedError
+
+    def _options_used(self) -> dict[str, Any]:
+        captions = {"lower": self.options.lower, "replace": dict(self.options.replacements)}
+        return super()._options_used() | captions | {"trim_text": self.trims}
+
+    def _checked(self, output: Any, count: int) -> Embeddings:
+        """A model's output by batch key. Without a mask, every position counts."""
+        batch = self._named(output, self.replaces, count)
+        shape = batch["text"].shape
+        mask = batch["mask"] = batch.get("mask", torch.ones(shape[:2])) != 0
+        if len(shape) != 3 or mask.shape != shape[:2]:
+            raise WdsgenError(
+                f"The text_encoder gave text of shape {list(shape)} and a mask of {list(mask.shape)}. "
+                "They must be [B, L, D] and [B, L]."
+            )
+        mask[:, 0] |= ~mask.any(dim=1)  # attention over no token at all gives NaN
+        return batch
+
+
+def hidden_size(config: dict[str, Any]) -> int:
+    """The width of a transformers model's text embeddings, or a usual one if its config does not say."""
+    config = config.get("text_config") or config
+    return config.get("d_model") or config.get("hidden_size") or 768

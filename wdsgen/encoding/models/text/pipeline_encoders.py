@@ -1,0 +1,155 @@
+"""Captions to embeddings, through a diffusers pipeline's own `encode_prompt`."""
+
+import inspect
+import json
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from xxhash import xxh3_64_hexdigest
+
+from wdsgen.encoding.models.base import identify
+from wdsgen.encoding.models.devices import to_device
+from wdsgen.encoding.models.pipeline import Pipeline
+from wdsgen.encoding.models.pretrained import Pretrained, config_of, library, quiet
+from wdsgen.encoding.models.text.base import Embeddings, TextModel, hidden_size
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.runtime.errors import WdsgenError
+
+_LENGTH = "max_sequence_length"
+_CLIP_LENGTH = 77
+_USUAL_TOKENS = 64
+
+
+class PipelineText(TextModel):
+    """All the text encoders of a pipeline, as one model."""
+
+    def __init__(self, options: EncodeOptions, pipeline: Pipeline) -> None:
+        self._pipeline, self._family = pipeline, pipeline.family
+        self._parts = {name: pipeline.part(name) for name in self._family.encoders + self._family.tokenizers}
+        super().__init__(options, self._parts[self._family.encoders[-1]], self._family.text_dtype)
+        self.trims = self._family.ignores_padding
+        self._settings = _inference_settings(pipeline.kind)
+        if options.text_length:
+            if _LENGTH not in self._settings:
+                raise WdsgenError(f"The text of {self._family.name} has one length. Leave out --text-length.")
+            self._settings[_LENGTH] = options.text_length
+        self._require_cleaners()
+
+    def values(self) -> int:
+        widths = [hidden_size(config_of(self._parts[name])) for name in self._family.encoders]
+        if _LENGTH not in self._settings:
+            return _CLIP_LENGTH * sum(widths)
+        length = min(self._settings[_LENGTH], _USUAL_TOKENS) if self.trims else self._settings[_LENGTH]
+        return length * widths[-1] * len(self._settings.get("text_encoder_out_layers", [-1]))
+
+    def describe(self) -> dict[str, Any]:
+        parts = {name: identify(part) for name, part in self._parts.items()}
+        zeros = {key: value for key, value in self._pipeline.index.items() if key.startswith("force_zeros")}
+        about: dict[str, Any] = {"name": self._pipeline.name, "family": self._family.name, "parts": parts}
+        settings = json.loads(json.dumps(self._settings | zeros))  # tuples become lists, as in a manifest
+        revisions = [part.get("revision") for part in parts.values()]
+        about["revision"] = (
+            xxh3_64_hexdigest(ascii([revisions, settings]).encode()) if all(revisions) else None
+        )
+        if self._family.pads_to_length:
+            about["text_length"] = self._settings[_LENGTH]
+        return about | {"settings": settings} | self._options_used()
+
+    def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
+        batch = self._embeddings(self._encode_prompt(captions, with_null=False))
+        return batch, self._were_cut(captions, batch["mask"])
+
+    def null(self) -> Embeddings:
+        """What the pipeline gives the unconditional branch of CFG.
+
+        That is not always the empty prompt's embedding: SDXL gives zeros, and Sana and Lumina 2 leave out
+        the instruction that they put before a prompt.
+        """
+        output = self._encode_prompt([""], with_null=True)
+        nulls = {key.removeprefix("null_"): value for key, value in output.items() if key.startswith("null_")}
+        return self._embeddings(nulls or output)
+
+    def _encode_prompt(self, captions: list[str], with_null: bool, **further: Any) -> dict[str, Any]:
+        pipeline = self.loaded
+        arguments = (
+            self._settings
+            | further
+            | {
+                "prompt": list(captions),  # Z-Image overwrites the list
+                "prompt_2": None,
+                "prompt_3": None,
+                "device": pipeline._execution_device,
+                "num_images_per_prompt": 1,
+                "do_classifier_free_guidance": with_null,
+            }
+        )
+        accepted = inspect.signature(pipeline.encode_prompt).parameters
+        with quiet():  # it would log the lost words of every long caption
+            output = pipeline.encode_prompt(**{key: arguments[key] for key in arguments if key in accepted})
+        return dict(zip(self._family.outputs, output, strict=False))
+
+    def _embeddings(self, output: dict[str, Any]) -> Embeddings:
+        text, mask = output["text"], output.get("mask")
+        if isinstance(text, list):  # Z-Image gives a tensor for each caption
+            mask = pad_sequence([torch.ones(len(tokens)) for tokens in text], batch_first=True)
+            text = pad_sequence(text, batch_first=True)
+        elif self._family.zeroes_padding:
+            mask = (text != 0).any(dim=2)
+        return self._checked((text, mask, output.get("pooled")), len(text))
+
+    def _were_cut(self, captions: list[str], mask: torch.Tensor) -> list[bool]:
+        if self.trims:
+            # The pipeline adds a template of its own, so a caption counts as cut if it leaves no room.
+            return (mask.sum(dim=1) >= self._settings[_LENGTH]).tolist()
+        tokenizer = getattr(self.loaded, self._family.tokenizers[-1])
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # FLUX.2 has a processor around it
+        length = self._settings.get(_LENGTH, tokenizer.model_max_length)
+        longer = tokenizer(captions, truncation=True, max_length=length + 1)["input_ids"]
+        return [len(tokens) > length for tokens in longer]
+
+    @cached_property
+    def loaded(self) -> Any:
+        self._require_cleaners()
+        pipeline = self._pipeline.text_side or self._assemble()
+        for name in self._family.encoders:
+            getattr(pipeline, name).eval()
+        return pipeline
+
+    def _assemble(self) -> Any:
+        """A pipeline that has None for every part but the text encoders and tokenizers."""
+        # Tokenizers first, so that a fault in one shows before gigabytes of weights are fetched.
+        arguments = {name: self._load_part(name) for name in self._family.tokenizers + self._family.encoders}
+        for name, parameter in inspect.signature(self._pipeline.kind).parameters.items():
+            listed = self._pipeline.index.get(name)
+            if isinstance(listed, list) or parameter.default is parameter.empty:
+                arguments.setdefault(name, None)
+            elif name in self._pipeline.index:
+                arguments[name] = listed
+        with quiet():
+            return self._pipeline.kind(**arguments)
+
+    def _load_part(self, name: str) -> Any:
+        files: Pretrained = self._parts[name]
+        kind = self._pipeline.class_of(name)
+        if name in self._family.tokenizers:
+            return files.load_tokenizer(kind)
+        return to_device(files.load_weights(kind, dtype=self.dtype), files)
+
+    def _require_cleaners(self) -> None:
+        # Without these the pipeline cleans less, so two machines would embed one caption differently.
+        for name in ("ftfy", "bs4") if self._settings.get("clean_caption") else self._family.cleans_with:
+            library(name)
+
+
+def _inference_settings(kind: Any) -> dict[str, Any]:
+    """The defaults that a pipeline's `__call__` passes to `encode_prompt`, whose own defaults may differ."""
+    taken = inspect.signature(kind.encode_prompt).parameters
+    return {
+        name: parameter.default
+        for name, parameter in inspect.signature(kind.__call__).parameters.items()
+        if name in taken
+        and name not in ("num_images_per_prompt", "num_videos_per_prompt")
+        and parameter.default not in (None, parameter.empty)
+    }

@@ -1,0 +1,37 @@
+"""Text that is made from a sample's pictures as well as its caption, as Qwen-Image-Edit's is."""
+
+from typing import Any
+
+from PIL import Image
+
+from wdsgen.encoding.models.pipeline import Pipeline
+from wdsgen.encoding.models.pretrained import config_of
+from wdsgen.encoding.models.text.base import Embeddings, hidden_size
+from wdsgen.encoding.models.text.pipeline_encoders import PipelineText
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.runtime.errors import WdsgenError
+
+_TOKEN_SIDE = 28
+
+
+class EditText(PipelineText):
+    """No two samples share its output, and each has a null of its own."""
+
+    def __init__(self, options: EncodeOptions, pipeline: Pipeline) -> None:
+        if options.text_length:
+            raise WdsgenError(f"{pipeline.family.name} cuts no text. Leave out --text-length.")
+        super().__init__(options, pipeline)
+
+    def values(self) -> int:
+        picture = (self.options.shown_side // _TOKEN_SIDE) ** 2 * hidden_size(config_of(self.given))
+        return (super().values() + 2 * picture) * (1 + self.options.flip)  # the null has the picture too
+
+    def describe(self) -> dict[str, Any]:
+        crops = [list(size) for size in self.options.sizes_by_tag.get("", ())]
+        shown = {"side": self.options.shown_side, "crops": crops, "flip": self.options.flip}
+        return super().describe() | {"pictures": shown}
+
+    def embed(self, caption: str, pictures: list[Image.Image]) -> Embeddings:
+        """A batch of one, since the pipeline takes a list of pictures as those of every prompt."""
+        image = pictures[0] if self._family.shows == "one" else pictures
+        return self._embeddings(self._encode_prompt([caption], with_null=False, image=image))

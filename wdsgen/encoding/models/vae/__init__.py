@@ -1,0 +1,1 @@
+"""VAEs: from pictures and clips to latents, and back."""

@@ -1,0 +1,70 @@
+"""Normalised latents back to pictures and clips, for `wdsgen preview --vae`."""
+
+import numpy as np
+import torch
+from torch.nn.functional import pixel_shuffle
+
+from wdsgen.encoding.models.devices import default_device, to_device
+from wdsgen.encoding.models.families import family_of
+from wdsgen.encoding.models.pipeline import INDEX
+from wdsgen.encoding.models.pretrained import Pretrained
+from wdsgen.encoding.models.vae import scaling
+from wdsgen.encoding.models.vae.encoder import by_channel, is_video_vae, latent_channels, load_vae
+from wdsgen.runtime.errors import WdsgenError, cause_of
+
+
+class LatentDecoder:
+    """Decodes a denoiser's input as the VAE's own pipeline would.
+
+    It undoes the VAE's normalisation and not the set's, so that a set with a wrong scale looks wrong.
+
+    Args:
+        name: A VAE or a pipeline, as a folder or a hub name.
+        channels: Those of the latents to be decoded.
+    """
+
+    def __init__(self, name: str, channels: int) -> None:
+        self._files = Pretrained.find("--vae", name, ["vae", "."])
+        self._vae = to_device(load_vae(self._files, torch.float32), self._files).eval()
+        self._is_folded = hasattr(self._vae, "bn") and channels == self._vae.bn.num_features
+        own = latent_channels(self._vae.config)
+        if not self._is_folded and own not in (None, channels):
+            raise WdsgenError(
+                f"--vae {self._files} has latents of {own} channels, and the set's have {channels}. "
+                "Name the VAE that made the set."
+            )
+        self.scale, self.shift = self._rule(name)(self._vae)
+
+    def _rule(self, name: str) -> scaling.Scaling:
+        if hasattr(self._vae, "bn"):
+            # `encode --vae` stores FLUX.2's latents as the VAE gives them, and `--model` folds them.
+            return scaling.batch_norm if self._is_folded else scaling.from_config
+        index = Pretrained.find_or_none("--vae", name, ["."], INDEX)
+        family = family_of(index.config.get("_class_name")) if index else None
+        return family.normalise if family else scaling.from_config
+
+    def agrees_with(self, scale: scaling.Factor, shift: scaling.Factor) -> bool:
+        """Whether a set's scale and shift are this VAE's, up to the rounding of 16-bit weights."""
+        pairs = ((scale or 1, self.scale or 1), (shift or 0, self.shift or 0))
+        return all(np.allclose(given, own, rtol=0.01, atol=1e-4) for given, own in pairs)
+
+    @torch.inference_mode()
+    def __call__(self, latents: torch.Tensor) -> torch.Tensor:
+        """From one sample's latents [C,h,w] to uint8 pixels [3,H,W], or from [C,t,h,w] to [3,T,H,W]."""
+        values = latents[None].to(default_device(), torch.float32)
+        values = values / by_channel(self.scale or 1, values) + by_channel(self.shift or 0, values)
+        if self._is_folded:
+            values = pixel_shuffle(values, 2)
+        adds_frame = is_video_vae(self._vae) and values.ndim == 4
+        # The later LTX decoders take a noise level, which their pipeline sets to 0.
+        level = [values.new_zeros(1)] if self._vae.config.get("timestep_conditioning") else []
+        try:
+            image = self._vae.decode(values[:, :, None] if adds_frame else values, *level)[0][0]
+        except (RuntimeError, ValueError) as error:
+            raise WdsgenError(
+                f"--vae {self._files} cannot decode latents of shape {list(latents.shape)}: "
+                f"{cause_of(error)}. Name the VAE that made the set."
+            ) from None
+        image = image[:, 0] if adds_frame else image
+        image = image if scaling.is_rae(self._vae) else (image + 1) / 2
+        return (image.nan_to_num().clamp(0, 1) * 255).round().to("cpu", torch.uint8)

@@ -1,0 +1,243 @@
+"""Pictures and clips to latents."""
+
+import math
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.nn.functional import pixel_unshuffle
+
+from wdsgen.encoding.models.base import Model
+from wdsgen.encoding.models.pretrained import Pretrained, library
+from wdsgen.encoding.models.vae import scaling
+from wdsgen.encoding.models.vae.first_frame import FirstFrame
+from wdsgen.encoding.models.vae.strides import frame_factor, vae_factor
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.prepare.references import SIDE
+from wdsgen.runtime.arguments import Size
+from wdsgen.runtime.errors import WdsgenError, cause_of
+
+
+class Vae(Model):
+    """The VAE that `--vae` names, or else that of `--model`. Under `--model`, the family's rules apply."""
+
+    option = "vae"
+    replaces = ("latents", "latents_std")
+
+    def __init__(self, options: EncodeOptions) -> None:
+        self._family = None if options.model is None else options.model.family
+        if options.vae is None:
+            super().__init__(options, options.model.part("vae"), options.model.family.vae_dtype)
+        else:
+            super().__init__(options, options.vae)
+        if self.files:
+            _require_diffusers(self.files)
+        if self._family and not self.config:
+            raise WdsgenError("With model=, vae must be a diffusers VAE, whose config gives its scaling.")
+        self._fold = self._family.patch if self._family and self._family.folds_patches else 1
+        self._stores_std = self._family is None or self._family.stores_std
+        factor = vae_factor(self.config)
+        self.cell_size = factor and factor * self._fold
+        """The side in pixels of one cell of the stored latents. None where the config does not tell."""
+        self.multiple = (factor or 1) * (self._family.patch if self._family else 1)
+        """What the sides of a picture must divide by."""
+        self._frame_factor = frame_factor(self.config)
+        # A pipeline for pictures has latents without frames, whatever its VAE could do.
+        is_for_pictures = not self._family.clip if self._family else self.config and not self._frame_factor
+        self._gives_clips = bool(options.frames) and not is_for_pictures
+        for size in options.sizes:
+            self._check_size(size, factor or 1)
+        self._check_frames(options.frames or ())
+        self._first_frame = None
+        if self._family and (self._family.takes_first_frame or options.model.is_wan_5b):
+            self._first_frame = FirstFrame(options, options.model, self._frame_factor or 1)
+
+    def _check_frames(self, lengths: Sequence[int]) -> None:
+        if self._gives_clips and self.config and not self._frame_factor:
+            raise WdsgenError(
+                "--vae takes pictures, and --model needs one that takes clips. Leave out --vae."
+            )
+        if not self._gives_clips and max(lengths, default=1) > 1:
+            raise WdsgenError(
+                f"{self._family.name if self._family else 'The VAE'} takes pictures, and no clips. "
+                "Give a video model, or --frames 1 to encode each video's first frame."
+            )
+        step = self._frame_factor or 1
+        for length in lengths:
+            if over := (length - 1) % step:
+                raise WdsgenError(
+                    f"The VAE takes clips of {step}k+1 frames, and {length} is no such number. "
+                    f"Give --frames {length - over} or {length - over + step}."
+                )
+
+    def _check_size(self, size: Size, factor: int) -> None:
+        if "encoder_input_size" in self.config and size[0] != size[1]:
+            raise WdsgenError(
+                f"An RAE would squash {size[0]}×{size[1]} to a square. Give one side as --size."
+            )
+        patch = self._family.patch if self._family else 1
+        if size[0] % (factor * patch) or size[1] % (factor * patch):
+            patches = f", the denoiser takes patches of {patch}×{patch} cells" if patch > 1 else ""
+            raise WdsgenError(
+                f"The VAE shrinks images {factor} times{patches}, and {size[0]}×{size[1]} does not divide by "
+                f"that. Choose sides that are multiples of {factor * patch}."
+            )
+
+    def grid(self, size: Size) -> Size:
+        """The latent grid to expect, for sizing shards."""
+        return size[0] // (self.cell_size or 8), size[1] // (self.cell_size or 8)
+
+    def values(self, size: Size) -> int:
+        """About how many numbers a sample takes."""
+        if side := self.config.get("encoder_input_size"):  # an RAE resizes every image to it
+            return (side // self.config["encoder_patch_size"]) ** 2 * self.config["encoder_hidden_size"]
+        frames, cells = self._latent_frames(max(self.options.frames or [1])), math.prod(self.grid(size))
+        conditions = self._first_frame.values(self._channels, frames, cells) if self._first_frame else 0
+        return self._values(frames * cells) + conditions
+
+    def further_values(self, size: Size) -> int:
+        """Likewise for a further image beside a target of this size, which may be a reference."""
+        side = self.options.reference_size or (self._family and self._family.resize_reference and SIDE)
+        return self._values(math.prod(self.grid((side, side) if side else size)))
+
+    @property
+    def _channels(self) -> int:
+        return (latent_channels(self.config) or 4) * self._fold**2
+
+    def _values(self, cells: int) -> int:
+        has_std = self._stores_std and "KL" in self.config.get("_class_name", "KL")
+        return cells * self._channels * (2 if has_std else 1)
+
+    def _latent_frames(self, frames: int) -> int:
+        return (frames - 1) // (self._frame_factor or 4) + 1
+
+    def describe(self) -> dict[str, Any]:
+        about = super().describe() | ({"family": self._family.name} if self._family else {})
+        given = {name: getattr(self.options, name) for name in ("frames", "fps", "reference_size")}
+        about |= self.options.describe_crops() | {name: value for name, value in given.items() if value}
+        return about | (self._first_frame.describe() if self._first_frame else {})
+
+    def scaling(self) -> tuple[scaling.Factor, scaling.Factor]:
+        """The scale and shift with which (latents − shift) × scale is what the denoiser takes."""
+        if not self.config:
+            return None, None
+        if self._fold > 1 and not hasattr(self.loaded, "bn"):
+            raise WdsgenError("--vae has none of FLUX.2's statistics. Name a FLUX.2 VAE, or leave it out.")
+        rule = self._family.normalise if self._family else scaling.from_config
+        if rule is scaling.stored_statistics and not scaling.has_stored_statistics(self.loaded):
+            raise WdsgenError("--vae has none of LTX's statistics. Name an LTX VAE, or leave it out.")
+        # The loaded config has the defaults that older files leave out.
+        return rule(self.loaded)
+
+    def __call__(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
+        """For targets, as uint8 [B,3,H,W] or [B,3,T,H,W]: their latents, and the family's conditions."""
+        pixels = self._shaped(pixels)
+        images = self._scaled(pixels)
+        output = self._latents(images)
+        if self._first_frame:
+            output |= self._first_frame(pixels, images, self._normalised_mean)
+        if self._family and self._family.takes_frame_rate:
+            output["frame_rate"] = torch.full((len(pixels),), self.options.fps or 0, dtype=torch.float32)
+        return output
+
+    def further_latents(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
+        """For further images, which have no conditions of their own."""
+        self._check_size((pixels.shape[-1], pixels.shape[-2]), vae_factor(self.config) or 1)
+        return self._latents(self._scaled(self._shaped(pixels)))
+
+    def _shaped(self, pixels: torch.Tensor) -> torch.Tensor:
+        """A picture as a clip of one frame, or the reverse, as the set's latents are."""
+        if self._gives_clips:
+            return pixels if pixels.ndim == 5 else pixels[:, :, None]
+        return pixels if pixels.ndim == 4 else pixels[:, :, 0]
+
+    def _scaled(self, pixels: torch.Tensor) -> torch.Tensor:
+        device, dtype = self.placement
+        pixels = pixels.to(device, non_blocking=True)
+        return (pixels / 255 if scaling.is_rae(self.loaded) else (pixels / 127.5).sub_(1)).to(dtype)
+
+    def _latents(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        output = self._encode(images) if self.config else self.loaded(images)
+        return self._named(output, self.replaces, len(images))
+
+    def _normalised_mean(self, clips: torch.Tensor) -> torch.Tensor:
+        mean, (scale, shift) = self._encode(clips)[0], self.scaling()
+        values = mean.float()
+        return ((values - by_channel(shift or 0, values)) * by_channel(scale or 1, values)).to(mean.dtype)
+
+    def _encode(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        adds_frame = images.ndim == 4 and is_video_vae(self.loaded)
+        images = images[:, :, None] if adds_frame else images
+        try:
+            output = self.loaded.encode(images)[0]
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, NotImplementedError) as error:
+            raise WdsgenError(
+                f"The VAE, a {type(self.loaded).__name__}, cannot encode pixels of shape "
+                f"{list(images.shape[1:])}: {cause_of(error)}. Change the size or --frames, or pass a "
+                "function in Python."
+            ) from error
+        if isinstance(output, torch.Tensor):
+            moments = [output]
+        elif self._stores_std and hasattr(output, "std"):
+            moments = [output.mean, output.std]
+        else:
+            moments = [output.mode()]
+        if images.ndim == 5 and moments[0].shape[2] != self._latent_frames(images.shape[2]):
+            raise WdsgenError(
+                f"The VAE, a {type(self.loaded).__name__}, made {moments[0].shape[2]} latent frames of "
+                f"{images.shape[2]}, so it has padded or cut the clip. Pass a function in Python."
+            )
+        if adds_frame:
+            moments = [moment[:, :, 0] for moment in moments]
+        if self._fold > 1:
+            moments = [pixel_unshuffle(moment, self._fold) for moment in moments]
+        return tuple(moments)
+
+    @cached_property
+    def loaded(self) -> Any:
+        vae = super().loaded
+        # An SDXL pipeline that was loaded in float16 runs its VAE in float32 all the same.
+        overflows = self._family is not None and self._family.vae_dtype == "float32" and not self.files
+        if overflows and vae.dtype == torch.float16 and self.config.get("force_upcast"):
+            return deepcopy(vae).float()
+        return vae
+
+    def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
+        return load_vae(files, dtype)
+
+
+def load_vae(files: Pretrained, dtype: torch.dtype) -> Any:
+    _require_diffusers(files)
+    name = files.config["_class_name"]
+    kind = getattr(library("diffusers"), name, None)
+    if not hasattr(kind, "encode"):
+        raise WdsgenError(
+            f"{files.flag} {files} is a {name}, which is no VAE that this diffusers knows. "
+            "Name a VAE, upgrade diffusers, or pass a callable in Python."
+        )
+    return files.load_weights(kind, torch_dtype=dtype)
+
+
+def is_video_vae(vae: Any) -> bool:
+    """Such a VAE, as Qwen-Image has, takes an image as a clip of one frame."""
+    return frame_factor(vae.config) is not None
+
+
+def by_channel(factor: Any, values: torch.Tensor) -> torch.Tensor:
+    """A scale or a shift, in a shape that applies to each channel of a batch."""
+    return values.new_tensor(factor).view(-1, *[1] * (values.ndim - 2))
+
+
+def latent_channels(config: Mapping[str, Any]) -> int | None:
+    return config.get("latent_channels") or config.get("z_dim")
+
+
+def _require_diffusers(files: Pretrained) -> None:
+    if "_class_name" not in files.config:
+        raise WdsgenError(
+            f"{files.flag} {files} is not a diffusers model. Give a VAE, or a pipeline with one."
+        )

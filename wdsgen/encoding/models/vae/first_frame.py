@@ -1,0 +1,88 @@
+"""What Wan's image-to-video models are told of a clip's first frame."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+
+from wdsgen.encoding.models.base import Model, identify
+from wdsgen.encoding.models.pipeline import Pipeline
+from wdsgen.encoding.models.pretrained import Pretrained
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.runtime.errors import WdsgenError
+
+
+class FirstFrame:
+    """Makes `condition`, and for Wan 2.1 `image_embeds`, as `WanImageToVideoPipeline` does."""
+
+    def __init__(self, options: EncodeOptions, pipeline: Pipeline, frame_factor: int) -> None:
+        if pipeline.denoiser.get("pos_embed_seq_len"):
+            raise WdsgenError(
+                f"--model {pipeline} takes a first and a last frame, and wdsgen makes conditions from the "
+                "first alone. Name its parts with --vae and --text-encoder, and make them in the trainer."
+            )
+        self._is_lone = pipeline.is_wan_5b
+        self._mask_channels = 0 if self._is_lone else frame_factor
+        has_clip = pipeline.denoiser.get("image_dim", pipeline.has("image_encoder"))
+        self._clip = _ImageEncoder(options, pipeline) if has_clip else None
+
+    def describe(self) -> dict[str, Any]:
+        about: dict[str, Any] = {"condition": "first frame" if self._is_lone else "masked clip"}
+        return about | ({"image_encoder": self._clip.describe()} if self._clip else {})
+
+    def values(self, channels: int, frames: int, cells: int) -> int:
+        """About how many numbers it adds to latents of this shape."""
+        condition = (channels + self._mask_channels) * (1 if self._is_lone else frames) * cells
+        return condition + (self._clip.values() if self._clip else 0)
+
+    def __call__(
+        self, pixels: torch.Tensor, clips: torch.Tensor, encode: Callable[[torch.Tensor], torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """`pixels` are uint8 [B,3,T,H,W], and `clips` the same in -1..1. `encode` gives a normalised mean."""
+        if self._is_lone:
+            condition = encode(clips[:, :, :1])
+        else:
+            # The VAE carries the first frame into the grey ones, so this is no slice of the target's latents.
+            held = torch.zeros_like(clips)
+            held[:, :, 0] = clips[:, :, 0]
+            latents = encode(held)
+            mask = latents.new_zeros(len(latents), self._mask_channels, *latents.shape[2:])
+            mask[:, :, 0] = 1
+            condition = torch.cat([mask, latents], dim=1)
+        return {"condition": condition} | (
+            {"image_embeds": self._clip(pixels[:, :, 0])} if self._clip else {}
+        )
+
+
+class _ImageEncoder(Model):
+    """Wan 2.1's CLIP vision model, with its processor."""
+
+    option = "image_encoder"
+
+    def __init__(self, options: EncodeOptions, pipeline: Pipeline) -> None:
+        super().__init__(options, pipeline.part(self.option))
+        self._pipeline, self._given_processor = pipeline, pipeline.part("image_processor")
+
+    def describe(self) -> dict[str, Any]:
+        processor = self._given_processor
+        about = identify(processor) if isinstance(processor, Pretrained) else processor.to_dict()
+        return super().describe() | {"processor": about}
+
+    def values(self) -> int:
+        side = self.config.get("image_size", 224) // self.config.get("patch_size", 14)
+        return (side**2 + 1) * self.config.get("hidden_size", 1280)
+
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        pictures = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in frames]
+        values = self._processor(images=pictures, return_tensors="pt")["pixel_values"].to(*self.placement)
+        return self.loaded(pixel_values=values, output_hidden_states=True).hidden_states[-2]
+
+    @cached_property
+    def _processor(self) -> Any:
+        given = self._given_processor
+        return given.load(self._pipeline.class_of("image_processor")) if self.files else given
+
+    def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
+        return files.load_weights(self._pipeline.class_of(self.option), dtype=dtype)

@@ -1,0 +1,1 @@
+"""Getting a sample's pictures, clips and captions ready for the models."""

@@ -1,0 +1,272 @@
+"""Cropping a sample's picture or video, and all that must stay in line with it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from wdsgen.codecs.image import images
+from wdsgen.codecs.image.crops import View, crop_box, fit_image, fit_mask
+from wdsgen.codecs.image.further import reference_size
+from wdsgen.codecs.image.size_keys import SIZE_KEYS, size_conditioning
+from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.variants import FLIP
+from wdsgen.codecs.video import clips
+from wdsgen.codecs.video.codec import PAGES, facts_of
+from wdsgen.conversion.hashes import with_columns
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.prepare import references
+from wdsgen.encoding.prepare.fields import Input, SampleFields
+from wdsgen.runtime.arguments import Size, counted
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.sources.base import Sample
+from wdsgen.stages.batching.aspect_buckets import aspect_buckets
+
+
+class _Picture:
+    def __init__(self, value: Any, limits: Limits) -> None:
+        with images.reading_image("the image"):
+            self._image = images.open_image(value, limits)
+            self.turn = images.orientation(self._image)
+        self.size = images.upright_size(self._image.size, self.turn)
+        self.original = images.original_size(self._image) or self.size
+        self.columns: dict[str, Any] = {"width": self.original[0], "height": self.original[1]}
+
+    def pixels(self, target: Size) -> np.ndarray:
+        # These pixels are paid for once and trained on for good, so they are decoded exactly.
+        return fit_image(self._image, target, View(), exact=True).pixels
+
+    def whole(self) -> Image.Image:
+        with images.reading_image("the image"):
+            return images.normalised(self._image, self.turn).convert("RGB")
+
+
+class _Clip:
+    """The longest clip that a video fills, from its start."""
+
+    turn = 1
+
+    def __init__(
+        self, fields: SampleFields, key: str, options: EncodeOptions, limits: Limits, notes: list[str]
+    ) -> None:
+        if not options.frames:
+            raise WdsgenError("it is a video, and encode has no clip length. Give --frames, such as 1,17,33")
+        self._data, self._fps, pages = fields.raw(key), options.fps, fields.raw(PAGES)
+        is_checked = pages is not None or not isinstance(self._data, bytes)  # `facts_of` refuses the latter
+        facts = facts_of(self._data, pages) if is_checked else clips.check_video(self._data, limits, notes)
+        self._length = int(clips.clip_lengths(facts.frames, facts.duration, options.frames, self._fps))
+        if not self._length:
+            raise clips.too_short(facts, min(set(options.frames) - {1}), self._fps)
+        is_slow = self._length > 1 and self._fps and facts.fps < 0.99 * self._fps
+        notes += [f"clips of {counted(self._length, 'frame')}"]
+        notes += ["videos slower than --fps, whose frames repeat"] * bool(is_slow)
+        self._facts, self.size, self.original = facts, facts.size, facts.size
+        self.columns: dict[str, Any] = {"width": facts.size[0], "height": facts.size[1]}
+        self.columns |= {"frames": facts.frames, "fps": facts.fps, "duration": facts.duration}
+
+    def pixels(self, target: Size) -> np.ndarray:
+        return clips.read_clip(self._data, self._length, self._fps, target, exact=True, facts=self._facts)
+
+
+class Cropper:
+    """Gives an `Input` its pixels, and the fields that follow a crop.
+
+    Args:
+        multiple: What the sides of the VAE's input must divide by.
+    """
+
+    def __init__(self, options: EncodeOptions, limits: Limits, multiple: int = 1) -> None:
+        self._options, self._limits, self._multiple = options, limits, multiple
+        self._targets = options.targets
+        self._family = options.model and options.model.family
+        roles = {"vae": options.runs_vae, "teacher": options.teacher is not None}
+        self._image_roles = {role for role, runs in roles.items() if runs}
+
+    def __call__(self, fields: SampleFields, item: Input, keeps_latents: bool) -> tuple[Size, bool] | None:
+        """If a picture or video was fitted, returns its size and whether a part of it is cut off."""
+        key = fields.target(prefers_video=bool(self._options.frames))
+        # What is added to kept latents must have every side that they have.
+        flips = f"latents{FLIP}" in fields.names if keeps_latents else self._options.flip
+        if key is None and self._image_roles:
+            raise WdsgenError("it has no image to encode")
+        if key is None or not self._targets or not (key == "image" or self._image_roles):
+            self._fit_further(fields, item, None, {}, flips)
+            return None
+
+        notes = item.carried["__notes__"]
+        target: _Picture | _Clip
+        if key == "image":
+            target = _Picture(fields.decoded(key), self._limits)
+        else:
+            target = _Clip(fields, key, self._options, self._limits, notes)
+        choices = item.crops or self._targets
+        crops = item.crops = {
+            tag: _crop(one, target.size, [] if tag else notes) for tag, one in choices.items()
+        }
+        self._fit_target(fields, item, target, crops, flips)
+        if not self._options.keep_images:
+            item.carried.pop(fields.names[key], None)
+        self._fit_mask(fields, item, target, crops)
+        self._fit_further(fields, item, target, crops, flips)
+        # Kept latents were made from an earlier crop, which these fields must go on describing.
+        for tag, crop in () if keeps_latents else crops.items():
+            item.carried |= self._size_fields(fields, tag, target.original, target.size, crop)
+        earlier = item.carried.get("__columns__")
+        if not (isinstance(earlier, Mapping) and "width" in earlier):
+            item.carried = with_columns(item.carried, target.columns)
+        return target.size, not all(images.same_proportions(target.size, crop) for crop in crops.values())
+
+    def _fit_target(
+        self, fields: SampleFields, item: Input, target: _Picture | _Clip, crops: dict[str, Size], flips: bool
+    ) -> None:
+        is_wanted = bool(self._image_roles - item.reused)
+        is_kept = self._options.keep_images and isinstance(target, _Picture)
+        for tag, crop in crops.items() if is_wanted or is_kept else ():
+            pixels = target.pixels(crop)
+            if is_kept:
+                item.carried[fields.names["image"]] = _as_image(pixels)
+            if is_wanted:
+                item.pixels |= _sides(tag, pixels, flips)
+
+    def _fit_mask(
+        self, fields: SampleFields, item: Input, target: _Picture | _Clip, crops: dict[str, Size]
+    ) -> None:
+        if (mask := fields.decoded("loss_mask")) is None:
+            return
+        is_whole = self._options.keep_images and isinstance(target, _Clip)
+        if is_whole and not images.same_proportions(target.size, crops[""]):
+            raise WdsgenError(
+                "its loss mask cannot fit both the cropped latents and the kept video, which stays whole. "
+                "Leave out --keep-images"
+            )
+        mask = images.store_mask(mask, target.size, target.turn, self._limits)
+        del item.carried[fields.names["loss_mask"]]
+        for tag, crop in crops.items():
+            item.carried[f"loss_mask{tag}.png"] = np.rint(fit_mask(mask, crop, View()) * 255).astype(np.uint8)
+
+    def _fit_further(
+        self,
+        fields: SampleFields,
+        item: Input,
+        target: _Picture | _Clip | None,
+        crops: dict[str, Size],
+        flips: bool,
+    ) -> None:
+        options, names = self._options, fields.further_images()
+        item.image_names = set(names.values())
+        is_wanted = options.runs_vae and "vae" not in item.reused
+        is_shown = options.shows_pictures and "text_encoder" not in item.reused
+        if is_shown:
+            self._check_count(list(names))
+        for key in names:
+            is_aligned = fields.is_aligned(key)
+            # A kept video stays whole, and so must what is aligned with it.
+            is_refitted = isinstance(target, _Picture) if is_aligned else options.runs_vae
+            is_kept = options.keep_images and is_refitted
+            if not options.keep_images:
+                item.carried.pop(fields.names[key], None)
+            if not (is_wanted or is_kept or is_shown):
+                continue
+            with _naming(key):
+                picture = _Picture(fields.decoded(key), self._limits)
+                if is_aligned and target:
+                    _check_aligned(picture.size, target.size)
+                if is_wanted or is_kept:
+                    fitted = self._variants(picture, crops, is_aligned)
+                    if is_kept:
+                        item.carried[fields.names[key]] = _as_image(fitted[""])
+                    for tag, pixels in fitted.items() if is_wanted else ():
+                        item.further |= {(key, tags): one for tags, one in _sides(tag, pixels, flips).items()}
+                if is_shown:
+                    self._show(item, picture, crops.get("") if is_aligned else None, flips)
+
+    def _variants(self, picture: _Picture, crops: dict[str, Size], is_aligned: bool) -> dict[str, np.ndarray]:
+        """A further image's pixels by resolution. A reference of a fixed size serves every resolution."""
+        if is_aligned:
+            return {tag: picture.pixels(crop) for tag, crop in crops.items()}
+        if side := self._options.reference_size:
+            return {"": self._at_area(picture, side**2)}
+        if self._family and self._family.resize_reference:
+            return {"": np.asarray(self._family.resize_reference(picture.whole())).transpose(2, 0, 1)}
+        return {tag: self._at_area(picture, math.prod(crop)) for tag, crop in crops.items()}
+
+    def _at_area(self, picture: _Picture, area: int) -> np.ndarray:
+        # The sizes that `decode` gives references are few, which keeps the buckets few too.
+        step = math.lcm(self._multiple, 32 if area >= 256**2 else 8)
+        return picture.pixels(reference_size(picture.size, area, step))
+
+    def _show(self, item: Input, picture: _Picture, crop: Size | None, flips: bool) -> None:
+        image = picture.whole()
+        if crop:
+            image = image.crop(crop_box(image.size, crop, View()))
+        image = references.qwen(image, self._options.shown_side)
+        item.shown.setdefault("", []).append(image)
+        if flips:
+            item.shown.setdefault(FLIP, []).append(ImageOps.mirror(image))
+
+    def _check_count(self, keys: list[str]) -> None:
+        name = self._family.name
+        if not keys:
+            raise WdsgenError(
+                f"it has no further image, and the text of {name} is made from one. Give --images or "
+                "--references, or a set that has kept its images"
+            )
+        if len(keys) > 1 and self._family.shows == "one":
+            raise WdsgenError(
+                f"it has the further images {', '.join(keys)}, and {name} takes one. "
+                f"{name}-Plus takes several"
+            )
+
+    def _size_fields(
+        self, fields: SampleFields, tag: str, original: Size, size: Size, target: Size
+    ) -> Sample:
+        earlier = {key: fields.decoded(key) for key in SIZE_KEYS if key in fields.names}
+        values = size_conditioning(original, size, target, View(), earlier)
+        if tag:
+            del values["original_size"]
+        made = {f"{key}{tag}.npy": value for key, value in values.items()}
+        if self._options.flip:
+            if (corner := fields.decoded(f"crop_top_left{FLIP}")) is not None:
+                earlier["crop_top_left"] = corner
+            mirrored = size_conditioning(original, size, target, View(flip=True), earlier)
+            made[f"crop_top_left{tag}{FLIP}.npy"] = mirrored["crop_top_left"]
+        return made
+
+
+def _crop(choices: Size | aspect_buckets, size: Size, notes: list[str]) -> Size:
+    """The size to crop a picture to."""
+    if isinstance(choices, aspect_buckets):
+        [number], [is_outlier] = choices.assign(np.array(size[:1]), np.array(size[1:]))
+        if is_outlier and choices.drops_outliers:
+            raise WdsgenError(f"the image is {size[0]}×{size[1]}, far from the ratio of every aspect bucket")
+        notes += ["images far from every aspect bucket"] * bool(is_outlier)
+        choices = choices[int(number)]
+    notes += ["images enlarged"] * (size[0] < choices[0] or size[1] < choices[1])
+    return choices
+
+
+def _check_aligned(size: Size, target: Size) -> None:
+    if not images.same_proportions(size, target):
+        raise WdsgenError(
+            f"it is {size[0]}×{size[1]}, and cannot be aligned with its target of {target[0]}×{target[1]}. "
+            "Fix the pair or, if these are free references, give them as --references"
+        )
+
+
+def _sides(tag: str, pixels: np.ndarray, flips: bool) -> dict[str, np.ndarray]:
+    return {tag: pixels} | ({tag + FLIP: pixels[..., ::-1]} if flips else {})
+
+
+def _as_image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels.transpose(1, 2, 0))
+
+
+@contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except WdsgenError as error:
+        raise WdsgenError(f"{key}: {error}") from None

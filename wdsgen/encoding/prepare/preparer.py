@@ -1,0 +1,175 @@
+"""Getting one sample ready for the models: what is carried over, its pixels and its captions."""
+
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs.fields import BYTES, TENSOR, parse_field_name
+from wdsgen.codecs.image import images
+from wdsgen.codecs.image.codec import SUFFIXES
+from wdsgen.codecs.image.further import is_further_reference
+from wdsgen.codecs.image.size_keys import SIZE_KEYS
+from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.tensor.codec import latent_size
+from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
+from wdsgen.codecs.video.codec import PAGES
+from wdsgen.conversion.hashes import value_hash
+from wdsgen.conversion.model_source import REPLACED_TEXT, REUSED
+from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.prepare.captions import Captions
+from wdsgen.encoding.prepare.fields import Input, SampleFields
+from wdsgen.encoding.prepare.pictures import Cropper
+from wdsgen.runtime.arguments import Size
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.sources.base import LazySample, Sample
+from wdsgen.stages.base import embedding_keys
+
+_SMALLEST_MAP = 4
+"""A tensor with a shorter side is taken for something else than a map of the picture, such as a matrix."""
+
+
+class Preparer:
+    """Loads a sample, crops its pictures and loss mask, and lists its captions.
+
+    For an unusable sample it raises a `WdsgenError` that gives the cause alone. The caller adds the origin.
+
+    Args:
+        stale: The batch keys that the models write, which are not carried over.
+        multiple: What the sides of the VAE's input must divide by.
+    """
+
+    may_lack_caption = False
+    """Whether a missing caption is an empty one, as it is in a source where other samples have captions."""
+
+    def __init__(self, options: EncodeOptions, stale: set[str], limits: Limits, multiple: int = 1) -> None:
+        self._options, self._limits = options, limits
+        self._dropped = {*stale, PAGES} if options.keep_images else {*stale, PAGES, "image"}
+        self._captions = Captions(options)
+        self._crop = Cropper(options, limits, multiple)
+        self._warned_of: set[str] = set()
+
+    def __call__(
+        self, lazy: LazySample, text_model_hash: str = "", crops: dict[str, Size] | None = None
+    ) -> Input:
+        """`crops` take the place of the sample's own buckets."""
+        sample = dict(lazy.load())
+        reused, replaced_text = sample.pop(REUSED, {}), sample.pop(REPLACED_TEXT, None)
+        reused = {} if crops else reused  # which were perhaps made for its own
+        fields = SampleFields(sample, self._limits)
+        own = [key for key in fields.names if self._is_carried(key)]
+        carried = {fields.names[key]: fields.raw(key) for key in own}
+        carried["__notes__"] = list(sample.get("__notes__", ()))
+        item = Input(lazy.origin, lazy.position, carried, frozenset(reused), crops or {})
+        for outputs in reused.values():
+            carried |= outputs
+
+        item.captions = self.captions(sample)
+        if "caption" in fields.names or item.captions != [""]:
+            carried.pop(fields.names.get("caption", ""), None)
+            carried |= {f"caption{caption_tag(i)}.txt": text for i, text in enumerate(item.captions)}
+        if replaced_text:
+            stored, input_hash = replaced_text
+            item.embedded = self._embedded(stored, input_hash, text_model_hash)
+        if meta := self._captions.rewritten_meta(fields.decoded("meta")):
+            del carried[fields.names["meta"]]
+            carried["json"] = meta
+        if fitted := self._crop(fields, item, keeps_latents="latents" in own):
+            self._note_what_cannot_follow(fields, own, item, *fitted)
+        stored = SampleFields(item.carried, self._limits)
+        for tags in item.pixels:
+            if (latents := stored.decoded(f"latents{tags}")) is not None:
+                item.grids[tags] = latent_size(latents.shape)
+        return item
+
+    def model_inputs(self, sample: Sample) -> dict[str, Any]:
+        """By role, all of a sample that decides that model's output. No picture is decoded for it."""
+        fields, options = SampleFields(sample, self._limits), self._options
+        key = fields.target(prefers_video=bool(options.frames))
+        target = fields.raw(key or "")
+        further = [[one, fields.is_aligned(one), fields.raw(one)] for one in fields.further_images()]
+        kept = [] if "latents" in self._dropped else [fields.raw("latents"), fields.raw(f"latents{FLIP}")]
+        text: list[Any] = self.captions(sample)
+        if options.shows_pictures:
+            # The target's size chooses the crop of what is aligned with it.
+            is_cropped = (
+                key == "image" and options.sizes and any(map(fields.is_aligned, fields.further_images()))
+            )
+            size = images.measure_image(fields.decoded("image")) if is_cropped else None
+            text = [text, further, size, f"latents{FLIP}" in fields.names]
+        return {
+            "vae": [target, *further] if further else target,
+            "teacher": [target, *kept],
+            "text_encoder": text,
+        }
+
+    def _is_carried(self, key: str) -> bool:
+        plain, tags = split_tags(key)
+        is_made_again = (plain == "caption" and self._options.runs_text) or (
+            plain in ("loss_mask", *SIZE_KEYS) and "latents" in self._dropped
+        )
+        is_dropped = plain in self._dropped or is_further_reference(plain, TENSOR, self._dropped)
+        return not is_dropped and not (tags and is_made_again)
+
+    def captions(self, sample: Sample) -> list[str]:
+        """Every text to embed. The first is stored as the sample's caption."""
+        fields, runs_text = SampleFields(sample, self._limits), self._options.runs_text
+        caption = fields.decoded("caption")
+        if caption is None and runs_text and not self.may_lack_caption:
+            raise WdsgenError("it has no caption for the text encoder")
+        if not isinstance(caption, str | None):
+            raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
+        return self._captions.to_embed(caption or "", fields.decoded("meta") if runs_text else None)
+
+    def _embedded(self, stored: Sample, input_hash: int, model_hash: str) -> dict[str, dict[str, np.ndarray]]:
+        """A stored sample's embeddings by caption, if its hash shows that this very model made them.
+
+        The hash of text that was made from pictures too is never that of its captions alone.
+        """
+        fields = SampleFields(stored, self._limits)
+        variants: dict[str, dict[str, Any]] = {}
+        for key in fields.names:
+            plain, tag = split_tags(key)
+            if FLIP not in tag:
+                variants.setdefault(tag, {})[plain] = fields.decoded(key)
+        ordered = [variants[caption_tag(number)] for number in range(len(variants))]
+        embedded = {variant.pop("caption", ""): variant for variant in ordered}
+        return embedded if value_hash(model_hash, list(embedded)) == input_hash else {}
+
+    def _note_what_cannot_follow(
+        self, fields: SampleFields, own: list[str], item: Input, size: Size, is_cut: bool
+    ) -> None:
+        """Count and warn of the carried fields that look laid out like the picture, which has `size`."""
+        flips = self._options.flip
+        if flips and "null_text" in own and f"null_text{FLIP}" not in own:
+            raise WdsgenError(
+                "its text was made from its unmirrored pictures, and would not fit the mirrored latents. "
+                "Encode the latents first, with --keep-images, and the text after them"
+            )
+        for key in own if flips or is_cut else ():
+            changes = ["crop"] * is_cut + ["flip"] * (flips and key + FLIP not in own)
+            if not changes or split_tags(key)[1] or not _is_spatial(fields, key, size):
+                continue
+            name, change = fields.names[key], " or ".join(changes)
+            item.carried["__notes__"].append(f"samples whose {name} does not follow the {change}")
+            if name not in self._warned_of:
+                self._warned_of.add(name)
+                warn(
+                    f"{item.origin}: {name} is stored as it is, and does not follow the picture's {change}. "
+                    "If it must, give it as a further image (--images, or images= of a Writer), "
+                    "or make it afterwards with wdsgen.add."
+                )
+
+
+def _is_spatial(fields: SampleFields, key: str, size: Size) -> bool:
+    """Whether it is an undeclared picture, or a tensor with two sides in the proportions of `size`."""
+    name = fields.names[key]
+    codec = parse_field_name(name)[1]
+    if codec is not TENSOR:
+        return codec is BYTES and name.rpartition(".")[2] in SUFFIXES
+    # Kept latents and their like describe an earlier crop, and are not the user's own.
+    is_encoded = key in ("teacher", "null_text") or key.removesuffix("_std") == "latents"
+    if is_encoded or embedding_keys([key]):
+        return False
+    shape = fields.decoded(key).shape
+    planes = (shape[-2:], shape[-3:-1]) if len(shape) > 2 else (shape,) * (len(shape) == 2)
+    return any(min(one) >= _SMALLEST_MAP and images.same_proportions(one[::-1], size) for one in planes)

@@ -1,0 +1,1 @@
+"""Tables in CSV, JSON, JSON Lines and Parquet, and choosing their columns."""

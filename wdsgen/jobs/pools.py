@@ -1,0 +1,118 @@
+"""Where tasks run: in this process, in workers on this machine, or on Ray."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.threads import thread_pool
+from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker
+
+Function = Callable[[Any, Notify], Any]
+
+
+class Executor(Protocol):
+    cores: int
+    """How many each task may use."""
+
+    def map(self, tasks: Sequence[Any], notify: Notify = ...) -> Iterator[Any]:
+        """Each task's result, in order. `notify` gets the notes, one at a time, on any thread."""
+
+
+@contextmanager
+def open_executor(
+    function: Function,
+    tasks: int,
+    *,
+    workers: int | None,
+    ray: str | None = None,
+    ray_gpus: int | None = None,
+    runs_models: bool = False,
+) -> Iterator[Executor]:
+    """A pool for about so many `tasks`. Each worker keeps one copy of `function(task, notify)`."""
+    if ray is not None:
+        from wdsgen.jobs.ray import ray_pool
+
+        with ray_pool(ray, function, tasks, workers, runs_models, ray_gpus) as actors:
+            yield actors
+        return
+    cores = workers or cpu_count()
+    # A model uses a whole GPU, or else all the cores at once.
+    environments = _one_gpu_each()[:workers] if runs_models else [ONE_THREAD] * cores
+    environments = environments[:tasks]
+    if len(environments) <= 1:
+        yield _ThisProcess(function, cores)
+        return
+    with closing(_Processes(function, environments, max(cores // len(environments), 1))) as processes:
+        yield processes
+
+
+def _one_gpu_each() -> list[dict[str, str]]:
+    import torch
+
+    count = torch.cuda.device_count()
+    # torch numbers the visible ones from 0, and a child's list takes the place of ours.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",")[:count] if visible else map(str, range(count))
+    return [ONE_THREAD | {"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
+
+
+def _with_rare_collections(function: Function, task: Any, notify: Notify) -> Any:
+    """For a process of our own. A job keeps a few objects for each sample, which Python would scan often."""
+    gc.set_threshold(100_000)
+    return function(task, notify)
+
+
+class _ThisProcess:
+    def __init__(self, function: Function, cores: int) -> None:
+        self._function, self.cores = function, cores
+
+    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Iterator[Any]:
+        return (self._function(task, notify) for task in tasks)
+
+
+class _Processes:
+    def __init__(self, function: Function, environments: Sequence[Mapping[str, str]], cores: int) -> None:
+        self.cores = cores
+        function = partial(_with_rare_collections, function)
+        self._workers = [Worker(function, environment=environment) for environment in environments]
+        self._idle = self._workers[::-1]
+        self._lock = threading.Lock()
+
+    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Iterator[Any]:
+        failed = threading.Event()
+
+        def in_turn(note: Any) -> None:
+            with self._lock:
+                notify(note)
+
+        def run(task: Any) -> Any:
+            if failed.is_set():
+                raise CancelledError
+            worker = self._idle.pop()
+            try:
+                return worker(task, in_turn)
+            except BaseException:
+                failed.set()  # earlier tasks may finish, and their work is kept
+                raise
+            finally:
+                self._idle.append(worker)
+
+        with thread_pool(len(self._workers)) as threads:
+            futures = [threads.submit(run, task) for task in tasks]
+            try:
+                for future in futures:
+                    yield future.result()
+            finally:
+                if not all(future.done() for future in futures):
+                    for worker in self._workers:
+                        worker.kill()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()

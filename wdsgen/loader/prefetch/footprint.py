@@ -1,0 +1,87 @@
+"""About how much memory a step's batch takes, known from its bucket before anything is read."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from wdsgen.codecs.fields import ALIGNED, REFERENCE, TENSOR
+from wdsgen.codecs.tensor import npy
+from wdsgen.loader.program import Program
+from wdsgen.loader.schedule.base import Schedule, Step
+from wdsgen.loader.schedule.items import Items
+from wdsgen.read.table import Table
+from wdsgen.stages.batching.base import BucketKey
+
+_CLIP_BYTES = 2 << 20
+"""Of a longer video, only the pages of the clip are read."""
+_PIXELS_PER_BYTE = 3
+
+
+class Footprint:
+    """All sizes are in bytes.
+
+    Attributes:
+        has_pixels: Whether pictures or videos are decoded.
+        stored: Of a sample, on average.
+        largest_batch: Of any bucket.
+    """
+
+    def __init__(self, sets: Sequence[Items], program: Program, schedule: Schedule) -> None:
+        self._sets, self._program = sets, program
+        fields = {key: field for items in sets for key, field in items.table.fields.items()}
+        codecs = [fields[key].codec for key in program.keys if key in fields]
+        self._planes = 3 * (("image" in program.keys) + codecs.count(ALIGNED) + codecs.count(REFERENCE))
+        self._planes += 4 * ("loss_mask" in program.keys)
+        self.has_pixels = bool(program.decoder and (self._planes or program.wanted.has_clips))
+        self.stored = max(items.sample_bytes for items in sets)
+        self._unshaped = max(items.sample_bytes - _mean_shaped(items) for items in sets)
+        if program.wanted.has_clips:
+            self._unshaped = min(self._unshaped, _CLIP_BYTES)
+        self._frame: float | None = None
+        sizes = schedule.batch_sizes()
+        self._per_sample = {key: self._sample(key) for key in sizes}
+        self.largest_batch = max(self._per_sample[key] * size for key, size in sizes.items())
+
+    def __call__(self, step: Step) -> float:
+        if self._program.batching.patch:  # packs are about equally large, however many samples they have
+            return self.largest_batch
+        return len(step.rows) * self._per_sample[step.bucket_key]
+
+    def _sample(self, key: BucketKey) -> float:
+        decoder = self._program.decoder
+        if self._program.batching.patch:
+            stored = self.stored
+        else:
+            shaped = max(_shaped(items.table, key) for items in self._sets if key in items.buckets)
+            stored = shaped + max(self._unshaped, 0)
+        if not (decoder and self.has_pixels):
+            return stored
+        size = key.crop or decoder.options.size
+        if key.clip:
+            return stored + (math.prod(size) if size else self._mean_frame()) * (self._planes + 3 * key.clip)
+        return stored + (math.prod(size) if size else _PIXELS_PER_BYTE * stored) * self._planes
+
+    def _mean_frame(self) -> float:
+        if self._frame is None:
+            known = filter(None, (items.table.image_sizes() for items in self._sets))
+            areas = (np.nan_to_num(widths * heights.astype(float)).mean() for widths, heights in known)
+            self._frame = float(max(areas, default=1920 * 1080))
+        return self._frame
+
+
+def _shaped(table: Table, key: BucketKey) -> int:
+    """What the tensors take whose shapes the bucket tells."""
+    shapes, fields = dict(key.shapes), table.fields
+    if key.grid and "latents" not in shapes:
+        shapes["latents"] = (*(fields["latents"].shape or ())[:-2], *key.grid)
+    shapes |= {f"{name}_std": shape for name, shape in shapes.items() if f"{name}_std" in fields}
+    return sum(
+        math.prod(size or 1 for size in shape) * npy.item_size(str(fields[name].dtype))
+        for name, shape in shapes.items()
+        if name in fields and fields[name].codec is TENSOR
+    )
+
+
+def _mean_shaped(items: Items) -> float:
+    return sum(_shaped(items.table, key) * len(own) for key, own in items.buckets.items()) / items.count

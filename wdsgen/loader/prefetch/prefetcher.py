@@ -1,0 +1,206 @@
+"""Batches made ahead of need, within a budget of memory, and delivered in order."""
+
+import os
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from wdsgen.loader.device import pinned
+from wdsgen.loader.prefetch.assembler import Assemble, Assembler, Mapped
+from wdsgen.loader.prefetch.fetch import CONNECTIONS, Fetcher, PendingTask
+from wdsgen.loader.prefetch.footprint import Footprint
+from wdsgen.loader.prefetch.memory import MemoryPool
+from wdsgen.loader.prefetch.skipping import Replacer
+from wdsgen.loader.prefetch.task import Task
+from wdsgen.loader.prefetch.workers import WorkerPool
+from wdsgen.loader.program import Program
+from wdsgen.loader.schedule.base import Schedule, Step
+from wdsgen.loader.schedule.items import Items
+from wdsgen.plan.lanes import CELL
+from wdsgen.read.gather import LARGE_RECORD
+from wdsgen.runtime.cores import cores_of_rank
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.threads import ordered_map, read_ahead, thread_pool
+
+_TASK_BYTES = 112 << 20
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The Loader's arguments that decide how batches are made, and never which."""
+
+    threads: int | None
+    processes: bool | None
+    memory: int
+    pin_memory: bool
+
+
+class _Made(NamedTuple):
+    planned: Sequence[Step]
+    pairs: list[tuple[Step, Any]]
+    """The batches, each with its step as it was made."""
+    error: WdsgenError | None
+
+
+class Prefetcher:
+    """Cuts an epoch's steps into tasks, and runs a few of them ahead of the one that is being used.
+
+    Args:
+        skips: Whether a sample that cannot be read is replaced.
+    """
+
+    def __init__(
+        self, sets: Sequence[Items], program: Program, schedule: Schedule, resources: Resources, skips: bool
+    ) -> None:
+        tables = [items.table for items in sets]
+        self._sets, self._program, self._resources, self._skips = sets, program, resources, skips
+        self._assembler = Assembler(
+            tables,
+            program.decoder,
+            program.early,
+            program.index_scores,
+            program.choosers,
+            program.batching.patch,
+        )
+        self._is_remote = not all(table.is_local for table in tables)
+        self._footprint = footprint = Footprint(sets, program, schedule)
+        self._is_small = footprint.stored < LARGE_RECORD
+        self._computes = footprint.has_pixels or bool(program.mapping)
+        # This much of the budget is for batches, and the rest for fetches. Computing needs more threads.
+        self._room = resources.memory // ((2 if self._computes else 4) * (2 if self._is_remote else 1))
+        # Each worker keeps the memory of a few batches, so very large ones are left to fewer workers.
+        affordable = int(self._room / (footprint.largest_batch * (1 if self._computes else 2)))
+        most = min(max(affordable, 1), 16 if self._computes else 4)
+        self._thread_count = (
+            min(max(cores_of_rank(), 2), most) if resources.threads is None else resources.threads
+        )
+        # Fetched bytes would have to be copied to a worker, which only decoding pixels makes up for.
+        is_worth = footprint.has_pixels or bool(program.decoder and not self._is_remote)
+        self._has_workers = bool(
+            self._thread_count and (is_worth if resources.processes is None else resources.processes)
+        )
+        self._owner = os.getpid()
+        self._workers: WorkerPool | None = None
+        self._pool: MemoryPool | None = None
+        self._head: dict[Hashable, list[tuple[Step, Any]]] = {}
+        """The next epoch's first batches."""
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+        self._workers = self._pool = None
+        self._head.clear()
+
+    def batches(
+        self, steps: Iterable[Step], following: Iterable[Step]
+    ) -> Generator[tuple[Step, Any], None, None]:
+        """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
+        if self._owner != os.getpid():  # workers and locks are the parent's
+            self._owner, self._workers, self._pool = os.getpid(), None, None
+        upcoming: list[Sequence[Step]] = []
+
+        def tasks() -> Iterator[Sequence[Step]]:
+            yield from self._tasks(steps)
+            if self._thread_count and not self._is_remote:
+                upcoming.append(next(self._tasks(following)))
+                yield upcoming[0]
+
+        with ExitStack() as stack:
+            for planned, pairs, error in self._results(tasks(), stack):
+                if upcoming and planned is upcoming[0]:
+                    self._head = {} if error else {_name(planned): pairs}
+                    return
+                pairs.reverse()
+                while pairs:
+                    yield pairs.pop()
+                if error:
+                    raise error
+
+    def _results(self, tasks: Iterator[Sequence[Step]], stack: ExitStack) -> Iterator[_Made]:
+        memory, room, threads = self._resources.memory, self._room, self._thread_count
+        self._pool = self._pool or MemoryPool(2 * memory)
+        pool, allocate = self._pool, self._pool.allocate
+        pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
+        if self._is_remote:
+            connections = stack.enter_context(thread_pool(CONNECTIONS))
+            pending = Fetcher(self._assembler, connections, allocate, memory - room).pending_tasks(tasks)
+            pending = stack.enter_context(closing(read_ahead(pending, 2)))
+        assemble = self._assemble()
+        replacer = Replacer(self._sets, self._assembler, self._program.batching) if self._skips else None
+        device = torch.cuda.current_device() if self._resources.pin_memory and self._program.decoder else None
+        head, self._head = self._head, {}
+
+        def make(one: PendingTask) -> _Made:
+            planned, arrived = one
+            if head and (pairs := head.pop(_name(planned), None)):
+                return _Made(planned, pairs, None)
+            if self._workers and self._workers.has_taken_over and not self._is_remote:
+                pool.trim()
+            steps, result = planned, assemble(task := arrived(), allocate)
+            if result.error and replacer:
+                steps, result = replacer.completed(task, result, lambda own: assemble(own, allocate))
+            pairs = [
+                (step, _pinned(batch, device)) for step, batch in zip(steps, result.batches, strict=False)
+            ]
+            return _Made(planned, pairs, result.error)
+
+        def weigh(one: PendingTask) -> float:
+            return max(sum(map(self._footprint, one[0])), room / (threads + 2))
+
+        return stack.enter_context(
+            closing(ordered_map(make, pending, threads=threads, ahead=room, weigh=weigh))
+        )
+
+    def _assemble(self) -> Assemble:
+        """Makes a task's batches, with all the stages that run ahead."""
+        program, resources = self._program, self._resources
+        assemble: Assemble = self._assembler
+        # A user's function may count on the state of its process, so it leaves only when told to.
+        is_sent = bool(program.mapping and resources.processes)
+        if is_sent:
+            assemble = Mapped(assemble, program.mapping)
+        if self._has_workers:
+            assemble = self._workers = self._workers or WorkerPool(
+                assemble, self._thread_count, resources.memory, at_once=bool(resources.processes)
+            )
+        return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
+
+    def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
+        """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
+        limit = 0 if self._computes else self._room // (self._thread_count + 1)
+        # A cell of small samples that is cut into two tasks takes four times the reads.
+        limit = limit if self._is_small else min(limit, _TASK_BYTES)
+        # Large samples gain little by that, so their tasks start small, and the first batch comes soon.
+        room: float = limit if self._is_small else 0
+        task: list[Step] = []
+        size = 0.0
+        for step in _in_bursts(iter(steps)):
+            task.append(step)
+            size += (own := self._footprint(step))
+            if size + own > room or (step.number + 1) % CELL == 0:
+                yield task
+                task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
+        if task:
+            yield task
+
+
+def _in_bursts(steps: Iterator[Step]) -> Iterator[Step]:
+    """Steps are planned on the trainer's thread, and the first after a training step finds cold caches."""
+    while burst := list(islice(steps, CELL)):
+        yield from burst
+
+
+def _name(steps: Sequence[Step]) -> Hashable:
+    return tuple((step.key, step.rows.tobytes(), step.slots.tobytes()) for step in steps)
+
+
+def _pinned(batch: Any, device: int | None) -> Any:
+    if device is None:
+        return batch
+    with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+        return pinned(batch)

@@ -1,0 +1,178 @@
+"""`on_error="skip"`: finding the samples that spoil a batch, replacing them, and keeping count."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsgen.format.versions import require_kept
+from wdsgen.loader.prefetch.assembler import Assembler, Result
+from wdsgen.loader.prefetch.task import Task
+from wdsgen.loader.schedule.base import Skipped, Step
+from wdsgen.loader.schedule.items import Items
+from wdsgen.plan.hashing import derive, permuted
+from wdsgen.read.fetched import Fetched
+from wdsgen.runtime.arguments import counted
+from wdsgen.runtime.errors import DeniedError, MissingError, StorageUnavailable, WdsgenError, warn
+from wdsgen.runtime.threads import check_cancelled
+from wdsgen.stages.batching.base import Batching, BucketKey
+
+_TRIES = 64
+"""Among the samples of a bucket, for one that is sound."""
+_FIRST_REPEAT = 1 << 40
+"""Beyond the numbers that the plan gives to padding."""
+
+
+class _Fault(NamedTuple):
+    key: str
+    error: str
+
+
+class Replacer:
+    """For one epoch, so that a shard that has been restored is read again in the next. Safe for threads."""
+
+    def __init__(self, sets: Sequence[Items], assembler: Assembler, batching: Batching) -> None:
+        self._sets, self._reader, self._batching = sets, assembler.without_stages(), batching
+        self._lost_shards: dict[tuple[int, int], str] = {}
+
+    def completed(
+        self, task: Task, result: Result, run: Callable[[Task], Result]
+    ) -> tuple[list[Step], Result]:
+        """Go on with a task from the step at which it failed. Returns its steps as they were made."""
+        steps, (batches, error) = list(task.steps), result
+        for i in range(len(batches), len(steps)):
+            if isinstance(error, StorageUnavailable):
+                break
+            made, error = run(task.only([i]))
+            is_sample = error and not isinstance(error, StorageUnavailable)
+            if is_sample and (step := self._replaced(steps[i], task.fetched)):
+                steps[i] = step
+                made, error = run(self._reader.locate([step])._replace(fetched=task.fetched))
+            if error:
+                break
+            batches += made
+        return steps, Result(batches, error)
+
+    def _replaced(self, step: Step, fetched: Sequence[Fetched]) -> Step | None:
+        """The step with padding in place of what cannot be read. None if no single sample is at fault."""
+        faults = [self._fault(step.take([place]), fetched) for place in range(len(step.rows))]
+        is_lost = np.array([fault is not None for fault in faults])
+        if not is_lost.any():
+            return None
+        # A group is valid as a whole or not at all: half of a preference pair is no pair.
+        items = step.items if self._batching.takes_whole_groups else np.arange(len(faults))
+        _, firsts, owners = np.unique(items, return_index=True, return_inverse=True)
+        is_skipped = np.isin(items, items[is_lost]) & (step.repeats < 0)
+        skipped = []
+        for place in np.flatnonzero(is_skipped).tolist():
+            fault = faults[place]
+            if fault is None:
+                [other, *_] = filter(None, (faults[i] for i in np.flatnonzero(items == items[place])))
+                fault = _Fault(self._key(step.take([place])), f"Its group has lost {other.key!r}.")
+            skipped.append(Skipped(fault.key, step.epoch, step.number, fault.error))
+        own = _FIRST_REPEAT + step.rows[firsts][owners].astype(np.int64)
+        repeats = np.where(is_skipped, own, step.repeats)
+        step = step._replace(repeats=repeats, skipped=tuple(skipped))
+
+        sound = np.flatnonzero(~is_lost)
+        if self._batching.patch and len(sound):  # a replacement could pass the budget, and a pack needs none
+            return step.take(sound)
+        if donors := step.take(sound) if len(sound) else self._stand_in(step):
+            return _filled(step.take([0]) if self._batching.patch else step, is_lost, donors)
+        return None
+
+    def _stand_in(self, step: Step) -> Step | None:
+        """A sound sample of the step's bucket or, if that seems to have none, of any."""
+        others = dict.fromkeys(key for items in self._sets for key in items.buckets if key != step.bucket_key)
+        candidates = chain.from_iterable(self._candidates(step, key) for key in (step.bucket_key, *others))
+        return next((one for one in islice(candidates, 16 * _TRIES) if not self._fault(one, ())), None)
+
+    def _candidates(self, step: Step, key: BucketKey) -> Iterator[Step]:
+        first = step.take([0])._replace(bucket_key=step.bucket_key if self._batching.patch else key)
+        for number, items in enumerate(self._sets):
+            if (own := items.buckets.get(key)) is not None:
+                places = permuted(derive(step.key, "stand-in"), len(own), np.arange(min(len(own), _TRIES)))
+                sets = None if step.sets is None else np.array([number])
+                yield from (first._replace(rows=row, sets=sets) for row in items.rows(own[places])[:, None])
+
+    def _fault(self, sample: Step, fetched: Sequence[Fetched]) -> _Fault | None:
+        """Why a step of one sample cannot be made."""
+        check_cancelled()
+        shards: set[tuple[int, int]] = set()
+        error: WdsgenError | None
+        try:
+            task = self._reader.locate([sample])._replace(fetched=fetched)
+            shards = {
+                (part.set, shard) for part in task.parts for shard in part.located.extents()[:, 0].tolist()
+            }
+            if known := next(filter(None, map(self._lost_shards.get, shards)), None):
+                return _Fault(_key_of(task), known)
+            error = self._reader(task).error
+        except WdsgenError as failure:
+            error = failure
+        if error is None:
+            return None
+        if isinstance(error, StorageUnavailable):
+            raise error
+        table = self._items(sample).table
+        require_kept(table.root, table.manifest)  # then all of its samples are gone
+        if isinstance(error, MissingError | DeniedError) and len(shards) == 1:
+            self._lost_shards[shards.pop()] = str(error)
+        return _Fault(self._key(sample), str(error))
+
+    def _key(self, sample: Step) -> str:
+        try:
+            return _key_of(self._reader.locate([sample]))
+        except WdsgenError:  # the catalog has the keys too
+            return self._items(sample).table.catalog.cell("key", int(sample.rows[0]))
+
+    def _items(self, sample: Step) -> Items:
+        return self._sets[0 if sample.sets is None else int(sample.sets[0])]
+
+
+def _key_of(task: Task) -> str:
+    return task.column("keys")[0].decode()
+
+
+def _filled(step: Step, is_lost: np.ndarray, donors: Step) -> Step:
+    """Each lost sample's place gets the row of a donor, and keeps its own draws."""
+    lost = np.flatnonzero(is_lost[: len(step.rows)])
+    step, donors = step.take(np.arange(len(step.rows))), donors.take(np.arange(len(lost)) % len(donors.rows))
+    step.rows[lost] = donors.rows
+    if step.sets is not None:
+        step.sets[lost] = donors.sets
+    return step._replace(bucket_key=donors.bucket_key)
+
+
+class Losses:
+    """The samples that a Loader has skipped, counted as their batches are delivered."""
+
+    def __init__(self, share: float) -> None:
+        self.listed: list[Skipped] = []
+        self._share = share
+        self._epoch = -1
+        self._counts: dict[int, int] = {}
+        """By step of that epoch. A step that is delivered again is counted once."""
+        self._count = 0
+
+    def add(self, step: Step, samples: float) -> None:
+        """`samples` is how many the rank has in an epoch."""
+        if step.epoch != self._epoch:
+            self._epoch, self._counts, self._count = step.epoch, {}, 0
+        if step.number in self._counts:
+            return
+        count, last = self._count + len(step.skipped), step.skipped[-1]
+        if count > self._share * samples:
+            raise WdsgenError(
+                f"This rank has lost {count:,} of its {samples:,.0f} samples in epoch {step.epoch}, which is "
+                f"more than max_errors={self._share:g} allows. The last was {last.key!r}: {last.error} "
+                "Restore the data, or raise max_errors."
+            )
+        if not self._count or len(str(count)) > len(str(self._count)):
+            warn(
+                f"{counted(count, 'sample')} skipped so far in epoch {step.epoch}: see loader.skipped. "
+                f"The last was {last.key!r}: {last.error}"
+            )
+        self._counts[step.number], self._count = len(step.skipped), count
+        self.listed += step.skipped

@@ -1,0 +1,91 @@
+"""A few steps that are made together, and where their samples lie."""
+
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from wdsgen.loader.schedule.base import Step
+from wdsgen.read.choices import Choices
+from wdsgen.read.fetched import Fetched
+from wdsgen.read.reads import Located
+from wdsgen.read.table import Table
+
+
+class Part(NamedTuple):
+    """The samples that one set gives to a task."""
+
+    set: int
+    places: np.ndarray
+    """Among all of the task's samples."""
+    located: Located
+
+
+class Task(NamedTuple):
+    steps: Sequence[Step]
+    parts: Sequence[Part] = ()
+    """Empty until the samples are located."""
+    fetched: Sequence[Fetched] = ()
+    """For each set, if any is remote."""
+
+    @property
+    def edges(self) -> list[int]:
+        """Where each step's samples start, and where the last one's end."""
+        return [0, *accumulate(len(step.rows) for step in self.steps)]
+
+    def fetched_of(self, number: int) -> Fetched | None:
+        return self.fetched[number] if self.fetched else None
+
+    def portable(self) -> "Task":
+        """With its own bytes alone, for another process."""
+        if not self.fetched:
+            return self
+        fetched = [Fetched() for _ in self.fetched]
+        for number, _, located in self.parts:
+            fetched[number] = self.fetched[number].copy(located.extents().tolist())
+        return self._replace(fetched=fetched)
+
+    def column(self, name: str) -> np.ndarray:
+        """An attribute of `Located`, in the order of the samples."""
+        columns = [getattr(part.located, name) for part in self.parts]
+        if len(columns) == 1:
+            return columns[0]
+        return np.concatenate(columns)[np.argsort(np.concatenate([part.places for part in self.parts]))]
+
+    def only(self, chosen: list[int]) -> "Task":
+        """The task of some of the steps, given in order."""
+        if len(chosen) == len(self.steps):
+            return self
+        is_kept = np.repeat([i in chosen for i in range(len(self.steps))], np.diff(self.edges))
+        places = np.cumsum(is_kept) - 1
+        parts = [
+            Part(part.set, places[part.places[own]], part.located.take(own))
+            for part in self.parts
+            if len(own := np.flatnonzero(is_kept[part.places]))
+        ]
+        return Task([self.steps[i] for i in chosen], parts, self.fetched)
+
+
+def locate(
+    tables: Sequence[Table],
+    steps: Sequence[Step],
+    keys: Collection[str] | None,
+    choices: Choices,
+    by_page: bool = False,
+) -> Task:
+    """Look up what these steps must read for the batch `keys`, or for all."""
+    rows = np.concatenate([step.rows for step in steps])
+    if steps[0].sets is None:
+        return Task(
+            steps, [Part(0, np.arange(len(rows)), tables[0].locate(rows, keys, choices, by_page=by_page))]
+        )
+    sets = np.concatenate([step.sets for step in steps])
+    places = {number: np.flatnonzero(sets == number) for number in set(sets.tolist())}
+    return Task(
+        steps,
+        [
+            Part(n, own, tables[n].locate(rows[own], keys, choices.take(own), by_page=by_page))
+            for n, own in places.items()
+        ],
+    )

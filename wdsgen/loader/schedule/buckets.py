@@ -1,0 +1,140 @@
+"""The schedule of batches that each come from one bucket."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wdsgen.format.locations import Access
+from wdsgen.loader.schedule.base import Schedule
+from wdsgen.loader.schedule.summary import BucketSummary
+from wdsgen.plan.epoch import Bucket, Plan, is_huge
+from wdsgen.plan.lanes import block_length, cell_length
+from wdsgen.plan.sequences import mean_run
+from wdsgen.plan.shares import Share
+from wdsgen.plan.slices import BatchSplitter, RankSlice
+from wdsgen.runtime.arguments import counted
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.stages.batching.base import Batching, BucketKey
+
+_LARGEST_BATCH = 1 << 22
+
+
+class BucketSchedule(Schedule):
+    _batching: Batching
+
+    def batch_sizes(self) -> dict[BucketKey, float]:
+        per_slot = self._batching.copies * max(one.samples_per_item for one in self._sets) / self.world_size
+        return {
+            key: one.slots * per_slot for key, one in zip(self._bucket_keys, self._plan.buckets, strict=True)
+        }
+
+    @property
+    def access(self) -> Access:
+        buckets = self._plan.buckets
+        runs = [max(mean_run(share.items) for share in bucket.shares) for bucket in buckets]
+        if not self._shuffle:  # every rank passes over all rows
+            return Access(len(buckets), max(runs))
+        lanes = sum(bucket.slots * len(bucket.shares) for bucket in buckets) / self.world_size
+        run = np.average(
+            np.minimum(runs, [one.block for one in buckets]), weights=[one.count() for one in buckets]
+        )
+        return Access(math.inf, 1) if self._shuffle == "full" else Access(max(lanes, 1), float(run))
+
+    def identity(self) -> dict[str, Any]:
+        sizes = [bucket.slots * self._batching.copies for bucket in self._plan.buckets]
+        global_batch_size = sizes[0] if len(set(sizes)) == 1 else " ".join(map(str, sizes))
+        return super().identity() | {"global_batch_size": global_batch_size}
+
+    def _make_plan(self) -> int:
+        shares = self._shares()
+        self._bucket_keys = list(shares)
+        self._sizes = Counter(key._replace(shapes=()) for key in shares)
+        buckets = [self._bucket(*item) for item in shares.items()]
+        # A lone set has one order in both versions, unless it is huge. One of format 1 keeps its own even so.
+        is_old = self._sets[0].table.manifest.format_version == 1
+        if not self._is_mixture and (is_old or not (self._shuffle and is_huge(buckets))):
+            self._version = 1
+        order: dict[str, Any] = {"seed": self._seed, "shuffle": bool(self._shuffle), "version": self._version}
+        self._plan = Plan(buckets, int(self._starts[-1]), drop=self._batching.tail == "drop", **order)
+        self._check()
+        return len(self._plan)
+
+    def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
+        batching = self._batching
+        splitter = BatchSplitter(
+            rank, self.world_size, batching.tail == "short", batching.copies, batching.scatters
+        )
+        for number, (bucket, items) in enumerate(self._plan.walk(epoch, start), start):
+            key = self._step_key(epoch, number) if batching.scatters else 0
+            yield (
+                self._bucket_keys[bucket],
+                splitter.split_batch(items, self._plan.buckets[bucket].slots, key),
+            )
+
+    def _summary_rows(self, epoch: int) -> list[BucketSummary]:
+        batching, rows = self._batching, []
+        for key, bucket, (count, steps, short) in zip(
+            self._bucket_keys, self._plan.buckets, self._plan.tally(epoch), strict=True
+        ):
+            dealt = [size * (batching.copies if batching.scatters else 1) for size in short]
+            padding = {
+                "pad": sum(bucket.slots - size for size in short),
+                "short": sum(max(self.world_size - size, 0) for size in dealt),
+                "drop": 0,
+            }
+            rows.append(
+                BucketSummary(
+                    name=self._name(key),
+                    samples=count,
+                    batch_size=bucket.slots * batching.copies // self.world_size,
+                    steps=steps,
+                    padded=padding[batching.tail],
+                    dropped=count - steps * bucket.slots if batching.tail == "drop" else 0,
+                )
+            )
+        return rows
+
+    def _name(self, key: BucketKey) -> str:
+        """With its tensors' shapes only where those tell it from another bucket."""
+        plain = key._replace(shapes=())
+        return str(key if self._sizes[plain] > 1 else plain)
+
+    def _bucket(self, bucket_key: BucketKey, shares: list[Share]) -> Bucket:
+        slots = self._batching.slots(bucket_key, self.world_size)
+        if slots * self._batching.copies // self.world_size > _LARGEST_BATCH:
+            raise WdsgenError(
+                f"A batch may have up to {_LARGEST_BATCH:,} samples for each rank. Lower its size."
+            )
+        # The rows of a stacked group lie together, so a block of them would be a batch of one prompt.
+        has_rows = self._batching.unit == "samples" and any(s.table.is_stacked for s in self._sets)
+        if self._shuffle == "full" or has_rows:
+            return Bucket(shares, slots)
+        item_bytes = max(items.sample_bytes * items.samples_per_item for items in self._sets)
+        block = block_length(sum(share.count(0) for share in shares), slots, item_bytes)
+        return Bucket(shares, slots, block, cell_length(item_bytes))
+
+    def _check(self) -> None:
+        batching, unit = self._batching, self._batching.unit
+        pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)
+        small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.most < bucket.slots]
+        sizes = [
+            f"{'the set' if key == BucketKey() else self._name(key)} has "
+            f"{counted(bucket.most, unit[:-1])}, and a step takes {bucket.slots:,}"
+            for key, bucket in small
+        ]
+        listed = "; ".join(sizes[:5]) + (f"; and {len(small) - 5} more" if len(small) > 5 else "")
+        if not len(self._plan):
+            raise WdsgenError(
+                f"An epoch would have no batches, for there are too few {unit}: {listed}. "
+                f'Lower the batch size{", raise k," if batching.copies > 1 else ""} or pass tail="pad".'
+            )
+        if small:
+            fate = {
+                "pad": "is padded with repeats",
+                "drop": "is never trained on",
+                "short": "gives a short batch",
+            }
+            warn(f"A bucket that is smaller than one global batch {fate[batching.tail]}: {listed}.")

@@ -1,0 +1,155 @@
+"""What a plan orders: the samples or prompt groups of the sets, sorted into buckets on the index alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from wdsgen.loader.schedule.shapes import CHUNK, TOO_SHORT, UNASKED, Shapes, Wanted
+from wdsgen.plan.sequences import Numbers, Runs
+from wdsgen.read.table import Table
+from wdsgen.runtime.arguments import counted
+from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.stages.batching.base import Batching, BucketKey, warn_of_short_videos
+
+
+class Items:
+    """One set's items, numbered in stored order or, if `in_source_order`, in that.
+
+    Attributes:
+        buckets: Each bucket's items, ascending.
+        left_out: How many items are in no bucket, by the reason.
+    """
+
+    def __init__(self, table: Table, batching: Batching, wanted: Wanted, in_source_order: bool) -> None:
+        if not len(table):
+            raise WdsgenError(f"{table} has no samples that pass its `where`. Loosen that.")
+        self.table = table
+        self.left_out: Counter[str] = Counter()
+        self._firsts: np.ndarray | None = None
+        """The number of each item's first sample, or None where the items are just the samples."""
+        self._counts: np.ndarray | None = None
+        if batching.unit == "prompts" and (groups := table.column("group")) is not None:
+            self._firsts, counts = _runs(groups)
+            self._counts = counts if batching.takes_whole_groups else None
+            if len(np.unique(groups[self._firsts])) < len(counts):
+                raise WdsgenError(
+                    f"The samples of a prompt group lie apart in {table}. "
+                    "Write each group's samples together, in one shard."
+                )
+        if in_source_order and (positions := table.column("position")) is not None:
+            self._rearrange(np.argsort(self._of_items(positions)))
+        if (repeats := table.column("repeats")) is not None:
+            self._rearrange(_passes(np.nan_to_num(self._of_items(repeats), nan=1).astype(np.int64)))
+        self.count = len(table) if self._firsts is None else len(self._firsts)
+        self.buckets = self._sorted_into_buckets(batching, Shapes(table, batching, wanted))
+
+    @property
+    def sample_bytes(self) -> float:
+        """What reading one sample takes, on average. A stacked row needs all that its group shares."""
+        if self.table.is_stacked:
+            return int(self.table.locate(np.zeros(1, np.int64)).extents()[:, 2].sum())
+        return self.table.split.size / self.table.split.rows
+
+    @property
+    def samples_per_item(self) -> float:
+        return 1 if self._counts is None else int(self._counts.sum()) / self.count
+
+    def sizes(self, items: np.ndarray) -> np.ndarray:
+        """How many samples each item has."""
+        return np.ones(len(items), np.int64) if self._counts is None else self._counts[items]
+
+    def rows(self, items: np.ndarray, within: np.ndarray | int = 0) -> np.ndarray:
+        """The index's row for the sample `within` each item."""
+        return self.table.rows_of((items if self._firsts is None else self._firsts[items]) + within)
+
+    def origin(self, item: int) -> str:
+        return self.table.catalog.cell("origin", int(self.rows(np.array([item]))[0]))
+
+    def _rearrange(self, order: np.ndarray) -> None:
+        self._firsts = order if self._firsts is None else self._firsts[order]
+        self._counts = None if self._counts is None else self._counts[order]
+
+    def _of_items(self, column: np.ndarray) -> np.ndarray:
+        return column if self._firsts is None else column[self._firsts]
+
+    def _sorted_into_buckets(self, batching: Batching, shapes: Shapes) -> dict[BucketKey, Numbers]:
+        runs = shapes.runs() if self._firsts is None else None
+        columns = map(self._of_items, shapes.columns()) if runs is None else iter(runs.T[1:].astype(np.int32))
+        combinations, codes = _combinations(columns, self.count if runs is None else len(runs))
+        keys = list(map(shapes.key_of, combinations))
+        distinct = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        places = _places_of_each(codes, np.array([distinct[key] for key in keys]))
+        del codes
+        firsts = None if runs is None else np.cumsum(runs[:, 0]) - runs[:, 0]
+        buckets: dict[BucketKey, Numbers] = {}
+        for key, number in distinct.items():
+            own = np.concatenate(places.pop(number))
+            if isinstance(key, BucketKey):
+                buckets[key] = own if runs is None or firsts is None else Runs(firsts[own], runs[own, 0])
+                continue
+            self.left_out[key] = len(own)
+            if key == TOO_SHORT:
+                warn_of_short_videos(len(own), self.origin(own[0]))
+            elif key == UNASKED:
+                warn(
+                    f"{counted(len(own), 'video')} of {self.table}, such as {self.origin(own[0])}, are "
+                    "left out, since only pictures are decoded. For clips too, give decode frames=."
+                )
+        if batching.aspect and shapes.is_outlier is not None:
+            is_outlier = self._of_items(shapes.is_outlier)
+            if count := int(is_outlier.sum()):
+                batching.aspect.warn_of_outliers(count, self.origin(int(is_outlier.argmax())))
+        return buckets
+
+
+def _places_of_each(codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[np.ndarray]]:
+    """For each value of `numbers[codes]`, where it occurs, ascending and in parts."""
+    numbers = numbers.astype(np.min_scalar_type(len(numbers)))  # which numpy sorts by radix
+    kind = np.int32 if len(codes) < 2**31 else np.int64
+    places: dict[int, list[np.ndarray]] = {}
+    for start in range(0, len(codes), CHUNK):
+        part = numbers[codes[start : start + CHUNK]]
+        order = np.argsort(part, kind="stable")
+        firsts, _ = _runs(part[order])
+        for first, own in zip(firsts, np.split((order + start).astype(kind), firsts[1:]), strict=True):
+            places.setdefault(int(part[order[first]]), []).append(own)
+    return places
+
+
+def _combinations(columns: Iterator[np.ndarray], count: int) -> tuple[list[tuple[int, ...]], np.ndarray]:
+    """The distinct rows of some int32 columns, and the number of each row among them. Holds two at a time."""
+    codes = next(columns, None)
+    if codes is None:
+        return [()], np.zeros(count, np.int32)
+    combinations: list[tuple[int, ...]] | None = None  # so far, a code is the first column's own value
+    for column in columns:
+        pairs = _number_pairs(codes, column)
+        combinations = [(*(combinations[code] if combinations else [code]), value) for code, value in pairs]
+    return combinations or [(code,) for code, _ in _number_pairs(codes, codes)], codes
+
+
+def _number_pairs(codes: np.ndarray, column: np.ndarray) -> list[tuple[int, int]]:
+    """Replace each code with a number for its pair with the column's value. Returns the pairs."""
+    numbers: dict[int, int] = {}
+    for start in range(0, len(codes), CHUNK):
+        part = slice(start, start + CHUNK)
+        pairs = codes[part].astype(np.int64) << 32 | column[part]
+        firsts, counts = _runs(pairs)
+        distinct, which = np.unique(pairs[firsts], return_inverse=True)
+        found = np.array([numbers.setdefault(pair, len(numbers)) for pair in distinct.tolist()])
+        codes[part] = np.repeat(found[which], counts)
+    return [divmod(pair, 1 << 32) for pair in numbers]
+
+
+def _passes(repeats: np.ndarray) -> np.ndarray:
+    """Every item, then those with two repeats or more, and so on. That keeps an item's repeats apart."""
+    items = np.repeat(np.arange(len(repeats)), repeats)
+    passes = np.arange(len(items)) - np.repeat(np.cumsum(repeats) - repeats, repeats)
+    return items[np.argsort(passes, kind="stable")]
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal values starts, and its length."""
+    firsts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+    return firsts, np.diff(firsts, append=len(values))

@@ -1,0 +1,74 @@
+"""The schedule of packs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wdsgen.loader.schedule.base import Schedule
+from wdsgen.loader.schedule.summary import BucketSummary
+from wdsgen.plan.hashing import derive
+from wdsgen.plan.packs import PackPlan, SizeClass
+from wdsgen.plan.shares import Share
+from wdsgen.plan.slices import RankSlice
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.batching.base import BucketKey
+from wdsgen.stages.batching.pack_batch import pack_batch
+
+
+class PackSchedule(Schedule):
+    _batching: pack_batch
+
+    def batch_sizes(self) -> dict[BucketKey, float]:
+        return {BucketKey(): max(self.samples / len(self), 1)}
+
+    def identity(self) -> dict[str, Any]:
+        identity: dict[str, Any] = super().identity() | {"world_size": self.world_size}
+        identity["batching"] += f" {derive(*(f'{one.size} {one.cost:.6g}' for one in self._plan.classes)):x}"
+        return identity
+
+    def _make_plan(self) -> int:
+        by_size: dict[int, list[Share]] = {}
+        for key, shares in self._shares().items():
+            by_size.setdefault(self._tokens(key), []).extend(shares)
+        classes = [SizeClass(by_size[size], size, self._batching.cost_of(size)) for size in sorted(by_size)]
+        order: dict[str, Any] = {
+            "world_size": self.world_size,
+            "seed": self._seed,
+            "shuffle": bool(self._shuffle),
+        }
+        self._plan = PackPlan(classes, int(self._starts[-1]), self._batching.tokens, **order)
+        return len(self._plan)
+
+    def _tokens(self, key: BucketKey) -> int:
+        shapes: dict[str, Any] = dict(key.shapes)
+        try:
+            if None in shapes.get("latents", ()):
+                raise WdsgenError("the index lacks the shape of its latents. Run `wdsgen compact` on the set")
+            return self._batching.tokens_of(shapes)
+        except WdsgenError as error:
+            items = next(items for items in self._sets if key in items.buckets)
+            first = int(items.buckets[key][np.zeros(1, np.int64)][0])
+            name = items.table.catalog.cell("key", int(items.rows(np.array([first]))[0]))
+            raise WdsgenError(f"{items.table}, sample {name!r} ({items.origin(first)}): {error}.") from None
+
+    def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
+        # For a rank that a last step leaves without a sample: one of the smallest, marked as padding.
+        share = self._plan.classes[0].shares[0]
+        padding = share.items[np.zeros(1, np.int64)].astype(np.int64) + share.start
+        for packs in self._plan.walk(epoch, start):
+            own, before = packs[rank], sum(map(len, packs[:rank]))
+            if len(own):
+                yield BucketKey(), RankSlice(own, before + np.arange(len(own)), np.full(len(own), -1))
+            else:
+                slots = np.array([sum(map(len, packs)) + rank])
+                yield BucketKey(), RankSlice(padding, slots, np.array([rank]))
+
+    def _summary_rows(self, epoch: int) -> list[BucketSummary]:
+        classes, packs = self._plan.classes, len(self) * self.world_size
+        tokens = sum(one.size * share.count(epoch) for one in classes for share in one.shares)
+        name = f"packs of {self._batching.tokens:,} tokens, {tokens / packs / self._batching.tokens:.1%} full"
+        samples = sum(self._counts)
+        return [
+            BucketSummary(name, samples, round(samples / packs), len(self), self._plan.empty_packs(epoch), 0)
+        ]

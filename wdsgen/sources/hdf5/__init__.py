@@ -1,0 +1,1 @@
+"""Images and latents in HDF5 files."""

@@ -1,0 +1,1 @@
+"""The folders and dataset configs of kohya's sd-scripts."""

@@ -1,0 +1,1 @@
+"""Initial noises with the scores of their images."""

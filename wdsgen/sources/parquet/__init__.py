@@ -1,0 +1,1 @@
+"""Parquet files of images, preference pairs or latents."""

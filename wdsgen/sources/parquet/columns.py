@@ -1,0 +1,196 @@
+"""Which columns of a Parquet file hold the pictures, the captions and the label."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from wdsgen.inputs.tables.csv_rows import find_column
+from wdsgen.inputs.vocabulary import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    LABEL_COLUMNS,
+    MEDIA_SUFFIXES,
+    OTHER_CAPTION_COLUMNS,
+)
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.stable import stable_form
+from wdsgen.sources.further.columns import Numbered, columns_at
+from wdsgen.sources.further.fields import Request, requests_of
+from wdsgen.sources.parquet.pairs import PairColumns, pair_columns
+from wdsgen.sources.parquet.tensors import TensorColumns, tensor_columns
+
+_TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
+_PICTURE_WORD = re.compile(r"image|img|jpe?g|png|control|cond|source|ref", re.IGNORECASE)
+
+
+@stable_form("Columns", "image captions label further pair tensors")
+class Columns(NamedTuple):
+    """A table has an image column, or else preference pairs, or else tensors."""
+
+    image: str | None
+    captions: tuple[str, ...]
+    label: str | None = None
+    further: tuple[tuple[Numbered, ...], ...] = ()
+    """For each name that --images and --references give, the columns of each of its places."""
+    pair: PairColumns | None = None
+    tensors: TensorColumns | None = None
+
+    @property
+    def pictures(self) -> list[str]:
+        targets = self.pair.pictures if self.pair else [self.image] if self.image else []
+        return [*targets, *(name for places in self.further for place in places for _, name in place)]
+
+    @property
+    def names(self) -> list[str]:
+        others = self.pair.verdict_names if self.pair else self.tensors.names if self.tensors else []
+        names = (*self.pictures, *self.captions, self.label, *others)
+        return list(dict.fromkeys(name for name in names if name))
+
+
+def choose_columns(schema: pa.Schema, options: Any) -> Columns:
+    """The columns that the options name, or else the usual ones. An error lacks only the file's name."""
+    further = _further_columns(schema, requests_of(options))
+    if not options.image_column and (tensors := tensor_columns(schema.names)):
+        if further:
+            raise WdsgenError("it holds tensors, and no pictures for --images to go with. Leave that out")
+        return Columns(None, _caption_columns(schema, options), tensors=tensors)
+    image = options.image_column or _usual_image_column(schema, Columns(None, (), further=further).pictures)
+    if not image and (pair := pair_columns(schema.names)):
+        for name in pair.pictures:
+            _require_pictures(schema, name, "Restore the file")
+        return Columns(None, _caption_columns(schema, options), further=further, pair=pair)
+    if not image and further and _find(schema, "image"):
+        raise WdsgenError("--images names its only image column. Name the target's with --image-column")
+    image = _named(schema, image or "image", "--image-column")
+    _require_pictures(schema, image, "Name another with --image-column")
+    return Columns(image, _caption_columns(schema, options), _label_column(schema, options), further)
+
+
+def unused_pictures(schema: pa.Schema, columns: Columns) -> list[str]:
+    """The other columns that look as if they held pictures."""
+    unused = (field for field in schema if field.name not in columns.names)
+    kinds = {field.name: field.type.value_type if is_list(field.type) else field.type for field in unused}
+    return [
+        name
+        for name, kind in kinds.items()
+        if _is_file_struct(kind) or ("binary" in str(kind) and _PICTURE_WORD.search(name))
+    ]
+
+
+def _further_columns(schema: pa.Schema, requests: list[Request]) -> tuple[tuple[Numbered, ...], ...]:
+    def columns_of(place: str) -> Numbered:
+        if not (found := columns_at(place, schema.names, requests)):
+            raise WdsgenError(
+                f"it has no column {place!r}, only {', '.join(schema.names)}. Name one of these with --images"
+            )
+        for _, name in found:
+            _require_pictures(schema, name, "Name another with --images", may_be_list=True)
+        return found
+
+    return tuple(tuple(map(columns_of, request.places)) for request in requests)
+
+
+def _require_pictures(schema: pa.Schema, name: str, cure: str, *, may_be_list: bool = False) -> None:
+    kind = schema.field(_named(schema, name, "")).type
+    item = kind.value_type if may_be_list and is_list(kind) else kind
+    if not _is_file_struct(item) and not _is_text(item):
+        raise WdsgenError(f"column {name!r} holds {kind}, not image files. {cure}")
+
+
+def _is_file_struct(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and bool({"bytes", "path"} & {field.name for field in kind})
+
+
+def _caption_columns(schema: pa.Schema, options: Any) -> tuple[str, ...]:
+    captions = _chosen(schema, options.caption_columns, CAPTION_COLUMNS, "--caption-columns")
+    for name in list(captions):
+        if _holds_texts(kind := schema.field(name).type):
+            continue
+        if options.caption_columns or len(captions) == 1:
+            raise WdsgenError(f"column {name!r} holds {kind}, not text. Name others with --caption-columns")
+        captions.remove(name)
+    others = _chosen(schema, None, OTHER_CAPTION_COLUMNS, "")
+    return tuple(captions or [name for name in others if _holds_texts(schema.field(name).type)])
+
+
+def _holds_texts(kind: pa.DataType) -> bool:
+    return _is_text(kind.value_type if is_list(kind) else kind)
+
+
+def _label_column(schema: pa.Schema, options: Any) -> str | None:
+    if not options.labels:
+        return None
+    label = next(iter(_chosen(schema, options.label_column, LABEL_COLUMNS, "--label-column")), None)
+    has_label_map = options.label_map is not None
+    if label is None and has_label_map:
+        raise WdsgenError(
+            f"it has no labels for --label-map, only {', '.join(schema.names)}. See --label-column"
+        )
+    if label and _is_text(kind := schema.field(label).type) and kind != pa.null() and not has_label_map:
+        raise WdsgenError(f"column {label!r} holds names. List them with --label-map, or pass --no-labels")
+    return label
+
+
+def holds_images(file: Any, *, or_paths: bool) -> bool:
+    """Whether some column of a `ParquetFile` holds bytes or, if `or_paths`, the names of image files."""
+    if any("binary" in str(field.type) for field in file.schema_arrow):
+        return True
+    rows = next(file.iter_batches(16), None) if or_paths else None
+    cells = [cell for row in (rows.to_pylist() if rows else ()) for cell in row.values()]
+    paths = (cell.get("path") if isinstance(cell, dict) else cell for cell in cells)
+    return any(isinstance(path, str) and path.lower().endswith(MEDIA_SUFFIXES) for path in paths)
+
+
+def _usual_image_column(schema: pa.Schema, taken: Sequence[str]) -> str | None:
+    """A column of bytes goes before one of paths: beside it, file_name only says where they came from."""
+    found = [name for usual in ("image", *IMAGE_COLUMNS) if (name := _find(schema, usual))]
+    found = [name for name in found if name not in taken]
+    with_bytes = [name for name in found if "binary" in str(schema.field(name).type)]
+    return next(iter(with_bytes or found), None)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return hasattr(kind, "value_field")
+
+
+def class_names(schema: pa.Schema, label: str | None) -> list[str] | None:
+    """What Hugging Face `datasets` notes of a ClassLabel column."""
+    with suppress(KeyError, TypeError, ValueError):
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
+        return [str(name) for name in names] or None
+    return None
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return str(kind) in _TEXT or pa.types.is_fixed_size_binary(kind)
+
+
+def _chosen(schema: pa.Schema, given: Sequence[str] | None, usual: Sequence[str], flag: str) -> list[str]:
+    if not given:
+        return [found for name in usual if (found := _find(schema, name))]
+    parts = [
+        part
+        for name in ([given] if isinstance(given, str) else given)
+        for part in ([name] if name in schema.names else name.split(","))
+    ]
+    return [_named(schema, part, flag) for part in parts if part]
+
+
+def _named(schema: pa.Schema, name: str, flag: str) -> str:
+    if found := _find(schema, name):
+        return found
+    raise WdsgenError(
+        f"it has no column {name!r}, only {', '.join(schema.names)}. Name one of these with {flag}"
+    )
+
+
+def _find(schema: pa.Schema, name: str) -> str | None:
+    found = find_column(schema.names, name)
+    if schema.names.count(found) > 1:
+        raise WdsgenError(f"it has two columns named {found!r}. Write it again with one")
+    return found if found in schema.names else None

@@ -1,0 +1,1 @@
+"""What the sources of loose image and video files share."""

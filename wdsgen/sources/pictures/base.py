@@ -1,0 +1,129 @@
+"""What the sources of loose image and video files share: a chunk for each file, and reading it."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from wdsgen.codecs.fields import CAPTION, LOSS_MASK
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.media import member_named
+from wdsgen.inputs.paths import locate
+from wdsgen.inputs.text import ReadOptions, decode_text, too_long
+from wdsgen.runtime.errors import MissingError, WdsgenError
+from wdsgen.runtime.stable import stable_form
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, unusable
+from wdsgen.sources.further.fields import FurtherField
+from wdsgen.storage.location import Entry, Location
+
+
+@stable_form("Partner", "file elsewhere")
+class Partner(NamedTuple):
+    """One of a sample's further images."""
+
+    file: Entry
+    elsewhere: str = ""
+    """For a file outside SRC, its folder's key in `Pictures.elsewhere`."""
+
+
+@stable_form("Picture", "image cls caption mask meta settings listed_in further")
+class Picture(NamedTuple):
+    """All the inputs of one sample."""
+
+    image: Entry
+    """Or its video."""
+    cls: int | None = None
+    caption: str | Entry | None = None
+    """The text, or the file that holds it."""
+    mask: Entry | None = None
+    meta: dict[str, Any] | None = None
+    settings: Any = None
+    """What else a source needs in order to read it."""
+    listed_in: str = ""
+    """The folder of its table, from which the paths in `meta` start."""
+    further: tuple[tuple[Partner, ...], ...] = ()
+    """For each of `Pictures.further`."""
+
+
+class Pictures(Source):
+    """A chunk is named for its origin. Its data is a `Picture`, or the reason that it is unusable."""
+
+    def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
+        super().__init__(listing, options, reading)
+        self.further: list[FurtherField] = []
+        self.elsewhere: dict[str, Location] = {}
+        """The folders outside SRC that hold further images."""
+
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        if isinstance(chunk.data, str):
+            yield LazySample(chunk.name, unusable(chunk.data))
+        else:
+            yield LazySample(chunk.name, partial(self._sample, chunk.data))
+
+    def file_bytes(self, entry: Entry, what: str = "the file", root: Location | None = None) -> bytes:
+        self.reading.limits.check_size(what, entry.size)
+        try:
+            return locate(root or self.root, entry.name).read()
+        except MissingError:
+            raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
+
+    def partner_bytes(self, partner: Partner) -> bytes:
+        what = f"its further image {posixpath.join(partner.elsewhere, partner.file.name)}"
+        return self.file_bytes(partner.file, what, self.elsewhere.get(partner.elsewhere))
+
+    def _chunk(self, picture: Picture, split: str | None = None) -> InputChunk:
+        size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
+        return InputChunk(picture.image.name, size, split=split, data=picture)
+
+    def _unusable(self, origin: str, cause: str, split: str | None = None) -> InputChunk:
+        return InputChunk(origin, 0, split=split, data=cause)
+
+    def _with_unique_names(self, chunks: Sequence[InputChunk]) -> Iterator[InputChunk]:
+        """An image that is listed again, with another caption say, is another sample: "a.jpg, copy 2"."""
+        seen: Counter[str] = Counter()
+        for chunk in chunks:
+            seen[chunk.name] += 1
+            is_again = seen[chunk.name] > 1
+            self.counts["images listed again"] += is_again
+            yield chunk._replace(name=f"{chunk.name}, copy {seen[chunk.name]}") if is_again else chunk
+
+    def _warn_if_uncaptioned(self, pictures: Sequence[Picture], advice: str) -> None:
+        captions = (picture.caption for picture in pictures)
+        if pictures and not any(text.size if isinstance(text, Entry) else text for text in captions):
+            self.note(f"No caption was found in {self.root}. {advice}", is_warning=True)
+
+    def _sample(self, picture: Picture) -> Sample:
+        image, caption, mask = picture.image, picture.caption, picture.mask
+        member = member_named(image.name)
+        sample = {
+            "__key__": posixpath.splitext(image.name)[0],
+            member: self.file_bytes(image, "the image" if member == "jpg" else "the video"),
+            "cls": picture.cls,
+            CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
+            LOSS_MASK: mask and self.file_bytes(mask, f"its mask {mask.name}"),
+            "json": picture.meta,
+        }
+        for field, partners in zip(self.further, picture.further, strict=True):
+            sample |= field.members(list(map(self.partner_bytes, partners)))
+        return sample
+
+    def _text(self, entry: Entry) -> str:
+        what = f"its caption {entry.name}"
+        if entry.size > self.reading.limits.max_line_size:
+            raise WdsgenError(f"{what} cannot be used: {too_long(self.reading)}")
+        data = self.file_bytes(entry, what)
+        try:
+            return decode_text(data, self.reading).strip()
+        except WdsgenError as error:
+            raise WdsgenError(f"{what} cannot be used: {error}") from None
+
+
+def pictures_in(chunks: Sequence[InputChunk]) -> list[Picture]:
+    return [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
+
+
+def files_used_by(chunks: Sequence[InputChunk]) -> set[str]:
+    """The names of the images, caption files and masks that these chunks read or refuse."""
+    inputs = (file for one in pictures_in(chunks) for file in (one.image, one.caption, one.mask))
+    return {*(chunk.name for chunk in chunks), *(file.name for file in inputs if isinstance(file, Entry))}

@@ -1,0 +1,177 @@
+"""Making samples of the rows of tables that list image files."""
+
+import posixpath
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wdsgen.inputs.labels import read_labels
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.media import is_video_name
+from wdsgen.inputs.paths import Finder
+from wdsgen.inputs.roles import Roles
+from wdsgen.inputs.splits import split_in, splits_of
+from wdsgen.inputs.tables.csv_rows import comma_list, find_column
+from wdsgen.inputs.vocabulary import CAPTION_COLUMNS, MASK_COLUMN, OTHER_CAPTION_COLUMNS, SPLIT_COLUMN
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.sources.base import InputChunk
+from wdsgen.sources.further.fields import requests_of
+from wdsgen.sources.pictures.base import Picture, Pictures
+from wdsgen.sources.pictures.tables import ImageTable, TableRow, take_captions
+from wdsgen.sources.pictures.tree import Tree
+from wdsgen.sources.summary import examples, note_columns, note_splits
+from wdsgen.storage.location import Entry
+
+OUTSIDE_SPLITS = "it lies outside the train, val and test folders; --no-splits takes all images as train"
+_NO_SPLITS = "Pass --no-splits to take all as train."
+_FEW_CLASSES = 10
+
+
+class Listed(NamedTuple):
+    """A row, with the files that it names. Without an image, the row has a fault."""
+
+    table: ImageTable
+    row: TableRow
+    image: Entry | None = None
+    mask: Entry | None = None
+
+
+class ListedPictures(Pictures):
+    """The base of the sources whose images may be listed in tables."""
+
+    _classes: list[str] | None = None
+
+    def _find_listed(self, listing: Listing, tables: list[ImageTable]) -> list[Listed]:
+        finder = Finder(listing)
+        return [_found(table, row, finder) for table in tables for row in table.rows]
+
+    def _tree(self, images: list[Entry], splits: bool) -> Tree:
+        tree = Tree([image.name for image in images], splits=splits)
+        note_splits(self, {f"{name}/": split for name, split in tree.split_folders.items()}, _NO_SPLITS)
+        if tree.has_splits and not tree.split_folders:
+            note_splits(self, {image.name: tree.place(image.name)[0] for image in images}, _NO_SPLITS)
+        if tree.rest_is_train:
+            self.note(
+                f"{next(iter(tree.split_folders))}/ is held out, and no folder is named train, so the images "
+                "outside the held-out folders are train. If it is a class, pass --no-splits.",
+                is_warning=True,
+            )
+        # Among many classes, a name such as test_tube is only a class.
+        if splits and len(tree.classes()) <= _FEW_CLASSES and (names := tree.held_out_names()):
+            self.note(
+                f"The images in {examples(names)} are trained on. "
+                "If they are held-out data, rename the folder to val or test.",
+                is_warning=True,
+            )
+        return tree
+
+    def _image_columns(self, usual: Sequence[str]) -> Sequence[str]:
+        """Those to look for a table's targets in: never one that holds further images."""
+        places = [place for request in requests_of(self.options) for place in request.places]
+        free = [name for name in usual if find_column(places, name) not in places]
+        return [self.options.image_column] if self.options.image_column else free
+
+    def _caption_columns(self, tables: list[ImageTable]) -> Sequence[str]:
+        has_usual = any(table.columns(CAPTION_COLUMNS) for table in tables)
+        usual = CAPTION_COLUMNS if has_usual else OTHER_CAPTION_COLUMNS
+        return self._named_columns(tables, self.options.caption_columns) or usual
+
+    def _named_columns(self, tables: list[ImageTable], given: str | Sequence[str] | None) -> list[str]:
+        """The columns that an option names. Each must be in some table."""
+        for column in comma_list(given):
+            if not any(table.columns([column]) for table in tables):
+                present = ", ".join(sorted({key for table in tables for key in table.all_columns()}))
+                raise WdsgenError(
+                    f"The metadata in {self.root} has no column {column!r}. It has {present or 'none'}."
+                )
+        return comma_list(given)
+
+    def _from_rows(
+        self,
+        listed: list[Listed],
+        tree: Tree,
+        roles: Roles,
+        masks: dict[str, Entry],
+        *,
+        caption_columns: Sequence[str],
+        label_columns: Sequence[str],
+        splits: bool,
+    ) -> list[InputChunk]:
+        """A chunk for each row. An image's caption file and mask stand in where its row has none."""
+        if not listed:
+            return []
+        labels, self._classes = read_labels([one.row.values for one in listed], label_columns)
+        self.basis = self._classes
+        tables = list({one.table.name: one.table for one in listed}.values())
+        for table in tables[:3]:
+            columns = {"caption": table.columns(caption_columns), "label": table.columns(label_columns)[:1]}
+            note_columns(self, table.name, {"image": [table.image_column], **columns})
+        row_splits = self._splits(listed, tables, tree) if splits else [None] * len(listed)
+        has_splits = any(row_splits)
+        labelled = {split for split, label in zip(row_splits, labels, strict=True) if label is not None}
+
+        chunks = []
+        for (table, row, image, mask), split, label in zip(listed, row_splits, labels, strict=True):
+            try:
+                if not image:
+                    raise WdsgenError(row.fault)
+                if has_splits and not split:
+                    raise WdsgenError("it is in no split, and other rows are; --no-splits takes all as train")
+                if label is None and split in labelled:
+                    raise WdsgenError("it has no label, and other rows do; --no-labels leaves classes out")
+                if isinstance(label, str):
+                    raise WdsgenError(f"its label is {label[:80]!r}, where other rows have whole numbers")
+                meta = dict(row.values)
+                texts = take_captions(meta, caption_columns)
+            except WdsgenError as error:
+                chunks.append(self._unusable(row.origin, str(error), split))
+                continue
+            meta |= {"captions": texts} if texts and len(texts) > 1 else {}
+            caption = (
+                texts[0] if texts else roles.captions.get(image.name, [None if texts is None else ""])[0]
+            )
+            mask = mask or masks.get(image.name)
+            chunks.append(
+                self._chunk(Picture(image, label, caption, mask, meta, listed_in=table.folder), split)
+            )
+        return chunks
+
+    def _splits(self, listed: list[Listed], tables: list[ImageTable], tree: Tree) -> list[str | None]:
+        """Each row's split: by a split column, or else its table's name, or else its image's folder."""
+        cells = [one.row.values.get(find_column(one.row.values, SPLIT_COLUMN)) for one in listed]
+        named = {cell: split_in(cell) for cell in {cell for cell in cells if isinstance(cell, str)}}
+        if len(set(named.values()) - {None}) > 1:
+            self.note(f"Splits are told by the column {SPLIT_COLUMN}. {_NO_SPLITS}")
+            return [named.get(cell) if isinstance(cell, str) else None for cell in cells]
+        if (
+            len(unknown := {str(cell) for cell in cells if cell not in (None, "")}) > 1
+            and not tree.has_splits
+        ):
+            self.note(
+                f"The column {SPLIT_COLUMN} is not read, as it holds {', '.join(sorted(unknown)[:3])}. "
+                "If it marks held-out rows, write train, val or test in it.",
+                is_warning=True,
+            )
+        by_table = splits_of(table.name for table in tables)
+        # train.csv and val.csv often divide the images of one folder, and that may be named train.
+        if any(by_table.values()) and len({table.folder for table in tables}) < len(tables):
+            note_splits(self, by_table, _NO_SPLITS)
+            return [by_table[one.table.name] or "train" for one in listed]
+        names = (one.image.name if one.image else posixpath.join(one.table.folder, "") for one in listed)
+        return [
+            tree.place(name)[0] or by_table[one.table.name] for name, one in zip(names, listed, strict=True)
+        ]
+
+
+def _found(table: ImageTable, row: TableRow, finder: Finder) -> Listed:
+    if row.fault:
+        return Listed(table, row)
+    if not (image := finder.find_image(row.path, table.folder)):
+        is_url = "://" in row.path
+        cure = "; URLs are not downloaded, so fetch the images first, with img2dataset say" if is_url else ""
+        what = "video" if is_video_name(row.path) else "image"
+        return Listed(table, row._replace(fault=f"there is no {what} {row.path!r}{cure}"))
+    path = row.values.get(find_column(row.values, MASK_COLUMN))
+    mask = finder.find_image(path, table.folder) if path and isinstance(path, str) else None
+    if path and not mask:
+        return Listed(table, row._replace(fault=f"there is no mask {path!r}"))
+    return Listed(table, row, image, mask)

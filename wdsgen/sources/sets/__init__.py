@@ -1,0 +1,1 @@
+"""Sets that wdsgen wrote or indexed, as the source of another."""

@@ -1,0 +1,239 @@
+"""Sets that wdsgen wrote or indexed, to be merged, sharded anew or encoded."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wdsgen.codecs.fields import (
+    ALIGNED,
+    CAPTION,
+    GROUP,
+    LOSS_MASK,
+    REFERENCE,
+    ROWS,
+    decode_value,
+    parse_field_name,
+)
+from wdsgen.codecs.metadata import SCORE
+from wdsgen.codecs.variants import split_tags
+from wdsgen.format.paths import HEAD
+from wdsgen.format.stacked import stack_marker
+from wdsgen.format.versions import read_manifest
+from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.text import ReadOptions
+from wdsgen.read.collate import RawSamples
+from wdsgen.read.fetched import Fetched
+from wdsgen.read.reads import Located
+from wdsgen.read.table import Table
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.stable import stable_form
+from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source
+from wdsgen.sources.sets.union import Renaming, SetUnion
+from wdsgen.sources.webdataset.samples import stored_format
+from wdsgen.storage.confined import Confined
+from wdsgen.write.shard import SOURCE_POSITION
+
+_FEW_SAMPLES = 50_000
+_LARGE_SAMPLE = 100_000
+"""With so few samples, or samples of so many bytes, a request for each costs little."""
+_LARGEST_CHUNK = 32 << 20
+_MEASURED = (
+    *("key", "origin", "shard", "position", "cls", "group", "caption", "text_length", "latent_width"),
+    *("latent_height", "shape", "has", "meta", "score"),
+)
+"""The columns, by name or prefix, that are found again as a sample is written. Others are carried over."""
+
+
+@stable_form("_Rows", "table rows origins positions is_stacked renaming")
+class _Rows(NamedTuple):
+    """A chunk's data."""
+
+    table: int
+    rows: list[int]
+    origins: list[str]
+    positions: list[int]
+    is_stacked: bool
+    renaming: Renaming
+
+
+class WdsgenSet(Source):
+    """Keys, origins, scores and all that a set knows of itself are kept."""
+
+    kind = "wdsgen"
+    looks_for = f"sets that wdsgen wrote or indexed, with {HEAD}"
+
+    def __init__(
+        self, listing: Listing, options: Any, reading: ReadOptions, tables: Sequence[Sequence[Table]] = ()
+    ) -> None:
+        """`tables` has the splits to read of each set. By default, all of every set in the listing."""
+        super().__init__(listing, options, reading)
+        if not tables:
+            names = [""] if "" in listing.sets or not listing.sets else listing.sets
+            roots = [Confined.at(self.root / name if name else self.root) for name in names]
+            manifests = map(read_manifest, roots)
+            tables = [
+                [Table(root, manifest, split) for split in manifest.splits]
+                for root, manifest in zip(roots, manifests, strict=True)
+            ]
+        self.union = SetUnion(tables)
+        self._tables = self.union.tables
+        fields = {key: field for table in self._tables for key, field in table.fields.items()}
+        if "image" in fields:
+            self.image_format = stored_format(fields["image"].name)
+        self._lossless_names = _lossless_names(self._tables)
+        may_lack = [table for table in self._tables if table.manifest.foreign or table.split.partial_keys]
+        if may_lack or len(tables) > 1:
+            self.optional = [name for name in (CAPTION, LOSS_MASK) if parse_field_name(name)[0] in fields]
+
+    @classmethod
+    def recognises(cls, listing: Listing) -> bool:
+        # An unfinished set counts too, or its tars would pass for all of its data. But a set that was
+        # made inside a folder of pictures does not hide them.
+        inside = _files_in_sets(listing)
+        others = [
+            entry for entry in listing.files if not entry.name.lower().endswith((".md", ".json", ".log"))
+        ]
+        return "" in listing.sets or (bool(listing.sets) and len(others) - inside <= inside // 2)
+
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+        shards = {
+            str(Confined.at(table.root).through_links(shard.name))
+            for table in self._tables
+            for one in table.fragments
+            for shard in one.shards
+        }
+        strays = [entry.name for entry in listing.files if str(self.root / entry.name) not in shards]
+        self.counts["files outside the set ignored"] += len(strays)
+        if (
+            listing.sets
+            and "" not in listing.sets
+            and (tars := [name for name in strays if name.endswith(".tar")])
+        ):
+            folders = tuple(f"{name}/" for name in listing.sets)
+            if loose := [name for name in tars if not name.startswith(folders)]:
+                raise WdsgenError(
+                    f"{self.root / loose[0]} is in none of the sets. Convert or index it first."
+                )
+        first_position = 0
+        is_one_split = {table.name for table in self._tables} == {"train"}
+        for number, (table, renaming) in enumerate(
+            zip(self._tables, self.union.renamings(self.counts), strict=True)
+        ):
+            size = max(table.split.size // table.split.rows, 1)
+            numbers, starts = _reading_order(table, size)
+            step = max(min(chunk_size, _LARGEST_CHUNK) // size, 1)
+            firsts = starts[np.unique(starts // step, return_index=True)[1]].tolist()
+            keys, origins, positions = (
+                table.selected(table.catalog.column(one)) for one in ("key", "origin", "position")
+            )
+            is_stacked = self.union.stays_stacked(table.name)
+            name = (
+                table.name if not number or len(self.union.sets) == 1 else f"{table.name} of set {number + 1}"
+            )
+            for first, last in pairwise([*firsts, len(numbers)]):
+                own = numbers[first:last]
+                rows = table.rows_of(own)
+                places = (positions[own] + first_position).tolist()
+                data = _Rows(
+                    number, rows.tolist(), origins[own].tolist(), places, is_stacked, renaming.of(keys[own])
+                )
+                split = None if is_one_split else table.name
+                yield InputChunk(name, size * len(own), len(own), first, table.fingerprint, split, data)
+            first_position += table.split.rows
+
+    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+        data: _Rows = chunk.data
+        table, rows = self._tables[data.table], np.array(data.rows)
+        located = table.locate(rows)
+        fetched, columns = table.fetch(located), _carried_columns(table, rows, data.positions)
+        keys = [key.decode() for key in located.keys.tolist()]
+        records = [key.rpartition("_")[0] for key in keys] if data.is_stacked else range(len(keys))
+        for _, members in groupby(range(len(keys)), records.__getitem__):
+            own = list(members)
+            load = partial(self._load, data, located, fetched, own, [columns[i] for i in own])
+            yield LazySample(data.origins[own[0]], load)
+
+    def info(self) -> SetInfo:
+        return self.union.info()
+
+    def _load(
+        self,
+        data: _Rows,
+        chunk: Located,
+        fetched: Fetched | None,
+        own: list[int],
+        columns: list[dict[str, Any]],
+    ) -> Sample:
+        """One record: a sample, or the rows that it stacks."""
+        table, located = self._tables[data.table], chunk.take(np.array(own))
+        sink = RawSamples([key.decode() for key in located.keys.tolist()])
+        table.gather(located, sink, np.arange(len(own)), fetched)
+        rows = sink.samples
+        sample: Sample = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
+        sample["__columns__"] = columns[0]
+        key = sample["__key__"]
+        if data.is_stacked:
+            stacked = table.fragments[0].groups[0].layout.stacked or ""
+            sample["__key__"] = key.rpartition("_")[0]
+            sample[stacked] = np.stack([row[stacked] for row in rows])
+            sample |= {ROWS: stack_marker(len(rows), stacked), "__origins__": [data.origins[i] for i in own]}
+            sample["__columns__"] = columns
+            if "json" in sample:
+                sample["json"] = [row["json"] for row in rows]
+        sample["__stored_key__"] = data.renaming.key(key, sample["__key__"])
+        if GROUP in sample:
+            sample["__group__"] = self.union.group(data.table, int(sample.pop(GROUP)))
+        if (name := table.member_names.get("cls")) in sample:
+            sample[name] = self.union.label(data.table, decode_value(name, sample[name]))
+        return sample
+
+
+def _lossless_names(tables: Sequence[Table]) -> dict[str, str]:
+    """A further image that the sets have in several formats becomes a PNG, which loses nothing of any."""
+    names = {
+        one.name for table in tables for one in table.fields.values() if one.codec in (ALIGNED, REFERENCE)
+    }
+    as_png = {name: f"{name.rpartition('.')[0]}.png" for name in names}
+    formats = Counter(as_png.values())
+    return {name: png for name, png in as_png.items() if formats[png] > 1}
+
+
+def _files_in_sets(listing: Listing) -> int:
+    folders = tuple(f"{name}/" for name in listing.sets)
+    return sum(entry.name.startswith(folders) for entry in listing.files)
+
+
+def _reading_order(table: Table, sample_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The samples' numbers, and the places among them where a chunk may start.
+
+    They come in the order of the set's own source where that is cheap, and otherwise as they are stored.
+    """
+    numbers = np.arange(len(table))
+    is_cheap = len(table) <= _FEW_SAMPLES or sample_size >= _LARGE_SAMPLE
+    rank = table.selected(table.catalog.column("position")) if is_cheap else numbers
+    together = table.column("group")
+    if together is None:
+        together = np.cumsum(table.stacked_rows() == 0) if table.is_stacked else numbers
+    numbers = np.argsort(rank)
+    _, firsts, which = np.unique(together[numbers], return_index=True, return_inverse=True)
+    numbers = numbers[np.argsort(firsts[which], kind="stable")]
+    return numbers, np.flatnonzero(np.diff(together[numbers], prepend=-1))
+
+
+def _carried_columns(table: Table, rows: np.ndarray, positions: Sequence[int]) -> list[dict[str, Any]]:
+    names = [name for name in table.catalog.names if split_tags(name)[0].partition(":")[0] not in _MEASURED]
+    cells = table.cells([*names, *(SCORE + name for name in table.added_scores)], rows)
+    for row, position in zip(cells, positions, strict=True):
+        row[SOURCE_POSITION] = position
+        is_cut = row.pop("image_width", None) is not None
+        row.pop("image_height", None)
+        for name in [name for name in row if name.startswith(("width:", "height:"))]:
+            del row[name]
+        if "image" in table.fields and not is_cut and "frames" not in row:  # the original is measured again
+            row.pop("width", None)
+            row.pop("height", None)
+    return cells

@@ -1,0 +1,1 @@
+"""Tars that another tool wrote."""

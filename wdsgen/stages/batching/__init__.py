@@ -1,0 +1,1 @@
+"""The stages that decide which samples share a batch."""

@@ -1,0 +1,1 @@
+"""The stages that choose, change, drop or tokenize captions."""

@@ -1,0 +1,1 @@
+"""Samples from tars in stored order, for a plain pipeline without a Loader."""
