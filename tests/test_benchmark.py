@@ -6,17 +6,17 @@ import pytest
 import torch
 from PIL import Image
 
-from tools.benchmark import __main__ as program
-from tools.benchmark import report
-from tools.benchmark.rows import Row
-from tools.benchmark.run import Run
-from tools.benchmark.sections import latents
-from tools.benchmark.timing import Effort, race, ratio
-from tools.benchmark.workloads import LARGE
+from benchmarks import __main__ as program
+from benchmarks import report
+from benchmarks.rows import Row
+from benchmarks.run import Run
+from benchmarks.sections import latents
+from benchmarks.timing import Effort, race, ratio
+from benchmarks.workloads import LARGE
 
 # Sections that need no data, and none of the slow imports.
 BREAKS_MIDWAY = """
-from tools.benchmark.rows import Row
+from benchmarks.rows import Row
 
 def measure(run):
     yield Row("Measured in time", {"a": 1234.5}, "MB", 0.5, least=1)
@@ -24,8 +24,8 @@ def measure(run):
 """
 RACES = """
 import os
-from tools.benchmark.rows import Row
-from tools.benchmark.timing import Median, ratio
+from benchmarks.rows import Row
+from benchmarks.timing import Median, ratio
 
 def measure(run):
     rates = {"wdsgen": Median.of([90.0, 30.0, 60.0]), "litdata": Median.of([10.0, 20.0, 40.0])}

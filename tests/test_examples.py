@@ -17,9 +17,9 @@ import pytest
 import torch
 
 import wdsgen
+from examples.model import TinyDenoiser, loss
 from tests.integrations.examples import OPTIONS, STEPS, unbroken, write_uneven
 from tests.stages.helpers import randn
-from tools.examples.model import TinyDenoiser, loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 
@@ -45,7 +45,7 @@ def job(trainer, data, output, epochs):
         sys.executable,
         *(torchrun if trainer != "lightning" else []),
         "-m",
-        f"tools.examples.train_{trainer}",
+        f"examples.train_{trainer}",
     ]
     command += [data, output, *OPTIONS, f"--epochs={epochs}"]
     variables = {

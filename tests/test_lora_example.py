@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
+from examples import train_lora
 from tests.encoding.pipelines import build
-from tools.examples import train_lora
 from wdsgen.cli.main import main
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import ImageOps
 
+from examples import train_dpo, train_edit, train_packed, train_video
 from tests.pictures import scene
 from tests.sets import write
 from tests.videos import video_of
-from tools.examples import train_dpo, train_edit, train_packed, train_video
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 

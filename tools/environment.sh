@@ -43,5 +43,5 @@ set_up() {
     fi
     export PATH="$environment/bin:$PATH"
     # As an installed package is. With PYTHONDONTWRITEBYTECODE, every worker process would compile it anew.
-    python -m compileall -q wdsgen tools
+    python -m compileall -q wdsgen benchmarks examples tools
 }

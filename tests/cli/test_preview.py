@@ -76,7 +76,7 @@ def test_keys_draw_just_those_samples(run, sets):
 
 @pytest.mark.filterwarnings("default::wdsgen.WdsgenWarning")
 def test_latents_are_decoded_beside_their_picture_and_a_wrong_scale_shows(run, monkeypatch):
-    from tools.examples.tiny_pipelines import vae
+    from examples.tiny_pipelines import vae
 
     torch.manual_seed(0)
     model, latents = vae(scaling_factor=0.25, shift_factor=0.1).eval(), torch.randn(4, 4, 4)

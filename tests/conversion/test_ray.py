@@ -16,8 +16,8 @@ from PIL import Image
 import wdsgen
 from tests.encoding.direct import assert_close, by_origin
 from tests.encoding.variant_sets import captions_of, write_folder, write_rows
+from tests.servers import s3_server
 from tests.sources.binary_layouts import captioned, write_tar
-from tools.servers import s3_server
 from wdsgen import WdsgenError, WdsgenWarning
 from wdsgen.encoding.models.pretrained import Pretrained
 

@@ -7,8 +7,8 @@ import diffusers
 import torch
 import transformers
 
-from tools.examples import tiny_pipelines
-from tools.examples.tiny_pipelines import VOCABULARY, WIDTH, clip, t5, tokenizer, unet, vae
+from examples import tiny_pipelines
+from examples.tiny_pipelines import VOCABULARY, WIDTH, clip, t5, tokenizer, unet, vae
 
 STATISTICS = {"latents_mean": [0.5, -0.25, 0.125, 0.0], "latents_std": [2.0, 0.5, 1.5, 3.0]}
 EVERY_NUMBER = {"scaling_factor": 0.4, "shift_factor": 0.1, **STATISTICS}

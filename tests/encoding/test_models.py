@@ -11,8 +11,8 @@ import transformers
 from torch.nn.functional import interpolate
 
 import wdsgen
+from examples import tiny_pipelines
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink
-from tools.examples import tiny_pipelines
 from wdsgen.encoding.models.vae.decoder import LatentDecoder
 
 

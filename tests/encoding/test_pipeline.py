@@ -14,9 +14,9 @@ import torch
 import transformers
 
 import wdsgen
+from examples import tiny_pipelines
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink, spell
 from tests.encoding.pipelines import build
-from tools.examples import tiny_pipelines
 from wdsgen import WdsgenError
 from wdsgen.encoding.batches import Models
 from wdsgen.encoding.models.pretrained import Pretrained

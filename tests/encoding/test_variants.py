@@ -11,6 +11,7 @@ import torch
 import webdataset as wds
 
 import wdsgen
+from benchmarks import variants as benchmark
 from tests.encoding.direct import assert_close, by_origin, cropped
 from tests.encoding.variant_sets import (
     COUNT,
@@ -29,7 +30,6 @@ from tests.encoding.variant_sets import (
     write_rows,
 )
 from tests.stages.helpers import plain, write
-from tools.benchmark import variants as benchmark
 from wdsgen import (
     Dataset,
     Loader,

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 import wdsgen
+from benchmarks.linked_sets import fragment_sample, write_fragments
 from tests.sets import files
-from tools.benchmark.linked_sets import fragment_sample, write_fragments
 
 
 @pytest.fixture(scope="module")

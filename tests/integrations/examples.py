@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import wdsgen
+from examples.model import TinyDenoiser, loss
 from tests.stages.helpers import randn, write
-from tools.examples.model import TinyDenoiser, loss
 
 STEPS = 9
 """In an epoch: buckets of 21, 7 and 1 samples, at a global batch of 4."""

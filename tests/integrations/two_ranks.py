@@ -26,10 +26,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import wdsgen
 import wdsgen.integrations.transformers
+from examples import train_accelerate, train_transformers
 from tests.integrations.examples import OPTIONS
 from tests.integrations.runs import STEPS, Mean, hugging_face, lightning_fit, seen
 from tests.loader.sets import load
-from tools.examples import train_accelerate, train_transformers
 
 KILLED_AT = [1, 5]
 """The epoch and the step."""

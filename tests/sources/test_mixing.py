@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import wdsgen
+from tests.servers.files import http_server
+from tests.servers.stores import s3_server
 from tests.sources.binary_layouts import (
     array_of,
     image_bytes,
@@ -21,8 +23,6 @@ from tests.sources.binary_layouts import (
     write_parquet,
     write_tar,
 )
-from tools.servers.files import http_server
-from tools.servers.stores import s3_server
 from wdsgen import WdsgenError
 from wdsgen.conversion.divide import files as part_files
 from wdsgen.sources.parquet.source import Parquet

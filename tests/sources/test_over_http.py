@@ -1,6 +1,8 @@
 import pytest
 
 import wdsgen
+from tests.servers.files import http_server
+from tests.servers.proxy import Proxy
 from tests.sources.binary_layouts import (
     captioned,
     image_bytes,
@@ -10,8 +12,6 @@ from tests.sources.binary_layouts import (
     stored,
     write_tar,
 )
-from tools.servers.files import http_server
-from tools.servers.proxy import Proxy
 
 LAYOUTS = {
     "latent-shards": make_latent_shards,

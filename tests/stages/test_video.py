@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import wdsgen
+from tests.servers.files import http_server
 from tests.sets import members
 from tests.stages.helpers import in_a_plain_pipeline, keys, numbered, picture, pixels, rows, write
 from tests.videos import numbered_frame, numbered_video, numbers_in, video_of
-from tools.servers.files import http_server
 from wdsgen import Loader, WdsgenError, WdsgenWarning, bucket_batch, decode
 
 pytestmark = pytest.mark.filterwarnings("ignore:A bucket that")

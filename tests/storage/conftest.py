@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.servers import Proxy, gcs_server, http_server, s3_server
 from tests.storage.helpers import Remote, write_latents
-from tools.servers import Proxy, gcs_server, http_server, s3_server
 from wdsgen.runtime.threads import check_cancelled
 from wdsgen.storage import backend, retry
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import wdsgen
-from tools.servers import Drop, Refuse, Store
+from tests.servers import Drop, Refuse, Store
 
 BUCKETS = ("s3", "gcs")
 EVERY = (*BUCKETS, "http")

@@ -11,8 +11,8 @@ import pytest
 import wdsgen
 from tests.format.changes import CASES, NEW, check_and_go_on
 from tests.format.sets import contents, write
+from tests.servers import Refuse
 from tests.storage.helpers import BUCKETS, filesystem, is_change, on
-from tools.servers import Refuse
 
 
 def direct(remote):

@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tools.servers.loopback import HOST, QuietHandler, free_port, serve
+from tests.servers.loopback import HOST, QuietHandler, free_port, serve
 from wdsgen import WdsgenError
 from wdsgen.runtime.threads import POLL_SECONDS, ordered_map
 from wdsgen.storage.location import Location

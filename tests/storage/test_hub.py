@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import wdsgen
+from tests.servers import Hub, Refuse
 from tests.storage.helpers import bits, first, is_for_shard, noise
-from tools.servers import Hub, Refuse
 from wdsgen import WdsgenError
 from wdsgen.runtime.errors import MissingError
 from wdsgen.storage.blob import Blob

@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
+from tests.servers import Refuse
 from tests.storage.helpers import EVERY, bad_network, contents, on
-from tools.servers import Refuse
 from wdsgen import WdsgenError
 from wdsgen.storage.folders import linked_children
 from wdsgen.storage.location import Location

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import wdsgen
+from tests.servers import Drop, Refuse, Stall
 from tests.storage.helpers import (
     EVERY,
     bad_network,
@@ -22,7 +23,6 @@ from tests.storage.helpers import (
     tars,
     write_latents,
 )
-from tools.servers import Drop, Refuse, Stall
 from wdsgen import WdsgenError
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.runtime.errors.WdsgenWarning")

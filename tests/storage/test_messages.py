@@ -12,8 +12,8 @@ import pytest
 from google.oauth2.credentials import Credentials
 
 import wdsgen
+from tests.servers import Drop, Refuse
 from tests.storage.helpers import filesystem, on, write_latents
-from tools.servers import Drop, Refuse
 from wdsgen import WdsgenError
 from wdsgen.storage import urls
 from wdsgen.storage.filesystems import route

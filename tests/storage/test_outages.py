@@ -13,9 +13,9 @@ from email.utils import formatdate
 import pytest
 
 import wdsgen
+from tests.servers import Drop, Proxy, Refuse, Stall
+from tests.servers.loopback import HOST, QuietHandler, serve
 from tests.storage.helpers import bits, first, is_for_shard, noise, on
-from tools.servers import Drop, Proxy, Refuse, Stall
-from tools.servers.loopback import HOST, QuietHandler, serve
 from wdsgen import WdsgenWarning
 from wdsgen.runtime.errors import DamagedError, MissingError, StorageUnavailable
 from wdsgen.runtime.threads import ordered_map, thread_pool

@@ -7,8 +7,8 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import wdsgen
+from tests.servers import Refuse
 from tests.storage.helpers import EVERY, as_members, bad_network, is_for_shard, members, on
-from tools.servers import Refuse
 from wdsgen import WdsgenError
 from wdsgen.storage import blob
 

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
+from tests.servers import Drop, Proxy, Refuse, Stall, Store
+from tests.servers.loopback import QuietHandler, free_port, serve
 from tests.storage.helpers import BUCKETS, EVERY, first, noise, on
-from tools.servers import Drop, Proxy, Refuse, Stall, Store
-from tools.servers.loopback import QuietHandler, free_port, serve
 from wdsgen import WdsgenError
 from wdsgen.runtime.errors import MissingError, WdsgenWarning
 from wdsgen.storage.blob import Blob, open_stream

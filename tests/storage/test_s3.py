@@ -7,8 +7,8 @@ from itertools import count
 import pytest
 
 import wdsgen
+from tests.servers import Proxy, Refuse, http_server
 from tests.storage.helpers import noise, on, write_latents
-from tools.servers import Proxy, Refuse, http_server
 from wdsgen import WdsgenError, WdsgenWarning
 from wdsgen.runtime.errors import StorageUnavailable
 from wdsgen.storage.location import Location

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import wdsgen
+from tests.servers import Drop, Refuse
 from tests.storage.helpers import (
     BUCKETS,
     EVERY,
@@ -24,7 +25,6 @@ from tests.storage.helpers import (
     tars,
     write_latents,
 )
-from tools.servers import Drop, Refuse
 from wdsgen import WdsgenError
 from wdsgen.cli.main import main
 from wdsgen.storage.location import Location

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import wdsgen
-from tools.examples.model import TinyDenoiser, loss
+from examples.model import TinyDenoiser, loss
 from tools.tour.encoders import to_latents, to_text
 from tools.tour.pictures import draw_pictures
 from wdsgen.cli.main import main as run_command

@@ -1,0 +1,31 @@
+"""`encode` against the bare models, and what its variants add to an epoch's reading."""
+
+from collections.abc import Iterator
+
+from benchmarks import encoding, variants
+from benchmarks.rows import RATE, Row
+from benchmarks.run import Run
+from benchmarks.timing import percent
+
+
+def measure(run: Run) -> Iterator[Row]:
+    with run.temporary() as scratch:
+        found = encoding.measure(scratch, run.long_effort.rounds, quick=run.quick)
+    work = f"Encoding {found['samples']} captioned images on {found['device'].upper()}"
+    figures = {"wdsgen": found["encode"], "bare models": found["bare"]}
+    yield Row(work, figures, RATE, percent(*figures.values()), "%", least=90)
+
+    for shapes in (variants.SMALL, variants.SD15):
+        with run.temporary(needs=run.size(2_000_000_000, 0)) as scratch:
+            variants.write_sets(scratch, shapes, run.size(2048, 32))
+            for where, read in (
+                ("from disk", variants.read_from_disk),
+                ("over HTTP", variants.read_over_http),
+            ):
+                counts = read(scratch)
+                figures = {
+                    "a flip and 4 captions": counts["variants"] / 1e6,
+                    "neither": counts["plain"] / 1e6,
+                }
+                work = f"An epoch's bytes {where}, {shapes}"
+                yield Row(work, figures, "MB", counts["variants"] / counts["plain"], most=1.1)

@@ -1,0 +1,84 @@
+"""JPEGs to 256 crops: the rate against webdataset with Pillow and against SPDL, and the error."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import webdataset as wds
+
+import wdsgen
+from benchmarks import contenders, peers
+from benchmarks.pictures import CROP, LARGE_PICTURE, SIZES, psnr, reference_crop
+from benchmarks.rows import RATE, Row, pair
+from benchmarks.run import Run
+from benchmarks.sets import ImageSet
+from benchmarks.timing import Contender, race, ratio, reading
+
+LEAST_PSNR = 40
+_PILLOW, _DRAFT = "webdataset with Pillow", "webdataset with Pillow and `Image.draft`"
+
+
+def measure(run: Run) -> Iterator[Row]:
+    failure = None
+    for size in run.chosen(SIZES).values():
+        images, is_large = ImageSet(run, size), size == LARGE_PICTURE
+        urls, wanted = wdsgen.Dataset(images.folder).urls, run.chosen(dict.fromkeys(["webdataset", "spdl"]))
+        rivals: dict[str, Contender] = {}
+        with ExitStack() as stack:
+            if "webdataset" in wanted:
+                rivals[_PILLOW] = _webdataset(images, urls, draft=False)
+                if is_large:
+                    rivals[_DRAFT] = _webdataset(images, urls, draft=True)
+            if "spdl" in wanted:
+                arguments = (urls, images.count, images.batch_size, images.files)
+                try:
+                    rivals["SPDL"] = stack.enter_context(
+                        peers.started("spdl", run, "image_rounds", *arguments)
+                    )
+                except RuntimeError as error:
+                    failure = error
+            loader = stack.enter_context(wdsgen.Loader(images.folder, *images.stages()))
+            ours = reading(loader.__iter__, images.count, images.crops.check)
+            rates = race(rivals | {"wdsgen": ours}, run.effort)
+        for name in rivals:
+            work, figures = f"{images.title} to a {CROP} crop, against {name}", pair(rates, name)
+            least = (3.7 if is_large else 3) if name == _PILLOW else None
+            yield Row(work, figures, RATE, ratio(*figures.values()), least=least)
+        yield from _errors(run, images)
+    if failure:
+        raise failure
+
+
+def _webdataset(images: ImageSet, urls: list[str], draft: bool) -> Contender:
+    decoding = [wds.map(partial(_with_pillow, draft))]
+    return contenders.webdataset(urls, images.batch_size, decoding, images.count, images.crops.check)
+
+
+def _with_pillow(draft: bool, sample: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "image": reference_crop(sample["jpg"], CROP, draft=draft).transpose(2, 0, 1),
+        "cls": int(sample["cls"]),
+    }
+
+
+def _errors(run: Run, images: ImageSet) -> Iterator[Row]:
+    def errors(exact: bool) -> list[float]:
+        stages = images.stages(len(images.files), exact=exact)
+        with wdsgen.Loader(images.folder, *stages, shuffle=False, threads=0) as loader:
+            return images.crops.errors(next(iter(loader)))
+
+    found, kind = errors(False), "photographs" if run.photos else "generated pictures"
+    figures = {"worst": psnr(max(found)), "all": psnr(np.mean(found))}
+    yield Row(
+        f"{images.title}, PSNR on {len(found)} {kind}",
+        figures,
+        "dB",
+        figures["worst"],
+        " dB",
+        least=LEAST_PSNR,
+    )
+    differing = int(np.count_nonzero(errors(True)))
+    work = f"{images.title}, crops that differ with `exact=True`"
+    yield Row(work, {"compared": len(found)}, "crops", differing, "", most=0)

@@ -1,0 +1,51 @@
+"""Local latents: against a bare `preadv` and a raw read, and with CFG dropout."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import wdsgen
+from benchmarks import contenders
+from benchmarks.preadv import bare_preadv
+from benchmarks.rows import PREADV, RATE, Row, pair, require
+from benchmarks.run import Run
+from benchmarks.sets import latent_set, null_text
+from benchmarks.timing import derived, percent, race, reading
+from benchmarks.workloads import LARGE, WORKLOADS, Workload
+
+
+def measure(run: Run) -> Iterator[Row]:
+    for workload in run.chosen(WORKLOADS).values():
+        folder, count = latent_set(run, workload), workload.count(run.quick)
+        stages = contenders.plain_stages(workload)
+        with (
+            wdsgen.Loader(folder, *stages) as plain,
+            wdsgen.Loader(folder, *stages, wdsgen.cfg_dropout(0.1)) as dropping,
+            bare_preadv(folder, workload) as bare,
+        ):
+            field = {
+                "wdsgen": reading(plain.__iter__, count, workload.check),
+                PREADV: bare,
+                "dropout": reading(
+                    dropping.__iter__, count, partial(_check_dropout, workload, min(count, 1000))
+                ),
+                "raw read": contenders.raw_read(wdsgen.Dataset(folder).urls, count),
+            }
+            rates = race(field, run.effort)
+        for rival, least in ((PREADV, 80 if workload is LARGE else None), ("raw read", None)):
+            work, figures = f"{workload.title}, against a {rival}", pair(rates, rival)
+            yield Row(work, figures, RATE, percent(*figures.values()), "%", least=least)
+        figures = {"without": rates["wdsgen"], "with": rates["dropout"]}
+        cost = derived(lambda without, dropping: 100 * (1 - dropping / without), *figures.values())
+        yield Row(f"{workload.title}, cost of `cfg_dropout(0.1)`", figures, RATE, cost, "%", most=10)
+
+
+def _check_dropout(workload: Workload, null_class: int, batch: dict[str, Any]) -> None:
+    key, null = ("cls", null_class) if "cls" in workload.fields else ("text", null_text(workload))
+    for row, dropped in enumerate(batch["dropped"].tolist()):
+        if dropped:
+            require(np.array_equal(batch[key][row], null), f"A dropped sample's {key} is not the null.")
+        else:
+            workload.identify({name: batch[name][row] for name in workload.fields})

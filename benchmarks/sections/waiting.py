@@ -1,0 +1,90 @@
+"""How long a training loop that never lets go of the interpreter waits for its data."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import wdsgen
+from benchmarks import contenders, training
+from benchmarks.pictures import IMAGENET, SIZES, Size
+from benchmarks.rows import Row, require
+from benchmarks.run import Run
+from benchmarks.sets import ImageSet, latent_set
+from benchmarks.timing import Check, Median, derived, medians_by_figure, seconds_of
+from benchmarks.workloads import LARGE, WORKLOADS, Workload
+
+MAP_SECONDS = 0.02
+
+
+def measure(run: Run) -> Iterator[Row]:
+    parts = {name: partial(_latents, workload) for name, workload in WORKLOADS.items()}
+    parts |= {name: partial(_images, size) for name, size in SIZES.items()}
+    for part in run.chosen(parts | {"map_batch": _mapped}).values():
+        yield from part(run)
+
+
+def _latents(workload: Workload, run: Run) -> Iterator[Row]:
+    title = f"{workload.title}, batch {workload.batch_size}"
+    yield _train(run, title, latent_set(run, workload), contenders.plain_stages(workload), workload.check)
+
+
+def _images(size: Size, run: Run) -> Iterator[Row]:
+    # Batches that one core can decode within a step, since the loop takes another.
+    images, batch_size = ImageSet(run, size), run.size(16, 4) if size == IMAGENET else 4
+    title = f"{images.title}, batch {batch_size}"
+    yield _train(run, title, images.folder, images.stages(batch_size), images.crops.check)
+
+
+def _mapped(run: Run) -> Iterator[Row]:
+    def check(batch: dict[str, Any]) -> None:
+        LARGE.check(batch)
+        require("mapped" in batch, "map_batch's function did not run.")
+
+    for kind, function, processes in (
+        ("numpy", training.map_in_numpy, None),
+        ("pure Python", training.map_in_python, None),
+        ("pure Python, with `processes=True`", training.map_in_python, True),
+    ):
+        alone = partial(function, batch={}, rng=np.random.default_rng(0))
+        amount = training.amount_for(MAP_SECONDS, alone)
+        stages = [*contenders.plain_stages(LARGE), wdsgen.map_batch(partial(function, amount))]
+        title = f"{LARGE.title} and a `map_batch` of {1000 * MAP_SECONDS:.0f} ms in {kind}"
+        beside = {"the function alone": _milliseconds(run, partial(alone, amount))}
+        yield _train(run, title, latent_set(run, LARGE), stages, check, beside, processes)
+
+
+def _train(
+    run: Run,
+    title: str,
+    folder: Path,
+    stages: list[Any],
+    check: Check,
+    beside: dict[str, Median] | None = None,
+    processes: bool | None = None,
+) -> Row:
+    """The rounds follow one another with no pause, in which a loader that lags would catch up."""
+    turns, warm_up = training.amount_for(training.STEP_SECONDS, training.spin), run.size(80, 1)
+    alone = _milliseconds(run, partial(training.spin, turns))
+    with wdsgen.Loader(folder, *stages, processes=processes) as loader:
+        batches = iter(loader.repeat())
+        check(next(batches))
+        early = training.train(batches, turns, warm_up)["wait"]
+        steps = partial(training.train, batches, turns, run.size(80, 4))
+        found = medians_by_figure({"wdsgen": steps}, run.long_effort.rounds)
+        check(next(batches))
+    wait, step = found["wait"]["wdsgen"], found["step"]["wdsgen"]
+    figures = {
+        "wait": wait,
+        f"wait in the first {warm_up} steps": early,
+        "step": step,
+        "step with no loader": alone,
+    }
+    share = derived(lambda wait, step: 100 * wait / (wait + step), wait, step)
+    return Row(f"Time waiting for {title}", figures | (beside or {}), "ms", share, "%", most=2)
+
+
+def _milliseconds(run: Run, work: Callable[[], object]) -> Median:
+    return Median.of(1000 * seconds_of(work) for _ in range(run.long_effort.rounds))
