@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
-
-if TYPE_CHECKING:
-    from wdsgen.codecs.fields import Field
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
@@ -31,6 +28,8 @@ class StoreOptions:
     """The members already lie in someone's tar: they are checked and measured, and not changed."""
     checks_videos: bool = True
     """Otherwise a video's bytes are taken as they are, like those of any unknown kind."""
+    keep_metadata: bool = False
+    """Leave position and owner tags in the pictures and videos that are stored without re-encoding."""
 
 
 @dataclass(slots=True)
@@ -150,6 +149,21 @@ class ArrayColumn(Column):
             raise WdsgenError(f"{self.key} is {found} where others in its batch are {expected}. {self.cure}")
 
 
+class FieldType(Protocol):
+    """What a codec compares of two fields. `fields.Field` is the class that has it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def dtype(self) -> str | None: ...
+    @property
+    def shape(self) -> tuple[int | None, ...] | None: ...
+
+
 class Codec:
     """All that one kind of field means.
 
@@ -185,7 +199,7 @@ class Codec:
         """The bytes to store for a sample that lacks the field, or None if it must not lack it."""
         return None
 
-    def mismatch(self, expected: "Field", found: "Field") -> str | None:
+    def mismatch(self, expected: FieldType, found: FieldType) -> str | None:
         """Why two fields with one batch key cannot be in one split or mixture, if they cannot."""
         is_packed = expected.name.endswith(".gz") or found.name.endswith(".gz")
         is_alike = self.names_are_interchangeable and found.kind == self.kind and not is_packed

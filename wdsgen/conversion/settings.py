@@ -54,6 +54,7 @@ class Settings:
     dry_run: bool = option(False, "Say what would be done, and write nothing.")
     image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
     max_side: int | None = option(None, "Shrink images that have a longer side.")
+    keep_metadata: bool = option(False, "Keep the position and owner tags of pictures and videos.")
     encoding: str | None = option(None, "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
     max_pixels: int = option(Limits.max_pixels, "The largest image to accept.")
     max_line_size: Any = option("64MB", "The longest line of text to accept.")

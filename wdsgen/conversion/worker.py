@@ -181,7 +181,13 @@ class Converter:
         """For a sample that its source leaves out, it gives what the summary should count."""
         settings = self.settings
         image_format = settings.image_format or self.source.image_format
-        options = StoreOptions(settings.dtype, image_format, settings.max_side, settings.reading.limits)
+        options = StoreOptions(
+            settings.dtype,
+            image_format,
+            settings.max_side,
+            settings.reading.limits,
+            keep_metadata=settings.keep_metadata,
+        )
 
         def record_of(lazy: LazySample) -> tuple[LazySample, Record | Skip | list[str]]:
             try:

@@ -11,8 +11,14 @@ from wdsgen.sources.sets.source import WdsgenSet
 
 
 def unlimited(**options: Any) -> Settings:
-    """Settings that refuse no sample for its size, since a set has accepted each one before."""
-    return Settings(max_pixels=1 << 40, max_array_size=LARGEST_RECORD, **options)
+    """Settings that refuse and change no sample, since a set has accepted each one before."""
+    return Settings(
+        max_pixels=1 << 40,
+        max_line_size=LARGEST_RECORD,
+        max_array_size=LARGEST_RECORD,
+        keep_metadata=True,
+        **options,
+    )
 
 
 def set_source(sets: Sequence[Sequence[Table]], settings: Settings) -> tuple[WdsgenSet, Listing]:

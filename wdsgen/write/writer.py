@@ -56,6 +56,7 @@ class Writer:
         images: Further pictures, by name: {"source": "aligned", "style": "reference"}. A sample then has
             "source.jpg" (or .png or .webp), and "style.jpg" with one picture or a list of them.
         video: Check each "mp4", "webm", "mov" or "mkv" as a video, and index it, so that it gives clips.
+        keep_metadata: Leave position and owner tags in pictures and videos. By default they are removed.
         overwrite: Replace the whole set at `dest`, which stays as it is until the new one commits.
         append: Add to the split, or make it. Any number of processes can append at once.
         rank, world_size: Make one version together with the other ranks' Writers, with the samples in rank
@@ -78,6 +79,7 @@ class Writer:
         latent_shift: float | Sequence[float] | None = None,
         images: Mapping[str, str] | None = None,
         video: bool = False,
+        keep_metadata: bool = False,
         max_pixels: int = Limits.max_pixels,
         max_array_size: int | str = Limits.max_array_size,
         overwrite: bool = False,
@@ -93,7 +95,9 @@ class Writer:
             check_int("max_pixels", max_pixels), max_array_size=parse_bytes("max_array_size", max_array_size)
         )
         dtype = None if dtype is None else npy.float_name(dtype)
-        self._options = StoreOptions(dtype=dtype, limits=limits, checks_videos=video)
+        self._options = StoreOptions(
+            dtype=dtype, limits=limits, checks_videos=video, keep_metadata=keep_metadata
+        )
         self._images = _declared(images)
         if video:
             require_av()

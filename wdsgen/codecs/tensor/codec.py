@@ -3,19 +3,25 @@
 import io
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions, Target
+from wdsgen.codecs.base import (
+    ArrayColumn,
+    BatchOptions,
+    Codec,
+    Column,
+    Description,
+    FieldType,
+    StoreOptions,
+    Target,
+)
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.packs import PackedColumn, RaggedColumn
 from wdsgen.codecs.variants import split_tags
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
-
-if TYPE_CHECKING:
-    from wdsgen.codecs.fields import Field
 
 MASKS = {"text": "mask", "null_text": "null_mask"}
 PADDED = (*MASKS, *MASKS.values())
@@ -63,7 +69,7 @@ class TensorCodec(Codec):
         about.columns.update(_dimensions(key, shape))
         return npy.to_bytes(value)
 
-    def mismatch(self, expected: "Field", found: "Field") -> str | None:
+    def mismatch(self, expected: FieldType, found: FieldType) -> str | None:
         if expected.dtype != found.dtype:
             return (
                 f"{found.key} is {found.dtype} where other samples have {expected.dtype} "

@@ -73,7 +73,7 @@ def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -
         elif key in scores:
             record.columns[SCORE + key] = scores[key]
         else:
-            carried = make_record({name: old[name]}, record.key, "", StoreOptions())
+            carried = make_record({name: old[name]}, record.key, "", StoreOptions(keep_metadata=True))
             record.members |= carried.members
             record.tensors |= carried.tensors
             record.columns |= carried.columns
