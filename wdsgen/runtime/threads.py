@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from itertools import repeat, takewhile
+from itertools import islice, repeat, takewhile
 from typing import Any, TypeVar
 
 from wdsgen.runtime.errors import WdsgenError
@@ -114,6 +114,12 @@ def ordered_map(
             yield _result_of(pending.popleft()[0])
     if failure:
         raise failure
+
+
+def batched(items: Iterable[T], count: int) -> Iterator[list[T]]:
+    """Lists of `count` items, and a shorter one at the end. Python 3.12 has this in `itertools`."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, count)), [])
 
 
 def read_ahead(items: Iterable[T], count: int = 1) -> Generator[T, None, None]:
