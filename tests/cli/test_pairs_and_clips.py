@@ -176,7 +176,7 @@ def test_add_gives_a_function_clips_and_an_update_drops_the_score_of_a_changed_v
 def test_a_set_keeps_its_files_through_add_compact_and_merge(run, built, name, key):
     def contents(url):
         table = table_of(wdsgen.Dataset(url))
-        return {one["__key__"]: one for one in table.scan()}
+        return {one["__key__"]: one for one in table.reader.scan()}
 
     shutil.copytree(built / name, "set")
     wdsgen.add("set", lambda batch: {"score": [one.shape[1] for one in batch[key]]})

@@ -53,7 +53,7 @@ def copy_of_format_1(dest):
 
 
 def numbers_in(dataset):
-    raw = table_of(dataset).scan(["latents"])  # in one read, where a sample at a time would be slow
+    raw = table_of(dataset).reader.scan(["latents"])  # in one read, where a sample at a time would be slow
     return [int(npy.widen(npy.to_array(one["latents.npy"])).flat[0]) for one in raw]
 
 

@@ -76,7 +76,7 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
         "url": str(opened.root),
         "version": manifest.version,
         "splits": {
-            name: _split_facts(Table(opened.root, manifest, name, resolution=opened.resolution))
+            name: _split_facts(Table(opened.root, manifest, name, resolution=opened.schema.resolution))
             for name in manifest.splits
         },
         "classes": manifest.classes,
@@ -95,18 +95,18 @@ def _split_facts(split: Table) -> dict[str, Any]:
         "shards": split.split.shards,
         "size": split.split.size,
         "flat": split.split.is_flat,
-        "fields": {key: asdict(field) for key, field in split.fields.items()},
+        "fields": {key: asdict(field) for key, field in split.schema.fields.items()},
         "buckets": loading.commonest_sizes(split),
-        "scores": split.stats,
+        "scores": split.index.stats,
         "videos": _video_facts(split),
     }
 
 
 def _video_facts(split: Table) -> dict[str, Any] | None:
     """How many videos the index describes, and the least and the most of each measure."""
-    columns = {name: split.column(name) for name in ("frames", "fps", "duration")}
+    columns = {name: split.index.column(name) for name in ("frames", "fps", "duration")}
     known = {name: column[~np.isnan(column)] for name, column in columns.items() if column is not None}
-    if not targets(split.fields) or len(known) < len(columns) or not len(known["frames"]):
+    if not targets(split.schema.fields) or len(known) < len(columns) or not len(known["frames"]):
         return None
     ranges = {name: [float(values.min()), float(values.max())] for name, values in known.items()}
     return {"count": len(known["frames"]), "seconds": float(known["duration"].sum()), **ranges}
@@ -180,10 +180,10 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
         family = f" ({about['family']})" if about.get("family") else ""
         notes.append(f"{_ROLES.get(role, role)}: {about.get('name') or about.get('callable')}{family}")
     opened = table_of(dataset)
-    if variants := _variants(facts["variants"], opened.resolution):
+    if variants := _variants(facts["variants"], opened.schema.resolution):
         notes.append(f"Variants: {'; '.join(variants)}")
     for key in sorted(opened.split.partial_keys & opened.split.added.keys()):
-        if missing := len(opened) - int(opened.has(key).sum()):
+        if missing := len(opened) - int(opened.index.has(key).sum()):
             notes.append(f"{key} is missing from {counted(missing, 'sample')}.")
     if not opened.split.is_flat:
         notes.append(stale_note(opened))

@@ -86,7 +86,7 @@ def decoding(
     if table.manifest.format_version > 1:
         left_out = {key for key in left_out if not key.endswith(_MAKE_BUCKETS)}
     left_out |= {
-        key for key in table.split.partial_keys & table.split.added.keys() if not table.has(key).all()
+        key for key in table.split.partial_keys & table.split.added.keys() if not table.index.has(key).all()
     }
     videos = VIDEO_KEYS.intersection(fields)
     if (frames or fps) and not videos:
@@ -98,7 +98,7 @@ def decoding(
     kept = ("video" if frames and key in CLIP_KEYS else key for key in fields if key not in left_out)
     keys = list(dict.fromkeys(kept)) if left_out else None
     can_flip = "latents" in fields and all(
-        key + FLIP in table.member_names for key in _FOLLOW_THE_GRID if key in (keys or fields)
+        key + FLIP in table.schema.member_names for key in _FOLLOW_THE_GRID if key in (keys or fields)
     )
     clip = {"frames": frames and (frames[0] if len(frames) == 1 else list(frames)), "fps": fps}
     per = "group" if can_flip and has_pairs(table) else None
@@ -113,7 +113,7 @@ def decoding(
 
 def _usual_clip(table: Table, fps: float | None) -> list[int] | None:
     """A length that every video fills. None for videos that were stored unchecked, as mere bytes."""
-    frames, durations = table.column("frames"), table.column("duration")
+    frames, durations = table.index.column("frames"), table.index.column("duration")
     if frames is None or durations is None:
         return None
     is_video = ~np.isnan(frames) & (frames > 1)
@@ -131,9 +131,11 @@ def can_drop(dataset: Dataset) -> bool:
 
 
 def usual_stages(dataset: Dataset) -> list[Call]:
-    groups = table_of(dataset).column("group")
+    groups = table_of(dataset).index.column("group")
     prompts = len(dataset) if groups is None else len(np.unique(groups))
-    complete = [name for name, stats in table_of(dataset).stats.items() if stats["count"] == len(dataset)]
+    complete = [
+        name for name, stats in table_of(dataset).index.stats.items() if stats["count"] == len(dataset)
+    ]
     scoring = [call("normalize_scores", name) for name in complete[:1]]
     if dataset.fields.keys() <= {"caption", "meta"} and prompts > 1:
         return [call("k_repeat", 8, k=4), call("decode")]
@@ -150,8 +152,8 @@ def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
         keywords.append(f"split={_literal(dataset.split)}")
     if options := table.root.options:
         keywords.append(f"storage_options={redact(repr(options), options)}")
-    if table.resolution:
-        opening = ", ".join([source, f"resolution={table.resolution}", *keywords])
+    if table.schema.resolution:
+        opening = ", ".join([source, f"resolution={table.schema.resolution}", *keywords])
         source, keywords = f"wdsgen.Dataset({opening})", []
     arguments = [source, *(f"wdsgen.{stage}" for stage in stages), *keywords]
     decode = next(stage for stage in stages if stage.name == "decode")
@@ -171,17 +173,19 @@ def _needs_a_size(dataset: Dataset) -> bool:
     """Images do where they are for training. Beside latents, they do only if one grid has several sizes."""
     if "latents" not in dataset.fields:
         return bool(dataset.fields.keys() & {"image", "loss_mask"})
-    if "image" not in dataset.fields or table_of(dataset).latent_grids() is None:
+    if "image" not in dataset.fields or table_of(dataset).index.latent_grids() is None:
         return False
     table = table_of(dataset)
-    grids, sizes = _packed(table.latent_grids()), _packed(table.image_sizes())
+    grids, sizes = _packed(table.index.latent_grids()), _packed(table.index.image_sizes())
     _, first, grid = np.unique(grids, return_index=True, return_inverse=True)
     return bool((sizes != sizes[first][grid]).any())
 
 
 def commonest_sizes(table: Table, most: int = 100) -> list[dict[str, int]]:
     """The commonest latent grids or, without latents, image sizes."""
-    sizes, counts = np.unique(_packed(table.latent_grids() or table.image_sizes()), return_counts=True)
+    sizes, counts = np.unique(
+        _packed(table.index.latent_grids() or table.index.image_sizes()), return_counts=True
+    )
     order = np.argsort(-counts, kind="stable")[:most]
     pairs = zip(sizes[order].tolist(), counts[order].tolist(), strict=True)
     return [{"width": size >> 32, "height": size & 0xFFFFFFFF, "samples": count} for size, count in pairs]

@@ -64,7 +64,7 @@ def ls(
 def _usual_columns(tables: Sequence[Table]) -> list[str]:
     stored = dict.fromkeys(name for table in tables for name in table.catalog.names)
     scores = [name.removeprefix(SCORE) for name in stored if name.startswith(SCORE)]
-    captions = ["caption"] * any("caption" in table.fields for table in tables)
+    captions = ["caption"] * any("caption" in table.schema.fields for table in tables)
     return ["origin", *(name for name in _USUAL if name in stored), *scores, *captions]
 
 

@@ -312,7 +312,12 @@ def _wanted(selection: Selection | None, numbers: Sequence[int], chunks: Sequenc
 
 
 def _added_fields(tables: Collection[Table]) -> dict[str, Field]:
-    return {key: field for table in tables for key, field in table.fields.items() if key in table.split.added}
+    return {
+        key: field
+        for table in tables
+        for key, field in table.schema.fields.items()
+        if key in table.split.added
+    }
 
 
 def _with_spare_cores(

@@ -102,7 +102,7 @@ def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
     for other in tables[1:]:
         # A set that knows its crops can be mixed with one that does not, in batches that do not tell them.
         optional = {key for key in SIZE_KEYS if not decoder.names(key)} | VIDEO_KEYS
-        fields = other.fields | first.fields
+        fields = other.schema.fields | first.schema.fields
         optional |= {key for key, field in fields.items() if is_further_reference(key, field.codec, fields)}
         numbered |= decoder.batch_keys(other) & optional.difference(SIZE_KEYS)
         if different := sorted((keys ^ decoder.batch_keys(other)) - optional):
@@ -111,8 +111,8 @@ def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
                 f"Only one of {first} and {other} has {', '.join(different)}. "
                 f"Decode what both have: decode(fields={common})."
             )
-        for key in keys & first.fields.keys() & other.fields.keys():
-            if cause := first.fields[key].mismatch(other.fields[key]):
+        for key in keys & first.schema.fields.keys() & other.schema.fields.keys():
+            if cause := first.schema.fields[key].mismatch(other.schema.fields[key]):
                 raise WdsgenError(f"{other} cannot be mixed with {first}: {cause}.")
     return keys | numbered
 

@@ -30,7 +30,7 @@ def at_version(table: Table, version: int) -> Table:
         table.name,
         table.cache,
         table.select,
-        table.resolution,
+        table.schema.resolution,
     )
 
 

@@ -47,26 +47,30 @@ class Columns(Mapping[str, np.ndarray]):
         # Later entries win.
         self._names = {name.removeprefix(META): name for name in stored if name.startswith(META)}
         self._names |= {name: name for name in stored if ":" not in name and not is_variant(name)}
-        self._names |= {"caption": "caption"} if "caption" in table.fields else {}
+        self._names |= {"caption": "caption"} if "caption" in table.schema.fields else {}
         self._names |= {name.removeprefix(SCORE): name for name in stored if name.startswith(SCORE)}
         self._names |= {name: name for name in stored if name in INDEX_COLUMNS}
-        self._names |= {f"has_{key}": f"has_{key}" for key in table.split.added if key in table.fields}
+        self._names |= {f"has_{key}": f"has_{key}" for key in table.split.added if key in table.schema.fields}
         self._is_all_listed = all(one.groups[0].layout.lists_metadata for one in table.fragments)
 
     def __getitem__(self, name: str) -> np.ndarray:
         table, stored = self._table, self._names.get(name, name)
-        if stored.startswith("has_") and stored.removeprefix("has_") in table.fields:
-            return table.has(stored.removeprefix("has_"))
-        column = table.column(stored)
+        if stored.startswith("has_") and stored.removeprefix("has_") in table.schema.fields:
+            return table.index.has(stored.removeprefix("has_"))
+        column = table.index.column(stored)
         if not self._is_all_listed and (column is None or stored == "caption" or stored.startswith(META)):
             column = self._from_tars(stored)
-        if stored.startswith(SCORE) and (own := table.column(META + name)) is not None and column is not None:
+        if (
+            stored.startswith(SCORE)
+            and (own := table.index.column(META + name)) is not None
+            and column is not None
+        ):
             column = np.where(np.isnan(column), own, column)  # where `add` gave none, the source's stands
         if column is None:
             raise WdsgenError(
                 f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}."
             )
-        if stored == "frames" and "image" in table.fields:  # a picture is a clip of one frame
+        if stored == "frames" and "image" in table.schema.fields:  # a picture is a clip of one frame
             column = np.nan_to_num(column, nan=1)
         if column.dtype == object:
             texts = (
@@ -94,7 +98,7 @@ class Columns(Mapping[str, np.ndarray]):
 
     def _from_tars(self, name: str) -> np.ndarray | None:
         """The slow way, for an index of format 1 and for metadata with very many names."""
-        if name == "caption" and name in self._table.fields:
+        if name == "caption" and name in self._table.schema.fields:
             return np.array(list(self._values("caption")), object)
         name = META + name.removeprefix(META)
         numbers = np.array([row.get(name, np.nan) for row in self._metadata])
@@ -102,11 +106,11 @@ class Columns(Mapping[str, np.ndarray]):
 
     @cached_property
     def _metadata(self) -> list[dict[str, float]]:
-        return list(map(columns_of, self._values("meta"))) if "meta" in self._table.fields else []
+        return list(map(columns_of, self._values("meta"))) if "meta" in self._table.schema.fields else []
 
     def _values(self, key: str) -> Iterator[Any]:
-        name = self._table.member_names[key]
-        return (decode_value(name, sample.get(name)) for sample in self._table.scan([key]))
+        name = self._table.schema.member_names[key]
+        return (decode_value(name, sample.get(name)) for sample in self._table.reader.scan([key]))
 
 
 Where = Callable[[Columns], Any]

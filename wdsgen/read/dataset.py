@@ -72,7 +72,7 @@ class Dataset:
     def __getitem__(self, sample: int | str) -> dict[str, Any]:
         """One decoded sample under the batch keys, by its number in stored order or by its key."""
         table, rows = self._table, np.array([self._row(sample)])
-        batch = table.read_batch(rows, DecodeOptions(), only_present=True)
+        batch = table.reader.read_batch(rows, DecodeOptions(), only_present=True)
         return only_sample(to_tensors(batch))
 
     def __contains__(self, key: object) -> bool:
@@ -109,17 +109,17 @@ class Dataset:
     @property
     def fields(self) -> dict[str, Field]:
         """By batch key: each field's `name` in the tar, and a tensor's `dtype` and `shape`."""
-        return dict(self._table.fields)
+        return dict(self._table.schema.fields)
 
     @property
     def variants(self) -> dict[str, Any]:
         """What `encode` stored: a "flip", the most "captions" of a sample, and "resolutions"."""
-        keys = self._table.member_names
+        keys = self._table.schema.member_names
         captions = sum(key.startswith("caption") and is_caption_variant(key) for key in keys) + 1
         return {
             "flip": f"latents{FLIP}" in keys,
             "captions": captions,
-            "resolutions": self._table.resolutions,
+            "resolutions": self._table.schema.resolutions,
         }
 
     @property

@@ -57,3 +57,6 @@ class AllBut:
 
     def identity(self) -> bytes:
         return (~self.deleted).astype("<i8").tobytes()
+
+
+Selection = AllBut | Kept

@@ -115,7 +115,7 @@ class decode(BatchStage):
 
     def batch_keys(self, table: Table) -> set[str]:
         """The batch keys that this set's fields give."""
-        wanted = (key for key, field in table.fields.items() if self.options.wants_field(field.name))
+        wanted = (key for key, field in table.schema.fields.items() if self.options.wants_field(field.name))
         keys = set(map(self.options.batch_key, wanted))
         return keys | {mask for text, mask in MASKS.items() if text in keys}
 
@@ -131,25 +131,25 @@ class decode(BatchStage):
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         for table in tables:
             crops = SIZE_KEYS if "image" in keys and "latents" not in keys else ()
-            self._check_fields({*table.fields, *self.batch_keys(table), *crops})
+            self._check_fields({*table.schema.fields, *self.batch_keys(table), *crops})
             table.require_complete(keys)
         self._mirrored = [
             key
             for key in keys
-            if all(key + FLIP in one.member_names for one in tables if key in one.fields)
-            if any(key in one.fields for one in tables)
+            if all(key + FLIP in one.schema.member_names for one in tables if key in one.schema.fields)
+            if any(key in one.schema.fields for one in tables)
         ]
-        ranks = {key: len(one.shape or ()) for table in tables for key, one in table.fields.items()}
+        ranks = {key: len(one.shape or ()) for table in tables for key, one in table.schema.fields.items()}
         self._check_pictures({key: ranks.get(key, 0) for key in keys}, self._mirrored)
-        if len({"target_size" in table.fields for table in tables}) > 1:
+        if len({"target_size" in table.schema.fields for table in tables}) > 1:
             self.options = replace(self.options, left_out=frozenset(SIZE_KEYS))
         if "image" in keys and any(
             "image" in one.split.partial_keys - one.split.added.keys() for one in tables
         ):
             self.options = replace(self.options, left_out=self.options.left_out | VIDEO_KEYS)
         if "text" in keys and not self.options.text_length:
-            padded = [table for table in tables if table.text_length]
-            length = agreed(padded, lambda table: table.text_length, "text_length") if padded else None
+            padded = [table for table in tables if table.schema.text_length]
+            length = agreed(padded, lambda table: table.schema.text_length, "text_length") if padded else None
             self.options = replace(self.options, text_length=length)
 
     def apply_to_tensors(self, batch: Any, context: Context) -> dict[str, Any]:

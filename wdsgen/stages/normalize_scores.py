@@ -31,9 +31,9 @@ class normalize_scores(BatchStage):
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         for table in tables:
-            column = table.column(SCORE + self._target)
+            column = table.index.column(SCORE + self._target)
             if missing := len(table) if column is None else int(np.isnan(column).sum()):
-                known = ", ".join(table.stats) or "none"
+                known = ", ".join(table.index.stats) or "none"
                 raise WdsgenError(
                     f"{missing:,} of the {len(table):,} samples of {table} have no {self._target} "
                     f"score. Choose another (it has: {known}), or select those that have it with "

@@ -39,9 +39,9 @@ def with_outputs(sample: Sample, reuse: Reuse, tables: Mapping[str, Table]) -> S
 
 def _stored(table: Table, row: int, fields: Collection[str]) -> Sample:
     """These fields of a row, in all their variants, and with the latents of every reference."""
-    plain = {key: split_tags(key)[0] for key in table.member_names}
+    plain = {key: split_tags(key)[0] for key in table.schema.member_names}
     keys = [key for key, one in plain.items() if one in fields or is_further_reference(one, TENSOR, fields)]
-    [stored] = table.read_raw(np.array([row]), keys)
+    [stored] = table.reader.read_raw(np.array([row]), keys)
     return {name: value for name, value in stored.items() if name != "__key__"}
 
 
@@ -51,7 +51,7 @@ def _replaced_text(table: Table, row: int) -> Sample:
     column = input_column("text_encoder")
     if len(fields) == 1 or column not in table.catalog.names or table.split.added.keys() & fields:
         return {}
-    [cells] = table.cells([column], np.array([row]))
+    [cells] = table.index.cells([column], np.array([row]))
     return {REPLACED_TEXT: (_stored(table, row, fields), cells.get(column))}
 
 
@@ -59,9 +59,9 @@ def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -
     """Give a record what `add` gave the sample, unless that was made from what has changed."""
     if reuse.replaces is None or not (table := tables[reuse.replaces[0]]).split.added:
         return
-    added, names, rows = table.split.added, table.member_names, np.array([reuse.replaces[1]])
-    [old] = table.read_raw(rows, {*added, *(key for inputs in added.values() for key in inputs)})
-    [scores] = table.scores(table.added_scores, rows)
+    added, names, rows = table.split.added, table.schema.member_names, np.array([reuse.replaces[1]])
+    [old] = table.reader.read_raw(rows, {*added, *(key for inputs in added.values() for key in inputs)})
+    [scores] = table.index.scores(table.index.added_scores, rows)
     # In the order of their adding, as one may have been made from another.
     for key, inputs in added.items():
         name = names.get(key, "")

@@ -119,7 +119,7 @@ class _Run:
             jobs += table_jobs(table, matches[name], given.fields)
         # A table does not say what its values came from. Most describe the picture.
         inputs = {
-            name: sorted(targets(one.fields) or {"latents"} & one.fields.keys())
+            name: sorted(targets(one.schema.fields) or {"latents"} & one.schema.fields.keys())
             for name, one in self._tables.items()
         }
         basis = digest(str(location), location.entry(), on, columns, self._settings.encoding)
@@ -135,7 +135,9 @@ class _Run:
             decoder = decode(fields=usual if fields is None else fields, **options)
             keys = decoder.batch_keys(table)
             decoding[name] = decoder.bound([table], sorted(keys)).options
-            stored = (key for key, field in table.fields.items() if decoding[name].wants_field(field.name))
+            stored = (
+                key for key, field in table.schema.fields.items() if decoding[name].wants_field(field.name)
+            )
             inputs[name] = sorted({*stored, *keys} - {"video"})
             jobs += function_jobs(table, decoding[name], keys, batch_size, self._opened.counts)
         basis = digest(callable_name(function), callable_revision(function), fields, options, batch_size)
@@ -197,7 +199,7 @@ class _Run:
 
     def _warn_of_embeddings(self) -> None:
         for name, one in self._additions.items():
-            cached = [key for key in embedding_keys(self._tables[name].fields) if key not in one.keys]
+            cached = [key for key in embedding_keys(self._tables[name].schema.fields) if key not in one.keys]
             if cached and "caption" in one.keys:
                 warn(
                     f"The captions of {self._tables[name]} have changed, and its cached "
@@ -221,7 +223,7 @@ def _require_importable(function: Function) -> None:
 def _usual_keys(table: Table) -> list[str]:
     """Its fields, without those that an earlier `add` gave to only some of the selected samples."""
     partial = table.split.partial_keys.intersection(table.split.added)
-    return [key for key in table.fields if key not in partial or table.has(key).all()]
+    return [key for key in table.schema.fields if key not in partial or table.index.has(key).all()]
 
 
 def _has_gpu() -> bool:

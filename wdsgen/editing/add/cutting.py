@@ -91,18 +91,20 @@ def _shape_numbers(table: Table, decoding: DecodeOptions, buckets: np.ndarray) -
     """A number for each selected sample, which is equal for those that can share a batch."""
     keys: Collection[str] = decoding.keys or ()
     sizes = [buckets]
-    if not decoding.size and any(table.fields[key].codec is ALIGNED for key in keys if key in table.fields):
+    if not decoding.size and any(
+        table.schema.fields[key].codec is ALIGNED for key in keys if key in table.schema.fields
+    ):
         sizes.append(np.arange(len(table)))  # the index has only their proportions
     elif ("image" in keys or "video" in keys) and not decoding.size:
-        sizes += map(np.nan_to_num, table.image_sizes() or ())
+        sizes += map(np.nan_to_num, table.index.image_sizes() or ())
     elif "loss_mask" in keys and not (decoding.size or "latents" in keys):
         sizes.append(np.arange(len(table)))
     for key in keys:
-        field = table.fields.get(key)
+        field = table.schema.fields.get(key)
         if field and field.codec is TENSOR and not (key in PADDED and "text" in keys):
             for axis in (axis for axis, size in enumerate(field.shape or ()) if size is None):
-                is_known = table.knows_dimension(key, axis)
-                sizes.append(table.dimension(key, axis) if is_known else np.arange(len(table)))
+                is_known = table.index.knows_dimension(key, axis)
+                sizes.append(table.index.dimension(key, axis) if is_known else np.arange(len(table)))
     return (
         sizes[0] if len(sizes) == 1 else np.unique(np.stack(sizes, 1), axis=0, return_inverse=True)[1].ravel()
     )

@@ -63,7 +63,7 @@ def _is_numeric(values: list[Any]) -> bool:
 
 def check_names(table: Table, scores: Collection[str], keys: Collection[str]) -> None:
     """Refuse scores and fields, by batch key, that the split cannot take."""
-    stored = table.member_names
+    stored = table.schema.member_names
     for name in scores:
         if name in INDEX_COLUMNS or name in stored or name in keys or not (name and name.isprintable()):
             raise WdsgenError(

@@ -74,7 +74,7 @@ class Adder:
 
     def _given(self, job: AddJob) -> Values:
         [rows] = job.batches
-        keys = self.tables[job.split].locate(rows, ()).keys.tolist()
+        keys = self.tables[job.split].reader.locate(rows, ()).keys.tolist()
         columns = {name: _cells(column) for name, column in (job.given or {}).items()}
         for i, (row, key) in enumerate(zip(rows.tolist(), keys, strict=True)):
             yield row, key.decode(), {name: cells[i] for name, cells in columns.items()}
@@ -85,7 +85,7 @@ class Adder:
         table, function = self.tables[job.split], self.function or dict
 
         def read(rows: np.ndarray) -> dict[str, Any]:
-            return table.read_batch(rows, self.decoding[job.split], sparing=True)
+            return table.reader.read_batch(rows, self.decoding[job.split], sparing=True)
 
         threads = min(job.threads, _MOST_THREADS)
         with closing(ordered_map(read, job.batches, threads=threads, ahead=threads + 1)) as batches:
@@ -140,7 +140,7 @@ class _Output:
 
     def __init__(self, table: Table, scratch: Scratch) -> None:
         self._table, self._scratch = table, scratch
-        image = table.member_names.get("image")
+        image = table.schema.member_names.get("image")
         self._options = StoreOptions(image_format=stored_format(image) if image else None)
         self._scores: dict[str, dict[int, float]] = {}
         self._fields: dict[str, Field] = {}
@@ -156,7 +156,7 @@ class _Output:
                 if value is not None and (score := as_score(name, value)) is not None:
                     self._scores.setdefault(name, {})[row] = score
                 elif value is not None:
-                    sample.update([as_field(name, value, self._table.member_names)])
+                    sample.update([as_field(name, value, self._table.schema.member_names)])
         except WdsgenError as error:
             raise self._error(key, error) from None
         if (names := (*self._scores, "", *sample)) not in self._checked:
@@ -174,7 +174,7 @@ class _Output:
             sample, f"{row:09d}" if key_fault(key) or len(key) > 64 else key, "", self._options
         )
         for field in fields_of(record):
-            known = self._fields.get(field.key) or self._table.fields.get(field.key, field)
+            known = self._fields.get(field.key) or self._table.schema.fields.get(field.key, field)
             if cause := known.mismatch(field):
                 raise WdsgenError(cause)
             self._keys += [field.key] * (field.key not in self._fields)

@@ -34,7 +34,10 @@ class Duplicate(NamedTuple):
 def compared_key(tables: Mapping[str, Table]) -> str:
     """The field that makes two samples the same. Only "image", which may be a video, can be nearly so."""
     for key in ("image", "latents", "caption"):
-        if all(targets(one.fields) if key == "image" else key in one.fields for one in tables.values()):
+        if all(
+            targets(one.schema.fields) if key == "image" else key in one.schema.fields
+            for one in tables.values()
+        ):
             return key
     raise WdsgenError(f"{next(iter(tables.values())).root} has no pictures, latents or captions to compare.")
 

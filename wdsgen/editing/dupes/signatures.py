@@ -54,7 +54,7 @@ class _Look(NamedTuple):
 
 def keys_to_read(table: Table, compared: str) -> list[str]:
     """`compared` and what goes with it, the sample's own picture or latents first."""
-    fields = table.fields
+    fields = table.schema.fields
     if compared == "image":
         further = (key for key, field in fields.items() if field.codec in (ALIGNED, REFERENCE))
         return [*sorted(targets(fields)), *sorted(further)]
@@ -65,8 +65,8 @@ def files_of(table: Table, rows: np.ndarray, keys: Collection[str]) -> list[tupl
     """Each row's key, and those of these fields that it has. A pair's winner has the loser's too."""
     losers = other_halves(table, rows)
     wanted = np.union1d(rows, losers[losers >= 0])
-    samples = dict(zip(wanted.tolist(), table.read_raw(wanted, keys, sparing=True), strict=True))
-    names = {key: table.member_names[key] for key in keys}
+    samples = dict(zip(wanted.tolist(), table.reader.read_raw(wanted, keys, sparing=True), strict=True))
+    names = {key: table.schema.member_names[key] for key in keys}
 
     def files(row: int) -> list[File]:
         sample = samples.get(row, {})

@@ -61,7 +61,7 @@ class Assembler:
         self.tables, self._decoder, self._stages, self._scores = tables, decoder, stages, scores
         self._choosers, self._patch = choosers, patch
         # Classes come from the index, as parsing one is slow beside the read of a small sample.
-        names = {key: name for table in reversed(tables) for key, name in table.member_names.items()}
+        names = {key: name for table in reversed(tables) for key, name in table.schema.member_names.items()}
         self._keys = decoder.options.stored_keys(names.values()) if decoder else None
         self._has_classes = bool(decoder and decoder.options.wants("cls") and names.pop("cls", None))
         self._names = list(names.values())
@@ -147,7 +147,7 @@ class Assembler:
 
     def _gather(self, task: Task, sink: Collator | RawSamples) -> None:
         for number, places, located in task.parts:
-            self.tables[number].gather(located, sink, places, task.fetched_of(number))
+            self.tables[number].reader.gather(located, sink, places, task.fetched_of(number))
 
     def _raw(self, task: Task, keys: list[str], valid: np.ndarray, groups: np.ndarray) -> list[Sample]:
         sink, crop = RawSamples(keys), task.steps[0].bucket_key.crop
@@ -167,7 +167,9 @@ class Assembler:
         scores: dict[int, dict[str, float]] = {}
         for number, places, _ in task.parts:
             scores.update(
-                zip(places.tolist(), self.tables[number].scores(self._scores, rows[places]), strict=True)
+                zip(
+                    places.tolist(), self.tables[number].index.scores(self._scores, rows[places]), strict=True
+                )
             )
         return [scores[place] for place in range(len(rows))]
 

@@ -89,7 +89,7 @@ class Fetcher:
     def __init__(self, assembler: Assembler, pool: Executor, allocate: Allocate, memory: int) -> None:
         self._assembler, self._tables = assembler, assembler.tables
         self._pool, self._allocate, self._memory = pool, allocate, memory
-        sizes = [table.shard_sizes for table in self._tables]
+        sizes = [table.reader.shard_sizes for table in self._tables]
         self._shards = [(number, shard) for number, own in enumerate(sizes) for shard in range(len(own))]
         self._firsts = np.cumsum([0, *map(len, sizes)])
         # Shards are numbered too far apart for a range to join two of them.
@@ -193,7 +193,7 @@ class Fetcher:
         number = int(np.searchsorted(self._bases, start, "right")) - 1
         (own, shard), offset = self._shards[number], start - int(self._bases[number])
         memory = self._allocate((stop - start,), np.dtype(np.uint8)).data
-        self._tables[own].shard_file(shard).blob.read_into(offset, memory)
+        self._tables[own].reader.shard_file(shard).blob.read_into(offset, memory)
         return own, (shard, offset, memory)
 
     def _arrived(self, task: Task, held: _Held) -> Task:

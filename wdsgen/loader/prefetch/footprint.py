@@ -29,7 +29,7 @@ class Footprint:
 
     def __init__(self, sets: Sequence[Items], program: Program, schedule: Schedule) -> None:
         self._sets, self._program = sets, program
-        fields = {key: field for items in sets for key, field in items.table.fields.items()}
+        fields = {key: field for items in sets for key, field in items.table.schema.fields.items()}
         codecs = [fields[key].codec for key in program.keys if key in fields]
         self._planes = 3 * (("image" in program.keys) + codecs.count(ALIGNED) + codecs.count(REFERENCE))
         self._planes += 4 * ("loss_mask" in program.keys)
@@ -64,7 +64,7 @@ class Footprint:
 
     def _mean_frame(self) -> float:
         if self._frame is None:
-            known = filter(None, (items.table.image_sizes() for items in self._sets))
+            known = filter(None, (items.table.index.image_sizes() for items in self._sets))
             areas = (np.nan_to_num(widths * heights.astype(float)).mean() for widths, heights in known)
             self._frame = float(max(areas, default=1920 * 1080))
         return self._frame
@@ -72,7 +72,7 @@ class Footprint:
 
 def _shaped(table: Table, key: BucketKey) -> int:
     """What the tensors take whose shapes the bucket tells."""
-    shapes, fields = dict(key.shapes), table.fields
+    shapes, fields = dict(key.shapes), table.schema.fields
     if key.grid and "latents" not in shapes:
         shapes["latents"] = (*(fields["latents"].shape or ())[:-2], *key.grid)
     shapes |= {f"{name}_std": shape for name, shape in shapes.items() if f"{name}_std" in fields}

@@ -78,14 +78,15 @@ def locate(
     rows = np.concatenate([step.rows for step in steps])
     if steps[0].sets is None:
         return Task(
-            steps, [Part(0, np.arange(len(rows)), tables[0].locate(rows, keys, choices, by_page=by_page))]
+            steps,
+            [Part(0, np.arange(len(rows)), tables[0].reader.locate(rows, keys, choices, by_page=by_page))],
         )
     sets = np.concatenate([step.sets for step in steps])
     places = {number: np.flatnonzero(sets == number) for number in set(sets.tolist())}
     return Task(
         steps,
         [
-            Part(n, own, tables[n].locate(rows[own], keys, choices.take(own), by_page=by_page))
+            Part(n, own, tables[n].reader.locate(rows[own], keys, choices.take(own), by_page=by_page))
             for n, own in places.items()
         ],
     )

@@ -109,7 +109,7 @@ class BucketSchedule(Schedule):
                 f"A batch may have up to {_LARGEST_BATCH:,} samples for each rank. Lower its size."
             )
         # The rows of a stacked group lie together, so a block of them would be a batch of one prompt.
-        has_rows = self._batching.unit == "samples" and any(s.table.is_stacked for s in self._sets)
+        has_rows = self._batching.unit == "samples" and any(s.table.schema.is_stacked for s in self._sets)
         if self._shuffle == "full" or has_rows:
             return Bucket(shares, slots)
         item_bytes = max(items.sample_bytes * items.samples_per_item for items in self._sets)

@@ -29,7 +29,7 @@ class Items:
         self._firsts: np.ndarray | None = None
         """The number of each item's first sample, or None where the items are just the samples."""
         self._counts: np.ndarray | None = None
-        if batching.unit == "prompts" and (groups := table.column("group")) is not None:
+        if batching.unit == "prompts" and (groups := table.index.column("group")) is not None:
             self._firsts, counts = _runs(groups)
             self._counts = counts if batching.takes_whole_groups else None
             if len(np.unique(groups[self._firsts])) < len(counts):
@@ -37,9 +37,9 @@ class Items:
                     f"The samples of a prompt group lie apart in {table}. "
                     "Write each group's samples together, in one shard."
                 )
-        if in_source_order and (positions := table.column("position")) is not None:
+        if in_source_order and (positions := table.index.column("position")) is not None:
             self._rearrange(np.argsort(self._of_items(positions)))
-        if (repeats := table.column("repeats")) is not None:
+        if (repeats := table.index.column("repeats")) is not None:
             self._rearrange(_passes(np.nan_to_num(self._of_items(repeats), nan=1).astype(np.int64)))
         self.count = len(table) if self._firsts is None else len(self._firsts)
         self.buckets = self._sorted_into_buckets(batching, Shapes(table, batching, wanted))
@@ -47,8 +47,8 @@ class Items:
     @property
     def sample_bytes(self) -> float:
         """What reading one sample takes, on average. A stacked row needs all that its group shares."""
-        if self.table.is_stacked:
-            return int(self.table.locate(np.zeros(1, np.int64)).extents()[:, 2].sum())
+        if self.table.schema.is_stacked:
+            return int(self.table.reader.locate(np.zeros(1, np.int64)).extents()[:, 2].sum())
         return self.table.split.size / self.table.split.rows
 
     @property

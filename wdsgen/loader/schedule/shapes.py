@@ -47,7 +47,7 @@ def wanted_shapes(
     tables: Sequence[Table], batching: Batching, decoding: DecodeOptions | None, keys: Collection[str]
 ) -> Wanted:
     """`keys` are the batch keys that `decoding` gives."""
-    fields = {key: field for table in reversed(tables) for key, field in table.fields.items()}
+    fields = {key: field for table in reversed(tables) for key, field in table.schema.fields.items()}
     references = sorted(key for key, field in fields.items() if field.codec is REFERENCE and key in keys)
     tensors = shaping_keys([key for key, field in fields.items() if field.codec is TENSOR])
     tensors = [key for key in tensors if key in (keys if decoding else ["latents"])]
@@ -57,14 +57,14 @@ def wanted_shapes(
         tensors = []  # such sets keep the order that they had in the first release
     varying = []
     for key in tensors:
-        own = [table.fields[key] for table in tables if key in table.fields]
+        own = [table.schema.fields[key] for table in tables if key in table.schema.fields]
         is_numbered = is_further_reference(key, TENSOR, fields)
         if (len(own) < len(tables) and not is_numbered) or any(own[0].mismatch(other) for other in own):
             continue
         field = reduce(Field.merged, own)
         shape = (field.shape or ())[: -2 if key == "latents" else None]
         axes = [axis for axis, size in enumerate(shape) if size is None or (is_numbered and not axis)]
-        axes = [axis for axis in axes if all(table.knows_dimension(key, axis) for table in tables)]
+        axes = [axis for axis in axes if all(table.index.knows_dimension(key, axis) for table in tables)]
         if axes or batching.patch:
             varying.append(Varying(field, axes))
     options = decoding or DecodeOptions()
@@ -78,33 +78,39 @@ class Shapes:
 
     def __init__(self, table: Table, batching: Batching, wanted: Wanted) -> None:
         self._table, self._aspect, self._wanted = table, batching.aspect, wanted
-        self._has_grid = "latents" in table.fields and table.all_have("latents")
+        self._has_grid = "latents" in table.schema.fields and table.index.all_have("latents")
         self._dimensions = [("latents", -1), ("latents", -2)] * self._has_grid
         self._dimensions += [(field.key, axis) for field, axes in wanted.tensors for axis in axes]
-        self._has_text = isinstance(batching, pack_batch) and batching.counts_text and "text" in table.fields
-        self._videos = sorted(VIDEO_KEYS.intersection(table.fields))
-        self._skips_videos = bool(wanted.has_pictures and self._videos and not table.all_have("image"))
+        self._has_text = (
+            isinstance(batching, pack_batch) and batching.counts_text and "text" in table.schema.fields
+        )
+        self._videos = sorted(VIDEO_KEYS.intersection(table.schema.fields))
+        self._skips_videos = bool(wanted.has_pictures and self._videos and not table.index.all_have("image"))
         self.is_outlier: np.ndarray | None = None
         """After `columns`, whether each sample is far from every aspect bucket, even if it is kept."""
 
     def runs(self) -> np.ndarray | None:
-        """The columns as `Table.dimension_runs` gives them, if they are all dimensions and it knows those."""
+        """The columns as `Index.dimension_runs` gives them, if they are all dimensions and it knows those."""
         wanted = self._wanted
         others = (self._aspect, wanted.references, wanted.has_clips, self._skips_videos, self._has_text)
-        is_absent = any(key not in self._table.fields for key, _ in self._dimensions)
-        return None if any(others) or is_absent else self._table.dimension_runs(self._dimensions)
+        is_absent = any(key not in self._table.schema.fields for key, _ in self._dimensions)
+        return None if any(others) or is_absent else self._table.index.dimension_runs(self._dimensions)
 
     def columns(self) -> Iterator[np.ndarray]:
         """In int32, each for all selected samples. They are read as they are asked for."""
         table, wanted = self._table, self._wanted
         for key, axis in self._dimensions:
-            yield table.dimension(key, axis) if key in table.fields else np.zeros(len(table), np.int32)
+            yield (
+                table.index.dimension(key, axis)
+                if key in table.schema.fields
+                else np.zeros(len(table), np.int32)
+            )
         if self._has_text:
             yield self._longest_texts()
         if wanted.has_clips:
             yield self._clip_lengths()
         elif self._skips_videos:
-            yield table.has("image").astype(np.int32)
+            yield table.index.has("image").astype(np.int32)
         area = wanted.decoding.size and math.prod(wanted.decoding.size)
         if self._aspect:
             crops = self._crops(self._aspect)
@@ -123,7 +129,7 @@ class Shapes:
             shape = [next(rest) if axis in axes else size for axis, size in enumerate(field.shape or ())]
             if grid and field.key == "latents":
                 shape[-2:] = reversed(grid)
-            if shape[:1] != [0] or not is_further_reference(field.key, TENSOR, self._table.fields):
+            if shape[:1] != [0] or not is_further_reference(field.key, TENSOR, self._table.schema.fields):
                 shapes.append((field.key, tuple(shape)))
         shapes += [("text", (next(rest),))] if self._has_text else []
         clip = next(rest) if wanted.has_clips else None
@@ -144,7 +150,7 @@ class Shapes:
 
     def _clip_lengths(self) -> np.ndarray:
         table, lengths, fps = self._table, self._wanted.decoding.frames, self._wanted.decoding.fps
-        frames, durations = (table.column(name) for name in ("frames", "duration"))
+        frames, durations = (table.index.column(name) for name in ("frames", "duration"))
         found = np.ones(len(table), np.int32)
         is_unknown = np.ones(len(table), bool)
         if self._videos and frames is not None and durations is not None:
@@ -160,11 +166,13 @@ class Shapes:
         return found
 
     def _has_video(self) -> np.ndarray:
-        return reduce(np.logical_or, map(self._table.has, self._videos), np.zeros(len(self._table), bool))
+        return reduce(
+            np.logical_or, map(self._table.index.has, self._videos), np.zeros(len(self._table), bool)
+        )
 
     def _crops(self, aspect: aspect_buckets) -> np.ndarray:
         """Each sample's aspect bucket. One past the last is for those left out."""
-        sizes = self._table.image_sizes()
+        sizes = self._table.index.image_sizes()
         if sizes is None:
             raise WdsgenError(
                 f"{self._table} has no images, and aspect buckets need them. "
@@ -179,7 +187,7 @@ class Shapes:
 
     def _reference_sides(self, key: str, area: object) -> list[np.ndarray]:
         """The width and height that it is decoded at, or 0 for a sample without it."""
-        stored = (self._table.column(f"{side}:{key}") for side in ("width", "height"))
+        stored = (self._table.index.column(f"{side}:{key}") for side in ("width", "height"))
         sides = [np.zeros(len(self._table)) if one is None else np.nan_to_num(one) for one in stored]
         if area is not None:
             sides = [side * (sides[0] > 0) for side in reference_size(np.maximum(sides, 1), area)]

@@ -81,7 +81,7 @@ class WdsgenSet(Source):
             ]
         self.union = SetUnion(tables)
         self._tables = self.union.tables
-        fields = {key: field for table in self._tables for key, field in table.fields.items()}
+        fields = {key: field for table in self._tables for key, field in table.schema.fields.items()}
         if "image" in fields:
             self.image_format = stored_format(fields["image"].name)
         self._lossless_names = _lossless_names(self._tables)
@@ -148,8 +148,8 @@ class WdsgenSet(Source):
     def read(self, chunk: InputChunk) -> Iterator[LazySample]:
         data: _Rows = chunk.data
         table, rows = self._tables[data.table], np.array(data.rows)
-        located = table.locate(rows)
-        fetched, columns = table.fetch(located), _carried_columns(table, rows, data.positions)
+        located = table.reader.locate(rows)
+        fetched, columns = table.reader.fetch(located), _carried_columns(table, rows, data.positions)
         keys = [key.decode() for key in located.keys.tolist()]
         records = [key.rpartition("_")[0] for key in keys] if data.is_stacked else range(len(keys))
         for _, members in groupby(range(len(keys)), records.__getitem__):
@@ -171,7 +171,7 @@ class WdsgenSet(Source):
         """One record: a sample, or the rows that it stacks."""
         table, located = self._tables[data.table], chunk.take(np.array(own))
         sink = RawSamples([key.decode() for key in located.keys.tolist()])
-        table.gather(located, sink, np.arange(len(own)), fetched)
+        table.reader.gather(located, sink, np.arange(len(own)), fetched)
         rows = sink.samples
         sample: Sample = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
         sample["__columns__"] = columns[0]
@@ -187,7 +187,7 @@ class WdsgenSet(Source):
         sample["__stored_key__"] = data.renaming.key(key, sample["__key__"])
         if GROUP in sample:
             sample["__group__"] = self.union.group(data.table, int(sample.pop(GROUP)))
-        if (name := table.member_names.get("cls")) in sample:
+        if (name := table.schema.member_names.get("cls")) in sample:
             sample[name] = self.union.label(data.table, decode_value(name, sample[name]))
         return sample
 
@@ -195,7 +195,10 @@ class WdsgenSet(Source):
 def _lossless_names(tables: Sequence[Table]) -> dict[str, str]:
     """A further image that the sets have in several formats becomes a PNG, which loses nothing of any."""
     names = {
-        one.name for table in tables for one in table.fields.values() if one.codec in (ALIGNED, REFERENCE)
+        one.name
+        for table in tables
+        for one in table.schema.fields.values()
+        if one.codec in (ALIGNED, REFERENCE)
     }
     as_png = {name: f"{name.rpartition('.')[0]}.png" for name in names}
     formats = Counter(as_png.values())
@@ -215,9 +218,9 @@ def _reading_order(table: Table, sample_size: int) -> tuple[np.ndarray, np.ndarr
     numbers = np.arange(len(table))
     is_cheap = len(table) <= _FEW_SAMPLES or sample_size >= _LARGE_SAMPLE
     rank = table.selected(table.catalog.column("position")) if is_cheap else numbers
-    together = table.column("group")
+    together = table.index.column("group")
     if together is None:
-        together = np.cumsum(table.stacked_rows() == 0) if table.is_stacked else numbers
+        together = np.cumsum(table.index.stacked_rows() == 0) if table.schema.is_stacked else numbers
     numbers = np.argsort(rank)
     _, firsts, which = np.unique(together[numbers], return_index=True, return_inverse=True)
     numbers = numbers[np.argsort(firsts[which], kind="stable")]
@@ -226,14 +229,16 @@ def _reading_order(table: Table, sample_size: int) -> tuple[np.ndarray, np.ndarr
 
 def _carried_columns(table: Table, rows: np.ndarray, positions: Sequence[int]) -> list[dict[str, Any]]:
     names = [name for name in table.catalog.names if split_tags(name)[0].partition(":")[0] not in _MEASURED]
-    cells = table.cells([*names, *(SCORE + name for name in table.added_scores)], rows)
+    cells = table.index.cells([*names, *(SCORE + name for name in table.index.added_scores)], rows)
     for row, position in zip(cells, positions, strict=True):
         row[SOURCE_POSITION] = position
         is_cut = row.pop("image_width", None) is not None
         row.pop("image_height", None)
         for name in [name for name in row if name.startswith(("width:", "height:"))]:
             del row[name]
-        if "image" in table.fields and not is_cut and "frames" not in row:  # the original is measured again
+        if (
+            "image" in table.schema.fields and not is_cut and "frames" not in row
+        ):  # the original is measured again
             row.pop("width", None)
             row.pop("height", None)
     return cells

@@ -74,7 +74,7 @@ class SetUnion:
             info.models |= table.manifest.models
             info.added[table.name] = table.split.added | info.added.get(table.name, {})
             info.added_fields |= {
-                key: field for key, field in table.fields.items() if key in table.split.added
+                key: field for key, field in table.schema.fields.items() if key in table.split.added
             }
         return info
 
@@ -91,13 +91,13 @@ class SetUnion:
         """Records are opened into their rows if a row has fields of its own, or would get another's key."""
 
         def is_intact(table: Table) -> bool:
-            if not table.is_stacked or any(
+            if not table.schema.is_stacked or any(
                 one.locations for item in table.fragments for one in item.groups[1:]
             ):
                 return False
             if table.has_every_row:
                 return True
-            rows = table.stacked_rows()
+            rows = table.index.stacked_rows()
             return bool(((rows == 0) | (np.diff(table.selected_rows(), prepend=-2) == 1)).all())
 
         return all(is_intact(table) for table in self.tables if table.name == split)
@@ -145,7 +145,7 @@ class SetUnion:
     def _groups_in_earlier_sets(self) -> Iterator[set[int]]:
         seen: set[int] = set()
         for tables in self.sets:
-            columns = [table.column("group") if len(self.sets) > 1 else None for table in tables]
+            columns = [table.index.column("group") if len(self.sets) > 1 else None for table in tables]
             own = [set() if column is None else set(np.unique(column).tolist()) for column in columns]
             yield from (groups & seen for groups in own)
             seen = seen.union(*own)
@@ -163,7 +163,7 @@ def _is_users_key(table: Table, key: str) -> bool:
 
 
 def _is_same_sample(a: Table, b: Table, key: str) -> bool:
-    checksums = [table.locate(_row_of(table, key)).reads[-1].ranges["checksum"][0] for table in (a, b)]
+    checksums = [table.reader.locate(_row_of(table, key)).reads[-1].ranges["checksum"][0] for table in (a, b)]
     return bool(checksums[0] == checksums[1])
 
 
@@ -187,12 +187,12 @@ def _require_same_fields(tables: Sequence[Table]) -> None:
     added = {key for table in tables for key in table.split.added}
     for other in others:
         fields = {field.key: field for field in (*first.split.fields, *other.split.fields)}
-        different = (first.member_names.keys() ^ other.member_names.keys()) - {"rows"}
+        different = (first.schema.member_names.keys() ^ other.schema.member_names.keys()) - {"rows"}
         lacking = sorted(
             key for key in different if key not in added and not may_be_absent(fields[key], fields)
         )
         try:
-            merge_fields([*first.fields.values(), *other.fields.values()])
+            merge_fields([*first.schema.fields.values(), *other.schema.fields.values()])
             if needed := [key for key in lacking if not fields[key].has_stand_in]:
                 raise WdsgenError(f"only one of them has {needed[0]}")
         except WdsgenError as error:

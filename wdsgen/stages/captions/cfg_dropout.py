@@ -73,7 +73,7 @@ class cfg_dropout(BatchStage):
             own = stored[0] | own
         classes = [int(table.null["cls"]) for table in tables if "cls" in table.null]
         self._null, self._cast = ({"cls": np.array(max(classes))} if classes else {}) | own, {}
-        fields = tables[0].fields
+        fields = tables[0].schema.fields
         self._conditioning(
             keys, [key for key in keys if key in fields and fields[key].dtype in npy.FLOAT_NAMES]
         )

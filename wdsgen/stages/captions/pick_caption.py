@@ -43,10 +43,10 @@ class pick_caption(BatchStage):
         return so_far._replace(captions=np.concatenate([self._draw(context) for context in contexts]))
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        self._is_embedded = [table.has_caption_variants for table in tables]
+        self._is_embedded = [table.schema.has_caption_variants for table in tables]
         if not (all(self._is_embedded) and embedding_keys(keys)):
             self._require("caption", keys)
-        if any("meta" in table.fields and not table.has_caption_variants for table in tables):
+        if any("meta" in table.schema.fields and not table.schema.has_caption_variants for table in tables):
             self._require("meta", keys)
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:

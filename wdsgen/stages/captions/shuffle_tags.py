@@ -48,7 +48,7 @@ class shuffle_tags(BatchStage):
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         self._require("caption", keys)
-        fields = tables[0].fields
+        fields = tables[0].schema.fields
         self._warn_of_embeddings([key for key in keys if key in fields and fields[key].dtype])
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:

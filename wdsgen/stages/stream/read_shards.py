@@ -84,9 +84,11 @@ class read_shards(Stage):
 
 def _joined(table: Table) -> Iterator[dict[str, Any]]:
     """The selected samples of one version, with the fields of all column groups."""
-    scores, url = table.added_scores, str(table.root)
-    padding = {TEXT_LENGTH: table.text_length} if table.text_length else {}
-    for number, sample in enumerate(table.scan()):
-        added = {SCORES: table.scores(scores, table.rows_of(np.array([number])))[0]} if scores else {}
-        chosen = chosen_members(sample, table.resolution_tag) if table.resolution_tag else sample
+    scores, url = table.index.added_scores, str(table.root)
+    padding = {TEXT_LENGTH: table.schema.text_length} if table.schema.text_length else {}
+    for number, sample in enumerate(table.reader.scan()):
+        added = {SCORES: table.index.scores(scores, table.rows_of(np.array([number])))[0]} if scores else {}
+        chosen = (
+            chosen_members(sample, table.schema.resolution_tag) if table.schema.resolution_tag else sample
+        )
         yield chosen | {"__url__": url} | padding | added

@@ -1,0 +1,128 @@
+"""Reading a split's samples: locate their bytes, fetch them if they are remote, and gather them."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs.optional import may_be_absent
+from wdsgen.codecs.variants import is_variant
+from wdsgen.format.locations import Locator
+from wdsgen.format.manifest import Split
+from wdsgen.format.shard_file import ShardFile
+from wdsgen.read.choices import Choices, choose_variants
+from wdsgen.read.collate import Collator, DecodeOptions, RawSamples
+from wdsgen.read.fetched import Fetched, fetch_ranges
+from wdsgen.read.gather import Gatherer
+from wdsgen.read.open_files import OpenFiles
+from wdsgen.read.reads import Located, choose_reads
+from wdsgen.read.schema import Schema
+from wdsgen.read.selection import Selection
+
+# A further read is worth making if it skips this many unwanted bytes.
+_LOCAL_SAVING = 1 << 13
+_REMOTE_SAVING = 1 << 16
+_SPARING_SAVING = 256
+
+_SCAN_BYTES = 32 << 20
+
+
+class SampleReader:
+    """Reads samples by row. Threads may share it, but it has locks and open files, so processes may not.
+
+    Args:
+        shard_file: Gives a shard's file, by the number that the locator has for it.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        schema: Schema,
+        selection: Selection,
+        locator: Locator,
+        shard_file: Callable[[int], ShardFile],
+        is_local: bool,
+    ) -> None:
+        self._split, self._schema, self._selection, self._locator = split, schema, selection, locator
+        self.shard_file, self._is_local = shard_file, is_local
+        self._open_files = OpenFiles(shard_file) if is_local else None
+        self._saving = _LOCAL_SAVING if is_local else _REMOTE_SAVING
+        self._thread = threading.local()
+
+    @property
+    def shard_sizes(self) -> list[int]:
+        """Each shard's size in bytes, by the shard numbers that `locate` gives."""
+        return [shard.size for shard in self._locator.shards]
+
+    def locate(
+        self,
+        rows: np.ndarray,
+        keys: Collection[str] | None = None,
+        choices: Choices | None = None,
+        *,
+        sparing: bool = False,
+        by_page: bool = False,
+    ) -> Located:
+        """The byte ranges to read for these batch keys, or for all keys.
+
+        Args:
+            choices: Which variant stands for each field. Without choices, variants are fields like any other.
+            sparing: Prefer fewer bytes to fewer requests.
+            by_page: Leave long videos unread, because their column reads only the pages of a clip.
+        """
+        found = self._locator.locate(rows, keys)
+        if choices and (varied := [records for records in found if records.layout.has_variants]):
+            if keys is None:
+                keys = [key for key in self._schema.member_names if not is_variant(key)]
+            for records in varied:
+                choose_variants(records, self._schema.resolution_tag, choices)
+        saving = _SPARING_SAVING if sparing else self._saving
+        return choose_reads(found, len(rows), keys, saving, by_page)
+
+    def fetch(self, located: Located) -> Fetched | None:
+        """Download the located ranges, merging neighbours into one request. None for a local set."""
+        return None if self._is_local else fetch_ranges(located.extents(), self.shard_file)
+
+    def gather(
+        self, located: Located, sink: Collator | RawSamples, rows: np.ndarray, fetched: Fetched | None = None
+    ) -> None:
+        """Read the located samples into the sink's `rows`."""
+        sink.use_names(self._schema.member_names)
+        if not hasattr(self._thread, "gatherer"):
+            self._thread.gatherer = Gatherer(self.shard_file, self._open_files)
+        self._thread.gatherer.gather(located, sink, rows, fetched)
+
+    def read_raw(
+        self, rows: np.ndarray, keys: Collection[str] | None = None, *, sparing: bool = False
+    ) -> list[dict[str, Any]]:
+        """Undecoded samples. Each row of a stacked record is a sample like any other."""
+        located = self.locate(rows, keys, sparing=sparing)
+        sink = RawSamples([key.decode() for key in located.keys.tolist()])
+        self.gather(located, sink, np.arange(len(rows)), self.fetch(located))
+        return sink.samples
+
+    def read_batch(
+        self, rows: np.ndarray, options: DecodeOptions, *, only_present: bool = False, sparing: bool = False
+    ) -> dict[str, Any]:
+        """A decoded batch, without a Loader. `only_present` leaves out optional fields that no row has."""
+        schema = self._schema
+        wanted = options.stored_keys(schema.member_names.values())
+        located = self.locate(rows, wanted, Choices(), sparing=sparing, by_page=bool(options.frames))
+        options = replace(options, text_length=options.text_length or schema.text_length)
+        keys = [key.decode() for key in located.keys.tolist()]
+        optional = {key for key, field in schema.fields.items() if may_be_absent(field, schema.fields)}
+        absent = {*self._split.added, *optional} - located.present_keys() if only_present else ()
+        names = [name for key, name in schema.member_names.items() if key not in absent]
+        collator = Collator(options, names, keys, int(located.text_lengths.max()))
+        self.gather(located, collator, np.arange(len(rows)), self.fetch(located))
+        return {"__key__": keys, "group": located.groups, **collator.finish()}
+
+    def scan(self, keys: Collection[str] | None = None) -> Iterator[dict[str, Any]]:
+        """Every selected sample, undecoded, in stored order."""
+        samples = self._selection.samples
+        step = min(max(_SCAN_BYTES * self._split.rows // self._split.size, 1), 8192)
+        for first in range(0, samples, step):
+            numbers = np.arange(first, min(first + step, samples))
+            yield from self.read_raw(self._selection.rows_of(numbers), keys)

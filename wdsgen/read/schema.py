@@ -1,0 +1,68 @@
+"""The fields of a split, as the manifest lists them, at one of the stored resolutions."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from wdsgen.codecs.fields import Field
+from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, resolution_tag
+from wdsgen.codecs.video.codec import PAGES
+from wdsgen.format.manifest import Manifest
+
+
+class Schema:
+    """Which fields a split has, and which stored member stands for each. It reads no file.
+
+    Args:
+        resolution: Which of the resolutions that `encode` stored to read. By default, the largest.
+    """
+
+    def __init__(self, manifest: Manifest, split: str, resolution: int | None) -> None:
+        self._models = manifest.models
+        self._stored = {field.key: field for field in manifest.splits[split].fields}
+        self.resolution = resolution
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """The fields by batch key, without variants and without members that only describe the format."""
+        return {
+            key: replace(self._stored[self.stored_key(key)], name=field.name)
+            for key, field in self._stored.items()
+            if key not in ("group", "rows", PAGES) and not is_variant(key)
+        }
+
+    @cached_property
+    def member_names(self) -> dict[str, str]:
+        """Every member's name in the tars, by batch key."""
+        return {key: field.name for key, field in self._stored.items()}
+
+    def stored_key(self, key: str) -> str:
+        """The key of the variant that stands for a field at the chosen resolution."""
+        return chosen_key(key, self.member_names, self.resolution_tag)
+
+    @property
+    def resolutions(self) -> list[int]:
+        """The resolutions that `encode` stored, from the largest down."""
+        return next((model["resolutions"] for model in self._models.values() if "resolutions" in model), [])
+
+    @cached_property
+    def resolution_tag(self) -> str:
+        """The tag in the names of the chosen resolution's variants. It is empty for the largest."""
+        if not self.resolution or self.resolution == self.resolutions[0]:
+            return ""
+        return resolution_tag(self.resolution)
+
+    @property
+    def text_length(self) -> int | None:
+        """The length that the text encoder's pipeline pads text to, if that padding is not stored."""
+        return self._models.get("text_encoder", {}).get("text_length")
+
+    @property
+    def has_caption_variants(self) -> bool:
+        """Whether `encode` has embedded every caption, even if no sample turned out to have a second."""
+        is_encoded = "fields" in self._models.get("text_encoder", {})
+        return is_encoded or any(map(is_caption_variant, self.member_names))
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether a record in the tars holds several samples, as the rows of one tensor."""
+        return "rows" in self.member_names
