@@ -1,5 +1,7 @@
 """What the first release wrote, every later one must open whole and resume in the same order.
 
+A mixture is the exception: its old order starved buckets, so it resumes at its step in the current order.
+
 `first_release/` is frozen. If a test here fails, the change needs a migration: never write those files anew.
 """
 
@@ -49,7 +51,7 @@ def described(batch):
     return " ".join((key.lstrip("0") or "0") + "*" * drop + "~" * (not valid) for key, drop, valid in marks)
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "mixture"])
 def test_a_saved_state_resumes_in_the_same_order(name, tmp_path):
     saved = json.loads((FROZEN / "states.json").read_text())[name]
     loader = loader_of(name, tmp_path)
@@ -58,6 +60,39 @@ def test_a_saved_state_resumes_in_the_same_order(name, tmp_path):
     else:
         loader.load_state_dict(saved["state"])
     assert ", ".join(map(described, loader)) == saved["rest"]
+
+
+def mixture_state():
+    return json.loads((FROZEN / "states.json").read_text())["mixture"]["state"]
+
+
+def test_a_mixture_resumes_at_its_epoch_and_step_in_the_current_order():
+    resumed, fresh = loader_of("mixture", None), loader_of("mixture", None)
+    with pytest.warns(wdsgen.WdsgenWarning, match="epoch 2, step 1 in the current order"):
+        resumed.load_state_dict(mixture_state())
+    fresh.set_epoch(2)
+    assert resumed.state_dict() == fresh.state_dict() | {"step": 1}
+    assert list(map(described, resumed)) == list(map(described, fresh))[1:]
+
+
+def test_a_mixtures_step_beyond_the_current_epoch_goes_on_with_the_next():
+    loader = loader_of("mixture", None)
+    loader.load_state_dict(mixture_state() | {"step": len(loader) + 1})
+    assert (loader.epoch, loader.step) == (3, 0)
+
+
+@pytest.mark.parametrize(("name", "value"), [("seed", 8), ("data", "0"), ("global_batch_size", 8)])
+def test_a_mixtures_state_with_other_settings_is_refused(name, value):
+    with pytest.raises(wdsgen.WdsgenError, match=f"its {name} is"):
+        loader_of("mixture", None).load_state_dict(mixture_state() | {name: value})
+
+
+def test_a_mixtures_state_resumes_though_its_epochs_lacked_a_bucket():
+    loader = Loader(Mixture([PLAIN, PLAIN], samples=2), bucket_batch({2: 1, (3, 2): 2}), decode(size=4))
+    state = loader.state_dict()
+    assert state["global_batch_size"] == "1 2"
+    loader.load_state_dict(state | {"plan_version": 1, "global_batch_size": 1, "epoch": 3})
+    assert loader.state_dict() == state | {"epoch": 3}
 
 
 def test_the_plain_set_opens_whole():

@@ -5,6 +5,7 @@ import pytest
 import wdsgen
 from tests.loader.sets import load, numbers, write_set
 from wdsgen import WdsgenError
+from wdsgen.plan import epoch as plans
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +103,24 @@ def test_a_state_follows_the_data_and_not_its_place(folder, tmp_path):
     for bad, message in [(state | {"plan_version": 2}, "plan_version"), ({"step": 1}, "not a state")]:
         with pytest.raises(WdsgenError, match=message):
             moved.load_state_dict(bad)
+
+
+def test_a_huge_set_resumes_in_the_block_order_that_its_state_has(folder, monkeypatch):
+    def order(loader):
+        return [numbers(batch) for batch in loader]
+
+    small = load(folder, 4)
+    sorted_state, sorted_order = small.state_dict() | {"step": 1}, order(small)
+    monkeypatch.setattr(plans, "MOST_SORTED_BLOCKS", 4)
+    monkeypatch.setattr(plans, "_FEW_BLOCKS", 1)
+    loader = load(folder, 4)
+    computed_state, computed_order = loader.state_dict() | {"step": 1}, order(loader)
+    assert (sorted_state["plan_version"], computed_state["plan_version"]) == (1, 2)
+    assert sorted_order != computed_order
+    for state, expected in [(sorted_state, sorted_order), (computed_state, computed_order)]:
+        loader.load_state_dict(state)
+        assert loader.state_dict() == state
+        assert order(loader) == expected[1:]
 
 
 def test_repeat_keeps_length_and_state_right(folder):

@@ -66,10 +66,12 @@ def test_epochs_of_part_of_a_set_are_equally_long_and_rotate_through_it(sizes, c
     assert seen.max() - seen.min() <= 2
 
 
-def test_a_huge_epoch_has_every_item_once_and_starts_anywhere(monkeypatch):
-    monkeypatch.setattr(epoch, "MOST_SORTED_BLOCKS", 100)
+def test_a_huge_epoch_has_every_item_once_and_starts_anywhere():
     bucket = epoch.Bucket([Share(np.arange(5003), [5003])], 8, 2)
-    plans = [epoch.Plan([bucket], 5003, seed=1, shuffle=True, drop=False, version=n) for n in (1, 2)]
+    plans = [
+        epoch.Plan([bucket], 5003, seed=1, shuffle=True, drop=False, computes_blocks=computes)
+        for computes in (False, True)
+    ]
     old, new = ([items.tolist() for _, items in plan.walk(0)] for plan in plans)
     assert old != new and sorted(item for items in new for item in items) == list(range(5003))
     assert [items.tolist() for _, items in plans[1].walk(0, 301)] == new[301:]

@@ -15,7 +15,7 @@ from wdsgen.loader.callers import lightning_loop, refuse_second_division
 from wdsgen.loader.device import checked_device, on_device
 from wdsgen.loader.mixture import Mixture, warn_of_other_models
 from wdsgen.loader.passes import Passes, Sampler
-from wdsgen.loader.position import Position, checked, restored, saved_versions
+from wdsgen.loader.position import Position, checked, has_sorted_blocks, restored, saved_versions
 from wdsgen.loader.prefetch.prefetcher import Prefetcher, Resources
 from wdsgen.loader.prefetch.skipping import Losses
 from wdsgen.loader.program import Program
@@ -25,7 +25,6 @@ from wdsgen.loader.schedule.items import Items
 from wdsgen.loader.schedule.packs import PackSchedule
 from wdsgen.loader.schedule.summary import Summary
 from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
-from wdsgen.plan.epoch import PLAN_VERSION
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, check_probability, parse_bytes
@@ -110,7 +109,7 @@ class Loader(wds.DataPipeline):
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         given = source.datasets if isinstance(source, Mixture) else [source]
         tables = [_opened(one, split, storage_options, cache) for one in given]
-        self._position, self._plan_version = Position(), PLAN_VERSION
+        self._position, self._sorts_blocks = Position(), False
         self._versions = VersionAgreement([isinstance(one, Dataset) and is_pinned(one) for one in given])
         self._delivered: Step | None = None
         self._open(tables)
@@ -190,9 +189,7 @@ class Loader(wds.DataPipeline):
 
         The world size may differ, as long as the global batch size does not.
         """
-        target = planned = self._in_plan_version(
-            state.get("plan_version") if isinstance(state, Mapping) else 0
-        )
+        target = planned = self._in_block_order_of(state)
         identity, versions = planned._schedule().identity(), saved_versions(state, len(self._tables))
         if versions and versions != [table.manifest.version for table in self._tables]:
             try:
@@ -293,15 +290,13 @@ class Loader(wds.DataPipeline):
         self._planned: Schedule | None = None
         self._prefetcher = None
 
-    def _in_plan_version(self, version: Any) -> Self:
-        """A state keeps the order that it was saved in, where a later plan has another."""
-        if (
-            version not in range(1, PLAN_VERSION + 1)
-            or version == self._schedule().identity()["plan_version"]
-        ):
+    def _in_block_order_of(self, state: Any) -> Self:
+        """A huge set's blocks have two orders, sorted and computed. A state keeps the one that it has."""
+        sorts_blocks = has_sorted_blocks(state)
+        if self._mixture or sorts_blocks == has_sorted_blocks(self._schedule().identity()):
             return self
         other = copy.copy(self)
-        other._plan_version, other._planned = version, None
+        other._sorts_blocks, other._planned = sorts_blocks, None
         return other
 
     def _at_versions(self, versions: Sequence[int]) -> Self:
@@ -317,7 +312,7 @@ class Loader(wds.DataPipeline):
         if self._planned is None or self._planned.world_size != world_size:
             options: dict[str, Any] = {"world_size": world_size, "seed": self._seed, "shuffle": self._shuffle}
             kind = PackSchedule if self._program.batching.patch else BucketSchedule
-            options["plan_version"] = self._plan_version
+            options["sorts_blocks"] = self._sorts_blocks
             self._planned = kind(self._sets, self._mixture, self._program.batching, **options)
             self._prefetcher = None
             for table in self._tables:

@@ -14,12 +14,6 @@ from wdsgen.plan.lanes import CELL, MOST_SORTED_BLOCKS, BlockOrder, InOrder, Lan
 from wdsgen.plan.sequences import Computed, Numbers, chained, interleaved, written_out
 from wdsgen.plan.shares import Share, cycle_key, epochs_counts
 
-PLAN_VERSION = 2
-"""Raised by any change that gives a saved position another batch.
-
-Version 2 differs from 1 in mixtures, and in epochs of more than `MOST_SORTED_BLOCKS` blocks.
-"""
-
 _FEW_BLOCKS = 1 << 10
 _MOST_EPOCHS = 1 << 16
 
@@ -57,6 +51,10 @@ class Plan:
 
     Every epoch has the same number of steps. Where a mixture's buckets make fewer in some, a few of their
     batches are split; where they make more and tails are dropped, so are the last steps.
+
+    Args:
+        computes_blocks: Compute the order of the blocks place by place, and never sort them. That gives
+            another order, and is meant for buckets that `is_huge` is true of.
     """
 
     def __init__(
@@ -67,11 +65,11 @@ class Plan:
         seed: int,
         shuffle: bool,
         drop: bool,
-        version: int = PLAN_VERSION,
+        computes_blocks: bool = False,
     ) -> None:
         self.buckets, self.span = buckets, span
-        self._seed, self._shuffle, self._drop, self._version = seed, shuffle, drop, version
-        self._is_huge = version > 1 and is_huge(buckets)
+        self._seed, self._shuffle, self._drop = seed, shuffle, drop
+        self._computes_blocks = computes_blocks
         # Each set's counts repeat by themselves. If they take too long to do so together, all start again.
         periods = {len(share.counts) for bucket in buckets for share in bucket.shares}
         self._is_exact = math.lcm(*periods) <= _MOST_EPOCHS
@@ -162,10 +160,13 @@ class Plan:
 
     def _lanes(self, number: int, epoch: int, counted: int) -> Lanes:
         bucket, key = self.buckets[number], derive(self._seed, epoch, "bucket", number)
-        ascending = self._version == 1 or not self._shuffle
         parts = [
             share.members(
-                counted, self.span, bucket.block, cycle_key(self._seed, number, i), ascending=ascending
+                counted,
+                self.span,
+                bucket.block,
+                cycle_key(self._seed, number, i),
+                ascending=not self._shuffle,
             )
             for i, share in enumerate(bucket.shares)
             if share.count(counted)
@@ -175,11 +176,11 @@ class Plan:
             return InOrder(items, bucket.slots)
 
         def in_blocks(part: Numbers, key: int) -> Numbers:
-            is_computed = self._is_huge and len(part) > _FEW_BLOCKS * bucket.block
+            is_computed = self._computes_blocks and len(part) > _FEW_BLOCKS * bucket.block
             order = BlockOrder(len(part), bucket.block, key, is_computed)
             return Computed(len(part), lambda places: part[order.at(places)])
 
-        if self._version == 1 or len(parts) == 1 or bucket.block == 1:
+        if len(parts) == 1 or bucket.block == 1:
             return Lanes(in_blocks(chained(parts), key), bucket.slots, bucket.cell, key)
         # A block is of one set, so a small set would come in bursts. Each lane takes turns among the sets.
         mixed = interleaved([in_blocks(part, derive(key, i)) for i, part in enumerate(parts)])

@@ -17,7 +17,7 @@ CELL = 16
 """Each lane is shuffled again within this many steps at most. A longer stretch of it stays a few ranges."""
 
 MOST_SORTED_BLOCKS = 1 << 23
-"""The order of more blocks than this is computed, from plan version 2 on."""
+"""Beyond this many blocks, sorting them for each epoch takes too long, so their order is computed."""
 
 _BLOCK_BYTES = 4 << 20
 

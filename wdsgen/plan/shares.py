@@ -72,15 +72,6 @@ def rotating_counts(count: int, sizes: Sequence[int]) -> list[Sequence[int]]:
     return list(np.diff(taken_of_each(sizes, np.arange(period + 1) * count), axis=0).T)
 
 
-def fixed_counts(count: int, sizes: Sequence[int]) -> list[Sequence[int]]:
-    """The same in plan version 1, where every epoch has the same counts, and none is 0 if that can be."""
-    copies, rest = divmod(count, sum(sizes))
-    least = int(not copies and rest >= len(sizes))
-    weights = [size - least for size in sizes]
-    extra = apportion(rest - least * len(sizes), weights) if rest else [0] * len(sizes)
-    return [[copies * size + least + more] for size, more in zip(sizes, extra, strict=True)]
-
-
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
     """Whole numbers that sum to `total`, each within one of its exact share."""
     exact = np.asarray(weights, np.float64) * total / sum(weights)

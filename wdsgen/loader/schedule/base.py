@@ -9,12 +9,12 @@ import numpy as np
 
 from wdsgen.format.locations import Access
 from wdsgen.loader.mixture import Mixture
+from wdsgen.loader.position import PLAN_VERSION
 from wdsgen.loader.schedule.items import Items
 from wdsgen.loader.schedule.shapes import OUTLIER, TOO_SHORT, UNASKED
 from wdsgen.loader.schedule.summary import BucketSummary, Summary
-from wdsgen.plan.epoch import PLAN_VERSION
 from wdsgen.plan.hashing import derive
-from wdsgen.plan.shares import Share, fixed_counts, rotating_counts
+from wdsgen.plan.shares import Share, rotating_counts
 from wdsgen.plan.slices import RankSlice
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import Context
@@ -70,7 +70,7 @@ class Schedule:
     """Turns a plan's items into the rows that a rank reads. A subclass makes the plan.
 
     Args:
-        plan_version: That of a saved state, whose order is to be kept.
+        sorts_blocks: Sort a single set's blocks however many they are, because a saved state has that order.
     """
 
     def __init__(
@@ -82,11 +82,11 @@ class Schedule:
         world_size: int,
         seed: int,
         shuffle: bool | str,
-        plan_version: int = PLAN_VERSION,
+        sorts_blocks: bool = False,
     ) -> None:
         self.world_size = world_size
         self._sets, self._is_mixture, self._batching = sets, mixture is not None, batching
-        self._seed, self._shuffle, self._version = seed, shuffle, plan_version
+        self._seed, self._shuffle, self._sorts_blocks = seed, shuffle, sorts_blocks
         self._starts = np.cumsum([0, *(items.count for items in sets)])
         self._left_out = sum((items.left_out for items in sets), Counter[str]())
         sizes = [items.count - items.left_out.total() for items in sets]
@@ -120,7 +120,7 @@ class Schedule:
         """All that a saved position depends on."""
         data = [items.table.fingerprint for items in self._sets]
         return {
-            "plan_version": self._version,
+            "plan_version": PLAN_VERSION,
             "data": f"{derive(*data, *self._counts):016x}",
             "seed": self._seed,
             "shuffle": self._shuffle,
@@ -155,11 +155,12 @@ class Schedule:
     def _shares(self) -> dict[BucketKey, list[Share]]:
         """What the sets give to each bucket that ever gets anything, in the buckets' order."""
         shares: dict[BucketKey, list[Share]] = {}
-        spread = fixed_counts if self._version == 1 else rotating_counts
         for items, start, count in zip(self._sets, self._starts.tolist(), self._counts, strict=False):
             bucket_keys = sorted(items.buckets, key=_order)
             sizes = [len(items.buckets[bucket_key]) for bucket_key in bucket_keys]
-            for bucket_key, counts in zip(bucket_keys, spread(count, sizes) if sizes else (), strict=True):
+            if not sizes:
+                continue
+            for bucket_key, counts in zip(bucket_keys, rotating_counts(count, sizes), strict=True):
                 shares.setdefault(bucket_key, []).append(Share(items.buckets[bucket_key], counts, start))
         used = (key for key, own in shares.items() if any(np.any(share.counts) for share in own))
         return {key: shares[key] for key in sorted(used, key=_order)}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.format.locations import Access
+from wdsgen.loader.position import SORTED_BLOCKS
 from wdsgen.loader.schedule.base import Schedule
 from wdsgen.loader.schedule.summary import BucketSummary
 from wdsgen.plan.epoch import Bucket, Plan, is_huge
@@ -46,19 +47,31 @@ class BucketSchedule(Schedule):
     def identity(self) -> dict[str, Any]:
         sizes = [bucket.slots * self._batching.copies for bucket in self._plan.buckets]
         global_batch_size = sizes[0] if len(set(sizes)) == 1 else " ".join(map(str, sizes))
-        return super().identity() | {"global_batch_size": global_batch_size}
+        identity = super().identity() | {"global_batch_size": global_batch_size}
+        if not (self._is_mixture or self._computes_blocks):
+            identity["plan_version"] = SORTED_BLOCKS
+        return identity
+
+    @property
+    def _must_sort_blocks(self) -> bool:
+        """A single set in format 1 has the sorted order at any size, as all its saved states do."""
+        is_format_1 = self._sets[0].table.manifest.format_version == 1
+        return not self._is_mixture and (self._sorts_blocks or is_format_1)
 
     def _make_plan(self) -> int:
         shares = self._shares()
         self._bucket_keys = list(shares)
         self._sizes = Counter(key._replace(shapes=()) for key in shares)
         buckets = [self._bucket(*item) for item in shares.items()]
-        # A lone set has one order in both versions, unless it is huge. One of format 1 keeps its own even so.
-        is_old = self._sets[0].table.manifest.format_version == 1
-        if not self._is_mixture and (is_old or not (self._shuffle and is_huge(buckets))):
-            self._version = 1
-        order: dict[str, Any] = {"seed": self._seed, "shuffle": bool(self._shuffle), "version": self._version}
-        self._plan = Plan(buckets, int(self._starts[-1]), drop=self._batching.tail == "drop", **order)
+        self._computes_blocks = bool(self._shuffle) and is_huge(buckets) and not self._must_sort_blocks
+        self._plan = Plan(
+            buckets,
+            int(self._starts[-1]),
+            seed=self._seed,
+            shuffle=bool(self._shuffle),
+            drop=self._batching.tail == "drop",
+            computes_blocks=self._computes_blocks,
+        )
         self._check()
         return len(self._plan)
 

@@ -53,8 +53,6 @@ def wanted_shapes(
     tensors = [key for key in tensors if key in (keys if decoding else ["latents"])]
     if isinstance(batching, pack_batch):
         tensors, references = list(filter(is_packed, tensors)), []
-    elif all(table.manifest.format_version == 1 for table in tables):
-        tensors = []  # such sets keep the order that they had in the first release
     varying = []
     for key in tensors:
         own = [table.schema.fields[key] for table in tables if key in table.schema.fields]
