@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -18,24 +19,26 @@ _CHECKSUM = "location_checksum"
 
 
 def location_dtype(layout: Layout) -> np.dtype:
-    count = len(layout.fields)
-    own = [("row", "<u4"), ("row_start", "<u4"), ("row_size", "<u4"), ("row_checksum", "<u8")]
-    return np.dtype(
-        [
-            *[("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")],
-            *[("group", "<i8"), ("cls", "<i8"), ("text_length", "<u4")],
-            *[("start", "<u4", (count,)), ("bytes", "<u4", (count,))],
-            *([("member_checksum", "<u8", (count,))] if layout.index_format > 1 else []),
-            *(own if layout.stacked else []),
-            *([("key", f"S{layout.key_size}")] if layout.key_size else []),
-            *([(_CHECKSUM, "<u8")] if has_row_checksums(layout) else []),
-        ]
-    )
+    per_field = (len(layout.fields),)
+    columns: list[tuple[Any, ...]] = [
+        *[("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")],
+        *[("group", "<i8"), ("cls", "<i8"), ("text_length", "<u4")],
+        *[("start", "<u4", per_field), ("bytes", "<u4", per_field)],
+    ]
+    if has_fine_checksums(layout):
+        columns.append(("member_checksum", "<u8", per_field))
+    if layout.stacked:
+        columns += [("row", "<u4"), ("row_start", "<u4"), ("row_size", "<u4"), ("row_checksum", "<u8")]
+    if layout.key_size:
+        columns.append(("key", f"S{layout.key_size}"))
+    if has_fine_checksums(layout):
+        columns.append((_CHECKSUM, "<u8"))
+    return np.dtype(columns)
 
 
-def has_row_checksums(layout: Layout) -> bool:
-    """Without them, only whole pages can be checked."""
-    return layout.index_format > 2
+def has_fine_checksums(layout: Layout) -> bool:
+    """Whether each member and each row of locations has a checksum. Format 1 checks records and pages."""
+    return layout.index_format != 1
 
 
 def encode_rows(rows: np.ndarray, first: int) -> bytes:

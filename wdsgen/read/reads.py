@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.codecs.video.codec import PAGE_SIZE, PAGES, VIDEO_KEYS
+from wdsgen.format.location_rows import has_fine_checksums
 from wdsgen.format.locations import Records
 
 _LONG_VIDEO = 8 * PAGE_SIZE
@@ -133,7 +134,7 @@ def _reads_of(records: Records, members: dict[str, int], least_saving: int) -> l
 
     if layout.has_variants:  # which would multiply what an epoch reads
         least_saving = 0
-    if layout.index_format > 1 and int(locations["size"][0]) > least_saving:
+    if has_fine_checksums(layout) and int(locations["size"][0]) > least_saving:
         wanted = (locations["bytes"][:, list(members.values())] * is_present).sum(dtype=np.int64)
         if locations["bytes"].sum(dtype=np.int64) - wanted > max(
             least_saving * is_present.sum(), wanted // 16
