@@ -1,4 +1,4 @@
-"""`wdsgen ls`."""
+"""`wdsgen ls`: a set's samples as a table, as JSON or as a list of keys."""
 
 import json
 import math
@@ -14,12 +14,14 @@ from wdsgen.codecs.metadata import SCORE
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.inputs.tables.csv_rows import comma_list
+from wdsgen.inputs.tables.spreadsheet import as_text_cell
 from wdsgen.read.columns import Columns
 from wdsgen.read.table import Table
+from wdsgen.runtime.printable import printable
 from wdsgen.sources.base import PREFERRED
 
-_USUAL = ("width", "height", "frames", "fps", "duration", "cls", PREFERRED)
-_AT_ONCE = 4096
+_USUAL_COLUMNS = ("width", "height", "frames", "fps", "duration", "cls", PREFERRED)
+_ROWS_AT_ONCE = 4096
 
 
 def ls(
@@ -33,7 +35,7 @@ def ls(
             help="What to show beside the key. Default: origin, size, class, scores, caption.",
         ),
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="List at most this many samples.")] = None,
     keys: Annotated[
         bool, typer.Option("--keys", help="Print the keys alone, as `remove --keys` takes them.")
     ] = False,
@@ -44,8 +46,9 @@ def ls(
     """List a set's samples from its index, in the order of its source, with a tab between columns."""
     opened = OpenedSet(url, flags.storage_options(storage), version)
     tables = list(opened.tables(split, where).values())
-    chosen = [] if keys else comma_list(columns)
-    names = list(dict.fromkeys(["key", "split", *(chosen if keys or chosen else _usual_columns(tables))]))
+    chosen = comma_list(columns)
+    shown = [] if keys else (chosen or _usual_columns(tables))
+    names = list(dict.fromkeys(["key", "split", *shown]))
     rows = islice(
         chain.from_iterable([_rows(table, names, is_lenient=not chosen) for table in tables]), limit
     )
@@ -54,9 +57,9 @@ def ls(
     elif keys:
         shared = shared_keys(opened.tables().values())
         for row in rows:
-            print(terminal.plain(listed_as(row["split"], row["key"], shared)))
+            print(printable(listed_as(row["split"], row["key"], shared)))
     else:
-        print("\t".join(map(terminal.plain, names)))
+        print("\t".join(map(_cell, names)))
         for row in rows:
             print("\t".join(map(_cell, row.values())))
 
@@ -64,15 +67,21 @@ def ls(
 def _usual_columns(tables: Sequence[Table]) -> list[str]:
     stored = dict.fromkeys(name for table in tables for name in table.catalog.names)
     scores = [name.removeprefix(SCORE) for name in stored if name.startswith(SCORE)]
-    captions = ["caption"] * any("caption" in table.schema.fields for table in tables)
-    return ["origin", *(name for name in _USUAL if name in stored), *scores, *captions]
+    names = ["origin", *(name for name in _USUAL_COLUMNS if name in stored), *scores]
+    if any("caption" in table.schema.fields for table in tables):
+        names.append("caption")
+    return names
 
 
 def _rows(table: Table, names: Sequence[str], is_lenient: bool) -> Iterator[dict[str, Any]]:
-    """The columns are read at once, so that a wrong name fails before anything is printed."""
+    """A split's samples in the order of the source. With `is_lenient`, a column that it lacks is empty.
+
+    The columns are read before this returns, so that a wrong name fails before anything is printed.
+    """
     index = Columns(table)
     columns = {name: index[name] for name in names if name != "split" and (name in index or not is_lenient)}
-    order, empty = np.argsort(index["position"], kind="stable"), dict.fromkeys(names) | {"split": table.name}
+    order = np.argsort(index["position"], kind="stable")
+    empty = dict.fromkeys(names) | {"split": table.name}
 
     def part(numbers: np.ndarray) -> Iterator[dict[str, Any]]:
         for values in zip(*(column[numbers].tolist() for column in columns.values()), strict=True):
@@ -80,17 +89,26 @@ def _rows(table: Table, names: Sequence[str], is_lenient: bool) -> Iterator[dict
             yield empty | dict(zip(columns, present, strict=True))
 
     return chain.from_iterable(
-        part(order[first : first + _AT_ONCE]) for first in range(0, len(order), _AT_ONCE)
+        part(order[first : first + _ROWS_AT_ONCE]) for first in range(0, len(order), _ROWS_AT_ONCE)
     )
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else terminal.plain(str(value))
+    """A value as a spreadsheet should read it: a finite number as a number, and anything else as text."""
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return f"{value:.6g}"
+    return as_text_cell(printable(str(value)))
 
 
 def _print_json(rows: Iterable[dict[str, Any]]) -> None:
-    """One array, a row at a time."""
+    """Print a JSON array row by row, so that a large set is never held in memory."""
     print("[", end="")
-    for number, row in enumerate(rows):
-        print("," * bool(number) + "\n  " + json.dumps(row), end="")
+    separator = ""
+    for row in rows:
+        print(f"{separator}\n  {json.dumps(row)}", end="")
+        separator = ","
     print("\n]")
