@@ -13,7 +13,7 @@ import wdsgen
 from tests.encoding.direct import assert_close, cropped
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
 from tests.sets import load
-from wdsgen.encoding.models.families import FAMILIES
+from wdsgen.encoding.models.families.registry import FAMILIES
 from wdsgen.encoding.models.vae.decoder import LatentDecoder
 
 WIDTH, HEIGHT = 64, 32

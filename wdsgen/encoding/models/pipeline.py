@@ -4,7 +4,9 @@ import copy
 import math
 from typing import Any
 
-from wdsgen.encoding.models.families import FAMILIES, WAN_5B_CLIP, Clip, Family, family_of
+from wdsgen.encoding.models.families.family import Clip, Family
+from wdsgen.encoding.models.families.registry import FAMILIES, family_of
+from wdsgen.encoding.models.families.wan import WAN_5B_CLIP
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name, library
 from wdsgen.encoding.models.vae.strides import vae_factor
 from wdsgen.runtime.errors import WdsgenError

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from wdsgen.encoding.models.base import identify
-from wdsgen.encoding.models.families import STABLE_DIFFUSION, family_of
+from wdsgen.encoding.models.families.registry import family_of
+from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
 from wdsgen.encoding.models.pipeline import INDEX
 from wdsgen.encoding.models.pretrained import Pretrained, is_name, library
 from wdsgen.encoding.models.text.base import Embeddings, TextModel, hidden_size

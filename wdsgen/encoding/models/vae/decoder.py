@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import pixel_shuffle
 
 from wdsgen.encoding.models.devices import default_device, to_device
-from wdsgen.encoding.models.families import family_of
+from wdsgen.encoding.models.families.registry import family_of
 from wdsgen.encoding.models.pipeline import INDEX
 from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.models.vae import scaling

@@ -1,0 +1,70 @@
+"""The record that says how a family's pipeline feeds its denoiser."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from wdsgen.encoding.models.vae import scaling
+from wdsgen.encoding.prepare import references
+from wdsgen.runtime.arguments import Size
+
+
+class Clip(NamedTuple):
+    """The clip that a video pipeline generates by default."""
+
+    size: Size
+    frames: int
+    fps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """A pipeline class of diffusers, and what `encode` must store to train its denoiser."""
+
+    name: str
+    """Shown in messages. It also goes into stored hashes, so changing it would re-encode users' sets."""
+    pipeline: str
+    """The name of the pipeline's class in diffusers."""
+    outputs: tuple[str, ...]
+    """What the pipeline's `encode_prompt` returns, in order: batch keys, with null_ in front for the
+    unconditional branch. Anything after these is ignored."""
+    normalise: scaling.Scaling
+    """Gives the scale and shift that the pipeline applies to its VAE's latents."""
+    encoders: tuple[str, ...] = ("text_encoder",)
+    """The pipeline's text encoders. The encoder that reads the most tokens of a caption comes last."""
+    ignores_padding: bool = False
+    """The denoiser never sees padded text positions, or sees zeros there, so they need not be stored."""
+    pads_to_length: bool = False
+    """The pipeline pads every caption to the full length, so `decode` restores that padding."""
+    zeroes_padding: bool = False
+    """`encode_prompt` returns no mask, and puts zeros in the padded positions."""
+    cleans_with: tuple[str, ...] = ()
+    """The packages that the pipeline cleans captions with. Without them it would clean differently."""
+    shows: Literal["one", "all"] | None = None
+    """Which of a sample's further images the text encoder looks at."""
+    shown_side: int | None = None
+    """Images for the text encoder get the area of a square of this side. Default: the references' area."""
+    resize_reference: references.Resizing | None = None
+    """Gives the size at which the VAE encodes a reference image. Default: the area of its target."""
+    clip: Clip | None = None
+    """The default clip of a video model. None for an image model."""
+    takes_first_frame: bool = False
+    """The denoiser is conditioned on a clip's first frame."""
+    takes_frame_rate: bool = False
+    """The denoiser is conditioned on a clip's frame rate."""
+    patch: int = 2
+    """The latents' sides must be multiples of this."""
+    folds_patches: bool = False
+    """Patches are folded into channels before the latents are normalised."""
+    stores_std: bool = True
+    """False where the model is trained on the posterior's mean, and not on samples of it."""
+    resolution: int = 1024
+    """The side of the square pictures that it was trained on, where the denoiser's config does not say."""
+    text_dtype: str = "bfloat16"
+    """The text encoders' default dtype on a GPU."""
+    vae_dtype: str = "bfloat16"
+    """The VAE's default dtype on a GPU."""
+
+    @property
+    def tokenizers(self) -> tuple[str, ...]:
+        names = tuple(name.replace("text_encoder", "tokenizer") for name in self.encoders)
+        return ("processor", *names) if self.shows else names

@@ -1,0 +1,19 @@
+"""FLUX.2 and FLUX.2 klein."""
+
+from dataclasses import replace
+
+from wdsgen.encoding.models.families.family import Family
+from wdsgen.encoding.models.vae import scaling
+from wdsgen.encoding.prepare import references
+
+FLUX2 = Family(
+    name="FLUX.2",
+    pipeline="Flux2Pipeline",
+    outputs=("text",),
+    normalise=scaling.batch_norm,
+    resize_reference=references.flux2,
+    folds_patches=True,
+    stores_std=False,
+)
+
+FLUX2_KLEIN = replace(FLUX2, name="FLUX.2 klein", pipeline="Flux2KleinPipeline")

@@ -1,0 +1,13 @@
+"""Lumina 2."""
+
+from wdsgen.encoding.models.families.family import Family
+from wdsgen.encoding.models.vae import scaling
+
+LUMINA2 = Family(
+    name="Lumina 2",
+    pipeline="Lumina2Pipeline",
+    outputs=("text", "mask", "null_text", "null_mask"),
+    normalise=scaling.scale_and_shift,
+    ignores_padding=True,
+    pads_to_length=True,
+)

@@ -1,0 +1,45 @@
+"""The list of all families, and finding the family of a pipeline."""
+
+from wdsgen.encoding.models.families.family import Family
+from wdsgen.encoding.models.families.flux import FLUX, FLUX_KONTEXT
+from wdsgen.encoding.models.families.flux2 import FLUX2, FLUX2_KLEIN
+from wdsgen.encoding.models.families.hunyuan_video import HUNYUAN_VIDEO
+from wdsgen.encoding.models.families.ltx_video import LTX_VIDEO
+from wdsgen.encoding.models.families.lumina import LUMINA2
+from wdsgen.encoding.models.families.pixart import PIXART_SIGMA
+from wdsgen.encoding.models.families.qwen_image import QWEN_IMAGE, QWEN_IMAGE_EDIT, QWEN_IMAGE_EDIT_PLUS
+from wdsgen.encoding.models.families.sana import SANA
+from wdsgen.encoding.models.families.sd3 import SD3
+from wdsgen.encoding.models.families.sdxl import SDXL
+from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
+from wdsgen.encoding.models.families.wan import WAN, WAN_IMAGE_TO_VIDEO
+from wdsgen.encoding.models.families.z_image import Z_IMAGE
+
+FAMILIES = (
+    STABLE_DIFFUSION,
+    SDXL,
+    SD3,
+    FLUX,
+    FLUX_KONTEXT,
+    FLUX2,
+    FLUX2_KLEIN,
+    QWEN_IMAGE,
+    QWEN_IMAGE_EDIT,
+    QWEN_IMAGE_EDIT_PLUS,
+    SANA,
+    PIXART_SIGMA,
+    Z_IMAGE,
+    LUMINA2,
+    WAN,
+    WAN_IMAGE_TO_VIDEO,
+    HUNYUAN_VIDEO,
+    LTX_VIDEO,
+)
+
+_FORMER_NAMES = {"Lumina2Text2ImgPipeline": "Lumina2Pipeline"}
+
+
+def family_of(class_name: object) -> Family | None:
+    """The family of a pipeline class. None for any other class, even a subclass or an inpainting variant."""
+    name = _FORMER_NAMES.get(str(class_name), class_name)
+    return next((family for family in FAMILIES if family.pipeline == name), None)

@@ -1,0 +1,13 @@
+"""Z-Image."""
+
+from wdsgen.encoding.models.families.family import Family
+from wdsgen.encoding.models.vae import scaling
+
+Z_IMAGE = Family(
+    name="Z-Image",
+    pipeline="ZImagePipeline",
+    outputs=("text", "null_text"),
+    normalise=scaling.scale_and_shift,
+    ignores_padding=True,
+    stores_std=False,
+)
