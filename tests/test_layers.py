@@ -15,7 +15,7 @@ LAYERS = [
     ["stages", "sources"],
     ["loader", "conversion"],
     ["editing"],
-    ["recipes", "integrations", "encoding"],
+    ["recipes", "integrations", "preview", "encoding"],
     ["cli"],
     ["__init__", "__main__"],
 ]

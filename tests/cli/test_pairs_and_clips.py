@@ -13,7 +13,7 @@ import wdsgen
 from tests.pictures import encoded, scene
 from tests.sources.text_layouts import write
 from tests.videos import numbered_video, numbers_in, video_of
-from wdsgen.cli import preview
+from wdsgen.preview import batches
 from wdsgen.read.dataset import table_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
@@ -65,8 +65,8 @@ def cards(run, built, monkeypatch):
     """Previews a set, and gives its cards by caption."""
 
     def of(name, *flags):
-        drawn, draw = [], preview.draw_sheet
-        monkeypatch.setattr(preview, "draw_sheet", lambda *parts: drawn.extend(parts[3]) or draw(*parts))
+        drawn, draw = [], batches.draw_sheet
+        monkeypatch.setattr(batches, "draw_sheet", lambda *parts: drawn.extend(parts[3]) or draw(*parts))
         result = run("preview", built / name, "--size=64x48", *flags)
         assert result.status == 0, result.err
         return {card.caption: card for row in drawn for card in row.cards}

@@ -7,9 +7,9 @@ from PIL import Image, ImageColor
 
 import wdsgen
 from tests.example_sets import NAMES
-from wdsgen.cli import lettering, preview
-from wdsgen.cli.cards import rows_of
-from wdsgen.cli.sheet import DROPPED, PADDING
+from wdsgen.preview import batches, lettering
+from wdsgen.preview.batches import rows_of
+from wdsgen.preview.sheet import DROPPED, PADDING
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 
@@ -38,7 +38,7 @@ def test_each_card_names_the_file_that_its_sample_came_from(run, sets, monkeypat
         cards.extend(card for row in rows for card in row.cards)
         return Image.new("RGB", (1, 1))
 
-    monkeypatch.setattr(preview, "draw_sheet", draw_sheet)
+    monkeypatch.setattr(batches, "draw_sheet", draw_sheet)
     run("preview", sets / "photos", "--size", "16")
     assert len(cards) == 32
     assert all(card.origin == f"{card.caption.split()[-1]}.jpg" for card in cards)
@@ -82,8 +82,8 @@ def test_latents_are_decoded_beside_their_picture_and_a_wrong_scale_shows(run, m
     model, latents = vae(scaling_factor=0.25, shift_factor=0.1).eval(), torch.randn(4, 4, 4)
     model.save_pretrained("vae")
     expected = (model.decode(latents[None]).sample[0].detach().permute(1, 2, 0).clamp(-1, 1) + 1) * 127.5
-    cards, draw_sheet = [], preview.draw_sheet
-    monkeypatch.setattr(preview, "draw_sheet", lambda *a: cards.extend(a[3][0].cards) or draw_sheet(*a))
+    cards, draw_sheet = [], batches.draw_sheet
+    monkeypatch.setattr(batches, "draw_sheet", lambda *a: cards.extend(a[3][0].cards) or draw_sheet(*a))
 
     def error_with(scale):
         with wdsgen.Writer(f"set{scale}", latent_scale=scale, latent_shift=0.1) as writer:
@@ -183,7 +183,7 @@ def test_wrapping_loses_no_word(fonts):
         ("photos", "--size 64 --aspect-buckets 64", "only one"),
         ("scores", "--dropout 0.1", "null"),
         ("photos", "--key absent", "no sample with the key 'absent'"),
-        ("photos", "--key a --epoch 1", "no step of a run"),
+        ("photos", "--key a --epoch 1", "not a step of a run"),
         ("photos", "--rank 1", "has no rank 1"),
         ("photos", "--world-size 65", "Choose a --rank"),
         ("photos", "--vae any", "this set has none"),

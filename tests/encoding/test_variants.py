@@ -42,8 +42,8 @@ from wdsgen import (
     pick_caption,
     recipes,
 )
-from wdsgen.cli import preview
 from wdsgen.cli.main import main
+from wdsgen.preview import batches as preview
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from wdsgen.cli import flags, terminal
+from wdsgen.cli import flags
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet

@@ -1,30 +1,23 @@
 """`wdsgen preview`: real batches from a Loader, drawn as a contact sheet."""
 
-import io
 import warnings
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import wdsgen
 from wdsgen.cli import flags, loading, terminal
-from wdsgen.cli.cards import Batch, Decode, rows_of
-from wdsgen.cli.sheet import Bar, draw_sheet
-from wdsgen.codecs.fields import ALIGNED, REFERENCE
-from wdsgen.read.columns import Where
-from wdsgen.read.dataset import Dataset, table_of
+from wdsgen.preview.batches import Batch, Decode, draw_batches
+from wdsgen.preview.choosing import having_keys, read_steps
+from wdsgen.preview.sheet import Bar, save_sheet
+from wdsgen.read.dataset import Dataset
 from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.sources.base import PREFERRED
 from wdsgen.storage.location import Location
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _MOST_ROWS = 64
-_MOST_SEARCHED = 1_000_000
-"""Finding an origin reads every key of the index, which is not worth it in a larger set."""
 
 
 def preview(
@@ -35,17 +28,20 @@ def preview(
     batch_size: Annotated[int, typer.Option(min=1, help="Up to 32 samples of a batch are drawn.")] = 8,
     batches: Annotated[
         int | None,
-        typer.Option(min=1, max=32, help="How many steps to draw. Default: 4, or 1 of several ranks."),
+        typer.Option(min=1, max=32, help="How many steps to draw. Default: 4, or 1 with several ranks."),
     ] = None,
     step: Annotated[int, typer.Option(min=0, help="The first step to draw.")] = 0,
     epoch: Annotated[int, typer.Option(min=0, help="The epoch of that step.")] = 0,
-    world_size: Annotated[int, typer.Option(min=1, help="The run's. Each rank's batch is drawn.")] = 1,
+    world_size: Annotated[
+        int, typer.Option(min=1, help="The run's number of ranks. Each rank's batch is drawn.")
+    ] = 1,
     rank: Annotated[int | None, typer.Option(min=0, help="Draw only this rank's batches.")] = None,
     key: Annotated[
         list[str] | None, typer.Option(help="Draw the sample with this key, in place of a step. May repeat.")
     ] = None,
     vae: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Decode the latents with this VAE, or pipeline's VAE.")
+        str | None,
+        typer.Option(metavar="MODEL", help="Decode the latents with this VAE, or a pipeline's VAE."),
     ] = None,
     size: Annotated[
         str | None, typer.Option(help=f"Crop images to this side, or WIDTHxHEIGHT. Default: {loading.SIZE}.")
@@ -55,7 +51,7 @@ def preview(
     fps: flags.Fps = None,
     tail: flags.Tail = None,
     dropout: Annotated[float, typer.Option(min=0, max=1, help="The probability of CFG dropout.")] = 0.0,
-    seed: Annotated[int, typer.Option(min=0, help="The Loader's.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the run's Loader.")] = 0,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -64,26 +60,26 @@ def preview(
     target = Location(output, options)
     image_format = _FORMATS.get(target.name.rpartition(".")[2].lower())
     if image_format is None:
-        raise WdsgenError(f"{target} is no name for a picture. Give --output a .png or .jpg file.")
+        raise WdsgenError(f"{target} is not the name of a picture. Give --output a .png or .jpg file.")
     if size and aspect_buckets:
         raise WdsgenError("--aspect-buckets takes the place of --size. Give only one of them.")
     if key and (step or epoch or batches or world_size > 1 or rank is not None or tail):
         raise WdsgenError(
-            "--key draws samples, and no step of a run. "
+            "--key draws chosen samples, not a step of a run. "
             "Leave out --step, --epoch, --batches, --world-size, --rank and --tail."
         )
     ranks = _ranks(rank, world_size)
     batches = batches or (4 if len(ranks) == 1 else 1)
     if batches * len(ranks) > _MOST_ROWS:
         raise WdsgenError(
-            f"A sheet holds {_MOST_ROWS} batches, and these are {batches * len(ranks):,}. "
+            f"A sheet holds at most {_MOST_ROWS} batches, and these flags ask for {batches * len(ranks):,}. "
             "Choose a --rank, or lower --batches."
         )
     dataset = loading.open_split(url, split, options, resolution=resolution)
     shown = dataset
     if key:
         shown = loading.open_split(
-            url, split, options, where=_having(key, dataset.split), resolution=resolution
+            url, split, options, where=having_keys(key, dataset.split), resolution=resolution
         )
     batching = loading.batching(dataset, batch_size, aspect_buckets, "short" if key else tail)
     are_pairs = batching.name == "group_by_prompt"
@@ -96,18 +92,19 @@ def preview(
             frames=flags.frame_counts(frames),
             fps=fps,
         ),
-        *([loading.call("cfg_dropout", dropout, per="group" if are_pairs else None)] if dropout else []),
     ]
+    if dropout:
+        stages.append(loading.call("cfg_dropout", dropout, per="group" if are_pairs else None))
 
     order: dict[str, Any] = {"seed": seed, "shuffle": not key, "world_size": world_size, "threads": 0}
     with warnings.catch_warnings():
         if key:  # a few chosen samples seldom fill a batch
             warnings.filterwarnings("ignore", "A bucket that is smaller")
         loaders = {
-            one: wdsgen.Loader(shown, *(stage.build() for stage in stages), rank=one, **order)
-            for one in ranks
+            number: wdsgen.Loader(shown, *(stage.build() for stage in stages), rank=number, **order)
+            for number in ranks
         }
-        drawn = _read(loaders, epoch, step, _MOST_ROWS if key else batches, world_size)
+        drawn = read_steps(loaders, epoch, step, _MOST_ROWS if key else batches, world_size)
 
     summary = loaders[ranks[0]].summary()
     if aspect_buckets:  # the histogram lists the sizes
@@ -119,18 +116,11 @@ def preview(
         ", ".join(map(str, stages)).replace("=Ellipsis", "=…"),
     ]
     decode = None if vae is None else _decoder(vae, dataset, drawn[0])
-    origins = _origins(dataset, [name for batch in drawn for name in batch["__key__"]])
-    further = [
-        name for kind in (REFERENCE, ALIGNED) for name, one in dataset.fields.items() if one.codec is kind
-    ]
-    rows = rows_of(drawn, dataset.classes, origins, decode, further, are_pairs)
-    if key:
-        rows = [row._replace(title="by key") for row in rows]
-    bars = [Bar(one.name, one.samples, one.padded, one.dropped) for one in summary.buckets]
-    sheet = draw_sheet(table_of(dataset).root.name, about, bars, rows)
-    file = io.BytesIO()
-    sheet.save(file, image_format, quality=92, optimize=True)
-    target.write(file.getvalue())
+    bars = [Bar(bucket.name, bucket.samples, bucket.padded, bucket.dropped) for bucket in summary.buckets]
+    sheet = draw_batches(
+        dataset, drawn, about, bars, decode=decode, are_pairs=are_pairs, row_title="by key" if key else None
+    )
+    save_sheet(sheet, target, image_format)
 
     if as_json:
         terminal.say_json({"output": str(target), "batches": list(map(_as_json, drawn))})
@@ -145,40 +135,9 @@ def _ranks(rank: int | None, world_size: int) -> Sequence[int]:
     return range(world_size) if rank is None else [rank]
 
 
-def _read(
-    loaders: Mapping[int, "wdsgen.Loader"], epoch: int, step: int, count: int, world_size: int
-) -> list[Batch]:
-    """Up to `count` steps from each rank's loader, in order of step and then of rank."""
-    batches: list[Batch] = []
-    for rank, loader in loaders.items():
-        if step >= len(loader):
-            raise WdsgenError(f"An epoch has steps 0 to {len(loader) - 1}, and no step {step}. Lower --step.")
-        loader.seek(epoch, step)
-        label = {"__rank__": rank} if world_size > 1 else {}
-        batches += [batch | label for batch in islice(loader, count)]
-    return sorted(batches, key=lambda batch: batch["__step__"])
-
-
-def _having(keys: list[str], split: str) -> Where:
-    """Selects the samples that have these keys, each with the other of its preference pair."""
-
-    def where(columns: Any) -> np.ndarray:
-        wanted = set(keys)
-        chosen = np.fromiter((key in wanted for key in columns.key), bool)
-        if absent := wanted.difference(columns.key[chosen]):
-            raise WdsgenError(
-                f"The {split} split has no sample with the key {min(absent)!r}. "
-                "Give one of a batch's __key__, and the --split that it came from."
-            )
-        return np.isin(columns.group, columns.group[chosen]) if PREFERRED in columns else chosen
-
-    return where
-
-
 def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
-    from wdsgen.encoding.models.vae.decoder import (
-        LatentDecoder,  # imports torch, which --help must not wait for
-    )
+    # This imports torch, which --help must not wait for.
+    from wdsgen.encoding.models.vae.decoder import LatentDecoder
 
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
@@ -188,7 +147,7 @@ def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
         warn(
             f"The set has latent scale {_brief(scale)} and shift {_brief(shift)}, and {name} has "
             f"{_brief(decoder.scale)} and {_brief(decoder.shift)}. Unless the latents were stored "
-            "normalised, pass the VAE's to sample_latents, or encode the set again."
+            "normalised, pass the VAE's scale and shift to sample_latents, or encode the set again."
         )
     return decoder
 
@@ -202,17 +161,3 @@ def _brief(factor: float | list[float] | None) -> str:
 def _as_json(batch: Batch) -> dict[str, Any]:
     rank = {"rank": batch["__rank__"]} if "__rank__" in batch else {}
     return {"step": batch["__step__"], **rank, "keys": batch["__key__"]}
-
-
-def _origins(dataset: Dataset, keys: list[str]) -> dict[str, str]:
-    """By key, the file that each sample came from."""
-    if len(dataset) > _MOST_SEARCHED:
-        return {}
-    table = table_of(dataset)
-    rows: dict[str, list[int]] = {key: [] for key in keys}
-    for row, key in enumerate(table.selected(table.catalog.column("key"))):
-        if key in rows:
-            rows[key].append(row)
-    origins = table.selected(table.catalog.column("origin"))
-    # Other people's tars may use the same keys in every shard.
-    return {key: origins[found[0]] for key, found in rows.items() if len(found) == 1}

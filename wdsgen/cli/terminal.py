@@ -3,7 +3,6 @@
 import codecs
 import json
 import logging
-import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,21 +17,15 @@ from rich.text import Text
 
 from wdsgen.jobs.report import Progress
 from wdsgen.runtime.errors import WdsgenWarning
+from wdsgen.runtime.printable import printable
 
-# Control characters, marks that reorder or break a line, and the surrogates of file names that are not UTF-8.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _IN_ASCII = {"×": "x", "−": "-", "–": "-", "…": "...", "²": "^2"}
 _LOG_SECONDS = (5, 15, 30, 60, 120, 300)
 """Between a log's progress lines. The last repeats."""
 
 
-def plain(text: str) -> str:
-    """One line, with an escape for each character that a terminal would act on or could not show."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1].replace("\\udc", "\\x"), text)
-
-
 def say(text: str = "", style: str = "") -> None:
-    Console().print(Text(plain(text), style), soft_wrap=True)
+    Console().print(Text(printable(text), style), soft_wrap=True)
 
 
 def say_json(value: Any) -> None:
@@ -41,7 +34,7 @@ def say_json(value: Any) -> None:
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int = 0) -> None:
     """No cell is ever cut or wrapped. The last `numbers` columns are aligned on the right."""
-    lines = [[plain(cell) for cell in row] for row in ([title, *header], *rows)]
+    lines = [[printable(cell) for cell in row] for row in ([title, *header], *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     say()
     for number, line in enumerate(lines):
@@ -54,7 +47,7 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numb
 
 
 def complain(message: str, label: str = "error", style: str = "bold red") -> None:
-    text = Text.assemble((f"{label}: ", style), "\n".join(map(plain, message.split("\n"))))
+    text = Text.assemble((f"{label}: ", style), "\n".join(map(printable, message.split("\n"))))
     Console(stderr=True).print(text, soft_wrap=True)
 
 
@@ -97,7 +90,7 @@ def session() -> Iterator[None]:
 
 class _Announcer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        Console(stderr=True).print(Text(plain(record.getMessage())), soft_wrap=True)
+        Console(stderr=True).print(Text(printable(record.getMessage())), soft_wrap=True)
 
 
 def _stand_in(error: Any) -> tuple[str, int]:

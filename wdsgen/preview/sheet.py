@@ -1,19 +1,22 @@
-"""Laying out and drawing a contact sheet."""
+"""Laying out, drawing and saving a contact sheet."""
 
+import io
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from wdsgen.cli.cards import Card, Row
-from wdsgen.cli.lettering import width_of, wrap, write
+from wdsgen.preview.cards import Card, Row
+from wdsgen.preview.lettering import width_of, wrap, write
+from wdsgen.storage.location import Location
 
 WIDTH, _MARGIN, _GAP, _INSET = 1560, 28, 12, 8
 _INNER = WIDTH - 2 * _MARGIN
 _TALLEST_VIEW = 284
 _MOST_BARS = 36
 _GRIDS = ("latents", "loss_mask")
-"""How the keys of views end that are drawn small beside pictures, and are not smoothed."""
+"""Views whose keys end in these are drawn small beside pictures, and are enlarged without smoothing."""
 _TEXT, _SMALL = 13, 11
 
 _PAGE, _CARD, _INK, _FAINT = "#12151c", "#1e232e", "#e9ecf2", "#8f99ad"
@@ -30,6 +33,7 @@ class Bar(NamedTuple):
 
 
 def draw_sheet(title: str, about: Sequence[str], bars: Sequence[Bar], rows: Sequence[Row]) -> Image.Image:
+    """A header with the title, the lines of `about` and a histogram of `bars`, and the rows below it."""
     parts = [_header(title, about, bars), *map(_row, rows)]
     sheet = Image.new("RGB", (WIDTH, sum(part.height + 2 * _GAP for part in parts) + _MARGIN), _PAGE)
     top = _MARGIN
@@ -37,6 +41,12 @@ def draw_sheet(title: str, about: Sequence[str], bars: Sequence[Bar], rows: Sequ
         sheet.paste(part, (_MARGIN, top))
         top += part.height + 2 * _GAP
     return sheet
+
+
+def save_sheet(sheet: Image.Image, target: Location, image_format: str) -> None:
+    file = io.BytesIO()
+    sheet.save(file, image_format, quality=92, optimize=True)
+    target.write(file.getvalue())
 
 
 def _canvas(width: int, height: int, colour: str = _PAGE) -> tuple[Image.Image, ImageDraw.ImageDraw]:
@@ -62,13 +72,15 @@ def _histogram(bars: Sequence[Bar], width: int) -> Image.Image:
     if len(bars) > _MOST_BARS:
         largest = set(sorted(bars, key=lambda bar: -bar.samples)[:_MOST_BARS])
         bars, title = [bar for bar in bars if bar in largest], f"The largest {_MOST_BARS} of {title}"
-    columns = min(-(-len(bars) // 5), 3)
-    depth, pitch = -(-len(bars) // columns), (width - _GAP) // columns
+    columns = min(math.ceil(len(bars) / 5), 3)
+    depth, pitch = math.ceil(len(bars) / columns), (width - _GAP) // columns
     image, draw = _canvas(width, 48 + 19 * depth, _CARD)
     write(draw, _GAP, _GAP - 2, title, _TEXT, _INK)
     legend = {"samples": _BAR}
-    legend |= {"padding": PADDING} if any(bar.padded for bar in bars) else {}
-    legend |= {"left out each epoch": _LEFT_OUT} if any(bar.dropped for bar in bars) else {}
+    if any(bar.padded for bar in bars):
+        legend["padding"] = PADDING
+    if any(bar.dropped for bar in bars):
+        legend["left out each epoch"] = _LEFT_OUT
     right = float(width - _GAP)
     for name, colour in reversed(legend.items()):
         write(draw, right, _GAP, name, _SMALL, _FAINT, "r")
@@ -95,11 +107,11 @@ def _histogram(bars: Sequence[Bar], width: int) -> Image.Image:
 
 def _row(row: Row) -> Image.Image:
     span = max(sum(card.spans.get(key, 1) for key in _large_views(card)) for card in row.cards)
-    columns = 8 if span <= 1 else 4 if span == 2 else 2 if span <= 8 else 1
+    columns = _cards_across(span)
     pitch = (_INNER + _GAP) // columns
     cards = [_card(card, pitch - _GAP) for card in row.cards]
     height = max(card.height for card in cards)
-    image, draw = _canvas(_INNER, 26 - _GAP + -(-len(cards) // columns) * (height + _GAP))
+    image, draw = _canvas(_INNER, 26 - _GAP + math.ceil(len(cards) / columns) * (height + _GAP))
     write(draw, 0, 0, row.title, 15, _INK)
     left = width_of(row.title, 15) + 18
     for line in wrap(row.shapes, 12, _INNER - left, 1):
@@ -111,10 +123,23 @@ def _row(row: Row) -> Image.Image:
     return image
 
 
+def _cards_across(span: int) -> int:
+    """How many cards fit across the sheet, if each shows `span` large frames side by side."""
+    if span <= 1:
+        return 8
+    if span == 2:
+        return 4
+    return 2 if span <= 8 else 1
+
+
 def _card(card: Card, width: int) -> Image.Image:
     image, draw = _canvas(width, 4 * _TALLEST_VIEW + 100 * len(card.views), _CARD)
     y = _paste_views(image, card)
-    marks = [("dropped", DROPPED)] * card.dropped + [("padding", PADDING)] * card.padding
+    marks = []
+    if card.dropped:
+        marks.append(("dropped", DROPPED))
+    if card.padding:
+        marks.append(("padding", PADDING))
     x = float(_INSET)
     for mark, colour in marks:
         length = width_of(mark, _SMALL) + 12
@@ -136,7 +161,7 @@ def _card(card: Card, width: int) -> Image.Image:
 
 
 def _large_views(card: Card) -> list[str]:
-    """Its pictures and decoded latents, to be compared side by side. Otherwise its latents, or first view."""
+    """The views to draw large: pictures and decoded latents, or else latents, or else the first view."""
     pictures = [key for key in card.views if not key.endswith(_GRIDS)]
     return pictures or [key for key in card.views if key.endswith("latents")] or list(card.views)[:1]
 
@@ -152,12 +177,19 @@ def _paste_views(image: Image.Image, card: Card) -> int:
         view = _scaled(key, card.views[key], width, _TALLEST_VIEW)
         left = x + (width - view.width) // 2
         image.paste(view, (left, 0))
-        for line in wrap(key, 10, width - _INSET, 1) if is_named else ():
-            write(draw, left + _INSET, view.height + 2, line, 10, _FAINT)
-        top, x = max(top, view.height + 14 * is_named), x + width + 2
+        height = view.height
+        if is_named:
+            for line in wrap(key, 10, width - _INSET, 1):
+                write(draw, left + _INSET, height + 2, line, 10, _FAINT)
+            height += 14
+        top = max(top, height)
+        x += width + 2
     bottom = top
     for i, key in enumerate(key for key in card.views if key not in large):
-        x, top = (image.width // 2 + _INSET // 2, top) if i % 2 else (_INSET, bottom)
+        if i % 2 == 0:  # two small views share a line
+            x, top = _INSET, bottom
+        else:
+            x = image.width // 2 + _INSET // 2
         small = _scaled(key, card.views[key], (image.width - 3 * _INSET) // 2, 76)
         image.paste(small, (x, top + _INSET))
         write(draw, x, top + _INSET + small.height + 2, key, 10, _FAINT)

@@ -6,14 +6,14 @@ from typing import Any
 
 from PIL import ImageDraw, ImageFont
 
-from wdsgen.cli.terminal import plain
+from wdsgen.runtime.printable import printable
 
-# Pillow looks for these among the system's fonts. Its own has only ASCII.
+# Pillow looks for these among the system's fonts. Its built-in font has only ASCII.
 _FONTS = (
     *("DejaVuSans.ttf", "LiberationSans-Regular.ttf", "Arial.ttf"),
     *("NotoSansCJK-Regular.ttc", "wqy-microhei.ttc", "Arial Unicode.ttf"),
 )
-_LONGEST = 2000
+_MOST_CHARACTERS = 2000
 
 
 @cache
@@ -27,14 +27,17 @@ def _fonts(size: int) -> list[Any]:
 
 @cache
 def _lacks(font: Any, character: str) -> bool:
+    """Whether the font draws the character as the box that stands for any unknown character."""
     return not character.isascii() and bytes(font.getmask(character)) == bytes(font.getmask("\U0010ffff"))
 
 
 def _fit(text: str, size: int) -> tuple[Any, str]:
     """The font that has most of the text, and the text with an escape for each character that it lacks."""
-    text = plain(text[:_LONGEST].replace("\r\n", " ").replace("\n", " "))
-    font = min(_fonts(size), key=lambda font: sum(_lacks(font, one) for one in set(text)))
-    escapes = {one: "x" if one == "×" else ascii(one)[1:-1] for one in set(text) if _lacks(font, one)}
+    text = printable(text[:_MOST_CHARACTERS].replace("\r\n", " ").replace("\n", " "))
+    font = min(_fonts(size), key=lambda font: sum(_lacks(font, character) for character in set(text)))
+    escapes = {character: ascii(character)[1:-1] for character in set(text) if _lacks(font, character)}
+    if "×" in escapes:
+        escapes["×"] = "x"
     return font, text.translate(str.maketrans(escapes))
 
 
@@ -44,7 +47,7 @@ def width_of(text: str, size: int) -> float:
 
 
 def wrap(text: str, size: int, width: float, most_lines: int) -> list[str]:
-    """Breaks at spaces where there are any. An ellipsis shows where the text is cut."""
+    """Break text into lines that fit `width`, at spaces if possible. An ellipsis marks text that is cut."""
     font, rest = _fit(text, size)
     lines: list[str] = []
     while rest and len(lines) < most_lines:
@@ -64,6 +67,6 @@ def wrap(text: str, size: int, width: float, most_lines: int) -> list[str]:
 def write(
     draw: ImageDraw.ImageDraw, x: float, y: float, text: str, size: int, colour: str, anchor: str = "l"
 ) -> None:
-    """One line, with its top at `y`. `anchor` says which side is at `x`: "l" or "r"."""
+    """Draw a line of text with its top at `y`. `anchor` says which side is at `x`: "l" or "r"."""
     font, text = _fit(text, size)
     draw.text((x, y + size), text, colour, font, anchor + "s")

@@ -1,0 +1,1 @@
+"""Contact sheets: pictures of batches and of duplicates."""

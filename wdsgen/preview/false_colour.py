@@ -1,0 +1,40 @@
+"""Showing latents, which have any number of channels, as RGB pictures."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from PIL import Image
+
+Colouring = Callable[[np.ndarray], Image.Image]
+"""Makes a picture of latents [C,H,W]."""
+
+_PIXELS_FOR_COLOURS = 2048
+"""How many latent cells of each batch are used to find the channels' principal directions."""
+
+
+def fit_colours(batches: Sequence[np.ndarray]) -> Colouring:
+    """Choose colours for batches of latents, each [B,C,T,H,W].
+
+    The channels' first principal direction becomes brightness, and the next two become hue. All batches
+    share the colours, so that equal values look the same across a sheet.
+    """
+    generator, channels = np.random.default_rng(0), batches[0].shape[1]
+    points = np.concatenate(
+        [
+            generator.choice(np.moveaxis(batch, 1, -1).reshape(-1, channels), _PIXELS_FOR_COLOURS)
+            for batch in batches
+        ]
+    ).astype(np.float64)
+    mean = points.mean(0)
+    axes = np.linalg.svd(points - mean, full_matrices=False)[2][:3]
+    axes[axes.sum(1) < 0] *= -1  # the SVD's signs are arbitrary
+    axes = np.pad(axes, ((0, 3 - len(axes)), (0, 0)))  # for latents of fewer than three channels
+    reach = np.percentile(np.abs((points - mean) @ axes.T), 99, axis=0)
+    # A direction in which little varies must not be blown up to full colour.
+    gains = np.array([120, 80, 80]) / np.maximum(reach, max(reach[0] / 4, 1e-30))
+
+    def colour(planes: np.ndarray) -> Image.Image:
+        values = (128 + (np.moveaxis(planes, 0, -1) - mean) @ axes.T * gains).clip(0, 255).astype(np.uint8)
+        return Image.frombytes("YCbCr", values.shape[1::-1], values.tobytes()).convert("RGB")
+
+    return colour
