@@ -1,4 +1,4 @@
-"""Several sets as one."""
+"""Reading several sets together, in chosen proportions."""
 
 import math
 import numbers
@@ -16,20 +16,21 @@ from wdsgen.storage.location import Url
 
 _MOST_PASSES = 1000
 _MOST_REPEATED = 100_000_000
-"""An epoch is refused if it is longer than both: its plan would fill the memory with repeats."""
+"""An epoch that exceeds both limits is refused, since its plan would fill the memory with repeats."""
 
 
 class Mixture:
     """Sets for one `Loader` to read together, in exact proportions. `batch["dataset"]` tells them apart.
 
-    By default an epoch has every sample once. Where it has only a part of a set, the next epoch takes the
+    By default an epoch has every sample once. If an epoch takes only part of a set, the next epoch takes the
     next part. Under `group_by_prompt` and `k_repeat`, all numbers count prompts.
 
     Args:
-        datasets: Each a set's folder or fsspec URL, or a `Dataset`.
+        datasets: For each set, its folder or fsspec URL, or a `Dataset`.
         weights: Each set's share of an epoch.
-        repeats: Instead, how many times an epoch goes through each set, such as [1, 10] or [0.5, 1].
-        samples: With weights, how many an epoch has. By default, as many as the sets have together.
+        repeats: In place of weights, how many times an epoch goes through each set, such as [1, 10].
+            A fraction such as 0.5 takes part of a set.
+        samples: With weights, how many samples an epoch has. By default, as many as the sets have together.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ def warn_of_other_models(tables: Sequence[Table]) -> None:
             warn(
                 f"{first} and {other} were encoded with different models: {'; '.join(differences)}. "
                 "Their tensors mean different things, unless those are copies of one model. "
-                "Encode both with the same."
+                "Encode both with the same models."
             )
             return
 

@@ -13,7 +13,7 @@ SORTED_BLOCKS = 1
 """The "plan_version" of batches from a single set whose blocks are sorted, as all but a huge set's are."""
 
 _CURES = {
-    "plan_version": "use the wdsgen that saved it",
+    "plan_version": "use the version of wdsgen that saved it",
     "data": "use the same sets, split, `where` and mixture",
     "world_size": "packs are planned for one world size",
     "global_batch_size": "keep batch size × world size the same",
@@ -27,13 +27,13 @@ class Position:
     epoch: int = 0
     step: int = 0
     chosen: bool = False
-    """The user has asked for this very epoch, so a pass that starts at its end is empty."""
+    """The user asked for this epoch with `set_epoch`, so a pass that starts at its end is empty."""
     restored: bool = False
-    """It comes from a saved state, and nothing has been delivered since."""
+    """The position comes from a saved state, and nothing has been delivered since."""
     delivered: bool = False
-    """A pass has come this far, as opposed to a restore or a `seek`."""
+    """A pass reached this position, and not a restore or a `seek`."""
     held: bool = False
-    """The batch before this one lies with a framework that fetches ahead, and has not been trained on."""
+    """A framework that fetches ahead holds the previous batch, and has not trained on it yet."""
 
     @property
     def used(self) -> int:
@@ -42,6 +42,7 @@ class Position:
 
 
 def checked(epoch: Any, step: Any, length: int, *, restored: bool = False) -> Position:
+    """The position that a user asked for, in epochs of `length` steps."""
     if check_int("step", step, 0) > length:
         raise WdsgenError(f"An epoch has {length:,} steps, so there is no step {step}.")
     return Position(check_int("epoch", epoch, 0), int(step), restored=restored)
@@ -57,13 +58,13 @@ def restored(state: Any, identity: Mapping[str, Any], length: int) -> Position:
         state = _in_current_order(state, identity, length)
     faults = [
         f"its {name} is {state.get(name)!r:.200}, and this Loader's is {value!r:.200} "
-        f"({_CURES.get(name, 'use the same')})"
+        f"({_CURES.get(name, f'use the same {name}')})"
         for name, value in identity.items()
         if state.get(name) != value
     ]
     if faults:
         raise WdsgenError(
-            f"The state is of another order of batches: {'; '.join(faults)}. "
+            f"The state was saved with another order of batches: {'; '.join(faults)}. "
             "To go on in the new order instead, call seek(epoch, step)."
         )
     position = checked(state["epoch"], state["step"], length, restored=True)
@@ -95,7 +96,7 @@ def _in_current_order(state: Mapping[str, Any], identity: Mapping[str, Any], len
 
 
 def saved_versions(state: Any, count: int) -> list[int] | None:
-    """The version of each of `count` sets in a saved state, or None if it is no state for so many."""
+    """The version of each of `count` sets in a saved state, or None if the state does not list that many."""
     if not isinstance(state, Mapping):
         return None
     versions = state.get("version", [1] * count)  # the first release's sets are version 1

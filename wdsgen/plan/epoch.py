@@ -24,37 +24,41 @@ class Bucket:
     slots: int
     """Items in a global batch."""
     block: int = 1
+    """Adjacent items that are shuffled as a unit."""
     cell: int = CELL
+    """Steps within which each lane is shuffled again."""
 
     def count(self, epoch: int = 0) -> int:
         return sum(share.count(epoch) for share in self.shares)
 
     @property
     def most(self) -> int:
-        """No epoch takes more items of it."""
+        """An upper bound on the items that any epoch takes from this bucket."""
         return sum(int(np.max(share.counts)) for share in self.shares)
 
 
 def is_huge(buckets: Sequence[Bucket]) -> bool:
-    """Whether the order of their blocks would take too long to write out."""
+    """Whether the buckets have too many blocks to sort for each epoch."""
     return sum(bucket.count() // bucket.block for bucket in buckets) > MOST_SORTED_BLOCKS
 
 
 class _Piece(NamedTuple):
+    """One part of a batch that is split over several steps."""
+
     batch: int
     number: int
-    of: int
+    pieces: int
 
 
 class Plan:
     """Items are numbers below `span`. The nth repeat of an item within an epoch is `item + n * span`.
 
-    Every epoch has the same number of steps. Where a mixture's buckets make fewer in some, a few of their
-    batches are split; where they make more and tails are dropped, so are the last steps.
+    Every epoch has the same number of steps, though a mixture's counts vary by epoch. An epoch with too few
+    batches splits some of them. With `drop`, an epoch with too many batches loses its last steps.
 
     Args:
         computes_blocks: Compute the order of the blocks place by place, and never sort them. That gives
-            another order, and is meant for buckets that `is_huge` is true of.
+            another order. It is meant for epochs where `is_huge(buckets)`.
     """
 
     def __init__(
@@ -70,7 +74,7 @@ class Plan:
         self.buckets, self.span = buckets, span
         self._seed, self._shuffle, self._drop = seed, shuffle, drop
         self._computes_blocks = computes_blocks
-        # Each set's counts repeat by themselves. If they take too long to do so together, all start again.
+        # Each set's counts are periodic. If their common period is too long, all restart at _MOST_EPOCHS.
         periods = {len(share.counts) for bucket in buckets for share in bucket.shares}
         self._is_exact = math.lcm(*periods) <= _MOST_EPOCHS
         epochs = math.lcm(*periods) if self._is_exact else _MOST_EPOCHS
@@ -92,13 +96,15 @@ class Plan:
         for bucket, pieces, count in zip(self.buckets, splits, steps, strict=True):
             full, rest = divmod(bucket.count(counted), bucket.slots)
             short = [((bucket.slots if batch < full else rest) + n - 1 - i) // n for batch, i, n in pieces]
-            is_split = any(piece.batch == full for piece in pieces)
-            yield bucket.count(counted), count, short + [rest] * bool(rest and not (self._drop or is_split))
+            is_tail_split = any(piece.batch == full for piece in pieces)
+            if rest and not (self._drop or is_tail_split):
+                short.append(rest)
+            yield bucket.count(counted), count, short
 
     def walk(self, epoch: int, start: int = 0) -> Iterator[tuple[int, np.ndarray]]:
         """The bucket and the items of each step from `start` on."""
         splits, steps = self._splits(self._counted(epoch))
-        added = [len(own) - len({piece.batch for piece in own}) for own in splits]
+        added = [len(pieces) - len({piece.batch for piece in pieces}) for pieces in splits]
         lanes = self._all_lanes(epoch)
         taken, turns = self._turns(epoch, lanes, steps, start)
         for number in islice(turns, max(len(self) - start, 0)):
@@ -111,7 +117,7 @@ class Plan:
                 yield number, lanes[number].take(turn - added[number])
 
     def _counted(self, epoch: int) -> int:
-        """The epoch whose counts this one has."""
+        """The epoch number under which to look up this epoch's counts."""
         return epoch if self._is_exact else epoch % self._epochs
 
     def _all_lanes(self, epoch: int) -> list[Lanes]:
@@ -121,24 +127,28 @@ class Plan:
         return count // slots if self._drop else -(-count // slots)
 
     def _splits(self, epoch: int) -> tuple[list[list[_Piece]], list[int]]:
-        """For each bucket: the pieces of its first batches, to give the epoch its length; and its steps."""
+        """Split the first batches of the largest buckets until the epoch has its full number of steps.
+
+        Returns each bucket's pieces, and each bucket's number of steps after the splitting.
+        """
         steps = [int(self._batches(bucket.count(epoch), bucket.slots)) for bucket in self.buckets]
         missing = len(self) - sum(steps)
-        pieces: list[dict[int, int]] = [{} for _ in self.buckets]
+        cuts: list[dict[int, int]] = [{} for _ in self.buckets]  # by batch, its number of pieces
         by_size = sorted(range(len(steps)), key=lambda number: -self.buckets[number].count(epoch))
-        for wanted in itertools.count(2):
-            for number in by_size if missing > 0 else ():
+        pieces = 2
+        while missing > 0:
+            for number in by_size:
                 bucket = self.buckets[number]
                 full, rest = divmod(bucket.count(epoch), bucket.slots)
-                large_enough = full * (bucket.slots >= wanted) + (rest >= wanted)
-                pieces[number].update(dict.fromkeys(range(min(large_enough, missing)), wanted))
-                missing -= min(large_enough, missing)
-            if missing <= 0:
-                break
-        splits = [[_Piece(batch, i, n) for batch, n in own.items() for i in range(n)] for own in pieces]
-        return splits, [
-            count + sum(own.values()) - len(own) for count, own in zip(steps, pieces, strict=True)
-        ]
+                large_enough = full if bucket.slots >= pieces else 0
+                if rest >= pieces:
+                    large_enough += 1
+                batches = min(large_enough, missing)
+                cuts[number].update(dict.fromkeys(range(batches), pieces))
+                missing -= batches
+            pieces += 1
+        splits = [[_Piece(batch, i, n) for batch, n in cut.items() for i in range(n)] for cut in cuts]
+        return splits, [count + sum(cut.values()) - len(cut) for count, cut in zip(steps, cuts, strict=True)]
 
     def _turns(
         self, epoch: int, lanes: Sequence[Lanes], steps: list[int], start: int
@@ -150,7 +160,7 @@ class Plan:
         if self._shuffle:
             taken, parts = permutation_from(derive(self._seed, epoch, "turns"), edges, start)
         else:
-            firsts = [one.firsts(count) for one, count in zip(lanes, steps, strict=True)]
+            firsts = [bucket.firsts(count) for bucket, count in zip(lanes, steps, strict=True)]
             order = np.argsort(np.concatenate(firsts))
             taken = np.diff(np.searchsorted(np.sort(order[:start]), edges)).tolist()
             parts = (order[at : at + (1 << 16)] for at in range(start, len(order), 1 << 16))
@@ -182,6 +192,6 @@ class Plan:
 
         if len(parts) == 1 or bucket.block == 1:
             return Lanes(in_blocks(chained(parts), key), bucket.slots, bucket.cell, key)
-        # A block is of one set, so a small set would come in bursts. Each lane takes turns among the sets.
+        # A block holds items of one set, so a small set would come in bursts. Each lane alternates the sets.
         mixed = interleaved([in_blocks(part, derive(key, i)) for i, part in enumerate(parts)])
         return Lanes(mixed, bucket.slots, bucket.cell, key, staggered=True)

@@ -1,7 +1,7 @@
-"""Randomness as a function of where it is needed.
+"""Random numbers as hashes of a key and a position.
 
 Nothing here uses a library's generator, whose stream may change between releases: a saved position
-must give the same order for good.
+must give the same order for ever.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def derive(*parts: int | str) -> int:
 
 
 def bits(key: int, numbers: np.ndarray) -> np.ndarray:
-    """A uint64 for each number, by SplitMix64. Different numbers never get the same one."""
+    """A uint64 for each number, by SplitMix64. Different numbers never get the same value."""
     mixed = numbers.astype(np.uint64) * _GOLDEN + np.uint64(key)
     mixed = (mixed ^ (mixed >> _30)) * _FIRST
     mixed = (mixed ^ (mixed >> _27)) * _SECOND
@@ -48,7 +48,7 @@ def permutation_from(key: int, edges: np.ndarray, start: int) -> tuple[list[int]
     bands = max(-(-count // _AT_ONCE), 1)
 
     def band(number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The counts of all earlier bands, and this one's numbers in order."""
+        """How many numbers of earlier bands lie between each two edges, and this band's numbers."""
         low, high = (np.uint64(min(edge * 2**64 // bands, 2**64 - 1)) for edge in (number, number + 1))
         before, found = np.zeros(len(edges) - 1, np.int64), [np.empty(0, np.int64)]
         for i, (first, end) in enumerate(pairwise(edges.tolist())):
@@ -76,15 +76,15 @@ def permutation_from(key: int, edges: np.ndarray, start: int) -> tuple[list[int]
 
 
 def permuted(key: int, count: int, places: np.ndarray) -> np.ndarray:
-    """Where one permutation of range(count) takes these places. As a Feistel network, it has no table."""
+    """A permutation of range(count), at these places only. It is a Feistel network, so it needs no table."""
     half = np.uint64(((count - 1).bit_length() + 1) // 2)
     mask, keys = (np.uint64(1) << half) - np.uint64(1), [derive(key, "round", i) for i in range(4)]
     values = places.astype(np.uint64).ravel()
     outside = np.arange(len(values))
     while len(outside):  # it permutes a power of four, so what lands beyond `count` goes round again
         left, right = values[outside] >> half, values[outside] & mask
-        for one in keys:
-            left, right = right, left ^ (bits(one, right) & mask)
+        for round_key in keys:
+            left, right = right, left ^ (bits(round_key, right) & mask)
         values[outside] = left << half | right
         outside = outside[values[outside] >= count]
     return values.astype(np.int64).reshape(places.shape)

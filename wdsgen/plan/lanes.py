@@ -14,7 +14,7 @@ from wdsgen.plan.hashing import bits, derive, permutation, permuted
 from wdsgen.plan.sequences import Numbers
 
 CELL = 16
-"""Each lane is shuffled again within this many steps at most. A longer stretch of it stays a few ranges."""
+"""Each lane is shuffled again within cells of at most this many steps, so that its reads stay together."""
 
 MOST_SORTED_BLOCKS = 1 << 23
 """Beyond this many blocks, sorting them for each epoch takes too long, so their order is computed."""
@@ -23,14 +23,14 @@ _BLOCK_BYTES = 4 << 20
 
 
 def block_length(items: int, slots: int, item_bytes: float) -> int:
-    """A few MB where the bucket allows: every lane has two blocks or more, and a small bucket none."""
+    """The items in a block: a few MB, or fewer so that each lane has two blocks. 1 for a small bucket."""
     if items * item_bytes <= _BLOCK_BYTES:
         return 1
     return max(min(int(_BLOCK_BYTES / item_bytes), items // slots // 2, items // 32), 1)
 
 
 def cell_length(item_bytes: float) -> int:
-    """Shorter for large items, so that the cells of all a rank's lanes fit in memory together."""
+    """The steps in a cell: fewer for large items, so that all of a rank's cells fit in memory together."""
     return CELL if item_bytes < 1 << 17 else 4
 
 
@@ -38,7 +38,7 @@ class BlockOrder:
     """A permutation of range(count) that keeps blocks together, and is never written out.
 
     Args:
-        is_computed: Not even the order of the blocks is, which gives another permutation.
+        is_computed: Do not write out the order of the blocks either. That gives another permutation.
     """
 
     def __init__(self, count: int, block: int, key: int, is_computed: bool = False) -> None:
@@ -67,10 +67,10 @@ class BlockOrder:
 
 
 class Lanes:
-    """Deals out a sequence that is in its shuffled order already.
+    """Deals an already shuffled sequence out to the slots of the global batch.
 
     Args:
-        staggered: Each lane starts at a place of its own, since a pattern in the sequence could line up.
+        staggered: Start each lane at a random offset, so that a pattern in the sequence cannot line up.
     """
 
     def __init__(self, items: Numbers, slots: int, cell: int, key: int, staggered: bool = False) -> None:
@@ -81,7 +81,7 @@ class Lanes:
         self._cell = (-1, np.empty(0, np.int64))
 
     def take(self, step: int) -> np.ndarray:
-        """The items of the bucket's `step`. After the last full step come those that are left over."""
+        """The items of the bucket's `step`. The step after the last full step has the leftover items."""
         if step == self._length:
             return self._items[np.arange(self._length * self.slots, len(self._items))]
         number = step // self._steps
@@ -90,17 +90,20 @@ class Lanes:
             starts = np.arange(self.slots) * self._length
             # [steps, slots]
             shuffled = steps[0] + np.argsort(bits(derive(self._key, "cell"), steps[:, None] + starts), axis=0)
-            shuffled = shuffled if self._shifts is None else (shuffled + self._shifts) % self._length
+            if self._shifts is not None:
+                shuffled = (shuffled + self._shifts) % self._length
             # Lane by lane, since neighbouring places are looked up several times as fast.
             self._cell = (number, self._items[np.ascontiguousarray((starts + shuffled).T)].T)
         return self._cell[1][step % self._steps]
 
     def firsts(self, count: int) -> np.ndarray:
-        """For so many steps, about the first item of each, if the items were taken in their order."""
+        """The first item of each of `count` steps, if the items were taken in order."""
         return self._items[np.minimum(np.arange(count) * self.slots, len(self._items) - 1)]
 
 
 class InOrder(Lanes):
+    """Deals the items out unshuffled: each step takes the next `slots` of them."""
+
     def __init__(self, items: Numbers, slots: int) -> None:
         super().__init__(items, slots, 1, 0)
 

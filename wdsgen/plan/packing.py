@@ -12,10 +12,11 @@ from wdsgen.plan.hashing import permutation
 _SLACK = 0.004
 """A pack is full enough once no more than this share of the budget is free."""
 _EVEN = 0.02
+"""A step is balanced once its lightest pack is within this share of its heaviest."""
 _CANDIDATES = 200
-"""How many more items are looked at, once those seen would overfill the pack, for a sum that fits."""
+"""Once the items seen would overfill the pack, this many more are tried in search of a sum that fits."""
 _COSTLY = 1 / 16
-"""From this share of the budget on, an item weighs in a cost that grows faster than its size."""
+"""An item above this share of the budget matters to a cost that grows faster than size, as attention does."""
 
 
 class _Pool:
@@ -35,7 +36,7 @@ class _Pool:
         return next(reversed(self._by_size[self.sizes[place - 1]])) if place else None
 
     def take(self, item: int) -> int:
-        """Returns its size."""
+        """Remove an item from the pool, and return its size."""
         size = self._of[item]
         self.is_taken[item] = True
         del self._by_size[size][item]
@@ -47,11 +48,12 @@ class _Pool:
 def pack(sizes: Sequence[int], budget: int, key: int, alike: int = 1) -> list[list[int]]:
     """The items' numbers, in packs whose sizes sum to `budget` at most.
 
-    A pack starts with the largest item that is left, since those are the hardest to place. It is filled with
-    the next items in a random order, so that it is a fair sample, less those that keep it from being full.
+    A pack starts with the largest remaining item, since large items are the hardest to place. It is filled
+    with the next items in a random order, so that it is a fair sample. Items that would leave a gap are
+    passed over.
 
     Args:
-        alike: So many packs in a row get large items of the same sizes, so that they cost about the same.
+        alike: This many packs in a row get large items of the same sizes, so that they cost about the same.
     """
     unit = math.gcd(*sizes)
     sizes, budget = [size // unit for size in sizes], budget // unit
@@ -61,7 +63,8 @@ def pack(sizes: Sequence[int], budget: int, key: int, alike: int = 1) -> list[li
     while pool.sizes:
         chosen, room = [], budget
         follows = len(packs) % alike > 0
-        for wanted in model if follows else [budget]:
+        wanted_sizes = model if follows else [budget]
+        for wanted in wanted_sizes:
             if (item := pool.largest_within(min(wanted, room))) is not None:
                 room -= pool.take(item)
                 chosen.append(item)
@@ -79,7 +82,7 @@ def pack(sizes: Sequence[int], budget: int, key: int, alike: int = 1) -> list[li
 
 
 def _filling(pool: _Pool, sizes: Sequence[int], room: int, largest: int, slack: int) -> list[int]:
-    """Some of the pool's next items, whose sum comes as near to `room` as those that were looked at allow."""
+    """The subset of the pool's next items whose sizes come nearest to filling `room`."""
     if not pool.sizes or pool.sizes[0] > min(room, largest):
         return []
     # Bit n of a number in `sums` is set if some of the items so far sum to n.
@@ -94,7 +97,8 @@ def _filling(pool: _Pool, sizes: Sequence[int], room: int, largest: int, slack: 
             seen.append(item)
             sums.append((sums[-1] | sums[-1] << sizes[item]) & mask)
             total += sizes[item]
-        patience -= total > room or sizes[item] > min(room, largest)
+        if total > room or sizes[item] > min(room, largest):
+            patience -= 1
     pool.queue.extend(passed)
     return _of_largest_sum(seen, sums, sizes)
 
@@ -109,10 +113,10 @@ def _of_largest_sum(items: list[int], sums: list[int], sizes: Sequence[int]) -> 
 
 
 def balanced(packs: list[list[int]], sizes: Sequence[int]) -> list[list[int]]:
-    """The same items in as many packs, which trade them for as long as that lifts the lightest."""
+    """Trade items between the packs for as long as that makes the lightest pack heavier."""
 
-    def load(one: list[int]) -> int:
-        return sum(sizes[item] for item in one)
+    def load(items: list[int]) -> int:
+        return sum(sizes[item] for item in items)
 
     while True:
         lightest, *others = sorted(packs, key=load)
@@ -131,15 +135,15 @@ def balanced(packs: list[list[int]], sizes: Sequence[int]) -> list[list[int]]:
 
 
 def spread(packs: list[list[int]], sizes: Sequence[int], count: int) -> list[list[int]]:
-    """The same items in `count` packs, which is no fewer than before, with loads as even as is easily had."""
-    by_size = sorted((item for one in packs for item in one), key=lambda item: -sizes[item])
+    """Deal the same items into `count` packs with roughly even loads. `count` is at least `len(packs)`."""
+    by_size = sorted((item for items in packs for item in items), key=lambda item: -sizes[item])
     even: list[list[int]] = [[] for _ in range(count)]
     loads = np.zeros(count, np.int64)
     for item in by_size:
         lightest = int(loads.argmin())
         even[lightest].append(item)
         loads[lightest] += sizes[item]
-    if loads.max() <= max((sum(sizes[item] for item in one) for one in packs), default=0):
+    if loads.max() <= max((sum(sizes[item] for item in items) for items in packs), default=0):
         return even
     halved = [*packs]
     while len(halved) < count:

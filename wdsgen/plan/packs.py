@@ -1,7 +1,8 @@
 """The packs of an epoch: a pure function of the items' sizes, the seed and the epoch.
 
-Items of one size are a class. A step's form, the classes in each rank's pack, is found for a sample of the
-items, and used as often as the classes allow. Each epoch then deals every class's items into those places.
+Items of one size are a *class*. A step's *form* lists the classes in each rank's pack. Forms are found by
+packing a sample of the items, and each is used as often as the classes have items for it. Each epoch then
+deals every class's items into the forms' places.
 """
 
 import math
@@ -22,7 +23,7 @@ from wdsgen.runtime.errors import WdsgenError
 _SAMPLE = 30_000
 """About how many items are packed one by one."""
 _SAMPLE_STEPS = 64
-"""The least that a sample must fill, since ranks are balanced by choosing among its packs."""
+"""The fewest steps that a sample must fill, since ranks are balanced by choosing among its packs."""
 
 _Form = list[list[int]]
 """For each rank, the class of each item in its pack."""
@@ -63,7 +64,8 @@ class PackPlan:
         tokens = sum(epochs_counts(one.shares, epochs) * one.size for one in classes)
         self._usual = self._layout(self._counts(int(np.argmax(tokens))), derive(seed, "packs"), 0)
         self._varies, self._length = epochs > 1, sum(self._usual.uses)
-        self._length += self._varies * math.ceil(self._length / 200)
+        if self._varies:
+            self._length += math.ceil(self._length / 200)
 
     def __len__(self) -> int:
         return self._length
@@ -97,7 +99,7 @@ class PackPlan:
         return np.array([sum(share.count(epoch) for share in one.shares) for one in self.classes])
 
     def _layout_of(self, epoch: int) -> _Layout:
-        """Packed anew, so that an item meets others, unless that takes another number of steps."""
+        """Pack anew, so that items get new neighbours. The number of steps must stay the same."""
         if not (self._shuffle or self._varies):
             return self._usual
         counts = self._counts(epoch)
@@ -129,12 +131,13 @@ class PackPlan:
             whole = (len(packs) - 1) // world_size * world_size
             if times == 1:
                 last_steps = max(least_steps - sum(layout.uses) - whole // world_size, 1)
-                # Each step to be added takes a pack's items from a few others, so that none is nearly empty.
+                # Each added step shares the items of a few other steps, so that no pack is nearly empty.
                 kept = max(whole - 4 * (last_steps - 1) * world_size, 0)
                 packs[kept:] = spread(packs[kept:], sizes, whole - kept + last_steps * world_size)
             for first in range(0, len(packs) if times == 1 else whole, world_size):
                 step = packs[first : first + world_size]
-                step = step if self._balances_cost or first >= whole else balanced(step, sizes)
+                if not self._balances_cost and first < whole:
+                    step = balanced(step, sizes)
                 form = [[items[i] for i in one] for one in step]
                 layout.forms.append(form)
                 layout.uses.append(times)
@@ -143,16 +146,20 @@ class PackPlan:
                 return layout
 
     def _in_steps(self, packs: list[list[int]], items: list[int]) -> list[list[int]]:
-        """Ordered so that each step's packs are alike. The emptiest are left for the last step."""
+        """Order the packs so that those of a step cost about the same. The emptiest come last."""
 
-        def total(one: list[int], what: str) -> float:
-            return sum(getattr(self.classes[items[i]], what) for i in one)
+        def size(members: list[int]) -> int:
+            return sum(self.classes[items[i]].size for i in members)
 
-        packs.sort(key=lambda one: -total(one, "size"))
+        def cost(members: list[int]) -> float:
+            return sum(self.classes[items[i]].cost for i in members)
+
+        packs.sort(key=size, reverse=True)
         whole = (len(packs) - 1) // self._world_size * self._world_size
-        return sorted(packs[:whole], key=lambda one: -total(one, "cost")) + packs[whole:]
+        return sorted(packs[:whole], key=cost, reverse=True) + packs[whole:]
 
     def _dealer(self, number: int, epoch: int) -> Callable[[np.ndarray], np.ndarray]:
+        """A function that gives a class's items at these places of the epoch's order."""
         members = chained(
             [
                 share.members(epoch, self._span, 1, cycle_key(self._seed, number, i), ascending=False)

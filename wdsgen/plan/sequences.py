@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Numbers(Protocol):
-    """What a plan needs of a sequence. An array is one."""
+    """What a plan needs of a sequence. A numpy array has both methods."""
 
     def __len__(self) -> int: ...
 
@@ -19,12 +19,14 @@ def written_out(numbers: Numbers) -> np.ndarray:
 
 
 def mean_run(numbers: Numbers) -> float:
-    """How long the runs of consecutive numbers are, judged by the first of them."""
+    """The mean length of the runs of consecutive numbers, estimated from the start of the sequence."""
     some = numbers[np.arange(min(len(numbers), 1 << 14))]
     return len(some) / (1 + np.count_nonzero(np.diff(some) != 1))
 
 
 class Computed:
+    """A sequence whose values `at` gives, for an array of places."""
+
     def __init__(self, length: int, at: Callable[[np.ndarray], np.ndarray]) -> None:
         self._length, self._at = length, at
 
@@ -50,6 +52,7 @@ class Runs:
 
 
 def chained(parts: Sequence[Numbers]) -> Numbers:
+    """The parts, one after another."""
     if len(parts) == 1:
         return parts[0]
     starts = np.cumsum([0, *map(len, parts)])
@@ -64,7 +67,7 @@ def chained(parts: Sequence[Numbers]) -> Numbers:
 
 
 def interleaved(parts: Sequence[Numbers]) -> Numbers:
-    """Each part in its own order, and spread evenly over the whole."""
+    """The parts merged, so that each keeps its order and is spread evenly over the whole."""
     total = sum(map(len, parts))
 
     def at(places: np.ndarray) -> np.ndarray:
@@ -90,9 +93,9 @@ def taken_of_each(sizes: Sequence[int], counts: np.ndarray) -> np.ndarray:
     rounds, left = np.divmod(counts, rest)
     taken = rounds[:, None] * np.array(sizes)
     for number, size in enumerate(sizes):
-        own = _share(left, size, rest)
-        taken[:, number] += own
-        left, rest = left - own, rest - size
+        share = _share(left, size, rest)
+        taken[:, number] += share
+        left, rest = left - share, rest - size
     return taken
 
 

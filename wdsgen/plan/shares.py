@@ -18,19 +18,20 @@ class Share:
     """What one set gives to one bucket."""
 
     items: Numbers
-    """Ascending."""
+    """The set's items in this bucket, ascending."""
     counts: Sequence[int]
-    """How many each epoch takes. After the last of these, they repeat."""
+    """How many items each epoch takes. The sequence repeats after its end."""
     start: int = 0
-    """Added to each item."""
+    """The number of the set's first item among those of all sets. It is added to each item."""
 
     def count(self, epoch: int) -> int:
         return int(self.counts[epoch % len(self.counts)])
 
     def members(self, epoch: int, span: int, block: int, key: int, *, ascending: bool) -> Numbers:
-        """All items as many times as fit, and then the next stretch of one fixed cycle through them.
+        """An epoch's items: whole passes over all items, and then the next stretch of a fixed cycle.
 
-        So all are seen equally often. The nth repeat of an item is `item + n * span`.
+        The cycle makes sure that all items are seen equally often.
+        The nth repeat of an item is `item + n * span`.
         """
         size, copies = len(self.items), int(np.min(self.counts)) // len(self.items)
         whole, rest = copies * size, self.count(epoch) - copies * size
@@ -44,14 +45,16 @@ class Share:
         def stretch(places: np.ndarray) -> np.ndarray:
             return cycle.at((places + taken % size) % size) if cycle else places
 
-        in_order = np.sort(stretch(np.arange(rest)) + np.arange(rest) // size * size) if ascending else None
+        in_order = None
+        if ascending:
+            in_order = np.sort(stretch(np.arange(rest)) + np.arange(rest) // size * size)
 
         def at(places: np.ndarray) -> np.ndarray:
-            copy, own = np.divmod(places, size)
+            copy, numbers = np.divmod(places, size)
             if (is_rest := places >= whole).any():
                 further = places[is_rest] - whole
-                own[is_rest] = stretch(further) if in_order is None else in_order[further] % size
-            return self.items[own] + (copy * span + self.start)
+                numbers[is_rest] = stretch(further) if in_order is None else in_order[further] % size
+            return self.items[numbers] + (copy * span + self.start)
 
         return Computed(whole + rest, at)
 
@@ -67,7 +70,7 @@ def rotating_counts(count: int, sizes: Sequence[int]) -> list[Sequence[int]]:
     """
     total = sum(sizes)
     period = total // math.gcd(total, count)
-    # A longer period is cut short where every bucket has had some turns. That costs it one item at most.
+    # A long period is cut short once every bucket has had some turns. A bucket loses at most one item.
     period = min(period, max(_LONGEST_PERIOD, min(16 * total // (count * min(sizes) or 1), 1 << 16)))
     return list(np.diff(taken_of_each(sizes, np.arange(period + 1) * count), axis=0).T)
 
@@ -81,5 +84,5 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 
 def epochs_counts(shares: Sequence[Share], epochs: int) -> np.ndarray:
-    """What these shares give together, in each of so many epochs."""
+    """How many items these shares give together, in each of the first `epochs` epochs."""
     return sum((np.resize(share.counts, epochs) for share in shares), np.zeros(epochs, np.int64))

@@ -15,7 +15,7 @@ class RankSlice(NamedTuple):
     slots: np.ndarray
     """Each item's place in the global batch, which no world size changes. Padding lies past its end."""
     repeats: np.ndarray
-    """For padding, which repeat it is: the copies of one repeated item share a number. -1 where valid."""
+    """-1 for a real item. Padding is numbered from 0, and the copies of a padded item share a number."""
 
     @property
     def valid(self) -> np.ndarray:
@@ -33,16 +33,16 @@ class BatchSplitter:
     """Whether an item's copies are spread over the ranks, or kept on one."""
 
     def split_batch(self, items: np.ndarray, slots: int, key: int) -> RankSlice:
-        """`items` are the step's, `slots` how many a full step has, and `key` is the step's own."""
+        """This rank's part of a step's `items`. A full step has `slots` items, and `key` seeds scattering."""
         if self.scatter:
             copies = permutation(derive(key, "scatter"), len(items) * self.copies)
-            own = self._slice(items[copies // self.copies], slots * self.copies)
-            return self._padded_by_item(own, items) if len(items) < slots else own
-        own = self._slice(items, slots)
+            part = self._slice(items[copies // self.copies], slots * self.copies)
+            return self._padded_by_item(part, items) if len(items) < slots else part
+        part = self._slice(items, slots)
         if self.copies == 1:
-            return own
-        places = (own.slots[:, None] * self.copies + np.arange(self.copies)).ravel()
-        return RankSlice(*(np.repeat(column, self.copies) for column in own))._replace(slots=places)
+            return part
+        places = (part.slots[:, None] * self.copies + np.arange(self.copies)).ravel()
+        return RankSlice(*(np.repeat(column, self.copies) for column in part))._replace(slots=places)
 
     def _slice(self, items: np.ndarray, slots: int) -> RankSlice:
         # An incomplete batch is spread evenly, so that as few ranks as possible hold padding alone.
@@ -52,7 +52,7 @@ class BatchSplitter:
         if last - first == size:
             return RankSlice(items[first:last], places, np.full(size, -1))
         valid = places < last
-        padding_before = self.rank * size - first if not self.short else self.rank - first
+        padding_before = self.rank - first if self.short else self.rank * size - first
         repeats = np.where(valid, -1, padding_before + places - last)
         # A rank repeats its own items where it has any, so that padding costs no further reads.
         sources = first + (places - first) % (last - first) if last > first else repeats % len(items)

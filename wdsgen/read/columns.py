@@ -47,7 +47,8 @@ class Columns(Mapping[str, np.ndarray]):
         # Later entries win.
         self._names = {name.removeprefix(META): name for name in stored if name.startswith(META)}
         self._names |= {name: name for name in stored if ":" not in name and not is_variant(name)}
-        self._names |= {"caption": "caption"} if "caption" in table.schema.fields else {}
+        if "caption" in table.schema.fields:
+            self._names["caption"] = "caption"
         self._names |= {name.removeprefix(SCORE): name for name in stored if name.startswith(SCORE)}
         self._names |= {name: name for name in stored if name in INDEX_COLUMNS}
         self._names |= {f"has_{key}": f"has_{key}" for key in table.split.added if key in table.schema.fields}
@@ -60,12 +61,10 @@ class Columns(Mapping[str, np.ndarray]):
         column = table.index.column(stored)
         if not self._is_all_listed and (column is None or stored == "caption" or stored.startswith(META)):
             column = self._from_tars(stored)
-        if (
-            stored.startswith(SCORE)
-            and (own := table.index.column(META + name)) is not None
-            and column is not None
-        ):
-            column = np.where(np.isnan(column), own, column)  # where `add` gave none, the source's stands
+        if stored.startswith(SCORE) and column is not None:
+            in_source = table.index.column(META + name)
+            if in_source is not None:  # a sample that `add` gave no score keeps the source's value
+                column = np.where(np.isnan(column), in_source, column)
         if column is None:
             raise WdsgenError(
                 f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}."
@@ -73,13 +72,11 @@ class Columns(Mapping[str, np.ndarray]):
         if stored == "frames" and "image" in table.schema.fields:  # a picture is a clip of one frame
             column = np.nan_to_num(column, nan=1)
         if column.dtype == object:
-            texts = (
-                [text if isinstance(text, str) else "" for text in column.tolist()]
-                if stored == "caption"
-                else column
-            )
+            texts: Any = column
+            if stored == "caption":
+                texts = [text if isinstance(text, str) else "" for text in column.tolist()]
             return np.asarray(texts, object).view(TextColumn)
-        # Widened, so that products cannot wrap.
+        # Integers are widened, so that products cannot overflow.
         return column.astype(np.int64) if column.dtype.kind in "iu" else column
 
     def __getattr__(self, name: str) -> np.ndarray:
@@ -97,7 +94,7 @@ class Columns(Mapping[str, np.ndarray]):
         return len(self._names)
 
     def _from_tars(self, name: str) -> np.ndarray | None:
-        """The slow way, for an index of format 1 and for metadata with very many names."""
+        """Read a column from the tars. The index lacks it in format 1, or if metadata has many names."""
         if name == "caption" and name in self._table.schema.fields:
             return np.array(list(self._values("caption")), object)
         name = META + name.removeprefix(META)
@@ -117,7 +114,7 @@ Where = Callable[[Columns], Any]
 
 
 def selection(where: Where | None) -> Callable[[Table], np.ndarray] | None:
-    """A user's `where` as a `Table` takes it."""
+    """Turn a user's `where` into the `select` that a `Table` takes."""
 
     def select(table: Table) -> np.ndarray:
         mask = np.asarray(where(Columns(table))) if callable(where) else np.empty(0)

@@ -41,7 +41,7 @@ class Dataset:
         version: By default, the newest.
         where: Selects samples on the index. It gets whole columns as numpy arrays and returns a mask:
             `lambda s: (s.width >= 512) & s.caption.contains("cat")`.
-        resolution: Which of those that `encode --resolutions` stored. By default, the largest.
+        resolution: Which of the resolutions that `encode` stored to read. By default, the largest.
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
     """
 
@@ -85,7 +85,7 @@ class Dataset:
 
     @property
     def version(self) -> int:
-        """The number of the version that it reads."""
+        """The number of the version that this Dataset reads."""
         return self._table.manifest.version
 
     @property
@@ -144,12 +144,12 @@ class Dataset:
 
     @property
     def latent_shift(self) -> float | list[float] | None:
-        """Likewise, what it first subtracts."""
+        """What `sample_latents` subtracts before it scales, if the set records it."""
         return self._table.manifest.latent_shift
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        """Each key's sample, or -1 for a key that several samples of another tool's tars have."""
+        """Each key's sample number, or -1 if several samples have the key, as in tars from other tools."""
         numbers: dict[str, int] = {}
         for number, key in enumerate(self._table.selected(self._table.catalog.column("key")).tolist()):
             numbers[key] = -1 if key in numbers else number
@@ -170,7 +170,7 @@ class Dataset:
 
 
 def table_of(dataset: Dataset) -> Table:
-    """For the rest of the package. A function, so that a Dataset shows users only its public names."""
+    """A Dataset's table. This is no method, so that a Dataset shows users only its public names."""
     return dataset._table
 
 
@@ -180,6 +180,7 @@ def is_pinned(dataset: Dataset) -> bool:
 
 
 def stale_note(table: Table) -> str:
+    """The warning for a split whose tars lack changes that only the index has."""
     return (
         f"Other readers do not see version {table.manifest.version} of {table.root}: the tars of its "
         f"{table.name} split lack later changes. `wdsgen compact` brings them up to date, "

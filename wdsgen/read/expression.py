@@ -56,11 +56,11 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "startswith": (_each(str.startswith, bool), (_TEXT, _TEXT)),
     "endswith": (_each(str.endswith, bool), (_TEXT, _TEXT)),
 }
-"""With the kinds of their arguments. `caption.lower()` is `lower(caption)`."""
+"""Each function, with the kinds of its arguments. `caption.lower()` is `lower(caption)`."""
 
 
 def parse_where(text: str) -> Where:
-    """A function of the index's columns, as `Dataset(where=...)` takes."""
+    """Turn a condition into a function of the index's columns, as `Dataset(where=...)` takes."""
     try:
         tree = ast.parse(text.strip() if len(text) <= _LONGEST else "", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -91,7 +91,7 @@ def _kind(value: np.ndarray) -> str:
 
 
 class _Interpreter:
-    """Each value is an array: a column, or a constant with no dimension."""
+    """Evaluates a syntax tree. Each value is an array: a column, or a constant with no dimension."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns

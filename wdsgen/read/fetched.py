@@ -18,7 +18,7 @@ WASTE = 0.1
 
 class Fetched:
     def __init__(self, ranges: Iterable[tuple[int, int, Buffer]] = ()) -> None:
-        """Each is a shard, an offset and the bytes from there on. They may overlap."""
+        """Each range is a shard's number, an offset and the bytes from there on. Ranges may overlap."""
         self._places: list[tuple[int, int]] = []
         self._data: list[Buffer] = []
         reach = (-1, 0)
@@ -29,6 +29,7 @@ class Fetched:
                 self._data.append(data)
 
     def get(self, shard: int, offset: int, size: int) -> memoryview | None:
+        """The bytes of a range, or None unless all of them were fetched."""
         pieces: list[memoryview] = []
         while size:
             i = bisect(self._places, (shard, offset)) - 1
@@ -41,13 +42,13 @@ class Fetched:
         return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
     def copy(self, extents: Iterable[list[int]]) -> "Fetched":
-        """Just these, each a shard, an offset and a size, in a form that can be pickled."""
+        """A copy that can be pickled, with only these (shard, offset, size) ranges."""
         found = ((shard, offset, self.get(shard, offset, size)) for shard, offset, size in extents)
         return Fetched((shard, offset, bytes(data)) for shard, offset, data in found if data)
 
 
 def fetch_ranges(extents: np.ndarray, shard_file: Callable[[int], ShardFile]) -> Fetched:
-    """Request these shards, offsets and sizes now, in merged ranges and several at a time."""
+    """Download these (shard, offset, size) ranges. Neighbours are merged, and requests run in parallel."""
     shards, starts, sizes = np.unique(extents[extents[:, 2] > 0], axis=0).T
     stops = starts + sizes
     firsts, ends = plan_ranges(
@@ -56,7 +57,7 @@ def fetch_ranges(extents: np.ndarray, shard_file: Callable[[int], ShardFile]) ->
 
     def fetch(request: list[int]) -> tuple[int, int, bytes]:
         shard, start, stop = request
-        with suppress(*NOT_THERE):  # left to the gather, which looks for the shard, and names the sample
+        with suppress(*NOT_THERE):  # the gather tries again, and its error names the sample
             return shard, start, shard_file(shard).blob.read(start, stop)
         return shard, start, b""
 

@@ -41,14 +41,14 @@ class Sink(Protocol):
         """Where the gather may put this field's values itself, if that is known."""
 
     def mark_filled(self, key: str, rows: np.ndarray) -> None:
-        """The gather has written these rows of the target."""
+        """Note that the gather has written these rows of the target."""
 
 
 class _Member(NamedTuple):
     key: str
     number: int | None
     span: slice | None
-    """Where it lies, if that is the same in every range."""
+    """Where the member lies within a range, if that is the same in every range."""
 
 
 class _Route(NamedTuple):
@@ -56,7 +56,7 @@ class _Route(NamedTuple):
 
     key: str
     before: memoryview
-    """Takes the bytes since the last tensor, which end with this one's header."""
+    """The buffer for the bytes after the previous tensor, which end with this tensor's header."""
     header: bytes
     rows: memoryview
     size: int
@@ -70,7 +70,7 @@ def damaged(shard: Location, key: bytes, offset: int) -> DamagedError:
 
 
 class Gatherer:
-    """For one thread and one set. Local files are read with `preadv`: a cut file would crash a mapping."""
+    """Reads one set on one thread. It uses `preadv`, since a truncated file would crash a memory map."""
 
     def __init__(self, shard_file: Callable[[int], ShardFile], files: OpenFiles | None) -> None:
         """`files` is None for a remote set."""
@@ -80,12 +80,12 @@ class Gatherer:
         self._keys = np.empty(0, "S1")
 
     def gather(self, located: Located, sink: Sink, rows: np.ndarray, fetched: Fetched | None = None) -> None:
-        """Put the located samples in the sink's `rows`. What `fetched` lacks, or has wrong, is read now."""
+        """Put the located samples in the sink's `rows`. Ranges that `fetched` lacks are read now."""
         self._fetched, self._keys = fetched, located.keys
         stacks = _Unstacker(sink)
         try:
             for reads in located.reads:
-                if reads.is_left:
+                if reads.stays_unread:
                     [key] = reads.members
                     sink.add(key, rows[reads.places], list(map(self._unread, reads.ranges, reads.places)))
                 else:
@@ -230,15 +230,15 @@ class Gatherer:
         except OSError:
             pass
         data = self._fetched.get(shard, offset, size) if self._fetched else None
-        if data is None:  # a short read is legal, and a failure needs its explanation: this way gives either
+        if data is None:  # this slower path completes a short read, or explains a failure
             data = memoryview(self._shard_file(shard).read_checked(offset, offset + size, lambda data: None))
         _scatter(data, buffers)
 
     def _read_again(self, wanted: np.void, place: int, buffers: list[memoryview]) -> None:
-        """A range that failed its checksum may have been damaged on its way, or in the cache."""
+        """Read a range again after a failed checksum, since the network or the cache may have damaged it."""
         file, offset = self._shard_file(int(wanted["shard"])), int(wanted["offset"])
         if self._files:
-            self._files.pop(int(wanted["shard"]), None)  # it may be of the tar that this shard replaces
+            self._files.pop(int(wanted["shard"]), None)  # the open file may be a tar that has been replaced
 
         def check(data: bytes) -> None:
             if xxh3_64_intdigest(data) != int(wanted["checksum"]):
@@ -248,7 +248,7 @@ class Gatherer:
 
 
 class _Unstacker:
-    """Stands before a sink, and gives it each sample's own row of a stacked record's tensor and JSON."""
+    """Wraps a sink, and gives it only each sample's row of a stacked record's tensor and JSON."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink

@@ -13,11 +13,11 @@ from wdsgen.storage.blob import Blob
 _MOST = 400
 _chooser = random.Random(0)
 _kept: "list[tuple[weakref.ref[OpenFiles], int]]" = []
-"""Every open file's set and shard. It needs no lock, which a forked child could find held."""
+"""Every open file's set and shard. It has no lock, because a forked child could find a lock held."""
 
 
 class OpenFile:
-    """It closes when the last user drops it, so no thread loses a descriptor that it is reading from."""
+    """A descriptor that closes when its last user drops it, so no thread loses it in the middle of a read."""
 
     descriptor = -1
 
@@ -32,15 +32,15 @@ class OpenFile:
 
 
 class OpenFiles(dict[int, OpenFile]):
-    """One set's, by the shard's number."""
+    """One set's open files, by shard number. A file is opened when it is first looked up."""
 
     def __init__(self, shard_file: Callable[[int], ShardFile]) -> None:
         self._shard_file = shard_file
 
     def __missing__(self, shard: int) -> OpenFile:
         while len(_kept) >= _limit():
-            # At random, since reads go round the shards, and the oldest is the next to be wanted.
-            with suppress(IndexError):  # another thread has just taken the last
+            # Close a random file: reads cycle through the shards, so the oldest is the next to be wanted.
+            with suppress(IndexError):  # another thread has just emptied the list
                 owner, other = _kept.pop(_chooser.randrange(len(_kept)))
                 if files := owner():
                     files.pop(other, None)

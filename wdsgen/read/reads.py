@@ -18,15 +18,15 @@ class Reads(NamedTuple):
     """One range of bytes for each of some samples, all with the same members."""
 
     places: np.ndarray
-    """Which samples, among those that were located."""
+    """The samples' places among all the located samples."""
     ranges: np.ndarray
-    """With the fields `shard`, `offset`, `size` and `checksum`. For whole records, all of their locations."""
+    """Each range's `shard`, `offset`, `size` and `checksum`. A whole record has its full location row."""
     members: dict[str, int | None]
     """By batch key, the member's place in `start` and `bytes`, or None if the range is that member alone."""
     stacked: tuple[str, ...] = ()
     """In stacked records, the batch keys that differ by row: the tensor, and then the JSON if there is one.
     The record's range has only the tensor's header, and each row's values are a range of their own."""
-    is_left: bool = False
+    stays_unread: bool = False
     """The ranges are long videos, which the gather hands over unread."""
 
 
@@ -34,7 +34,7 @@ class Located(NamedTuple):
     """Some samples of one set: what the index says of each, and what to read for them."""
 
     keys: np.ndarray
-    """As bytes."""
+    """The samples' keys, as bytes."""
     groups: np.ndarray
     classes: np.ndarray
     text_lengths: np.ndarray
@@ -67,7 +67,7 @@ class Located(NamedTuple):
         parts = [
             np.array([one.ranges[name] for name in ("shard", "offset", "size")], np.int64).T
             for one in self.reads
-            if not one.is_left
+            if not one.stays_unread
         ]
         return np.concatenate([np.empty((0, 3), np.int64), *parts])
 
@@ -77,7 +77,7 @@ def choose_reads(
 ) -> Located:
     """Decide what to read of `count` samples for these batch keys, or for all.
 
-    A record is read whole, unless reading its wanted members one by one spares `least_saving` bytes for each.
+    A record is read whole, unless reading only its wanted members skips `least_saving` bytes for each read.
     """
     firsts = [records for records in found if records.layout.key_size]
     names = np.zeros(count, f"S{max(records.layout.key_size for records in firsts)}")
@@ -89,25 +89,26 @@ def choose_reads(
         layout, places, locations = records
         for key, column, values in (("cls", "cls", classes), ("text", "text_length", text_lengths)):
             if key in layout.keys:
-                own = locations["start"][:, layout.keys.index(key)] > 0
-                values[places[own]] = locations[column][own]
+                has_key = locations["start"][:, layout.keys.index(key)] > 0
+                values[places[has_key]] = locations[column][has_key]
         members = {key: i for i, key in enumerate(layout.keys) if keys is None or key in keys}
         if by_page and PAGES in members:
             records, long = _without_long_videos(records, members)
             reads += long
-        reads += _reads_of(records, members, least_saving) if members else []
+        if members:
+            reads += _reads_of(records, members, least_saving)
     return Located(names, groups, classes, text_lengths, reads)
 
 
 def _without_long_videos(records: Records, members: dict[str, int]) -> tuple[Records, list[Reads]]:
-    """The records without a long video, and the reads for those with one."""
+    """The records that have no long video, and the reads for the other records."""
     layout, places, locations = records
     videos = [i for key, i in members.items() if key in VIDEO_KEYS]
     is_present = locations["start"] > 0
     is_long = (locations["bytes"] * is_present)[:, videos].sum(axis=1) > _LONG_VIDEO
     is_long &= is_present[:, members[PAGES]]
     reads = [
-        Reads(places[own], _member(locations[own], i), {key: None}, is_left=i in videos)
+        Reads(places[own], _member(locations[own], i), {key: None}, stays_unread=i in videos)
         for key, i in members.items()
         if (own := is_long & is_present[:, i]).any()
     ]
@@ -129,16 +130,17 @@ def _reads_of(records: Records, members: dict[str, int], least_saving: int) -> l
         shared = Reads(places, locations, dict(members), stacked)
         if key not in members:
             return [shared]
-        own = _bare(locations, locations["row_start"], locations["row_size"], locations["row_checksum"])
-        return [shared, Reads(places, own, {key: None}, stacked)]
+        row_values = _bare(
+            locations, locations["row_start"], locations["row_size"], locations["row_checksum"]
+        )
+        return [shared, Reads(places, row_values, {key: None}, stacked)]
 
-    if layout.has_variants:  # which would multiply what an epoch reads
+    if layout.has_variants:  # reading unused variants would multiply what an epoch reads
         least_saving = 0
     if has_fine_checksums(layout) and int(locations["size"][0]) > least_saving:
         wanted = (locations["bytes"][:, list(members.values())] * is_present).sum(dtype=np.int64)
-        if locations["bytes"].sum(dtype=np.int64) - wanted > max(
-            least_saving * is_present.sum(), wanted // 16
-        ):
+        skipped = locations["bytes"].sum(dtype=np.int64) - wanted
+        if skipped > max(least_saving * is_present.sum(), wanted // 16):
             return [
                 Reads(places[own], _member(locations[own], i), {key: None})
                 for (key, i), own in zip(members.items(), is_present.T, strict=True)

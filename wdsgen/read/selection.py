@@ -7,10 +7,10 @@ import numpy as np
 
 @dataclass
 class Kept:
-    """The rows that are listed."""
+    """A selection that lists the rows that it keeps."""
 
     rows: np.ndarray
-    """Ascending."""
+    """The kept rows, ascending."""
 
     @property
     def samples(self) -> int:
@@ -31,11 +31,11 @@ class Kept:
 
 @dataclass
 class AllBut:
-    """All of so many rows but the deleted ones."""
+    """A selection of all `total` rows except the deleted rows."""
 
     total: int
     deleted: np.ndarray
-    """Ascending."""
+    """The deleted rows, ascending."""
 
     def __post_init__(self) -> None:
         self._kept_before = self.deleted - np.arange(len(self.deleted))
@@ -45,9 +45,9 @@ class AllBut:
         return self.total - len(self.deleted)
 
     def rows_of(self, numbers: np.ndarray) -> np.ndarray:
-        return (
-            numbers + np.searchsorted(self._kept_before, numbers, "right") if len(self.deleted) else numbers
-        )
+        if not len(self.deleted):
+            return numbers
+        return numbers + np.searchsorted(self._kept_before, numbers, "right")
 
     def count_before(self, rows: np.ndarray) -> np.ndarray:
         return rows - np.searchsorted(self.deleted, rows)

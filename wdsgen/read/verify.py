@@ -31,10 +31,12 @@ from wdsgen.storage.location import Location, Options, Url
 
 @dataclass
 class Verdict:
+    """How much `verify` checked, and what it found."""
+
     shards: int = 0
     samples: int = 0
     problems: list[str] = field(default_factory=list)
-    """One for each faulty file. Empty if the set is sound."""
+    """A message for each faulty file. Empty if the set is sound."""
 
 
 class HashedStream(BufferedIOBase):
@@ -86,7 +88,8 @@ def verify(
     sizes = [group.shards[number].size for group, number, _ in jobs]
     threads, done, total = min(cpu_count(), 8), 0, sum(sizes)
     for size, problem in zip(sizes, ordered_map(check, jobs, threads=threads, ahead=threads), strict=True):
-        verdict.problems += [problem] if problem else []
+        if problem:
+            verdict.problems.append(problem)
         verdict.shards += 1
         done += size
         progress(done, total)
@@ -106,7 +109,7 @@ def _side_file_faults(root: Location, files: list[SideFile]) -> dict[SideFile | 
 
 
 def _copy_faults(root: Location, manifest: Manifest) -> list[str]:
-    """Of the files that repeat the manifest. They follow a commit, so they may not be there yet."""
+    """The faults of the files that repeat the manifest. A commit writes them last, so they may lag."""
     if read_head(root).version != manifest.version:
         return []
     faults = []
@@ -126,7 +129,7 @@ def _copy_faults(root: Location, manifest: Manifest) -> list[str]:
 
 
 def _shards(fragment: Fragment) -> Iterator[tuple[ColumnGroup, int, range]]:
-    """Each shard, with the rows among which its own lie."""
+    """Each shard's group and number, with a range of rows that includes all the shard's rows."""
     for group in fragment.groups:
         spare, first = fragment.rows - sum(shard.samples for shard in group.shards), 0
         for number, shard in enumerate(group.shards):

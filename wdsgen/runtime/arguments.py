@@ -34,7 +34,9 @@ def check_positive(name: str, value: Any) -> float:
 
 def parse_frames(value: Any) -> tuple[int, ...]:
     """Take a number of frames, a list of them, or None."""
-    counts = () if value is None else list(value) if isinstance(value, Iterable) else [value]
+    if value is None:
+        return ()
+    counts = value if isinstance(value, Iterable) else [value]
     return tuple(sorted({check_int("frames", count) for count in counts}))
 
 
@@ -58,9 +60,10 @@ def parse_size(name: str, value: Any) -> Size:
 def parse_bytes(name: str, value: Any) -> int:
     """Take a number of bytes, or text such as "256MB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?\s*", str(value).lower())
-    count = (
-        int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS.index(match[2] or "")) if match else 0
-    )
+    count = 0
+    if match:
+        base = 1024 if match[3] else 1000
+        count = int(float(match[1]) * base ** _UNITS.index(match[2] or ""))
     if count < 1:
         raise WdsgenError(f"{name} must be a positive size such as 256MB or 2GiB, not {value!r}.")
     return count
@@ -72,4 +75,7 @@ def format_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+    """The count with its noun, such as "1 batch" or "2,000 batches"."""
+    if count != 1:
+        noun += "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}"

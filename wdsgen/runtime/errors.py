@@ -17,7 +17,7 @@ class MissingError(StorageError):
 
 
 class DeniedError(StorageError):
-    """The storage refused access. A bucket that may be read but not listed says so of missing files too."""
+    """The storage refused access. A bucket that may not be listed answers this way for missing files too."""
 
 
 class StorageUnavailable(StorageError):
@@ -25,7 +25,7 @@ class StorageUnavailable(StorageError):
 
 
 class ConflictError(WdsgenError):
-    """Another process has changed the set in a way that this change cannot be added to."""
+    """Another process has changed the set in a way that conflicts with this change."""
 
 
 class DamagedError(WdsgenError):

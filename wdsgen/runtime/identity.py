@@ -1,4 +1,4 @@
-"""Telling whether a user's function is the same one as in an earlier run."""
+"""Telling whether a user's function is the same as in an earlier run."""
 
 import dis
 import inspect
@@ -22,7 +22,7 @@ def callable_name(function: Any) -> str:
 def callable_revision(function: Any) -> str:
     """A hash of a callable's code, and of the weights and plain settings that it holds.
 
-    Lists, dicts and the variables that it assigns to are left out, since a counter or a log is no change.
+    It leaves out lists, dicts and the variables that the callable assigns to: those may be logs or counters.
     """
     digest = xxh3_64()
     for part in _parts(function, _DEPTH):

@@ -16,7 +16,7 @@ _LAUNCHERS = (
 
 
 def launched() -> tuple[int | None, int]:
-    """The rank and world size of `torch.distributed`, or of the launcher, which may lack the rank."""
+    """The rank and world size from `torch.distributed`, or else from the launcher. The rank may be None."""
     if distributed := _distributed():
         return distributed.get_rank(), distributed.get_world_size()
     for rank, size in _LAUNCHERS:
@@ -26,12 +26,14 @@ def launched() -> tuple[int | None, int]:
 
 
 def find_rank(rank: int | None, world_size: int | None, *, guess: bool = False) -> tuple[int, int]:
-    """Fill in what the user left out. With `guess`, a rank that nobody knows yet is 0."""
+    """The rank and world size, looked up where the user gave None. With `guess`, an unknown rank is 0."""
     if rank is None or world_size is None:
         found_rank, found_size = launched()
         world_size = found_size if world_size is None else world_size
-        if rank is None and (world_size == found_size or world_size == 1):
-            rank = found_rank if world_size != 1 else 0
+        if rank is None and world_size == 1:
+            rank = 0
+        elif rank is None and world_size == found_size:
+            rank = found_rank
     if rank is None and not guess:
         raise WdsgenError(
             f"The world size is {world_size}, and the rank is unknown. "
@@ -46,13 +48,13 @@ def find_rank(rank: int | None, world_size: int | None, *, guess: bool = False) 
 
 
 def rank_in(group: Any) -> tuple[int, int]:
-    """This process's rank in a process group or a one-dimensional `DeviceMesh`, and the size of that."""
+    """This process's rank in a process group or a one-dimensional `DeviceMesh`, and the group's size."""
     distributed = _distributed()
     if hasattr(group, "mesh_dim_names"):
         if group.ndim != 1:
             raise WdsgenError(
                 f"group is a mesh of {group.ndim} dimensions, {group.mesh_dim_names or 'without names'}. "
-                'Pass the data-parallel one alone, such as mesh["dp"].'
+                'Pass only the data-parallel dimension, such as mesh["dp"].'
             )
         if (coordinate := group.get_coordinate()) is not None:
             return coordinate[0], group.size()
@@ -66,6 +68,7 @@ def rank_in(group: Any) -> tuple[int, int]:
 
 
 def variable(name: str) -> int | None:
+    """The number in an environment variable, or None if it is unset or negative."""
     value = os.environ.get(name, "").strip()
     if value and not value.removeprefix("-").isdecimal():
         raise WdsgenError(f"The environment variable {name} must be a whole number, not {value!r}.")

@@ -20,19 +20,19 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 POLL_SECONDS = 0.2
-"""How long a waiting thread goes without looking whether its pool is closing."""
+"""How often a waiting thread checks whether its pool is closing."""
 
 _thread = threading.local()
 _NEVER = threading.Event()
 _END: Any = object()
 
-# Python finishes a pool's queued jobs before it exits. This hook is the one that runs ahead of that.
+# Python finishes a pool's queued jobs before it exits. Only this hook runs before that.
 _exiting = threading.Event()
 getattr(threading, "_register_atexit", atexit.register)(_exiting.set)
 
 
 class _Pool(ThreadPoolExecutor):
-    """Makes do with the threads that it has, where the system gives no more."""
+    """A pool that goes on with the threads that it has if the system refuses to start more."""
 
     def _adjust_thread_count(self) -> None:
         try:
@@ -47,12 +47,12 @@ class _Pool(ThreadPoolExecutor):
 
 
 def check_cancelled(seconds: float = 0) -> None:
-    """Sleep, but raise as soon as this thread's pool is closing. Long jobs call it between their parts."""
+    """Sleep for `seconds`, but raise as soon as this thread's pool is closing. Long jobs call it often."""
     stop = getattr(_thread, "stop", _NEVER)
     while not (stop.is_set() or (stop is not _NEVER and _exiting.is_set())):
         if seconds <= 0:
             return
-        stop.wait(min(seconds, POLL_SECONDS))  # in turns, since the interpreter's exit does not set `stop`
+        stop.wait(min(seconds, POLL_SECONDS))  # short waits, since Python's exit does not set `stop`
         seconds -= POLL_SECONDS
     raise CancelledError
 
@@ -82,9 +82,9 @@ def ordered_map(
     ahead: float,
     weigh: Callable[[T], float] = lambda item: 1,
 ) -> Generator[R, None, None]:
-    """Like `map`, with items of a total weight of up to `ahead` in progress (and always one).
+    """Like `map`, on threads. The items in progress weigh at most `ahead` together, but there is always one.
 
-    With no threads, each item is done when its result is asked for.
+    With no threads, each item is processed when its result is asked for.
     """
     if not threads:
         yield from map(function, items)
@@ -134,7 +134,7 @@ def read_ahead(items: Iterable[T], count: int = 1) -> Generator[T, None, None]:
 def interruptible(function: Callable[[], R]) -> R:
     """Call a function that may block on the network, but raise as soon as this thread's pool is closing.
 
-    Nothing can wake a thread from a name lookup or a connect. So the call is made on a thread of its own,
+    Nothing can wake a thread from a name lookup or a connect. So the call is made on a separate thread,
     which is left to end at its next `check_cancelled`. Outside a pool, Ctrl-C does the interrupting.
     """
     if not hasattr(_thread, "stop"):

@@ -20,10 +20,10 @@ from wdsgen.runtime.errors import WdsgenError
 Notify = Callable[[Any], None]
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-# Or glibc returns each image's memory to the system, and faulting it in again takes a fifth of the time.
+# Without these, glibc frees each image's memory, and faulting it in again takes a fifth of the run time.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
-# Ctrl-C reaches the whole process group, and is the parent's to handle.
+# Ctrl-C reaches the whole process group, and only the parent should handle it.
 _PROGRAM = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[2:]; "
     "from wdsgen.runtime.worker import serve; serve(int(sys.argv[1]))"
@@ -31,7 +31,7 @@ _PROGRAM = (
 
 
 class WorkerDied(WdsgenError):
-    pass
+    """A worker process ended without answering."""
 
 
 class Worker:
@@ -114,7 +114,7 @@ def _exit_with_parent() -> None:
 
 
 def serve(descriptor: int) -> None:
-    """The child's side."""
+    """Run in the child: receive the function, and then answer each argument that the parent sends."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     link = socket.socket(fileno=descriptor)
     sending = threading.Lock()

@@ -44,11 +44,11 @@ class Step(NamedTuple):
     rows: np.ndarray
     slots: np.ndarray
     repeats: np.ndarray
-    """As in `RankSlice`."""
+    """-1 for a real sample. Padding is numbered from 0, as in `RankSlice`."""
     sets: np.ndarray | None = None
-    """In a mixture, which set each row is of."""
+    """In a mixture, the number of each row's set."""
     copies: np.ndarray | None = None
-    """In a mixture, which of the epoch's passes through its set each row is of."""
+    """In a mixture, the number of the epoch's pass through its set that each row belongs to."""
     skipped: tuple[Skipped, ...] = ()
 
     @property
@@ -61,7 +61,7 @@ class Step(NamedTuple):
         return self.slots >> _GROUP_BITS
 
     def take(self, places: np.ndarray | list[int]) -> "Step":
-        """With only the samples at these places."""
+        """The same step with only the samples at these places."""
         arrays = {name: one[places] for name, one in self._asdict().items() if isinstance(one, np.ndarray)}
         return self._replace(**arrays)  # type: ignore[arg-type]
 
@@ -91,8 +91,10 @@ class Schedule:
         self._left_out = sum((items.left_out for items in sets), Counter[str]())
         sizes = [items.count - items.left_out.total() for items in sets]
         if not any(sizes):
-            cause = "no image fits an aspect bucket. Add buckets"
-            cause = cause if OUTLIER in self._left_out else "every video is too short. Lower decode's frames"
+            if OUTLIER in self._left_out:
+                cause = "no image fits an aspect bucket. Add buckets"
+            else:
+                cause = "every video is too short. Lower decode's frames"
             raise WdsgenError(f"An epoch would have no batches: {cause}.")
         self._counts = mixture.counts(sizes) if mixture else sizes
         self._length = self._make_plan()
@@ -102,7 +104,7 @@ class Schedule:
 
     @property
     def samples(self) -> float:
-        """About how many a rank gets in an epoch."""
+        """About how many samples a rank gets in an epoch."""
         pairs = zip(self._sets, self._counts, strict=True)
         total = sum(count * items.samples_per_item for items, count in pairs)
         return total * self._batching.copies / self.world_size
@@ -129,9 +131,9 @@ class Schedule:
 
     def steps(self, rank: int, epoch: int, start: int) -> Iterator[Step]:
         epoch_key = derive(self._seed, epoch, "epoch")
-        for number, (bucket_key, own) in enumerate(self._slices(rank, epoch, start), start):
+        for number, (bucket_key, part) in enumerate(self._slices(rank, epoch, start), start):
             yield Step(
-                epoch, number, self._step_key(epoch, number), epoch_key, bucket_key, *self._samples(own)
+                epoch, number, self._step_key(epoch, number), epoch_key, bucket_key, *self._samples(part)
             )
 
     def summary(self, epoch: int) -> Summary:
@@ -140,7 +142,7 @@ class Schedule:
         return Summary(len(self), self.world_size, self._summary_rows(epoch), self._batching.unit, *counts)
 
     def _make_plan(self) -> int:
-        """Returns its length."""
+        """Make the plan, and return the number of steps in an epoch."""
         raise NotImplementedError
 
     def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
@@ -162,12 +164,12 @@ class Schedule:
                 continue
             for bucket_key, counts in zip(bucket_keys, rotating_counts(count, sizes), strict=True):
                 shares.setdefault(bucket_key, []).append(Share(items.buckets[bucket_key], counts, start))
-        used = (key for key, own in shares.items() if any(np.any(share.counts) for share in own))
+        used = (key for key in shares if any(np.any(share.counts) for share in shares[key]))
         return {key: shares[key] for key in sorted(used, key=_order)}
 
-    def _samples(self, own: RankSlice) -> tuple[Any, ...]:
+    def _samples(self, part: RankSlice) -> tuple[Any, ...]:
         """The fields of a `Step` from `rows` to `copies`."""
-        items, slots, repeats = own
+        items, slots, repeats = part
         if not self._is_mixture and not self._batching.takes_whole_groups:
             return self._sets[0].rows(items), slots, repeats
         copies, items = np.divmod(items.astype(np.int64), self._starts[-1])
@@ -180,7 +182,10 @@ class Schedule:
         rows = np.empty(len(items), np.int64)
         for number in set(sets.tolist()):
             rows[sets == number] = self._sets[number].rows(items[sets == number], within[sets == number])
-        return rows, slots << _GROUP_BITS | within, repeats, *((sets, copies) if self._is_mixture else ())
+        slots = slots << _GROUP_BITS | within
+        if self._is_mixture:
+            return rows, slots, repeats, sets, copies
+        return rows, slots, repeats
 
 
 def _order(key: BucketKey) -> tuple[Any, ...]:

@@ -111,7 +111,7 @@ class BucketSchedule(Schedule):
         return rows
 
     def _name(self, key: BucketKey) -> str:
-        """With its tensors' shapes only where those tell it from another bucket."""
+        """A bucket's name. It has the tensors' shapes only if another bucket would have the same name."""
         plain = key._replace(shapes=())
         return str(key if self._sizes[plain] > 1 else plain)
 
@@ -130,6 +130,7 @@ class BucketSchedule(Schedule):
         return Bucket(shares, slots, block, cell_length(item_bytes))
 
     def _check(self) -> None:
+        """Refuse an empty epoch, and warn of buckets that cannot fill a global batch."""
         batching, unit = self._batching, self._batching.unit
         pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)
         small = [(bucket_key, bucket) for bucket_key, bucket in pairs if bucket.most < bucket.slots]
@@ -138,10 +139,12 @@ class BucketSchedule(Schedule):
             f"{counted(bucket.most, unit[:-1])}, and a step takes {bucket.slots:,}"
             for key, bucket in small
         ]
-        listed = "; ".join(sizes[:5]) + (f"; and {len(small) - 5} more" if len(small) > 5 else "")
+        listed = "; ".join(sizes[:5])
+        if len(small) > 5:
+            listed += f"; and {len(small) - 5} more"
         if not len(self._plan):
             raise WdsgenError(
-                f"An epoch would have no batches, for there are too few {unit}: {listed}. "
+                f"An epoch would have no batches, because there are too few {unit}: {listed}. "
                 f'Lower the batch size{", raise k," if batching.copies > 1 else ""} or pass tail="pad".'
             )
         if small:

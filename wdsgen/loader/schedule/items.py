@@ -14,7 +14,7 @@ from wdsgen.stages.batching.base import Batching, BucketKey, warn_of_short_video
 
 
 class Items:
-    """One set's items, numbered in stored order or, if `in_source_order`, in that.
+    """One set's items, numbered in stored order, or in the source's order if `in_source_order`.
 
     Attributes:
         buckets: Each bucket's items, ascending.
@@ -23,7 +23,7 @@ class Items:
 
     def __init__(self, table: Table, batching: Batching, wanted: Wanted, in_source_order: bool) -> None:
         if not len(table):
-            raise WdsgenError(f"{table} has no samples that pass its `where`. Loosen that.")
+            raise WdsgenError(f"{table} has no samples that pass its `where`. Loosen the condition.")
         self.table = table
         self.left_out: Counter[str] = Counter()
         self._firsts: np.ndarray | None = None
@@ -46,7 +46,7 @@ class Items:
 
     @property
     def sample_bytes(self) -> float:
-        """What reading one sample takes, on average. A stacked row needs all that its group shares."""
+        """The mean bytes read for a sample. A stacked row also needs the fields that its group shares."""
         if self.table.schema.is_stacked:
             return int(self.table.reader.locate(np.zeros(1, np.int64)).extents()[:, 2].sum())
         return self.table.split.size / self.table.split.rows
@@ -84,17 +84,20 @@ class Items:
         firsts = None if runs is None else np.cumsum(runs[:, 0]) - runs[:, 0]
         buckets: dict[BucketKey, Numbers] = {}
         for key, number in distinct.items():
-            own = np.concatenate(places.pop(number))
+            members = np.concatenate(places.pop(number))
             if isinstance(key, BucketKey):
-                buckets[key] = own if runs is None or firsts is None else Runs(firsts[own], runs[own, 0])
+                if runs is None or firsts is None:
+                    buckets[key] = members
+                else:
+                    buckets[key] = Runs(firsts[members], runs[members, 0])
                 continue
-            self.left_out[key] = len(own)
+            self.left_out[key] = len(members)
             if key == TOO_SHORT:
-                warn_of_short_videos(len(own), self.origin(own[0]))
+                warn_of_short_videos(len(members), self.origin(members[0]))
             elif key == UNASKED:
                 warn(
-                    f"{counted(len(own), 'video')} of {self.table}, such as {self.origin(own[0])}, are "
-                    "left out, since only pictures are decoded. For clips too, give decode frames=."
+                    f"{counted(len(members), 'video')} of {self.table}, such as {self.origin(members[0])}, "
+                    "are left out, since only pictures are decoded. For clips too, give decode frames=."
                 )
         if batching.aspect and shapes.is_outlier is not None:
             is_outlier = self._of_items(shapes.is_outlier)
@@ -105,7 +108,7 @@ class Items:
 
 def _places_of_each(codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[np.ndarray]]:
     """For each value of `numbers[codes]`, where it occurs, ascending and in parts."""
-    numbers = numbers.astype(np.min_scalar_type(len(numbers)))  # which numpy sorts by radix
+    numbers = numbers.astype(np.min_scalar_type(len(numbers)))  # numpy sorts small integers by radix
     kind = np.int32 if len(codes) < 2**31 else np.int64
     places: dict[int, list[np.ndarray]] = {}
     for start in range(0, len(codes), CHUNK):
@@ -118,7 +121,10 @@ def _places_of_each(codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[np
 
 
 def _combinations(columns: Iterator[np.ndarray], count: int) -> tuple[list[tuple[int, ...]], np.ndarray]:
-    """The distinct rows of some int32 columns, and the number of each row among them. Holds two at a time."""
+    """The distinct rows of some int32 columns, and the number of each row among the distinct rows.
+
+    Only two columns are in memory at a time.
+    """
     codes = next(columns, None)
     if codes is None:
         return [()], np.zeros(count, np.int32)
@@ -143,7 +149,7 @@ def _number_pairs(codes: np.ndarray, column: np.ndarray) -> list[tuple[int, int]
 
 
 def _passes(repeats: np.ndarray) -> np.ndarray:
-    """Every item, then those with two repeats or more, and so on. That keeps an item's repeats apart."""
+    """Every item, then the items with two repeats or more, and so on. That keeps an item's repeats apart."""
     items = np.repeat(np.arange(len(repeats)), repeats)
     passes = np.arange(len(items)) - np.repeat(np.cumsum(repeats) - repeats, repeats)
     return items[np.argsort(passes, kind="stable")]

@@ -53,13 +53,13 @@ class PackSchedule(Schedule):
             raise WdsgenError(f"{items.table}, sample {name!r} ({items.origin(first)}): {error}.") from None
 
     def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
-        # For a rank that a last step leaves without a sample: one of the smallest, marked as padding.
+        # A rank that has no sample in a last step gets a sample of the smallest size, marked as padding.
         share = self._plan.classes[0].shares[0]
         padding = share.items[np.zeros(1, np.int64)].astype(np.int64) + share.start
         for packs in self._plan.walk(epoch, start):
-            own, before = packs[rank], sum(map(len, packs[:rank]))
-            if len(own):
-                yield BucketKey(), RankSlice(own, before + np.arange(len(own)), np.full(len(own), -1))
+            items, before = packs[rank], sum(map(len, packs[:rank]))
+            if len(items):
+                yield BucketKey(), RankSlice(items, before + np.arange(len(items)), np.full(len(items), -1))
             else:
                 slots = np.array([sum(map(len, packs)) + rank])
                 yield BucketKey(), RankSlice(padding, slots, np.array([rank]))

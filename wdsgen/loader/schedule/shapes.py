@@ -34,7 +34,7 @@ class Varying(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """All that the stages ask for that bears on the buckets."""
+    """What the stages ask for, as far as it affects the buckets."""
 
     tensors: list[Varying]
     references: list[str]
@@ -46,7 +46,7 @@ class Wanted(NamedTuple):
 def wanted_shapes(
     tables: Sequence[Table], batching: Batching, decoding: DecodeOptions | None, keys: Collection[str]
 ) -> Wanted:
-    """`keys` are the batch keys that `decoding` gives."""
+    """Find what must agree within a batch. `keys` are the batch keys that `decoding` gives."""
     fields = {key: field for table in reversed(tables) for key, field in table.schema.fields.items()}
     references = sorted(key for key, field in fields.items() if field.codec is REFERENCE and key in keys)
     tensors = shaping_keys([key for key, field in fields.items() if field.codec is TENSOR])
@@ -55,11 +55,11 @@ def wanted_shapes(
         tensors, references = list(filter(is_packed, tensors)), []
     varying = []
     for key in tensors:
-        own = [table.schema.fields[key] for table in tables if key in table.schema.fields]
+        stored = [table.schema.fields[key] for table in tables if key in table.schema.fields]
         is_numbered = is_further_reference(key, TENSOR, fields)
-        if (len(own) < len(tables) and not is_numbered) or any(own[0].mismatch(other) for other in own):
+        if (len(stored) < len(tables) and not is_numbered) or any(map(stored[0].mismatch, stored)):
             continue
-        field = reduce(Field.merged, own)
+        field = reduce(Field.merged, stored)
         shape = (field.shape or ())[: -2 if key == "latents" else None]
         axes = [axis for axis, size in enumerate(shape) if size is None or (is_numbered and not axis)]
         axes = [axis for axis in axes if all(table.index.knows_dimension(key, axis) for table in tables)]
@@ -77,7 +77,7 @@ class Shapes:
     def __init__(self, table: Table, batching: Batching, wanted: Wanted) -> None:
         self._table, self._aspect, self._wanted = table, batching.aspect, wanted
         self._has_grid = "latents" in table.schema.fields and table.index.all_have("latents")
-        self._dimensions = [("latents", -1), ("latents", -2)] * self._has_grid
+        self._dimensions = [("latents", -1), ("latents", -2)] if self._has_grid else []
         self._dimensions += [(field.key, axis) for field, axes in wanted.tensors for axis in axes]
         self._has_text = (
             isinstance(batching, pack_batch) and batching.counts_text and "text" in table.schema.fields
@@ -88,14 +88,14 @@ class Shapes:
         """After `columns`, whether each sample is far from every aspect bucket, even if it is kept."""
 
     def runs(self) -> np.ndarray | None:
-        """The columns as `Index.dimension_runs` gives them, if they are all dimensions and it knows those."""
+        """The columns in runs, as `Index.dimension_runs` gives them. None unless all are tensor sizes."""
         wanted = self._wanted
         others = (self._aspect, wanted.references, wanted.has_clips, self._skips_videos, self._has_text)
         is_absent = any(key not in self._table.schema.fields for key, _ in self._dimensions)
         return None if any(others) or is_absent else self._table.index.dimension_runs(self._dimensions)
 
     def columns(self) -> Iterator[np.ndarray]:
-        """In int32, each for all selected samples. They are read as they are asked for."""
+        """The int32 columns, each with a value for every selected sample. They are read one at a time."""
         table, wanted = self._table, self._wanted
         for key, axis in self._dimensions:
             yield (
@@ -129,10 +129,13 @@ class Shapes:
                 shape[-2:] = reversed(grid)
             if shape[:1] != [0] or not is_further_reference(field.key, TENSOR, self._table.schema.fields):
                 shapes.append((field.key, tuple(shape)))
-        shapes += [("text", (next(rest),))] if self._has_text else []
+        if self._has_text:
+            shapes.append(("text", (next(rest),)))
         clip = next(rest) if wanted.has_clips else None
-        if clip == 0 or (self._skips_videos and not wanted.has_clips and not next(rest)):
-            return UNASKED if clip is None else TOO_SHORT
+        if clip == 0:
+            return TOO_SHORT
+        if self._skips_videos and not wanted.has_clips and not next(rest):
+            return UNASKED
         crop = next(rest) if self._aspect else 0
         if self._aspect and crop == len(self._aspect):
             return OUTLIER
@@ -160,7 +163,7 @@ class Shapes:
                     f"The index of {table} does not describe all of its videos, so it cannot sort them into "
                     "buckets. Run `wdsgen compact` or convert it again, with PyAV installed."
                 )
-            found[is_unchecked] = lengths[-1]  # one that is too short is an error when it is read
+            found[is_unchecked] = lengths[-1]  # a video that is too short fails when it is read
         return found
 
     def _has_video(self) -> np.ndarray:
@@ -169,7 +172,7 @@ class Shapes:
         )
 
     def _crops(self, aspect: aspect_buckets) -> np.ndarray:
-        """Each sample's aspect bucket. One past the last is for those left out."""
+        """Each sample's aspect bucket. Samples that are left out get `len(aspect)`."""
         sizes = self._table.index.image_sizes()
         if sizes is None:
             raise WdsgenError(
@@ -184,7 +187,7 @@ class Shapes:
         return crops
 
     def _reference_sides(self, key: str, area: object) -> list[np.ndarray]:
-        """The width and height that it is decoded at, or 0 for a sample without it."""
+        """The width and height that a reference image is decoded at, or 0 for a sample without it."""
         stored = (self._table.index.column(f"{side}:{key}") for side in ("width", "height"))
         sides = [np.zeros(len(self._table)) if one is None else np.nan_to_num(one) for one in stored]
         if area is not None:

@@ -10,7 +10,7 @@ class BucketSummary:
     name: str
     samples: int
     batch_size: int
-    """For one rank."""
+    """The batch size on one rank."""
     steps: int
     padded: int
     dropped: int
@@ -18,32 +18,30 @@ class BucketSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """Prints as a table."""
+    """An epoch's buckets and steps. It prints as a table."""
 
     steps: int
-    """Those of an epoch, on each rank."""
+    """The number of steps in an epoch, on each rank."""
     world_size: int
-    """The number of ranks that it is planned for."""
+    """The number of ranks that the epoch is planned for."""
     buckets: list[BucketSummary]
-    """Each has `name`, `samples`, `batch_size`, `steps`, `padded` and `dropped`."""
+    """For each bucket: its `name`, `samples`, `batch_size`, `steps`, `padded` and `dropped`."""
     unit: str = "samples"
-    """Or "prompts"."""
+    """What the counts are of: "samples" or "prompts"."""
     outliers: int = 0
-    """Images that `aspect_buckets` leaves out."""
+    """The number of images that `aspect_buckets` leaves out."""
     too_short: int = 0
-    """Videos that fill no clip of a wanted length, and are left out."""
+    """The number of videos that are left out because they are too short for any clip."""
     videos_left_out: int = 0
-    """Videos among pictures, where `decode` was given no `frames`."""
+    """The number of videos among pictures that are left out because `decode` was given no `frames`."""
 
     def __str__(self) -> str:
         samples, padded, dropped = (
             sum(getattr(bucket, name) for bucket in self.buckets) for name in ("samples", "padded", "dropped")
         )
-        rows = [
-            ("bucket", self.unit, "batch", "steps", "padded", "dropped"),
-            *map(astuple, self.buckets),
-            *([("total", samples, "", self.steps, padded, dropped)] if len(self.buckets) > 1 else []),
-        ]
+        rows = [("bucket", self.unit, "batch", "steps", "padded", "dropped"), *map(astuple, self.buckets)]
+        if len(self.buckets) > 1:
+            rows.append(("total", samples, "", self.steps, padded, dropped))
         cells = [[cell if isinstance(cell, str) else f"{cell:,}" for cell in row] for row in rows]
         first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
