@@ -75,12 +75,13 @@ if TYPE_CHECKING:
     from wdsgen.stages.batching.group_by_prompt import group_by_prompt
     from wdsgen.stages.batching.k_repeat import k_repeat
     from wdsgen.stages.batching.pack_batch import pack_batch
-    from wdsgen.stages.captions.cfg_dropout import apply_cfg_dropout, cfg_dropout
+    from wdsgen.stages.captions.apply_cfg_dropout import apply_cfg_dropout
+    from wdsgen.stages.captions.cfg_dropout import cfg_dropout
     from wdsgen.stages.captions.pick_caption import pick_caption
     from wdsgen.stages.captions.rewrite_captions import rewrite_captions
     from wdsgen.stages.captions.shuffle_tags import shuffle_tags
     from wdsgen.stages.captions.tokenize import tokenize
-    from wdsgen.stages.decode import decode
+    from wdsgen.stages.decode.stage import decode
     from wdsgen.stages.map_batch import map_batch
     from wdsgen.stages.normalize_scores import denormalize, normalize_scores
     from wdsgen.stages.sample_latents import sample_latents
@@ -95,13 +96,13 @@ else:
         "WdsgenWarning": "runtime.errors",
         "Writer": "write.writer",
         "add": "editing.add.command",
-        "apply_cfg_dropout": "stages.captions.cfg_dropout",
+        "apply_cfg_dropout": "stages.captions.apply_cfg_dropout",
         "aspect_buckets": "stages.batching.aspect_buckets",
         "bucket_batch": "stages.batching.bucket_batch",
         "cfg_dropout": "stages.captions.cfg_dropout",
         "compact": "editing.compact",
         "convert": "conversion.convert",
-        "decode": "stages.decode",
+        "decode": "stages.decode.stage",
         "denormalize": "stages.normalize_scores",
         "encode": "encoding.encode",
         "group_by_prompt": "stages.batching.group_by_prompt",

@@ -6,10 +6,10 @@ Args:
     data: A set's folder or URL, a `Dataset` or a `Mixture`.
     batch_size: Samples for each rank, as in `bucket_batch`.
     size: Pictures are cropped to this side, or to (width, height).
-    aspect: The aspect buckets for pictures; by default, `aspect_buckets()`. Latents already have theirs.
+    aspect: The aspect buckets for pictures; by default, `aspect_buckets()`. Latents keep their stored sizes.
     dropout: The probability for `cfg_dropout`. With 0, the set needs no null.
-    null: Takes the place of the set's null.
-    options: Go to the `Loader`: `seed`, `device`, `storage_options` and so on.
+    null: A null to use in place of the set's null.
+    options: Keywords for the `Loader`: `seed`, `device`, `storage_options` and so on.
 """
 
 import os
@@ -140,7 +140,7 @@ def rl_prompts(
     """
     try:
         splits = Dataset(url, "train", storage_options=options.get("storage_options")).splits
-    except WdsgenError:  # any fault other than the absent split is met again
+    except WdsgenError:  # there may be no train split; any other fault is raised again here
         splits = Dataset(url, "test", storage_options=options.get("storage_options")).splits
     train = evaluation = None
     if "train" in splits:
@@ -172,8 +172,10 @@ def captioned_images(
         any_caption: Draw among an image's captions, where it has several.
     """
     tokens = tokenize(tokenizer, block_size=block_size, max_tokens=max_tokens, eos_id=eos_id)
-    captions = [*([pick_caption()] if any_caption else []), *_dropout(dropout), tokens]
-    return Loader(data, bucket_batch(batch_size), decode(size=size), *captions, **options)
+    stages = [bucket_batch(batch_size), decode(size=size)]
+    if any_caption:
+        stages.append(pick_caption())
+    return Loader(data, *stages, *_dropout(dropout), tokens, **options)
 
 
 def labelled_images(
@@ -271,11 +273,10 @@ def edit_pairs(
         further = [key for key, field in fields.items() if field.kind in ("aligned", "reference")]
     if not further:
         raise WdsgenError(f"{datasets[0]!r} has no further images. Convert it with --images NAME=FOLDER.")
-    firsts = [key for key in further if re.sub(r"_\d+(?=_latents$|$)", "", key) not in {*further} - {key}]
     stages = [*_bucketed(datasets, batch_size, aspect), *_dropout(dropout)]
-    return Loader(
-        data, *stages, *([cfg_dropout(image_dropout, keys=firsts)] if image_dropout else []), **options
-    )
+    if image_dropout:
+        stages.append(cfg_dropout(image_dropout, keys=_first_references(further)))
+    return Loader(data, *stages, **options)
 
 
 def preference_pairs(
@@ -294,9 +295,10 @@ def preference_pairs(
         stages = _cached(datasets, per="group")
     else:
         stages = [decode(size=size, crop="random", flip=True, per="group")]
-    stages += [cfg_dropout(dropout, per="group")] if dropout else []
+    if dropout:
+        stages.append(cfg_dropout(dropout, per="group"))
     loader = Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
-    # Found here, a pair that a filter has parted does not stop the run in mid-epoch.
+    # A `where` may have kept half of a pair. Refuse that now, and not in the middle of an epoch.
     groups = sum(bucket.samples for bucket in loader.summary().buckets)
     if not isinstance(data, Mixture) and len(datasets[0]) < 2 * groups:
         raise WdsgenError(f"The samples of {datasets[0]!r} {_NO_PAIRS}")
@@ -375,44 +377,56 @@ def _bucketed(
 
 
 def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
-    """None for all. Where only some sets of a mixture came from a table, all but their `meta`."""
+    """The batch keys to decode, or None for all. If only some sets have `meta`, the keys that all share."""
     if len({"meta" in one.fields for one in datasets}) == 1:
         return None
     fields = datasets[0].fields
     targets = {key for key, field in fields.items() if field.kind in ("image", "video")}
     pixels = {"video"} if are_clips else {"image", *_SIZE_KEYS}
-    return {key for key in fields if all(key in one.fields for one in datasets)} - targets | pixels
+    shared = {key for key in fields if all(key in one.fields for one in datasets)}
+    return (shared - targets) | pixels
 
 
 def _cached(datasets: list[Dataset], per: str = "sample") -> list[Any]:
-    """The stages that decode what `encode` stored, but for the pictures, and draw among its variants."""
+    """The stages that decode what `encode` stored, except the pictures, and draw among its variants."""
     fields = datasets[0].fields
     left_out = {
         key for key, field in fields.items() if field.kind in ("image", "video", "aligned", "reference")
     }
     left_out |= {key for key in (*_SIZE_KEYS, "meta") if any(key not in one.fields for one in datasets)}
     flip = all(one.variants["flip"] for one in datasets)
-    stages = [decode(fields=fields.keys() - left_out, flip=flip, per=per), sample_latents()]
-    return [*stages, *(_any_caption(datasets) if per == "sample" else [])]
+    stages: list[Any] = [decode(fields=fields.keys() - left_out, flip=flip, per=per), sample_latents()]
+    if per == "sample":  # the samples of a group must keep the same caption
+        stages += _any_caption(datasets)
+    return stages
 
 
 def _any_caption(datasets: list[Dataset]) -> list[pick_caption]:
     return [pick_caption()] if any(one.variants["captions"] > 1 for one in datasets) else []
 
 
+def _first_references(keys: list[str]) -> list[str]:
+    """`keys` without a second or later reference, such as style_2, which is dropped with the first."""
+    firsts = []
+    for key in keys:
+        unnumbered = re.sub(r"_\d+(?=_latents$|$)", "", key)
+        if unnumbered == key or unnumbered not in keys:
+            firsts.append(key)
+    return firsts
+
+
 def _winners_first(batch: dict[str, Any], rng: Any) -> dict[str, Any]:
+    """Reorder a batch of adjacent pairs, so that the first sample of each pair is in its first half."""
     groups = batch["group"].tolist()
     if groups[::2] != groups[1::2] or 2 * len(set(groups)) != len(groups):
         raise WdsgenError(f"The samples {', '.join(batch['__key__'])} {_NO_PAIRS}")
     order = [*range(0, len(groups), 2), *range(1, len(groups), 2)]
-    return {
-        key: value
-        if isinstance(value, int)
-        else [value[i] for i in order]
-        if isinstance(value, list)
-        else value[order]
-        for key, value in batch.items()
-    }
+    for key, value in batch.items():
+        if isinstance(value, list):
+            batch[key] = [value[i] for i in order]
+        elif not isinstance(value, int):  # __epoch__ and __step__ belong to the whole batch
+            batch[key] = value[order]
+    return batch
 
 
 def _dropout(p: float, null: Any = None) -> list[cfg_dropout]:

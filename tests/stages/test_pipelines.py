@@ -72,6 +72,7 @@ def test_read_shards_names_a_cut_tar(tmp_path, length):
         ["bucket_batch", "decode", "tokenize", "cfg_dropout"],
         ["bucket_batch", "decode", "cfg_dropout", "pick_caption"],
         ["bucket_batch", "decode", "tokenize", "rewrite_captions"],
+        ["bucket_batch", "decode", "cfg_dropout", "sample_latents"],
         ["bucket_batch", "read_shards"],
     ],
     ids=" ".join,

@@ -1,6 +1,7 @@
 """The API reference, from the signatures and docstrings of the public names."""
 
 import inspect
+import math
 import re
 import textwrap
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import wdsgen
 from tools.reference.markdown import fenced, table
 from wdsgen.jobs.report import Report
 from wdsgen.loader.schedule.summary import Summary
-from wdsgen.stages.base import ORDER, Stage
+from wdsgen.stages.base import Stage
 
 _RESULTS = (Report, Summary)
 """Public calls return these, though they are not exported."""
@@ -31,9 +32,8 @@ _INTERNAL = {
 def sections() -> dict[str, dict[str, Any]]:
     """By heading, the objects under it by name. Each public name is in one section."""
     public = {name: getattr(wdsgen, name) for name in wdsgen.__all__ if name != "recipes"}
-    order = re.findall(r"\w+", " ".join(ORDER))
     grouped: dict[str, dict[str, Any]] = {"Reading": {}, "Stages": {}, "Writing": {}, "Errors": {}}
-    for name in sorted(public, key=lambda name: order.index(name) if name in order else len(order)):
+    for name in sorted(public, key=lambda name: getattr(public[name], "place", None) or math.inf):
         grouped[_heading(public[name])][name] = public[name]
     recipes = {f"recipes.{name}": getattr(wdsgen.recipes, name) for name in wdsgen.recipes.__all__}
     return grouped | {"Recipes": recipes, "Results": {kind.__name__: kind for kind in _RESULTS}}

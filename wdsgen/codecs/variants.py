@@ -4,9 +4,8 @@ A variant is a member of its own, with tags after its field's stem: `latents@512
 """
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from functools import lru_cache
-from typing import Any
 
 FLIP = "@flip"
 
@@ -46,9 +45,3 @@ def chosen_key(
         if key + tag in stored:
             key += tag
     return key
-
-
-def chosen_members(sample: Mapping[str, Any], tag: str) -> dict[str, Any]:
-    """A raw sample in which the members that have this tag take the place of those without it."""
-    tagged = {name.replace(tag, "", 1): value for name, value in sample.items() if tag in name}
-    return {name: value for name, value in sample.items() if tag not in name} | tagged

@@ -14,21 +14,25 @@ from wdsgen.loader.schedule.shapes import wanted_shapes
 from wdsgen.read.collate import to_tensors
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Stage, wrong_order
+from wdsgen.stages.base import BatchStage, Stage
 from wdsgen.stages.batching.base import Batching
-from wdsgen.stages.decode import decode
+from wdsgen.stages.decode.stage import decode
 from wdsgen.stages.map_batch import map_batch
+from wdsgen.stages.order import Place, check_follows, wrong_order
 from wdsgen.stages.stream.read_shards import read_shards
 
 Pairs = Iterator[tuple[Step, Any]]
 
 
 class Program:
-    """Our stages run ahead, up to the first of the user's own. From there on, all run in the user's thread.
+    """wdsgen's stages run in advance, up to the first foreign stage. The rest run in the user's thread.
+
+    A foreign stage is one of webdataset's, or a user's generator function.
 
     Attributes:
-        decoder, early: What runs ahead, on arrays.
-        mapping: What runs ahead after that, on tensors: the first `map_batch`, and all that follows it.
+        decoder: The `decode` stage, if it runs in advance.
+        early: The stages after `decode` that run in advance, on arrays.
+        mapping: The stages that run in advance after those, on tensors. The first is a `map_batch`.
         keys: The batch keys that decoding gives.
         wanted: What must be alike within a batch.
         choosers: The stages that draw among stored variants, wherever they run.
@@ -42,7 +46,7 @@ class Program:
         decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
         self.keys = _common_keys(decoder, tables) if decoder else set()
         if decoder and self.batching.aspect:
-            decoder.options_for(self.batching.aspect[0])
+            decoder.options_for(self.batching.aspect[0])  # refuses a size beside aspect buckets
         seen: Counter[type] = Counter()
         bound = []
         for stage in stages[1:]:
@@ -56,7 +60,7 @@ class Program:
         self.mapping: list[BatchStage] = ahead[len(on_arrays) :]
         self._late = bound[len(ahead) :]
         ours = [stage for stage in bound if isinstance(stage, BatchStage)]
-        self.choosers = [stage for stage in ours if type(stage).choices is not BatchStage.choices]
+        self.choosers = [stage for stage in ours if stage.chooses_variants]
         self.index_scores = sorted({name for stage in ours for name in stage.index_scores})
         decoding = next((stage.options for stage in ours if isinstance(stage, decode)), None)
         self.wanted = wanted_shapes(tables, self.batching, decoding, self.keys)
@@ -64,7 +68,11 @@ class Program:
     def finish(self, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         """Run the stages that are left. `invoke(stage, batches)` is webdataset's way to start one."""
         for stage in self._late:
-            pairs = _ours(stage, pairs) if isinstance(stage, BatchStage) else _theirs(stage, pairs, invoke)
+            pairs = (
+                _run_stage(stage, pairs)
+                if isinstance(stage, BatchStage)
+                else _run_foreign(stage, pairs, invoke)
+            )
         return pairs
 
 
@@ -86,21 +94,20 @@ def _check_order(stages: Sequence[Any]) -> None:
             "It shuffles by itself, and Dataset(where=...) selects samples"
         )
     ours = [stage for stage in stages if isinstance(stage, Stage)]
-    listed = [(place, stage) for stage in ours if (place := stage.place) is not None]
-    for (earlier, before), (place, stage) in pairwise(listed):
-        if place < earlier:
-            raise wrong_order(f"{type(stage).__name__} must come before {type(before).__name__}")
-        if place == earlier and isinstance(stage, Batching | decode):
+    for previous, place in pairwise(stage.place for stage in ours if stage.place):
+        check_follows(place, previous)
+        if place == previous and place in (Place.BATCHING, Place.DECODE):
             raise wrong_order("A Loader takes one batching stage and one decode")
     if len(ours) > 1 and not isinstance(ours[1], decode):
         raise wrong_order(f"{type(ours[1]).__name__} needs decode before it")
 
 
 def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
+    """The batch keys that decoding gives. Sets that cannot share a batch are refused."""
     first, keys = tables[0], decoder.batch_keys(tables[0])
     numbered: set[str] = set()
     for other in tables[1:]:
-        # A set that knows its crops can be mixed with one that does not, in batches that do not tell them.
+        # Sets with and without size conditioning can be mixed. Their batches then leave it out.
         optional = {key for key in SIZE_KEYS if not decoder.names(key)} | VIDEO_KEYS
         fields = other.schema.fields | first.schema.fields
         optional |= {key for key, field in fields.items() if is_further_reference(key, field.codec, fields)}
@@ -117,13 +124,14 @@ def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
     return keys | numbered
 
 
-def _ours(stage: BatchStage, pairs: Pairs) -> Pairs:
+def _run_stage(stage: BatchStage, pairs: Pairs) -> Pairs:
     for step, batch in pairs:
         batch = stage.apply_to_tensors(batch, step.context)
         yield step, to_tensors(stamped(batch, step)) if isinstance(stage, decode) else batch
 
 
-def _theirs(stage: Any, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
+def _run_foreign(stage: Any, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
+    """Run a foreign stage, and check that it gives one batch for each step, in order."""
     waiting: deque[Step] = deque()
 
     def feed() -> Iterator[Any]:
@@ -147,7 +155,8 @@ def _theirs(stage: Any, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         step = waiting.popleft()
         # A stage may look ahead, as long as its batches show that it keeps their order.
         number = batch.get("__step__") if isinstance(batch, Mapping) else None
-        if number != step.number if isinstance(number, int) else waiting:
+        is_in_order = number == step.number if isinstance(number, int) else not waiting
+        if not is_in_order:
             raise fault(f"left out, held back or moved step {step.number}")
         yield step, batch
     if waiting or next(pairs, None) is not None:

@@ -1,11 +1,13 @@
 """Dealing a global batch to the ranks."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from wdsgen.plan.hashing import derive, permutation
+
+_Repeats = TypeVar("_Repeats", int, np.ndarray)
 
 
 class RankSlice(NamedTuple):
@@ -20,6 +22,11 @@ class RankSlice(NamedTuple):
     @property
     def valid(self) -> np.ndarray:
         return self.repeats < 0
+
+
+def padding_group(repeats: _Repeats) -> _Repeats:
+    """The group of a repeat that pads a batch. It is negative, so it is no real sample's group."""
+    return -1 - repeats
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The collation: from members to one batch of arrays, each made by its field's codec."""
+"""From samples' members to one batch of arrays, each made by its field's codec."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,9 +22,11 @@ from wdsgen.runtime.errors import WdsgenError
 
 @dataclass(frozen=True)
 class DecodeOptions:
+    """Which fields to decode, and how. Most of these are arguments of the `decode` stage."""
+
     size: Size | None = None
     keys: frozenset[str] | None = None
-    """The batch keys to decode. None is all."""
+    """The batch keys to decode. None stands for all."""
     text_length: int | None = None
     exact: bool = False
     left_out: frozenset[str] = frozenset()
@@ -35,7 +37,7 @@ class DecodeOptions:
     """In a pack, the side of a token, in latent cells."""
 
     def batch_key(self, key: str) -> str:
-        """The key that a field of this key goes into."""
+        """The batch key that a field goes into. With `frames`, pictures and videos go into `video`."""
         return "video" if self.frames and key in CLIP_KEYS else key
 
     def wants(self, key: str) -> bool:
@@ -45,14 +47,14 @@ class DecodeOptions:
         return self.keys is None or key in self.keys
 
     def wants_field(self, name: str) -> bool:
-        """By its name in a tar. Further references come with the first."""
+        """Whether to decode the field with this name in a tar. Further references come with the first."""
         key, codec = parse_field_name(name)
         if self.keys and is_further_reference(key, codec, self.keys):
             return not is_variant(key)
         return self.wants(self.batch_key(key))
 
     def stored_keys(self, names: Iterable[str]) -> frozenset[str] | None:
-        """The keys of those fields of these names that must be read, or None for all."""
+        """The batch keys to read from a set that has fields of these names, or None for all."""
         if self.keys is None:
             return None
         return self.keys | {parse_field_name(name)[0] for name in names if self.wants_field(name)}
@@ -82,20 +84,21 @@ class Collator:
         self._keys, self._options = keys, options
         self._names = {parse_field_name(name)[0]: name for name in names if options.wants_field(name)}
         text_length = options.text_length or longest_text
-        for text, mask in MASKS.items() if text_length else ():
-            if text in self._names and parse_field_name(self._names[text])[1] is TENSOR:
+        for text, mask in MASKS.items():
+            if text_length and text in self._names and parse_field_name(self._names[text])[1] is TENSOR:
                 self._names.setdefault(mask, f"{mask}.npy")
         clip = (options.frames, options.fps, options.patch)
         batch = BatchOptions(len(keys), allocate, options.size, options.exact, views, text_length, *clip)
         self._columns: dict[str, Column] = {}
         for key, name in self._names.items():
-            own = options.batch_key(key)
-            make = parse_field_name(name)[1].column if own == key else ClipColumn
-            self._columns[own] = self._columns.get(own) or make(own, batch)
+            batch_key = options.batch_key(key)
+            if batch_key not in self._columns:
+                make_column = parse_field_name(name)[1].column if batch_key == key else ClipColumn
+                self._columns[batch_key] = make_column(batch_key, batch)
         self._is_filled = {key: np.zeros(len(keys), bool) for key in self._columns}
 
     def use_names(self, names: Mapping[str, str]) -> None:
-        """By batch key, the names of the members that come next. The sets of a mixture can differ in them."""
+        """Set the names of the next members, by batch key. They can differ between a mixture's sets."""
         self._names.update((key, name) for key, name in names.items() if key in self._names)
 
     def wants(self, key: str) -> bool:
@@ -128,21 +131,21 @@ class Collator:
             missing, name = np.flatnonzero(~self._is_filled[key]), self._names.get(key, "a picture or video")
             if not len(missing) or column.fill(missing, self._columns):
                 continue
-            if len(missing) < len(self._keys) or not is_further_reference(
-                *parse_field_name(name), self._names
-            ):
+            all_lack_it = len(missing) == len(self._keys)
+            if not (all_lack_it and is_further_reference(*parse_field_name(name), self._names)):
                 raise self._error(missing[0], f"it lacks {name}, which others in its batch have")
-            del self._columns[key]  # its bucket has fewer references
+            del self._columns[key]  # this bucket has fewer references than the set
         try:
             batch = {key: column.finish(self._columns) for key, column in self._columns.items()}
         except RowError as error:
             raise self._error(error.row, error) from None
         options = self._options
-        for column in self._columns.values():
-            # Pictures that are not cropped tell their sizes only if those are asked for by name.
-            if options.size or options.keys or options.patch:
-                further = column.further_keys(batch).items()
-                batch.update(item for item in further if item[0] not in SIZE_KEYS or options.wants(item[0]))
+        # Pictures that are not cropped get size conditioning only if it is asked for by name.
+        if options.size or options.keys or options.patch:
+            for column in self._columns.values():
+                for key, value in column.further_keys(batch).items():
+                    if key not in SIZE_KEYS or options.wants(key):
+                        batch[key] = value
         return batch
 
     def _error(self, row: int, cause: object) -> WdsgenError:
@@ -150,7 +153,7 @@ class Collator:
 
 
 class RawSamples:
-    """Collects members undecoded, as a dict for each sample like those that a tar reader gives."""
+    """Collects members undecoded, into a dict for each sample as a tar reader gives it."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         self.samples: list[dict[str, Any]] = [{"__key__": key} for key in keys]
@@ -211,6 +214,7 @@ def collate(
 
 
 def _one_of(names: list[str], sample: Mapping[str, Any]) -> Any:
+    """The decoded value of the sample's member that has one of these names, or None."""
     present = [name for name in names if name in sample]
     if len(present) > 1:
         raise WdsgenError(
@@ -229,5 +233,5 @@ def to_tensors(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def only_sample(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A batch of one, without its batch dimension."""
+    """The sample in a batch of one, without the batch dimension."""
     return {key: int(value[0]) if key in ("cls", "group") else value[0] for key, value in batch.items()}

@@ -1,7 +1,6 @@
-"""What all stages share: their order, their random draws, and running in a plain pipeline."""
+"""What all stages share: their random draws, their checks, and how they run with or without a Loader."""
 
 import copy
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -14,63 +13,63 @@ from wdsgen.read.choices import Choices
 from wdsgen.read.collate import to_tensors
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.ranks import launched
+from wdsgen.stages.order import Place, check_follows, places_passed, wrong_order
 
 T = TypeVar("T")
-
-SCORES = "__scores__"
-"""On a raw sample, and as a list in a batch: a dict of the scores that `add` put in the index."""
-CAPTIONS = "__captions__"
-"""In a plain pipeline's batch: each sample's undecoded caption and embeddings, in all their variants."""
-MIRRORED = "__mirrored__"
-"""On a Loader's raw sample: whether its mirrored variants were read. A user's stage may move the sample."""
-TEXT_LENGTH = "__text_length__"
-"""On a raw sample: the number of tokens to pad its text to, unless `decode` is given one."""
-
-ORDER = (
-    "read_shards",
-    "bucket_batch (or pack_batch, group_by_prompt or k_repeat)",
-    "decode",
-    "sample_latents",
-    "pick_caption",
-    "rewrite_captions",
-    "shuffle_tags",
-    "cfg_dropout",
-    "tokenize",
-    "normalize_scores",
-)
-
-
-def wrong_order(problem: str) -> WdsgenError:
-    return WdsgenError(f"{problem}. Stages run in this order: {', '.join(ORDER)}.")
 
 
 class Context(NamedTuple):
     """What a stage knows about a batch besides its content."""
 
     key: int
-    """Differs for every global batch."""
+    """A seed that differs for every global batch."""
     slots: np.ndarray
     """Each sample's place in the global batch."""
     owned: bool = False
-    """Nobody else holds the batch's arrays, so they may be changed in place."""
+    """Whether nobody else holds the batch's arrays, so that they may be changed in place."""
     allocate: Allocate = np.empty
     epoch_key: int = 0
-    """Differs for every epoch."""
+    """A seed that differs for every epoch."""
     groups: np.ndarray | None = None
-    """Each sample's group. Only a stage that draws for each group can count on it."""
+    """Each sample's group. It is sure to be set only for a stage that has `draws_by_group`."""
 
     def of_length(self, samples: int) -> "Context":
-        """For a batch whose slots are not known, or that a user's stage has made longer or shorter."""
+        """A context with slots for this many samples, where they are unknown or a user's stage resized it."""
         return self if len(self.slots) == samples else self._replace(slots=np.arange(samples))
 
 
+class Inputs(NamedTuple):
+    """What the batches that reach a stage hold. A Loader knows it in advance, and a batch shows it."""
+
+    keys: Collection[str]
+    """The batch keys."""
+    is_floating: Callable[[str], bool]
+    """Whether a batch key holds a floating tensor."""
+
+    @classmethod
+    def of_sets(cls, tables: Sequence[Table], keys: Collection[str]) -> "Inputs":
+        fields = tables[0].schema.fields
+        return cls(keys, lambda key: key in fields and fields[key].dtype in npy.FLOAT_NAMES)
+
+    @classmethod
+    def of_batch(cls, batch: Mapping[str, Any]) -> "Inputs":
+        return cls(batch, lambda key: is_floating_array(batch[key]))
+
+    @property
+    def embeddings(self) -> list[str]:
+        """The batch keys that hold cached text embeddings."""
+        return [key for key in embedding_keys(self.keys) if self.is_floating(key)]
+
+
 class Stage:
-    """An iterator in, an iterator out. Each class is named like a function, as it is used like one."""
+    """An iterator in, an iterator out. Each class is named like a function, since it is used like one."""
 
     stored_name: ClassVar[str]
-    """Seeds its draws and is in saved states, so it never changes. By default, the class's own name."""
+    """The name that seeds the stage's draws and is in saved states. It defaults to the class's name."""
+    place: ClassVar[Place | None] = None
+    """The stage's position in the order. A stage without one may come anywhere after `decode`."""
 
     def __init_subclass__(cls) -> None:
         cls.stored_name = vars(cls).get("stored_name", cls.__name__)
@@ -82,14 +81,8 @@ class Stage:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"
 
-    @property
-    def place(self) -> int | None:
-        """Where it comes in `ORDER`. A stage that is not listed there may come anywhere after `decode`."""
-        own = {kind.__name__ for kind in type(self).__mro__}
-        return next((i for i, names in enumerate(ORDER) if own.intersection(re.findall(r"\w+", names))), None)
-
     def _pass_key(self) -> int:
-        """In a plain pipeline, a key that differs for each pass, worker and rank."""
+        """In a plain pipeline, a seed that differs for each pass, worker and rank."""
         from torch.utils.data import get_worker_info
 
         # A DataLoader copies the stage anew for each pass, so there it is the worker's seed that changes.
@@ -99,59 +92,83 @@ class Stage:
 
 
 class BatchStage(Stage):
-    """Changes decoded batches one by one. It computes in numpy, so that worker processes need no torch."""
+    """Changes decoded batches one by one. It computes in numpy, so that worker processes need no torch.
 
-    _precedes: ClassVar[Mapping[str, str]] = {}
-    """Batch keys that show that a later stage has run already, and that stage."""
+    A subclass does its work in `_apply`, and states what it needs in `requires` and `_check`. A Loader checks
+    those needs when it is made, and a plain pipeline checks them on each batch.
+    """
+
+    requires: ClassVar[Collection[str]] = ()
+    """The batch keys that the stage always needs."""
+    chooses_variants: ClassVar[bool] = False
+    """Whether a Loader must ask `choices` which stored variants to read."""
     index_scores: Collection[str] = ()
-    """Once it is bound, the scores that it needs a Loader to put under `SCORES`."""
+    """The scores that a Loader must take from the index for this stage. `_bind` sets them."""
     draws_by_group = False
     """Whether all samples of a group get the same draws."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__(seed)
+        self._is_bound = False
+        self._warned: set[str] = set()
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
         key = self._pass_key()
         for number, batch in enumerate(batches):
             yield self.apply_to_tensors(batch, Context(derive(key, number), np.empty(0), epoch_key=key))
 
-    def transform(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        """Apply the stage to a batch of arrays."""
-        return changed(batch, self._apply(batch, context))
-
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        """The keys to set. A value of None removes its key."""
+        """The batch keys to set, with their new values. A value of None removes its key."""
         raise NotImplementedError
 
+    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
+        """Take from a Loader's sets what a plain pipeline must pass as arguments. `keys` are decoded."""
+
+    def _check(self, inputs: Inputs) -> None:
+        """Refuse batches that the stage cannot work on, and warn of what it leaves undone."""
+        for key in self.requires:
+            self._require(key, inputs.keys)
+
     def choices(self, contexts: Sequence[Context], so_far: Choices) -> Choices:
-        """In a Loader: which variants to read for these batches, given those that earlier stages chose."""
+        """In a Loader: which variants to read for these batches, given the choices of earlier stages."""
         return so_far
 
-    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        """Take what is needed from a Loader's sets, and refuse what cannot work on the decoded `keys`."""
-
     def bound(self, tables: Sequence[Table], keys: Collection[str], occurrence: int = 1) -> Self:
-        """A copy of the stage for a Loader of these sets, in which it is the nth of its kind."""
+        """A checked copy of the stage for a Loader.
+
+        Args:
+            tables: The Loader's sets.
+            keys: The batch keys that its `decode` gives.
+            occurrence: 1 for the Loader's first stage of this class, 2 for the second, and so on.
+        """
         stage = copy.copy(self)
         stage._salt = derive(self._salt, occurrence)
+        stage._is_bound = True
         stage._bind(tables, keys)
+        stage._check(Inputs.of_sets(tables, keys))
         return stage
 
+    def transform(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
+        """Apply a bound stage to a batch of arrays that no user's stage has touched."""
+        return _changed(batch, self._apply(batch, context))
+
     def apply_to_tensors(self, batch: Any, context: Context) -> dict[str, Any]:
-        """Apply the stage to a batch of tensors that others may hold."""
-        name = type(self).__name__
+        """Check a batch of tensors, which others may hold too, and apply the stage to it."""
         if not isinstance(batch, Mapping) or isinstance(batch.get("__key__"), str):
-            raise wrong_order(f"{name} takes decoded batches, so it must follow a batching stage and decode")
-        for found, later in self._precedes.items():
-            if found in batch:
-                raise wrong_order(f"{name} must come before {later}")
+            raise self._not_a_batch()
+        if self.place and not self._is_bound:
+            for previous in places_passed(batch):
+                check_follows(self.place, previous)
         arrays = _Arrays(batch)
         if self.draws_by_group:
             self._require("group", batch)
             context = context._replace(groups=np.asarray(arrays["group"]))
+        self._check(Inputs.of_batch(arrays))
         changes = to_tensors(self._apply(arrays, context.of_length(_length(batch))))
-        for field, value in changes.items():
-            if npy.is_tensor(value) and npy.is_tensor(batch.get(field)):
-                changes[field] = value.to(batch[field].device)
-        return changed(batch, changes)
+        for key, value in changes.items():
+            if npy.is_tensor(value) and npy.is_tensor(batch.get(key)):
+                changes[key] = value.to(batch[key].device)
+        return _changed(batch, changes)
 
     def _draw(self, context: Context, purpose: str = "") -> np.ndarray:
         """A number in [0, 1) for each sample."""
@@ -164,28 +181,39 @@ class BatchStage(Stage):
             found = ", ".join(name for name in present if not name.startswith("__"))
             raise WdsgenError(
                 f"{type(self).__name__} needs {key!r}, and the batches have only {found}. "
-                "Check the set's fields, and decode's."
+                "Check that the set has the field, and that decode(fields=...) does not leave it out."
             )
 
+    def _not_a_batch(self) -> WdsgenError:
+        name = type(self).__name__
+        return wrong_order(f"{name} takes decoded batches, so it must follow a batching stage and decode")
 
-def changed(batch: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in {**batch, **changes}.items() if value is not None or key not in changes
-    }
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
 
 def is_per_group(per: Any) -> bool:
     return check_choice("per", per, ("sample", "group")) == "group"
 
 
+def is_floating_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and npy.is_floating(value.dtype)
+
+
 def embedding_keys(keys: Iterable[str]) -> list[str]:
     """The batch keys of text embeddings: text and pooled, also with a suffix as in text_2."""
-    parts = ((key, key.split("_")) for key in keys)
-    return [key for key, words in parts if words[0] in ("text", "pooled") and not {"mask", "ids"} & {*words}]
+    found = []
+    for key in keys:
+        words = key.split("_")
+        if words[0] in ("text", "pooled") and "mask" not in words and "ids" not in words:
+            found.append(key)
+    return found
 
 
 def agreed(tables: Sequence[Table], value_of: Callable[[Table], T], argument: str) -> T:
-    """What all the sets of a mixture say."""
+    """The value that all sets of a mixture have. If they differ, the error asks for `argument`."""
     first, *others = map(value_of, tables)
     if any(other != first for other in others):
         raise WdsgenError(
@@ -194,14 +222,24 @@ def agreed(tables: Sequence[Table], value_of: Callable[[Table], T], argument: st
     return first
 
 
+def _changed(batch: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = {**batch, **changes}
+    for key, value in changes.items():
+        if value is None:
+            del result[key]
+    return result
+
+
 def _length(batch: Mapping[str, Any]) -> int:
-    values = [batch.get("__key__", 0), *batch.values()]
-    columns = (one for one in values if isinstance(one, list | tuple) or getattr(one, "ndim", 0) > 0)
-    return len(next(columns, ()))
+    """The number of samples: the length of `__key__`, or else of the first list or tensor."""
+    for value in (batch.get("__key__"), *batch.values()):
+        if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+            return len(value)  # type: ignore[arg-type]
+    return 0
 
 
 class _Arrays(Mapping[str, Any]):
-    """A batch whose tensors turn into arrays as they are asked for."""
+    """A batch whose tensors turn into arrays as they are asked for, since a user's may not convert."""
 
     def __init__(self, batch: Mapping[str, Any]) -> None:
         self._batch = batch

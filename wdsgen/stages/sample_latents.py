@@ -12,7 +12,8 @@ from wdsgen.codecs.tensor.packs import edges_key
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.base import BatchStage, Context, agreed
+from wdsgen.stages.base import BatchStage, Context, Inputs, agreed
+from wdsgen.stages.order import Place
 
 
 class sample_latents(BatchStage):
@@ -22,23 +23,26 @@ class sample_latents(BatchStage):
 
     Args:
         scale, shift: A number, or one for each channel. A Loader takes them from the set.
-        images: The names of further images whose `NAME_latents` get the same treatment. A Loader takes those
-            that `encode` made. Any others are left unchanged, with a warning that `images=[]` silences.
+        images: The names of further images whose `NAME_latents` get the same treatment. A Loader takes the
+            names that `encode` recorded. Other latents stay unchanged, with a warning that `images=[]`
+            silences.
     """
 
     stored_name = "sample_latents"
+    place = Place.SAMPLE_LATENTS
+    requires = ("latents",)
 
     def __init__(
         self, *, scale: Any = None, shift: Any = None, images: Iterable[str] | None = None, seed: int = 0
     ) -> None:
         super().__init__(seed)
         self._scale, self._shift = _factors("scale", scale), _factors("shift", shift)
-        self._images = None if images is None else [images] if isinstance(images, str) else list(images)
+        self._images: list[str] | None = None
+        if images is not None:
+            self._images = [images] if isinstance(images, str) else list(images)
+        self._named_keys = [f"{name}_latents" for name in self._images or ()]
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        self._require("latents", keys)
-        for name in self._images or ():
-            self._require(f"{name}_latents", keys)
         if self._images is None:
             recorded = [table.manifest.models.get("vae", {}).get("images", ()) for table in tables]
             self._images = [name for names in recorded for name in names] or None
@@ -50,25 +54,29 @@ class sample_latents(BatchStage):
             self._shift = _factors(
                 "shift", agreed(tables, lambda table: table.manifest.latent_shift, "shift")
             )
-        self._further_keys(keys)
 
-    def _further_keys(self, present: Collection[str]) -> list[str]:
-        found = [key for key in present if key.endswith("_latents")]
-        if found and self._images is None:
-            self._images = []
+    def _check(self, inputs: Inputs) -> None:
+        super()._check(inputs)
+        for key in self._named_keys:
+            if first_of(key) not in inputs.keys:  # a bucket may have fewer references than the set
+                self._require(key, inputs.keys)
+        if self._images is not None:
+            return
+        if found := sorted(key for key in inputs.keys if key.endswith("_latents")):
+            self._images = []  # so that this warns once
             name = (first_of(found[0]) or found[0]).removesuffix("_latents")
             warn(
-                f"sample_latents leaves {', '.join(sorted(found))} unchanged. If the same VAE made them, "
+                f"sample_latents leaves {', '.join(found)} unchanged. If the same VAE made them, "
                 f"pass images=[{name!r}] to sample and scale them with the latents. If not, pass images=[]."
             )
-        named = {f"{name}_latents" for name in self._images or ()}
-        return [key for key in found if key in named or first_of(key) in named]
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        self._require("latents", batch)
-        changes: dict[str, Any] = {}
-        for key in ("latents", *self._further_keys(batch)):
-            changes |= self._sampled(key, batch, context)
+        changes = self._sampled("latents", batch, context)
+        if self._images:
+            named = {f"{name}_latents" for name in self._images}
+            for key in batch:
+                if key in named or first_of(key) in named:
+                    changes |= self._sampled(key, batch, context)
         return changes
 
     def _sampled(self, key: str, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
@@ -77,11 +85,13 @@ class sample_latents(BatchStage):
             raise WdsgenError(f"sample_latents needs floating latents, and these are {mean.dtype}.")
         if std not in batch and self._shift is None and self._scale is None:
             return {}
-        values, edges = _wide(mean), batch.get(edges_key(key)) if mean.ndim == 2 else None
+        values = _wide(mean)
+        edges = batch.get(edges_key(key)) if mean.ndim == 2 else None  # only a pack has them
         if std in batch:
             noise = np.empty(mean.shape, np.float32)
             # A generator for each sample, so that its noise does not depend on which rank has it.
-            seeds = bits(derive(context.key, self._salt, *{key} - {"latents"}), context.slots).tolist()
+            purpose = [] if key == "latents" else [key]
+            seeds = bits(derive(context.key, self._salt, *purpose), context.slots).tolist()
             rows = noise.reshape(len(noise), -1) if edges is None else np.split(noise, edges[1:-1])
             for row, seed in zip(rows, seeds, strict=True):
                 np.random.Generator(np.random.SFC64(seed)).standard_normal(dtype=np.float32, out=row)
@@ -96,6 +106,7 @@ class sample_latents(BatchStage):
 
 
 def _wide(array: np.ndarray) -> np.ndarray:
+    """A copy in float32, or in float64 if the array has that dtype."""
     return npy.widen(array).astype(np.float64 if array.itemsize == 8 else np.float32)
 
 
@@ -112,9 +123,11 @@ def _factors(name: str, value: Any) -> np.ndarray | None:
 
 
 def _by_channel(name: str, factors: np.ndarray, values: np.ndarray, is_packed: bool) -> np.ndarray:
-    cells = values.shape[1] // len(factors) if is_packed else 0
-    if cells and math.isqrt(cells) ** 2 == cells:  # a token has each channel's cells together
-        factors = np.repeat(factors, cells) if len(factors) > 1 else factors
+    """The factors in a shape that broadcasts over the channels of `values`."""
+    if is_packed and len(factors) > 1:
+        cells = values.shape[1] // len(factors)
+        if cells and math.isqrt(cells) ** 2 == cells:  # a token has each channel's patch² cells together
+            factors = np.repeat(factors, cells)
     if len(factors) != 1 and values.shape[1:2] != factors.shape:
         raise WdsgenError(
             f"{name} has {len(factors)} values, and the latents have shape {list(values.shape[1:])}."

@@ -29,7 +29,7 @@ from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import WdsgenError, announce, warn
 from wdsgen.runtime.identity import callable_name, callable_revision
 from wdsgen.stages.base import embedding_keys
-from wdsgen.stages.decode import decode
+from wdsgen.stages.decode.stage import decode
 from wdsgen.storage.location import Location, Options, Url
 
 

@@ -12,14 +12,15 @@ from wdsgen.codecs.base import Allocate
 from wdsgen.loader.prefetch.task import Task, locate
 from wdsgen.loader.schedule.base import Step
 from wdsgen.plan.hashing import bits, derive
+from wdsgen.plan.slices import padding_group
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import Collator, RawSamples, to_tensors
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import check_cancelled
-from wdsgen.stages.base import MIRRORED, SCORES, BatchStage, Context
-from wdsgen.stages.batching.base import CROP, GROUP_ID, PATCH, VALID, Sample
-from wdsgen.stages.decode import decode
+from wdsgen.stages.base import BatchStage, Context
+from wdsgen.stages.decode.stage import decode
+from wdsgen.stages.samples import FACTS, RawSample, SampleFacts
 
 
 class Result(NamedTuple):
@@ -32,6 +33,7 @@ Assemble = Callable[[Task, Allocate], Result]
 
 
 def stamped(batch: dict[str, Any], step: Step) -> dict[str, Any]:
+    """Add to a batch its epoch, its step and, in a mixture, the set of each sample."""
     if step.sets is not None:
         batch["dataset"] = step.sets
     batch["__epoch__"], batch["__step__"] = step.epoch, step.number
@@ -42,8 +44,8 @@ class Assembler:
     """Reads a task's samples and makes its batches. Safe for threads, and can be pickled.
 
     Args:
-        decoder: Without one, a batch is a list of raw samples.
-        stages: Those that follow the decoder.
+        decoder: The `decode` stage. If it is None, a batch is a list of raw samples.
+        stages: The stages to apply after the decoder.
         scores: The scores to take from the index.
         choosers: The stages that draw among stored variants.
         patch: If the batches are packs, the side of a token.
@@ -60,14 +62,16 @@ class Assembler:
     ) -> None:
         self.tables, self._decoder, self._stages, self._scores = tables, decoder, stages, scores
         self._choosers, self._patch = choosers, patch
-        # Classes come from the index, as parsing one is slow beside the read of a small sample.
+        # Classes come from the index, since parsing a class takes longer than reading a small sample.
         names = {key: name for table in reversed(tables) for key, name in table.schema.member_names.items()}
         self._keys = decoder.options.stored_keys(names.values()) if decoder else None
-        self._has_classes = bool(decoder and decoder.options.wants("cls") and names.pop("cls", None))
+        self._has_classes = decoder is not None and decoder.options.wants("cls") and "cls" in names
+        if self._has_classes:
+            del names["cls"]
         self._names = list(names.values())
 
     def without_stages(self) -> "Assembler":
-        """One that reads and decodes the same bytes, and does no more."""
+        """An assembler that reads and decodes the same bytes, and applies no further stage."""
         other = copy.copy(self)
         other._stages = ()
         return other
@@ -86,7 +90,8 @@ class Assembler:
 
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Result:
         try:
-            task = task if task.parts else self.locate(task.steps)._replace(fetched=task.fetched)
+            if not task.parts:
+                task = self.locate(task.steps)._replace(fetched=task.fetched)
             return Result(self._batches(task, allocate))
         except WdsgenError as error:
             is_final = not task.parts or (isinstance(error, StorageError) and task.fetched)
@@ -107,7 +112,8 @@ class Assembler:
         longest_texts = np.maximum.reduceat(task.column("text_lengths"), task.edges[:-1]).tolist()
         alike: dict[Any, list[int]] = {}
         for i, step in enumerate(task.steps):
-            alike.setdefault((i if self._patch else step.bucket_key, longest_texts[i]), []).append(i)
+            shape = i if self._patch else step.bucket_key  # a pack cannot be cut, so it is read alone
+            alike.setdefault((shape, longest_texts[i]), []).append(i)
         batches: dict[int, Any] = {}
         for (_, length), chosen in alike.items():
             check_cancelled()
@@ -115,6 +121,7 @@ class Assembler:
         return [batches[i] for i in range(len(task.steps))]
 
     def _alike(self, task: Task, length: int, allocate: Allocate) -> list[Any]:
+        """The batches of steps that have one bucket, and whose longest text has `length` tokens."""
         steps = task.steps
         spans = [slice(*pair) for pair in pairwise(task.edges)]
         valid, groups = np.concatenate([step.repeats for step in steps]) < 0, _groups(task)
@@ -134,7 +141,7 @@ class Assembler:
         if self._has_classes:
             whole["cls"] = task.column("classes").copy()
         if self._scores:
-            whole[SCORES] = self._scores_of(task)
+            whole[FACTS] = [SampleFacts(scores=scores) for scores in self._scores_of(task)]
         whole = self._decoder.finish_batch(whole, keys, valid, groups, contexts[0])
 
         batches = []
@@ -149,17 +156,19 @@ class Assembler:
         for number, places, located in task.parts:
             self.tables[number].reader.gather(located, sink, places, task.fetched_of(number))
 
-    def _raw(self, task: Task, keys: list[str], valid: np.ndarray, groups: np.ndarray) -> list[Sample]:
-        sink, crop = RawSamples(keys), task.steps[0].bucket_key.crop
-        facts = {name: value for name, value in ((CROP, crop), (PATCH, self._patch)) if value}
+    def _raw(self, task: Task, keys: list[str], valid: np.ndarray, groups: np.ndarray) -> list[RawSample]:
+        """The undecoded samples, each with the facts that a later `decode` needs."""
+        sink = RawSamples(keys)
         self._gather(task, sink)
-        for sample, is_valid, group in zip(sink.samples, valid.tolist(), groups.tolist(), strict=True):
-            sample.update({VALID: is_valid, GROUP_ID: group}, **facts)
-        for sample, scores in zip(sink.samples, self._scores_of(task), strict=True) if self._scores else ():
-            sample[SCORES] = scores
-        if (flips := self._choices(task.steps).flips) is not None:
-            for sample, flip in zip(sink.samples, flips.tolist(), strict=True):
-                sample[MIRRORED] = flip
+        crop, patch = task.steps[0].bucket_key.crop or (), self._patch or 0
+        scores = self._scores_of(task) if self._scores else [{} for _ in keys]
+        flips = self._choices(task.steps).flips
+        mirrored = [False] * len(keys) if flips is None else flips.tolist()
+        columns = zip(sink.samples, scores, groups.tolist(), valid.tolist(), mirrored, strict=True)
+        for sample, found, group, is_valid, is_mirrored in columns:
+            sample[FACTS] = SampleFacts(
+                scores=found, batch_group=group, valid=is_valid, crop=crop, patch=patch, mirrored=is_mirrored
+            )
         return sink.samples
 
     def _scores_of(self, task: Task) -> list[dict[str, float]]:
@@ -176,7 +185,7 @@ class Assembler:
 
 @dataclass(frozen=True)
 class Mapped:
-    """Turns the batches of `assemble` into tensors, and applies the stages that take those."""
+    """Turns the batches of `assemble` into tensors, and applies the stages that work on tensors."""
 
     assemble: Assemble
     stages: Sequence[BatchStage]
@@ -193,16 +202,16 @@ class Mapped:
 
 def _contexts(task: Task) -> list[Context]:
     groups = np.split(_groups(task), task.edges[1:-1])
-    return [step.context._replace(groups=own) for step, own in zip(task.steps, groups, strict=True)]
+    return [step.context._replace(groups=part) for step, part in zip(task.steps, groups, strict=True)]
 
 
 def _groups(task: Task) -> np.ndarray:
-    """Each sample's group. Padding has negative ones."""
+    """Each sample's value in `batch["group"]`."""
     steps, groups = task.steps, task.column("groups")
     if steps[0].sets is not None:
-        # Sets may use the same ids, and a repeated group is a group of its own.
+        # Sets may use the same ids, and each pass through a set counts as new groups.
         sets, copies = np.concatenate([(step.sets, step.copies) for step in steps], axis=1)
         origins = bits(derive("mixture"), sets << 32 | copies)
         groups = (bits(0, origins ^ groups.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
     repeats = np.concatenate([step.repeats for step in steps])
-    return np.where(repeats < 0, groups, -1 - repeats)
+    return np.where(repeats < 0, groups, padding_group(repeats))

@@ -11,7 +11,7 @@ from wdsgen.loader.program import Program
 from wdsgen.loader.schedule.base import Schedule, Step
 from wdsgen.loader.schedule.items import Items
 from wdsgen.read.table import Table
-from wdsgen.stages.batching.base import BucketKey
+from wdsgen.stages.batching.buckets import BucketKey
 
 _CLIP_BYTES = 2 << 20
 """Of a longer video, only the pages of the clip are read."""

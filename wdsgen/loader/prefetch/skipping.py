@@ -16,7 +16,8 @@ from wdsgen.read.fetched import Fetched
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import DeniedError, MissingError, StorageUnavailable, WdsgenError, warn
 from wdsgen.runtime.threads import check_cancelled
-from wdsgen.stages.batching.base import Batching, BucketKey
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import BucketKey
 
 _TRIES = 64
 """Among the samples of a bucket, for one that is sound."""

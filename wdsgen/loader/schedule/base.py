@@ -18,7 +18,7 @@ from wdsgen.plan.shares import Share, rotating_counts
 from wdsgen.plan.slices import RankSlice
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import Context
-from wdsgen.stages.batching.base import BucketKey
+from wdsgen.stages.batching.buckets import BucketKey
 
 _GROUP_BITS = 24
 """A sample's slot is its group's slot, and then its place in the group."""

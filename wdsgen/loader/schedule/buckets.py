@@ -15,10 +15,11 @@ from wdsgen.plan.epoch import Bucket, Plan, is_huge
 from wdsgen.plan.lanes import block_length, cell_length
 from wdsgen.plan.sequences import mean_run
 from wdsgen.plan.shares import Share
-from wdsgen.plan.slices import BatchSplitter, RankSlice
+from wdsgen.plan.slices import RankSlice
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.batching.base import Batching, BucketKey
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import BucketKey
 
 _LARGEST_BATCH = 1 << 22
 
@@ -77,9 +78,7 @@ class BucketSchedule(Schedule):
 
     def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
         batching = self._batching
-        splitter = BatchSplitter(
-            rank, self.world_size, batching.tail == "short", batching.copies, batching.scatters
-        )
+        splitter = batching.splitter(rank, self.world_size, scatter=batching.scatters)
         for number, (bucket, items) in enumerate(self._plan.walk(epoch, start), start):
             key = self._step_key(epoch, number) if batching.scatters else 0
             yield (

@@ -10,7 +10,8 @@ from wdsgen.plan.sequences import Numbers, Runs
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.batching.base import Batching, BucketKey, warn_of_short_videos
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import BucketKey, warn_of_short_videos
 
 
 class Items:

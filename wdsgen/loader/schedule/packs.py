@@ -12,7 +12,7 @@ from wdsgen.plan.packs import PackPlan, SizeClass
 from wdsgen.plan.shares import Share
 from wdsgen.plan.slices import RankSlice
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.batching.base import BucketKey
+from wdsgen.stages.batching.buckets import BucketKey
 from wdsgen.stages.batching.pack_batch import pack_batch
 
 

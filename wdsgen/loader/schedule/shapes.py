@@ -16,8 +16,9 @@ from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
-from wdsgen.stages.batching.base import Batching, BucketKey, shaping_keys
-from wdsgen.stages.batching.pack_batch import is_packed, pack_batch
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import BucketKey, is_latents, shaping_keys
+from wdsgen.stages.batching.pack_batch import pack_batch
 
 CHUNK = 1 << 19
 """Columns are worked through in parts, since a set may have a hundred million rows."""
@@ -52,7 +53,7 @@ def wanted_shapes(
     tensors = shaping_keys([key for key, field in fields.items() if field.codec is TENSOR])
     tensors = [key for key in tensors if key in (keys if decoding else ["latents"])]
     if isinstance(batching, pack_batch):
-        tensors, references = list(filter(is_packed, tensors)), []
+        tensors, references = list(filter(is_latents, tensors)), []
     varying = []
     for key in tensors:
         stored = [table.schema.fields[key] for table in tables if key in table.schema.fields]

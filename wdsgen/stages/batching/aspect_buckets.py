@@ -15,17 +15,17 @@ _AREA = 768 * 512
 class aspect_buckets(Sequence[Size]):
     """A list of (width, height) for `bucket_batch(aspect=...)`.
 
-    An image goes to the bucket with the nearest ratio and, among those of one ratio, the nearest area. It is
-    cropped to fit, and never stretched.
+    An image goes to the bucket with the nearest ratio and, among buckets of one ratio, the nearest area.
+    It is cropped to fit, and never stretched.
 
     Args:
-        sizes: Your own list. By default the sizes follow NovelAI's scheme: for each width, the tallest height
-            within `area`; the same with the sides swapped; and `base`.
+        sizes: A list of (width, height). By default the sizes follow NovelAI's scheme: for each width, the
+            tallest height within `area`; the same with the sides swapped; and `base`.
         area: The most pixels in a bucket.
-        step, min_side, max_side: A side is a multiple of `step` between these two.
+        step, min_side, max_side: A side is a multiple of `step`, from `min_side` to `max_side`.
         base: One more bucket. By default, the largest square within `area`, or 512 for the default area.
         max_error: An image is an outlier if its ratio and its bucket's differ by more than this share.
-        outliers: Whether to "keep" them, cropped like any image, or to "drop" them. A warning counts them.
+        outliers: "keep" crops outliers like any image, and "drop" leaves them out. A warning counts them.
     """
 
     def __init__(
@@ -87,20 +87,20 @@ class aspect_buckets(Sequence[Size]):
         """Each image's bucket, and whether it is an outlier. Among buckets of one ratio, the area decides."""
         ratios = np.log(widths / heights)
         distinct, first, counts = np.unique(self._ratios, return_index=True, return_counts=True)
-        # Set off a little, so that an image midway between two goes the same way with every libm.
+        # The 1e-12 sends an image midway between two buckets the same way with every maths library.
         nearest = np.searchsorted((distinct[1:] + distinct[:-1]) / 2 + 1e-12, ratios)
         buckets = first[nearest]
         for shared in np.flatnonzero(counts > 1):
             areas, chosen = self._areas[first[shared] :][: counts[shared]], nearest == shared
-            own = np.log(widths[chosen].astype(np.float64) * heights[chosen])
-            buckets[chosen] += np.searchsorted((areas[1:] + areas[:-1]) / 2 + 1e-12, own)
+            image_areas = np.log(widths[chosen].astype(np.float64) * heights[chosen])
+            buckets[chosen] += np.searchsorted((areas[1:] + areas[:-1]) / 2 + 1e-12, image_areas)
         return buckets, np.abs(ratios - distinct[nearest]) > math.log1p(self._max_error) + 1e-12
 
     def warn_of_outliers(self, count: int, example: str) -> None:
         fate = (
             "left out"
             if self.drops_outliers
-            else 'cropped hard. Pass outliers="drop" to leave them out, or add buckets'
+            else 'heavily cropped. Pass outliers="drop" to leave them out, or add buckets'
         )
         warn(
             f"{count:,} images, such as {example}, are over {self._max_error:.0%} from the ratio of every "
@@ -109,7 +109,7 @@ class aspect_buckets(Sequence[Size]):
 
 
 def _scheme(area: int, step: int, min_side: int, max_side: int, base: Any) -> Iterator[Size]:
-    for side in range(-(-min_side // step) * step, max_side + 1, step):
+    for side in range(math.ceil(min_side / step) * step, max_side + 1, step):
         other = min(area // side, max_side) // step * step
         if other >= min_side:
             yield from ((side, other), (other, side))

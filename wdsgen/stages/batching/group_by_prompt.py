@@ -1,10 +1,8 @@
 """Batches of whole prompt groups."""
 
-from collections.abc import Iterator
-
-from wdsgen.runtime.arguments import Size, check_int
-from wdsgen.stages.batching.base import Batching, BucketKey, Sample
-from wdsgen.stages.stream.groups import whole_groups
+from wdsgen.runtime.arguments import check_int
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import BucketKey
 
 
 class group_by_prompt(Batching):
@@ -12,7 +10,7 @@ class group_by_prompt(Batching):
 
     Args:
         prompts_per_batch: Groups for each rank. Groups may differ in size, so batches may too.
-        tail: As in `bucket_batch`. A group that is repeated as padding gets a negative id of its own.
+        tail: As in `bucket_batch`. A group that is repeated as padding gets a new, negative id.
     """
 
     stored_name = "group_by_prompt"
@@ -25,6 +23,3 @@ class group_by_prompt(Batching):
 
     def slots(self, bucket: BucketKey, world_size: int) -> int:
         return self._size * world_size
-
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Size | None, list[Sample]]]:
-        return ((None, group) for group in whole_groups(samples))

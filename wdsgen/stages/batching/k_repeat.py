@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from wdsgen.runtime.arguments import Size, check_choice, check_int
+from wdsgen.runtime.arguments import check_choice, check_int
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.batching.base import Batching, BucketKey, Sample
-from wdsgen.stages.stream.groups import whole_groups
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import BucketKey
+from wdsgen.stages.samples import RawSample
+from wdsgen.stages.stream.batches import Item
 
 
 class k_repeat(Batching):
@@ -32,10 +34,10 @@ class k_repeat(Batching):
         if not self.scatters:
             self._check_divides(1)
 
-    def __call__(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    def __call__(self, samples: Iterable[RawSample]) -> Iterator[list[RawSample]]:
         if self._placement == "scatter":
             raise WdsgenError(
-                'Only a Loader can scatter copies over the ranks. Use one, or placement="together".'
+                'Only a Loader can scatter copies over the ranks. Use a Loader, or placement="together".'
             )
         self._check_divides(1)
         return super().__call__(samples)
@@ -47,11 +49,11 @@ class k_repeat(Batching):
     def identity(self) -> str:
         return f"{super().identity()} k={self.copies} {'scatter' if self.scatters else 'together'}"
 
-    def _items(self, samples: Iterator[Sample]) -> Iterator[tuple[Size | None, list[Sample]]]:
+    def _items(self, samples: Iterator[RawSample]) -> Iterator[Item]:
         prompts = 0
-        for group in whole_groups(samples):
+        for item in super()._items(samples):
             prompts += 1
-            yield None, group[:1]
+            yield item
         if self.tail == "drop" and 0 < prompts < self._size // self.copies:
             raise WdsgenError(
                 f"A batch takes {self._size // self.copies} distinct prompts, and there are {prompts}. "
@@ -61,10 +63,8 @@ class k_repeat(Batching):
     def _check_divides(self, world_size: int) -> None:
         total = self._size * world_size
         if total % self.copies:
-            batch = (
-                f"{total} samples ({world_size} ranks × {self._size})"
-                if world_size > 1
-                else f"{total} samples"
-            )
+            batch = f"{total} samples"
+            if world_size > 1:
+                batch += f" ({world_size} ranks × {self._size})"
             divisors = ", ".join(str(k) for k in range(1, total + 1) if total % k == 0)
             raise WdsgenError(f"k={self.copies} does not divide the batch of {batch}. These do: {divisors}.")

@@ -1,21 +1,18 @@
 """Samples of any shapes in one flat batch."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
 
-from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
 from wdsgen.codecs.tensor.packs import token_grid
-from wdsgen.codecs.variants import split_tags
-from wdsgen.plan.packing import pack
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.batching.base import PATCH, Batching, Sample, sample_error
+from wdsgen.stages.batching.base import Batching
+from wdsgen.stages.batching.buckets import is_latents
+from wdsgen.stages.samples import RawSample, sample_error, with_facts
 from wdsgen.stages.stream.groups import whole_groups
-
-_WAITING_PACKS = 16
-"""A plain pipeline holds about this many packs' worth of samples to choose from."""
+from wdsgen.stages.stream.measure import packed_shapes
+from wdsgen.stages.stream.packs import packs_of
 
 
 class pack_batch(Batching):
@@ -30,7 +27,7 @@ class pack_batch(Batching):
         text: Whether a sample's text tokens count towards the budget.
         cost: A function of a sample's tokens, such as `lambda n: n * n`. A Loader's ranks then get packs of
             about the same cost at each step. By default they get about the same number of tokens.
-        seed: In a plain pipeline, for the packing.
+        seed: In a plain pipeline, seeds the packing.
     """
 
     stored_name = "pack_batch"
@@ -61,12 +58,13 @@ class pack_batch(Batching):
         return cost
 
     def tokens_of(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
-        """Of a sample whose wanted tensors have these shapes. An error gives the cause alone."""
+        """The tokens of a sample whose decoded tensors have these shapes. An error names no sample."""
         if "latents" not in shapes:
             raise WdsgenError("it has no latents, which pack_batch needs. `wdsgen encode` makes them")
-        packed = (shape for key, shape in shapes.items() if is_packed(key))
+        packed = (shape for key, shape in shapes.items() if is_latents(key))
         tokens = sum(math.prod(token_grid(shape, self.patch)) for shape in packed)
-        tokens += shapes["text"][0] if self.counts_text and "text" in shapes else 0
+        if self.counts_text and "text" in shapes:
+            tokens += shapes["text"][0]
         if not 0 < tokens <= self.tokens:
             raise WdsgenError(
                 f"it has {tokens:,} tokens, and a pack holds from 1 to {self.tokens:,}. "
@@ -74,37 +72,15 @@ class pack_batch(Batching):
             )
         return tokens
 
-    def _batches(self, samples: Iterable[Sample], decoding: DecodeOptions | None) -> Iterator[list[Sample]]:
-        rows = (row for group in whole_groups(map(self._raw, samples)) for row in group)
-        waiting: list[tuple[int, Sample]] = []
-        key, has_ended = self._pass_key(), False
-        while waiting or not has_ended:
-            while not has_ended and sum(size for size, _ in waiting) < _WAITING_PACKS * self.tokens:
-                more = [(self._measure(sample, decoding), sample) for sample in islice(rows, 8)]
-                waiting, has_ended = waiting + more, not more
-            if not waiting:
-                return
-            packs = pack([size for size, _ in waiting], self.tokens, key)
-            # The emptier half waits for more samples to fill it.
-            packs.sort(key=lambda one: -sum(waiting[i][0] for i in one))
-            ready = len(packs) if has_ended else len(packs) // 2
-            yield from ([waiting[i][1] | {PATCH: self.patch} for i in one] for one in packs[:ready])
-            waiting = [waiting[i] for one in packs[ready:] for i in one]
+    def _batches(
+        self, samples: Iterator[RawSample], decoding: DecodeOptions | None
+    ) -> Iterator[list[RawSample]]:
+        def measure(sample: RawSample) -> int:
+            try:
+                return self.tokens_of(packed_shapes(sample, decoding, with_text=self.counts_text))
+            except WdsgenError as error:
+                raise sample_error(sample, error) from None
 
-    def _measure(self, sample: Sample, decoding: DecodeOptions | None) -> int:
-        shapes: dict[str, tuple[int, ...]] = {}
-        try:
-            for name, value in sample.items():
-                key, codec = parse_field_name(name)
-                is_text = split_tags(key)[0] == "text" and self.counts_text
-                is_wanted = is_packed(key) and (decoding is None or decoding.wants_field(name))
-                if codec is TENSOR and (is_text or is_wanted):
-                    key = "text" if is_text else key
-                    shapes[key] = max(shapes.get(key, ()), decode_value(name, value).shape)
-            return self.tokens_of(shapes)
-        except WdsgenError as error:
-            raise sample_error(sample, error) from None
-
-
-def is_packed(key: str) -> bool:
-    return key.rpartition("_")[2] == "latents"
+        rows = (row for group in whole_groups(samples) for row in group)
+        for pack in packs_of(rows, measure, self.tokens, self._pass_key()):
+            yield [with_facts(sample, patch=self.patch) for sample in pack]

@@ -1,24 +1,25 @@
 """Lower-casing and trigger words."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
-from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context
+from wdsgen.stages.order import Place
 
 
 class rewrite_captions(BatchStage):
     """Lower-cases `caption`, and replaces words in it. Stored text embeddings do not change.
 
     Args:
-        lower: Lower-case the caption. Replacements keep their own case.
+        lower: Lower-case the caption. Replacements keep their case.
         replace: Maps whole words, matched in any letter case, to their replacements. Both are literal text.
     """
 
     stored_name = "rewrite_captions"
-    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
+    place = Place.REWRITE_CAPTIONS
+    requires = ("caption",)
 
     def __init__(self, *, lower: bool = False, replace: Mapping[str, str] | None = None) -> None:
         super().__init__()
@@ -35,18 +36,17 @@ class rewrite_captions(BatchStage):
         choices = "|".join(f"({re.escape(word)})" for word in words)
         self._pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE) if words else None
 
-    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        self._require("caption", keys)
-
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        self._require("caption", batch)
         return {"caption": list(map(self.rewrite, batch["caption"]))}
 
     def rewrite(self, caption: str) -> str:
+        case = str.lower if self._lower else str
+        if self._pattern is None:
+            return case(caption)
         # Words are found first, since lower-casing can change them: İ becomes two characters.
-        case, end = str.lower if self._lower else str, 0
-        pieces: list[str] = []
-        for match in self._pattern.finditer(caption) if self._pattern else ():
-            pieces += (case(caption[end : match.start()]), self._replacements[(match.lastindex or 1) - 1])
+        pieces, end = [], 0
+        for match in self._pattern.finditer(caption):
+            pieces.append(case(caption[end : match.start()]))
+            pieces.append(self._replacements[(match.lastindex or 1) - 1])  # each word is a group
             end = match.end()
         return "".join([*pieces, case(caption[end:])])

@@ -1,15 +1,15 @@
 """Shuffling and dropping the tags of a caption."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from wdsgen.plan.hashing import bits, derive, permutation, uniform
-from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int, check_probability
-from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.base import BatchStage, Context, embedding_keys
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.base import BatchStage, Context, Inputs
+from wdsgen.stages.order import Place
 
 
 def shuffled_caption(caption: str, key: int, *, keep: int, dropout: float, separator: str = ",") -> str:
@@ -35,7 +35,8 @@ class shuffle_tags(BatchStage):
     """
 
     stored_name = "shuffle_tags"
-    _precedes: ClassVar = {"dropped": "cfg_dropout", "text_valid": "tokenize"}
+    place = Place.SHUFFLE_TAGS
+    requires = ("caption",)
 
     def __init__(self, *, keep: int = 1, dropout: float = 0.1, separator: str = ",", seed: int = 0) -> None:
         super().__init__(seed)
@@ -44,16 +45,17 @@ class shuffle_tags(BatchStage):
         self._keep = check_int("keep", keep, 0)
         self._dropout = check_probability("dropout", dropout)
         self._separator = separator
-        self._has_warned = False
 
-    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        self._require("caption", keys)
-        fields = tables[0].schema.fields
-        self._warn_of_embeddings([key for key in keys if key in fields and fields[key].dtype])
+    def _check(self, inputs: Inputs) -> None:
+        super()._check(inputs)
+        if cached := sorted(inputs.embeddings):
+            self._warn_once(
+                f"shuffle_tags changes only the caption, and the batches' cached {' and '.join(cached)} stay "
+                "as they were encoded. Encode the captions in the trainer and leave the cached fields out "
+                "with decode(fields=...), or use `encode --caption-variants` with pick_caption."
+            )
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        self._require("caption", batch)
-        self._warn_of_embeddings([key for key in embedding_keys(batch) if isinstance(batch[key], np.ndarray)])
         keys = bits(derive(context.key, self._salt), context.slots).tolist()
         return {
             "caption": [
@@ -61,12 +63,3 @@ class shuffle_tags(BatchStage):
                 for text, key in zip(batch["caption"], keys, strict=True)
             ]
         }
-
-    def _warn_of_embeddings(self, tensors: Collection[str]) -> None:
-        if not self._has_warned and (cached := embedding_keys(tensors)):
-            self._has_warned = True
-            warn(
-                f"shuffle_tags changes only the caption, and the batches' cached {' and '.join(cached)} stay "
-                "as they were encoded. Encode the captions in the trainer and leave the cached fields out "
-                "with decode(fields=...), or use `encode --caption-variants` with pick_caption."
-            )

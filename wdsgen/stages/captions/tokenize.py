@@ -3,16 +3,16 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError, cause_of
 from wdsgen.stages.base import BatchStage, Context
+from wdsgen.stages.order import Place
 from wdsgen.storage.location import Location
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -30,11 +30,13 @@ class tokenize(BatchStage):
         block_size: Each sample's length is a multiple of this.
         max_tokens: The most tokens of a sample. It is rounded down to whole blocks.
         append_eos: Whether to append the end-of-text token.
-        eos_id: The end-of-text token. By default, the tokenizer's own.
+        eos_id: The end-of-text token. By default, the token that the tokenizer names.
         fill_id: The token that fills the last block. By default, `eos_id`.
     """
 
     stored_name = "tokenize"
+    place = Place.TOKENIZE
+    requires = ("caption",)
 
     def __init__(
         self,
@@ -48,9 +50,8 @@ class tokenize(BatchStage):
     ) -> None:
         super().__init__()
         self._block = check_int("block_size", block_size)
-        self._room = check_int("max_tokens", max_tokens, block_size) // block_size * block_size - bool(
-            append_eos
-        )
+        longest = check_int("max_tokens", max_tokens, block_size) // block_size * block_size
+        self._room = longest - 1 if append_eos else longest
         # Kept as text, so that the stage pickles and the user's object keeps its settings.
         self._definition, end_token = _read(tokenizer)
         vocabulary, self._encode = _load(self._definition)
@@ -58,7 +59,7 @@ class tokenize(BatchStage):
             found = (vocabulary.token_to_id(token) for token in ([end_token] if end_token else _END_TOKENS))
             eos_id = next((number for number in found if number is not None), None)
         if eos_id is None and (append_eos or fill_id is None):
-            raise WdsgenError("The tokenizer has no end-of-text token that is known here. Pass eos_id.")
+            raise WdsgenError("The tokenizer has no end-of-text token that wdsgen recognises. Pass eos_id.")
         for name, number in (("eos_id", eos_id), ("fill_id", fill_id)):
             if number is not None and (
                 check_int(name, number, 0) >= 2**32 or vocabulary.id_to_token(number) is None
@@ -74,15 +75,12 @@ class tokenize(BatchStage):
         return {name: value for name, value in vars(self).items() if name != "_encode"}
 
     def __copy__(self) -> "tokenize":
+        # The default would go through __getstate__, and the copy would load the tokenizer again.
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         return other
 
-    def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        self._require("caption", keys)
-
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
-        self._require("caption", batch)
         with _loading:
             if "_encode" not in vars(self):
                 self._encode = _load(self._definition)[1]
@@ -106,16 +104,18 @@ def _read(tokenizer: Any) -> tuple[str, str | None]:
             )
         return backend.to_str(), getattr(tokenizer, "eos_token", None)
     file = Location(tokenizer)
-    file = file if file.entry() or file.name.endswith(".json") else file / "tokenizer.json"
+    if not file.entry() and not file.name.endswith(".json"):
+        file = file / "tokenizer.json"
     token = None
     with suppress(WdsgenError, ValueError, KeyError, TypeError):
         token = json.loads((file.parent / "tokenizer_config.json").read())["eos_token"]
-    return file.read().decode("utf-8-sig", "replace"), token.get("content") if isinstance(
-        token, dict
-    ) else token
+    if isinstance(token, dict):
+        token = token.get("content")
+    return file.read().decode("utf-8-sig", "replace"), token
 
 
 def _load(definition: str) -> tuple[Any, Callable[[str], list[int]]]:
+    """The tokenizer, and a function that encodes a text with no padding, cut or special token."""
     from tokenizers import Tokenizer
 
     try:
@@ -124,7 +124,7 @@ def _load(definition: str) -> tuple[Any, Callable[[str], list[int]]]:
         raise WdsgenError(
             f"The tokenizer is not a tokenizer.json that can be read: {cause_of(error)}."
         ) from None
-    if hasattr(tokenizer, "compile"):  # 1.x
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.x
         compiled = tokenizer.compile()
         options = {
             "add_special_tokens": False,

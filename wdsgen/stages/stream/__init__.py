@@ -1,1 +1,1 @@
-"""Samples from tars in stored order, for a plain pipeline without a Loader."""
+"""What a plain pipeline does in place of a Loader's index and plan: read tars, and batch from buffers."""

@@ -1,0 +1,1 @@
+"""The `decode` stage, which turns raw samples into tensors."""

@@ -1,0 +1,83 @@
+"""Raw samples, and the facts that stages attach to them for later stages."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from wdsgen.codecs.fields import GROUP, decode_value, parse_field_name
+from wdsgen.codecs.integer import group_id
+from wdsgen.runtime.errors import WdsgenError
+
+RawSample = dict[str, Any]
+"""An undecoded sample: its members by their names in the tar, with `__key__` and perhaps `__url__`."""
+
+FACTS = "__wdsgen__"
+"""The key of a raw sample's `SampleFacts`. A decoded batch has a list of them if its samples have scores."""
+CAPTIONS = "__captions__"
+"""In a plain pipeline's batch: for each sample, the undecoded members of all its captions and embeddings."""
+
+_UNASSIGNED = -(2**63)
+
+
+class SampleFacts(NamedTuple):
+    """What a sample's members do not tell. It rides on the sample, since a user's stage may move samples.
+
+    No field is ever None, which a DataLoader could not collate.
+    """
+
+    text_length: int = 0
+    """The number of tokens to pad the text to, unless `decode` is given a length. 0 if the set has none."""
+    scores: Mapping[str, float] = {}
+    """The scores that `add` put in the index. A score that the sample lacks is absent or NaN."""
+    group_number: int = 0
+    """How many groups `read_shards` had read before the sample's group."""
+    group_size: int = 0
+    """How many samples the group has, or 0 if `read_shards` did not find the sample in a group."""
+    batch_group: int = _UNASSIGNED
+    """The sample's value in `batch["group"]`, if the batching has assigned it. Read it with `group_of`."""
+    valid: bool = True
+    """False for a repeat that pads a batch."""
+    crop: tuple[int, ...] = ()
+    """The (width, height) of the sample's aspect bucket, or empty without aspect buckets."""
+    patch: int = 0
+    """In a pack, the side of a token in latent cells. 0 outside a pack."""
+    mirrored: bool = False
+    """Whether a Loader has read the sample's mirrored variants in place of its plain fields."""
+
+
+_NO_FACTS = SampleFacts()
+
+
+def sample_facts(sample: Mapping[str, Any]) -> SampleFacts:
+    return sample.get(FACTS, _NO_FACTS)
+
+
+def with_facts(sample: RawSample, **changes: Any) -> RawSample:
+    """A copy of the sample in which these fields of its `SampleFacts` are set."""
+    return sample | {FACTS: sample_facts(sample)._replace(**changes)}
+
+
+def is_raw_sample(value: Any) -> bool:
+    """False for a decoded sample or batch, and for the {"url": ...} that a list of shards yields."""
+    return isinstance(value, Mapping) and "group" not in value and value.keys() != {"url"}
+
+
+def member_names(sample: Mapping[str, Any]) -> dict[str, str]:
+    """The names of a raw sample's members, by batch key."""
+    return {parse_field_name(name)[0]: name for name in sample if not name.startswith("__")}
+
+
+def group_of(sample: RawSample) -> int:
+    """The sample's value in `batch["group"]`."""
+    assigned = sample_facts(sample).batch_group
+    if assigned != _UNASSIGNED:
+        return assigned
+    if GROUP in sample:
+        return decode_value(GROUP, sample[GROUP])
+    # Other people's tars may use the same keys in every shard.
+    shard = str(sample.get("__url__")).rpartition("/")[2]
+    return group_id(f"{shard} {sample.get('__key__')}")
+
+
+def sample_error(sample: RawSample, cause: Exception | str) -> WdsgenError:
+    place = f"{sample['__url__']}, sample" if "__url__" in sample else "Sample"
+    return WdsgenError(f"{place} {sample.get('__key__')!r}: {cause}.")
