@@ -1,4 +1,4 @@
-"""Measures wdsgen against its targets. docs/benchmarks.md gives the method of each section."""
+"""Measures wdsgen against its targets. Each file in benchmarks/sections gives its section's method."""
 
 import argparse
 import sys
@@ -26,7 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         "sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}. Default: all."
     )
     parser.add_argument("--quick", action="store_true", help="Tiny sizes, only to see that it works.")
-    parser.add_argument("--rounds", type=int, metavar="N", help="In place of each section's own number.")
+    parser.add_argument(
+        "--show", action="store_true", help="Print the results in --out, and measure nothing."
+    )
+    parser.add_argument(
+        "--rounds", type=int, metavar="N", help="The number of rounds. Default: 5, or 3 for long rounds."
+    )
     parser.add_argument(
         "--only",
         nargs="+",
@@ -49,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--rounds must be 1 or more.")
     scratch = options.scratch or Path.home() / ".cache/wdsgen-benchmark"
     out = options.out or scratch / ("quick-results" if options.quick else "results")
+    if options.show:
+        return _show(out, options.sections)
     if options.quick and (out == _DOCS or not all(old.quick for old in report.read_results(out).values())):
         parser.error(f"{out} is for real figures, which --quick would replace. Pass another --out.")
 
@@ -66,6 +73,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not run.only:
         print(f"The results are in {out / 'benchmarks.md'}.")
     return int(failed)
+
+
+def _show(out: Path, sections: Sequence[str]) -> int:
+    results = report.read_results(out)
+    names = [name for name in sections or SECTIONS if name in results]
+    if not names:
+        print(f"{out} has no such results. Run the sections first, or pass --out docs.", file=sys.stderr)
+        return 1
+    for name in names:
+        print(f"## {name}\n{report.table({name: results[name]})}", end="")
+    return 0
 
 
 def _measure(name: str, run: Run) -> report.Result:

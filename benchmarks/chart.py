@@ -22,11 +22,12 @@ class _Bar(NamedTuple):
 
 
 def draw(result: Result, path: Path) -> None:
-    """Unless the result lacks a workload."""
+    """Save the chart at `path`. Nothing is drawn if the result lacks a workload."""
     panels: dict[str, dict[str, _Bar]] = {}
     for row in result.rows:
-        for name, rate in row.figures.items() if row.panel else ():
-            panels.setdefault(row.panel, {})[name] = _Bar(rate, *row.ranges[name])
+        if row.panel:
+            for name, rate in row.figures.items():
+                panels.setdefault(row.panel, {})[name] = _Bar(rate, *row.ranges[name])
     if len(panels) < len(WORKLOADS):
         return
     figure = Figure(figsize=(10, 1.7 + 0.32 * max(map(len, panels.values()))), dpi=150, layout="constrained")
@@ -40,7 +41,9 @@ def draw(result: Result, path: Path) -> None:
         "Samples a second, shuffled and collated, from a warm page cache.\n"
         f"The median and the range of {result.rows[0].rounds} alternating rounds, on {result.hardware}."
     )
-    figure.supxlabel(caption + " A quick run." * result.quick, size=9, color=_FAINT)
+    if result.quick:
+        caption += " A quick run."
+    figure.supxlabel(caption, size=9, color=_FAINT)
     figure.savefig(path, metadata={"Software": None})
 
 

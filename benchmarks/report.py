@@ -13,7 +13,7 @@ import psutil
 from benchmarks.peers import PEERS
 from benchmarks.rows import Row
 from benchmarks.run import CORES
-from benchmarks.sections import SECTIONS
+from benchmarks.sections import HEADLINES, SECTIONS
 
 _PACKAGES = ("wdsgen", "webdataset", "torch", "numpy", "Pillow")
 _ALSO = {
@@ -23,6 +23,7 @@ _ALSO = {
     "encode": ("diffusers", "transformers"),
 }
 _PLACE = re.compile(r"(<!-- results: ([a-z ]+) -->\n).*?(<!-- end of results -->)", re.DOTALL)
+_SUMMARY = re.compile(r"(<!-- summary -->\n).*?(<!-- end of summary -->)", re.DOTALL)
 _BARE_PAGE = f"# Benchmarks\n\n<!-- results: {' '.join(SECTIONS)} -->\n<!-- end of results -->\n"
 
 
@@ -64,7 +65,7 @@ def read_results(out: Path) -> Results:
 
 
 def write_results(out: Path, results: Results) -> None:
-    """A page gets a table wherever it marks a place for some sections."""
+    """Write results.json, and fill the places that the pages in `out` mark for full tables or the summary."""
     out.mkdir(parents=True, exist_ok=True)
     stored = {
         name: asdict(results[name]) | {"rows": [asdict(row) | {"met": row.met} for row in results[name].rows]}
@@ -81,25 +82,57 @@ def write_results(out: Path, results: Results) -> None:
         )
 
     for page in out.glob("*.md"):
-        if (text := _PLACE.sub(filled, page.read_text())) != page.read_text():
+        text = _PLACE.sub(filled, page.read_text())
+        text = _SUMMARY.sub(lambda place: place[1] + summary(results) + place[2], text)
+        if text != page.read_text():
             page.write_text(text)
 
 
 def table(results: Results) -> str:
+    """Every row of these sections, with all its figures, ranges and settings."""
     if not any(result.rows or result.error for result in results.values()):
         return ""
     lines = ["| work | figures | result | target | met |", "|---|---|--:|--:|---|"]
-    machines: dict[str, dict[str, None]] = {}
     for name, result in results.items():
         lines += [f"| {' | '.join(cells(row))} |" for row in result.rows]
         if result.error:
             lines.append(f"| The {name} section failed | {result.error.replace('|', '/')} | | | **no** |")
-        where = result.hardware + (", with `--quick`, so the figures mean nothing" if result.quick else "")
-        machines.setdefault(where, {}).update(dict.fromkeys(map(" ".join, result.versions.items())))
-    notes = [f"On {where}. {', '.join(names)}." for where, names in machines.items()]
+    notes = _machines(results)
     if rounds := sorted({row.rounds for result in results.values() for row in result.rows if row.rounds}):
         notes.insert(0, f"Medians of {' or '.join(map(str, rounds))} rounds, with the range in brackets.")
     return "\n".join(["", *lines, "", *notes, "", ""])
+
+
+def summary(results: Results) -> str:
+    """The headline rows and every missed target, each once and in brief."""
+    headlines = ["| work | figures | result |", "|---|---|--:|"]
+    missed = ["| work | result | target |", "|---|--:|--:|"]
+    for name, result in results.items():
+        for row in result.rows:
+            work, _, outcome, target, _ = cells(row)
+            if row.met is False:
+                missed.append(f"| {work} | {outcome} | {target} |")
+            elif row.work in HEADLINES.get(name, ()):
+                headlines.append(f"| {work} | {_brief_figures(row)} | {outcome} |")
+    verdicts = [row.met for result in results.values() for row in result.rows if row.met is not None]
+    score = f"Of {len(verdicts)} targets, {verdicts.count(False)} are missed:"
+    failures = [
+        f"The {name} section failed: {result.error}" for name, result in results.items() if result.error
+    ]
+    return "\n".join(["", *headlines, "", score, "", *missed, "", *failures, *_machines(results), "", ""])
+
+
+def _brief_figures(row: Row) -> str:
+    return "; ".join(f"{name}: {number(value)} {row.unit}" for name, value in row.figures.items())
+
+
+def _machines(results: Results) -> list[str]:
+    """A line for each machine that the results come from, with the versions of its packages."""
+    machines: dict[str, dict[str, None]] = {}
+    for result in results.values():
+        where = result.hardware + (", with `--quick`, so the figures mean nothing" if result.quick else "")
+        machines.setdefault(where, {}).update(dict.fromkeys(map(" ".join, result.versions.items())))
+    return [f"On {where}. {', '.join(names)}." for where, names in machines.items()]
 
 
 def cells(row: Row) -> list[str]:

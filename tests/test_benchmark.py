@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from benchmarks import __main__ as program
 from benchmarks import report
 from benchmarks.rows import Row
 from benchmarks.run import Run
-from benchmarks.sections import latents
+from benchmarks.sections import HEADLINES, latents
 from benchmarks.timing import Effort, race, ratio
 from benchmarks.workloads import LARGE
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 # Sections that need no data, and none of the slow imports.
 BREAKS_MIDWAY = """
@@ -83,12 +86,31 @@ def test_contenders_take_turns_and_neither_pilot_nor_warm_up_counts():
     assert (row.result, row.result_range, row.settings) == (3, [1, 4], {"theirs": "fast"})
 
 
-def test_the_manuals_tables_are_those_of_its_stored_results():
-    docs = Path(__file__).parents[1] / "docs"
-    pages = "".join((docs / name).read_text() for name in ("benchmarks.md", "storage.md"))
-    results = report.read_results(docs)
+def test_the_manuals_tables_are_those_of_its_stored_results(tmp_path):
+    results = report.read_results(DOCS)
     assert len(results) > 10
-    assert [name for name, result in results.items() if report.table({name: result}) not in pages] == []
+    names = ("benchmarks.md", "storage.md")
+    for name in names:
+        (tmp_path / name).write_text((DOCS / name).read_text().replace("samples/s", "stale"))
+    report.write_results(tmp_path, results)
+    for name in (*names, "results.json"):
+        assert (tmp_path / name).read_text() == (DOCS / name).read_text()
+
+
+def test_the_summary_is_short_and_has_each_headline_and_missed_target_once():
+    page, stored = (DOCS / "benchmarks.md").read_text(), json.loads((DOCS / "results.json").read_text())
+    missed = {row["work"] for result in stored.values() for row in result["rows"] if row["met"] is False}
+    for work in missed.union(*HEADLINES.values()):
+        assert page.count(f"| {work} |") == 1, work
+    assert f"{len(missed)} are missed" in page
+    assert len(page.split()) < 1500
+
+
+def test_show_prints_every_stored_row(capsys):
+    assert program.main(["--show", "--out", str(DOCS)]) == 0
+    printed = capsys.readouterr().out
+    rows = [row for result in report.read_results(DOCS).values() for row in result.rows]
+    assert [row.work for row in rows if f"| {row.work} |" not in printed] == []
 
 
 def test_one_wrong_value_fails_a_measurement():

@@ -1,4 +1,4 @@
-"""One file a section. Each has `measure(run)`, which yields rows."""
+"""A file for each section. Its docstring gives the method, and its `measure(run)` yields rows."""
 
 SECTIONS = (
     "latents",
@@ -12,7 +12,6 @@ SECTIONS = (
     "processes",
     "device",
     "writing",
-    "release",
     "changes",
     "conversion",
     "growth",
@@ -23,3 +22,23 @@ SECTIONS = (
     "scale",
     "encode",
 )
+
+HEADLINES = {
+    "latents": ("8 KB latents, against a bare `preadv`",),
+    "peers": ("8 KB latents, against webdataset", "410 KB samples, against webdataset"),
+    "images": (
+        "1536×1024 JPEG to a 256 crop, against webdataset with Pillow and `Image.draft`",
+        "1536×1024 JPEG, PSNR on 24 photographs",
+    ),
+    "video": ("Clips of 17 frames, against a bare PyAV loop",),
+    "waiting": ("Time waiting for 410 KB samples, batch 32",),
+    "processes": ("500×375 JPEG, gain from processes",),
+    "changes": ("An update of 100,000 JPEGs with nothing changed",),
+    "conversion": ("A folder of 12,000 JPEGs, each checked",),
+    "scale": (
+        "1,000,000,000 samples, latent buckets, time to a batch",
+        "1,000,000,000 samples, latent buckets, peak memory with torch",
+    ),
+    "encode": ("Encoding 64 captioned images on CPU",),
+}
+"""By section, the rows that the summary in docs/benchmarks.md shows beside the missed targets."""

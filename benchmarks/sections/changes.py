@@ -1,4 +1,10 @@
-"""Changing a set: adding to it, updating it, reading it afterwards, and finding its duplicates."""
+"""Changing a set: adding to it, updating it, reading it afterwards, and finding its duplicates.
+
+The score is added from a parquet table in random order, to prompts, which are the quickest samples to
+convert. "A field's own tar" is what `tarfile` makes of that field alone. In the changed sets, a tenth of the
+samples came in 100 appends, and the three added groups are a score and two small tensors, which are read too.
+The search for near hashes sorts them, so its target allows more than linear time.
+"""
 
 import io
 import shutil

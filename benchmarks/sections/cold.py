@@ -1,4 +1,9 @@
-"""One epoch from a cold page cache, against a plain sequential read and against webdataset."""
+"""One epoch from a cold page cache, against a plain sequential read and against webdataset.
+
+`posix_fadvise` drops the files from the page cache before each round, which is one epoch including the
+loader's start. A virtual machine's host may still have them cached. The 410 KB samples are the long set, of
+10,240. The sequential read takes the tars one after another, 1 MiB at a time.
+"""
 
 import os
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""Converting: a folder of JPEGs, prompts and noise scores."""
+"""Converting: a folder of JPEGs, prompts and noise scores.
+
+Each conversion runs in a fresh process, on every core, and its time includes starting the workers. The Pillow
+script is one process that loads each image and stores the file's bytes with `ShardWriter`.
+"""
 
 import io
 import json

@@ -1,4 +1,9 @@
-"""How much of a GPU's time goes to waiting for a batch, with `device=` and without."""
+"""How much of a GPU's time goes to waiting for a batch, with `device=` and without.
+
+A step is 50 ms of matrix products, and ends by waiting for the GPU, as a loop that logs its loss does. The
+result is the share of the GPU's time between a step's end and the next step's start, by the GPU's clock, over
+200 steps after 60 of warm-up. Without CUDA the section is skipped.
+"""
 
 from collections.abc import Iterator
 from functools import partial

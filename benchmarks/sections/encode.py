@@ -1,4 +1,12 @@
-"""`encode` against the bare models, and what its variants add to an epoch's reading."""
+"""`encode` against the bare models, and what its variants add to an epoch's reading.
+
+benchmarks/encoding.py describes the models, which run at 128×128.
+
+The other rows count the bytes that one epoch of 2,048 samples reads, including the index, from a set with
+`--flip` and 4 captions and from the same set without them. On disk they are what the process's read calls
+return, and over HTTP what a proxy on loopback passes on. A set with variants is read member by member,
+without the tar's headers, so it can take fewer bytes.
+"""
 
 from collections.abc import Iterator
 

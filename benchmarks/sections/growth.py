@@ -1,4 +1,9 @@
-"""Converting one file of gigabytes, and one of a tenth of its size."""
+"""Converting one file of gigabytes, and one of a tenth of its size.
+
+Each source is a single file, so the converter must divide it: `.pt` with the 410 KB samples, parquet with
+1536×1024 JPEGs in row groups of 256, and HDF5 with 512×512 PNGs. A worker's memory is the highest resident
+size of any one process, including the pages of mapped files.
+"""
 
 import math
 import shutil

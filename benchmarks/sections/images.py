@@ -1,4 +1,16 @@
-"""JPEGs to 256 crops: the rate against webdataset with Pillow and against SPDL, and the error."""
+"""JPEGs to 256 crops: the rate against webdataset with Pillow and against SPDL, and the error.
+
+The sets repeat 24 pictures of quality 90, and a batch has 32. Generated pictures are overlapping discs of
+every scale with grain, which have about the file size of a photograph. With `--photos`, large photographs are
+shrunk to the size and small photographs are laid side by side. That packs in fine detail, which is the harder
+case for a decode at reduced scale.
+
+PSNR is against a full decode, a centre crop and Pillow's bicubic resize, which is what webdataset does here.
+The target applies to the worst picture.
+
+SPDL gets the tars mapped and indexed beforehand, and decodes a batch on each thread, with the FFmpeg of
+PyAV's wheel, at full or half scale. It need not reach any PSNR, and its setting names its worst PSNR.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack

@@ -1,4 +1,11 @@
-"""Local latents: against a bare `preadv` and a raw read, and with CFG dropout."""
+"""Local latents: against a bare `preadv` and a raw read, and with CFG dropout.
+
+The bare `preadv` reads the batches of a Loader's first epoch, with one system call for each sample, straight
+into the rows of a batch that each thread reuses. It knows every offset beforehand, reads only tensors and
+checks no checksum.
+
+The raw read takes every byte of the tars in order, on every core, into small buffers, and makes no batch.
+"""
 
 from collections.abc import Iterator
 from functools import partial

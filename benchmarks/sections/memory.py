@@ -1,4 +1,13 @@
-"""Peak memory of writing, converting and loading, at 1× and 10× the data."""
+"""Peak memory of writing, converting and loading, at 1× and 10× the data.
+
+Each figure is the peak of a fresh process and all its children, sampled every 50 ms, with shared memory and
+libraries counted once. Loading goes on for several epochs, and pauses so that prefetching fills up. The size
+of the index on disk is subtracted from the larger set's peak. The noise scores have SDXL's shapes, with 12
+prompts in a batch.
+
+Index rows wait on disk until a set is finished. What still grows in writing is a `Writer`'s record of the
+keys and groups that it was given, and the converter's list of a folder's files.
+"""
 
 import shutil
 import time

@@ -1,4 +1,9 @@
-"""How well `convert` mixes a source that is sorted by class, and what the mixing costs."""
+"""How well `convert` mixes a source that is sorted by class, and what the mixing costs.
+
+The sources have 64 classes in order, and fill 64 shards. χ²/df compares the classes in each 100 steps of a
+Loader with an even spread, and is about 1 for a uniform shuffle. The pictures cost almost nothing to check,
+which is the worst case for the time that mixing adds.
+"""
 
 import io
 import itertools

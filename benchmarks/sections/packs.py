@@ -1,4 +1,9 @@
-"""How full `pack_batch` makes its packs, and how evenly it loads the ranks, on pictures and clips."""
+"""How full `pack_batch` makes its packs, and how evenly it loads the ranks, on pictures and clips.
+
+The set has the latents of 4,000 samples in seven aspects. Four in five are pictures of 256 to 1,024 pixels a
+side, and the rest are clips of 17 to 81 frames. Tokens are counted in the batches that each rank is given. A
+step's spread is how far its lightest rank falls short of its heaviest. The epoch's last step is left out.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""What a Loader's worker processes gain over its threads, alone and beside a busy training loop."""
+"""What a Loader's worker processes gain over its threads, alone and beside a busy training loop.
+
+`processes=True` is compared with `processes=False`: first as a rate, and then beside the loop of the
+`waiting` section. There, each round has a new Loader and times 50 steps after 15 of warm-up. The gain is in a
+step's whole time, including its wait.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack

@@ -1,5 +1,18 @@
 """One rank of 256 on an index of ten million samples, and of a billion; a set of 100,000 fragments.
 
+The shards are hard links to one tar, so every checksum holds and the page cache is warm. Samples fall in 31
+buckets. The index of ten million is one real fragment, with 1,000 samples a shard. The index of a billion is
+1,000 links to a fragment of a million, in 40,000 shards, with runs of 800 equal shapes. A Loader treats the
+links as different files, but a real disk would add its seeks.
+
+Each figure is from a fresh process with a batch of 32. The time includes importing wdsgen and reading the
+index. The resume is at 90% of the second epoch, and must give the same batch as a loader that ran on. The
+peak memory includes the workers and whatever has been prefetched. Steady reading is four seconds after four
+of warm-up, against ten links to the same fragment.
+
+In the set of 100,000 fragments, opening reads one manifest. The first sample, a Loader and an append's check
+for repeated keys also read every list of fragments.
+
 Only light modules are imported at the top, since a fresh process imports this one and times the rest.
 """
 

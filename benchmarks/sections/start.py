@@ -1,4 +1,9 @@
-"""A new Loader's first epoch against its later ones."""
+"""A new Loader's first epoch against its later ones.
+
+Each round is a fresh process that has done its imports. The first epoch is timed from the Loader's
+construction, and the later epochs after the usual warm-up. The latents are the long sets, of 409,600 and
+10,240 samples, so that an epoch takes about a second.
+"""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,4 +1,11 @@
-"""Reading from S3, on a MinIO server on loopback."""
+"""Reading from S3, on a MinIO server on loopback.
+
+MinIO shares the cores with the loader, so these rates are bound by the processor and not by a network. A
+proxy adds the latency and counts the bytes, including those of the index. Both rates of a latency row go
+through it. The times to a first batch include making the loader. The sets that 4 ranks read are made by the
+converter, and each rank's samples must equal those that it gets from the disk. Small samples need a request
+for each of a batch's lanes, and a larger `memory` makes those requests longer and fewer.
+"""
 
 import gc
 import shutil

@@ -1,4 +1,14 @@
-"""Clips: the rate against PyAV alone and with webdataset, a clip from a long file, and memory."""
+"""Clips: the rate against PyAV alone and with webdataset, a clip from a long file, and memory.
+
+The videos are H.264 of 640×360 at 24 frames a second, with a key frame every two seconds, and pan across a
+picture. A clip takes every second frame, at 512×288, and a batch has 4. Every contender scales and converts
+with FFmpeg's bicubic filter, and the loaders' clips must match those of the bare loop. That loop runs on
+every core, has the files in memory and makes no batch.
+
+The 10-minute file is the 10-second file looped. Clips are taken from both with `clip="random"` and
+`threads=0`. For memory, the reader pauses so that reading ahead fills up, and the peak is measured as in the
+`memory` section.
+"""
 
 import multiprocessing
 import time

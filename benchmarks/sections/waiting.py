@@ -1,4 +1,11 @@
-"""How long a training loop that never lets go of the interpreter waits for its data."""
+"""How long a training loop that never lets go of the interpreter waits for its data.
+
+A step is a loop in pure Python that takes 50 ms alone and never gives up the interpreter lock by choice. The
+result is the share of the time spent in `next(loader)`. After 80 steps of warm-up, rounds of 80 follow with
+no pause, across the ends of epochs. A loader can also slow the step itself, so the step's time is given with
+and without a loader. `map_batch` is tried with a function in numpy, which releases the lock, and with a
+function in Python, which holds it.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

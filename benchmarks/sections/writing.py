@@ -1,4 +1,9 @@
-"""`Writer` against webdataset's `ShardWriter`."""
+"""`Writer` against webdataset's `ShardWriter`.
+
+A round writes 10,240 samples that are already in memory. wdsgen's time includes its checks, checksums and
+index, and flushing the tars to the disk, which `ShardWriter` leaves to the system. By default `ShardWriter`
+writes a PAX header for each member, which `mtime=0` avoids.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
