@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import wdsgen
-from tests.every_field import write_every_field
+from tests.every_field import picture, write_every_field
 from wdsgen import Dataset, Loader, bucket_batch, decode, recipes
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
@@ -113,7 +113,10 @@ def test_recipes_give_their_loaders_by_name(url):
     assert (len(prompts.train), len(prompts.eval)) == (2, 2)
 
 
-def test_the_recipe_for_labelled_images_takes_random_crops(url):
-    batch = next(iter(recipes.labelled_images(url, 2, size=4, crop="random", flip=True)))
+def test_the_recipe_for_labelled_images_takes_random_crops(tmp_path):
+    with wdsgen.Writer(tmp_path / "set") as writer:
+        for number in range(8):
+            writer.write({"png": picture(number), "cls": number % 2})
+    batch = next(iter(recipes.labelled_images(tmp_path / "set", 2, size=4, crop="random", flip=True)))
     assert batch["image"].shape == (2, 3, 4, 4)
     assert batch["cls"].tolist() == (batch["image"][:, 0, 0, 0] % 2).tolist()
