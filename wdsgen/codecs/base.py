@@ -27,9 +27,13 @@ class StoreOptions:
     in_place: bool = False
     """The members already lie in someone's tar: they are checked and measured, and not changed."""
     checks_videos: bool = True
-    """Otherwise a video's bytes are taken as they are, like those of any unknown kind."""
+    """Decode and index each video. Otherwise its bytes are stored unchecked."""
     keep_metadata: bool = False
     """Leave position and owner tags in the pictures and videos that are stored without re-encoding."""
+
+    @property
+    def strips_tags(self) -> bool:
+        return not (self.keep_metadata or self.in_place)
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.base import BatchOptions, Codec, Column, Description, StoreOptions
+from wdsgen.codecs.tags.exif import strip_json
 from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
@@ -35,6 +36,9 @@ class JsonCodec(Codec):
         return json.loads(bytes(data))
 
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
+        if key == "meta" and options.strips_tags and (stripped := strip_json(value)) is not value:
+            value = stripped
+            about.notes.append("EXIF texts stripped of tags")
         if name == "json" and about.stacked:
             about.row_columns = [columns_of(meta) for meta in value]
         elif key == "meta":

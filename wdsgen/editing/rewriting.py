@@ -3,18 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from wdsgen.codecs.limits import LARGEST_RECORD
+from wdsgen.codecs.limits import ANY_STORED, LARGEST_RECORD
 from wdsgen.conversion.settings import Settings
 from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.text import ReadOptions
 from wdsgen.read.table import Table
 from wdsgen.sources.sets.source import WdsgenSet
 
 
+class _AsStored(Settings):
+    """Takes each sample as its set has it. The settings that sets' hashes record stay at their defaults."""
+
+    @property
+    def reading(self) -> ReadOptions:
+        return ReadOptions(ANY_STORED)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"keep_metadata": False}
+
+
 def unlimited(**options: Any) -> Settings:
     """Settings that refuse and change no sample, since a set has accepted each one before."""
-    return Settings(
+    return _AsStored(
         max_pixels=1 << 40,
-        max_line_size=LARGEST_RECORD,
         max_array_size=LARGEST_RECORD,
         keep_metadata=True,
         **options,

@@ -9,6 +9,7 @@ from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Descrip
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import fit_image
 from wdsgen.codecs.image.size_keys import SIZE_KEYS, size_conditioning
+from wdsgen.codecs.tags.strip import strip_picture
 from wdsgen.runtime.arguments import Size
 
 SUFFIXES = ("jpg", "jpeg", "png", "webp")
@@ -33,6 +34,8 @@ class PictureCodec(Codec):
         about.columns["width"], about.columns["height"] = size
         if data is not value:
             about.notes.append("images encoded")
+        elif options.strips_tags:
+            data = strip_picture(data, about.notes)
         return data
 
     def column(self, key: str, batch: BatchOptions) -> Column:

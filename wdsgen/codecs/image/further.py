@@ -11,6 +11,7 @@ from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Descrip
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.image.crops import View, fit_image
+from wdsgen.codecs.tags.strip import strip_picture
 from wdsgen.codecs.variants import split_tags
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
@@ -85,7 +86,7 @@ class AlignedCodec(Codec):
         except WdsgenError as error:
             raise WdsgenError(f"{key}: {error}") from None
         self._describe(key, size, about)
-        return data
+        return strip_picture(data, about.notes) if data is value and options.strips_tags else data
 
     def column(self, key: str, batch: BatchOptions) -> Column:
         return AlignedColumn(key, batch)

@@ -1,7 +1,6 @@
 """Taking in images as people have them, and storing them upright in sRGB or grey."""
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -13,6 +12,7 @@ from PIL import Image
 from wdsgen.codecs.image import profiles
 from wdsgen.codecs.image.formats import has_large_png_metadata, open_bytes
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.tags.exif import SHRUNK_FROM
 from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError, cause_of
@@ -21,7 +21,6 @@ FORMATS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP"}
 FRAMES_LEFT_OUT = "animations and multi-page images cut to one frame"
 
 _DESCRIPTION = 0x010E
-_ORIGINAL_SIZE = re.compile(rb"wdsgen: shrunk from (\d{1,9})x(\d{1,9})")
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95, "subsampling": 0},
     "PNG": {"compress_level": 3},
@@ -171,7 +170,7 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 def original_size(image: Image.Image) -> Size | None:
     """The size that a stored picture had before `--max-side` shrank it, if it did."""
-    match = _ORIGINAL_SIZE.search(image.info.get("exif") or b"")
+    match = SHRUNK_FROM.search(image.info.get("exif") or b"")
     return (int(match[1]), int(match[2])) if match else None
 
 

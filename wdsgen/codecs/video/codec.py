@@ -1,4 +1,4 @@
-"""Videos: stored as the files that they are, and read as those bytes or, when asked for, as clips."""
+"""Videos: stored without re-encoding, and read as bytes or, when asked for, as clips."""
 
 import io
 import json
@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Column, Description, RowError, StoreOptions
 from wdsgen.codecs.image.crops import fit_image
 from wdsgen.codecs.opaque import BytesCodec
+from wdsgen.codecs.tags.strip import strip_video
 from wdsgen.codecs.video import clips
 from wdsgen.codecs.video.clips import VideoFacts
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
@@ -48,11 +49,19 @@ class VideoCodec(BytesCodec):
         return name if name in VIDEO_KEYS else None
 
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
-        data = super().encode(name, key, value, about, options)
+        if not isinstance(value, bytes):
+            value = super().encode(name, key, value, about, options)
+        stripped = strip_video(value, about.notes) if options.strips_tags else value
+        data = value if stripped is None else stripped
         if options.checks_videos and not clips.has_av():
             about.notes.append(UNCHECKED)
         elif options.checks_videos:
             facts = clips.check_video(data, options.limits, about.notes)
+            if stripped is None:
+                raise WdsgenError(
+                    "the video plays, but its container is too damaged to remove position and owner tags "
+                    "from; repair it with `ffmpeg -i IN -c copy OUT`, or pass --keep-metadata"
+                )
             about.image_size = facts.size
             about.columns.update(width=facts.size[0], height=facts.size[1], frames=facts.frames)
             about.columns.update(fps=facts.fps, duration=facts.duration)
