@@ -20,8 +20,6 @@ LAYERS = [
     ["__init__", "__main__"],
 ]
 HEIGHTS = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
-UPWARD = {("loader", "integrations.accelerate.DataLoader")}
-"""`Loader.as_dataloader` imports this when it is called."""
 OF_LIBRARIES = {"_replace", "_asdict", "_fields", "_field_defaults", "_make", "_strip_protocol"}
 """The interfaces of named tuples and of fsspec."""
 
@@ -57,7 +55,6 @@ def test_a_folder_imports_only_from_those_below_it():
         f"{place} imports {'.'.join(name) or 'wdsgen'}"
         for folder, place, name in found
         if name[:1] != [folder] and heights[name[0] if name else ""] >= HEIGHTS[folder]
-        if (folder, ".".join(name)) not in UPWARD
     ]
     assert not upward
 
@@ -82,3 +79,21 @@ def test_no_folder_uses_the_underscore_names_of_another():
         f"{place} {name}" for folder, place, name in uses if owners[name] and folder not in owners[name]
     ]
     assert not faults
+
+
+def test_the_package_never_reads_the_call_stack():
+    names = {
+        "_getframe",
+        "currentframe",
+        "f_back",
+        "f_locals",
+        "getouterframes",
+        "walk_stack",
+        "extract_stack",
+    }
+    found = [
+        place
+        for _, place, node in nodes()
+        if isinstance(node, ast.Attribute) and (node.attr in names or ast.unparse(node) == "inspect.stack")
+    ]
+    assert not found

@@ -1,6 +1,9 @@
+import gc
 import pickle
+import subprocess
 import sys
 from itertools import islice
+from pathlib import Path
 from types import SimpleNamespace
 
 import accelerate
@@ -131,7 +134,114 @@ def test_a_loader_in_a_stock_dataloader_on_one_process_works_with_a_warning(fold
 
 
 def test_without_accelerate_the_error_says_to_install_it(folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "wdsgen.integrations.accelerate", raising=False)
     monkeypatch.setitem(sys.modules, "accelerate", None)
     with pytest.raises(WdsgenError, match="pip install accelerate"):
         load(folder, 4).as_dataloader()
+
+
+UNCHANGED = """
+import inspect, sys
+import accelerate
+from tests.loader.sets import load
+
+def members():
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "accelerate":
+            for key, value in vars(module).items():
+                found[name, key] = value
+                if inspect.isclass(value) and value.__module__ == name:
+                    found |= {(name, key, member): held for member, held in vars(value).items()}
+    return found
+
+def check():
+    after = members()
+    changed = [key for key in before.keys() | after.keys() if before.get(key) is not after.get(key)]
+    assert not changed, changed
+
+accelerator = accelerate.Accelerator(cpu=True)
+before, count = members(), 0
+for batch in accelerator.prepare(load(sys.argv[1], 4).as_dataloader()):
+    count += len(accelerator.gather_for_metrics(batch["cls"]))
+    check()
+check()
+print(count)
+"""
+
+
+def test_accelerates_modules_and_classes_are_unchanged_during_and_after_use(folder):
+    """In a new interpreter, where no earlier test can have changed them."""
+    command = [sys.executable, "-c", UNCHANGED, folder]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.split() == [str(SAMPLES)], done.stderr
+
+
+def gathered(accelerator, dataloader):
+    values = [accelerator.gather_for_metrics(batch["latents"][:, 0, 0, 0]) for batch in dataloader]
+    return sorted(torch.cat(values).tolist())
+
+
+@pytest.mark.parametrize("before", ["nothing", "prepared by another", "never prepared"])
+def test_an_accelerator_that_is_made_after_the_dataloader_leaves_out_padding_too(folder, before):
+    class Subclass(accelerate.Accelerator):
+        pass
+
+    dataloader = load(folder, 4).as_dataloader()
+    if before == "prepared by another":
+        accelerate.Accelerator(cpu=True).prepare(dataloader)
+    accelerator = Subclass(cpu=True)
+    if before != "never prepared":
+        assert accelerator.prepare(dataloader) is dataloader
+    assert gathered(accelerator, dataloader) == list(range(SAMPLES))
+
+
+def test_a_named_accelerator_is_the_only_one_that_changes_and_can_still_be_pickled(folder, accelerator):
+    other = accelerate.Accelerator(cpu=True)
+    attributes = dict(vars(other))
+    dataloader = accelerator.prepare(load(folder, 4).as_dataloader(accelerator))
+    assert gathered(accelerator, dataloader) == list(range(SAMPLES))
+    assert vars(other) == attributes
+    assert pickle.loads(pickle.dumps(accelerator)).gather_for_metrics([1, 2]) == [1, 2]
+    with pytest.raises(WdsgenError, match="takes an Accelerator, not str"):
+        load(folder, 4).as_dataloader("cuda")
+
+
+def test_an_accelerator_that_cannot_be_found_must_be_named(folder, accelerator):
+    gc.freeze()
+    try:
+        with pytest.raises(WdsgenError, match=r"as_dataloader\(accelerator\)"):
+            accelerator.prepare(load(folder, 4).as_dataloader())
+        dataloader = accelerator.prepare(load(folder, 4).as_dataloader(accelerator))
+        assert gathered(accelerator, dataloader) == list(range(SAMPLES))
+    finally:
+        gc.unfreeze()
+
+
+class Generated(torch.utils.data.IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        yield from self.make()
+
+
+@pytest.mark.parametrize("dataset", [range(4), Generated(lambda: range(4))], ids=["indexed", "iterable"])
+def test_a_loader_beside_a_stock_dataloader_is_not_taken_for_one_inside_it(
+    folder, accelerator, expected, dataset
+):
+    stock = accelerator.prepare(torch.utils.data.DataLoader(dataset, batch_size=2))
+    for _ in stock:
+        assert run(load(folder, 4)) == expected[:STEPS]
+        break
+    assert run(load(folder, 4)) == expected[:STEPS]
+
+
+def test_a_loader_that_a_dataset_makes_in_the_middle_of_a_pass_is_noticed(folder, accelerator):
+    def items():
+        yield from range(3)
+        yield from load(folder, 4)
+
+    accelerator.dataloader_config.dispatch_batches = False
+    dataloader = accelerator.prepare(torch.utils.data.DataLoader(Generated(items), batch_size=None))
+    with pytest.warns(WdsgenWarning, match="a resume will not be exact"):
+        assert len(list(dataloader)) == 3 + STEPS

@@ -57,7 +57,7 @@ def test_workers_take_over_from_threads_only_in_long_work(folder, monkeypatch):
     monkeypatch.setattr("wdsgen.loader.prefetch.workers._PATIENCE_SECONDS", 1e-9)
     with load(folder, 8, threads=2) as loader:
         held, deadline = list(loader), time.monotonic() + 60
-        while not loader._prefetcher._workers.has_taken_over:
+        while not loader._passes.supply._prefetcher._workers.has_taken_over:
             assert time.monotonic() < deadline
             list(loader)
         assert len(children() - before) == 2

@@ -1,1 +1,1 @@
-"""Loaders in other libraries' training loops. Each file imports its library, and only when it is used."""
+"""Subclasses of other libraries' trainers that take a Loader. Each file imports its library."""

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from wdsgen.integrations.accelerate import DataLoader
+from wdsgen.loader.frameworks.dataloader import DataLoader
 from wdsgen.loader.loader import Loader
 from wdsgen.runtime.errors import WdsgenError, warn
 
@@ -21,7 +21,7 @@ class Trainer(transformers.Trainer):
     """Takes a `Loader`, or its `as_dataloader()`, wherever `transformers.Trainer` takes a dataset.
 
     The Loader decides the batches, so the arguments for batch sizes and workers do not apply to it. To use
-    another subclass, put this one before it: `class Mine(Trainer, Seq2SeqTrainer)`.
+    another subclass too, put this class first: `class Mine(Trainer, Seq2SeqTrainer)`.
     """
 
     _loss_is_next = False
@@ -45,11 +45,14 @@ class Trainer(transformers.Trainer):
 
         def gather(data: Any) -> Any:
             if self._loss_is_next:
-                # It has been repeated for the batch size in the arguments, and should count once a sample.
-                data, self._loss_is_next = data[:1].repeat(len(dataloader.dataset.passes.valid())), False
+                # The Trainer repeats the loss by its own batch size. It must count once for each sample.
+                data, self._loss_is_next = (
+                    data[:1].repeat(len(dataloader.dataset.indexed_loader.valid())),
+                    False,
+                )
             return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
 
-        self.gather_function = gather  # the loop puts the usual one back
+        self.gather_function = gather  # the loop restores the stock function when it ends
         return super().evaluation_loop(dataloader, *arguments, **keywords)
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -69,7 +72,7 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **keywords: Any) -> None:
         if (loader := _loader_of(self.train_dataset)) and self.args.should_save:
-            # First, so that no checkpoint is whole, or is uploaded, without it.
+            # Written first, so that no checkpoint is finished or uploaded without it.
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / _STATE_NAME).write_text(json.dumps(loader.state_dict()))
@@ -90,19 +93,19 @@ class Trainer(transformers.Trainer):
                     "The model's forward has no argument `valid`, so the repeats that fill a bucket's last "
                     'batch count in its loss. Add one, or give the batching stage tail="short".'
                 )
-        return self.accelerator.prepare(loader.as_dataloader())
+        return self.accelerator.prepare(loader.as_dataloader(self.accelerator))
 
     def _for_evaluation(self, loader: Loader) -> Any:
-        """Always epoch 0, so that evaluations can be compared, before and after a resume too."""
+        """A dataloader at the start of epoch 0, so that all evaluations can be compared."""
         if loader.repetitions < 0:
             raise WdsgenError("An evaluation would never end on a Loader that repeats. Leave repeat() out.")
         if loader is _loader_of(self.train_dataset):
-            loader = loader.compose()  # a position of its own
+            loader = loader.compose()  # a copy, so that evaluating does not move the training
         loader.seek(0)
         return self._prepared(loader)
 
     def _for_the_model(self, batch: Any) -> Any:
-        """Do what `remove_unused_columns` does to samples."""
+        """Keep only the keys that the model's `forward` names, if `remove_unused_columns` is on."""
         if not (self.args.remove_unused_columns and isinstance(batch, Mapping) and "__key__" in batch):
             return batch
         self._set_signature_columns_if_needed()

@@ -1,35 +1,30 @@
-"""The Loader."""
+"""The public Loader. It checks its arguments, and leaves each job to one of its parts."""
 
 import copy
-import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from collections.abc import Generator, Iterator, Mapping
+from importlib import import_module
 from typing import Any, NoReturn, Self
 
 import torch
 import webdataset as wds
 
-from wdsgen.loader.callers import lightning_loop, refuse_second_division
-from wdsgen.loader.device import checked_device, on_device
+from wdsgen.loader.device import checked_device
+from wdsgen.loader.frameworks.indexed import IndexedLoader
 from wdsgen.loader.mixture import Mixture, warn_of_other_models
 from wdsgen.loader.passes import Passes, Sampler
-from wdsgen.loader.position import Position, checked, has_sorted_blocks, restored, saved_versions
-from wdsgen.loader.prefetch.prefetcher import Prefetcher, Resources
+from wdsgen.loader.planner import Order, Planner
+from wdsgen.loader.position import Position
+from wdsgen.loader.prefetch.prefetcher import Resources
 from wdsgen.loader.prefetch.skipping import Losses
-from wdsgen.loader.program import Program
-from wdsgen.loader.schedule.base import Schedule, Skipped, Step
-from wdsgen.loader.schedule.buckets import BucketSchedule
-from wdsgen.loader.schedule.items import Items
-from wdsgen.loader.schedule.packs import PackSchedule
+from wdsgen.loader.schedule.base import Skipped
 from wdsgen.loader.schedule.summary import Summary
-from wdsgen.loader.versions import VersionAgreement, at_version, naming_lost_versions
+from wdsgen.loader.supply import Supply
+from wdsgen.loader.versions import VersionAgreement
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, check_probability, parse_bytes
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.runtime.ranks import find_rank, rank_in
+from wdsgen.runtime.ranks import rank_in
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Options, Url
 
@@ -45,25 +40,27 @@ class Loader(wds.DataPipeline):
 
     Args:
         source: A set's folder or fsspec URL, a `Dataset`, or a `Mixture`.
-        stages: A batching stage, then `decode` and others. Your own must give one batch for each they take.
+        stages: A batching stage, then `decode` and others. A custom stage must give one batch for each
+            batch that it takes.
         shuffle: True reads in blocks of a few MB, "full" is a uniform permutation at the price of random
             reads, and False is the source's order.
         rank, world_size: By default `torch.distributed`'s, or else the launcher's.
-        group: The data-parallel process group or one-dimensional `DeviceMesh`, in place of those two.
+        group: The data-parallel process group or one-dimensional `DeviceMesh`, in place of `rank` and
+            `world_size`.
         device: Where the batches' tensors are delivered. A copy to a GPU overlaps the step before it.
         threads: How many batches are made at once. With 0, each is made when it is asked for.
         processes: Whether each thread's work is done in a worker process. By default it is for pictures,
             videos and local tensors, after the first few seconds. True starts the workers at once, and sends
             `map_batch`'s function there too.
         pin_memory: Whether tensors are put in pinned memory, for a copy to a GPU that you make yourself.
-        memory: About the most to hold ahead of need. It never changes the order.
+        memory: Roughly how much memory prefetching may use. It never changes the order.
         on_error: With "skip", a sample that cannot be read is replaced by padding, and listed in `skipped`.
-        max_errors: The share of a rank's samples that may be skipped in one epoch. Beyond it, it raises.
-        cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
+        max_errors: The share of a rank's samples that may be skipped in one epoch before the Loader raises.
+        cache_dir: A folder that keeps what is fetched from remote storage, up to `cache_size`.
     """
 
     batch_sampler = None
-    """Lightning looks for one beside `sampler`."""
+    """Lightning reads this attribute when it looks for `sampler`."""
 
     def __init__(
         self,
@@ -87,64 +84,51 @@ class Loader(wds.DataPipeline):
         cache_size: int | str = CACHE_SIZE,
     ) -> None:
         super().__init__(*stages)
-        if group is not None and (rank, world_size) != (None, None):
-            raise WdsgenError("A group gives the rank and the world size. Pass either it or them.")
-        self._seed = check_int("seed", seed, 0)
-        self._ranks = (rank, world_size) if group is None else rank_in(group)
-        self._shuffle = (
-            check_choice("shuffle", shuffle, ["full"]) if isinstance(shuffle, str) else bool(shuffle)
-        )
+        if group is not None:
+            if (rank, world_size) != (None, None):
+                raise WdsgenError("A group gives the rank and the world size. Pass either it or them.")
+            rank, world_size = rank_in(group)
+        shuffle = check_choice("shuffle", shuffle, ["full"]) if isinstance(shuffle, str) else bool(shuffle)
+        mixture = source if isinstance(source, Mixture) else None
+        order = Order(check_int("seed", seed, 0), shuffle, mixture, rank, world_size)
         if pin_memory and not torch.cuda.is_available():
             warn("pin_memory needs a CUDA device, and there is none, so batches are not pinned.")
-        self._resources = Resources(
-            None if threads is None else check_int("threads", threads, 0),
-            processes,
-            parse_bytes("memory", memory),
-            pin_memory and torch.cuda.is_available(),
+            pin_memory = False
+        resources = Resources(
+            threads=None if threads is None else check_int("threads", threads, 0),
+            processes=processes,
+            memory=parse_bytes("memory", memory),
+            pin_memory=pin_memory,
+            skips_errors=check_choice("on_error", on_error, ["stop", "skip"]) == "skip",
         )
-        self._use_device(checked_device(device))
-        self._skips = check_choice("on_error", on_error, ["stop", "skip"]) == "skip"
-        self._losses = Losses(check_probability("max_errors", max_errors))
-        self._mixture = source if isinstance(source, Mixture) else None
+        supply = Supply(resources, checked_device(device))
+        losses = Losses(check_probability("max_errors", max_errors))
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
-        given = source.datasets if isinstance(source, Mixture) else [source]
-        tables = [_opened(one, split, storage_options, cache) for one in given]
-        self._position, self._sorts_blocks = Position(), False
-        self._versions = VersionAgreement([isinstance(one, Dataset) and is_pinned(one) for one in given])
-        self._delivered: Step | None = None
-        self._open(tables)
+        sources = source.datasets if isinstance(source, Mixture) else [source]
+        tables = [_opened(given, split, storage_options, cache) for given in sources]
+        agreement = VersionAgreement([isinstance(given, Dataset) and is_pinned(given) for given in sources])
+        planner = Planner(tables, self.pipeline, order, agreement)
         warn_of_other_models(tables)
-        self._schedule()
+        planner.schedule()  # so that a plan that cannot be made is refused here
+        self._passes = Passes(planner, Position(), supply, losses)
 
     def __len__(self) -> int:
-        """The steps of a pass, which are the same on every rank."""
+        """The number of steps in a pass, which is the same on every rank."""
         if self.repetitions < 0:
             raise TypeError("A Loader that repeats without end has no length.")
-        return len(self._schedule()) * self.repetitions
+        return self._passes.cursor.epoch_length * self.repetitions
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Generator[Any, None, None]:
-        if torch.utils.data.get_worker_info():
-            raise WdsgenError(
-                "A Loader cannot run in a DataLoader's worker, since each worker would repeat its batches. "
-                "Iterate over the Loader itself: it prefetches."
-            )
-        refuse_second_division(self, self._schedule().world_size)
-        # Being a generator, this reads the position at the first batch. Frameworks set it after iter().
-        is_held = self._start_pass()
-        if self._position.step == len(self._schedule()) and not self._position.chosen:
-            self._position = Position(self._position.epoch + 1)
-        while True:
-            if not (yield from self._rest_of_epoch(is_held)):
-                continue
-            self._position = Position(self._position.epoch + 1)
-            if self.repetitions > 0 and self._position.epoch % self.repetitions == 0:
-                return
+        return self._passes.start(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prefetcher": None}
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        other.pipeline, other._passes = list(self.pipeline), self._passes.copy()
+        return other
 
     def __enter__(self) -> Self:
         return self
@@ -154,81 +138,74 @@ class Loader(wds.DataPipeline):
 
     @property
     def epoch(self) -> int:
-        """A state from an epoch's end restores to the next, so `range(loader.epoch, n)` is what is left."""
-        return self._position.epoch + self._is_restored_to_an_end
+        """The current epoch. After a restore, `range(loader.epoch, n)` gives the epochs that are left."""
+        return self._passes.cursor.epoch_and_step[0]
 
     @property
     def step(self) -> int:
         """How many of the epoch's batches have been delivered."""
-        return 0 if self._is_restored_to_an_end else self._position.used
+        return self._passes.cursor.epoch_and_step[1]
 
     @property
     def skipped(self) -> list[Skipped]:
         """What `on_error="skip"` has left out on this rank, each with `key`, `epoch`, `step` and `error`."""
-        return list(self._losses.listed)
+        return list(self._passes.losses.listed)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. The current one is left as it is, so a restore stands."""
-        if check_int("epoch", epoch, 0) == self._pass:
-            self._position = replace(self._position, chosen=True)
-        else:
-            self.seek(epoch * max(self.repetitions, 1), 0)
+        """Go to the start of another epoch. Naming the current epoch keeps the step, and so a restore."""
+        self._passes.cursor.choose_pass(epoch, self.repetitions)
 
     def seek(self, epoch: int, step: int = 0) -> None:
-        """Go to any step, without reading those before it."""
-        self._position = checked(epoch, step, len(self._schedule()))
+        """Go to any step, without reading the steps before it."""
+        self._passes.cursor.seek(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:
-        """A few JSON values, the same on every rank."""
-        identity, versions = self._schedule().identity(), [table.manifest.version for table in self._tables]
-        position = {"epoch": self._position.epoch, "step": self._position.used}
-        return identity | {"version": versions if self._mixture else versions[0]} | position
+        """The position and what it depends on, as a few JSON values that are the same on every rank."""
+        position = self._passes.cursor.position
+        return self._passes.planner.identity() | {"epoch": position.epoch, "step": position.used}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position, in the version of the set that it was saved on.
 
         The world size may differ, as long as the global batch size does not.
         """
-        target = planned = self._in_block_order_of(state)
-        identity, versions = planned._schedule().identity(), saved_versions(state, len(self._tables))
-        if versions and versions != [table.manifest.version for table in self._tables]:
-            try:
-                target = planned._at_versions(versions)
-                restored(state, target._schedule().identity(), len(target._schedule()))
-            except WdsgenError:
-                if state.get("data") != identity["data"]:
-                    raise
-                target = planned  # the same samples under another number, as in a copy of the set
-        position = restored(state, target._schedule().identity(), len(target._schedule()))
-        if target is not self:
+        planner = self._passes.planner
+        before = planner.schedule()
+        self._passes.cursor.position = planner.restore(state)
+        if planner.schedule() is not before:
             self.close()
-            self.__dict__.update(target.__dict__)
-        self._position = position
-        self._versions = self._versions.settled()
 
     def summary(self) -> Summary:
         """For each bucket: its samples, its steps, and how many samples are padded or dropped."""
-        return self._schedule().summary(self.epoch)
+        return self._passes.planner.schedule().summary(self.epoch)
 
     @property
     def sampler(self) -> Sampler:
         """For frameworks that start each pass with `loader.sampler.set_epoch(epoch)`."""
-        return Sampler(self)
+        return Sampler(self, self._passes)
 
-    def as_dataloader(self) -> Any:
-        """This Loader as a `DataLoader` for `accelerator.prepare`. The two share one position."""
-        # The package's one import from a higher layer. It is here so that Accelerate stays optional.
-        from wdsgen.integrations.accelerate import DataLoader
+    def as_dataloader(self, accelerator: Any = None) -> Any:
+        """This Loader as a `DataLoader` for `accelerator.prepare`. The two share one position.
 
-        return DataLoader(Passes(self))
+        `accelerator` is the one that will prepare it. By default it is looked up among the live objects.
+        """
+        try:
+            import_module("accelerate")
+        except ImportError as error:
+            raise WdsgenError(
+                f"as_dataloader() needs Accelerate ({error}). Run `pip install accelerate`, "
+                "or iterate over the Loader itself."
+            ) from error
+        from wdsgen.loader.frameworks.dataloader import DataLoader
+
+        return DataLoader(IndexedLoader(self, self._passes), accelerator)
 
     def compose(self, *stages: Any) -> Self:
         """Another Loader, at the same position, with more stages."""
         other = copy.copy(self)
-        other.pipeline = [*self.pipeline, *stages]
-        other._versions = copy.copy(self._versions)  # each has its own tables to bring in line
-        other._losses = copy.deepcopy(self._losses)
-        other._stages_checked()
+        other.pipeline.extend(stages)
+        other._passes.planner.use_stages(other.pipeline)
+        other._passes.planner.schedule()  # so that a plan that cannot be made is refused here
         return other
 
     def repeat(self, nepochs: int = -1, nbatches: int = -1) -> Self:
@@ -253,106 +230,7 @@ class Loader(wds.DataPipeline):
 
     def close(self) -> None:
         """End the worker processes now, rather than when the Loader is collected. It can still be used."""
-        if self._prefetcher:
-            self._prefetcher.close()
-
-    @property
-    def _is_restored_to_an_end(self) -> bool:
-        position = self._position
-        return position.restored and not position.chosen and position.step == len(self._schedule())
-
-    @property
-    def _pass(self) -> int:
-        return self._position.epoch // self.repetitions if self.repetitions > 0 else 0
-
-    def _use_device(self, device: torch.device | None) -> None:
-        self._device = device
-        if device and device.type == "cuda":
-            self._resources = replace(self._resources, pin_memory=True)
-            self._prefetcher: Prefetcher | None = None
-
-    def _start_pass(self) -> bool:
-        """Returns whether the caller always holds one batch that it has not used."""
-        position, lightning = self._position, lightning_loop()
-        if position.held:  # by a pass that was given up
-            self._position = Position(position.epoch, position.used, delivered=True)
-        is_new = not (position.delivered or position.restored)
-        if is_new and self.repetitions < 0 and lightning and lightning.batches_trained:
-            # Lightning restores no loader from a checkpoint at the end of one of its epochs.
-            self.seek(*divmod(lightning.batches_trained, len(self._schedule())))
-        return bool(lightning and lightning.holds_a_batch)
-
-    def _open(self, tables: Sequence[Table]) -> None:
-        """Bind the stages to these sets, and sort their samples into buckets."""
-        program = Program(self.pipeline, tables)
-        self._sets = [Items(table, program.batching, program.wanted, not self._shuffle) for table in tables]
-        self._tables, self._program = tables, program
-        self._planned: Schedule | None = None
-        self._prefetcher = None
-
-    def _in_block_order_of(self, state: Any) -> Self:
-        """A huge set's blocks have two orders, sorted and computed. A state keeps the one that it has."""
-        sorts_blocks = has_sorted_blocks(state)
-        if self._mixture or sorts_blocks == has_sorted_blocks(self._schedule().identity()):
-            return self
-        other = copy.copy(self)
-        other._sorts_blocks, other._planned = sorts_blocks, None
-        return other
-
-    def _at_versions(self, versions: Sequence[int]) -> Self:
-        other = copy.copy(self)
-        other._open([at_version(table, number) for table, number in zip(self._tables, versions, strict=True)])
-        return other
-
-    def _schedule(self) -> Schedule:
-        # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.
-        world_size = find_rank(*self._ranks, guess=True)[1]
-        if world_size > 1 and (tables := self._versions.agree(self._tables)):
-            self._open(tables)
-        if self._planned is None or self._planned.world_size != world_size:
-            options: dict[str, Any] = {"world_size": world_size, "seed": self._seed, "shuffle": self._shuffle}
-            kind = PackSchedule if self._program.batching.patch else BucketSchedule
-            options["sorts_blocks"] = self._sorts_blocks
-            self._planned = kind(self._sets, self._mixture, self._program.batching, **options)
-            self._prefetcher = None
-            for table in self._tables:
-                table.expect(self._planned.access)
-        return self._planned
-
-    def _stages_checked(self) -> Prefetcher:
-        """Take up any change to `pipeline`, such as by `append`."""
-        if self.pipeline != self._program.stages:
-            if self.pipeline[:1] != self._program.stages[:1]:
-                raise WdsgenError("A Loader's batching stage cannot be changed. Make a new Loader.")
-            wanted = self._program.wanted
-            self._program, self._prefetcher = Program(self.pipeline, self._tables), None
-            if self._program.wanted != wanted:
-                self._open(self._tables)
-        schedule = self._schedule()
-        if self._prefetcher is None:
-            self._prefetcher = Prefetcher(self._sets, self._program, schedule, self._resources, self._skips)
-        return self._prefetcher
-
-    def _rest_of_epoch(self, is_held: bool) -> Generator[Any, None, bool]:
-        """Returns False if it must start again from the position: after a `seek`, or in a forked child."""
-        if self._schedule().world_size > 1:
-            self._versions.warn_if_unsettled(self._tables)
-        prefetcher = self._stages_checked()
-        owner, tables = os.getpid(), self._tables
-        steps, position = partial(self._schedule().steps, find_rank(*self._ranks)[0]), self._position
-        rest, following = steps(position.epoch, position.step), steps(position.epoch + 1, 0)
-        with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
-            for step, batch in on_device(self._program.finish(pairs, self.invoke), self._device):
-                if step.skipped:
-                    self._losses.add(step, self._schedule().samples)
-                self._delivered = step
-                self._position = Position(step.epoch, step.number + 1, delivered=True, held=is_held)
-                yield batch
-                is_moved = (self._position.epoch, self._position.step) != (step.epoch, step.number + 1)
-                # A forked child has none of the threads that were making the next batches.
-                if is_moved or self._tables is not tables or os.getpid() != owner:
-                    return False
-        return True
+        self._passes.supply.stop()
 
 
 def _opened(source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None) -> Table:

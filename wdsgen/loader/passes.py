@@ -1,108 +1,106 @@
-"""A Loader as frameworks expect a DataLoader to be: whole passes, which they number themselves."""
+"""Passes over the data: delivering a Loader's batches from its position on, and moving that position."""
 
-from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+import copy
+import os
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
 
-import torch
+from webdataset import DataPipeline
 
-from wdsgen.runtime.arguments import check_int
-
-if TYPE_CHECKING:
-    from wdsgen.loader.loader import Loader
-
-
-class Sampler:
-    """What Lightning looks for, to start each of its epochs."""
-
-    def __init__(self, loader: "Loader") -> None:
-        self._loader = loader
-
-    def set_epoch(self, epoch: int) -> None:
-        """Start the epoch afresh, as a DataLoader would, unless a state has just been restored.
-
-        A pass without end goes on, and so does one from which Lightning has fetched ahead.
-        """
-        loader = self._loader
-        position, is_endless = loader._position, loader.repetitions < 0
-        if position.held or (is_endless and (position.delivered or position.restored)):
-            return
-        if not (position.restored and epoch <= loader._pass):
-            loader.seek(epoch * max(loader.repetitions, 1))
+from wdsgen.loader.cursor import Cursor
+from wdsgen.loader.device import on_device
+from wdsgen.loader.frameworks.lightning import LightningLink
+from wdsgen.loader.frameworks.misuse import refuse_second_division, refuse_worker
+from wdsgen.loader.planner import Planner
+from wdsgen.loader.position import Position
+from wdsgen.loader.prefetch.skipping import Losses
+from wdsgen.loader.schedule.base import Step
+from wdsgen.loader.supply import Supply
+from wdsgen.loader.versions import naming_lost_versions
 
 
 class Passes:
-    """Reads any batch by its index, which counts from the first batch of epoch 0. It moves the Loader."""
+    """Runs the passes of one Loader.
 
-    def __init__(self, loader: "Loader") -> None:
-        self.loader = loader
-        self._batches: Generator[Any, None, None] | None = None
-        self._valid: Any = None
+    Its methods take the Loader, whose `pipeline` and `repetitions` a user may change at any time. Keeping it
+    would make a reference cycle, and a dropped Loader's workers would run until the next garbage collection.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_batches": None, "_valid": None}
+    Attributes:
+        last_step: The step of the batch that was delivered last.
+    """
 
-    @property
-    def length(self) -> int | None:
-        """Of a pass, or None if it has no end."""
-        return None if self.loader.repetitions < 0 else len(self.loader)
+    def __init__(self, planner: Planner, position: Position, supply: Supply, losses: Losses) -> None:
+        self.planner, self.supply, self.losses = planner, supply, losses
+        self.cursor = Cursor(planner, position)
+        self.last_step: Step | None = None
+        self._lightning = LightningLink()
 
-    @property
-    def start(self) -> tuple[int, int]:
-        """The number of the next pass, and how many of its batches are done with."""
-        position, length = self.loader._position, self.length
-        if length is None:
-            return 0, self._index
-        number = self.loader._pass
-        done = self._index - number * length
-        is_over = (position.delivered or done == length) and not position.chosen
-        return (number + 1, 0) if is_over else (number, done)
+    def copy(self) -> "Passes":
+        """For another Loader, which starts at the same position and moves by itself."""
+        return Passes(
+            self.planner.copy(), self.cursor.position, copy.copy(self.supply), copy.deepcopy(self.losses)
+        )
 
-    def set_epoch(self, number: int) -> None:
-        """Start this pass afresh, unless a restore or a `seek` has just chosen a step in it."""
-        if self.loader._position.delivered and self.length is not None:
-            self.loader.seek(check_int("epoch", number, 0) * self.loader.repetitions)
-        else:
-            self.loader.set_epoch(number)
+    def start(self, loader: DataPipeline) -> Generator[Any, None, None]:
+        """One pass. It reads the position at its first batch, since frameworks set that after `iter()`."""
+        if loader.repetitions < 0:
+            self._lightning.connect(loader)
+        return self._run(loader)
 
-    def place_on(self, device: torch.device) -> None:
-        """Unless the Loader was given a device of its own."""
-        if self.loader._device is None and device.type != "cpu":
-            self.loader._use_device(device)
+    def restart(self, loader: DataPipeline, number: int) -> None:
+        """Start a pass afresh for a framework. Lightning may have fetched the pass's first batch already."""
+        self._lightning.connect(loader)
+        if self._lightning.fetches_ahead(loader):
+            self.cursor.hold_last_batch()
+        self.cursor.restart_pass(number, loader.repetitions)
 
-    def begin(self) -> None:
-        """Let go of an unfinished pass."""
-        if self._batches:
-            self._batches.close()
-        self._batches = None
+    def _run(self, loader: DataPipeline) -> Generator[Any, None, None]:
+        cursor = self.cursor
+        refuse_worker()
+        refuse_second_division(loader, self.planner.schedule().world_size)
+        # Lightning restores no loader from a checkpoint at the end of one of its epochs.
+        is_new_stream = loader.repetitions < 0 and not cursor.is_under_way
+        if is_new_stream and (trained := self._lightning.batches_trained(loader)):
+            cursor.seek(*divmod(trained, cursor.epoch_length))
+        is_held = self._lightning.fetches_ahead(loader)
+        cursor.begin_pass()
+        while True:
+            is_finished = yield from self._rest_of_epoch(loader, is_held)
+            if is_finished:
+                cursor.next_epoch()
+                if loader.repetitions > 0 and cursor.position.epoch % loader.repetitions == 0:
+                    return
 
-    def read(self, index: int) -> Any:
-        if self._batches is None or index != self._index:
-            self.begin()
-            self.loader.seek(*divmod(index, self._epoch_length))
-        self._batches = self._batches or iter(self.loader)
-        batch = next(self._batches)
-        self._valid = batch.get("valid") if isinstance(batch, Mapping) else None
-        return batch
+    def _rest_of_epoch(self, loader: DataPipeline, is_held: bool) -> Generator[Any, None, bool]:
+        """Returns False if it must start again from the position: after a `seek`, or in a forked child."""
+        planner, cursor = self.planner, self.cursor
+        planner.warn_if_ranks_may_differ()
+        planner.use_stages(loader.pipeline)
+        prefetcher = self.supply.prefetcher(planner)
+        process, tables = os.getpid(), planner.tables
+        rest = planner.steps(cursor.position.epoch, cursor.position.step)
+        following = planner.steps(cursor.position.epoch + 1, 0)
+        with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
+            for step, batch in on_device(planner.program.finish(pairs, loader.invoke), self.supply.device):
+                if step.skipped:
+                    self.losses.add(step, planner.schedule().samples)
+                self.last_step = step
+                cursor.deliver(step, is_held)
+                yield batch
+                # A forked child has none of the threads that were making the next batches.
+                if not cursor.is_just_after(step) or planner.tables is not tables or os.getpid() != process:
+                    return False
+                is_held = is_held or cursor.position.held
+        return True
 
-    def finish(self, end: int) -> None:
-        """Leave the pass that ends before this index, unless the Loader has been moved since."""
-        if self._index == end and self._batches and self.loader._position.delivered:
-            next(self._batches, None)  # by ending itself, the pass keeps the next one's first batches ready
-        elif self._index == end:
-            self.loader.seek(end // self._epoch_length)
-        self.begin()
 
-    def valid(self) -> list[bool]:
-        """For each sample of the batch that was read last, whether it is not padding."""
-        if self._valid is not None:
-            return [bool(flag) for flag in torch.as_tensor(self._valid).tolist()]
-        step = self.loader._delivered  # a user's stage has made something else of the batch
-        return [bool(repeat < 0) for repeat in step.repeats] if step else []
+class Sampler:
+    """What Lightning looks for in a dataloader, to start each of its epochs."""
 
-    @property
-    def _epoch_length(self) -> int:
-        return len(self.loader._schedule())
+    def __init__(self, loader: DataPipeline, passes: Passes) -> None:
+        self._loader, self._passes = loader, passes
 
-    @property
-    def _index(self) -> int:
-        return self.loader._position.epoch * self._epoch_length + self.loader._position.step
+    def set_epoch(self, epoch: int) -> None:
+        """Start the epoch afresh, as a DataLoader would, unless a state has just been restored."""
+        self._passes.restart(self._loader, epoch)

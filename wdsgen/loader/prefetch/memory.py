@@ -26,6 +26,10 @@ class Blocks:
         self._taken: list[tuple[int, int]] = []
         self._reach = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._taken
+
     def take(self, count: int) -> tuple[int, int] | None:
         """The offset and size of a block in the first gap that fits, if there is one."""
         size, start, place = -(-count // mmap.PAGESIZE) * mmap.PAGESIZE, 0, 0
@@ -84,7 +88,8 @@ class MemoryPool:
             block = self._blocks.take(math.prod(shape) * dtype.itemsize)
         return np.ndarray(shape, dtype, self._leases.lend(*block)) if block else np.empty(shape, dtype)
 
-    def trim(self) -> None:
-        """Give all unused memory at the end back to the system."""
+    def trim(self) -> bool:
+        """Give all unused memory at the end back to the system. Returns whether that was all of it."""
         with self._lock:
             self._blocks.release(self._leases.returned(), slack=0)
+            return self._blocks.is_empty

@@ -5,7 +5,7 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -25,19 +25,21 @@ from wdsgen.plan.lanes import CELL
 from wdsgen.read.gather import LARGE_RECORD
 from wdsgen.runtime.cores import cores_of_rank
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.threads import ordered_map, read_ahead, thread_pool
+from wdsgen.runtime.threads import batched, ordered_map, read_ahead, thread_pool
 
 _TASK_BYTES = 112 << 20
 
 
 @dataclass(frozen=True)
 class Resources:
-    """The Loader's arguments that decide how batches are made, and never which."""
+    """The Loader's arguments that decide how batches are made. None of them changes the plan."""
 
     threads: int | None
     processes: bool | None
     memory: int
     pin_memory: bool
+    skips_errors: bool
+    """Whether a sample that cannot be read is replaced."""
 
 
 class _Made(NamedTuple):
@@ -48,17 +50,13 @@ class _Made(NamedTuple):
 
 
 class Prefetcher:
-    """Cuts an epoch's steps into tasks, and runs a few of them ahead of the one that is being used.
-
-    Args:
-        skips: Whether a sample that cannot be read is replaced.
-    """
+    """Cuts an epoch's steps into tasks, and runs a few of them ahead of the task that is being used."""
 
     def __init__(
-        self, sets: Sequence[Items], program: Program, schedule: Schedule, resources: Resources, skips: bool
+        self, sets: Sequence[Items], program: Program, schedule: Schedule, resources: Resources
     ) -> None:
         tables = [items.table for items in sets]
-        self._sets, self._program, self._resources, self._skips = sets, program, resources, skips
+        self._sets, self._program, self._resources = sets, program, resources
         self._assembler = Assembler(
             tables,
             program.decoder,
@@ -124,14 +122,16 @@ class Prefetcher:
     def _results(self, tasks: Iterator[Sequence[Step]], stack: ExitStack) -> Iterator[_Made]:
         memory, room, threads = self._resources.memory, self._room, self._thread_count
         self._pool = self._pool or MemoryPool(2 * memory)
-        pool, allocate = self._pool, self._pool.allocate
+        allocate = self._pool.allocate
         pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:
             connections = stack.enter_context(thread_pool(CONNECTIONS))
             pending = Fetcher(self._assembler, connections, allocate, memory - room).pending_tasks(tasks)
             pending = stack.enter_context(closing(read_ahead(pending, 2)))
         assemble = self._assemble()
-        replacer = Replacer(self._sets, self._assembler, self._program.batching) if self._skips else None
+        replacer = None
+        if self._resources.skips_errors:
+            replacer = Replacer(self._sets, self._assembler, self._program.batching)
         device = torch.cuda.current_device() if self._resources.pin_memory and self._program.decoder else None
         head, self._head = self._head, {}
 
@@ -139,8 +139,6 @@ class Prefetcher:
             planned, arrived = one
             if head and (pairs := head.pop(_name(planned), None)):
                 return _Made(planned, pairs, None)
-            if self._workers and self._workers.has_taken_over and not self._is_remote:
-                pool.trim()
             steps, result = planned, assemble(task := arrived(), allocate)
             if result.error and replacer:
                 steps, result = replacer.completed(task, result, lambda own: assemble(own, allocate))
@@ -165,9 +163,15 @@ class Prefetcher:
         if is_sent:
             assemble = Mapped(assemble, program.mapping)
         if self._has_workers:
-            assemble = self._workers = self._workers or WorkerPool(
-                assemble, self._thread_count, resources.memory, at_once=bool(resources.processes)
-            )
+            if self._workers is None:
+                self._workers = WorkerPool(
+                    assemble,
+                    self._thread_count,
+                    resources.memory,
+                    at_once=bool(resources.processes),
+                    threads_memory=None if self._is_remote else self._pool,  # fetches go on using the pool
+                )
+            assemble = self._workers
         return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
 
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
@@ -179,7 +183,7 @@ class Prefetcher:
         room: float = limit if self._is_small else 0
         task: list[Step] = []
         size = 0.0
-        for step in _in_bursts(iter(steps)):
+        for step in _in_bursts(steps):
             task.append(step)
             size += (own := self._footprint(step))
             if size + own > room or (step.number + 1) % CELL == 0:
@@ -189,10 +193,9 @@ class Prefetcher:
             yield task
 
 
-def _in_bursts(steps: Iterator[Step]) -> Iterator[Step]:
-    """Steps are planned on the trainer's thread, and the first after a training step finds cold caches."""
-    while burst := list(islice(steps, CELL)):
-        yield from burst
+def _in_bursts(steps: Iterable[Step]) -> Iterator[Step]:
+    """Plan several steps at a time, because a training step leaves the CPU's caches cold for planning."""
+    return chain.from_iterable(batched(steps, CELL))
 
 
 def _name(steps: Sequence[Step]) -> Hashable:

@@ -18,6 +18,7 @@ import numpy as np
 from wdsgen.codecs.base import Allocate
 from wdsgen.loader.prefetch.arena import Receiver, Sender, SharedBatch, open_arena
 from wdsgen.loader.prefetch.assembler import Assemble, Mapped, Result
+from wdsgen.loader.prefetch.memory import MemoryPool
 from wdsgen.loader.prefetch.task import Task
 from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
@@ -72,9 +73,12 @@ class WorkerPool:
 
     Args:
         at_once: Whether the first task starts the workers, and waits for them.
+        threads_memory: Where the threads make their batches. It is given back once the workers take over.
     """
 
-    def __init__(self, assemble: Assemble, size: int, memory: int, at_once: bool) -> None:
+    def __init__(
+        self, assemble: Assemble, size: int, memory: int, at_once: bool, threads_memory: MemoryPool | None
+    ) -> None:
         self._owner = os.getpid()
         self._assemble, self._size, self._at_once = assemble, size, at_once
         self._patience: float = 0 if at_once else _PATIENCE_SECONDS * size
@@ -84,16 +88,20 @@ class WorkerPool:
         self._starter: threading.Thread | None = None
         self._lock = threading.Lock()
         self._has_ended = False
+        self._threads_memory, self._needs_trim = threads_memory, False
 
     def __call__(self, task: Task, allocate: Allocate) -> Result:
         if self._patience <= 0:
             self._start()
         with self._idle_worker() as worker:
             if worker:
+                if self._needs_trim and self.has_taken_over:
+                    self._trim_threads_memory()
                 return worker(task.portable())
         start = time.perf_counter()
         result = self._assemble(task, allocate)
         self._patience -= time.perf_counter() - start
+        self._needs_trim = True
         return result
 
     @property
@@ -111,6 +119,12 @@ class WorkerPool:
         for worker in self._workers:
             worker.process.close()
         self._idle.clear()
+
+    def _trim_threads_memory(self) -> None:
+        """Batches that the threads made may still be in use, so this is repeated until all are dropped."""
+        self._needs_trim = False
+        if self._threads_memory and not self._threads_memory.trim():
+            self._needs_trim = True
 
     @contextmanager
     def _idle_worker(self) -> Iterator[_WorkerProcess | None]:
