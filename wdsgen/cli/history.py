@@ -1,4 +1,4 @@
-"""`wdsgen history`."""
+"""`wdsgen history`: the versions of a set."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ from wdsgen.storage.location import Location
 def history(
     url: flags.Url,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Only so many of the newest. Default: all.")
+        int | None, typer.Option(min=1, help="List only this many of the newest versions. Default: all.")
     ] = None,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
@@ -25,19 +25,21 @@ def history(
     """List a set's versions: what made each, and whether it can still be read."""
     root = Confined(url, flags.storage_options(storage))
     newest = read_manifest(root)
-    numbers = range(1, newest.version + 1)[-(limit or newest.version) :]
+    numbers = range(1, newest.version + 1)
+    if limit:
+        numbers = numbers[-limit:]
     versions = list(ordered_map(lambda number: _about(root, newest, number), numbers, threads=16, ahead=32))
     if as_json:
         terminal.say_json(versions)
         return
     rows = [
         [
-            str(one["version"]),
-            (one["time"] or "")[:19].replace("T", " "),
-            _words(one),
-            f"{sum(one['samples'].values()):,}",
+            str(version["version"]),
+            (version["time"] or "")[:19].replace("T", " "),
+            _change_in_words(version),
+            f"{sum(version['samples'].values()):,}",
         ]
-        for one in versions
+        for version in versions
     ]
     terminal.table("Version", ["Time (UTC)", "Change", "Samples"], rows, numbers=1)
 
@@ -56,8 +58,12 @@ def _about(root: Location, newest: Manifest, number: int) -> dict[str, Any]:
     }
 
 
-def _words(version: dict[str, Any]) -> str:
+def _change_in_words(version: dict[str, Any]) -> str:
     changes = dict(version["changes"])
-    command = " ".join([version["command"], ", ".join(changes.pop("fields", ()))]).strip()
+    text = " ".join([version["command"], ", ".join(changes.pop("fields", ()))]).strip()
     counts = ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
-    return command + (f": {counts}" if counts else "") + ("" if version["readable"] else " (files deleted)")
+    if counts:
+        text += f": {counts}"
+    if not version["readable"]:
+        text += " (files deleted)"
+    return text

@@ -17,6 +17,7 @@ from wdsgen.runtime.arguments import counted, format_bytes
 from wdsgen.runtime.errors import WdsgenError
 
 _LISTED = 12
+"""How many buckets, and how many classes, are printed."""
 _ROLES = {"vae": "VAE", "text_encoder": "Text encoder", "teacher": "Teacher"}
 
 
@@ -27,7 +28,9 @@ def inspect(
     resolution: flags.Resolution = None,
     batch_size: Annotated[
         int | None,
-        typer.Option(min=1, help="Show each bucket's steps and padding at this batch size for each rank."),
+        typer.Option(
+            min=1, help="Show each bucket's steps and padding when each rank's batch has this size."
+        ),
     ] = None,
     world_size: Annotated[int | None, typer.Option(min=1, help="The number of ranks. Default: 1.")] = None,
     aspect_buckets: flags.AspectBuckets = None,
@@ -103,7 +106,7 @@ def _split_facts(split: Table) -> dict[str, Any]:
 
 
 def _video_facts(split: Table) -> dict[str, Any] | None:
-    """How many videos the index describes, and the least and the most of each measure."""
+    """How many videos the index describes, and the range of their frame counts, rates and durations."""
     columns = {name: split.index.column(name) for name in ("frames", "fps", "duration")}
     known = {name: column[~np.isnan(column)] for name, column in columns.items() if column is not None}
     if not targets(split.schema.fields) or len(known) < len(columns) or not len(known["frames"]):
@@ -115,14 +118,15 @@ def _video_facts(split: Table) -> dict[str, Any] | None:
 def _show(facts: dict[str, Any], dataset: Dataset) -> None:
     say(f"{facts['url']}, version {facts['version']}", "bold")
     rows = [
-        [name, f"{one['samples']:,}", f"{one['shards']:,}", format_bytes(one["size"])]
-        for name, one in facts["splits"].items()
+        [name, f"{split['samples']:,}", f"{split['shards']:,}", format_bytes(split["size"])]
+        for name, split in facts["splits"].items()
     ]
     table("Split", ["samples", "shards", "size"], rows, numbers=3)
     split = facts["splits"][dataset.split]
     within = f" in {dataset.split}" if len(rows) > 1 else ""
     rows = [
-        [key, one["name"], one["dtype"] or "", _shape(one["shape"])] for key, one in split["fields"].items()
+        [key, field["name"], field["dtype"] or "", _shape(field["shape"])]
+        for key, field in split["fields"].items()
     ]
     table(f"Batch key{within}", ["in the tar", "dtype", "shape"], rows)
     if split["buckets"]:
@@ -142,7 +146,7 @@ def _show(facts: dict[str, Any], dataset: Dataset) -> None:
 
 
 def _bucket_rows(split: dict[str, Any]) -> list[list[str]]:
-    counts = {f"{one['width']}×{one['height']}": one["samples"] for one in split["buckets"][:_LISTED]}
+    counts = {f"{size['width']}×{size['height']}": size["samples"] for size in split["buckets"][:_LISTED]}
     if rest := split["samples"] - sum(counts.values()):
         counts["others"] = rest
     return [[name, f"{number:,}", f"{number / split['samples']:.1%}"] for name, number in counts.items()]
@@ -154,10 +158,7 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
         names = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
         notes.append(f"{counted(len(classes), 'class')}: {names}")
     if videos := facts["splits"][dataset.split]["videos"]:
-        frames, fps, seconds = (
-            " to ".join(dict.fromkeys(f"{round(end, 2):,g}" for end in videos[name]))
-            for name in ("frames", "fps", "duration")
-        )
+        frames, fps, seconds = (_range(*videos[name]) for name in ("frames", "fps", "duration"))
         total = terminal.duration(videos["seconds"])
         notes.append(
             f"{counted(videos['count'], 'video')}, {total} in all: {frames} frames, {fps} fps, {seconds} s"
@@ -170,7 +171,7 @@ def _notes(facts: dict[str, Any], dataset: Dataset) -> list[str]:
         ]
         notes.append(f"Null for CFG dropout: {', '.join(parts)}")
     if "null_text" in dataset.fields:
-        notes.append("Each sample has its own null for CFG dropout, in null_text.")
+        notes.append("Each sample has a separate null for CFG dropout, in null_text.")
     elif "text" in dataset.fields and "text" not in facts["null"]:
         notes.append("No null is stored for the text, so cfg_dropout needs null=.")
     for key in ("latent_scale", "latent_shift"):
@@ -197,6 +198,11 @@ def _variants(stored: dict[str, Any], resolution: int | None) -> list[str]:
     if len(sides := stored["resolutions"]) > 1:
         words.append(f"resolutions {', '.join(map(str, sides))} (shown: {resolution or sides[0]})")
     return words
+
+
+def _range(least: float, most: float) -> str:
+    first, last = f"{round(least, 2):,g}", f"{round(most, 2):,g}"
+    return first if first == last else f"{first} to {last}"
 
 
 def _shape(shape: Any) -> str:

@@ -1,4 +1,4 @@
-"""How a set is best loaded, as far as its fields tell: the stages, and the lines of Python that say so."""
+"""Choosing stages that suit a set's fields, for `inspect` and `preview`, and printing them as Python."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,10 +21,12 @@ from wdsgen.storage.location import Options
 from wdsgen.storage.urls import redact
 
 SIZE = 256
+"""The side of the crop, where images need a size and the user gives none."""
 
 _FOLLOW_THE_GRID = ("latents", "latents_std", "teacher")
+"""Tensors whose shapes follow the latent grid, and so are equal within a bucket."""
 _MAKE_BUCKETS = ("_latents", "_latents_std", "_latent", "null_text", "null_mask")
-"""Tensors with these endings are of little use left out, even if their shapes vary."""
+"""Tensors with these endings are needed for training, so they are loaded even if their shapes vary."""
 _USUAL_CLIPS = (17, 9, 5, 4, 3, 2)
 
 
@@ -36,7 +38,10 @@ class Call(NamedTuple):
     keywords: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
-        texts = [*map(_literal, self.arguments), *(f"{key}={_literal(one)}" for key, one in self.keywords)]
+        texts = [
+            *map(_literal, self.arguments),
+            *(f"{key}={_literal(value)}" for key, value in self.keywords),
+        ]
         return f"{self.name}({', '.join(texts)})"
 
     def build(self) -> Any:
@@ -44,7 +49,8 @@ class Call(NamedTuple):
 
 
 def call(name: str, *arguments: Any, **keywords: Any) -> Call:
-    return Call(name, arguments, tuple((key, one) for key, one in keywords.items() if one is not None))
+    """A call of the stage `name`. Keywords whose value is None are left out."""
+    return Call(name, arguments, tuple((key, value) for key, value in keywords.items() if value is not None))
 
 
 def open_split(
@@ -55,6 +61,7 @@ def open_split(
     where: Any = None,
     resolution: int | None = None,
 ) -> Dataset:
+    """Open `split`, which by default is train or, in a set without that, the first split."""
     if split is None:
         splits = read_manifest(Confined(url, options), version).splits
         split = "train" if "train" in splits else next(iter(splits))
@@ -62,7 +69,7 @@ def open_split(
 
 
 def batching(dataset: Dataset, batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
-    """Preference pairs stay whole, and `batch_size` counts them, unless aspect buckets would part them."""
+    """The batching stage. Without aspect buckets, pairs stay whole and `batch_size` counts pairs."""
     if has_pairs(table_of(dataset)) and not aspect_buckets:
         return call("group_by_prompt", batch_size, tail=tail)
     return call("bucket_batch", batch_size, aspect=parse_buckets(aspect_buckets), tail=tail)
@@ -76,10 +83,10 @@ def decoding(
     frames: Sequence[int] | None = None,
     fps: float | None = None,
 ) -> list[Call]:
-    """`decode` for the fields that can share a batch, and the stages that draw from what `encode` stored."""
+    """`decode` for the fields that can share a batch, and the stages that sample latents and captions."""
     fields = dataset.fields
     table = table_of(dataset)
-    # Every other tensor's shape would make buckets of its own, or cannot in a set of format 1.
+    # Other tensors of varying shape would split the buckets further, which a set of format 1 cannot do.
     left_out = {key for key, field in fields.items() if None in (field.shape or ())} - {"text", "mask"}
     if "latents" in fields:
         left_out -= set(_FOLLOW_THE_GRID)
@@ -100,9 +107,11 @@ def decoding(
     can_flip = "latents" in fields and all(
         key + FLIP in table.schema.member_names for key in _FOLLOW_THE_GRID if key in (keys or fields)
     )
-    clip = {"frames": frames and (frames[0] if len(frames) == 1 else list(frames)), "fps": fps}
+    lengths: int | list[int] | None = None
+    if frames:
+        lengths = frames[0] if len(frames) == 1 else list(frames)
     per = "group" if can_flip and has_pairs(table) else None
-    calls = [call("decode", size=size, fields=keys, **clip, flip=can_flip or None, per=per)]
+    calls = [call("decode", size=size, fields=keys, frames=lengths, fps=fps, flip=can_flip or None, per=per)]
     is_scaled = dataset.latent_scale is not None or dataset.latent_shift is not None
     if "latents" in fields and ("latents_std" in fields or is_scaled):
         calls.append(call("sample_latents"))
@@ -112,7 +121,7 @@ def decoding(
 
 
 def _usual_clip(table: Table, fps: float | None) -> list[int] | None:
-    """A length that every video fills. None for videos that were stored unchecked, as mere bytes."""
+    """A clip length that every video can fill. None if the videos were stored as unchecked bytes."""
     frames, durations = table.index.column("frames"), table.index.column("duration")
     if frames is None or durations is None:
         return None
@@ -131,6 +140,7 @@ def can_drop(dataset: Dataset) -> bool:
 
 
 def usual_stages(dataset: Dataset) -> list[Call]:
+    """The stages that such a set is usually trained with: prompts, prompt groups or single samples."""
     groups = table_of(dataset).index.column("group")
     prompts = len(dataset) if groups is None else len(np.unique(groups))
     complete = [
@@ -146,6 +156,7 @@ def usual_stages(dataset: Dataset) -> list[Call]:
 
 
 def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
+    """A short program that loads the set with these stages, and names the keys of its batches."""
     table = table_of(dataset)
     source, keywords = _literal(str(table.root)), []
     if dataset.split != "train":
@@ -163,14 +174,15 @@ def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
     # sample_latents takes the std away, and a batch may have no second reference.
     keys = [key for key in keys if not (key.endswith("latents_std") and key.removesuffix("_std") in keys)]
     keys = [key for key in keys if key == "video" or not may_be_absent(dataset.fields[key], dataset.fields)]
-    keys += ["y"] if stages[-1].name == "normalize_scores" else []
+    if stages[-1].name == "normalize_scores":
+        keys.append("y")
     used = ", ".join(f"batch[{_literal(key)}]" for key in keys)
     body = "".join(f"    {argument},\n" for argument in arguments)
     return f"import wdsgen\n\nloader = wdsgen.Loader(\n{body})\nfor batch in loader:\n    {used}"
 
 
 def _needs_a_size(dataset: Dataset) -> bool:
-    """Images do where they are for training. Beside latents, they do only if one grid has several sizes."""
+    """Whether images need a crop to share a batch. Beside latents, only if a grid has several image sizes."""
     if "latents" not in dataset.fields:
         return bool(dataset.fields.keys() & {"image", "loss_mask"})
     if "image" not in dataset.fields or table_of(dataset).index.latent_grids() is None:
@@ -192,7 +204,7 @@ def commonest_sizes(table: Table, most: int = 100) -> list[dict[str, int]]:
 
 
 def _packed(sizes: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
-    """Each sample's width and height as one number. An unchecked video has 0."""
+    """Each sample's width and height, in the high and low 32 bits of a number. An unchecked video has 0."""
     if sizes is None:
         return np.zeros(0, np.int64)
     widths, heights = (np.nan_to_num(side).astype(np.int64) for side in sizes)
@@ -200,6 +212,7 @@ def _packed(sizes: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
 
 
 def _literal(value: Any) -> str:
+    """The value as Python source, with strings in double quotes where possible."""
     if isinstance(value, list):
         return f"[{', '.join(map(_literal, value))}]"
     text = repr(value)

@@ -21,7 +21,8 @@ def _run(arguments: list[str]) -> int:
     from wdsgen.cli.app import command
     from wdsgen.runtime.errors import WdsgenError
 
-    # typer's usage errors are click's in some versions and its own in others, and it exports only this one.
+    # typer's usage errors are click's in some versions and its own in others, so take their base class
+    # from BadParameter, which every version exports.
     usage_error: type[Exception] = typer.BadParameter.__bases__[0]
     with terminal.session():
         try:

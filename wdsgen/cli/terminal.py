@@ -1,4 +1,7 @@
-"""Printing. Results go to standard output, and all else to standard error. Users' text stays text."""
+"""Printing. Results go to standard output, and all else to standard error.
+
+Users' text is escaped, so that it never acts as markup or as a terminal's control codes.
+"""
 
 import codecs
 import json
@@ -21,7 +24,7 @@ from wdsgen.runtime.printable import printable
 
 _IN_ASCII = {"×": "x", "−": "-", "–": "-", "…": "...", "²": "^2"}
 _LOG_SECONDS = (5, 15, 30, 60, 120, 300)
-"""Between a log's progress lines. The last repeats."""
+"""The pauses between a log's progress lines. The last pause repeats."""
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -33,7 +36,7 @@ def say_json(value: Any) -> None:
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int = 0) -> None:
-    """No cell is ever cut or wrapped. The last `numbers` columns are aligned on the right."""
+    """Print a table without cutting or wrapping any cell. The last `numbers` columns align on the right."""
     lines = [[printable(cell) for cell in row] for row in ([title, *header], *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     say()
@@ -54,13 +57,15 @@ def complain(message: str, label: str = "error", style: str = "bold red") -> Non
 def complain_of_usage(error: Any) -> None:
     # A lone path is taken as DEST, though it was surely meant as SRC.
     message = error.format_message().replace("argument 'SRC'", "SRC or DEST")
+    if not message.endswith((".", "?", "?)")):
+        message += "."
     path = error.ctx.command_path if error.ctx else "wdsgen"
-    complain(f"{message}{'' if message.endswith(('.', '?', '?)')) else '.'} See `{path} --help`.")
+    complain(f"{message} See `{path} --help`.")
 
 
 @contextmanager
 def session() -> Iterator[None]:
-    """While it lasts, each of our warnings is one line, and any text can be printed in any encoding."""
+    """Set up printing for a command: each wdsgen warning appears once, and no encoding refuses any text."""
     codecs.register_error("wdsgen", _stand_in)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -89,18 +94,21 @@ def session() -> Iterator[None]:
 
 
 class _Announcer(logging.Handler):
+    """Prints the package's log messages to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         Console(stderr=True).print(Text(printable(record.getMessage())), soft_wrap=True)
 
 
 def _stand_in(error: Any) -> tuple[str, int]:
+    """An error handler for codecs: ASCII look-alikes or escapes for what a stream cannot encode."""
     text = error.object[error.start : error.end]
-    return "".join(_IN_ASCII.get(one, ascii(one)[1:-1]) for one in text), error.end
+    return "".join(_IN_ASCII.get(character, ascii(character)[1:-1]) for character in text), error.end
 
 
 @contextmanager
 def progress(doing: str) -> Iterator[Progress]:
-    """A bar on a terminal, and sparse lines in a log."""
+    """A progress callback, which draws a bar on a terminal and prints occasional lines in a log."""
     console = Console(stderr=True)
     if not console.is_interactive:
         yield _log_lines(doing)

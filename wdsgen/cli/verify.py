@@ -1,4 +1,4 @@
-"""`wdsgen verify`."""
+"""`wdsgen verify`: checking every byte of a set."""
 
 from dataclasses import asdict
 

@@ -1,4 +1,4 @@
-"""Drawing any text with the fonts that the machine happens to have."""
+"""Drawing any text with whichever fonts the machine has."""
 
 from contextlib import suppress
 from functools import cache

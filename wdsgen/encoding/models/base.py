@@ -1,4 +1,4 @@
-"""What the three kinds of model have in common."""
+"""What VAEs, text encoders and teachers have in common."""
 
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,16 +17,16 @@ from wdsgen.runtime.options import flag
 class Model:
     """A model given by name, as a loaded object of diffusers or transformers, or as any callable.
 
-    One given by name is loaded when it is first used, in the process that uses it.
+    A model given by name is loaded when it is first used, in the process that uses it.
 
     Args:
-        gpu_dtype: What it is loaded in on a GPU, unless the options say.
+        gpu_dtype: The dtype to load it in on a GPU, unless `--model-dtype` is given.
     """
 
     option: ClassVar[str]
-    """Its field in `EncodeOptions`, which is also its subfolder in a pipeline."""
+    """The model's field in `EncodeOptions`, which is also the name of its subfolder in a pipeline."""
     replaces: ClassVar[tuple[str, ...]]
-    """The batch keys that it writes, in place of any that the source has."""
+    """The batch keys that the model writes. They replace the source's fields of the same names."""
 
     def __init__(self, options: EncodeOptions, given: Any, gpu_dtype: str = "float32") -> None:
         self.options, self._gpu_dtype = options, gpu_dtype
@@ -37,14 +37,14 @@ class Model:
         if not self.files and not callable(given):
             raise WdsgenError(f"{self.option} must be a hub name, a folder or a callable, not {given!r}.")
         self.config = config_of(given)
-        """Empty for a user's own callable."""
+        """The model's config. It is empty for a plain callable."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("loaded", "placement")}
 
     @property
     def dtype(self) -> torch.dtype:
-        """What a model given by name is loaded in, on this machine."""
+        """The dtype in which this machine loads a model that is given by name."""
         chosen = self.options.model_dtype
         return getattr(torch, chosen) if chosen else default_dtype(self._gpu_dtype)
 
@@ -55,14 +55,18 @@ class Model:
 
     @cached_property
     def placement(self) -> tuple[torch.device, torch.dtype]:
-        """Where the model's input goes, and its dtype."""
-        weights = self.loaded.parameters() if isinstance(self.loaded, torch.nn.Module) else ()
-        if (weight := next((weight for weight in weights if weight.is_floating_point()), None)) is not None:
-            return weight.device, weight.dtype
+        """The device and the dtype that the model's input must have."""
+        if isinstance(self.loaded, torch.nn.Module):
+            for weight in self.loaded.parameters():
+                if weight.is_floating_point():
+                    return weight.device, weight.dtype
         return default_device(), self.dtype
 
     def describe(self) -> dict[str, Any]:
-        """All that decides this model's output for a sample, as JSON values. It loads no weights."""
+        """Everything that decides this model's output for a sample, as JSON values. No weights are loaded.
+
+        Sets store hashes of this. A change to its keys, their order or their values re-encodes those sets.
+        """
         return identify(self.given) | self._options_used()
 
     def _options_used(self) -> dict[str, Any]:
@@ -72,9 +76,10 @@ class Model:
         raise NotImplementedError
 
     def _named(self, output: Any, keys: tuple[str, ...], count: int) -> dict[str, torch.Tensor]:
-        """A model's tensor, tuple or dict, by batch key. The first of `keys` is required."""
+        """Turn a model's tensor, tuple or dict into tensors by batch key. The first of `keys` is required."""
         if not isinstance(output, dict):
-            output = dict(zip(keys, output if isinstance(output, tuple) else (output,), strict=False))
+            values = output if isinstance(output, tuple) else (output,)
+            output = dict(zip(keys, values, strict=False))
         try:
             named = {key: torch.as_tensor(value) for key, value in output.items() if value is not None}
             if keys[0] in named and all(len(value) == count for value in named.values()):

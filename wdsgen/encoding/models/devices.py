@@ -15,7 +15,7 @@ def default_device() -> torch.device:
 
 
 def default_dtype(on_gpu: str) -> torch.dtype:
-    """The dtype named `on_gpu` if there is a GPU that has it, and otherwise float32."""
+    """The dtype named `on_gpu` if there is a GPU that supports it, and otherwise float32."""
     if not torch.cuda.is_available():
         return torch.float32
     if on_gpu == "bfloat16" and not torch.cuda.is_bf16_supported():
@@ -31,5 +31,5 @@ def to_device(model: Any, name: object) -> Any:
         size = sum(weight.nbytes for weight in model.parameters())
         raise WdsgenError(
             f"The GPU has no room for {name}, whose weights take {size / 1e9:.1f} GB. Free its memory, "
-            f'choose a larger one, or run on the CPU with CUDA_VISIBLE_DEVICES="". {FINISHED_WORK_IS_KEPT}'
+            f'choose a larger GPU, or run on the CPU with CUDA_VISIBLE_DEVICES="". {FINISHED_WORK_IS_KEPT}'
         ) from None

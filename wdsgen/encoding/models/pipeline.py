@@ -25,13 +25,13 @@ _BUCKET_STEP = 64
 
 
 class Pipeline:
-    """A pipeline in a folder, on the hub or in memory. Opening one reads configs and no weights."""
+    """A pipeline in a folder, on the hub or in memory. Opening it reads only configs."""
 
     def __init__(self, given: Any) -> None:
         self.text_side: Any = None
-        """Of a loaded pipeline: a shallow copy that has only the text encoders and their tokenizers."""
+        """A shallow copy of a loaded pipeline with only its text encoders and tokenizers, or else None."""
         self.index: dict[str, Any]
-        """The class of each part, and the pipeline's own settings."""
+        """The content of model_index.json: the class of each part, and the pipeline's settings."""
         if is_name(given):
             files = Pretrained.find("--model", given, ["."], INDEX)
             self.name, self.index = str(files), files.config
@@ -48,14 +48,14 @@ class Pipeline:
                 f"model must be a hub name, a folder or a diffusers pipeline, not a {type(given).__name__}."
             )
         self.denoiser = config_of(denoiser)
-        """Its config, which is empty if the pipeline came without one."""
+        """The denoiser's config. It is empty if the pipeline has no denoiser."""
 
     def __repr__(self) -> str:
         return self.name
 
     @property
     def kind(self) -> Any:
-        """Its class in diffusers."""
+        """The pipeline's class in diffusers."""
         kind = getattr(library("diffusers"), self.family.pipeline, None)
         if kind is None:
             raise WdsgenError(f"--model {self} needs {self.family.pipeline}. Upgrade diffusers.")
@@ -63,7 +63,7 @@ class Pipeline:
 
     @property
     def is_wan_5b(self) -> bool:
-        """Wan 2.2 5B is one model for text and for pictures, whichever of Wan's classes it was saved from."""
+        """Whether this is Wan 2.2 5B, which does text- and image-to-video under either Wan class."""
         return bool(self.index.get("expand_timesteps"))
 
     @property
@@ -71,7 +71,11 @@ class Pipeline:
         return WAN_5B_CLIP if self.is_wan_5b else self.family.clip
 
     def has(self, name: str) -> bool:
-        return None not in (self.index.get(name) or [None])
+        """Whether the index lists this part. diffusers writes an absent part as [null, null]."""
+        listed = self.index.get(name)
+        if not listed:
+            return False
+        return None not in listed
 
     def class_of(self, name: str) -> Any:
         """The class in transformers that loads a part's files."""
@@ -80,7 +84,7 @@ class Pipeline:
         if kind is None:
             raise WdsgenError(
                 f"--model {self}: {INDEX} makes its {name} a {package}.{class_name}, which this "
-                "transformers lacks. Upgrade it, or load the pipeline yourself and pass it in Python."
+                "transformers lacks. Upgrade transformers, or pass the loaded pipeline in Python."
             )
         return kind
 
@@ -101,10 +105,11 @@ class Pipeline:
             raise WdsgenError(f"{lacks}. {error}") from None
 
     def default_buckets(self, vae: Any = None, side: int | None = None) -> aspect_buckets:
-        """Ratios from 1:4 to 4:1, with the area of a square of `side`, or that the denoiser was trained on.
+        """Aspect buckets with ratios from 1:4 to 4:1.
 
         Args:
-            vae: One that is used in place of the pipeline's own.
+            vae: A VAE that replaces the pipeline's.
+            side: The buckets get the area of a square of this side. Default: the denoiser's training area.
         """
         if is_name(vae):
             vae = Pretrained.find("--vae", vae, ["vae", "."])
@@ -112,13 +117,13 @@ class Pipeline:
         sample_size = self.denoiser.get("sample_size")
         trained = sample_size * factor if isinstance(sample_size, int) else self.family.resolution
         # A video model was trained on one size, which the usual steps of 64 pixels may miss.
-        own = [self.clip.size, self.clip.size[::-1]] if self.clip and not side else []
-        area = math.prod(own[0]) if own else (side or trained) ** 2
+        video_sizes = [self.clip.size, self.clip.size[::-1]] if self.clip and not side else []
+        area = math.prod(video_sizes[0]) if video_sizes else (side or trained) ** 2
         side, multiple = math.isqrt(area), factor * self.family.patch
         step = math.lcm(multiple, _BUCKET_STEP) if side >= 4 * _BUCKET_STEP else multiple
         buckets = aspect_buckets(area=area, step=step, min_side=side // 2, max_side=2 * side)
-        own = [size for size in own if math.gcd(*size) % multiple == 0]
-        return aspect_buckets([*buckets, *own]) if own else buckets
+        video_sizes = [size for size in video_sizes if math.gcd(*size) % multiple == 0]
+        return aspect_buckets([*buckets, *video_sizes]) if video_sizes else buckets
 
     def _family(self, class_name: object) -> Family:
         if family := family_of(class_name):
@@ -126,7 +131,7 @@ class Pipeline:
         known = ", ".join(f"{family.name} ({family.pipeline})" for family in FAMILIES)
         raise WdsgenError(
             f"--model {self} is a {class_name}, which wdsgen does not know. It knows {known}. "
-            "For another, name its parts with --vae and --text-encoder, or pass functions in Python."
+            "For another model, name its parts with --vae and --text-encoder, or pass functions in Python."
         )
 
 

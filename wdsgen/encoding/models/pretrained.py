@@ -56,6 +56,7 @@ class Pretrained:
     """One folder of a model, such as a pipeline's `vae`."""
 
     flag: str
+    """The flag that named the model, for messages."""
     root: str
     """An absolute path, or OWNER/NAME on the hub."""
     subfolder: str
@@ -75,8 +76,11 @@ class Pretrained:
             raise WdsgenError(
                 f"{flag} {name} is not a folder. Give the folder that has the model's {file}, or a hub name."
             )
-        parts = [os.path.abspath(name), "", ""] if is_local else [*name.strip("/").split("/", 2), "", ""]
-        root, below = posixpath.join(*parts[:2]).rstrip("/"), parts[2]
+        if is_local:
+            root, below = os.path.abspath(name), ""
+        else:
+            parts = name.strip("/").split("/")  # OWNER/NAME, and then any subfolder
+            root, below = "/".join(parts[:2]), "/".join(parts[2:])
         cause = f"it has no {posixpath.normpath(posixpath.join(places[-1], file))}"
         for place in places:
             subfolder = posixpath.normpath(posixpath.join(below, place))
@@ -92,7 +96,7 @@ class Pretrained:
                     return cls(flag, root, posixpath.dirname(inside), commit, _parse(path))
             except WdsgenError:
                 raise
-            except Exception as error:  # the hub's client has many, and mirrors answer 403 for a missing file
+            except Exception as error:  # the hub raises many kinds, and mirrors answer 403 for a missing file
                 _explain_gate(error, flag, root)
                 cause = cause_of(error)
         if is_local:
@@ -108,7 +112,7 @@ class Pretrained:
     def find_or_none(
         cls, flag: str, name: Any, places: list[str], file: str = "config.json"
     ) -> "Pretrained | None":
-        """As `find`, for a file that a model need not have."""
+        """Like `find`, but returns None if the file cannot be found."""
         try:
             return cls.find(flag, name, places, file)
         except WdsgenError:
@@ -129,22 +133,22 @@ class Pretrained:
             raise WdsgenError(f"{self.flag} {self} cannot be loaded: {cause}. {cure}.") from None
 
     def load_tokenizer(self, kind: Any) -> Any:
-        """Load a tokenizer, and refuse the empty one that transformers makes when its files are missing."""
+        """Load a tokenizer, and refuse the empty tokenizer that transformers makes of missing files."""
         loaded = self.load(kind)
-        tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor has one inside
+        tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor wraps its tokenizer
         if len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) <= 1:
             raise WdsgenError(f"{self.flag} {self} has no vocabulary. Check that its files are whole.")
         return loaded
 
     def load_weights(self, kind: Any, **options: Any) -> Any:
-        """Load a model, and refuse one that lacks weights, which both libraries would fill in at random."""
+        """Load a model. Missing weights are an error, since the libraries would fill them in at random."""
         if variant := self._variant():
             options["variant"] = variant
         with quiet():  # a text model taken from a whole CLIP would list every weight of the other half
             model, outcome = self.load(kind, output_loading_info=True, **options)
         missing = sorted(outcome["missing_keys"])
         if missing and all(name.startswith("pooler.") for name in missing):
-            model.pooler = None  # as in a BERT that was trained without one
+            model.pooler = None  # as in a BERT that was trained without a pooler
         elif missing:
             raise WdsgenError(
                 f"{self.flag} {self} lacks {len(missing)} weights of a {type(model).__name__}, such as "
@@ -153,11 +157,11 @@ class Pretrained:
         return model
 
     def _variant(self) -> str | None:
-        """Such as "fp16", if the folder has its weights only as `.fp16.safetensors`."""
+        """The variant to load, such as "fp16" for a folder with only `.fp16.safetensors` weights."""
         names = self._file_names()
         if any(map(_PLAIN_WEIGHTS.fullmatch, names)):
             return None
-        return next((one for one in _VARIANTS if any(f".{one}" in name for name in names)), None)
+        return next((kind for kind in _VARIANTS if any(f".{kind}" in name for name in names)), None)
 
     def _file_names(self) -> list[str]:
         if os.path.isabs(self.root):
@@ -183,7 +187,7 @@ def config_of(model: Any) -> dict[str, Any]:
 
 
 def _explain_gate(error: BaseException | None, flag: str, repository: str) -> None:
-    """Raise our own error if `error`, or one that led to it, is the hub's refusal of a gated model."""
+    """Raise a WdsgenError if `error`, or any of its causes, is the hub's refusal of a gated model."""
     while error is not None:
         if type(error).__name__ == "GatedRepoError":
             raise WdsgenError(

@@ -1,4 +1,4 @@
-"""Images to a teacher's features, one for each cell or patch of the latent grid."""
+"""Images to a teacher's features, with a token for each cell or patch of the latent grid."""
 
 from typing import Any
 
@@ -12,12 +12,14 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 
-# ImageNet's, for a model that has no image processor beside it.
+# ImageNet's statistics, for a model that has no image processor beside it.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _KINDS = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 
 
 class Teacher(Model):
+    """The model that `--teacher` names, whose features a denoiser learns to match, as in REPA."""
+
     option = "teacher"
     replaces = ("teacher",)
 
@@ -26,14 +28,14 @@ class Teacher(Model):
         if self.config and self.config.get("model_type") not in _KINDS:
             raise WdsgenError(
                 f"--teacher {self.files or type(self.given).__name__} is not a DINOv2 model. "
-                "Give one such as facebook/dinov2-base, or pass a function in Python."
+                "Give a model such as facebook/dinov2-base, or pass a function in Python."
             )
         self._patch = self.config.get("patch_size", 14)
         self._vae = vae
         self._mean, self._std = self._pixel_statistics()
 
     def _pixel_statistics(self) -> tuple[list[float], list[float]]:
-        """The mean and std with which the model's own image processor normalises pixels."""
+        """The mean and std with which the model's image processor normalises pixels."""
         name = str(self.files or self.config.get("_name_or_path") or "")
         files = (
             Pretrained.find_or_none("--teacher", name, ["."], "preprocessor_config.json") if name else None
@@ -44,7 +46,7 @@ class Teacher(Model):
         return processor.get("image_mean", list(_MEAN)), processor.get("image_std", list(_STD))
 
     def grid(self, size: Size, latent_grid: Size | None) -> Size:
-        """The width and height in tokens, for an image of `size`. Without latents, its own patches count."""
+        """The width and height in tokens, for an image of `size`. Without latents, a token is a patch."""
         width, height = latent_grid or (max(round(side / self._patch), 1) for side in size)
         patch = self.options.teacher_patch
         if width % patch or height % patch:
@@ -55,7 +57,7 @@ class Teacher(Model):
         return width // patch, height // patch
 
     def values(self, size: Size) -> int:
-        """About how many numbers a sample takes."""
+        """Roughly how many numbers are stored for an image of this size."""
         width, height = self._vae.grid(size) if self._vae else (side // self._patch for side in size)
         return width * height // self.options.teacher_patch**2 * self.config.get("hidden_size", 768)
 
@@ -65,7 +67,7 @@ class Teacher(Model):
         if self.config:
             about |= {"image_mean": self._mean, "image_std": self._std}
         if self._vae:
-            # Only the VAE's grid matters. Where its config does not tell that, the VAE itself stands for it.
+            # Only the VAE's grid matters. If its config does not give that, describe the whole VAE.
             about["latent_cell"] = self._vae.cell_size or self._vae.describe()
         return about
 
@@ -95,7 +97,7 @@ class Teacher(Model):
         images = _resized(images, (grid[0] * self._patch, grid[1] * self._patch))
         mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (self._mean, self._std))
         tokens = self.loaded(pixel_values=((images - mean) / std).to(self.placement[1]))["last_hidden_state"]
-        return tokens[:, -grid[0] * grid[1] :]  # the class token and any registers lead
+        return tokens[:, -grid[0] * grid[1] :]  # the class token and any registers come first
 
     def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
         return files.load_weights(library("transformers").AutoModel, dtype=dtype)

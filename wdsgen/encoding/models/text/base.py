@@ -8,10 +8,12 @@ from wdsgen.encoding.models.base import Model
 from wdsgen.runtime.errors import WdsgenError
 
 Embeddings = dict[str, torch.Tensor]
-"""By batch key: `text` [B,L,D], a bool `mask` [B,L], and `pooled` [B,P] where the model has one."""
+"""By batch key: `text` [B,L,D], a bool `mask` [B,L], and `pooled` [B,P] if the model pools."""
 
 
 class TextModel(Model):
+    """Turns captions into embeddings."""
+
     option = "text_encoder"
     replaces = ("text", "mask", "pooled")
 
@@ -23,11 +25,11 @@ class TextModel(Model):
         raise NotImplementedError
 
     def null(self) -> Embeddings:
-        """The conditioning of a sample that CFG dropout has dropped, as a batch of one."""
+        """The conditioning of a sample that CFG dropout has dropped, as a batch of one sample."""
         return self([""])[0]
 
     def values(self) -> int:
-        """About how many numbers a sample takes."""
+        """Roughly how many numbers are stored for a caption."""
         raise NotImplementedError
 
     def _options_used(self) -> dict[str, Any]:
@@ -35,7 +37,7 @@ class TextModel(Model):
         return super()._options_used() | captions | {"trim_text": self.trims}
 
     def _checked(self, output: Any, count: int) -> Embeddings:
-        """A model's output by batch key. Without a mask, every position counts."""
+        """A model's output by batch key, with its shapes checked. A missing mask becomes all true."""
         batch = self._named(output, self.replaces, count)
         shape = batch["text"].shape
         mask = batch["mask"] = batch.get("mask", torch.ones(shape[:2])) != 0
@@ -49,6 +51,6 @@ class TextModel(Model):
 
 
 def hidden_size(config: dict[str, Any]) -> int:
-    """The width of a transformers model's text embeddings, or a usual one if its config does not say."""
+    """The width of a transformers model's text embeddings, or 768 if its config does not say."""
     config = config.get("text_config") or config
     return config.get("d_model") or config.get("hidden_size") or 768

@@ -1,4 +1,4 @@
-"""Captions to embeddings, with one text encoder or a user's own function."""
+"""Captions to embeddings, with one text encoder or a user's function."""
 
 import posixpath
 from functools import cached_property
@@ -20,12 +20,14 @@ _T5_KINDS = ("t5", "mt5", "umt5")
 
 
 class TextEncoder(TextModel):
+    """The model that `--text-encoder` names. It runs on the bare caption, with no pipeline around it."""
+
     def __init__(self, options: EncodeOptions) -> None:
         super().__init__(options, options.text_encoder)
         self.trims = options.trim_text
         if self.files and "model_type" not in self.config:
             raise WdsgenError(
-                f"--text-encoder {self.files} is not a transformers model. Give one such as T5 or CLIP."
+                f"--text-encoder {self.files} is not a transformers model. Give a model such as T5 or CLIP."
             )
         self._is_clip = self.config.get("model_type") in ("clip", "clip_text_model")
         self._text_config = self.config.get("text_config") or self.config
@@ -38,9 +40,12 @@ class TextEncoder(TextModel):
         most = self._text_config.get("max_position_embeddings") or (77 if self._is_clip else None)
         if most and (options.text_length or 0) > most:
             raise WdsgenError(f"The text encoder takes at most {most} tokens. Lower --text-length.")
-        told = self._tokenizer_files.config if self._tokenizer_files else {}
-        usual = told.get("model_max_length") or getattr(options.tokenizer, "model_max_length", None)
-        self._length = options.text_length or int(min(filter(None, (most, usual, _LONGEST_BY_DEFAULT))))
+        tokenizer_config = self._tokenizer_files.config if self._tokenizer_files else {}
+        usual = tokenizer_config.get("model_max_length") or getattr(
+            options.tokenizer, "model_max_length", None
+        )
+        limits = [limit for limit in (most, usual, _LONGEST_BY_DEFAULT) if limit]
+        self._length = options.text_length or int(min(limits))
         if self.files:
             self._warn_if_pipeline_does_more()
 
@@ -136,17 +141,17 @@ class TextEncoder(TextModel):
         given = self.options.tokenizer
         if given is not None and not is_name(given):
             return None
-        own = str(self.files or self.config.get("_name_or_path") or "")
+        encoder = str(self.files or self.config.get("_name_or_path") or "")
         # In a pipeline, tokenizer_2 goes with text_encoder_2.
-        beside = "../" + posixpath.basename(own).replace("text_encoder", "tokenizer")
-        name, places = (own, [".", beside]) if given is None else (given, ["tokenizer", "."])
+        beside = "../" + posixpath.basename(encoder).replace("text_encoder", "tokenizer")
+        name, places = (encoder, [".", beside]) if given is None else (given, ["tokenizer", "."])
         try:
             return Pretrained.find("--tokenizer", name, places, "tokenizer_config.json")
         except WdsgenError:
             if given is not None:
                 raise
         raise WdsgenError(
-            f"No tokenizer lies in or beside the text encoder {own}. Name one with --tokenizer."
+            f"No tokenizer lies in or beside the text encoder {encoder}. Name one with --tokenizer."
         )
 
     def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:

@@ -1,4 +1,4 @@
-"""Captions to embeddings, through a diffusers pipeline's own `encode_prompt`."""
+"""Captions to embeddings, through a diffusers pipeline's `encode_prompt`."""
 
 import inspect
 import json
@@ -101,7 +101,7 @@ class PipelineText(TextModel):
 
     def _were_cut(self, captions: list[str], mask: torch.Tensor) -> list[bool]:
         if self.trims:
-            # The pipeline adds a template of its own, so a caption counts as cut if it leaves no room.
+            # The pipeline wraps captions in a template, so a caption counts as cut if no position is free.
             return (mask.sum(dim=1) >= self._settings[_LENGTH]).tolist()
         tokenizer = getattr(self.loaded, self._family.tokenizers[-1])
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # FLUX.2 has a processor around it
@@ -119,7 +119,7 @@ class PipelineText(TextModel):
 
     def _assemble(self) -> Any:
         """A pipeline that has None for every part but the text encoders and tokenizers."""
-        # Tokenizers first, so that a fault in one shows before gigabytes of weights are fetched.
+        # Tokenizers first, so that a faulty tokenizer shows before gigabytes of weights are fetched.
         arguments = {name: self._load_part(name) for name in self._family.tokenizers + self._family.encoders}
         for name, parameter in inspect.signature(self._pipeline.kind).parameters.items():
             listed = self._pipeline.index.get(name)
@@ -138,13 +138,14 @@ class PipelineText(TextModel):
         return to_device(files.load_weights(kind, dtype=self.dtype), files)
 
     def _require_cleaners(self) -> None:
-        # Without these the pipeline cleans less, so two machines would embed one caption differently.
-        for name in ("ftfy", "bs4") if self._settings.get("clean_caption") else self._family.cleans_with:
+        # Without these packages the pipeline cleans less, so machines would embed a caption differently.
+        packages = ("ftfy", "bs4") if self._settings.get("clean_caption") else self._family.cleans_with
+        for name in packages:
             library(name)
 
 
 def _inference_settings(kind: Any) -> dict[str, Any]:
-    """The defaults that a pipeline's `__call__` passes to `encode_prompt`, whose own defaults may differ."""
+    """The defaults that a pipeline's `__call__` passes to `encode_prompt`, which has other defaults."""
     taken = inspect.signature(kind.encode_prompt).parameters
     return {
         name: parameter.default

@@ -15,7 +15,7 @@ _TOKEN_SIDE = 28
 
 
 class EditText(PipelineText):
-    """No two samples share its output, and each has a null of its own."""
+    """Text encoders that also see pictures. So each sample needs a separate embedding and a separate null."""
 
     def __init__(self, options: EncodeOptions, pipeline: Pipeline) -> None:
         if options.text_length:
@@ -24,7 +24,8 @@ class EditText(PipelineText):
 
     def values(self) -> int:
         picture = (self.options.shown_side // _TOKEN_SIDE) ** 2 * hidden_size(config_of(self.given))
-        return (super().values() + 2 * picture) * (1 + self.options.flip)  # the null has the picture too
+        values = super().values() + 2 * picture  # the null has the picture too
+        return 2 * values if self.options.flip else values
 
     def describe(self) -> dict[str, Any]:
         crops = [list(size) for size in self.options.sizes_by_tag.get("", ())]
@@ -32,6 +33,6 @@ class EditText(PipelineText):
         return super().describe() | {"pictures": shown}
 
     def embed(self, caption: str, pictures: list[Image.Image]) -> Embeddings:
-        """A batch of one, since the pipeline takes a list of pictures as those of every prompt."""
+        """Embed a single sample. The pipeline would show a list of pictures to every prompt of a batch."""
         image = pictures[0] if self._family.shows == "one" else pictures
         return self._embeddings(self._encode_prompt([caption], with_null=False, image=image))

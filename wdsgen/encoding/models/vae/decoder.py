@@ -14,23 +14,23 @@ from wdsgen.runtime.errors import WdsgenError, cause_of
 
 
 class LatentDecoder:
-    """Decodes a denoiser's input as the VAE's own pipeline would.
+    """Decodes a denoiser's input as the VAE's pipeline would.
 
     It undoes the VAE's normalisation and not the set's, so that a set with a wrong scale looks wrong.
 
     Args:
         name: A VAE or a pipeline, as a folder or a hub name.
-        channels: Those of the latents to be decoded.
+        channels: The number of channels of the latents to be decoded.
     """
 
     def __init__(self, name: str, channels: int) -> None:
         self._files = Pretrained.find("--vae", name, ["vae", "."])
         self._vae = to_device(load_vae(self._files, torch.float32), self._files).eval()
         self._is_folded = hasattr(self._vae, "bn") and channels == self._vae.bn.num_features
-        own = latent_channels(self._vae.config)
-        if not self._is_folded and own not in (None, channels):
+        vae_channels = latent_channels(self._vae.config)
+        if not self._is_folded and vae_channels not in (None, channels):
             raise WdsgenError(
-                f"--vae {self._files} has latents of {own} channels, and the set's have {channels}. "
+                f"--vae {self._files} has latents of {vae_channels} channels, and the set's have {channels}. "
                 "Name the VAE that made the set."
             )
         self.scale, self.shift = self._rule(name)(self._vae)
@@ -46,7 +46,7 @@ class LatentDecoder:
     def agrees_with(self, scale: scaling.Factor, shift: scaling.Factor) -> bool:
         """Whether a set's scale and shift are this VAE's, up to the rounding of 16-bit weights."""
         pairs = ((scale or 1, self.scale or 1), (shift or 0, self.shift or 0))
-        return all(np.allclose(given, own, rtol=0.01, atol=1e-4) for given, own in pairs)
+        return all(np.allclose(given, expected, rtol=0.01, atol=1e-4) for given, expected in pairs)
 
     @torch.inference_mode()
     def __call__(self, latents: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from wdsgen.runtime.errors import WdsgenError, cause_of
 
 
 class Vae(Model):
-    """The VAE that `--vae` names, or else that of `--model`. Under `--model`, the family's rules apply."""
+    """The VAE that `--vae` names, or else the VAE of `--model`. Under `--model`, the family's rules apply."""
 
     option = "vae"
     replaces = ("latents", "latents_std")
@@ -40,12 +40,15 @@ class Vae(Model):
         self._stores_std = self._family is None or self._family.stores_std
         factor = vae_factor(self.config)
         self.cell_size = factor and factor * self._fold
-        """The side in pixels of one cell of the stored latents. None where the config does not tell."""
+        """The side in pixels of one cell of the stored latents. None if the config does not give it."""
         self.multiple = (factor or 1) * (self._family.patch if self._family else 1)
-        """What the sides of a picture must divide by."""
+        """A picture's sides must be multiples of this number."""
         self._frame_factor = frame_factor(self.config)
         # A pipeline for pictures has latents without frames, whatever its VAE could do.
-        is_for_pictures = not self._family.clip if self._family else self.config and not self._frame_factor
+        if self._family:
+            is_for_pictures = self._family.clip is None
+        else:
+            is_for_pictures = bool(self.config) and not self._frame_factor
         self._gives_clips = bool(options.frames) and not is_for_pictures
         for size in options.sizes:
             self._check_size(size, factor or 1)
@@ -57,7 +60,7 @@ class Vae(Model):
     def _check_frames(self, lengths: Sequence[int]) -> None:
         if self._gives_clips and self.config and not self._frame_factor:
             raise WdsgenError(
-                "--vae takes pictures, and --model needs one that takes clips. Leave out --vae."
+                "--vae takes pictures, and --model needs a VAE that takes clips. Leave out --vae."
             )
         if not self._gives_clips and max(lengths, default=1) > 1:
             raise WdsgenError(
@@ -90,7 +93,7 @@ class Vae(Model):
         return size[0] // (self.cell_size or 8), size[1] // (self.cell_size or 8)
 
     def values(self, size: Size) -> int:
-        """About how many numbers a sample takes."""
+        """Roughly how many numbers are stored for a picture or clip of this size."""
         if side := self.config.get("encoder_input_size"):  # an RAE resizes every image to it
             return (side // self.config["encoder_patch_size"]) ** 2 * self.config["encoder_hidden_size"]
         frames, cells = self._latent_frames(max(self.options.frames or [1])), math.prod(self.grid(size))
@@ -98,8 +101,10 @@ class Vae(Model):
         return self._values(frames * cells) + conditions
 
     def further_values(self, size: Size) -> int:
-        """Likewise for a further image beside a target of this size, which may be a reference."""
-        side = self.options.reference_size or (self._family and self._family.resize_reference and SIDE)
+        """Roughly how many numbers are stored for a reference or aligned image of a target of this size."""
+        side = self.options.reference_size
+        if not side and self._family and self._family.resize_reference:
+            side = SIDE
         return self._values(math.prod(self.grid((side, side) if side else size)))
 
     @property
@@ -114,10 +119,14 @@ class Vae(Model):
         return (frames - 1) // (self._frame_factor or 4) + 1
 
     def describe(self) -> dict[str, Any]:
-        about = super().describe() | ({"family": self._family.name} if self._family else {})
+        about = super().describe()
+        if self._family:
+            about["family"] = self._family.name
         given = {name: getattr(self.options, name) for name in ("frames", "fps", "reference_size")}
         about |= self.options.describe_crops() | {name: value for name, value in given.items() if value}
-        return about | (self._first_frame.describe() if self._first_frame else {})
+        if self._first_frame:
+            about |= self._first_frame.describe()
+        return about
 
     def scaling(self) -> tuple[scaling.Factor, scaling.Factor]:
         """The scale and shift with which (latents − shift) × scale is what the denoiser takes."""
@@ -132,7 +141,7 @@ class Vae(Model):
         return rule(self.loaded)
 
     def __call__(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
-        """For targets, as uint8 [B,3,H,W] or [B,3,T,H,W]: their latents, and the family's conditions."""
+        """The latents of targets given as uint8 [B,3,H,W] or [B,3,T,H,W], and the family's conditions."""
         pixels = self._shaped(pixels)
         images = self._scaled(pixels)
         output = self._latents(images)
@@ -143,12 +152,12 @@ class Vae(Model):
         return output
 
     def further_latents(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
-        """For further images, which have no conditions of their own."""
+        """The latents of reference or aligned images. Unlike targets, they get no conditions."""
         self._check_size((pixels.shape[-1], pixels.shape[-2]), vae_factor(self.config) or 1)
         return self._latents(self._scaled(self._shaped(pixels)))
 
     def _shaped(self, pixels: torch.Tensor) -> torch.Tensor:
-        """A picture as a clip of one frame, or the reverse, as the set's latents are."""
+        """Add or remove the frame axis, so that the pixels have one exactly if the set's latents do."""
         if self._gives_clips:
             return pixels if pixels.ndim == 5 else pixels[:, :, None]
         return pixels if pixels.ndim == 4 else pixels[:, :, 0]
@@ -200,7 +209,7 @@ class Vae(Model):
     @cached_property
     def loaded(self) -> Any:
         vae = super().loaded
-        # An SDXL pipeline that was loaded in float16 runs its VAE in float32 all the same.
+        # An SDXL pipeline that was loaded in float16 still runs its VAE in float32.
         overflows = self._family is not None and self._family.vae_dtype == "float32" and not self.files
         if overflows and vae.dtype == torch.float16 and self.config.get("force_upcast"):
             return deepcopy(vae).float()
@@ -216,14 +225,14 @@ def load_vae(files: Pretrained, dtype: torch.dtype) -> Any:
     kind = getattr(library("diffusers"), name, None)
     if not hasattr(kind, "encode"):
         raise WdsgenError(
-            f"{files.flag} {files} is a {name}, which is no VAE that this diffusers knows. "
+            f"{files.flag} {files} is a {name}, which is not a VAE that this diffusers knows. "
             "Name a VAE, upgrade diffusers, or pass a callable in Python."
         )
     return files.load_weights(kind, torch_dtype=dtype)
 
 
 def is_video_vae(vae: Any) -> bool:
-    """Such a VAE, as Qwen-Image has, takes an image as a clip of one frame."""
+    """Whether the VAE takes clips. Qwen-Image's VAE does, so it gets an image as a clip of one frame."""
     return frame_factor(vae.config) is not None
 
 
@@ -239,5 +248,5 @@ def latent_channels(config: Mapping[str, Any]) -> int | None:
 def _require_diffusers(files: Pretrained) -> None:
     if "_class_name" not in files.config:
         raise WdsgenError(
-            f"{files.flag} {files} is not a diffusers model. Give a VAE, or a pipeline with one."
+            f"{files.flag} {files} is not a diffusers model. Give a VAE, or a pipeline with a VAE."
         )

@@ -1,4 +1,4 @@
-"""What Wan's image-to-video models are told of a clip's first frame."""
+"""The conditions that Wan's image-to-video models get from a clip's first frame."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -23,37 +23,46 @@ class FirstFrame:
                 f"--model {pipeline} takes a first and a last frame, and wdsgen makes conditions from the "
                 "first alone. Name its parts with --vae and --text-encoder, and make them in the trainer."
             )
-        self._is_lone = pipeline.is_wan_5b
-        self._mask_channels = 0 if self._is_lone else frame_factor
-        has_clip = pipeline.denoiser.get("image_dim", pipeline.has("image_encoder"))
-        self._clip = _ImageEncoder(options, pipeline) if has_clip else None
+        self._is_single_frame = pipeline.is_wan_5b
+        self._mask_channels = 0 if self._is_single_frame else frame_factor
+        has_image_encoder = pipeline.denoiser.get("image_dim", pipeline.has("image_encoder"))
+        self._image_encoder = _ImageEncoder(options, pipeline) if has_image_encoder else None
 
     def describe(self) -> dict[str, Any]:
-        about: dict[str, Any] = {"condition": "first frame" if self._is_lone else "masked clip"}
-        return about | ({"image_encoder": self._clip.describe()} if self._clip else {})
+        about: dict[str, Any] = {"condition": "first frame" if self._is_single_frame else "masked clip"}
+        if self._image_encoder:
+            about["image_encoder"] = self._image_encoder.describe()
+        return about
 
     def values(self, channels: int, frames: int, cells: int) -> int:
-        """About how many numbers it adds to latents of this shape."""
-        condition = (channels + self._mask_channels) * (1 if self._is_lone else frames) * cells
-        return condition + (self._clip.values() if self._clip else 0)
+        """Roughly how many numbers the conditions take, beside latents of this shape."""
+        condition = (channels + self._mask_channels) * (1 if self._is_single_frame else frames) * cells
+        return condition + (self._image_encoder.values() if self._image_encoder else 0)
 
     def __call__(
         self, pixels: torch.Tensor, clips: torch.Tensor, encode: Callable[[torch.Tensor], torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """`pixels` are uint8 [B,3,T,H,W], and `clips` the same in -1..1. `encode` gives a normalised mean."""
-        if self._is_lone:
+        """The conditions of a batch, by batch key.
+
+        Args:
+            pixels: The clips as uint8 [B,3,T,H,W].
+            clips: The same clips, scaled to -1..1.
+            encode: Runs the VAE on clips, and returns the normalised mean of their latents.
+        """
+        if self._is_single_frame:
             condition = encode(clips[:, :, :1])
         else:
-            # The VAE carries the first frame into the grey ones, so this is no slice of the target's latents.
+            # The VAE carries the first frame into the grey frames, so the target's latents cannot be reused.
             held = torch.zeros_like(clips)
             held[:, :, 0] = clips[:, :, 0]
             latents = encode(held)
             mask = latents.new_zeros(len(latents), self._mask_channels, *latents.shape[2:])
             mask[:, :, 0] = 1
             condition = torch.cat([mask, latents], dim=1)
-        return {"condition": condition} | (
-            {"image_embeds": self._clip(pixels[:, :, 0])} if self._clip else {}
-        )
+        conditions = {"condition": condition}
+        if self._image_encoder:
+            conditions["image_embeds"] = self._image_encoder(pixels[:, :, 0])
+        return conditions
 
 
 class _ImageEncoder(Model):

@@ -1,7 +1,7 @@
 """The rules by which pipelines normalise a VAE's latents.
 
-Each takes a loaded VAE, and returns the scale and shift with which (latents − shift) × scale is what the
-denoiser takes. Either is a number, a list with one for each channel, or None.
+Each rule takes a loaded VAE and returns a scale and a shift, where the denoiser takes
+(latents − shift) × scale. Both can be a number, a list with a number for each channel, or None.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def scale_and_shift(vae: Any) -> tuple[Factor, Factor]:
 
 
 def channel_statistics(vae: Any) -> tuple[Factor, Factor]:
-    """The config's mean and std for each channel, together with any scaling factor. Else the factor alone."""
+    """Use the config's mean and std for each channel, if it has them, and its scaling factor."""
     if not _has_statistics(vae):
         return scale_only(vae)
     scale = (vae.config.get("scaling_factor") or 1) / np.ravel(vae.config["latents_std"])
@@ -32,19 +32,19 @@ def channel_statistics(vae: Any) -> tuple[Factor, Factor]:
 
 
 def stored_statistics(vae: Any) -> tuple[Factor, Factor]:
-    """LTX's mean and std for each channel, which lie in the weights."""
+    """LTX's mean and std for each channel, which are stored in the weights."""
     scale = (vae.config.get("scaling_factor") or 1) / vae.latents_std.cpu().double()
     return scale.tolist(), vae.latents_mean.tolist()
 
 
 def batch_norm(vae: Any) -> tuple[Factor, Factor]:
-    """FLUX.2's statistics. They lie in the weights, and apply after 2×2 cells are folded into channels."""
+    """FLUX.2's statistics. They are in the weights, and apply after 2×2 cells are folded into channels."""
     std = (vae.bn.running_var.cpu().double() + vae.config["batch_norm_eps"]).sqrt()
     return (1 / std).tolist(), vae.bn.running_mean.tolist()
 
 
 def from_config(vae: Any) -> tuple[Factor, Factor]:
-    """For a VAE whose pipeline is not known: whatever its config or its weights have."""
+    """The rule for a VAE of an unknown pipeline: use whatever statistics its config or weights have."""
     if is_rae(vae):
         return None, None
     if has_stored_statistics(vae):
