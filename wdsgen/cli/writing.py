@@ -63,7 +63,9 @@ def encode(
     run_with_report("Encoding", partial(wdsgen.encode, src, dest, kind=kind), storage, as_json, options)
 
 
-@flags.with_options({"Reading": Settings}, only=("workers", "on_error", "max_pixels", "max_array_size"))
+@flags.with_options(
+    {"Reading": Settings}, only=("workers", "on_error", "max_pixels", "max_line_size", "max_array_size")
+)
 def index(
     url: Annotated[
         list[str],

@@ -178,6 +178,8 @@ class Codec:
     """Its name in a manifest."""
     names_are_interchangeable: ClassVar[bool] = False
     """Whether members of one batch key decode alike under any name, as jpg and png do."""
+    is_text: ClassVar[bool] = False
+    """Whether `--max-line-size` limits its members, since parsed text takes many times its size."""
 
     def batch_key(self, stem: str, suffix: str) -> str | None:
         """The batch key of a field named STEM.SUFFIX, or None if that name is not of this kind."""
@@ -186,6 +188,9 @@ class Codec:
     def stored_name(self, name: str, key: str, options: StoreOptions) -> str:
         """The name that a field is written under, which `name` may be a variation of."""
         return name
+
+    def check_packed(self, name: str, data: npy.Buffer, limits: Limits) -> None:
+        """Refuse a member that `decode` would unpack to more than the limits allow."""
 
     def decode(self, name: str, data: npy.Buffer) -> Any:
         """A member's value. Images stay encoded, since their size is chosen by the batch."""

@@ -11,7 +11,7 @@ from wdsgen.codecs.image.codec import PictureCodec
 from wdsgen.codecs.image.further import AlignedCodec, ReferenceCodec
 from wdsgen.codecs.image.loss_mask import LOSS_MASK, LossMaskCodec
 from wdsgen.codecs.integer import GROUP, IntegerCodec
-from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.limits import ANY_STORED, Limits
 from wdsgen.codecs.metadata import KNOWN_SCORES, JsonCodec, scores_of
 from wdsgen.codecs.opaque import BytesCodec
 from wdsgen.codecs.tensor.codec import TensorCodec
@@ -25,6 +25,9 @@ __all__ = ["CAPTION", "GROUP", "KNOWN_SCORES", "LOSS_MASK", "scores_of"]
 
 ROWS = "rows.json"
 """Marks a record that stacks several samples."""
+_GZIP_STEP = 1 << 14
+"""This many bytes unpack to 17 MB at most."""
+_KEPT_WHILE_MEASURING = 1 << 25
 
 TENSOR = TensorCodec()
 INTEGER = IntegerCodec()
@@ -126,23 +129,37 @@ def merge_fields(fields: Iterable[Field]) -> list[Field]:
     return in_member_order(merged.values())
 
 
-def decode_value(name: str, value: Any, limits: Limits = Limits()) -> Any:  # noqa: B008 (frozen)
-    """A member's bytes as an array, number, text or JSON value. A value that is decoded already passes."""
+def decode_value(name: str, value: Any, limits: Limits = ANY_STORED) -> Any:
+    """A member's bytes as an array, number, text or JSON value. A decoded value is passed through."""
     codec = parse_field_name(name)[1]
     try:
         if not isinstance(value, Buffer):
             return codec.accept(value)
         if name.endswith(".gz") and codec is not BYTES:
-            name, value = name.removesuffix(".gz"), _gunzip(value, limits)
+            name, value = name.removesuffix(".gz"), _gunzip(value, limits, codec.is_text)
+        if limits is not ANY_STORED:
+            codec.check_packed(name, value, limits)
         return codec.decode(name, value)
     except (WdsgenError, ValueError, RecursionError, zlib.error) as error:
         raise WdsgenError(f"{name} cannot be used: {cause_of(error)}") from None
 
 
-def _gunzip(data: Buffer, limits: Limits) -> bytes:
-    inflater = zlib.decompressobj(wbits=31)
-    plain = inflater.decompress(data, limits.max_array_size + 1)
-    limits.check_size("its content", len(plain))
-    if not inflater.eof:
-        raise WdsgenError("its gzip data is cut")
-    return plain
+def _gunzip(data: Buffer, limits: Limits, is_text: bool) -> bytes:
+    """Large content is only measured at first, so that refusing it takes little memory."""
+
+    def check(size: int) -> None:
+        if is_text and size > limits.max_line_size:
+            raise WdsgenError(limits.too_long("its content"))
+        limits.check_size("its content", size)
+
+    inflater, pieces, size = zlib.decompressobj(wbits=31), [], 0
+    for start in range(0, len(data), _GZIP_STEP):
+        pieces.append(inflater.decompress(data[start : start + _GZIP_STEP]))
+        size += len(pieces[-1])
+        check(size)
+        if inflater.eof:
+            return b"".join(pieces) if size <= _KEPT_WHILE_MEASURING else zlib.decompress(data, 31, size)
+        if size > _KEPT_WHILE_MEASURING:
+            pieces.clear()
+            check(int.from_bytes(data[-4:], "little"))  # the size that the file states, which may be too low
+    raise WdsgenError("its gzip data is cut")

@@ -22,6 +22,7 @@ def group_id(value: Any) -> int:
 
 class IntegerCodec(Codec):
     kind = "integer"
+    is_text = True
 
     def batch_key(self, stem: str, suffix: str) -> str | None:
         return (stem or suffix) if suffix in ("cls", "id") else None

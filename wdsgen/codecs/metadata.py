@@ -28,6 +28,7 @@ _NUMERAL = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
 
 class JsonCodec(Codec):
     kind = "json"
+    is_text = True
 
     def batch_key(self, stem: str, suffix: str) -> str | None:
         return (stem or "meta") if suffix == "json" else None

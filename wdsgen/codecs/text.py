@@ -14,6 +14,7 @@ CAPTION = "caption.txt"
 
 class TextCodec(Codec):
     kind = "text"
+    is_text = True
     names_are_interchangeable = True
 
     def batch_key(self, stem: str, suffix: str) -> str | None:

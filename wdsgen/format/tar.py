@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from io import BufferedIOBase, BufferedReader
 
+from wdsgen.codecs.fields import parse_field_name
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError, cause_of
 
@@ -24,6 +25,7 @@ _MODE_AND_OWNER = b"0000644\0" + b"0000000\0" * 2
 _TIME = b"00000000000\0"
 _REST = (b"0" + bytes(100) + b"ustar\00000").ljust(BLOCK - 156, b"\0")
 _REST_SUM = sum(b" " * 8 + _REST)
+_FILE_KINDS = b"0\0007"
 _LONGEST_EXTENSION = 1 << 20
 _KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _PAX_RECORD = re.compile(rb"(\d{1,7}) ([^=]+)=")
@@ -63,6 +65,8 @@ class TarRecord:
     """Every byte from the first header to the last member's padding."""
     ignored: int = 0
     """The files passed over since the record before. The last record also counts those after it."""
+    fault: str | None = None
+    """Why the sample is unusable: a text or JSON member was over the limit, and is left empty."""
 
 
 def decompressed(stream: BufferedReader) -> BufferedIOBase:
@@ -84,7 +88,7 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
     seen: set[str] = set()
     ignored = 0
     try:
-        for name, offset, start, pieces in _entries(stream, limits):
+        for name, offset, start, pieces, fault in _entries(stream, limits):
             match = _KEY_AND_FIELD.fullmatch(name) if name and not NOT_DATA.match(name) else None
             if not match:
                 between += pieces
@@ -106,6 +110,7 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
             record.members[member], record.starts[member] = pieces[-2], start - record.offset
             record.raw += between + pieces
             record.ignored += ignored
+            record.fault = record.fault or fault
             between, ignored = [], 0
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise DamagedError(f"{where} cannot be read: {cause_of(error)}. Restore the file.") from None
@@ -119,10 +124,12 @@ def read_records(stream: BufferedIOBase, where: str, limits: Limits) -> Iterator
         yield record
 
 
-def _entries(stream: BufferedIOBase, limits: Limits) -> Iterator[tuple[str, int, int, list[bytes]]]:
-    """For each entry: its name ("" if no file), where it and its data start, and its bytes.
+def _entries(
+    stream: BufferedIOBase, limits: Limits
+) -> Iterator[tuple[str, int, int, list[bytes], str | None]]:
+    """For each entry: its name ("" if no file), where it and its data start, its bytes, and its fault.
 
-    The bytes end with the data and the padding.
+    The bytes end with the data and the padding. An entry has a fault if its data was too long to keep.
     """
     offset = position = 0
     pieces: list[bytes] = []
@@ -145,8 +152,13 @@ def _entries(stream: BufferedIOBase, limits: Limits) -> Iterator[tuple[str, int,
         if is_extension and size > _LONGEST_EXTENSION:
             raise _bad_header(position)
         limits.check_size(f"member {name!r}", size)
-        data, padding = _read(stream, size), stream.read(-size % BLOCK)
-        if len(data) + len(padding) < size + -size % BLOCK:
+        if size > limits.max_line_size and kind in _FILE_KINDS and _is_text_member(name):
+            fault, data, length = limits.too_long(name), b"", _pass_over(stream, size)
+        else:
+            fault, data = None, _read(stream, size)
+            length = len(data)
+        padding = stream.read(-size % BLOCK)
+        if length + len(padding) < size + -size % BLOCK:
             raise DamagedError(f"it is cut inside {name!r}. Restore the file")
         pieces += (block, data, padding)
         start, position = position + BLOCK, position + BLOCK + size + len(padding)
@@ -160,8 +172,21 @@ def _entries(stream: BufferedIOBase, limits: Limits) -> Iterator[tuple[str, int,
                     f"{name!r} is a link or a sparse file. "
                     "Pack the tar again with `tar --dereference --hard-dereference`"
                 )
-            yield name if kind in b"0\0007" else "", offset, start, pieces
+            yield name if kind in _FILE_KINDS else "", offset, start, pieces, fault
             offset, pieces, extended = position, [], {}
+
+
+def _is_text_member(name: str) -> bool:
+    match = None if NOT_DATA.match(name) else _KEY_AND_FIELD.fullmatch(name)
+    return match is not None and parse_field_name(match[2].lower())[1].is_text
+
+
+def _pass_over(stream: BufferedIOBase, size: int) -> int:
+    """Read up to `size` bytes without keeping them. Returns how many there were."""
+    passed = 0
+    while passed < size and (piece := stream.read(min(size - passed, 1 << 20))):
+        passed += len(piece)
+    return passed
 
 
 def _read(stream: BufferedIOBase, size: int) -> bytes:

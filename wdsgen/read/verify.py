@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.fields import decode_value, parse_field_name
-from wdsgen.codecs.limits import LARGEST_RECORD, Limits
+from wdsgen.codecs.limits import ANY_STORED
 from wdsgen.format.fragments import ColumnGroup, Fragment, Shard
 from wdsgen.format.location_rows import location_dtype
 from wdsgen.format.manifest import Manifest
@@ -154,7 +154,7 @@ def _check_shard(place: Location, shard: Shard, number: int, locations: np.ndarr
 
     with open_stream(place) as opened:
         stream = HashedStream(opened)
-        for record in read_records(stream, str(place), Limits(max_array_size=LARGEST_RECORD)):
+        for record in read_records(stream, str(place), ANY_STORED):
             check_cancelled()
             data = memoryview(b"".join(record.raw))
             ranges = expected.pop(record.offset, [])

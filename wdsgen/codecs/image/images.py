@@ -97,10 +97,10 @@ def orientation(image: Image.Image) -> int:
     return 1
 
 
-def measure_image(value: Any) -> Size:
+def measure_image(value: Any, limits: Limits | None = None) -> Size:
     """The upright size, from the header alone where that is safe."""
     with reading_image("the image"):
-        image = open_image(value)
+        image = open_image(value, limits)
         is_untagged = (
             image.format == "PNG" and isinstance(value, bytes) and not any(tag in value for tag in _PNG_TAGS)
         )

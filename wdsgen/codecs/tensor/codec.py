@@ -1,7 +1,9 @@
 """Tensors of any rank, stored as `.npy`."""
 
 import io
+import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +19,7 @@ from wdsgen.codecs.base import (
     StoreOptions,
     Target,
 )
+from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.packs import PackedColumn, RaggedColumn
 from wdsgen.codecs.variants import split_tags
@@ -47,6 +50,14 @@ class TensorCodec(Codec):
 
     def stored_name(self, name: str, key: str, options: StoreOptions) -> str:
         return name if name.endswith("npy") else f"{key}.npy"
+
+    def check_packed(self, name: str, data: npy.Buffer, limits: Limits) -> None:
+        if data[:2] == b"PK":  # torch's files are zips, whose members may be compressed
+            with (
+                suppress(zipfile.BadZipFile, NotImplementedError),
+                zipfile.ZipFile(io.BytesIO(data)) as archive,
+            ):
+                limits.check_size("its content", sum(member.file_size for member in archive.infolist()))
 
     def decode(self, name: str, data: npy.Buffer) -> np.ndarray:
         return npy.to_array(data if name.endswith("npy") else _load_tensor(data))

@@ -38,6 +38,7 @@ def index(
     overwrite: bool = False,
     workers: int | None = None,
     max_pixels: int = Settings.max_pixels,
+    max_line_size: int | str = Settings.max_line_size,
     max_array_size: int | str = Settings.max_array_size,
     storage_options: Options = None,
     progress: Progress | None = None,
@@ -56,7 +57,11 @@ def index(
     """
     started = time.monotonic()
     settings = Settings(
-        workers=workers, on_error=on_error, max_pixels=max_pixels, max_array_size=max_array_size
+        workers=workers,
+        on_error=on_error,
+        max_pixels=max_pixels,
+        max_line_size=max_line_size,
+        max_array_size=max_array_size,
     )
     listing = Listing(url, storage_options)
     tars = _tars_by_split(listing, check_split_name(split))

@@ -94,7 +94,7 @@ class Preparer:
             is_cropped = (
                 key == "image" and options.sizes and any(map(fields.is_aligned, fields.further_images()))
             )
-            size = images.measure_image(fields.decoded("image")) if is_cropped else None
+            size = images.measure_image(fields.decoded("image"), self._limits) if is_cropped else None
             text = [text, further, size, f"latents{FLIP}" in fields.names]
         return {
             "vae": [target, *further] if further else target,

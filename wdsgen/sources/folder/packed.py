@@ -1,9 +1,12 @@
 """Telling a folder that was packed into a tar from a WebDataset shard."""
 
+import lzma
 import posixpath
 import tarfile
+import zlib
 from itertools import groupby, islice
 
+from wdsgen.format.tar import decompressed
 from wdsgen.inputs.archives import TooLargeError, as_folder
 from wdsgen.inputs.listing import Listing, is_litter
 from wdsgen.inputs.roles import Role, Roles, role_by_name
@@ -22,9 +25,9 @@ def is_packed_folder(tar: Location) -> bool:
     A shard is nearly always known from its first members, without a pass over all its headers.
     """
     try:
-        with open_stream(tar) as stream, tarfile.open(fileobj=stream, mode="r|*") as archive:
+        with open_stream(tar) as stream, tarfile.open(fileobj=decompressed(stream), mode="r|") as archive:
             first = list(islice(archive, _PEEKED_MEMBERS))
-    except (tarfile.TarError, EOFError, OSError):
+    except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
         return False  # the reader of shards says where the damage is
     has_folder_entries = any(member.isdir() for member in first)
     files = [Entry(posixpath.normpath(member.name), 0, "") for member in first if member.isfile()]

@@ -98,11 +98,14 @@ def choose_field(
         pairs: The first samples' targets, each with its first picture for this field.
     """
     fits, formats, size = list[bool](), Counter[str](), 0
+    limits = source.reading.limits
     for target, partner in islice(pairs, PAIRS_LOOKED_AT):
         formats[_format_to_store(partner)] += 1
         with suppress(WdsgenError):  # the conversion names a damaged file
-            whole = measure_image(target) if member_for(target) == "jpg" else measure_video(target).size
-            fits.append(same_proportions(measure_image(partner), whole))
+            whole = (
+                measure_image(target, limits) if member_for(target) == "jpg" else measure_video(target).size
+            )
+            fits.append(same_proportions(measure_image(partner, limits), whole))
         if (size := size + len(target) + len(partner)) > _BYTES_LOOKED_AT:
             break
     reasons = {

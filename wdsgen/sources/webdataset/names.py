@@ -35,6 +35,8 @@ def regrouped(record: TarRecord, fields: frozenset[str]) -> list[TarRecord]:
         for stem, members in groups.items()
     ]
     samples[0].ignored = record.ignored
+    for sample in samples:
+        sample.fault = record.fault
     return samples
 
 

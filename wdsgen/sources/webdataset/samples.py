@@ -53,6 +53,8 @@ class InferredSchema(NamedTuple):
 
     def check(self, record: TarRecord) -> None:
         """Refuse a sample whose fields are not the usual ones, such as a stray README."""
+        if record.fault:
+            raise WdsgenError(record.fault)
         if member := misread_member(record, self.field_stems):
             raise WdsgenError(
                 f"WebDataset ends a sample's name at its first dot, and so misreads {record.key}.{member}; "

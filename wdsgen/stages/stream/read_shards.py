@@ -50,7 +50,8 @@ class read_shards(Stage):
         super().__init__()
         self._options = storage_options
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
-        self._limits = Limits(max_array_size=parse_bytes("max_array_size", max_array_size))
+        largest = parse_bytes("max_array_size", max_array_size)
+        self._limits = Limits(max_line_size=largest, max_array_size=largest)
 
     def __call__(self, shards: Iterable[Any] | None = None) -> Iterator[RawSample]:
         if shards is None:
