@@ -13,11 +13,11 @@ from wdsgen.runtime.errors import warn
 from wdsgen.runtime.threads import interruptible
 from wdsgen.storage import urls
 from wdsgen.storage.clients import Client, GcsClient
-from wdsgen.storage.failures import safe_cause
-from wdsgen.storage.faults import StatusError, is_lapsed_login, is_untrusted, status_of
+from wdsgen.storage.error_kinds import StatusError, is_lapsed_login, is_untrusted, status_of
 from wdsgen.storage.filesystems import allows_plain_get, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
 from wdsgen.storage.hub import HubClient
+from wdsgen.storage.messages import safe_cause
 from wdsgen.storage.retry import Retrier, RetryPolicy
 from wdsgen.storage.s3 import S3Client
 

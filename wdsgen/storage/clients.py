@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from wdsgen.runtime.threads import interruptible
 from wdsgen.storage import urls
-from wdsgen.storage.faults import is_lapsed_login, status_of
+from wdsgen.storage.error_kinds import is_lapsed_login, status_of
 from wdsgen.storage.filesystems import connect
 from wdsgen.storage.http import Address
 

@@ -19,7 +19,7 @@ import urllib3
 from wdsgen.runtime.errors import DamagedError, warn
 from wdsgen.runtime.threads import check_cancelled
 from wdsgen.storage.connections import pool_for
-from wdsgen.storage.faults import StatusError
+from wdsgen.storage.error_kinds import StatusError
 
 Write = Callable[[bytes], object]
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from wdsgen.runtime.threads import interruptible
 from wdsgen.storage.clients import Client
-from wdsgen.storage.faults import StatusError, is_transient
+from wdsgen.storage.error_kinds import StatusError, is_transient
 from wdsgen.storage.http import Address
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, Wdsg
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage import disk, urls
 from wdsgen.storage.backend import Backend, backend_for, stamp_of
-from wdsgen.storage.failures import explain
 from wdsgen.storage.folders import Entry, is_page, linked_children, walk
 from wdsgen.storage.http import Version, Write
+from wdsgen.storage.messages import explain
 
 Url = str | os.PathLike[str]
 Options = Mapping[str, Any] | None

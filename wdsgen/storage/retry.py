@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.threads import check_cancelled
-from wdsgen.storage.faults import is_transient, retry_after
+from wdsgen.storage.error_kinds import is_transient, retry_after
 
 T = TypeVar("T")
 

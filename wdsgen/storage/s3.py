@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from wdsgen.runtime.threads import interruptible
 from wdsgen.storage.clients import LOGIN_SECONDS, Client
-from wdsgen.storage.faults import code_of, is_lapsed_login, is_transient, status_of
+from wdsgen.storage.error_kinds import code_of, is_lapsed_login, is_transient, status_of
 from wdsgen.storage.http import Address
 
 T = TypeVar("T")

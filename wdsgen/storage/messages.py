@@ -7,7 +7,7 @@ from typing import Any
 from wdsgen.runtime.errors import DeniedError, MissingError, StorageError, StorageUnavailable, cause_of
 from wdsgen.storage import urls
 from wdsgen.storage.disk import NoRename
-from wdsgen.storage.faults import is_lapsed_login, is_untrusted, retry_after, status_of
+from wdsgen.storage.error_kinds import is_lapsed_login, is_untrusted, retry_after, status_of
 from wdsgen.storage.filesystems import kind_of
 from wdsgen.storage.retry import GaveUp
 
