@@ -22,9 +22,9 @@ from wdsgen.format.paths import DATA, HEAD, private_folder, shard_name, version_
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.format.versions import read_manifest
 from wdsgen.storage.location import Location
+from wdsgen.write.field_check import Schema, fields_of
 from wdsgen.write.index_writer import IndexWriter
 from wdsgen.write.records import make_record
-from wdsgen.write.schema import Schema, fields_of
 from wdsgen.write.shard import index_rows, write_shard
 
 _MOST_LINKS = 1000

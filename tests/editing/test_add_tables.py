@@ -40,7 +40,8 @@ def test_each_format_gives_scores_and_text_and_counts_what_matches_nothing(tmp_p
     root = make(tmp_path / "set")
     with pytest.warns(WdsgenWarning, match="1 of its 4 keys, such as 'elsewhere'"):
         report = add(root, table(tmp_path, name, content))
-    assert report.counts == {"unmatched rows": 1, "samples given no value": 10}
+    blank = {"blank lines skipped": 1} if name == "c.jsonl" else {}
+    assert report.counts == {"unmatched rows": 1, "samples given no value": 10, **blank}
     assert column(root, "hps") == {"k001": -2, "k003": 0.25}
     assert {one["__key__"]: one["style"] for one in Dataset(root) if "style" in one} == {
         "k001": "NA",

@@ -15,7 +15,7 @@ from tests.encoding.test_further_images import epochs, noise, write
 from wdsgen.codecs.limits import Limits
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.preparer import Preparer
-from wdsgen.sources.base import LazySample
+from wdsgen.jobs.samples import LazySample
 
 SIDE = 64
 

@@ -14,11 +14,13 @@ import wdsgen
 from tests.encoding.direct import assert_close, by_origin, cropped, shrink, spell
 from wdsgen import WdsgenError
 from wdsgen.codecs.limits import Limits
+from wdsgen.conversion.model_source import StoredOutputs
 from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.models.text.lone_encoder import TextEncoder
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.preparer import Preparer
-from wdsgen.sources.base import LazySample
+from wdsgen.jobs.samples import LazySample
+from wdsgen.write.sample import Sample
 
 
 def tars(folder):
@@ -133,12 +135,14 @@ def test_size_columns_are_measured_as_in_sdxls_training_scripts(stored, turn, si
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = turn
     Image.new("RGB", stored).save(file, "JPEG", exif=exif)
-    sample = {"jpg": file.getvalue(), "__columns__": {"repeats": 10}}
+    sample = Sample({"jpg": file.getvalue()}, columns={"repeats": 10})
     prepare = Preparer(EncodeOptions(vae=shrink, size=size), set(), Limits())
-    carried = prepare(LazySample("a.jpg", lambda: sample)).carried
+    carried = prepare(LazySample("a.jpg", lambda: sample), sample, StoredOutputs({})).carried
     width, height, top, left, target_width, target_height = expected
-    assert carried["__columns__"] == {"repeats": 10, "width": width, "height": height}
-    found = [carried[f"{key}.npy"].tolist() for key in ("original_size", "crop_top_left", "target_size")]
+    assert carried.columns == {"repeats": 10, "width": width, "height": height}
+    found = [
+        carried.fields[f"{key}.npy"].tolist() for key in ("original_size", "crop_top_left", "target_size")
+    ]
     assert found == [[height, width], [top, left], [target_height, target_width]]
 
 
@@ -150,7 +154,13 @@ def test_size_columns_stay_with_the_latents_that_they_describe(stale, side):
         "target_size.npy": np.array([64, 64]),
     }
     prepare = Preparer(EncodeOptions(teacher=shrink, size=32), stale, Limits())
-    assert prepare(LazySample("a.png", lambda: sample)).carried["target_size.npy"].tolist() == [side] * 2
+    sample = Sample(sample)
+    assert (
+        prepare(LazySample("a.png", lambda: sample), sample, StoredOutputs({}))
+        .carried.fields["target_size.npy"]
+        .tolist()
+        == [side] * 2
+    )
 
 
 def test_a_batch_too_large_for_the_gpu_is_halved_until_it_fits(pictures, tmp_path):

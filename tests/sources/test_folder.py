@@ -200,7 +200,7 @@ def test_a_caption_column_can_be_named_and_must_exist(convert):
     files = images("a.jpg") | {"metadata.csv": "file_name,text,About,label\na.jpg,no,yes,7\n"}
     [record] = stored(convert(files, caption_columns="About")[1]).values()
     assert (record["caption.txt"], record["cls"]) == (b"yes", b"7")
-    with pytest.raises(WdsgenError, match=r"no column 'alt'\. It has about, label, text"):
+    with pytest.raises(WdsgenError, match=r"no column 'alt', only text, about, label"):
         convert(files, "other", caption_columns=["alt"])
 
 

@@ -20,7 +20,7 @@ def toml(*subsets, general="", dataset=""):
 
 
 def repeats(found):
-    return {origin: columns["repeats"] for origin, columns in found.column("__columns__").items()}
+    return {origin: columns["repeats"] for origin, columns in found.column("columns").items()}
 
 
 def test_folder_names_give_repeats_class_tokens_and_regularisation(reading):

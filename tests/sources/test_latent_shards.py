@@ -153,7 +153,7 @@ def test_rows_that_were_read_do_not_stay_in_memory(src, tmp_path, monkeypatch):
     source, listing, _, _ = open_source(src, tmp_path / "set", None, None, {})
     resident = []
     for lead in source.samples(list(source.chunks(listing, 1 << 30))):
-        assert lead.load()["latents.npy"].sum() == 512 * 512
+        assert lead.load().fields["latents.npy"].sum() == 512 * 512
         resident.append(resident_bytes_of(src / "a.pt"))
     assert 1 << 20 <= max(resident) < 12 << 20
 

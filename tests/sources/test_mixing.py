@@ -179,7 +179,9 @@ def test_encode_mixes_as_convert_does(tmp_path, layout):
 @pytest.mark.parametrize("layout", ["one tar", "one row group"])
 def test_one_large_file_makes_many_jobs_also_without_a_shuffle(tmp_path, layout):
     src, dest, jobs = LAYOUTS[layout](tmp_path / "src"), tmp_path / "set", set()
-    report = convert(src, dest, shuffle=False, progress=lambda *_: jobs.update(dest.rglob("*.receipt")))
+    report = convert(
+        src, dest, shuffle=False, progress=lambda *_: jobs.update(dest.rglob("convert/*.receipt"))
+    )
     assert len(jobs) == report.shards > 4
     assert [data for shard in values_by_shard(dest, "jpg") for data in shard] == JPEGS
 
@@ -187,7 +189,7 @@ def test_one_large_file_makes_many_jobs_also_without_a_shuffle(tmp_path, layout)
 def test_a_plain_tars_large_values_are_not_copied(tmp_path):
     values = [(f"{n}.npy", npy_bytes(np.full(5000, n))) for n in range(32)]
     size = write_tar(tmp_path / "src/0.tar", values).stat().st_size
-    interrupt(tmp_path / "src", tmp_path / "set", when="*.receipt")
+    interrupt(tmp_path / "src", tmp_path / "set", when="convert/*.receipt")
     assert 0 < sum(path.stat().st_size for path in (tmp_path / "set").rglob("parts/*")) < size / 50
 
 
@@ -220,21 +222,21 @@ def test_bad_samples_are_named_or_skipped_as_in_an_undivided_file(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["tars", "row groups"])
-@pytest.mark.parametrize("when", ["parts/*.json", "*.receipt"])
+@pytest.mark.parametrize("when", ["parts/*.receipt", "convert/*.receipt"])
 def test_a_rerun_keeps_what_was_divided_and_gives_the_same_bytes(tmp_path, reads, layout, when):
     src = LAYOUTS[layout](tmp_path / "src")
     convert(src, tmp_path / "unbroken")
     unbroken = len(reads)
     interrupt(src, tmp_path / "set", when=when)
     reads.clear()
-    assert bool(convert(src, tmp_path / "set").reused) == (when == "*.receipt")
+    assert bool(convert(src, tmp_path / "set").reused) == (when == "convert/*.receipt")
     assert len(reads) < unbroken
     assert tars_of(tmp_path / "set") == tars_of(tmp_path / "unbroken")
 
 
 def test_a_damaged_temporary_file_is_noticed_and_written_again(tmp_path):
     src, dest = table(tmp_path / "src"), tmp_path / "set"
-    interrupt(src, dest, when="*.receipt")
+    interrupt(src, dest, when="convert/*.receipt")
     [path] = dest.rglob("parts/*.bin")
     path.write_bytes(path.read_bytes().replace(b'"plain", 3', b'"plain", 4'))
     with pytest.raises(WdsgenError, match=r"temporary file .* is damaged\. Run the command again"):
@@ -245,10 +247,10 @@ def test_a_damaged_temporary_file_is_noticed_and_written_again(tmp_path):
 
 def test_a_rerun_deletes_the_copy_of_a_file_that_has_changed(tmp_path):
     src, dest = table(tmp_path / "src"), tmp_path / "set"
-    interrupt(src, dest, when="*.receipt")
+    interrupt(src, dest, when="convert/*.receipt")
     [old] = dest.rglob("parts/*.bin")
     table(src, COUNT // 2)
-    interrupt(src, dest, when="*.receipt")
+    interrupt(src, dest, when="convert/*.receipt")
     assert not old.exists()
 
 
@@ -257,7 +259,7 @@ def test_a_file_that_changes_after_it_was_divided_is_an_error(tmp_path, suffix, 
     src, dest = tars(tmp_path / "src", 1, suffix, mode), tmp_path / "set"
 
     def progress(done, total):
-        if len(list(dest.rglob("*.receipt"))) == 1:
+        if len(list(dest.rglob("convert/*.receipt"))) == 1:
             write_tar(src / f"0.{suffix}", members(reversed(range(COUNT))), mode)
 
     with pytest.raises(WdsgenError, match=rf"0\.{suffix} changed while it was being converted"):

@@ -83,7 +83,10 @@ def test_a_struct_without_bytes_is_read_from_its_path(tmp_path):
     (tmp_path / "src/data/pictures").mkdir()
     for number, folder in enumerate(["src/data/pictures", "src/data/pictures", "."]):
         (tmp_path / folder / f"{number}.jpg").write_bytes(JPEGS[number])
-    convert(tmp_path, on_error="skip")
+    with pytest.raises(WdsgenError, match=r"row 2: .*2\.jpg' lies outside .* give it as SRC"):
+        convert(tmp_path)
+    report = convert(tmp_path, tmp_path / "src/data/a.parquet", on_error="skip")
+    assert f"in {tmp_path}." in " ".join(report.notes)
     assert column(tmp_path, "jpg") == JPEGS[:4]
     causes = list(skipped(tmp_path / "set").values())
     assert ["no file gone.jpg" in causes[0], "URL" in causes[1], causes[2]] == [True, True, "it has no image"]
@@ -195,7 +198,7 @@ def test_a_large_row_group_is_streamed(tmp_path):
     source, listing, _, _ = open_source(tmp_path / "src", tmp_path / "set", None, None, {})
     before, held = pa.total_allocated_bytes(), []
     for row, lead in enumerate(source.samples(list(source.chunks(listing, 1 << 20)))):
-        assert lead.load()["jpg"][-1] == row % 256
+        assert lead.load().fields["jpg"][-1] == row % 256
         held.append(pa.total_allocated_bytes() - before)
     assert len(held) == 400
     assert max(held) < 40_000_000

@@ -16,7 +16,7 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.paths import Finder
 from wdsgen.inputs.tables import json_rows as json_module
-from wdsgen.inputs.tables.csv_rows import table_rows
+from wdsgen.inputs.tables.csv_rows import csv_rows
 from wdsgen.inputs.tables.json_rows import json_rows
 from wdsgen.inputs.text import ReadOptions, Span, TextFile, decode_text, read_lines, read_text
 from wdsgen.storage.location import Location
@@ -38,7 +38,7 @@ def saved(tmp_path):
 @pytest.fixture
 def table(saved):
     def read(content):
-        rows = table_rows(TextFile(saved(content), ReadOptions()), ["image_path", "caption"], [], Counter())
+        rows = csv_rows(TextFile(saved(content), ReadOptions()), ["image_path", "caption"], [], Counter())
         return [(row.number, row.fault) if row.fault else row.value for row in rows]
 
     return read
@@ -58,6 +58,23 @@ def test_a_span_gives_the_lines_that_the_whole_file_gives(saved, saving):
     file = TextFile(saved(SAVINGS[saving]("\n".join(LINES * 2) + "\n")), ReadOptions())
     rows = list(file.lines())
     assert list(file.lines(Span(rows[2].stop, rows[6].stop, 4))) == rows[3:7]
+
+
+@pytest.mark.parametrize(
+    "text", ["ÁÉ", "it\u2019s", "!!??", "한국어 캡션", "\x1b[0m red", "1girl, ^_^, >_<, @_@", "é"]
+)
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("named", [None, "latin-1"])
+def test_a_short_caption_is_never_taken_for_another_encoding(text, saved_as, named):
+    assert decode_text(text.encode(saved_as), ReadOptions(encoding=named)) == text
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-16", "gbk", "cp1252"])
+@pytest.mark.parametrize("start", ["plain\n" * 20_000, "éé\n" * 20_001], ids=["ascii", "accents"])
+def test_a_long_file_is_read_whatever_its_start_shows(saved, saved_as, start):
+    text = start + "un café à Zürich"
+    reading = ReadOptions(encoding=None if saved_as.startswith("utf") else saved_as)
+    assert read_text(saved(text.encode(saved_as)), reading) == text
 
 
 def test_joined_files_lose_the_mark_at_their_seam(saved):
@@ -86,7 +103,7 @@ def test_multibyte_encodings_are_read_when_named(saved, encoding):
     [
         (gzip.compress(b"a cat", mtime=0), "is not text"),
         (b"a cat\n" * 200 + bytes(50), "line 201: it has zero bytes"),
-        ("a cat".encode("utf-16")[:-1], "not UTF-16"),
+        ("a cat".encode("utf-16")[:-1], "is not text, or is cut"),
     ],
 )
 def test_what_is_not_text_is_refused(saved, data, message):
@@ -162,7 +179,7 @@ def test_a_table_gives_back_what_the_csv_module_wrote(tmp_path_factory, texts, d
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([("file", "caption"), *(("a", text) for text in texts)])
     path = write(tmp_path_factory.getbasetemp(), {"a.csv": buffer.getvalue()}) / "a.csv"
-    rows = table_rows(TextFile(Location(path), ReadOptions()), ["file"], [], Counter())
+    rows = csv_rows(TextFile(Location(path), ReadOptions()), ["file"], [], Counter())
     assert [row.value["caption"] for row in rows] == [text.strip() for text in texts]
 
 
@@ -195,10 +212,11 @@ def test_a_listed_path_is_found_however_it_was_written(tmp_path):
     write(tmp_path, {f"set/sub/{decomposed}": "", "set/a.JPG": "", "set/.x/b.jpg": "", "c.jpg": ""})
     finder = Finder(Listing(tmp_path / "set"))
     for path in ("sub/é.jpg", "sub\\é.jpg", ".\\sub\\\\É.jpg", f"{tmp_path}/set/sub/é.jpg"):
-        assert finder.find(path).name == f"sub/{decomposed}"
-    assert finder.find("..\\a.jpg", "sub").name == "a.JPG"
-    assert [finder.find(path).name for path in (".x/b.jpg", "../c.jpg")] == [".x/b.jpg", "../c.jpg"]
-    assert not any(finder.find(path) for path in ("sub", "b.jpg", "x" * 300, "a\0", "a.JPG/b"))
+        assert finder.file(path).name == f"sub/{decomposed}"
+    assert finder.file("..\\a.jpg", "sub").name == "a.JPG"
+    assert finder.file(".x/b.jpg").name == ".x/b.jpg"
+    assert Finder(Listing(tmp_path / "set/a.JPG")).file("../c.jpg").name == "../c.jpg"
+    assert not any(finder.file(path) for path in ("sub", "b.jpg", "x" * 300, "a\0", "a.JPG/b"))
 
 
 def test_a_path_that_fits_two_files_finds_neither(tmp_path):
@@ -206,5 +224,5 @@ def test_a_path_that_fits_two_files_finds_neither(tmp_path):
     if len(list(tmp_path.iterdir())) == 1:
         pytest.skip("this file system ignores letter case")
     finder = Finder(Listing(tmp_path))
-    assert finder.find("AB.jpg").name == "AB.jpg"
-    assert finder.find("Ab.jpg") is None
+    assert finder.file("AB.jpg").name == "AB.jpg"
+    assert finder.file("Ab.jpg") is None

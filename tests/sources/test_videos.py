@@ -16,7 +16,6 @@ from tests.sources.text_layouts import images, jsonl, picture, read, skipped, st
 from tests.videos import numbered_video
 from wdsgen import WdsgenError
 from wdsgen.codecs.video import clips
-from wdsgen.conversion import worker as converter
 from wdsgen.read.columns import Columns
 from wdsgen.read.dataset import table_of
 
@@ -196,8 +195,8 @@ def test_a_parquet_cell_may_hold_a_video(tmp_path):
 def test_large_videos_are_loaded_one_at_a_time(tmp_path, monkeypatch):
     """A remote source is otherwise read on many threads, each some samples ahead."""
     src = shutil.make_archive(tmp_path / "src", "zip", write(tmp_path / "src", VIDEOS))
-    monkeypatch.setattr("wdsgen.conversion.cutting.BYTES_IN_FLIGHT", len(MP4))
-    monkeypatch.setattr(converter, "ordered_map", lambda *_, **__: pytest.fail("it read ahead"))
+    monkeypatch.setattr("wdsgen.jobs.samples.BYTES_IN_FLIGHT", len(MP4))
+    monkeypatch.setattr("wdsgen.jobs.samples.ordered_map", lambda *_, **__: pytest.fail("it read ahead"))
     assert wdsgen.convert(src, tmp_path / "set", workers=1).samples == {"train": 4}
 
 

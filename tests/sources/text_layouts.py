@@ -131,15 +131,19 @@ class Reading(NamedTuple):
         return {origin: sample.get(name) for origin, sample in self.samples.items()}
 
 
+def as_dict(sample):
+    return sample.fields | {"columns": sample.columns, "notes": sample.notes}
+
+
 def read(src, kind=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         source, listing, _, _ = open_source(src, f"{src}-set", kind, None, options)
         chunks = list(source.chunks(listing, 1 << 20))
     samples = {
-        lazy.origin: lazy.load() | {"split": chunk.split or "train"}
+        lazy.origin: as_dict(lazy.load()) | {"split": chunk.split or "train"}
         for chunk in chunks
-        for lazy in source.read(chunk)
+        for lazy in source.samples([chunk])
     }
     said = "\n".join(str(one.message) for one in caught if one.category is WdsgenWarning)
     notes = "\n".join(source.notes)

@@ -12,15 +12,15 @@ import wdsgen
 from wdsgen.cli import flags
 from wdsgen.cli.writing import Dest, run_with_report
 from wdsgen.conversion.settings import Settings
-from wdsgen.inputs.tables.csv_rows import comma_list
+from wdsgen.editing.options import ADD, COMPACT, MERGE, REMOVE
+from wdsgen.inputs.tables.columns import comma_list
 from wdsgen.inputs.text import read_lines
 from wdsgen.runtime.errors import WdsgenError, cause_of
+from wdsgen.runtime.options import declared
 from wdsgen.storage.location import Location
 
-_REWRITING = ("shard_size", "workers", "ray", "seed", "shuffle")
 
-
-@flags.with_options({"Reading": Settings}, only=("ray", "ray_gpus", "encoding"))
+@flags.with_options({"Options": ADD})
 def add(
     url: flags.Url,
     table: Annotated[
@@ -33,27 +33,6 @@ def add(
         str | None,
         typer.Option(metavar="MODULE:NAME", help="In place of a table: a function of batches, to import."),
     ] = None,
-    on: Annotated[str, typer.Option(help="The table's column that names the sample: key or origin.")] = "key",
-    fields: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAMES",
-            help="The table's columns to add, or the batch keys that the function needs. Default: all.",
-        ),
-    ] = None,
-    where: flags.Where = None,
-    split: flags.Splits = None,
-    size: Annotated[
-        str | None, typer.Option(help="Crop the function's pictures to this side, or WIDTHxHEIGHT.")
-    ] = None,
-    frames: flags.Frames = None,
-    fps: flags.Fps = None,
-    batch_size: Annotated[
-        int, typer.Option(min=1, help="The most samples that the function gets at once.")
-    ] = 32,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Run the function in so many processes. Default: in this one.")
-    ] = None,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
     **options: Any,
@@ -61,32 +40,24 @@ def add(
     """Add scores or fields to a set's samples, from a table or a function, without rewriting the set."""
     if (table is None) == (function is None):
         raise WdsgenError("add needs the values. Give either a TABLE or --function.")
-    options |= {"on": on, "fields": comma_list(fields), "where": where, "split": split, "size": size}
-    options |= {
-        "batch_size": batch_size,
-        "workers": workers,
-        "frames": flags.frame_counts(frames),
-        "fps": fps,
-    }
+    options |= {"fields": comma_list(options["fields"]), "frames": flags.frame_counts(options["frames"])}
     run_with_report(
         "Adding", partial(wdsgen.add, url, table or _imported(function or "")), storage, as_json, options
     )
 
 
-@flags.with_options({"Reading": Settings}, only=("dry_run", "encoding"))
+@flags.with_options({"Options": [*REMOVE, *declared(Settings, "encoding")]})
 def remove(
     url: flags.Url,
-    where: flags.Where = None,
     keys: Annotated[
         str | None, typer.Option(metavar="FILE", help="A text file with a key on each line.")
     ] = None,
-    split: flags.Splits = None,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Make a version without the samples that pass --where, or that --keys lists."""
-    if (where is None) == (keys is None):
+    if (options["where"] is None) == (keys is None):
         raise WdsgenError("remove needs to know which samples. Give either --where or --keys.")
     reading, listed = Settings(encoding=options.pop("encoding")).reading, None
     if keys is not None:
@@ -94,12 +65,12 @@ def remove(
         listed = [key for line in lines if (key := line.strip())]
 
     def work(progress: Any, **given: Any) -> Any:
-        return wdsgen.remove(url, where=where, keys=listed, split=split, **given)
+        return wdsgen.remove(url, keys=listed, **given)
 
     run_with_report("Removing", work, storage, as_json, options)
 
 
-@flags.with_options({"Writing": Settings}, only=(*_REWRITING, "overwrite"))
+@flags.with_options({"Options": MERGE})
 def merge(
     sets: Annotated[
         list[str], typer.Argument(metavar="SETS", help="Their folders or URLs.", show_default=False)
@@ -113,26 +84,14 @@ def merge(
     run_with_report("Merging", partial(wdsgen.merge, sets, dest), storage, as_json, options)
 
 
-@flags.with_options({"Writing": Settings}, only=_REWRITING[1:])
+@flags.with_options({"Options": COMPACT})
 def compact(
     url: flags.Url,
-    where: flags.Where = None,
-    split: flags.Splits = None,
-    prune: Annotated[
-        bool,
-        typer.Option(
-            "--prune", help="Delete the files of all earlier versions. Jobs that read one will fail."
-        ),
-    ] = False,
-    shard_size: Annotated[
-        str | None, typer.Option(help="About how large a shard is. Default: as it was converted.")
-    ] = None,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Rewrite a changed set as plain, shuffled tars for other readers, keeping what passes --where."""
-    options |= {"where": where, "split": split, "prune": prune, "shard_size": shard_size}
     run_with_report("Compacting", partial(wdsgen.compact, url), storage, as_json, options)
 
 

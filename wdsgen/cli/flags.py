@@ -3,15 +3,16 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, get_args
 
 import typer
 from rich.markup import escape
 
+from wdsgen.editing.options import Choice
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.options import flag
+from wdsgen.runtime.options import Declared, declared, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -26,13 +27,9 @@ Storage = Annotated[
     ),
 ]
 Split = Annotated[str | None, typer.Option(help="Which split. Default: train, or else the first.")]
-Splits = Annotated[str | None, typer.Option(help="Only this split. Default: all.")]
-Where = Annotated[
-    str | None,
-    typer.Option(
-        metavar="CONDITION", help="""Selects samples, as in 'aesthetic < 4 and "cat" in caption'."""
-    ),
-]
+_CHOICE = {item.name: item.metadata["help"] for item in declared(Choice)}
+Splits = Annotated[str | None, typer.Option(help=_CHOICE["split"])]
+Where = Annotated[str | None, typer.Option(metavar="CONDITION", help=_CHOICE["where"])]
 Version = Annotated[int | None, typer.Option(min=1, help="Which version of the set. Default: the newest.")]
 Resolution = Annotated[
     int | None, typer.Option(min=1, help="Which of those that encode stored. Default: the largest.")
@@ -84,16 +81,15 @@ def frame_counts(text: str | None) -> list[int] | None:
         raise WdsgenError(f"--frames takes whole numbers, such as 17 or 17,33, not {text!r}.") from None
 
 
-def with_options(panels: Mapping[str, Any], only: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """Give a command that takes `**options` a flag for each field of these dataclasses, by help panel.
+def with_options(panels: Mapping[str, Declared]) -> Callable[[Command], Command]:
+    """Give a command that takes `**options` a flag for each of these options, by help panel.
 
-    A flag that the user leaves out arrives as None, so that the dataclass alone decides its default.
+    A flag that the user leaves out arrives as None, so that its declaration alone decides its default.
     """
     owners: dict[str, dict[str, Field[Any]]] = {}
     for panel, options in panels.items():
-        for item in fields(options):
-            if item.name in only or not only:
-                owners.setdefault(item.name, {})[panel] = item
+        for item in options:
+            owners.setdefault(item.name, {})[panel] = item
 
     def decorate(command: Command) -> Command:
         own = [

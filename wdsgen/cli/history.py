@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from wdsgen.cli import flags, terminal
+from wdsgen.format import format_1
 from wdsgen.format.manifest import Manifest
-from wdsgen.format.paths import HEAD, version_name
 from wdsgen.format.versions import read_manifest, read_version
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.confined import Confined
@@ -46,7 +46,7 @@ def history(
 
 def _about(root: Location, newest: Manifest, number: int) -> dict[str, Any]:
     manifest = newest if number == newest.version else read_version(root, number)
-    seconds = (root / (HEAD if newest.format_version == 1 else version_name(number))).modified()
+    seconds = (root / format_1.manifest_name(newest.format_version, number)).modified()
     change = dict(manifest.change)
     return {
         "version": number,

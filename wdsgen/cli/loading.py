@@ -12,6 +12,7 @@ from wdsgen.codecs.video.clips import clip_lengths
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.editing.pairs import has_pairs
 from wdsgen.encoding.options import parse_buckets
+from wdsgen.format import format_1
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.read.table import Table
@@ -90,7 +91,7 @@ def decoding(
     left_out = {key for key, field in fields.items() if None in (field.shape or ())} - {"text", "mask"}
     if "latents" in fields:
         left_out -= set(_FOLLOW_THE_GRID)
-    if table.manifest.format_version > 1:
+    if not format_1.buckets_by_grid_alone(table.manifest.format_version):
         left_out = {key for key in left_out if not key.endswith(_MAKE_BUCKETS)}
     left_out |= {
         key for key in table.split.partial_keys & table.split.added.keys() if not table.index.has(key).all()

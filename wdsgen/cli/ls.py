@@ -13,7 +13,7 @@ from wdsgen.cli import flags
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
-from wdsgen.inputs.tables.csv_rows import comma_list
+from wdsgen.inputs.tables.columns import comma_list
 from wdsgen.inputs.tables.spreadsheet import as_text_cell
 from wdsgen.read.columns import Columns
 from wdsgen.read.table import Table

@@ -11,16 +11,20 @@ import typer
 import wdsgen
 from wdsgen.cli import flags, terminal
 from wdsgen.cli.terminal import say
+from wdsgen.conversion.index.command import INDEX
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.format.paths import SKIPPED_LIST
 from wdsgen.jobs.report import Report
 from wdsgen.runtime.arguments import counted, format_bytes
+from wdsgen.runtime.options import declared
 from wdsgen.sources.kinds import KINDS
 from wdsgen.storage.location import Location
 
 _IF_STOPPED = "Run the same command again to go on from the finished shards."
-_CONVERSION = {"Every source": Settings} | {f"--from {kind}": one.Options for kind, one in KINDS.items()}
+_CONVERSION = {"Every source": declared(Settings)} | {
+    f"--from {kind}": declared(one.Options) for kind, one in KINDS.items()
+}
 
 Sources = Annotated[
     list[str],
@@ -50,7 +54,7 @@ def convert(
     run_with_report("Converting", partial(wdsgen.convert, src, dest, kind=kind), storage, as_json, options)
 
 
-@flags.with_options({"Models": EncodeOptions} | _CONVERSION)
+@flags.with_options({"Models": declared(EncodeOptions)} | _CONVERSION)
 def encode(
     src: Sources,
     dest: Dest,
@@ -63,25 +67,17 @@ def encode(
     run_with_report("Encoding", partial(wdsgen.encode, src, dest, kind=kind), storage, as_json, options)
 
 
-@flags.with_options(
-    {"Reading": Settings}, only=("workers", "on_error", "max_pixels", "max_line_size", "max_array_size")
-)
+@flags.with_options({"Options": INDEX})
 def index(
     url: Annotated[
         list[str],
         typer.Argument(metavar="URL", help="A folder of tars, or files or patterns.", show_default=False),
     ],
-    index_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="Put the index there, and not beside the tars.")
-    ] = None,
-    split: Annotated[str | None, typer.Option(help="Of tars whose names tell none. Default: train.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing index.")] = False,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Make tars that another tool wrote usable by the Loader, without changing them."""
-    options |= {"index_url": index_url, "split": split, "overwrite": overwrite}
     run_with_report("Indexing", partial(wdsgen.index, url), storage, as_json, options)
 
 

@@ -7,22 +7,20 @@ from wdsgen.conversion.divide.files import Part
 from wdsgen.conversion.settings import Settings
 from wdsgen.format.paths import check_split_name
 from wdsgen.plan.hashing import derive
-from wdsgen.sources.base import InputChunk
+from wdsgen.sources.base import AnyChunk
 
 _CHUNKS_PER_SHARD = 256
-BYTES_IN_FLIGHT = 256 << 20
-"""About how much of its source a worker's threads hold at once. One video can be that large."""
 
 
 @dataclass(frozen=True)
-class ShardJob:
+class ChunkRun:
     """The chunks that one worker reads, shuffles and writes as about one shard."""
 
     split: str
     """Under `--split`, "train" stands for all the splits that it deals out."""
     shards: int
     """The most shards that it makes for each split."""
-    chunks: Sequence[InputChunk]
+    chunks: Sequence[AnyChunk]
     """In the source's order."""
 
     @property
@@ -33,27 +31,26 @@ class ShardJob:
     def samples(self) -> int:
         return sum(chunk.samples for chunk in self.chunks)
 
+    @property
+    def sample_size(self) -> int:
+        return max(self.size // max(self.samples, 1), 1)
+
 
 def chunk_size(settings: Settings) -> int:
     """The bytes in a chunk that let each shard draw from all over the source."""
     return max(settings.shard_size // _CHUNKS_PER_SHARD, 1)
 
 
-def threads_for(sample_size: int, most: int) -> int:
-    """How many threads may load samples of this size, two each, within `BYTES_IN_FLIGHT`."""
-    return min(max(BYTES_IN_FLIGHT // max(2 * sample_size, 1), 1), most)
-
-
 def is_shuffled(split: str, settings: Settings) -> bool:
     return settings.shuffle and split == "train"
 
 
-def split_of(chunk: InputChunk, settings: Settings) -> str:
+def split_of(chunk: AnyChunk, settings: Settings) -> str:
     return "train" if chunk.split is None or chunk.split in (settings.split or ()) else chunk.split
 
 
-def cut_jobs(chunks: Sequence[InputChunk], settings: Settings) -> Iterator[tuple[ShardJob, list[int]]]:
-    """Each job, and the numbers of its chunks."""
+def cut_jobs(chunks: Sequence[AnyChunk], settings: Settings) -> Iterator[tuple[ChunkRun, list[int]]]:
+    """The chunks of each job, and their numbers."""
     by_split: dict[str, list[int]] = {}
     for number, chunk in enumerate(chunks):
         by_split.setdefault(split_of(chunk, settings), []).append(number)
@@ -64,11 +61,11 @@ def cut_jobs(chunks: Sequence[InputChunk], settings: Settings) -> Iterator[tuple
             numbers.sort(key=lambda n: derive(settings.seed, ascii(chunks[n].name), chunks[n].start))
         for chosen, size in filled(numbers, chunks, settings.shard_size):
             shards = max(round(size / settings.shard_size), 1)
-            yield ShardJob(split, shards, [chunks[number] for number in chosen]), chosen
+            yield ChunkRun(split, shards, [chunks[number] for number in chosen]), chosen
 
 
 def filled(
-    numbers: list[int], chunks: Sequence[InputChunk] | Mapping[int, InputChunk], limit: int
+    numbers: list[int], chunks: Sequence[AnyChunk] | Mapping[int, AnyChunk], limit: int
 ) -> Iterator[tuple[list[int], int]]:
     """Runs of these chunks that have about `limit` bytes: the numbers in each, and its size."""
     chosen: list[int] = []
@@ -83,6 +80,6 @@ def filled(
     yield sorted(chosen), size
 
 
-def _are_tied(one: InputChunk, other: InputChunk) -> bool:
+def _are_tied(one: AnyChunk, other: AnyChunk) -> bool:
     """Whether they are parts that a group would be parted between."""
     return isinstance(other.data, Part) and (one.name, one.start) == (other.name, other.start)

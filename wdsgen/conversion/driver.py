@@ -10,16 +10,17 @@ from wdsgen.codecs.image.images import FRAMES_LEFT_OUT
 from wdsgen.conversion.cutting import cut_jobs
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.update.difference import Update
-from wdsgen.conversion.worker import Workspace
+from wdsgen.conversion.workspace import Workspace
 from wdsgen.conversion.writing import Conversion
 from wdsgen.format.change import Change, SplitChange, whole_split_folder
 from wdsgen.format.commit import clean_up_after_kill
 from wdsgen.format.manifest import Manifest
+from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.publish import publish, remove_files
 from wdsgen.format.versions import newest_since
 from wdsgen.inputs.listing import Listing
-from wdsgen.jobs.receipts import read_receipt
-from wdsgen.jobs.report import Progress, Report
+from wdsgen.jobs.receipts import SUFFIX, read_receipt
+from wdsgen.jobs.report import Progress, Report, report_of
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import ConflictError, StorageError, WdsgenError, warn
 from wdsgen.runtime.options import differences
@@ -37,7 +38,7 @@ def run_conversion(
     command: str | None = None,
 ) -> Report:
     """`command` is for the set's history, if it is neither convert nor encode."""
-    started, progress = time.monotonic(), progress or (lambda done, total: None)
+    started = time.monotonic()
     if listing.is_folder and listing.root.name_within(dest) is not None:
         raise WdsgenError(f"The source {listing.root} lies within DEST. Give the set a folder of its own.")
     with nullcontext() if settings.dry_run else alone_in(dest):
@@ -60,18 +61,9 @@ def run_conversion(
 
 def _report(conversion: Conversion, dest: Location, manifest: Manifest, reused: int | None) -> Report:
     """`reused` is None if all the shards were there already."""
-    shards = sum(split.shards for split in manifest.splits.values())
-    return Report(
-        kind=conversion.source.kind,
-        dest=str(dest),
-        samples={name: split.samples for name, split in manifest.splits.items()},
-        shards=shards,
-        size=sum(split.size for split in manifest.splits.values()),
-        skipped=manifest.provenance["skipped"],
-        counts=manifest.provenance["counts"],
-        reused=shards if reused is None else reused,
-        version=manifest.version,
-    )
+    tally = {name: manifest.provenance[name] for name in ("skipped", "counts")}
+    report = report_of(conversion.source.kind, dest, manifest, **tally)
+    return replace(report, reused=report.shards if reused is None else reused)
 
 
 def _estimate(conversion: Conversion, dest: Location) -> Report:
@@ -92,16 +84,16 @@ def _estimate(conversion: Conversion, dest: Location) -> Report:
     )
 
 
-def _update(conversion: Conversion, destination: Destination, progress: Progress) -> Report:
-    update = Update(conversion, destination)
+def _update(conversion: Conversion, destination: Destination, progress: Progress | None) -> Report:
+    update = Update(conversion, destination, progress)
     if conversion.settings.dry_run:
         report = _report(conversion, destination.root, destination.base, 0)
         return replace(report, samples=update.samples, changes=update.changes, version=None)
-    manifest, reused = update.run(progress)
+    manifest, reused = update.run()
     return replace(_report(conversion, destination.root, manifest, reused), changes=update.changes)
 
 
-def _convert(conversion: Conversion, destination: Destination, progress: Progress) -> Report:
+def _convert(conversion: Conversion, destination: Destination, progress: Progress | None) -> Report:
     root, base, settings = destination.root, destination.base, conversion.settings
     if base.splits and not settings.overwrite:
         manifest = publish(root)
@@ -121,7 +113,7 @@ def _convert(conversion: Conversion, destination: Destination, progress: Progres
         (root / CLAIM).write(json.dumps({"options": conversion.options}).encode())
 
     try:
-        written = conversion.write(Workspace(root, root / CONVERSION, folders), progress, on_start=claim)
+        written = conversion.write(Workspace(root, CONVERSION, folders), progress, on_start=claim)
         added = written.info.added
         splits = {
             name: SplitChange(folders[name], is_whole=True, new=[fragment], added=added.get(name, {}))
@@ -130,21 +122,23 @@ def _convert(conversion: Conversion, destination: Destination, progress: Progres
         change = Change(conversion.command, splits, {"foreign": False}, overwrites=settings.overwrite)
         change.replaced = conversion.set_values(written, root, folders[next(iter(splits))])
         change.class_count, change.is_exclusive = written.builder.class_count, not settings.overwrite
-        manifest, reused = destination.commit(change), written.reused
+        manifest, reused = destination.commit(change), written.runner.reused_shards
+        written.runner.clean_up()
     except (ConflictError, StorageError):
         # Ranks on several machines may all call convert. The set that one commits serves the rest too.
         manifest, reused = newest_since(root, base), None
         if manifest is base or manifest.provenance.get("fingerprint") != conversion.fingerprint:
             raise
         publish(root)
-    (root / CONVERSION).remove_tree()
+        (root / CONVERSION).remove_tree()
     return _report(conversion, root, manifest, reused)
 
 
 def _require_same(conversion: Conversion, root: Location, manifest: Manifest) -> None:
     """Without --overwrite or --update, a set that is there must be the one that this conversion makes."""
-    if not conversion.made(manifest):
-        changes = differences(manifest.provenance.get("options", conversion.options), conversion.options)
+    if manifest.provenance.get("fingerprint") != conversion.fingerprint:
+        before = with_short_paths(manifest.provenance.get("options", conversion.options))
+        changes = differences(before, conversion.options)
         fault = f"made with other options ({changes})" if changes else "made from other input or settings"
         raise WdsgenError(
             f"{root} already holds a set {fault}. "
@@ -165,7 +159,7 @@ def _has_other_work(conversion: Conversion, root: Location) -> bool:
     claim = read_json(root / CLAIM)
     if claim is None or claim.get("options") == conversion.options:
         return False  # also under --overwrite, so that a killed command can be run again as it was
-    has_shards = any(name.endswith(".receipt") for name in (root / CONVERSION).children())
+    has_shards = any(name.endswith(SUFFIX) for name in (root / CONVERSION).children())
     if has_shards and not conversion.settings.overwrite:
         raise WdsgenError(
             f"{root} holds unfinished work that was begun otherwise "
@@ -178,12 +172,12 @@ def _has_other_work(conversion: Conversion, root: Location) -> bool:
 def _discard_work(root: Location) -> None:
     """Free the disk of an abandoned conversion's shards now, rather than at the commit."""
     newest = publish(root)
-    for name in (root / CONVERSION).children():
-        receipt = read_receipt(root / CONVERSION, name.removesuffix(".receipt"))
+    names = [name for name in (root / CONVERSION).children() if name.endswith(SUFFIX)]
+    for receipt in filter(None, (read_receipt(root / CONVERSION / name) for name in names)):
         # A shard in any other folder than these has been committed since.
         staged = [
             shard.name
-            for split, shard, _ in (receipt.shards if receipt else ())
+            for split, shard, _ in receipt.shards
             if shard.name.startswith(f"{whole_split_folder(newest, split)}/")
         ]
         remove_files(root, staged)

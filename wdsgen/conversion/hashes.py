@@ -1,6 +1,10 @@
-"""Hashes of what samples were made from, by which `--update` tells what has changed."""
+"""Hashes of what samples were made from, by which `--update` tells what has changed.
 
-from collections.abc import Mapping
+Users' sets hold these, so what goes into them must not change: see tests/test_stored_identifiers.py.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +12,8 @@ from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.tensor import npy
-from wdsgen.sources.base import InputChunk, Sample
+from wdsgen.sources.base import InputChunk
+from wdsgen.write.sample import Sample
 from wdsgen.write.shard import SOURCE_POSITION
 
 CHUNK = "hash:chunk"
@@ -17,42 +22,66 @@ CHUNK_SAMPLES = "chunk:samples"
 """How many samples that chunk had. If the set has fewer, some were skipped or removed."""
 CONTENT = "hash:content"
 """A hash of the sample as the source gave it, and of the options that bear on how it is stored."""
-
-_NOT_CONTENT = {"__notes__", "__origins__", CHUNK, CHUNK_SAMPLES, CONTENT, SOURCE_POSITION}
+_NOT_CONTENT = {CHUNK, CHUNK_SAMPLES, CONTENT, SOURCE_POSITION}
 _PLAIN = {str, int, float, bool, type(None)}
 
 
-def chunk_hash(basis: str, chunk: InputChunk) -> int:
+def chunk_hash(basis: str, chunk: InputChunk[Any]) -> int:
     return xxh3_64_intdigest(f"{basis}{tuple(chunk)!a}".encode())
 
 
+def content_hash(basis: str, sample: Sample) -> int:
+    digest = xxh3_64(basis.encode())
+    _feed_items(digest, sample.fields.items() if sample.hash_order == "*" else _content(sample))
+    return digest.intdigest()
+
+
 def value_hash(basis: str, value: Any) -> int:
-    """Of a sample, or of any value that one can hold."""
+    """Of any value that a sample can hold."""
     digest = xxh3_64(basis.encode())
     _feed(digest, value)
     return digest.intdigest()
 
 
-def with_columns(sample: Sample, columns: Mapping[str, Any]) -> Sample:
-    """The sample with further values for the catalog, in each of its rows if it is stacked."""
-    if not (own := sample.get("__columns__")):
-        return {**sample, "__columns__": columns}
-    merged = {**own, **columns} if isinstance(own, Mapping) else [{**row, **columns} for row in own]
-    return {**sample, "__columns__": merged}
+def _content(sample: Sample) -> Iterator[tuple[str, Any]]:
+    """The sample's values with their labels, in its `hash_order`."""
+    order = _labels(sample.hash_order)
+    for label in order:
+        if label == "*":
+            yield from ((name, value) for name, value in sample.fields.items() if name not in order)
+        elif label in sample.fields:
+            yield label, sample.fields[label]
+        elif label == "__key__":
+            yield label, sample.name
+        elif label == "__stored_key__":
+            yield label, sample.key
+        elif label == "__columns__":
+            yield label, sample.row_columns or sample.columns
+        elif label == "__group__" and sample.group is not None:
+            yield label, sample.group
+
+
+@lru_cache
+def _labels(order: str) -> list[str]:
+    return order.split()
+
+
+def _feed_items(digest: xxh3_64, items: Iterable[tuple[Any, Any]]) -> None:
+    digest.update(b"{")
+    for name, item in items:
+        if name in _NOT_CONTENT:
+            continue
+        if type(item) in _PLAIN:
+            digest.update(b"%a:%a," % (name, item))
+        else:
+            digest.update(b"%a:" % (name,))
+            _feed(digest, item)
+    digest.update(b"}")
 
 
 def _feed(digest: xxh3_64, value: Any) -> None:
     if isinstance(value, dict):
-        digest.update(b"{")
-        for name, item in value.items():
-            if name in _NOT_CONTENT:
-                continue
-            if type(item) in _PLAIN:
-                digest.update(b"%a:%a," % (name, item))
-            else:
-                digest.update(b"%a:" % (name,))
-                _feed(digest, item)
-        digest.update(b"}")
+        _feed_items(digest, value.items())
     elif isinstance(value, npy.Buffer):
         digest.update(b"%d:" % len(value))
         digest.update(value)

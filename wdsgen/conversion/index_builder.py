@@ -1,5 +1,6 @@
 """Collects each finished job's index rows and counts, and makes a fragment of each split."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +13,13 @@ from wdsgen.codecs.fields import Field, merge_fields
 from wdsgen.conversion.hashes import CHUNK, CHUNK_SAMPLES
 from wdsgen.format.fragments import Fragment
 from wdsgen.jobs.receipts import Receipt
-from wdsgen.jobs.skipped import Skip
+from wdsgen.jobs.samples import Position, Skip
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import ROW_BITS
 from wdsgen.storage.location import Location
 from wdsgen.write.index_writer import IndexWriter
+
+JOB_CHUNK = "job_chunk"
+"""In a receipt's index rows: which of the job's chunks each came from. Its `position` is its row in that."""
 
 
 class IndexBuilder:
@@ -30,33 +33,38 @@ class IndexBuilder:
 
     def add(self, receipt: Receipt, numbers: Sequence[int], hashes: Sequence[int] | None = None) -> None:
         """`numbers` are those of the job's chunks in the source, and `hashes` theirs for a later update."""
-        chunks = np.array(numbers, np.int64)
         for name, shard, table in receipt.shards:
             if name not in self.indexes:
                 self.indexes[name] = IndexWriter(self.root, self._folders[name])
-            positions = table["position"].to_numpy()
+            own = table[JOB_CHUNK].to_numpy()
             if hashes is not None:
-                own = positions >> ROW_BITS
                 # Samples from another set bring those of that set's source.
                 table = table.drop_columns({CHUNK, CHUNK_SAMPLES}.intersection(table.column_names))
                 table = table.append_column(CHUNK, pa.array(np.array(hashes, np.uint64)[own]))
-                table = table.append_column(
-                    CHUNK_SAMPLES, pa.array(np.array(receipt.chunk_samples, np.int32)[own])
-                )
-            column = table.column_names.index("position")
-            self.indexes[name].add(
-                shard, table.set_column(column, "position", pa.array(_in_source(positions, chunks)))
-            )
+                table = table.append_column(CHUNK_SAMPLES, pa.array(np.array(receipt.result, np.int32)[own]))
+            # The index writer only sorts by it: by the chunk, and then by the row.
+            order = np.array(numbers, np.int64)[own] * 2**32 + table["position"].to_numpy()
+            table = table.set_column(table.column_names.index("position"), "position", pa.array(order))
+            self.indexes[name].add(shard, table.drop_columns(JOB_CHUNK))
         for name, fields in receipt.fields.items():
             self._fields[name] = merge_fields([*self._fields.get(name, ()), *fields])
         for item in receipt.skipped:
-            self.skipped.append(item._replace(position=int(_in_source(item.position, chunks))))
+            self.skipped.append(
+                item._replace(position=Position(numbers[item.position.chunk], item.position.row))
+            )
         self.counts.update(receipt.counts)
 
     @property
     def class_count(self) -> int | None:
         counts = [index.class_count for index in self.indexes.values() if index.class_count is not None]
         return max(counts, default=None)
+
+    def hide(self, folders: re.Pattern[str]) -> None:
+        """Remove these folders from the counts and the causes, which the set is about to store."""
+        self.skipped = [one._replace(cause=folders.sub("", one.cause)) for one in self.skipped]
+        counts, self.counts = self.counts, Counter()
+        for what, count in counts.items():
+            self.counts[folders.sub("", what)] += count
 
     def tally(self) -> dict[str, Any]:
         """For the manifest, and from there for a `Report`."""
@@ -79,7 +87,3 @@ class IndexBuilder:
                     raise WdsgenError(f"{origin} is in the source twice. Remove one, and run again.")
                 if xxh3_64_intdigest(key.encode()) in suspects:
                     seen.add(key)
-
-
-def _in_source(position: Any, chunks: np.ndarray) -> Any:
-    return chunks[position >> ROW_BITS] << ROW_BITS | position & (1 << ROW_BITS) - 1

@@ -1,4 +1,4 @@
-"""A sample's key and split. Both follow from the sample alone, so they stay as the source grows."""
+"""A sample's key, group and split. They follow from the sample alone, so they stay as the source grows."""
 
 import re
 import unicodedata
@@ -8,28 +8,40 @@ from itertools import accumulate, product
 
 from xxhash import xxh3_128_intdigest
 
+from wdsgen.codecs.fields import ROWS, decode_value
+from wdsgen.codecs.integer import GROUP, group_id
+from wdsgen.format.stacked import row_key, stacked_values
+from wdsgen.jobs.samples import printable
 from wdsgen.plan.hashing import derive
-from wdsgen.sources.base import Sample
+from wdsgen.write.sample import Sample
 
 _SLUG = 24
 _PAIRS = ["".join(pair) for pair in product("abcdefghijklmnopqrstuvwxyz234567", repeat=2)]
 
 
-def printable(origin: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
-    return origin if origin.isascii() else origin.encode("utf-8", "backslashreplace").decode()
-
-
 def key_of(sample: Sample, origin: str) -> str:
-    """The key that it had in a set. Or else one that starts readably, and is unique by its origin's hash."""
-    if stored := sample.get("__stored_key__"):
-        return stored
+    """The key that it had in a set. Or else a key that starts readably and is unique by its origin's hash."""
+    if sample.key:
+        return sample.key
     code = _base32(xxh3_128_intdigest(origin.encode("utf-8", "backslashreplace")) >> 48)
-    if not (given := sample.get("__key__")):
+    if not sample.name:
         return code
-    text = unicodedata.normalize("NFKD", str(given)).encode("ascii", "ignore").decode()
+    text = unicodedata.normalize("NFKD", str(sample.name)).encode("ascii", "ignore").decode()
     slug = re.sub(r"[^A-Za-z0-9]+", "-", text)[-_SLUG:].strip("-")
     return f"{slug}-{code}" if slug else code
+
+
+def row_keys(sample: Sample, key: str) -> list[str]:
+    """The key of each row of a stacked record that has `key`. Any other sample has only `key`."""
+    if ROWS not in sample.fields:
+        return [key]
+    return [row_key(key, row) for row in range(len(stacked_values(sample.fields)[1]))]
+
+
+def group_of(sample: Sample) -> int | None:
+    if sample.group is not None:
+        return group_id(sample.group)
+    return decode_value(GROUP, sample.fields[GROUP]) if GROUP in sample.fields else None
 
 
 def _base32(number: int) -> str:

@@ -1,16 +1,22 @@
 """What the converter needs of a source that runs models on another source's samples."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
-from wdsgen.sources.base import InputChunk, LazySample, Sample, Source
+from wdsgen.jobs.samples import LazySample, Position
+from wdsgen.sources.base import AnyChunk, Source
+from wdsgen.write.sample import Sample
 
-REUSED = "__reused__"
-"""On a sample that goes to `ModelSource.encode`: by role, the stored fields that spare running that model."""
-REPLACED_TEXT = "__replaced_text__"
-"""Likewise, if its captions changed: the stored captions and embeddings, and the hash of their input."""
+
+class StoredOutputs(NamedTuple):
+    """In an update, what the set has that spares running a model on one sample."""
+
+    by_role: dict[str, dict[str, Any]]
+    """The fields that each model has already made from the same input."""
+    replaced_text: tuple[dict[str, Any], int | None] | None = None
+    """If its captions changed: the stored captions with their embeddings, and the hash of their input."""
 
 
 def input_column(role: str) -> str:
@@ -18,14 +24,14 @@ def input_column(role: str) -> str:
     return f"hash:{role}"
 
 
-class ModelSource(Source):
+class ModelSource(Source[AnyChunk]):
     """Its `samples` are the models' input, so that an update can compare them without running any."""
 
     runs_models = True
     models: dict[str, dict[str, Any]]
     """By role, a description of each model with all that changes its output. It needs no weights."""
 
-    def stored_size(self, chunk: InputChunk) -> int:
+    def stored_size(self, chunk: AnyChunk) -> int:
         """About the bytes that a chunk's samples will take. Its `size` may be more, to keep jobs short."""
         raise NotImplementedError
 
@@ -33,7 +39,9 @@ class ModelSource(Source):
         """By role. Where a stored sample has the same hash, the model would give what that sample has."""
         raise NotImplementedError
 
-    def encode(self, samples: Iterable[LazySample], *, is_probe: bool) -> Iterator[LazySample]:
+    def encode(
+        self, samples: Iterable[LazySample], stored: Callable[[Position], StoredOutputs], *, is_probe: bool
+    ) -> Iterator[LazySample]:
         """The samples to store, in any order. A probe must leave nothing that changes a job's bytes."""
         raise NotImplementedError
 

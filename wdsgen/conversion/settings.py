@@ -10,55 +10,60 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import npy
 from wdsgen.format.paths import check_split_name
 from wdsgen.inputs.text import ReadOptions
+from wdsgen.jobs.pools import Placement
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-
-_WITHOUT_EFFECT_ON_BYTES = (
-    "workers",
-    "ray",
-    "ray_gpus",
-    "on_error",
-    "overwrite",
-    "update",
-    "allow_shrink",
-    "restore_removed",
-    "dry_run",
-    "null",
-    "max_pixels",
-    "max_line_size",
-    "max_array_size",
-)
 
 
 @dataclass
 class Settings:
     """Each is a keyword of `convert` and `encode`, and a flag of their commands."""
 
-    shard_size: Any = option("256MB", "About how large a shard is.")
-    workers: int | None = option(
-        None, "How many processes. The bytes do not depend on it. Default: every core."
+    shard_size: Any = option(
+        "256MB", "About how large a shard is: bytes, or text such as 256MB.", affects="placement"
     )
-    ray: str | None = option(None, "Run on the Ray cluster at this address.")
-    ray_gpus: int | None = option(None, "GPUs to ask Ray for, to run models on. Default: those it has now.")
-    seed: int = option(0, "For the shuffle of the train split.")
-    shuffle: bool = option(True, "Shuffle the train split while writing it.")
-    split: Any = option(None, "Such as train=0.9,val=0.1, by a hash of each sample's group or origin.")
-    dtype: Any = option(None, "Store floating tensors as float16, bfloat16 or float32. Default: their own.")
-    null: Any = option(None, "A .pt or .npy file with the encoded empty prompt, for CFG dropout.")
-    on_error: str = option("stop", "At an unusable sample: stop, or skip it and list it.")
-    overwrite: bool = option(False, "Replace the wdsgen set at DEST.")
-    update: bool = option(False, "Bring the set at DEST in line with SRC, doing only what has changed.")
-    allow_shrink: bool = option(False, "Let --update go on where SRC has lost over half of its samples.")
-    restore_removed: bool = option(False, "Let --update bring back the samples that were removed by hand.")
-    dry_run: bool = option(False, "Say what would be done, and write nothing.")
+    workers: int | None = option(
+        None, "How many processes. The bytes do not depend on it. Default: every core.", affects="nothing"
+    )
+    ray: str | None = option(None, "Run on the Ray cluster at this address.", affects="nothing")
+    ray_gpus: int | None = option(
+        None, "GPUs to ask Ray for, to run models on. Default: those it has now.", affects="nothing"
+    )
+    seed: int = option(0, "For the shuffle of the train split.", affects="placement")
+    shuffle: bool = option(True, "Shuffle the train split while writing it.", affects="placement")
+    split: Any = option(
+        None,
+        "Shares such as train=0.9,val=0.1, dealt by a hash of each sample's group or origin.",
+        affects="placement",
+    )
+    dtype: Any = option(None, "Store floating tensors as float16, bfloat16 or float32. Default: as given.")
+    null: Any = option(
+        None, "The encoded empty prompt for CFG dropout, or a .pt or .npy file with it.", affects="nothing"
+    )
+    on_error: str = option("stop", "At an unusable sample: stop, or skip it and list it.", affects="nothing")
+    overwrite: bool = option(
+        False,
+        "Replace the wdsgen set at DEST, which stays whole until the new one commits.",
+        affects="nothing",
+    )
+    update: bool = option(
+        False, "Bring the set at DEST in line with SRC, doing only what has changed.", affects="nothing"
+    )
+    allow_shrink: bool = option(
+        False, "Let --update go on where SRC has lost over half of its samples.", affects="nothing"
+    )
+    restore_removed: bool = option(
+        False, "Let --update bring back the samples that were removed by hand.", affects="nothing"
+    )
+    dry_run: bool = option(False, "Say what would be done, and write nothing.", affects="nothing")
     image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
     max_side: int | None = option(None, "Shrink images that have a longer side.")
     keep_metadata: bool = option(False, "Keep the position and owner tags of pictures and videos.")
     encoding: str | None = option(None, "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
-    max_pixels: int = option(Limits.max_pixels, "The largest image to accept.")
-    max_line_size: Any = option("64MB", "The longest line of text to accept.")
-    max_array_size: Any = option("2GB", "The largest field of one sample to accept.")
+    max_pixels: int = option(Limits.max_pixels, "The largest image to accept.", affects="nothing")
+    max_line_size: Any = option("64MB", "The longest line of text to accept.", affects="nothing")
+    max_array_size: Any = option("2GB", "The largest field of one sample to accept.", affects="nothing")
 
     def __post_init__(self) -> None:
         for name in ("shard_size", "max_line_size", "max_array_size"):
@@ -96,9 +101,11 @@ class Settings:
             f"max_array_size={self.max_array_size})"
         )
 
-    def identity(self) -> dict[str, Any]:
-        """The settings that decide the shards' bytes."""
-        return {name: value for name, value in vars(self).items() if name not in _WITHOUT_EFFECT_ON_BYTES}
+    def option_values(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def placement(self, runs_models: bool = False, least_size: int = 0) -> Placement:
+        return Placement(self.workers, self.ray, self.ray_gpus, runs_models, least_size)
 
 
 def _shares(given: Any) -> dict[str, float]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wdsgen.codecs.tensor.codec import latent_size
+from wdsgen.jobs.samples import Position
 from wdsgen.plan.hashing import derive
 from wdsgen.storage.scratch import Scratch, ScratchRange
 from wdsgen.write.records import Record
@@ -12,7 +13,7 @@ from wdsgen.write.shard import IndexRows
 
 
 class _Entry(NamedTuple):
-    position: int
+    position: Position
     span: ScratchRange
     bucket: tuple[Any, ...]
     rows: IndexRows
@@ -26,7 +27,7 @@ class Spool:
         # A group is one item, and so is a sample without a group.
         self._items: dict[str, dict[int | str, list[_Entry]]] = {}
 
-    def add(self, split: str, record: Record, position: int, data: bytes, rows: IndexRows) -> None:
+    def add(self, split: str, record: Record, position: Position, data: bytes, rows: IndexRows) -> None:
         # Images lie in order of aspect ratio, which leaves runs under any later choice of buckets.
         width, height = record.image_size or (1, 1)
         bucket = (_latent_shapes(tuple(record.tensors.items())), width / height)
@@ -47,7 +48,10 @@ class Spool:
         named = list(self._items[split].items())
         for _, entries in named:
             entries.sort()
-        named.sort(key=lambda item: item[1][0].position if seed is None else derive(seed, item[0]))
+        if seed is None:
+            named.sort(key=lambda item: item[1][0].position)
+        else:
+            named.sort(key=lambda item: derive(seed, item[0]))
         total = sum(entry.span.size for _, entries in named for entry in entries)
         count = min(max(round(total / size), 1), most)
         shards: dict[int, list[list[_Entry]]] = {}

@@ -1,6 +1,7 @@
 """A conversion's options as a manifest records them, and as they go into its samples' hashes."""
 
 from collections.abc import Mapping
+from dataclasses import Field
 from typing import Any
 
 _COMMON = "shard_size seed shuffle split dtype image_format max_side encoding"
@@ -25,12 +26,16 @@ _ENCODE = (
 
 
 def stored_options(
-    kind: str, is_encode: bool, values: Mapping[str, Any], defaults: Mapping[str, Any]
+    kind: str, is_encode: bool, values: Mapping[str, Any], options: Mapping[str, Field[Any]]
 ) -> dict[str, Any]:
     """The options that format 2 has, in its order, and then any later one that differs from its default.
 
     So a new option changes no hash of a set that does not use it. Never edit the lists above.
     """
     names = f"{_COMMON} {_BY_KIND.get(kind, '')} {_ENCODE if is_encode else ''}".split()
-    later = sorted(name for name in values.keys() - set(names) if values[name] != defaults[name])
+    later = [
+        name
+        for name, option in sorted(options.items())
+        if name not in names and option.metadata["affects"] != "nothing" and values[name] != option.default
+    ]
     return {"from": kind} | {name: values[name] for name in (*names, *later)}

@@ -1,18 +1,17 @@
 """From a source's chunks to a new fragment for each split, going on from wherever an earlier run stopped."""
 
 import json
-import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 from wdsgen import __version__
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor import npy
-from wdsgen.conversion.cutting import chunk_size, split_of
+from wdsgen.conversion.cutting import ChunkRun, chunk_size, split_of
 from wdsgen.conversion.divide.files import rows_of
 from wdsgen.conversion.divide.planning import Division
 from wdsgen.conversion.hashes import chunk_hash
@@ -21,35 +20,25 @@ from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.stored_options import stored_options
 from wdsgen.conversion.update.reuse import Reuse
-from wdsgen.conversion.worker import (
-    Converter,
-    ConvertRequest,
-    ProbeRequest,
-    ProbeResult,
-    Wanted,
-    Workspace,
-)
+from wdsgen.conversion.worker import ProbeResult, RecordMaker, ShardJob, Wanted, probe
+from wdsgen.conversion.workspace import Workspace
 from wdsgen.format.fragments import Fragment
-from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, check_null, make_null, write_null
+from wdsgen.format.privacy import folders_above, paths_in, with_short_paths
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.tensors import load_tensors
-from wdsgen.jobs.pools import Executor, open_executor
-from wdsgen.jobs.receipts import digest, finished_jobs, receipt_shards
+from wdsgen.jobs.pools import Placement
+from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress
-from wdsgen.jobs.runner import receipts_of
-from wdsgen.jobs.skipped import write_skipped
+from wdsgen.jobs.runner import Runner
+from wdsgen.jobs.samples import Position, write_skipped
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted, format_bytes
-from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import StorageError, WdsgenError, announce, warn
-from wdsgen.runtime.options import defaults_of
-from wdsgen.sources.base import ROW_BITS, InputChunk, SetInfo, Source
+from wdsgen.runtime.options import declared
+from wdsgen.sources.base import AnyChunk, SetInfo, Source
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location
-
-_ONLY_PLACE_SAMPLES = ("shard_size", "seed", "shuffle", "split", "batch_size")
-"""Options that change no sample's content."""
 
 
 @dataclass
@@ -77,15 +66,15 @@ class Written:
     fragments: dict[str, Fragment]
     info: SetInfo
     builder: IndexBuilder
-    reused: int
-    """The shards that an earlier run had finished."""
+    runner: Runner
+    """It knows what an earlier run had finished, and what to delete after the commit."""
 
 
 class Conversion:
     """A source that has been cut into chunks, and the settings to write it with.
 
     Attributes:
-        options: Those that decide the shards' bytes, as JSON values.
+        options: Those that decide the shards' bytes, as a manifest records them.
         hashes: One for each chunk.
         fingerprint: Of all the input and all the options.
     """
@@ -102,37 +91,24 @@ class Conversion:
                 f"{listing.root} has no samples for {source.kind}, which takes {source.looks_for}."
             )
         source.counts["hidden files ignored"] += listing.ignored
-        values = settings.identity() | source.option_values()
-        defaults = defaults_of(Settings) | source.option_defaults()
-        self.options = _plain(stored_options(source.kind, source.runs_models, values, defaults))
+        options = {one.name: one for one in (*declared(Settings), *source.declared_options())}
+        values = settings.option_values() | source.option_values()
+        self._options = _plain(stored_options(source.kind, source.runs_models, values, options))
+        self.options = with_short_paths(self._options)
         models = _plain(source.models) if isinstance(source, ModelSource) else None
-        stored_as = {name: value for name, value in self.options.items() if name not in _ONLY_PLACE_SAMPLES}
+        placing = [name for name, one in options.items() if one.metadata["affects"] == "placement"]
+        stored_as = {name: value for name, value in self._options.items() if name not in placing}
         self.content_basis = digest(stored_as, models, source.image_format, list(source.optional))
         basis = digest(self.content_basis, _plain(source.basis), settings.split)
         self.hashes = [chunk_hash(basis, chunk) for chunk in self.chunks]
         nulls = [(key, npy.to_bytes(array)) for key, array in sorted(self.null.items())]
-        self.fingerprint = digest(self.options, self.hashes, nulls, settings.tolerance)
+        self.fingerprint = digest(self._options, self.hashes, nulls, settings.tolerance)
 
     @property
     def splits(self) -> list[str]:
         """Every split that a sample may go to."""
         own = {split_of(chunk, self.settings) for chunk in self.chunks}
         return _in_order({*own, *(self.settings.split or ())})
-
-    def made(self, manifest: Manifest) -> bool:
-        """Whether this very conversion has made that set."""
-        provenance = manifest.provenance
-        if not provenance.get("wdsgen", "").startswith("0.1."):
-            return provenance.get("fingerprint") == self.fingerprint
-        # The first release's hash of a source cannot be repeated, so only its options are compared.
-        before = provenance.get("options")
-        is_same = before is not None and all(self.options.get(name) == before[name] for name in before)
-        if is_same:
-            warn(
-                "The set is from wdsgen 0.1, so changes to its source cannot be seen. "
-                "--update would take them in."
-            )
-        return is_same
 
     def estimate(self, selection: Selection | None = None) -> tuple[int, int]:
         """About how many samples and bytes are to be written."""
@@ -146,7 +122,7 @@ class Conversion:
     def write(
         self,
         workspace: Workspace,
-        progress: Progress,
+        progress: Progress | None,
         selection: Selection | None = None,
         *,
         keeps_hashes: bool = False,
@@ -159,69 +135,56 @@ class Conversion:
             on_start: Is called once the source has shown a usable sample, before anything is written.
         """
         source, settings = self.source, self.settings
-        numbers = sorted(selection.wanted) if selection else range(len(self.chunks))
-        chunks = [_shrunk(self.chunks[n], selection, n) if selection else self.chunks[n] for n in numbers]
-        division = Division(dict(zip(numbers, chunks, strict=True)), settings, progress)
-        jobs = division.jobs()
-        tasks = sum(job.shards for job, _ in jobs) if division.numbers else len(jobs)
+        if selection:
+            chunks = {
+                number: _shrunk(self.chunks[number], selection, number) for number in sorted(selection.wanted)
+            }
+        else:
+            chunks = dict(enumerate(self.chunks))
+        division = Division(chunks, settings, progress)
+        runs = division.jobs()
         if source.runs_models and chunks:
             samples, size = self.estimate(selection)
             announce(
                 f"Encoding about {counted(samples, 'sample')}, which will take about {format_bytes(size)}."
             )
-
         basis, old = None if keeps_hashes else self.content_basis, selection.tables if selection else {}
-        converter = Converter(source, settings, workspace, basis, old)
-        options: dict[str, Any] = {"workers": settings.workers, "ray": settings.ray if jobs else None}
-        options["ray_gpus"] = settings.ray_gpus
-        with open_executor(
-            converter, tasks, runs_models=source.runs_models and bool(jobs), **options
-        ) as executor:
+        runner = Runner(
+            RecordMaker(source, settings, workspace, basis, old),
+            workspace.root,
+            settings.placement(source.runs_models) if runs else Placement(),
+            tolerance=settings.tolerance,
+            most_jobs=sum(run.shards for run, _ in runs) if division.numbers else len(runs),
+        )
+        with runner:
             # Nothing at the destination changes until the source has shown a usable sample.
-            splits = dict.fromkeys(job.split for job, _ in jobs) or ["train"]
-            probes = {split: self._probe(executor, split, numbers, selection) for split in splits}
-            info = next(
-                (probe for probe in probes.values() if probe.fields), next(iter(probes.values()))
-            ).info
+            splits = dict.fromkeys(run.split for run, _ in runs) or ["train"]
+            probes = {split: self._probe(runner, split, list(chunks), selection) for split in splits}
+            info = max(probes.values(), key=lambda probed: bool(probed.fields)).info
             info = replace(info, null=self.null or info.null)
             self._check(probes, info.null, selection)
-
             on_start()
-            wanted_rows = selection.wanted if selection else None
-            division.run(executor, workspace.parts, self.chunks, self.hashes, wanted_rows)
-            jobs = division.jobs() if division.numbers else jobs
+
+            if division.numbers:
+                division.run(
+                    runner, workspace, self.chunks, self.hashes, selection.wanted if selection else None
+                )
+                runs = division.jobs()
+            jobs = [self._job(run, own, probes[run.split], info, workspace, selection) for run, own in runs]
             counts = selection.chunk_samples if selection else division.chunk_samples()
-
-            requests, added = [], info.added_fields | _added_fields(old.values())
-            # In a set of both pictures and videos, each sample has only one of them.
-            optional = [
-                *added,
-                *sorted(targets({key for one in old.values() for key in one.split.partial_keys})),
-            ]
-            for job, own in jobs:
-                fields = list((added | {one.key: one for one in probes[job.split].fields}).values())
-                wanted = _wanted(selection, own, job.chunks)
-                inputs = [(self.hashes[n], rows_of(chunk)) for n, chunk in zip(own, job.chunks, strict=True)]
-                fingerprint = digest(__version__, self.options, inputs, fields, wanted, workspace.folders)
-                requests.append(ConvertRequest(job, wanted, fields, optional, fingerprint, executor.cores))
-            fingerprints = [request.fingerprint for request in requests]
-            kept = finished_jobs(
-                workspace.root, receipt_shards(workspace.receipts, fingerprints, settings.tolerance)
-            )
-            if not settings.ray:
-                requests = _with_spare_cores(requests, kept, settings.workers or cpu_count())
             builder = IndexBuilder(workspace.root, workspace.folders, source.counts)
-            receipts = receipts_of(executor, requests, kept, workspace.receipts, division.job_progress)
-            for receipt, (_, own) in zip(receipts, jobs, strict=True):
-                receipt.chunk_samples = list(map(counts.get, own, receipt.chunk_samples))
+            receipts = runner.run(jobs, workspace.receipts, division.later_progress)
+            for receipt, (_, own) in zip(receipts, runs, strict=True):
+                # A job that has only a part of a chunk cannot tell how many samples all of it has.
+                receipt.result = list(map(counts.get, own, receipt.result))
                 builder.add(receipt, own, None if keeps_hashes else [self.hashes[number] for number in own])
-
         self._require_unchanged_source()
+        builder.hide(folders_above([source.root, *map(Location, paths_in(self._options))]))
         fragments = {}
         for split in _in_order(builder.indexes):
             builder.require_unique_keys(split)
             fragments[split] = builder.fragment(split, (probes.get(split) or probes["train"]).stacked)
-        return Written(fragments, info, builder, sum(kept.values()))
+        return Written(fragments, info, builder, runner)
 
     def set_values(self, written: Written, root: Location, folder: str) -> dict[str, Any]:
         """The manifest's values for the set as a whole. It writes the files that they name."""
@@ -229,7 +192,7 @@ class Conversion:
         provenance = {
             "command": self.command,
             "wdsgen": __version__,
-            "source": str(self.source.root),
+            "source": self.source.root.enclosing.name,
             "options": self.options,
             "fingerprint": self.fingerprint,
         }
@@ -247,35 +210,54 @@ class Conversion:
             | written.builder.tally(),
         }
 
+    def _job(
+        self,
+        run: ChunkRun,
+        numbers: Sequence[int],
+        probed: ProbeResult,
+        info: SetInfo,
+        workspace: Workspace,
+        selection: Selection | None,
+    ) -> ShardJob:
+        """`numbers` are those of the run's chunks in the source."""
+        old = selection.tables.values() if selection else ()
+        added = info.added_fields | _added_fields(old)
+        # In a set of both pictures and videos, each sample has only one of them.
+        optional = [*added, *sorted(targets({key for table in old for key in table.split.partial_keys}))]
+        fields = list((added | {one.key: one for one in probed.fields}).values())
+        wanted = _wanted(selection, numbers, run.chunks)
+        inputs = [(self.hashes[n], rows_of(chunk)) for n, chunk in zip(numbers, run.chunks, strict=True)]
+        fingerprint = digest(__version__, self._options, inputs, fields, wanted, workspace.folders)
+        return ShardJob(run, wanted, fields, optional, fingerprint)
+
     def _probe(
-        self, executor: Executor, split: str, numbers: Sequence[int], selection: Selection | None
+        self, runner: Runner, split: str, numbers: Sequence[int], selection: Selection | None
     ) -> ProbeResult:
         """The fields of a split, from the set if it keeps samples there, and else from the source."""
         if selection and (fitting := [name for name in selection.fitting if self._deals_to(split, name)]):
             table = selection.tables[fitting[0]]
-            [probe] = executor.map([ProbeRequest([], None)])
-            return probe._replace(
+            return runner.ask(partial(probe, [], None))._replace(
                 fields=table.split.fields, stacked=table.fragments[0].groups[0].layout.stacked
             )
         left, count = [n for n in numbers if split_of(self.chunks[n], self.settings) == split], 1
         while True:
             some, left, count = left[:count], left[count:], 4 * count
             chunks = [self.chunks[number] for number in some]
-            [probe] = executor.map([ProbeRequest(chunks, _wanted(selection, some, chunks))])
-            if probe.fields or not left:
-                return probe
+            probed = runner.ask(partial(probe, chunks, _wanted(selection, some, chunks)))
+            if probed.fields or not left:
+                return probed
 
     def _deals_to(self, own: str, split: str) -> bool:
         return split == own or (own == "train" and split in (self.settings.split or ()))
 
     def _check(self, probes: Mapping[str, ProbeResult], null: Null, selection: Selection | None) -> None:
-        if not any(probe.fields for probe in probes.values()) and not (selection and selection.fitting):
+        if not any(probed.fields for probed in probes.values()) and not (selection and selection.fitting):
             advice = " Run without --on-error skip to see why." if self.settings.on_error == "skip" else ""
             raise WdsgenError(f"{self.source.root} has no usable sample for {self.source.kind}.{advice}")
-        for split, probe in probes.items():
-            if not probe.fields and not selection:
+        for split, probed in probes.items():
+            if not probed.fields and not selection:
                 warn(f"The {split} split has no usable sample, and is left out.")
-            for one in probe.fields:
+            for one in probed.fields:
                 if one.key == "text" and one.shape:
                     check_null(null, one.shape[1])
 
@@ -296,16 +278,16 @@ def _in_order(splits: Collection[str]) -> list[str]:
     return sorted(splits, key=lambda name: (name != "train", name != "val", name))
 
 
-def _shrunk(chunk: InputChunk, selection: Selection, number: int) -> InputChunk:
+def _shrunk(chunk: AnyChunk, selection: Selection, number: int) -> AnyChunk:
     """With the size of its wanted samples alone."""
     return chunk._replace(size=max(int(chunk.size * selection.share(number)), 1))
 
 
-def _wanted(selection: Selection | None, numbers: Sequence[int], chunks: Sequence[InputChunk]) -> Wanted:
+def _wanted(selection: Selection | None, numbers: Sequence[int], chunks: Sequence[AnyChunk]) -> Wanted:
     if selection is None:
         return None
     return {
-        place << ROW_BITS | within: selection.wanted[number][within]
+        Position(place, within): selection.wanted[number][within]
         for place, (number, chunk) in enumerate(zip(numbers, chunks, strict=True))
         for within in rows_of(chunk) or selection.wanted[number]
     }
@@ -318,16 +300,6 @@ def _added_fields(tables: Collection[Table]) -> dict[str, Field]:
         for key, field in table.schema.fields.items()
         if key in table.split.added
     }
-
-
-def _with_spare_cores(
-    requests: list[ConvertRequest], kept: Collection[str], cores: int
-) -> list[ConvertRequest]:
-    """The last jobs get more threads, for the cores that the other workers are about to leave idle."""
-    sizes = [0 if request.fingerprint in kept else max(request.size, 1) for request in requests]
-    rests = reversed(list(accumulate(reversed(sizes))))
-    shares = (math.ceil(cores * size / max(rest, 1)) for size, rest in zip(sizes, rests, strict=True))
-    return [one._replace(cores=max(one.cores, share)) for one, share in zip(requests, shares, strict=True)]
 
 
 def _given_null(settings: Settings, source_root: Location) -> Null:

@@ -3,53 +3,42 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.worker import Workspace
+from wdsgen.conversion.workspace import Workspace
 from wdsgen.conversion.writing import Conversion
 from wdsgen.editing.opened import OpenedSet
+from wdsgen.editing.options import COMPACT, Choice, CompactOptions
 from wdsgen.editing.orphans import remove_orphans
 from wdsgen.editing.pairs import without_halves
 from wdsgen.editing.rewriting import set_source, unlimited
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
-from wdsgen.format.paths import DATA, WORK, private_folder
+from wdsgen.format.paths import private_folder
 from wdsgen.format.publish import publish
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress, Report
-from wdsgen.read.columns import Where
+from wdsgen.jobs.runner import Runner
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import ConflictError, WdsgenError
+from wdsgen.runtime.options import take, takes
 from wdsgen.storage.location import Location, Options, Url
 
 
+@takes(COMPACT)
 def compact(
-    url: Url,
-    *,
-    where: Where | str | None = None,
-    split: str | None = None,
-    prune: bool = False,
-    shard_size: int | str | None = None,
-    shuffle: bool = True,
-    seed: int = 0,
-    workers: int | None = None,
-    ray: str | None = None,
-    storage_options: Options = None,
-    progress: Progress | None = None,
+    url: Url, *, storage_options: Options = None, progress: Progress | None = None, **options: Any
 ) -> Report:
     """Rewrite each changed split as whole samples in plain tars, which is what other readers need.
 
-    Samples that others append meanwhile are kept. After an interruption, the same call goes on.
-
-    Args:
-        where: Selects the samples to keep, as for `Dataset`, or in the words of `--where`.
-        split: By default, all.
-        prune: Delete the files of all earlier versions. A job that still reads one of them then fails.
-        shard_size: By default, what the set was converted with. If given, unchanged splits are rewritten too.
-        shuffle, seed: Mix the train split's appended samples with the rest.
+    It keeps the samples that pass `where`, and those that others append meanwhile. After an interruption,
+    the same call goes on.
     """
+    choice, own = take(Choice, options), take(CompactOptions, options)
+    prune, shard_size = own.prune, own.shard_size
     opened = OpenedSet(url, storage_options)
     root, manifest = opened.root, opened.manifest
     if manifest.foreign:
@@ -57,7 +46,7 @@ def compact(
             f"{root} indexes another tool's tars, which wdsgen never changes. "
             "`wdsgen convert` writes its newest version to a new folder, flat."
         )
-    tables = [without_halves(one) for one in opened.tables(split, where).values()]
+    tables = [without_halves(one) for one in opened.tables(choice.split, choice.where).values()]
     tables = [one for one in tables if shard_size or not _is_compact(one)]
     changes = {
         "rewritten": sum(map(len, tables)),
@@ -69,24 +58,24 @@ def compact(
         )
 
     size = shard_size or manifest.provenance.get("options", {}).get("shard_size", Settings.shard_size)
-    settings = unlimited(shard_size=size, shuffle=shuffle, seed=seed, workers=workers, ray=ray)
+    settings = unlimited(shard_size=size, **options)
     change = Change("compact --prune" if prune else "compact", {}, prunes=prune, summary=changes)
-    receipts, reused = _rewrite(root, tables, settings, change, progress or (lambda done, total: None))
+    runner = _rewrite(root, tables, settings, change, progress)
     if changes["removed"]:
         rows = {table: _unselected(table) for table in tables}
         change.removed = opened.list_removed(rows, change.splits[tables[0].name].folder)
     if prune and not tables and manifest.oldest < manifest.version:
         change.splits[next(iter(manifest.splits))] = SplitChange(private_folder())
     manifest = opened.commit(change) if change.splits else publish(root)
-    if receipts:
-        receipts.remove_tree()
+    if runner:
+        runner.clean_up()
     if prune:
         opened.counts["files of abandoned work deleted"] = remove_orphans(root)
-    return replace(opened.report("compact", manifest, changes), reused=reused)
+    return replace(opened.report("compact", manifest, changes), reused=runner.reused_shards if runner else 0)
 
 
 def _is_compact(table: Table) -> bool:
-    is_fresh = len(table.fragments) == 1 and table.fragments[0].groups[0].layout.index_format > 1
+    is_fresh = len(table.fragments) == 1 and table.fragments[0].groups[0].layout.has_full_index
     return is_fresh and table.split.is_flat and table.has_every_row
 
 
@@ -95,24 +84,22 @@ def _unselected(table: Table) -> np.ndarray:
 
 
 def _rewrite(
-    root: Location, tables: Sequence[Table], settings: Settings, change: Change, progress: Progress
-) -> tuple[Location | None, int]:
-    """Write the tables' samples into `change`. Returns the receipts' folder, and the shards reused."""
-    receipts, folder, new, reused = None, private_folder(), {}, 0
+    root: Location, tables: Sequence[Table], settings: Settings, change: Change, progress: Progress | None
+) -> Runner | None:
+    """Write the tables' samples into `change`. Returns the runner of the jobs, if there were any."""
+    runner, folder, new = None, private_folder(), {}
     if filled := [table for table in tables if len(table)]:
         conversion = Conversion(*set_source([filled], settings), settings, "compact")
-        # Named for its input, so that a rerun finds its shards, and nobody else's work is in there.
-        tag = digest(conversion.fingerprint, [one.id for table in tables for one in table.fragments])[:16]
-        receipts, folder = root / WORK / f"compact-{tag}", f"{DATA}/compact-{tag}"
-        workspace = Workspace(root, receipts, dict.fromkeys(conversion.splits, folder))
+        name = digest(conversion.fingerprint, [one.id for table in tables for one in table.fragments])
+        workspace = Workspace.named(root, f"compact-{name[:16]}", conversion.splits)
         written = conversion.write(workspace, progress, keeps_hashes=True)
-        new, reused = written.fragments, written.reused
+        runner, folder, new = written.runner, next(iter(workspace.folders.values())), written.fragments
     for table in tables:
         edits = {one.id: partial(_dropped, root, one) for one in table.fragments}
         change.splits[table.name] = SplitChange(
             folder, new=[new[table.name]] if len(table) else [], edits=dict(edits)
         )
-    return receipts, reused
+    return runner
 
 
 def _dropped(root: Location, rewritten: Fragment, current: Fragment) -> None:

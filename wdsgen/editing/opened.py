@@ -12,7 +12,7 @@ from wdsgen.format.manifest import Manifest
 from wdsgen.format.removed import write_removed
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.format.versions import read_manifest
-from wdsgen.jobs.report import Report
+from wdsgen.jobs.report import Report, report_of
 from wdsgen.read.columns import Where, selection
 from wdsgen.read.expression import parse_where
 from wdsgen.read.table import Table
@@ -50,15 +50,5 @@ class OpenedSet:
         return commit(self.root, self.manifest, change)
 
     def report(self, command: str, manifest: Manifest, changes: Mapping[str, int]) -> Report:
-        splits = manifest.splits
-        return Report(
-            kind=command,
-            dest=str(self.root),
-            samples={name: split.samples for name, split in splits.items()},
-            shards=sum(split.shards for split in splits.values()),
-            size=sum(split.size for split in splits.values()),
-            counts=dict(sorted((+self.counts).items())),
-            seconds=round(time.monotonic() - self._started, 2),
-            version=manifest.version,
-            changes=dict(changes),
-        )
+        counts, seconds = dict(sorted((+self.counts).items())), round(time.monotonic() - self._started, 2)
+        return report_of(command, self.root, manifest, counts=counts, seconds=seconds, changes=dict(changes))

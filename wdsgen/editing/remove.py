@@ -3,30 +3,28 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from wdsgen.conversion.settings import Settings
 from wdsgen.editing.matching import by_fragment, match
 from wdsgen.editing.opened import OpenedSet
+from wdsgen.editing.options import REMOVE, Choice
 from wdsgen.editing.pairs import other_halves
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import private_folder
 from wdsgen.jobs.report import Report
-from wdsgen.read.columns import Where
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import take, takes
 from wdsgen.storage.location import Options, Url
 
 
+@takes(REMOVE)
 def remove(
-    url: Url,
-    *,
-    where: Where | str | None = None,
-    keys: Iterable[str] | None = None,
-    split: str | None = None,
-    dry_run: bool = False,
-    storage_options: Options = None,
+    url: Url, *, keys: Iterable[str] | None = None, storage_options: Options = None, **options: Any
 ) -> Report:
     """Make a version without some samples. It rewrites no tar, and earlier versions still have them.
 
@@ -34,11 +32,10 @@ def remove(
     A sample of a preference pair takes the other along.
 
     Args:
-        where: Selects the samples to remove, as for `Dataset`, or in the words of `--where`.
-        keys: Instead, their keys. Those that the set lacks are counted.
-        split: By default, all.
-        dry_run: Count them, and change nothing.
+        keys: In place of `where`, the keys of the samples to remove. Those that the set lacks are counted.
     """
+    choice, settings = take(Choice, options), take(Settings, options)
+    where, split = choice.where, choice.split
     if (where is None) == (keys is None):
         raise WdsgenError("remove needs to know which samples. Give either where or keys.")
     opened = OpenedSet(url, storage_options)
@@ -58,7 +55,7 @@ def remove(
     left = {name: one.samples - len(rows.get(name, ())) for name, one in manifest.splits.items()}
     if not any(left.values()):
         raise WdsgenError(f"That would remove every sample of {opened.root}. The set is as it was.")
-    if dry_run:
+    if settings.dry_run:
         return replace(opened.report("remove", manifest, changes), samples=left, version=None)
 
     folder, splits = private_folder(), dict[str, SplitChange]()
@@ -69,7 +66,8 @@ def remove(
             change.edits[table.fragments[number].id] = partial(
                 Fragment.without, rows=within, root=opened.root, folder=folder
             )
-        splits |= {name: change} if change.edits else {}
+        if change.edits:
+            splits[name] = change
     if splits:
         listed = opened.list_removed({tables[name]: rows[name] for name in splits}, folder)
         manifest = opened.commit(Change("remove", splits, removed=listed, summary=changes))

@@ -9,6 +9,7 @@ from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.read.table import Table
 from wdsgen.sources.sets.source import WdsgenSet
+from wdsgen.storage.location import Location
 
 
 class _AsStored(Settings):
@@ -18,8 +19,8 @@ class _AsStored(Settings):
     def reading(self) -> ReadOptions:
         return ReadOptions(ANY_STORED)
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"keep_metadata": False}
+    def option_values(self) -> dict[str, Any]:
+        return super().option_values() | {"keep_metadata": False}
 
 
 def unlimited(**options: Any) -> Settings:
@@ -35,5 +36,5 @@ def unlimited(**options: Any) -> Settings:
 def set_source(sets: Sequence[Sequence[Table]], settings: Settings) -> tuple[WdsgenSet, Listing]:
     """`sets` has the tables to read of each set."""
     root = sets[0][0].root
-    listing = Listing(root.url, root.options)
+    listing = Listing(Location(root))
     return WdsgenSet(listing, WdsgenSet.Options(), settings.reading, sets), listing

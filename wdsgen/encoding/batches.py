@@ -26,6 +26,7 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.fields import Input
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, make_null
+from wdsgen.format.privacy import with_short_paths
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.sources.base import SetInfo
 
@@ -98,7 +99,9 @@ class Models:
         for role, about in self.described.items():
             earlier = dict(manifest.models.get(role, {}))
             images = earlier.pop("images", [])
-            if (fields := earlier.pop("fields", None)) and earlier == about:
+            if (fields := earlier.pop("fields", None)) and with_short_paths(earlier) == with_short_paths(
+                about
+            ):
                 self._fields[role].update(set(fields) - _latents_keys(images, Vae.replaces))
                 self._images = set(images) if role == Vae.option else self._images
                 self._known[role] = SetInfo(None, null, manifest.latent_scale, manifest.latent_shift)
@@ -151,7 +154,8 @@ class Models:
                 for number, caption in enumerate(item.captions):
                     arrays, is_cut = embeddings.get(caption) or (item.embedded[caption], False)
                     row.update((key + caption_tag(number), array) for key, array in arrays.items())
-                    item.carried["__notes__"] += ["captions cut"] * is_cut
+                    if is_cut:
+                        item.carried.notes.append("captions cut")
         return rows
 
     def _run_on_pixels(self, batch: Sequence[Input], tags: str) -> list[Arrays]:
@@ -209,14 +213,18 @@ class Models:
             return list(zip(self._text_rows(self._noted(model, embeddings)), cut, strict=True))
 
         found.update(zip(new, self._in_batches(new, run), strict=True))
-        for text, (arrays, is_cut) in found.items() if remembers else ():
+        if remembers:
+            self._remember_embeddings(found)
+        return found
+
+    def _remember_embeddings(self, found: Mapping[str, tuple[Arrays, bool]]) -> None:
+        for text, (arrays, is_cut) in found.items():
             if text not in self._embeddings:  # copied, or a row would keep its whole batch alive
                 self._embeddings[text] = ({key: array.copy() for key, array in arrays.items()}, is_cut)
                 self._remembered += _size(arrays)
             self._embeddings.move_to_end(text)
         while self._remembered > _REMEMBERED_BYTES:
             self._remembered -= _size(self._embeddings.popitem(last=False)[1][0])
-        return found
 
     def _in_batches(
         self, items: Sequence[T], run: Callable[[Sequence[T]], list[R]], weight: int = 1
@@ -239,8 +247,9 @@ class Models:
 
     def _text_rows(self, output: dict[str, torch.Tensor]) -> list[Arrays]:
         rows = _rows(output)
-        for row in rows if self._text and self._text.trims else ():
-            row["text"], row["mask"] = row["text"][row["mask"]], row["mask"][row["mask"]]
+        if self._text and self._text.trims:
+            for row in rows:
+                row["text"], row["mask"] = row["text"][row["mask"]], row["mask"][row["mask"]]
         return rows
 
 

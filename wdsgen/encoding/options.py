@@ -55,7 +55,9 @@ class EncodeOptions:
     caption_variants: int = option(1, "Embed this many orders of each caption's tags, its own among them.")
     keep_tags: int = option(1, "How many tags at a caption's start stay in place in those orders.")
     batch_size: int | None = option(
-        None, "How many pictures or frames the models take at once. Default: 16, or fewer above 512×512."
+        None,
+        "How many pictures or frames the models take at once. Default: 16, or fewer above 512×512.",
+        affects="placement",
     )
     model_dtype: Any = option(
         None, "float32, float16 or bfloat16. Default: float32, or what suits --model on a GPU."

@@ -3,9 +3,10 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.codecs.tensor import npy
 from wdsgen.conversion.hashes import value_hash
-from wdsgen.conversion.model_source import ModelSource
+from wdsgen.conversion.model_source import ModelSource, StoredOutputs
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.batches import Models
 from wdsgen.encoding.options import EncodeOptions
@@ -24,18 +25,19 @@ from wdsgen.encoding.prepare.preparer import Preparer
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
 from wdsgen.inputs.listing import Listing
+from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip, unusable
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.cores import cpu_count
-from wdsgen.runtime.errors import StorageError, WdsgenError
-from wdsgen.runtime.options import defaults_of
-from wdsgen.runtime.threads import ordered_map, read_ahead
-from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source, unusable
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import Declared, declared
+from wdsgen.runtime.threads import read_ahead
+from wdsgen.sources.base import AnyChunk, SetInfo, Source
 from wdsgen.sources.sets.source import WdsgenSet
+from wdsgen.write.sample import Sample
 
 _JOB_SAMPLES = 1024
 """The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
-_THREADS = 16
 _HELD_BYTES = 1 << 30
 """Of decoded clips and pictures: so much may be decoded ahead, and as much may wait for a full batch."""
 _SAMPLES_FOR_ESTIMATE = 16
@@ -65,11 +67,11 @@ class Encoded(ModelSource):
         self._runs_text = options.runs_text
         frames = max(options.frames or [1])
         self._largest_input = max(3 * pixels * frames * len(options.targets), 1)
-        self._first_chunks: Sequence[InputChunk] = ()
+        self._first_chunks: Sequence[AnyChunk] = ()
         self._keeps_input = not options.sizes
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterable[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterable[AnyChunk]:
         # A line of prompt can grow a thousandfold, so the source is asked for chunks that much smaller.
         with warnings.catch_warnings(action="ignore"):  # the real listing repeats them
             trial = list(islice(deepcopy(self._inner).chunks(listing, chunk_size), 64))
@@ -78,35 +80,38 @@ class Encoded(ModelSource):
         # By a power of two, so that fixing a file seldom moves the cuts.
         chunk_size = max(chunk_size >> round(math.log2(max(growth, 1))), 1)
         for chunk in self._inner.chunks(listing, chunk_size):
-            yield chunk._replace(size=self._job_size(chunk), data=chunk)
+            wrapped: AnyChunk = chunk
+            yield wrapped._replace(size=self._job_size(chunk), data=chunk)
         self._take_from_inner()
 
     def option_values(self) -> dict[str, Any]:
         return self._option_values
 
-    def option_defaults(self) -> dict[str, Any]:
-        return self._inner.option_defaults() | defaults_of(EncodeOptions)
+    def declared_options(self) -> Declared:
+        return [*self._inner.declared_options(), *declared(EncodeOptions)]
 
-    def stored_size(self, chunk: InputChunk) -> int:
+    def stored_size(self, chunk: AnyChunk) -> int:
         return self._size(chunk.data, self._estimated_bytes)
 
-    def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
+    def samples(self, chunks: Sequence[AnyChunk]) -> Iterator[LazySample]:
         return self._inner.samples([chunk.data for chunk in chunks])
 
     def input_hashes(self, sample: Sample) -> dict[str, int]:
         inputs = self._prepare.model_inputs(sample)
         return {role: value_hash(basis, inputs[role]) for role, basis in self._model_hashes.items()}
 
-    def encode(self, samples: Iterable[LazySample], *, is_probe: bool) -> Iterator[LazySample]:
+    def encode(
+        self, samples: Iterable[LazySample], stored: Callable[[Position], StoredOutputs], *, is_probe: bool
+    ) -> Iterator[LazySample]:
         """Three things go on at once: threads decode, another runs the models, and the caller writes."""
         if is_probe:  # one sample at a time, as the first usable one is all that is wanted
-            for batch in self._batches(self._paired(map(self._with_input, samples)), 1, remembers=False):
+            for batch in self._batches(self._inputs(samples, stored, threads=1, ahead=0), 1, remembers=False):
                 yield from batch
             return
-        threads = min(cpu_count(), _THREADS) if self.root.is_local else _THREADS
+        threads = min(cpu_count(), MOST_THREADS) if self.root.is_local else MOST_THREADS
         ahead = min(2 * max(self._batch_size, threads), max(_HELD_BYTES // self._largest_input, 1))
-        inputs = ordered_map(self._with_input, samples, threads=threads, ahead=ahead)
-        batches = read_ahead(self._batches(self._paired(inputs), self._batch_size, remembers=True))
+        inputs = self._inputs(samples, stored, threads, ahead)
+        batches = read_ahead(self._batches(inputs, self._batch_size, remembers=True))
         with closing(inputs), closing(batches):
             for batch in batches:
                 yield from batch
@@ -146,38 +151,45 @@ class Encoded(ModelSource):
             for lazy in islice(self._inner.samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
                 sample = lazy.load()
                 captions = len(self._prepare.captions(sample)) if self._runs_text else 1
-                counts.append((captions, len(SampleFields(sample, self.reading.limits).further_images())))
+                counts.append(
+                    (captions, len(SampleFields(sample.fields, self.reading.limits).further_images()))
+                )
         return self._added_bytes(*np.mean(counts, axis=0).tolist()) if counts else self._added
 
-    def _size(self, chunk: InputChunk, added: int) -> int:
+    def _size(self, chunk: AnyChunk, added: int) -> int:
         return chunk.samples * added + chunk.size * self._keeps_input
 
-    def _job_size(self, chunk: InputChunk) -> int:
+    def _job_size(self, chunk: AnyChunk) -> int:
         return max(self._size(chunk, self._added), chunk.samples * self._least)
 
-    def _with_input(self, lazy: LazySample) -> tuple[LazySample, Input | LazySample]:
-        return lazy, self._input(lazy)
+    def _inputs(
+        self,
+        samples: Iterable[LazySample],
+        stored: Callable[[Position], StoredOutputs],
+        threads: int,
+        ahead: int,
+    ) -> Generator[Input | LazySample, None, None]:
+        """Each sample ready for the models. Unusable ones are passed on, for the caller to judge."""
 
-    def _paired(
-        self, inputs: Iterable[tuple[LazySample, Input | LazySample]]
-    ) -> Iterator[Input | LazySample]:
-        """A preference pair must fit one batch, so the loser takes the buckets of the winner before it."""
+        def prepared(
+            lazy: LazySample, sample: Sample, crops: dict[str, Size] | None = None
+        ) -> tuple[Sample, Input]:
+            text_model = self._model_hashes.get("text_encoder", "")
+            return sample, self._prepare(lazy, sample, stored(lazy.position), text_model, crops)
+
+        results = load_or_skip(samples, prepared, "skip", threads=threads, ahead=ahead)
         pair, crops = None, dict[str, Size]()
-        for lazy, item in inputs:
-            if isinstance(item, Input) and item.pair is not None:
-                if item.pair != pair:
-                    pair, crops = item.pair, item.crops
-                elif item.crops != crops:
-                    item = self._input(lazy, crops)
-            yield item
-
-    def _input(self, lazy: LazySample, crops: dict[str, Size] | None = None) -> Input | LazySample:
-        try:
-            return self._prepare(lazy, self._model_hashes.get("text_encoder", ""), crops)
-        except StorageError:
-            raise
-        except WdsgenError as error:
-            return lazy._replace(load=unusable(error))
+        with closing(results):
+            for lazy, result in results:
+                if not isinstance(result, Skip) and result[1].pair is not None:
+                    sample, item = result
+                    # A preference pair must fit one batch, so the loser takes the buckets of its winner.
+                    if item.pair != pair:
+                        pair, crops = item.pair, item.crops
+                    elif item.crops != crops:
+                        again = lazy._replace(load=partial(replace, sample))
+                        [(_, result)] = load_or_skip([again], partial(prepared, crops=crops), "skip")
+                yield lazy._replace(load=unusable(result.cause)) if isinstance(result, Skip) else result[1]
 
     def _batches(
         self, inputs: Iterable[Input | LazySample], size: int, remembers: bool
@@ -212,4 +224,4 @@ def _sample(carried: Sample, arrays: dict[str, np.ndarray]) -> Sample:
         if fault := npy.non_finite(array):
             hint = " (some models overflow in --model-dtype float16)" if array.dtype == np.float16 else ""
             raise WdsgenError(f"the model gave {key} with {fault}{hint}")
-    return carried | {f"{key}.npy": array for key, array in arrays.items()}
+    return replace(carried, fields=carried.fields | {f"{key}.npy": array for key, array in arrays.items()})

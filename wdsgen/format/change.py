@@ -10,6 +10,7 @@ from wdsgen.codecs.optional import may_be_absent
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
 from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split, read_lists
 from wdsgen.format.paths import DATA, RETIRED, shard_name
+from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import ConflictError, WdsgenError
 from wdsgen.storage.location import Location
@@ -119,7 +120,11 @@ def check_conflicts(root: Location, base: Manifest, newest: Manifest, change: Ch
             )
         if not one.is_whole and name in base.splits and (is_rewritten or name not in newest.splits):
             raise conflict(root, newest, f"replaced the {name} split")
-        if not one.is_whole and base.splits and newest.models != base.models:
+        if (
+            not one.is_whole
+            and base.splits
+            and with_short_paths(newest.models) != with_short_paths(base.models)
+        ):
             raise conflict(root, newest, "encoded the set with other models")
 
 
@@ -162,9 +167,11 @@ def apply_change(
     counts = [number for number in (start.class_count, change.class_count) if number is not None]
     removed: dict[str, Any] = {"removed": [*start.removed, change.removed]} if change.removed else {}
     unset = {name: value for name, value in change.agreed.items() if not getattr(start, name)}
+    values = replace(start, **unset | removed | change.replaced)
     return replace(
-        start,
-        **unset | removed | change.replaced,
+        values,
+        models=with_short_paths(values.models),
+        provenance=with_short_paths(values.provenance),
         version=version,
         format_version=FORMAT_VERSION,
         oldest=version if change.overwrites or change.prunes else newest.oldest,
@@ -273,7 +280,7 @@ def _unlike(root: Location, error: WdsgenError) -> WdsgenError:
 
 
 def _stored(root: Location, split: Split, change: Change) -> Split:
-    """A split of format 1 gets its list's file with the first commit."""
+    """The split, with a file for each of its lists that has none yet."""
     folder = next(iter(change.splits.values())).folder
     lists = [one if one.file else FragmentList.write(one.read(root), root, folder) for one in split.lists]
     return replace(split, lists=lists)

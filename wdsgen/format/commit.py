@@ -4,9 +4,10 @@ import random
 import time
 from itertools import count
 
+from wdsgen.format import format_1
 from wdsgen.format.change import Change, apply_change
 from wdsgen.format.manifest import Manifest, encode_manifest
-from wdsgen.format.paths import DATA, HEAD, version_name
+from wdsgen.format.paths import DATA, version_name
 from wdsgen.format.publish import files_of, publish, remove_files
 from wdsgen.format.unique import UniqueCheck
 from wdsgen.format.versions import newest_since, read_head, read_version
@@ -24,8 +25,7 @@ def commit(root: Location, base: Manifest, change: Change) -> Manifest:
     a `ConflictError`. Every file that it names must have been written already. After a `StorageError` the
     version may exist, and after any other `WdsgenError` it does not.
     """
-    if base.format_version == 1:
-        _keep_first_manifest(root)
+    format_1.keep_manifest(root, base.format_version)
     manifest = _create_version(root, base, change)
     try:
         for one in change.splits.values():
@@ -92,13 +92,6 @@ def clean_up_after_kill(root: Location, manifest: Manifest) -> None:
         folder = split.lists[0].file.path.rpartition("/")[0] if split.lists[0].file else ""
         if manifest.written[name] == manifest.version and folder.startswith(f"{DATA}/{name}."):
             _remove_unnamed(root, folder, manifest)
-
-
-def _keep_first_manifest(root: Location) -> None:
-    """A set of format 1 has its only manifest where the head will be."""
-    data = (root / HEAD).read()
-    if not (root / version_name(1)).entry():  # checked after reading: the head changes only once this exists
-        (root / version_name(1)).write_if_absent(data)
 
 
 def _require_files(root: Location, change: Change) -> None:

@@ -64,6 +64,11 @@ class Layout:
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"fields": [one.to_json() for one in self.fields]}
 
+    @property
+    def has_full_index(self) -> bool:
+        """Whether its index has a checksum for each member and row, and every dimension. Format 1 has not."""
+        return self.index_format > 1
+
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """The batch keys of its fields."""

@@ -25,20 +25,15 @@ def location_dtype(layout: Layout) -> np.dtype:
         *[("group", "<i8"), ("cls", "<i8"), ("text_length", "<u4")],
         *[("start", "<u4", per_field), ("bytes", "<u4", per_field)],
     ]
-    if has_fine_checksums(layout):
+    if layout.has_full_index:
         columns.append(("member_checksum", "<u8", per_field))
     if layout.stacked:
         columns += [("row", "<u4"), ("row_start", "<u4"), ("row_size", "<u4"), ("row_checksum", "<u8")]
     if layout.key_size:
         columns.append(("key", f"S{layout.key_size}"))
-    if has_fine_checksums(layout):
+    if layout.has_full_index:
         columns.append((_CHECKSUM, "<u8"))
     return np.dtype(columns)
-
-
-def has_fine_checksums(layout: Layout) -> bool:
-    """Whether each member and each row of locations has a checksum. Format 1 checks records and pages."""
-    return layout.index_format != 1
 
 
 def encode_rows(rows: np.ndarray, first: int) -> bytes:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.format.fragments import Fragment, Layout, Shard
-from wdsgen.format.location_rows import has_fine_checksums, location_dtype, read_rows
+from wdsgen.format.location_rows import location_dtype, read_rows
 from wdsgen.format.sidefiles import SideFile, SideFileReader
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.cache import Cache
@@ -126,7 +126,7 @@ class _Pages:
 
     def start_cache(self, size: int, access: Access) -> None:
         itemsize = self._dtype.itemsize
-        if size < self.size and has_fine_checksums(self.layout):
+        if size < self.size and self.layout.has_full_index:
             # From a disk, rows that nobody wants cost more than further reads do.
             most = min(size / itemsize / access.streams / 2, 2 * access.run if self._root.is_local else size)
             is_worth_keeping = most >= _FEWEST_CACHED_ROWS and 2 * access.streams <= _MOST_SLOTS

@@ -9,15 +9,15 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from wdsgen.codecs.fields import Field, merge_fields
-from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList, Layout, Shard
-from wdsgen.format.paths import SHARD_NAME
+from wdsgen.format import format_1
+from wdsgen.format.fragments import Fragment, FragmentList
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Manifest:
     written: dict[str, int] = field(default_factory=dict)
     """For every split that the set has ever had, the last version that wrote it from nothing."""
     next_shard: dict[str, int] = field(default_factory=dict)
-    """Likewise, the number for its next tar. Only an overwrite ever counts from 0 again."""
+    """For every split that the set has ever had, the number for its next tar. An overwrite resets it."""
     classes: list[str] | None = None
     class_count: int | None = None
     null: dict[str, SideFile] = field(default_factory=dict)
@@ -137,7 +137,10 @@ def decode_manifest(data: bytes, location: Location) -> Manifest:
         if body.pop("checksum") != _checksum(body):
             raise ValueError
         body["null"] = {key: SideFile(**values) for key, values in body["null"].items()}
-        return _from_format_1(body) if version == 1 else _from_format_2(body)
+        if version == 1:
+            splits = {name: Split([format_1.fragment_list(one)], 1) for name, one in body["splits"].items()}
+            return Manifest(**body | format_1.manifest_values(body) | {"splits": splits})
+        return _from_json(body)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamagedError(
             f"{location} is damaged or was edited. Restore it, or convert the set again."
@@ -148,7 +151,7 @@ def _checksum(body: dict[str, Any]) -> str:
     return xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _from_format_2(body: dict[str, Any]) -> Manifest:
+def _from_json(body: dict[str, Any]) -> Manifest:
     splits = {
         name: Split(list(map(FragmentList.from_json, values["lists"])), values["changed"], values["added"])
         for name, values in body["splits"].items()
@@ -157,43 +160,6 @@ def _from_format_2(body: dict[str, Any]) -> Manifest:
     return replace(
         Manifest(**body), splits=splits, skipped=SideFile.from_json(body["skipped"]), removed=removed
     )
-
-
-def _from_format_1(body: dict[str, Any]) -> Manifest:
-    """Such a set is version 1, and each of its splits is one fragment."""
-    splits, next_shard, class_counts = {}, {}, []
-    for name, values in body["splits"].items():
-        layout = Layout(
-            fields=tuple(map(Field.from_json, values["fields"])),
-            columns=None,
-            key_size=values["key_size"],
-            stacked=values["stacked"],
-            index_format=1,
-            lists_metadata=False,
-        )
-        shards = tuple(Shard(**shard) for shard in values["shards"])
-        group = ColumnGroup(layout, SideFile(**values["catalog"]), SideFile(**values["locations"]), shards)
-        splits[name] = Split([FragmentList.of([Fragment(values["samples"], (group,))], None)], changed=1)
-        numbers = [int(match[2]) for shard in shards if (match := SHARD_NAME.fullmatch(shard.name))]
-        next_shard[name] = max(numbers, default=-1) + 1
-        class_counts += [] if values["class_count"] is None else [values["class_count"]]
-    return replace(
-        Manifest(**body),
-        splits=splits,
-        version=1,
-        change={"command": body["provenance"].get("command", "")},
-        written=dict.fromkeys(splits, 1),
-        next_shard=next_shard,
-        class_count=max(class_counts, default=None),
-        models={
-            role: _model_of_format_1(about) for role, about in body["provenance"].get("models", {}).items()
-        },
-    )
-
-
-def _model_of_format_1(about: dict[str, Any]) -> dict[str, Any]:
-    """There, `text_length` was where captions were cut, and no length to pad to."""
-    return {"max_tokens" if name == "text_length" else name: value for name, value in about.items()}
 
 
 def differing_models(a: Mapping[str, dict[str, Any]], b: Mapping[str, dict[str, Any]]) -> list[str]:

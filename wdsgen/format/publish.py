@@ -6,6 +6,7 @@ retired ones. Its name is not used again, but by an overwrite of a set on which 
 """
 
 import json
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -57,10 +58,15 @@ def wids_list(root: Location, manifest: Manifest, split: str) -> bytes | None:
     """The split's visible tars, for wids. A split of very many fragments has no such list."""
     if split not in manifest.splits or len(manifest.splits[split].lists) > 1:
         return None
-    elsewhere = manifest.shard_root and Location(manifest.shard_root)
+
+    def url(name: str) -> str:
+        if manifest.shard_root and not manifest.shard_root.startswith("./"):
+            return (Location(manifest.shard_root) / name).address
+        return posixpath.normpath(posixpath.join("..", manifest.shard_root or "", name))
+
     listed = [
         {
-            "url": str(elsewhere / shard.name) if elsewhere else f"../{shard.name}",
+            "url": url(shard.name),
             "nsamples": shard.records,
             "filesize": shard.size,
         }

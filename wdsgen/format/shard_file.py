@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from wdsgen.format.fragments import Shard
+from wdsgen.format.indexed_tars import tars_folder
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import DATA, RETIRED, SHARD_NAME
 from wdsgen.format.versions import require_kept
@@ -37,8 +38,7 @@ class ShardFile:
         self.shard, self._cache = shard, cache
         self._root, self._manifest = root, manifest
         if manifest.foreign and not shard.is_hidden:
-            home = Confined(manifest.shard_root, root.options) if manifest.shard_root else Confined.at(root)
-            self._usual = home.through_links(shard.name)
+            self._usual = Confined(tars_folder(root, manifest.shard_root)).through_links(shard.name)
         else:
             self._usual = root / shard.name
         self._places = [root / path for path in own_paths(shard, manifest)] or [self._usual]

@@ -30,7 +30,7 @@ class TooLargeError(WdsgenError):
 def as_folder(archive: Location) -> Location:
     """The root folder inside a .zip or a tar."""
     protocol = "zip" if archive.name.lower().endswith(".zip") else TarFolder.protocol
-    return Location(f"{protocol}://::{archive.url}", archive.options)
+    return archive.inside(protocol)
 
 
 class TarFolder(AbstractArchiveFileSystem):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from wdsgen.inputs.tables.csv_rows import find_column, number_of
+from wdsgen.inputs.tables.columns import find_column, number_of
 from wdsgen.inputs.text import ReadOptions, read_lines
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Location

@@ -28,9 +28,9 @@ class Listing:
     """
 
     def __init__(
-        self, src: Url | Sequence[Url], options: Options = None, exclude: Sequence[Location] = ()
+        self, src: Url | Location | Sequence[Url], options: Options = None, exclude: Sequence[Location] = ()
     ) -> None:
-        patterns = [src] if isinstance(src, str | os.PathLike) else list(src)
+        patterns = [src] if isinstance(src, str | os.PathLike | Location) else list(src)
         places = [_existing(place) for pattern in patterns for place in expand(pattern, options)]
         if not places:
             raise WdsgenError("No source was given. Name a file, a folder or a pattern.")

@@ -1,25 +1,26 @@
-"""Taking in text as people save it: any byte order mark, any line ends, and no guess at a legacy encoding."""
+"""Taking in text as people save it: in any Unicode encoding, or one that they name, with any line ends."""
 
 import codecs
 import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import IO, Any, NamedTuple
+
+from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer.utils import iana_name, is_multi_byte_encoding
 
 from wdsgen.codecs.limits import Limits
 from wdsgen.inputs.listing import require_regular
 from wdsgen.runtime.arguments import format_bytes
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import WdsgenError, errors_about
 from wdsgen.runtime.stable import stable_form
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.location import Location
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
-_HEAD = 512
+_HEAD = 1 << 16
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -72,25 +73,48 @@ def read_text(location: Location, reading: ReadOptions) -> str:
 
 def read_document(location: Location, size: int, reading: ReadOptions) -> str:
     """The text of a file that is parsed whole, such as TOML or JSON. Its lines may be of any length."""
-    try:
+    with errors_about(location):
         reading.limits.check_size("it", size)
         return decode_text(location.read(), reading)
-    except StorageError:
-        raise
-    except WdsgenError as error:
-        raise WdsgenError(f"{location}: {error}.") from None
 
 
 def decode_text(data: bytes, reading: ReadOptions) -> str:
     """A small file's text. An error gives the cause alone."""
-    encoding, mark = _sniff(data[:_HEAD], reading)
-    try:
-        text, fault = _checked(data[mark:].decode(encoding, _lossless(encoding)), encoding)
-    except UnicodeError:
-        text, fault = "", _not_in(encoding)
-    if fault:
+    match = _decoded(data, reading)
+    text = data.decode(errors="surrogateescape") if match is None else str(match)
+    if fault := _fault(text, reading):
         raise WdsgenError(fault)
     return with_line_feeds(text).lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _decoded(data: bytes, reading: ReadOptions) -> CharsetMatch | None:
+    """The one place where bytes become text. No legacy encoding is guessed, as a wrong guess would be silent.
+
+    Of several readings, the wrong ones turn a character into several or a small one into a large one.
+    """
+    matches = from_bytes(data, 1, 64, math.inf, _allowed(data, reading.encoding), preemptive_behaviour=False)
+    return min(matches, key=lambda match: len(match.output()), default=None)
+
+
+def _allowed(data: bytes, named: str | None) -> list[str]:
+    """The encodings that the library may choose among. It takes UTF-16 and UTF-32 only with their marks."""
+    allowed = ["utf_16", "utf_32", named or "utf_8"]
+    # Short text in GBK or the like can be valid UTF-8 by chance, and text in cp1252 or the like cannot.
+    if named and (
+        data.startswith(codecs.BOM_UTF8) or not is_multi_byte_encoding(iana_name(named, strict=False))
+    ):
+        allowed.append("utf_8")
+    return [*allowed, "utf_16_le", "utf_16_be", "utf_8"] if b"\0" in data else allowed
+
+
+def _fault(text: str, reading: ReadOptions) -> str | None:
+    """Why text is unusable, in which any bytes that could not be decoded stand as lone surrogates."""
+    if "\0" in text:
+        return "it has zero bytes, so it is damaged or is not text"
+    if not text.isascii() and (stray := _UNDECODED.search(text)):
+        before = text[max(stray.start() - 20, 0) : stray.start()]
+        return _not_in(reading.encoding or "utf-8", f" (byte {ord(stray[0]) & 0xFF:#04x} after {before!r})")
+    return None
 
 
 def with_line_feeds(text: str) -> str:
@@ -108,11 +132,12 @@ class TextFile:
         self.location, self.reading = location, reading
         require_regular(location)
         head = location.read(0, _HEAD)
-        self.encoding, self.start = _sniff(head, reading)
-        self.head = head[self.start :].decode(self.encoding, "replace")
-        self._errors = _lossless(self.encoding)
-        if ("\0" in self.head and "\ufffd" in self.head) or self.head.count("\0") > _HEAD // 8:
-            raise WdsgenError(f"{location} is not text. Unpack it if it is compressed, or save it as UTF-8.")
+        match = _decoded(head if len(head) < _HEAD else _whole_characters(head), reading)
+        self.encoding, self.start = _stream_encoding(match)
+        self._errors = "surrogatepass" if len("a".encode(self.encoding)) > 1 else "surrogateescape"
+        self.head = head[self.start : 512].decode(self.encoding, "replace")
+        if ("\0" in self.head and "\ufffd" in self.head) or self.head.count("\0") > 64:
+            raise WdsgenError(f"{location} is not text, or is cut. If it is compressed, unpack it.")
 
     def lines(self, span: Span | None = None) -> Iterator[Row]:
         """The lines. Only CR and LF end one, where `str.splitlines` would also cut at U+2028."""
@@ -151,7 +176,10 @@ class TextFile:
 
     def checked(self, text: str) -> tuple[str, str | None]:
         """Text from `open` with its stray bytes resolved, and why it is unusable if they cannot be."""
-        return _checked(text, self.encoding)
+        if self.reading.encoding and not text.isascii() and self.size_of("a") == 1:
+            # A file may have grown in another encoding than it began in.
+            text = str(_decoded(text.encode(self.encoding, self._errors), self.reading) or text)
+        return text, _fault(text, self.reading)
 
     def check_length(self, text: str, place: str) -> None:
         if len(text) > self.reading.limits.max_line_size:
@@ -160,47 +188,20 @@ class TextFile:
             )
 
 
-def _sniff(head: bytes, reading: ReadOptions) -> tuple[str, int]:
-    """The encoding, and the length of its byte order mark. A mark outranks `--encoding`."""
-    for name in _MARKED:
-        if head.startswith(mark := "\ufeff".encode(name)):
-            return name, len(mark)
-    # No 8-bit text has zero bytes, and UTF-16 has one in each space, on the side that tells its byte order.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    order = "be" if even > odd else "le"
-    if reading.encoding is None:
-        is_wide = max(even, odd) > max(4 * min(even, odd), len(head) // 32)
-        return f"utf-16-{order}" if is_wide else "utf-8", 0
-    name = codecs.lookup(reading.encoding).name.removesuffix("-sig")
-    return f"{name}-{order}" if name in ("utf-16", "utf-32") else name, 0
+def _whole_characters(start: bytes) -> bytes:
+    """The start of a file, without a last character that may be cut."""
+    end = next((end for end in range(len(start), 0, -4) if start[end - 2 : end].isascii()), 0)
+    return start[:end]
 
 
-def _lossless(encoding: str) -> str:
-    return "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-
-
-def _checked(text: str, encoding: str) -> tuple[str, str | None]:
-    if "\0" in text:
-        return text, "it has zero bytes, so it is damaged or is not text"
-    if text.isascii():
-        return text, None
-    if _is_single_byte(encoding):
-        # `--encoding cp1252` for one old file must not garble the UTF-8 files beside it.
-        # Legacy text is next to never valid UTF-8 by chance.
-        try:
-            return text.encode(encoding, "surrogateescape").decode(), None
-        except UnicodeError:
-            pass
-    if stray := _UNDECODED.search(text):
-        before = text[max(stray.start() - 20, 0) : stray.start()]
-        return text, _not_in(encoding, f" (byte {ord(stray[0]) & 0xFF:#04x} after {before!r})")
-    return text, None
-
-
-@cache
-def _is_single_byte(encoding: str) -> bool:
-    decoder = codecs.getincrementaldecoder(encoding)
-    return all(decoder("replace").decode(bytes([byte])) for byte in range(256))
+def _stream_encoding(match: CharsetMatch | None) -> tuple[str, int]:
+    """The codec for any part of a file whose start reads so, and the length of its byte order mark."""
+    if match is None:  # its rows are then unusable one by one
+        return "utf-8", 0
+    name = codecs.lookup(match.encoding).name
+    if name in ("utf-16", "utf-32"):
+        name += "-le" if match.raw.startswith(codecs.BOM_LE) else "-be"
+    return name, len("\ufeff".encode(name)) if match.bom else 0
 
 
 def _not_in(encoding: str, detail: str = "") -> str:

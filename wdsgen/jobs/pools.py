@@ -3,11 +3,11 @@
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.threads import thread_pool
@@ -16,29 +16,36 @@ from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker
 Function = Callable[[Any, Notify], Any]
 
 
-class Executor(Protocol):
+class Placement(NamedTuple):
+    """Where jobs run."""
+
+    workers: int | None = None
+    """How many processes. By default, one for each core, or for each GPU where models run."""
+    ray: str | None = None
+    ray_gpus: int | None = None
+    runs_models: bool = False
+    least_size: int = 0
+    """Jobs that add up to less run in this process."""
+
+
+class Pool(Protocol):
     cores: int
     """How many each task may use."""
+    shared_cores: int
+    """How many all its workers have together, where one can use those that another leaves idle. Else 0."""
 
-    def map(self, tasks: Sequence[Any], notify: Notify = ...) -> Iterator[Any]:
+    def map(self, tasks: Sequence[Any], notify: Notify = ...) -> Generator[Any, None, None]:
         """Each task's result, in order. `notify` gets the notes, one at a time, on any thread."""
 
 
 @contextmanager
-def open_executor(
-    function: Function,
-    tasks: int,
-    *,
-    workers: int | None,
-    ray: str | None = None,
-    ray_gpus: int | None = None,
-    runs_models: bool = False,
-) -> Iterator[Executor]:
+def open_pool(function: Function, tasks: int, placement: Placement) -> Iterator[Pool]:
     """A pool for about so many `tasks`. Each worker keeps one copy of `function(task, notify)`."""
-    if ray is not None:
+    workers, runs_models = placement.workers, placement.runs_models
+    if placement.ray is not None:
         from wdsgen.jobs.ray import ray_pool
 
-        with ray_pool(ray, function, tasks, workers, runs_models, ray_gpus) as actors:
+        with ray_pool(placement.ray, function, tasks, workers, runs_models, placement.ray_gpus) as actors:
             yield actors
         return
     cores = workers or cpu_count()
@@ -48,7 +55,7 @@ def open_executor(
     if len(environments) <= 1:
         yield _ThisProcess(function, cores)
         return
-    with closing(_Processes(function, environments, max(cores // len(environments), 1))) as processes:
+    with closing(_Processes(function, environments, cores)) as processes:
         yield processes
 
 
@@ -70,21 +77,21 @@ def _with_rare_collections(function: Function, task: Any, notify: Notify) -> Any
 
 class _ThisProcess:
     def __init__(self, function: Function, cores: int) -> None:
-        self._function, self.cores = function, cores
+        self._function, self.cores, self.shared_cores = function, cores, cores
 
-    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Iterator[Any]:
+    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Generator[Any, None, None]:
         return (self._function(task, notify) for task in tasks)
 
 
 class _Processes:
     def __init__(self, function: Function, environments: Sequence[Mapping[str, str]], cores: int) -> None:
-        self.cores = cores
+        self.cores, self.shared_cores = max(cores // len(environments), 1), cores
         function = partial(_with_rare_collections, function)
         self._workers = [Worker(function, environment=environment) for environment in environments]
         self._idle = self._workers[::-1]
         self._lock = threading.Lock()
 
-    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Iterator[Any]:
+    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Generator[Any, None, None]:
         failed = threading.Event()
 
         def in_turn(note: Any) -> None:

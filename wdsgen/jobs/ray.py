@@ -9,7 +9,7 @@ import socket
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -132,7 +132,7 @@ class _Actor:
 
 class _Actors:
     def __init__(self, function: Any, count: int, needs: dict[str, int], cores: int) -> None:
-        self.cores = cores
+        self.cores, self.shared_cores = cores, 0
         try:
             self._function = ray.put(ray.cloudpickle.dumps(function))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -153,7 +153,7 @@ class _Actors:
         for _ in range(count):
             self._start_actor()
 
-    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Iterator[Any]:
+    def map(self, tasks: Sequence[Any], notify: Notify = lambda note: None) -> Generator[Any, None, None]:
         waiting, end = list(range(len(tasks))), len(tasks)
         results: dict[int, Any] = {}
         losses: Counter[int] = Counter()

@@ -1,37 +1,56 @@
-"""What is left of a converted job or an indexed tar, so that a later run need not do it again."""
+"""What is left of a finished job, so that a later run need not do it again."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
 from wdsgen.codecs.fields import Field
 from wdsgen.format.fragments import Shard
-from wdsgen.jobs.skipped import Skip
+from wdsgen.jobs.samples import Position, Skip
 from wdsgen.runtime.errors import MissingError
 from wdsgen.storage.location import Location
 from wdsgen.write.shard import table_bytes
+
+SUFFIX = ".receipt"
+_LAYOUT = 1
+"""Seeds the checksum, so that a receipt in another layout counts as damaged, and its job is done again."""
+
+
+class ListedShard(NamedTuple):
+    split: str
+    shard: Shard
+    rows: pa.Table
+    """Its part of the index."""
 
 
 @dataclass
 class Receipt:
     """What one job made. Its positions count the job's own chunks, so it outlives changes to other chunks."""
 
-    shards: list[tuple[str, Shard, pa.Table]] = field(default_factory=list)
-    """Each with its split, and its rows."""
+    shards: list[ListedShard] = field(default_factory=list)
     fields: dict[str, list[Field]] = field(default_factory=dict)
-    """By split."""
+    """By split, the fields of those shards."""
+    other_files: dict[str, int] = field(default_factory=dict)
+    """The size of each further file that it wrote, by its path from the set's folder."""
     counts: Counter[str] = field(default_factory=Counter)
     skipped: list[Skip] = field(default_factory=list)
-    chunk_samples: list[int] = field(default_factory=list)
-    """How many samples each chunk had, the skipped ones included."""
     tolerance: str = ""
-    """The settings under which those were skipped."""
-    scores: list[pa.Table] = field(default_factory=list)
-    """From `add`: for each score, its rows and values."""
+    """The settings under which those were skipped. The runner fills it in."""
+    result: Any = None
+    """What else its kind of job has to tell, as JSON values."""
+    tables: list[pa.Table] = field(default_factory=list)
+    """Further results that are too large for JSON."""
+
+    @property
+    def files(self) -> dict[str, int]:
+        """The size of every file that the job wrote, by its path from the set's folder."""
+        return {
+            one.shard.name: one.shard.size for one in self.shards if one.shard.is_hidden
+        } | self.other_files
 
 
 def digest(*parts: object) -> str:
@@ -39,68 +58,41 @@ def digest(*parts: object) -> str:
     return xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def receipt_name(fingerprint: str) -> str:
-    return f"{fingerprint}.receipt"
+def receipt_file(folder: Location, fingerprint: str) -> Location:
+    return folder / (fingerprint + SUFFIX)
 
 
-def write_receipt(folder: Location, fingerprint: str, receipt: Receipt) -> None:
+def write_receipt(file: Location, receipt: Receipt) -> None:
     """A checksum, a line of JSON, then each table as an Arrow stream."""
-    shards = [(split, shard) for split, shard, _ in receipt.shards]
-    info = json.dumps(vars(receipt) | {"shards": shards, "scores": len(receipt.scores)}, default=asdict)
-    tables = [*(table for _, _, table in receipt.shards), *receipt.scores]
+    shards = [(one.split, one.shard) for one in receipt.shards]
+    info = json.dumps(vars(receipt) | {"shards": shards, "tables": len(receipt.tables)}, default=asdict)
+    tables = [*(one.rows for one in receipt.shards), *receipt.tables]
     body = b"".join([info.encode(), b"\n", *map(table_bytes, tables)])
-    (folder / receipt_name(fingerprint)).write(xxh3_64_digest(body) + body)
+    file.write(xxh3_64_digest(body, _LAYOUT) + body)
 
 
-def read_receipt(folder: Location, fingerprint: str) -> Receipt | None:
+def read_receipt(file: Location) -> Receipt | None:
+    """None if it is missing or damaged."""
     try:
-        data = (folder / receipt_name(fingerprint)).read()
+        data = file.read()
     except MissingError:
         return None
-    if xxh3_64_digest(memoryview(data)[8:]) != data[:8]:
+    if xxh3_64_digest(memoryview(data)[8:], _LAYOUT) != data[:8]:
         return None
     end = data.index(b"\n", 8)
     info = json.loads(data[8:end])
     streams = pa.BufferReader(data[end + 1 :])
+
+    def next_table() -> pa.Table:
+        return pa.ipc.open_stream(streams).read_all()
+
     return Receipt(
-        [(split, Shard(**one), pa.ipc.open_stream(streams).read_all()) for split, one in info["shards"]],
-        {split: list(map(Field.from_json, fields)) for split, fields in info["fields"].items()},
-        Counter(info["counts"]),
-        [Skip(*skipped) for skipped in info["skipped"]],
-        info["chunk_samples"],
-        info["tolerance"],
-        [pa.ipc.open_stream(streams).read_all() for _ in range(info["scores"])],
+        shards=[ListedShard(split, Shard(**shard), next_table()) for split, shard in info["shards"]],
+        fields={split: list(map(Field.from_json, fields)) for split, fields in info["fields"].items()},
+        other_files=info["other_files"],
+        counts=Counter(info["counts"]),
+        skipped=[Skip(Position(*position), origin, cause) for position, origin, cause in info["skipped"]],
+        tolerance=info["tolerance"],
+        result=info["result"],
+        tables=[next_table() for _ in range(info["tables"])],
     )
-
-
-def reusable_receipts(
-    folder: Location, fingerprints: Iterable[str], tolerance: str
-) -> Iterator[tuple[str, Receipt]]:
-    """Those of an earlier run that are whole, and left out nothing that this run might keep or stop at."""
-    there = folder.children()
-    for fingerprint in fingerprints:
-        receipt = read_receipt(folder, fingerprint) if receipt_name(fingerprint) in there else None
-        if receipt and (not receipt.skipped or receipt.tolerance == tolerance):
-            yield fingerprint, receipt
-
-
-def receipt_shards(folder: Location, fingerprints: Iterable[str], tolerance: str) -> dict[str, list[Shard]]:
-    """By fingerprint, the shards that each of the `reusable_receipts` names."""
-    receipts = reusable_receipts(folder, fingerprints, tolerance)
-    return {fingerprint: [shard for _, shard, _ in receipt.shards] for fingerprint, receipt in receipts}
-
-
-def folders_of(shards: Mapping[str, list[Shard]]) -> set[str]:
-    return {shard.name.rpartition("/")[0] for own in shards.values() for shard in own}
-
-
-def finished_jobs(root: Location, shards: Mapping[str, list[Shard]]) -> dict[str, int]:
-    """Of the jobs in `receipt_shards`: how many shards each has, if all of them are still there in full."""
-    sizes = {
-        f"{name}/{entry.name}": entry.size for name in folders_of(shards) for entry in (root / name).files()
-    }
-    return {
-        fingerprint: len(own)
-        for fingerprint, own in shards.items()
-        if all(sizes.get(shard.name) == shard.size for shard in own)
-    }

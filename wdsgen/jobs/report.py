@@ -1,10 +1,21 @@
-"""What a conversion tells its caller."""
+"""What a call that writes a set tells its caller, while it runs and at its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
+
+from wdsgen.format.manifest import Manifest
+from wdsgen.storage.location import Location
 
 Progress = Callable[[int, int], None]
 """Is given the work done and the work in all, in about the bytes that it takes."""
+
+
+def stretch_of(progress: Progress | None, start: int, length: int, total: int) -> Progress | None:
+    """For one of several passes, whose work is the stretch of `total` that begins at `start`."""
+    if progress is None:
+        return None
+    return lambda done, own_total: progress(start + done * length // max(own_total, 1), total)
 
 
 @dataclass
@@ -35,3 +46,19 @@ class Report:
     """In a set that was there: how many samples were "added", "replaced", "removed" and so on."""
     notes: list[str] = field(default_factory=list)
     """How the source was read, and what was left unread."""
+
+
+def report_of(
+    kind: str, root: Location, manifest: Manifest, splits: Collection[str] = (), **rest: Any
+) -> Report:
+    """With the totals of these splits of a version, or of all."""
+    chosen = {name: split for name, split in manifest.splits.items() if name in splits or not splits}
+    return Report(
+        kind=kind,
+        dest=str(root),
+        samples={name: split.samples for name, split in chosen.items()},
+        shards=sum(split.shards for split in chosen.values()),
+        size=sum(split.size for split in chosen.values()),
+        version=manifest.version,
+        **rest,
+    )

@@ -126,7 +126,7 @@ class Index:
         return all(
             _fixed_size(group, key, axis) is not None
             for group in groups
-            if group.layout.index_format == 1 and key in group.layout.keys
+            if not group.layout.has_full_index and key in group.layout.keys
         )
 
     def _dimension_column(self, key: str, axis: int) -> tuple[str, Constant]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.codecs.video.codec import PAGE_SIZE, PAGES, VIDEO_KEYS
-from wdsgen.format.location_rows import has_fine_checksums
 from wdsgen.format.locations import Records
 
 _LONG_VIDEO = 8 * PAGE_SIZE
@@ -137,7 +136,7 @@ def _reads_of(records: Records, members: dict[str, int], least_saving: int) -> l
 
     if layout.has_variants:  # reading unused variants would multiply what an epoch reads
         least_saving = 0
-    if has_fine_checksums(layout) and int(locations["size"][0]) > least_saving:
+    if layout.has_full_index and int(locations["size"][0]) > least_saving:
         wanted = (locations["bytes"][:, list(members.values())] * is_present).sum(dtype=np.int64)
         skipped = locations["bytes"].sum(dtype=np.int64) - wanted
         if skipped > max(least_saving * is_present.sum(), wanted // 16):

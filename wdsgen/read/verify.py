@@ -10,15 +10,16 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.limits import ANY_STORED
+from wdsgen.format import format_1
 from wdsgen.format.fragments import ColumnGroup, Fragment, Shard
 from wdsgen.format.location_rows import location_dtype
-from wdsgen.format.manifest import Manifest
+from wdsgen.format.manifest import Manifest, decode_manifest
 from wdsgen.format.paths import wids_name
 from wdsgen.format.publish import wids_list
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.format.sidefiles import SideFile, SideFileReader
 from wdsgen.format.tar import TarRecord, read_records
-from wdsgen.format.versions import read_head, read_manifest, read_version
+from wdsgen.format.versions import read_head, read_manifest
 from wdsgen.read.gather import damaged
 from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import DamagedError, WdsgenError
@@ -114,8 +115,8 @@ def _copy_faults(root: Location, manifest: Manifest) -> list[str]:
         return []
     faults = []
     try:
-        if manifest.format_version > 1:
-            read_version(root, manifest.version)
+        location = root / format_1.manifest_name(manifest.format_version, manifest.version)
+        decode_manifest(location.read(), location)
     except WdsgenError as error:
         faults.append(str(error))
     for name in manifest.splits:

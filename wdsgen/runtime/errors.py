@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class WdsgenError(Exception):
@@ -49,3 +51,14 @@ def cause_of(error: BaseException) -> str:
     """The first line of another library's error, for use inside one of our sentences."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+@contextmanager
+def errors_about(where: object, cure: str = "") -> Iterator[None]:
+    """Complete an error of the block that gives its cause alone. A `StorageError` is complete already."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except WdsgenError as error:
+        raise WdsgenError(f"{where}: {str(error).rstrip('.')}." + (cure and f" {cure}.")) from None

@@ -12,7 +12,8 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
@@ -64,23 +65,30 @@ class Worker:
         self._process.kill()
 
     def __call__(self, argument: Any, notify: Notify = lambda note: None) -> Any:
-        try:
+        with self._noticing_death():
             if self._function is not None:
                 _send(self._link, self._function)
                 self._function = None
             _send(self._link, pickle.dumps(argument, 5))
-            kind, value = pickle.loads(_receive(self._link))
-            while kind == "note":
-                notify(value)
+        while True:
+            with self._noticing_death():
                 kind, value = pickle.loads(_receive(self._link))
+            if kind != "note":
+                break
+            notify(value)  # whose own errors say nothing about the worker
+        if kind == "error":
+            raise value
+        return value
+
+    @contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, OSError):
             raise WorkerDied(
                 f"A worker process ended with status {self._process.wait()}, perhaps for lack of memory. "
                 "Run the command again to go on, with fewer --workers if it recurs."
             ) from None
-        if kind == "error":
-            raise value
-        return value
 
 
 def _end(process: "subprocess.Popen[bytes]", link: socket.socket, owner: int) -> None:

@@ -5,25 +5,23 @@ from dataclasses import dataclass
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.paths import Finder
 from wdsgen.inputs.roles import Role
-from wdsgen.inputs.tables.csv_rows import column_name
+from wdsgen.inputs.tables.columns import column_name
 from wdsgen.inputs.text import ReadOptions, TextFile
 from wdsgen.inputs.vocabulary import (
-    CAPTION_COLUMNS,
     CSV_SUFFIXES,
     IMAGE_COLUMNS,
     MASK_COLUMN,
-    OTHER_CAPTION_COLUMNS,
 )
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk
 from wdsgen.sources.further.attaching import Partners
 from wdsgen.sources.further.fields import FurtherImageOptions, requests_of
 from wdsgen.sources.options import ColumnOptions, SplitOptions
-from wdsgen.sources.pictures.base import Picture, files_used_by, pictures_in
+from wdsgen.sources.pictures.base import PictureChunk, files_used_by, has_picture, pictures_in
 from wdsgen.sources.pictures.listed import ListedPictures
 from wdsgen.sources.pictures.tables import read_table
-from wdsgen.sources.summary import examples, note_unread
+from wdsgen.sources.summary import examples, note_outside, note_unread
 
 _NAMES = ("captions.csv", "captions.tsv")
 
@@ -49,17 +47,17 @@ class CaptionsCsv(ListedPictures):
         )
         return "imagepath" in head and "caption" in head
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[PictureChunk]:
         columns = self._image_columns(("image_path", *IMAGE_COLUMNS))
         table = read_table(self.root, self._table_name(listing), self.reading, self.counts, columns)
-        usual = table.columns((*CAPTION_COLUMNS, *OTHER_CAPTION_COLUMNS))[:1]
-        captions = self._named_columns([table], self.options.caption_columns) or usual
+        captions = self._caption_columns([table])[: None if self.options.caption_columns else 1]
         if not captions and not all(row.fault for row in table.rows):
             raise WdsgenError(
                 f"{self.root / table.name} has no caption column; "
                 f"it has {examples(table.all_columns(), 10) or 'no other'}. Name it with --caption-columns."
             )
-        listed = self._find_listed(listing, [table])
+        finder = Finder(listing)
+        listed = self._find_listed(finder, [table])
         tree = self._tree(sorted({one.image for one in listed if one.image}), self.options.splits)
         found = self._from_rows(
             listed,
@@ -70,9 +68,10 @@ class CaptionsCsv(ListedPictures):
             label_columns=(),
             splits=self.options.splits,
         )
-        partners = Partners(self, listing, requests_of(self.options), [table])
+        partners = Partners(self, listing, finder, requests_of(self.options), [table])
         chunks = list(map(_without_mask_column, partners.attach(found)))
         self._warn_if_uncaptioned(pictures_in(chunks), f"Fill in the caption column of {table.name}.")
+        note_outside(self, finder)
         note_unread(
             self,
             listing,
@@ -92,9 +91,9 @@ class CaptionsCsv(ListedPictures):
         return names[0]
 
 
-def _without_mask_column(chunk: InputChunk) -> InputChunk:
+def _without_mask_column(chunk: PictureChunk) -> PictureChunk:
     """A table of only the three usual columns gives samples with no JSON."""
-    if not isinstance(chunk.data, Picture):
+    if not has_picture(chunk):
         return chunk
     meta = {key: value for key, value in (chunk.data.meta or {}).items() if key != MASK_COLUMN}
     return chunk._replace(data=chunk.data._replace(meta=meta or None))

@@ -9,14 +9,14 @@ from typing import Any
 
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.listing import Listing
-from wdsgen.inputs.paths import plain_path
+from wdsgen.inputs.media import is_video_name
+from wdsgen.inputs.paths import Finder, plain_path
 from wdsgen.inputs.roles import Role
 from wdsgen.inputs.splits import split_in
 from wdsgen.inputs.text import read_document
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, cause_of
-from wdsgen.sources.base import InputChunk
-from wdsgen.sources.pictures.base import Picture, Pictures, files_used_by, pictures_in
+from wdsgen.sources.pictures.base import Picture, PictureChunk, Pictures, files_used_by, pictures_in
 from wdsgen.sources.summary import examples, note_archive, note_splits, note_unread
 from wdsgen.storage.location import Entry, Location
 
@@ -39,19 +39,16 @@ class Coco(Pictures):
         is_described = listing.roles.captions or listing.ending("metadata.jsonl", "metadata.csv")
         return not is_described and bool(_annotation_files(listing))
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[PictureChunk]:
         note_archive(self)
         files = _annotation_files(listing) or ([] if listing.is_folder else listing.ending(".json"))
         has_images = bool(listing.roles.having(Role.IMAGE))
         if files and not has_images:
             listing, files = self._around(listing.root, files)
-        by_base_name = defaultdict(list)
-        for image in listing.roles.having(Role.IMAGE, Role.MASK, Role.CONTROL):
-            by_base_name[posixpath.basename(plain_path(image.name))].append(image)
-
+        finder = Finder(listing)
         chunks, splits = [], {}
         for file in files:
-            found = self._from_file(file, by_base_name)
+            found = self._from_file(file, finder)
             if pictures_in(found):
                 chunks += found
                 splits[file.name] = _split_of(file.name)
@@ -84,9 +81,9 @@ class Coco(Pictures):
         if folder.name.lower().startswith("annotation"):
             prefix, self.root = f"{folder.name}/", folder.parent
         renamed = [file._replace(name=prefix + file.name) for file in files]
-        return Listing(self.root.url, self.root.options), renamed
+        return Listing(self.root), renamed
 
-    def _from_file(self, file: Entry, by_base_name: dict[str, list[Entry]]) -> list[InputChunk]:
+    def _from_file(self, file: Entry, finder: Finder) -> list[PictureChunk]:
         images, annotations = self._lists(file)
         captions = self._captions_by_id(annotations)
         split, chunks = _split_of(file.name), []
@@ -94,7 +91,7 @@ class Coco(Pictures):
             plain_path(path.strip()) if isinstance(path := one.get("file_name"), str) else ""
             for one in images
         ]
-        candidates = _candidates(file.name, paths, by_base_name)
+        candidates = _candidates(file.name, paths, finder)
         ids = set()
         for number, (image, path, fitting) in enumerate(zip(images, paths, candidates, strict=True), 1):
             origin, image_id = f"{file.name}, image {number}", _id(image.get("id"))
@@ -171,20 +168,13 @@ def _id(value: Any) -> str | None:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def _candidates(file: str, paths: list[str], by_base_name: dict[str, list[Entry]]) -> list[list[Entry]]:
+def _candidates(file: str, paths: list[str], finder: Finder) -> list[list[Entry]]:
     """For each listed path, the image files that it may mean.
 
     A bare name can be in several folders. One that names another split than the file's does not count, so
     that a missing val/1.jpg is never replaced by train/1.jpg. Of the rest, those nearest to the file do.
     """
-    found = [
-        [
-            one
-            for one in by_base_name.get(posixpath.basename(path), ())
-            if _ends_alike(plain_path(one.name), path)
-        ]
-        for path in paths
-    ]
+    found = [[one for one in finder.ending_like(path) if not is_video_name(one.name)] for path in paths]
     split = _split_of(file)
     folders = {posixpath.dirname(one.name) for fitting in found for one in fitting}
     folders = {folder for folder in folders if not split or _split_of(folder) in (split, None)}
@@ -205,10 +195,6 @@ def _narrowed(path: str, fitting: list[Entry], folders: set[str]) -> list[Entry]
         if f"/{folder}/" in f"/{path}" or f"_{folder}_" in path:
             return fitting
     return [one for one in fitting if posixpath.dirname(one.name) in folders]
-
-
-def _ends_alike(name: str, path: str) -> bool:
-    return f"/{name}".endswith(f"/{path}") or f"/{path}".endswith(f"/{name}")
 
 
 def _fault(image_id: str | None, path: str, fitting: list[Entry], texts: list[Any]) -> str | None:

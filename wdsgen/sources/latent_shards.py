@@ -15,12 +15,14 @@ from wdsgen.inputs.roles import Role
 from wdsgen.inputs.splits import splits_of
 from wdsgen.inputs.tensors import is_mappable, load_tensors, open_tensors
 from wdsgen.inputs.vocabulary import TENSOR_SUFFIXES
+from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.arguments import check_int, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, is_too_large
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source, is_too_large
 from wdsgen.sources.summary import note_splits, note_unread
 from wdsgen.storage.location import Entry, Location
+from wdsgen.write.sample import Sample
 
 _KEYS = {
     "latents": ("latents.npy", "NCHW"),
@@ -32,6 +34,10 @@ _WINDOW = 64 << 20
 """How much is read through one mapping. Its pages count as the worker's memory until it is closed."""
 
 
+_Rows = tuple[int, int | None]
+"""A chunk's data: the size of its file, and its number of rows or None for all."""
+
+
 class _Mapped(NamedTuple):
     name: str
     arrays: dict[str, np.ndarray]
@@ -40,7 +46,7 @@ class _Mapped(NamedTuple):
     """How many more rows may be read through it."""
 
 
-class LatentShards(Source):
+class LatentShards(Source[_Rows]):
     kind = "latent-shards"
     looks_for = "*.pt files with latents, text_embeddings and text_mask"
     _mapped: _Mapped | None = None
@@ -64,14 +70,16 @@ class LatentShards(Source):
             return not listing.roles.captions
         return any(_has_shard_keys(listing.root / file.name) for file in tried)
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[_Rows]]:
         files = listing.ending(*TENSOR_SUFFIXES)
         splits = splits_of(entry.name for entry in files)
         self.note(f"The samples are the rows of the tensors in {counted(len(files), 'file')}.")
         note_splits(self, splits)
         note_unread(self, listing, splits.keys())
         for entry in files:
-            chunk = InputChunk(entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name])
+            chunk: InputChunk[_Rows] = InputChunk(
+                entry.name, entry.size, stamp=entry.stamp, split=splits[entry.name]
+            )
             if not (arrays := self._peek(entry)):
                 samples, is_coarse = max(entry.size >> 18, 1), is_too_large(entry.size, chunk_size)
                 yield chunk._replace(samples=samples, data=(entry.size, None), is_coarse=is_coarse)
@@ -82,7 +90,7 @@ class LatentShards(Source):
                 rows = min(step, count - start)
                 yield chunk._replace(size=rows * size, samples=rows, start=start, data=(entry.size, rows))
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+    def read(self, chunk: InputChunk[_Rows]) -> Iterator[LazySample]:
         row, rows = chunk.start, chunk.data[1]
         with ExitStack() as stack:
             load = None
@@ -108,7 +116,7 @@ class LatentShards(Source):
                 if (row := window.stop) == stop:
                     return
 
-    def samples(self, chunks: Sequence[InputChunk]) -> Iterator[LazySample]:
+    def samples(self, chunks: Sequence[InputChunk[_Rows]]) -> Iterator[LazySample]:
         try:
             yield from super().samples(chunks)
         finally:
@@ -130,7 +138,7 @@ class LatentShards(Source):
         present = [key for key in content if content[key] is not None] if isinstance(content, Mapping) else []
         if missing := [key for key in list(_KEYS)[:3] if key not in present]:
             has = ", ".join(map(str, present[:10])) or f"only a {type(content).__name__}"
-            hint = ". If it is the encoded empty prompt, name it with --null" * ("latents" in missing)
+            hint = ". If it is the encoded empty prompt, name it with --null" if "latents" in missing else ""
             raise WdsgenError(f"it has no {' or '.join(missing)}; it has {has}{hint}")
         arrays = {key: _array(key, content[key]) for key in _KEYS if key in present}
         count, _, height, width = arrays["latents"].shape
@@ -177,4 +185,4 @@ def _row_size(arrays: dict[str, np.ndarray]) -> int:
 
 
 def _sample(arrays: dict[str, np.ndarray], row: int, notes: list[str]) -> Sample:
-    return {_KEYS[key][0]: array[row] for key, array in arrays.items()} | {"__notes__": notes}
+    return Sample({_KEYS[key][0]: array[row] for key, array in arrays.items()}, notes=list(notes))

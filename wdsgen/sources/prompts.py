@@ -9,22 +9,24 @@ from typing import Any
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.splits import splits_of
-from wdsgen.inputs.tables.csv_rows import find_column, first_column
+from wdsgen.inputs.tables.columns import find_column, first_column
 from wdsgen.inputs.tables.json_rows import json_rows, row_word
 from wdsgen.inputs.text import Row, Span, TextFile
 from wdsgen.inputs.vocabulary import IMAGE_COLUMNS, JSON_SUFFIXES, SPLITS
+from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source
 from wdsgen.sources.pictures.tables import names_an_image
 from wdsgen.sources.summary import examples, note_splits, note_unread
 from wdsgen.storage.location import Entry
+from wdsgen.write.sample import Sample
 
 _SUFFIXES = (".txt", *JSON_SUFFIXES)
 _NAMED = re.compile(r"([a-z]+)(?:[_-](?:metadata|prompts))?\.(?:txt|jsonl?|ndjson)")
 
 
-class Prompts(Source):
+class Prompts(Source[Span]):
     kind = "prompts"
     looks_for = "a .txt, .json or .jsonl file of prompts, or a folder with train.txt, test.jsonl or the like"
 
@@ -38,7 +40,7 @@ class Prompts(Source):
             return any(_stem(entry) in (*SPLITS, "prompts") for entry in listing.files)
         return bool(listing.files) and len(listing.ending(*_SUFFIXES)) == len(listing.files)
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[Span]]:
         chosen = self._choose(listing)
         splits = {entry.name: split for entry, split in chosen}
         self.note(f"The samples are the prompts in {examples(splits)}.")
@@ -54,7 +56,7 @@ class Prompts(Source):
         if is_empty and chosen:
             raise WdsgenError(f"{self.root / chosen[0][0].name} has no prompts. Check the path.")
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+    def read(self, chunk: InputChunk[Span]) -> Iterator[LazySample]:
         place = f"{chunk.name}, {row_word(self._files[chunk.name]) if _is_json(chunk.name) else 'line'} "
         for row in self._rows(chunk.name, chunk.data):
             if (prompt := self._prompt(chunk.name, row)) is not None or row.fault:
@@ -88,7 +90,7 @@ class Prompts(Source):
         splits = splits_of(entry.name for entry in files)
         return [(entry, splits[entry.name]) for entry in files]
 
-    def _cut(self, entry: Entry, split: str | None, chunk_size: int) -> Iterator[InputChunk]:
+    def _cut(self, entry: Entry, split: str | None, chunk_size: int) -> Iterator[InputChunk[Span]]:
         """Cut a file into chunks. Sizes count characters, so that how it was saved changes no shard."""
         name, stamp = entry.name, f"{entry.size} {entry.stamp}"
         overhead = MEMBER_OVERHEAD * (1 + self._has_json)
@@ -144,10 +146,10 @@ class Prompts(Source):
         if not isinstance(prompt, str):
             raise WdsgenError(f"the prompt must be text, not {repr(prompt)[:80]}")
         if not self._has_json:
-            return {CAPTION: prompt}
+            return Sample({CAPTION: prompt})
         meta = dict(row.value) if isinstance(row.value, dict) else {}
         meta.pop(find_column(meta, self.options.prompt_key), None)
-        return {CAPTION: prompt, "json": meta}
+        return Sample({CAPTION: prompt, "json": meta})
 
 
 @lru_cache(1024)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from wdsgen.inputs.archives import TarFolder
 from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.paths import Finder, locate
 from wdsgen.inputs.roles import Role, Roles
 from wdsgen.sources.base import Source
 from wdsgen.storage.location import Entry
@@ -69,6 +70,13 @@ def note_unread(
         cure = {**_CURES, **(cures or {})}[role]
         sentence = f"{role.value.capitalize()} left unread: {examples(names)}. {cure}".rstrip()
         source.note(sentence, is_warning=is_lost or role in suspect)
+
+
+def note_outside(source: Source, finder: Finder) -> None:
+    """Name the folders outside SRC's own from which its tables have taken files."""
+    if finder.outside:
+        folders = (str(locate(source.root, folder)) for folder in sorted(finder.outside))
+        source.note(f"Files are also read from outside {source.root}: in {examples(folders, 10)}.")
 
 
 def note_archive(source: Source) -> None:

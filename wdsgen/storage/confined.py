@@ -20,32 +20,25 @@ class Confined(Location):
     The folder itself may be a link.
     """
 
-    def __init__(self, url: Url, options: Options = None) -> None:
+    def __init__(self, url: Url | Location, options: Options = None) -> None:
         super().__init__(url, options)
         self._top = self.url
-
-    @classmethod
-    def at(cls, location: Location) -> "Confined":
-        """The folder that `location` names."""
-        confined = object.__new__(cls)
-        vars(confined).update(vars(location), _top=location.url)
-        return confined
 
     def __truediv__(self, name: str) -> Location:
         place = self.through_links(name)
         if self.is_local:
             self._refuse_links(name)
-        return self._at(place.url)
+        return self.at(place.url)
 
     def through_links(self, name: str) -> Location:
         """A file in the folder that may be a link to anywhere, as an indexed tar may. Only read it."""
         # In a URL, "::" starts another link of an fsspec chain, which may be any address.
         if _LEADS_OUT.search(name) or ("::" in name and not self.is_local):
             raise OutsideError(
-                f"{super()._at(self._top)} names the file {name[:200]!r}, which is outside its folder. "
+                f"{super().at(self._top)} names the file {name[:200]!r}, which is outside its folder. "
                 "wdsgen writes no such name, so the set was altered. Get it from a source that you trust."
             )
-        return super()._at(super().__truediv__(name).url)
+        return super().at(super().__truediv__(name).url)
 
     def _refuse_links(self, name: str) -> None:
         path = self.url.rstrip("/")
@@ -53,7 +46,7 @@ class Confined(Location):
             path = f"{path}/{part}"
             if os.path.islink(path) and not self._holds(os.path.realpath(path)):
                 raise OutsideError(
-                    f"{super()._at(path)} is a link that leads out of the set's folder. "
+                    f"{super().at(path)} is a link that leads out of the set's folder. "
                     "Remove it or, if you trust it, put a copy of its target in its place, as `cp -rL` does."
                 )
 
@@ -65,7 +58,7 @@ class Confined(Location):
         snapshot = _HUB_SNAPSHOT.match(top)
         return snapshot is not None and os.path.dirname(target) == f"{snapshot[1]}/blobs"
 
-    def _at(self, url: str) -> "Confined":
+    def at(self, url: str) -> "Confined":
         other = object.__new__(Confined)
         vars(other).update(vars(self), url=url)
         return other

@@ -38,7 +38,14 @@ class NewFile:
 class Location:
     """Picklable and safe across forks. Every failure is a `WdsgenError`; `str()` shows no secret."""
 
-    def __init__(self, url: Url, options: Options = None) -> None:
+    url: str
+    options: dict[str, Any]
+    _typed_from: tuple[str, str] | None
+
+    def __init__(self, url: "Url | Location", options: Options = None) -> None:
+        if isinstance(url, Location):
+            self.url, self.options, self._typed_from = url.url, url.options, url._typed_from
+            return
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
             raise WdsgenError(f"Expected a path or URL, not {url!r}.")
         if not isinstance(options, Mapping | None):
@@ -47,19 +54,39 @@ class Location:
             )
         self.url = urls.normalise(url)
         self.options = dict(options or {})
+        self._typed_from = _start_of(os.fspath(url)) if self.is_local else None
 
     def __str__(self) -> str:
-        return urls.shown(self.url)
+        """A path that was typed from the working directory or from ~ is shown without the folders above."""
+        if self._typed_from is None:
+            return self.address
+        outer, marks, path = self.address.rpartition("::") if not self.is_local else ("", "", self.url)
+        start, shown = self._typed_from
+        return outer + marks + os.path.normpath(os.path.join(shown, os.path.relpath(path, start)))
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
 
     def __truediv__(self, name: str) -> "Location":
-        return self._at(urls.join(self.url, name))
+        return self.at(urls.join(self.url, name))
+
+    @property
+    def address(self) -> str:
+        """Its absolute path, or its URL without any secret."""
+        return urls.shown(self.url)
+
+    @property
+    def enclosing(self) -> "Location":
+        """The archive that this place lies in, or else the place itself."""
+        return self.at(urls.innermost(self.url))
+
+    def inside(self, protocol: str) -> "Location":
+        """The top folder in this archive, for an fsspec protocol such as "zip"."""
+        return self.at(f"{protocol}://::{self.url}")
 
     @property
     def parent(self) -> "Location":
-        return self._at(urls.parent_and_name(self.url)[0])
+        return self.at(urls.parent_and_name(self.url)[0])
 
     @property
     def name(self) -> str:
@@ -87,7 +114,8 @@ class Location:
             raise
         except kind as error:
             # The original may quote a signed URL, so it is kept out of the traceback.
-            raise explain(self.url, self.options, doing, error) from None
+            failure = explain(self.url, self.options, doing, error)
+            raise type(failure)(str(failure).replace(self.address, str(self))) from None
 
     def read(self, start: int = 0, stop: int | None = None, version: Version | None = None) -> bytes:
         """The bytes from `start` to `stop`, or to the end of the file if that comes first."""
@@ -282,7 +310,15 @@ class Location:
     def _backend(self) -> Backend:
         return backend_for(self.url, self.options)
 
-    def _at(self, url: str) -> "Location":
+    def at(self, url: str) -> "Location":
+        """Another place, by its absolute path or URL, with the same options."""
         other = object.__new__(Location)
-        other.url, other.options = url, self.options
+        other.url, other.options, other._typed_from = url, self.options, self._typed_from
         return other
+
+
+def _start_of(path: str) -> tuple[str, str] | None:
+    """The folder that a relative path starts from, and how that is shown. None for any other path."""
+    if path == "~" or path.startswith("~/"):
+        return os.path.expanduser("~"), "~"
+    return None if path.startswith(("/", "~")) or "://" in path else (os.getcwd(), "")

@@ -18,7 +18,7 @@ _RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?")
 _MOST_NAMES = 1_000_000
 
 
-def expand(pattern: Url, options: Options = None) -> list[Location]:
+def expand(pattern: Url | Location, options: Options = None) -> list[Location]:
     """The locations that a pattern names. A path that exists is taken literally."""
     whole = Location(pattern, options)
     if not ("{" in whole.url or _has_wildcard(whole)) or _exists(whole):
@@ -33,7 +33,7 @@ def expand(pattern: Url, options: Options = None) -> list[Location]:
     except ValueError:  # the braces do not pair
         names = [whole.url]
     found: list[Location] = []
-    for location in (Location(name, options) for name in names):
+    for location in map(whole.at, names):
         matches = _glob(location) if _has_wildcard(location) and not _exists(location) else [location]
         if not matches:
             raise MissingError(f"Nothing matches {location}. Check the pattern.")
@@ -78,7 +78,7 @@ def _glob(pattern: Location) -> list[Location]:
     before, path, after = urls.split(pattern.url)
     parts = path.rstrip("/").split("/")
     first = next(i for i, part in enumerate(parts) if _WILDCARD.search(part))
-    folder = Location(before + "".join(f"{part}/" for part in parts[:first]) + after, pattern.options)
+    folder = pattern.at(urls.normalise(before + "".join(f"{part}/" for part in parts[:first]) + after))
     rest = [unquote(part) if urls.is_http(pattern.url) else part for part in parts[first:]]
     found = {match.url: match for match in _matches(folder, rest)}
     return [found[url] for url in sorted(found)]

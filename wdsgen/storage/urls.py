@@ -51,6 +51,11 @@ def split(url: str) -> tuple[str, str, str]:
     return before, path, "::".join([mark + query, *links[main + 1 :]])
 
 
+def innermost(url: str) -> str:
+    """The last link of a chain, which names the file that is really stored."""
+    return url if is_local(url) else _LINKS.split(url)[-1]
+
+
 def join(url: str, name: str) -> str:
     before, path, after = split(url)
     if before.endswith(("http://", "https://")):

@@ -20,8 +20,6 @@ CONVERSION = f"{WORK}/convert"
 """Has the receipts of an unfinished conversion."""
 CLAIM = f"{CONVERSION}/options.json"
 
-_FORMAT_1_CLAIM = f"{WORK}/claim.json"
-
 
 @contextmanager
 def alone_in(dest: Location) -> Iterator[None]:
@@ -72,9 +70,6 @@ class Destination:
             if not overwrite:
                 raise
             self.base = self._salvage()
-        if not self.base.version and (claim := read_json(root / _FORMAT_1_CLAIM)):
-            # The first release wrote its unfinished shards in plain sight.
-            self._leftovers |= self._shards_in(claim.get("splits", ())) | {_FORMAT_1_CLAIM}
 
     def require_ours(self) -> None:
         """Refuse a folder whose data wdsgen did not write."""

@@ -1,10 +1,10 @@
-"""From a sample, as a dict of values, to a record: checked bytes, and what the index keeps of them."""
+"""From a sample to a record: checked bytes, and what the index keeps of them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wdsgen.codecs.base import Codec, Description, StoreOptions
 from wdsgen.codecs.fields import (
@@ -26,6 +26,7 @@ from wdsgen.codecs.variants import split_tags
 from wdsgen.format import tar
 from wdsgen.format.stacked import stacked_values
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.write.sample import Sample
 
 _KEY = re.compile(r"[!-\-0-\[\]-~]+(/[!-\-0-\[\]-~]+)*")
 """Printable ASCII without dots, since readers split a member's name at its first dot."""
@@ -73,20 +74,17 @@ def key_fault(key: str) -> str | None:
     )
 
 
-def make_record(sample: Mapping[str, Any], key: str, origin: str, options: StoreOptions) -> Record:
+def make_record(sample: Sample, key: str, origin: str, options: StoreOptions) -> Record:
     """Pass each field through its codec. An error gives the cause alone; the caller knows the place."""
     record = Record(key=key, origins=[origin])
-    values = {name: value for name, value in sample.items() if value is not None and name[:2] != "__"}
-    if sample.get("__group__") is not None:
-        values[GROUP] = group_id(sample["__group__"])
+    values = {name: value for name, value in sample.fields.items() if value is not None}
+    if sample.group is not None:
+        values[GROUP] = group_id(sample.group)
     if not values:
         raise WdsgenError("the sample has no fields")
     if ROWS in values:
         record.stacked, rows, _ = stacked_values(values)
-        record.origins = sample.get("__origins__") or [f"{origin}, row {i}" for i in range(len(rows))]
-        if len(record.origins) != len(rows):
-            raise WdsgenError(f"__origins__ must have an item for each of the record's {len(rows)} rows")
-
+        record.origins = sample.row_origins or [f"{origin}, row {i}" for i in range(len(rows))]
     for given, name, batch_key, codec in _members(tuple(values), options.image_format, options.in_place):
         value = values[given]
         if isinstance(value, Buffer):
@@ -97,20 +95,16 @@ def make_record(sample: Mapping[str, Any], key: str, origin: str, options: Store
         record.members.update(record.further_members)
     if len(record.tensors) > 1:
         check_pairs(tuple(record.tensors.items()))
-    if columns := sample.get("__columns__"):
-        _add_columns(record, columns)
-    return record
-
-
-def _add_columns(record: Record, columns: Mapping[str, Any] | list[Mapping[str, Any]]) -> None:
-    """Take the catalog values that came with the sample: one mapping, or one for each stacked row."""
-    if isinstance(columns, list):
-        measured = record.row_columns or [{}] * len(columns)
-        record.row_columns = [{**own, **given} for own, given in zip(measured, columns, strict=True)]
-        return
-    if "width" in columns and record.image_size:  # the size of the picture that the stored one was cut from
+    if sample.row_columns:
+        measured = record.row_columns or [{}] * len(sample.row_columns)
+        record.row_columns = [
+            {**own, **given} for own, given in zip(measured, sample.row_columns, strict=True)
+        ]
+    if "width" in sample.columns and record.image_size:  # of the picture that the stored one was cut from
         record.columns["image_width"], record.columns["image_height"] = record.image_size
-    record.columns.update(columns)
+    record.columns.update(sample.columns)
+    record.notes += sample.notes
+    return record
 
 
 class _Member(NamedTuple):

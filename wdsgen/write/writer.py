@@ -29,10 +29,11 @@ from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.ranks import find_rank
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url
+from wdsgen.write.field_check import FieldCheck, fields_of
 from wdsgen.write.index_writer import IndexWriter
 from wdsgen.write.pending import PendingWrite
 from wdsgen.write.records import Record, key_fault, make_record
-from wdsgen.write.schema import Schema, fields_of
+from wdsgen.write.sample import Sample
 from wdsgen.write.shard import ShardWriter, index_rows
 
 _WORTH_A_THREAD = 8 << 20
@@ -118,10 +119,10 @@ class Writer:
         # Automatic keys must differ from those of every other Writer of the split.
         self._prefix = f"{uuid.uuid4().hex[:12]}-" if append else f"{ranks[0]:04d}-" if ranks else ""
 
-        self._schema: Schema | None = None
+        self._field_check: FieldCheck | None = None
         self._stacked: str | None = None
         if append:
-            self._take_schema_from_set()
+            self._take_fields_from_set()
         self._shard: ShardWriter | None = None
         self._finishing: Future[tuple[Shard, Any]] | None = None
         self._named: set[str] = set()
@@ -154,14 +155,14 @@ class Writer:
             raise WdsgenError('A sample is a dict such as {"latents.npy": tensor, "caption.txt": "a cat"}.')
         number, given_key = len(self._is_numbered), sample.get("__key__")
         try:
-            record, schema = self._admitted(sample, number)
+            record, field_check = self._admitted(sample, number)
             data, starts = record.packed()
-            rows = index_rows(record, data, starts, schema.keys, number)
+            rows = index_rows(record, data, starts, field_check.keys, number)
         except WdsgenError as error:
             named = "" if given_key is None else f" ({given_key!r})"
             raise WdsgenError(f"Sample {number}{named} cannot be written: {error}.") from None
         try:
-            self._shard_for(record, schema).add(data, rows)
+            self._shard_for(record, field_check).add(data, rows)
         except BaseException as error:  # the shard may hold a part of the record
             self._abandon(error)
             raise
@@ -181,10 +182,10 @@ class Writer:
             return
         fragment = None
         try:
-            if self._is_numbered and self._schema:
+            if self._is_numbered and self._field_check:
                 self._finish_shard()
                 self._wait_for_shard()
-                fragment = self._index.finish_fragment(list(self._schema.seen.values()), self._stacked)
+                fragment = self._index.finish_fragment(list(self._field_check.seen.values()), self._stacked)
         except BaseException as error:
             self._abandon(error)
             raise
@@ -197,12 +198,12 @@ class Writer:
         """Made on first use, when the set's folder is there for it."""
         return IndexWriter(self._root, self._pending.folder)
 
-    def _take_schema_from_set(self) -> None:
+    def _take_fields_from_set(self) -> None:
         """So that a sample that does not fit the split is refused as it is written, and not at the end."""
         base = self._pending.base
         if split := base.splits.get(self._split):
             optional = {*split.added, *targets(split.partial_keys)}
-            self._schema = Schema(split.fields, optional, is_foreign=base.foreign)
+            self._field_check = FieldCheck(split.fields, optional, is_foreign=base.foreign)
             further = [one for one in split.fields if one.codec in (ALIGNED, REFERENCE)]
             further = [one for one in further if one.key not in split.partial_keys]
             self._images = {one.key: one.kind for one in further} | self._images
@@ -210,19 +211,23 @@ class Writer:
                 self._options = replace(self._options, checks_videos=True)
             self._stacked = split.lists[-1].read(self._root)[-1].groups[0].layout.stacked
 
-    def _admitted(self, sample: Mapping[str, Any], number: int) -> tuple[Record, Schema]:
+    def _admitted(self, sample: Mapping[str, Any], number: int) -> tuple[Record, FieldCheck]:
         key = self._key(sample.get("__key__"), number)
-        if ROWS in sample and sample.get("__group__") is None:
-            sample = {**sample, "__group__": key}  # as in a plain pipeline, a record's rows are a group
-        sample = _with_kinds(sample, self._images) if self._images else sample
-        record = make_record(sample, key, f"sample {self._prefix}{number}", self._options)
+        group = sample.get("__group__")
+        if ROWS in sample and group is None:
+            group = key  # as in a plain pipeline, a record's rows are a group
+        fields = {name: value for name, value in sample.items() if name[:2] != "__"}
+        fields = _with_kinds(fields, self._images) if self._images else fields
+        record = make_record(
+            Sample(fields, group=group), key, f"sample {self._prefix}{number}", self._options
+        )
         if record.group != self._group and record.group in self._groups:
             raise WdsgenError("its group was left earlier, and a group's samples must be written together")
-        if self._schema and record.stacked != self._stacked:
+        if self._field_check and record.stacked != self._stacked:
             raise WdsgenError(f"it stacks {record.stacked or 'nothing'}, unlike the samples before it")
-        schema = self._schema or Schema(fields_of(record, also=sample))
-        schema.admit(record)
-        return record, schema
+        field_check = self._field_check or FieldCheck(fields_of(record, also=fields))
+        field_check.admit(record)
+        return record, field_check
 
     def _key(self, given: Any, number: int) -> str:
         key = f"{self._prefix}{number:09d}" if given is None else str(given)
@@ -238,17 +243,17 @@ class Writer:
         is_earlier = len(digits) == 9 and digits.isdigit() and int(digits) < len(self._is_numbered)
         return is_earlier and bool(self._is_numbered[int(digits)])
 
-    def _shard_for(self, record: Record, schema: Schema) -> ShardWriter:
+    def _shard_for(self, record: Record, field_check: FieldCheck) -> ShardWriter:
         if not self._is_numbered:
-            text = schema.seen.get("text")
+            text = field_check.seen.get("text")
             check_null(self._null, text.shape[1] if text and text.shape else None)
-            self._schema, self._stacked = schema, record.stacked
+            self._field_check, self._stacked = field_check, record.stacked
         if self._shard and self._shard.size >= self._shard_size:
             continues_group = record.group is not None and record.group == self._group
             if not continues_group:
                 self._finish_shard()
         if self._shard is None:
-            self._shard = ShardWriter(self._root, self._pending.folder, schema.keys)
+            self._shard = ShardWriter(self._root, self._pending.folder, field_check.keys)
         return self._shard
 
     def _finish_shard(self) -> None:

@@ -9,17 +9,22 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import fields
 from functools import cache, partial
+from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.tensor import npy
+from wdsgen.jobs.receipts import receipt_file
+from wdsgen.jobs.samples import LazySample, Position, unusable
 from wdsgen.runtime.errors import StorageError
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.sources.base import ROW_BITS, InputChunk, LazySample, Sample, Source, unusable
+from wdsgen.sources.base import AnyChunk, Source
 from wdsgen.storage.location import Location
+from wdsgen.write.sample import Sample
 
 _FILE_SIZE = 256 << 20
 """A file for a bucket waits in the temporary folder until it is whole."""
@@ -35,8 +40,8 @@ class Part(NamedTuple):
     first: int
     stop: int
     """With `first`, the samples' numbers within the coarse chunk."""
-    task: str
-    """The fingerprint of the task that wrote it."""
+    job: str
+    """The fingerprint of the job that wrote it."""
     file: int
     offset: int
     length: int
@@ -47,35 +52,38 @@ class Part(NamedTuple):
     """Of the values that were left in that range of the source."""
 
 
-def rows_of(chunk: InputChunk) -> range | None:
+_facts_of = attrgetter(*(one.name for one in fields(Sample)[1:]))
+"""All that a `Sample` has beside its fields, in order."""
+
+
+def rows_of(chunk: AnyChunk) -> range | None:
     """Which of its coarse chunk's samples a part has. None for a chunk that is whole."""
     return range(chunk.data.first, chunk.data.stop) if isinstance(chunk.data, Part) else None
 
 
-def file_name(task: str, number: int) -> str:
-    return f"{task}.{number}.bin"
-
-
-def list_name(task: str) -> str:
-    """Of the file that lists a task's parts, and is written after them."""
-    return f"{task}.json"
+def _file_name(job: str, number: int) -> str:
+    return f"{job}.{number}.bin"
 
 
 class PartWriter(ExitStack):
-    """Writes one task's parts to files in `folder`. The last file appears when the `with` block ends."""
+    """Writes one job's parts to files in `folder`. The last file appears when the `with` block ends."""
 
-    def __init__(self, folder: Location, task: str) -> None:
+    def __init__(self, folder: Location, job: str) -> None:
         super().__init__()
-        self.sizes: list[int] = []
-        """Of each file."""
-        self._folder, self._task = folder, task
+        self._sizes: list[int] = []
+        self._folder, self._job = folder, job
         self._file: IO[bytes] | None = None
         self._start_part()
+
+    @property
+    def files(self) -> dict[str, int]:
+        """The size of each file so far, by its name."""
+        return {_file_name(self._job, number): size for number, size in enumerate(self._sizes)}
 
     def add(self, origin: str, sample: Sample, offsets: Mapping[str, int]) -> None:
         """Add a sample to the current part. The values that `offsets` names stay in the source."""
         values: dict[str, tuple[Any, ...]] = {}
-        for name, value in sample.items():
+        for name, value in sample.fields.items():
             if isinstance(value, np.ndarray):
                 self._copied.append(npy.to_bytes(value))
                 values[name] = ("array", len(self._copied[-1]))
@@ -88,34 +96,34 @@ class PartWriter(ExitStack):
             else:
                 self._copied.append(value)
                 values[name] = ("bytes", len(value))
-        self._entries.append((origin, values))
+        self._entries.append((origin, values, _facts_of(sample)))
 
     def add_unusable(self, origin: str, cause: str) -> None:
-        self._entries.append((origin, cause))
+        self._entries.append((origin, cause, None))
 
     def finish_part(self, first: int, stop: int) -> Part:
-        if self._file is None or self.sizes[-1] >= _FILE_SIZE:
+        if self._file is None or self._sizes[-1] >= _FILE_SIZE:
             self.close()
             new = self.enter_context(self._folder.new_file())
-            new.name, self._file = file_name(self._task, len(self.sizes)), new.file
-            self.sizes.append(0)
-        offset, checksum = self.sizes[-1], xxh3_64()
+            new.name, self._file = _file_name(self._job, len(self._sizes)), new.file
+            self._sizes.append(0)
+        offset, checksum = self._sizes[-1], xxh3_64()
         for piece in (f"{json.dumps(self._entries)}\n".encode(), *self._copied):
-            self.sizes[-1] += self._file.write(piece)
+            self._sizes[-1] += self._file.write(piece)
             checksum.update(piece)
-        copy = (len(self.sizes) - 1, offset, self.sizes[-1] - offset, checksum.intdigest())
+        copy = (len(self._sizes) - 1, offset, self._sizes[-1] - offset, checksum.intdigest())
         left = (min(self._edges, default=0), max(self._edges, default=0), self._source_hash.intdigest())
         self._start_part()
-        return Part(first, stop, self._task, *copy, *left)
+        return Part(first, stop, self._job, *copy, *left)
 
     def _start_part(self) -> None:
-        self._entries: list[tuple[str, Any]] = []
+        self._entries: list[tuple[str, Any, Any]] = []
         self._copied: list[bytes] = []
         self._edges: list[int] = []
         self._source_hash = xxh3_64()
 
 
-def job_samples(source: Source, chunks: Sequence[InputChunk], folder: Location) -> Iterator[LazySample]:
+def job_samples(source: Source, chunks: Sequence[AnyChunk], folder: Location) -> Iterator[LazySample]:
     """As `Source.samples`, where some chunks are parts. Their samples keep their numbers."""
     parts = [number for number, chunk in enumerate(chunks) if isinstance(chunk.data, Part)]
     if not parts:
@@ -123,14 +131,13 @@ def job_samples(source: Source, chunks: Sequence[InputChunk], folder: Location) 
         return
     whole = [number for number, chunk in enumerate(chunks) if not isinstance(chunk.data, Part)]
     for lazy in source.samples([chunks[number] for number in whole]):
-        place, within = divmod(lazy.position, 1 << ROW_BITS)
-        yield lazy._replace(position=whole[place] << ROW_BITS | within)
+        yield lazy._replace(position=Position(whole[lazy.position.chunk], lazy.position.row))
     source_file = cache(lambda name: source.root / name)
-    part_file = cache(lambda task, number: folder / file_name(task, number))
+    part_file = cache(lambda job, number: folder / _file_name(job, number))
 
     def read_part(number: int) -> list[LazySample]:
         name, part = chunks[number].name, chunks[number].data
-        return _read_part(part, number, part_file(part.task, part.file), source_file(name))
+        return _read_part(part, number, part_file(part.job, part.file), source_file(name))
 
     read = ordered_map(
         read_part,
@@ -158,10 +165,10 @@ def _read_range(file: Location, start: int, stop: int) -> bytes:
 
 
 def _read_part(part: Part, number: int, file: Location, source_file: Location) -> list[LazySample]:
-    """After a wrong checksum the task's list is deleted, so that a rerun does the task again."""
+    """After a wrong checksum the job's receipt is deleted, so that a rerun does the job again."""
     data = _read_range(file, part.offset, part.offset + part.length)
     if xxh3_64_intdigest(data) != part.checksum:
-        (file.parent / list_name(part.task)).remove()
+        receipt_file(file.parent, part.job).remove()
         raise StorageError(f"The temporary file {file} is damaged. Run the command again to write it anew.")
     left, source_hash = _read_range(source_file, part.source_start, part.source_stop), xxh3_64()
     at = data.index(b"\n") + 1
@@ -178,15 +185,15 @@ def _read_part(part: Part, number: int, file: Location, source_file: Location) -
         return npy.from_bytes(memoryview(data)[start:at]) if kind == "array" else data[start:at]
 
     samples = []
-    for within, (origin, values) in enumerate(json.loads(data[:at].decode()), part.first):
-        load: Callable[[], Sample] = (
-            unusable(values)
-            if isinstance(values, str)
-            else partial(dict, {name: value(*given) for name, given in values.items()})
-        )
-        samples.append(LazySample(origin, load, number << ROW_BITS | within))
+    for row, (origin, values, facts) in enumerate(json.loads(data[:at].decode()), part.first):
+        load: Callable[[], Sample]
+        if isinstance(values, str):
+            load = unusable(values)
+        else:
+            load = partial(Sample, {name: value(*given) for name, given in values.items()}, *facts)
+        samples.append(LazySample(origin, load, Position(number, row)))
     if source_hash.intdigest() != part.source_checksum:
-        (file.parent / list_name(part.task)).remove()
+        receipt_file(file.parent, part.job).remove()
         raise StorageError(
             f"{source_file} changed while it was being converted, so nothing was committed. "
             "Run the command again once it is at rest."

@@ -11,33 +11,31 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
+from wdsgen import __version__
 from wdsgen.conversion.cutting import cut_jobs
 from wdsgen.conversion.hashes import CHUNK, CHUNK_SAMPLES, CONTENT
 from wdsgen.conversion.model_source import ModelSource, input_column
 from wdsgen.conversion.update.reuse import Reuse, StoredRow
-from wdsgen.conversion.update.worker import Comparer, Found
-from wdsgen.conversion.worker import Workspace
+from wdsgen.conversion.update.worker import Found, Hashing, HashJob
+from wdsgen.conversion.workspace import Workspace
 from wdsgen.conversion.writing import Conversion, Selection, Written
 from wdsgen.format.change import Change, Edit, SplitChange, adding_groups
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.manifest import Manifest, differing_models
 from wdsgen.format.null import read_null, same_null
-from wdsgen.format.paths import DATA, WORK
 from wdsgen.format.publish import publish
 from wdsgen.format.removed import read_removed, sample_hash
-from wdsgen.jobs.pools import open_executor
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress
+from wdsgen.jobs.runner import WORTH_WORKERS, Runner
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, announce
-from wdsgen.sources.base import ROW_BITS
 from wdsgen.write.destination import Destination
 from wdsgen.write.index_writer import write_columns
 
 _WORTH_A_VERSION = 1000
 """With fewer touched files than this and no other change, reading them again next time is cheap enough."""
-_WORTH_WORKERS = 16 << 20
 
 
 class _StoredSplit:
@@ -92,15 +90,15 @@ class _StoredSplit:
 
 
 class Update:
-    """Works out what has changed as it is made, and writes nothing until `run`.
+    """Works out what has changed as it is made, and changes no sample until `run`.
 
     Attributes:
         changes: How many samples are "added", "replaced", "removed" and "unchanged".
         samples: By split, how many the set will have.
     """
 
-    def __init__(self, conversion: Conversion, destination: Destination) -> None:
-        self._conversion, self._destination = conversion, destination
+    def __init__(self, conversion: Conversion, destination: Destination, progress: Progress | None) -> None:
+        self._conversion, self._destination, self._progress = conversion, destination, progress
         self._root, self._base = root, base = destination.root, destination.base
         if "fingerprint" not in base.provenance:
             raise WdsgenError(
@@ -118,6 +116,8 @@ class Update:
         self._model_runs: Counter[str] = Counter()
         self.changes = dict.fromkeys(("added", "replaced", "removed", "unchanged"), 0)
 
+        name = digest(conversion.fingerprint, [split.lists for split in base.splits.values()], base.written)
+        self._workspace = Workspace.named(root, f"update-{name[:16]}", conversion.splits)
         for number, records in self._compare(self._suspect_chunks()):
             self._sort_out(number, records)
         kept = {name: len(one.table) - int(one.is_doubtful.sum()) for name, one in self._stored.items()}
@@ -129,23 +129,18 @@ class Update:
         self._announce()
         self._refuse_to_shrink(before, before - gone + self._written.total())
 
-    def run(self, progress: Progress) -> tuple[Manifest, int]:
+    def run(self) -> tuple[Manifest, int]:
         """Returns the set's version afterwards, and how many shards an earlier try had finished."""
         conversion, root, base = self._conversion, self._root, self._base
-        # Named for its input, so that a rerun finds its shards, and nobody else's work is in there.
-        tag = digest(conversion.fingerprint, [split.lists for split in base.splits.values()], base.written)[
-            :16
-        ]
-        folder, receipts = f"{DATA}/update-{tag}", root / WORK / f"update-{tag}"
-        workspace = Workspace(root, receipts, dict.fromkeys(conversion.splits, folder))
-        written = conversion.write(workspace, progress, self._selection)
+        folder = next(iter(self._workspace.folders.values()))
+        written = conversion.write(self._workspace, self._progress, self._selection)
         is_redefined = self._redefines_fields(written)
 
         touched = sum(int(one.is_restamped.sum()) for one in self._stored.values())
         is_removing = any(one.is_doubtful.any() for one in self._stored.values())
         is_same = same_null(read_null(root, base), written.info.null) and not (is_redefined or self._restores)
         if is_same and not (written.fragments or is_removing or touched >= _WORTH_A_VERSION):
-            receipts.remove_tree()
+            written.runner.clean_up()
             return publish(root), 0
 
         splits = {name: SplitChange(folder, edits=one.edits(folder)) for name, one in self._stored.items()}
@@ -159,8 +154,8 @@ class Update:
         change.replaced |= {"removed": []} if self._restores else {}
         change.summary = {name: self.changes[name] for name in ("added", "replaced", "removed")}
         manifest = self._destination.commit(change)
-        receipts.remove_tree()
-        return manifest, written.reused
+        written.runner.clean_up()
+        return manifest, written.runner.reused_shards
 
     def _suspect_chunks(self) -> list[int]:
         """The chunks that must be read. The rows of all others are no longer in doubt."""
@@ -178,17 +173,20 @@ class Update:
         """Each of these chunks' records."""
         conversion, settings = self._conversion, self._conversion.settings
         cut = list(cut_jobs([conversion.chunks[number] for number in numbers], settings))
-        jobs = [job for job, _ in cut]
-        is_large = sum(job.size for job in jobs) > _WORTH_WORKERS
-        comparer = Comparer(conversion.source, settings, conversion.content_basis)
-        ray = settings.ray if is_large else None
-        with open_executor(
-            comparer, len(jobs) if is_large else 1, workers=settings.workers, ray=ray
-        ) as executor:
-            for (_, own), found in zip(cut, executor.map(jobs), strict=True):
+        jobs = [
+            HashJob(run, digest(__version__, [conversion.hashes[numbers[i]] for i in own]))
+            for run, own in cut
+        ]
+        is_worth_resuming = sum(job.size for job in jobs) >= WORTH_WORKERS and not settings.dry_run
+        folder = f"{self._workspace.receipts}/hashes" if is_worth_resuming else None
+        hashing = Hashing(conversion.source, settings, conversion.content_basis)
+        placement = settings.placement(least_size=WORTH_WORKERS)._replace(ray_gpus=None)
+        with Runner(hashing, self._root, placement, tolerance=settings.tolerance) as runner:
+            receipts = runner.run(jobs, folder, self._progress if is_worth_resuming else None)
+            for (_, own), receipt in zip(cut, receipts, strict=True):
                 by_chunk: dict[int, list[Found]] = {}
-                for record in found:
-                    by_chunk.setdefault(numbers[own[record.position >> ROW_BITS]], []).append(record)
+                for record in map(Found.from_json, receipt.result):
+                    by_chunk.setdefault(numbers[own[record.position.chunk]], []).append(record)
                 yield from by_chunk.items()
 
     def _sort_out(self, number: int, records: list[Found]) -> None:
@@ -211,7 +209,7 @@ class Update:
             inputs = record.inputs or {}
             outputs = {role: row for role, one in inputs.items() if (row := self._outputs.get((role, one)))}
             reuse = Reuse((record.split, own[0]) if own else None, outputs)
-            self._selection.wanted.setdefault(number, {})[record.position & (1 << ROW_BITS) - 1] = reuse
+            self._selection.wanted.setdefault(number, {})[record.position.row] = reuse
             self._selection.chunk_samples[number] = count
             self._written[record.split] += len(record.keys)
             self._model_runs.update({role: role not in outputs for role in inputs})

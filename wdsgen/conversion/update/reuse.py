@@ -1,7 +1,7 @@
 """What a changed sample takes over from the set that is being updated."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from wdsgen.codecs.fields import TENSOR
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
-from wdsgen.conversion.model_source import REPLACED_TEXT, REUSED, input_column
+from wdsgen.conversion.model_source import StoredOutputs, input_column
 from wdsgen.read.table import Table
-from wdsgen.sources.base import Sample
 from wdsgen.write.records import Record, make_record
+from wdsgen.write.sample import Sample
 
 StoredRow = tuple[str, int]
 """A split, and a row of it."""
@@ -27,17 +27,17 @@ class Reuse(NamedTuple):
     """By role, a stored sample for which that model had the same input."""
 
 
-def with_outputs(sample: Sample, reuse: Reuse, tables: Mapping[str, Table]) -> Sample:
-    """The sample with the stored outputs of the models that need not run on it."""
-    reused = {}
+def stored_outputs(reuse: Reuse, tables: Mapping[str, Table]) -> StoredOutputs:
+    """The stored outputs of the models that need not run on a sample."""
+    by_role = {}
     for role, (split, row) in reuse.outputs.items():
-        reused[role] = _stored(tables[split], row, tables[split].manifest.models[role]["fields"])
-    if reuse.replaces and "text_encoder" not in reused:
-        sample = sample | _replaced_text(tables[reuse.replaces[0]], reuse.replaces[1])
-    return {**sample, REUSED: reused} if reused else sample
+        by_role[role] = _stored(tables[split], row, tables[split].manifest.models[role]["fields"])
+    if reuse.replaces and "text_encoder" not in by_role:
+        return StoredOutputs(by_role, _replaced_text(tables[reuse.replaces[0]], reuse.replaces[1]))
+    return StoredOutputs(by_role)
 
 
-def _stored(table: Table, row: int, fields: Collection[str]) -> Sample:
+def _stored(table: Table, row: int, fields: Collection[str]) -> dict[str, Any]:
     """These fields of a row, in all their variants, and with the latents of every reference."""
     plain = {key: split_tags(key)[0] for key in table.schema.member_names}
     keys = [key for key, one in plain.items() if one in fields or is_further_reference(one, TENSOR, fields)]
@@ -45,14 +45,14 @@ def _stored(table: Table, row: int, fields: Collection[str]) -> Sample:
     return {name: value for name, value in stored.items() if name != "__key__"}
 
 
-def _replaced_text(table: Table, row: int) -> Sample:
+def _replaced_text(table: Table, row: int) -> tuple[dict[str, Any], int | None] | None:
     """Of a sample's several captions, some may be unchanged."""
     fields = {"caption", *table.manifest.models.get("text_encoder", {}).get("fields", ())}
     column = input_column("text_encoder")
     if len(fields) == 1 or column not in table.catalog.names or table.split.added.keys() & fields:
-        return {}
+        return None
     [cells] = table.index.cells([column], np.array([row]))
-    return {REPLACED_TEXT: (_stored(table, row, fields), cells.get(column))}
+    return _stored(table, row, fields), cells.get(column)
 
 
 def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -> None:
@@ -73,7 +73,7 @@ def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -
         elif key in scores:
             record.columns[SCORE + key] = scores[key]
         else:
-            carried = make_record({name: old[name]}, record.key, "", StoreOptions(keep_metadata=True))
+            carried = make_record(Sample({name: old[name]}), record.key, "", StoreOptions(keep_metadata=True))
             record.members |= carried.members
             record.tensors |= carried.tensors
             record.columns |= carried.columns

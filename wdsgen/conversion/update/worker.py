@@ -2,29 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from wdsgen.codecs.fields import ROWS, decode_value
-from wdsgen.codecs.integer import GROUP, group_id
-from wdsgen.conversion.cutting import ShardJob, threads_for
-from wdsgen.conversion.hashes import value_hash
-from wdsgen.conversion.keys import key_of, printable, split_for
+from wdsgen.conversion.cutting import ChunkRun
+from wdsgen.conversion.hashes import content_hash
+from wdsgen.conversion.keys import group_of, key_of, row_keys, split_for
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.worker import MOST_THREADS
-from wdsgen.format.stacked import row_key, stacked_values
-from wdsgen.jobs.skipped import skip
-from wdsgen.runtime.errors import StorageError, WdsgenError
-from wdsgen.runtime.threads import ordered_map
-from wdsgen.runtime.worker import Notify
-from wdsgen.sources.base import LEFT_OUT, LazySample, Source
+from wdsgen.jobs.receipts import Receipt
+from wdsgen.jobs.runner import Slot
+from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip
+from wdsgen.sources.base import Source
+from wdsgen.write.sample import Sample
 
 
 class Found(NamedTuple):
     """A record that the source has now."""
 
-    position: int
+    position: Position
     split: str
     keys: Sequence[str]
     """One for each of its samples, and none if it is unusable."""
@@ -33,39 +28,51 @@ class Found(NamedTuple):
     inputs: dict[str, int] | None = None
     """By role, the hash of each model's input."""
 
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> "Found":
+        return cls(Position(*values[0]), *values[1:])
 
-@dataclass
-class Comparer:
+
+class Hashing(NamedTuple):
+    """What all `HashJob`s share."""
+
     source: Source
     settings: Settings
     content_basis: str
 
-    def __call__(self, job: ShardJob, notify: Notify) -> list[Found]:
-        threads = threads_for(
-            job.size // max(job.samples, 1), 0 if self.source.root.is_local else MOST_THREADS
-        )
-        samples = self.source.samples(job.chunks)
-        with closing(
-            ordered_map(lambda one: self._look(job, one), samples, threads=threads, ahead=2 * threads)
-        ) as found:
-            return list(filter(None, found))
 
-    def _look(self, job: ShardJob, lazy: LazySample) -> Found | None:
-        try:
-            sample = lazy.load()
-            if LEFT_OUT in sample:
+class HashJob(NamedTuple):
+    """Its receipt's result is a `Found` for each record of the chunks."""
+
+    chunks: ChunkRun
+    fingerprint: str
+
+    @property
+    def size(self) -> int:
+        return self.chunks.size
+
+    def run(self, hashing: Hashing, slot: Slot) -> Receipt:
+        (source, settings, basis), run = hashing, self.chunks
+
+        def found(lazy: LazySample, sample: Sample) -> Found | None:
+            if sample.is_left_out:
                 return None
-            key, group = key_of(sample, lazy.origin), sample.get("__group__")
-            group = decode_value(GROUP, sample.get(GROUP)) if group is None else group_id(group)
-            keys = (
-                [row_key(key, i) for i in range(len(stacked_values(sample)[1]))] if ROWS in sample else [key]
-            )
-            inputs = self.source.input_hashes(sample) if isinstance(self.source, ModelSource) else None
-            content = value_hash(self.content_basis, sample)
-        except StorageError:
-            raise
-        except WdsgenError as error:
-            skip(lazy.position, printable(lazy.origin), error, self.settings.on_error)
-            return Found(lazy.position, job.split, ())
-        split = split_for(job.split, self.settings.split, lazy.origin, group)
-        return Found(lazy.position, split, keys, group, content, inputs)
+            group, keys = group_of(sample), row_keys(sample, key_of(sample, lazy.origin))
+            inputs = source.input_hashes(sample) if isinstance(source, ModelSource) else None
+            split = split_for(run.split, settings.split, lazy.origin, group)
+            return Found(lazy.position, split, keys, group, content_hash(basis, sample), inputs)
+
+        receipt, samples = Receipt(result=[]), max(run.samples, 1)
+        threads = 1 if source.root.is_local else MOST_THREADS
+        results = load_or_skip(
+            source.samples(run.chunks), found, settings.on_error, threads=threads, sample_size=run.sample_size
+        )
+        with closing(results):
+            for done, (lazy, result) in enumerate(results):
+                slot.note(done / samples)
+                if isinstance(result, Skip):
+                    receipt.skipped.append(result)
+                    receipt.result.append(Found(lazy.position, run.split, ()))
+                elif result:
+                    receipt.result.append(result)
+        return receipt

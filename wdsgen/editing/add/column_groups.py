@@ -19,7 +19,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.write.index_writer import IndexWriter, write_columns
 
 
-class Additions:
+class NewGroups:
     """Collects what is added to one split. Receipts must come in the order of their rows.
 
     Attributes:
@@ -50,7 +50,7 @@ class Additions:
             self.has_value[rows[is_given]] = True
 
     def add(self, fragment: int, receipt: Receipt) -> None:
-        for scores in receipt.scores:
+        for scores in receipt.tables:
             self.add_scores(scores.column_names[1], scores[0].to_numpy(), scores[1].to_numpy())
         for split, shard, index in receipt.shards:
             if not self._open or self._open[0] != fragment:

@@ -10,10 +10,10 @@ from xxhash import xxh3_64_hexdigest
 from wdsgen.codecs.fields import ALIGNED, TENSOR
 from wdsgen.codecs.tensor.codec import PADDED
 from wdsgen.codecs.video.codec import VIDEO_KEYS
-from wdsgen.conversion.cutting import BYTES_IN_FLIGHT
 from wdsgen.editing.add.worker import AddJob
 from wdsgen.editing.matching import Matches, by_fragment
 from wdsgen.jobs.receipts import digest
+from wdsgen.jobs.samples import BYTES_IN_FLIGHT
 from wdsgen.loader.schedule.shapes import TOO_SHORT, UNASKED, Shapes, wanted_shapes
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table

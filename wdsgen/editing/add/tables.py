@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 
 from wdsgen.editing.add.values import is_score_name
 from wdsgen.editing.matching import SPLIT_MARK, shared_keys
-from wdsgen.inputs.tables.csv_rows import find_column, number_of, table_rows
-from wdsgen.inputs.tables.json_rows import json_rows, row_word
-from wdsgen.inputs.tables.parquet_file import open_parquet
-from wdsgen.inputs.text import ReadOptions, TextFile
-from wdsgen.inputs.vocabulary import CSV_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES
+from wdsgen.inputs.tables.columns import named_columns, number_of
+from wdsgen.inputs.tables.spreadsheet import from_text_cell
+from wdsgen.inputs.tables.table_file import TABLE_SUFFIXES, Header, TableFile
+from wdsgen.inputs.text import ReadOptions
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import WdsgenError, errors_about
 from wdsgen.storage.location import Location
 
 _NAMING = ("key", "__key__", "origin", "split", "__index_level_0__")
@@ -47,22 +46,19 @@ def read_value_table(
     tables: Iterable[Table],
 ) -> ValueTable:
     """The `wanted` columns, or all, checked. `tables` are the splits that they are for."""
-    suffix = f".{location.name.lower().rpartition('.')[2]}"
-    if suffix in PARQUET_SUFFIXES:
-        columns, place = _parquet_columns(location)
-    elif suffix in (*CSV_SUFFIXES, *JSON_SUFFIXES):
-        columns, place = _text_columns(TextFile(location, reading), on, suffix in CSV_SUFFIXES, counts)
-    else:
+    if not location.name.lower().endswith(TABLE_SUFFIXES):
         raise WdsgenError(
             f"{location} is no table that add reads. Give a .parquet, .csv, .tsv or .jsonl file."
         )
+    file = TableFile(location, reading, Header([on], "--on", ("origin", "split")), counts)
+    columns, place = file.columns()
+    if file.is_csv:  # as `wdsgen ls` marks them, so that a spreadsheet takes none for a formula
+        columns = {from_text_cell(name): list(map(from_text_cell, cells)) for name, cells in columns.items()}
     if not any(map(len, columns.values())):
         raise WdsgenError(f"{location} has no rows. The set is as it was.")
-    naming = find_column(columns, on)
-    chosen = [find_column(columns, name) for name in wanted or ()]
-    if absent := [name for name in (naming, *chosen) if name not in columns]:
-        cure = "Rename it, or pass another --on" if absent[0] == naming else "Check --fields"
-        raise WdsgenError(f"{location} has no column {absent[0]!r}, only {', '.join(columns)}. {cure}.")
+    with errors_about(location):
+        [naming] = named_columns(columns, [on], "--on")
+        chosen = named_columns(columns, wanted, "--fields")
     chosen = chosen or [name for name in columns if name != naming and name not in _NAMING]
 
     names = _as_text(columns[naming])
@@ -84,37 +80,6 @@ def read_value_table(
     if not (table.scores or table.fields):
         raise WdsgenError(f"{location} has no values beside its {on}s. The set is as it was.")
     return table
-
-
-def _parquet_columns(location: Location) -> tuple[dict[str, Column], Place]:
-    location.read(0, 1)  # a missing file is then no damaged one
-    try:
-        with open_parquet(location) as file:
-            table = file.read()
-    except StorageError:
-        raise
-    except WdsgenError as error:
-        raise WdsgenError(f"{location} cannot be read: {error}.") from None
-    return dict(zip(table.column_names, table.columns, strict=True)), lambda row: f"{location}, row {row}"
-
-
-def _text_columns(
-    file: TextFile, on: str, is_csv: bool, counts: Counter[str]
-) -> tuple[dict[str, Column], Place]:
-    word = "line" if is_csv else row_word(file)
-    numbers, rows = [], []
-    for row in table_rows(file, [on], ["origin", "split"], counts, "--on") if is_csv else json_rows(file):
-        is_blank = row.value is None and not row.text.strip()
-        if row.fault or not (is_blank or isinstance(row.value, dict)):
-            raise WdsgenError(
-                f"{file.location}, {word} {row.number}: {row.fault or 'it is no object'}. Fix the file."
-            )
-        if not is_blank:
-            numbers.append(row.number)
-            rows.append(row.value)
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns: dict[str, Column] = {name: [row.get(name) for row in rows] for name in names}
-    return columns, lambda row: f"{file.location}, {word} {numbers[row]}"
 
 
 def _check_names(names: pa.Array, on: str, place: Place) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +12,18 @@ from wdsgen.codecs.fields import Field, parse_field_name
 from wdsgen.codecs.tensor import npy
 from wdsgen.editing.add.values import as_field, as_score, check_names
 from wdsgen.format.paths import HOME
-from wdsgen.jobs.receipts import Receipt, write_receipt
-from wdsgen.jobs.runner import share_noter
+from wdsgen.jobs.receipts import ListedShard, Receipt
+from wdsgen.jobs.runner import Slot
 from wdsgen.read.collate import DecodeOptions, to_tensors
 from wdsgen.read.table import Table
+from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.runtime.worker import Notify
 from wdsgen.sources.webdataset.samples import stored_format
-from wdsgen.storage.location import Location
 from wdsgen.storage.scratch import Scratch, ScratchRange
+from wdsgen.write.field_check import fields_of
 from wdsgen.write.records import key_fault, make_record
-from wdsgen.write.schema import fields_of
+from wdsgen.write.sample import Sample
 from wdsgen.write.shard import IndexRows, index_rows, write_shard
 
 ROW = "row_in_split"
@@ -37,7 +36,19 @@ Values = Iterator[tuple[int, str, dict[str, Any]]]
 _MOST_THREADS = 8
 
 
+class Adding(NamedTuple):
+    """What all `AddJob`s share."""
+
+    tables: Mapping[str, Table]
+    function: Function | None
+    decoding: Mapping[str, DecodeOptions]
+    """By split."""
+    folder: str
+
+
 class AddJob(NamedTuple):
+    """Its receipt has a tar of the fields, and a table of rows and values for each score."""
+
     split: str
     fragment: int
     batches: Sequence[np.ndarray]
@@ -45,51 +56,39 @@ class AddJob(NamedTuple):
     fingerprint: str
     given: Mapping[str, Any] | None = None
     """In place of a function: a table's columns, with a value for each of the rows."""
-    threads: int = 1
 
     @property
     def size(self) -> int:
         return sum(map(len, self.batches))
 
-
-@dataclass
-class Adder:
-    tables: Mapping[str, Table]
-    function: Function | None
-    decoding: Mapping[str, DecodeOptions]
-    """By split."""
-    folder: str
-    receipts: Location
-
-    def __call__(self, job: AddJob, notify: Notify) -> None:
-        table, note = self.tables[job.split], share_noter(job, notify)
+    def run(self, adding: Adding, slot: Slot) -> Receipt:
+        table, size = adding.tables[self.split], self.size
+        found = self._called(adding, slot.cores) if adding.function else self._given(table)
         with closing(Scratch(table.root / HOME)) as scratch:
             output = _Output(table, scratch)
-            for done, (row, key, values) in enumerate(
-                self._called(job) if self.function else self._given(job)
-            ):
-                note(done / job.size)
+            for done, (row, key, values) in enumerate(found):
+                slot.note(done / size)
                 output.add(row, key, values)
-            write_receipt(self.receipts, job.fingerprint, output.finish(self.folder))
+            return output.finish(adding.folder)
 
-    def _given(self, job: AddJob) -> Values:
-        [rows] = job.batches
-        keys = self.tables[job.split].reader.locate(rows, ()).keys.tolist()
-        columns = {name: _cells(column) for name, column in (job.given or {}).items()}
+    def _given(self, table: Table) -> Values:
+        [rows] = self.batches
+        keys = table.reader.locate(rows, ()).keys.tolist()
+        columns = {name: _cells(column) for name, column in (self.given or {}).items()}
         for i, (row, key) in enumerate(zip(rows.tolist(), keys, strict=True)):
             yield row, key.decode(), {name: cells[i] for name, cells in columns.items()}
 
-    def _called(self, job: AddJob) -> Values:
+    def _called(self, adding: Adding, cores: int) -> Values:
         import torch
 
-        table, function = self.tables[job.split], self.function or dict
+        table, function = adding.tables[self.split], adding.function or dict
 
         def read(rows: np.ndarray) -> dict[str, Any]:
-            return table.reader.read_batch(rows, self.decoding[job.split], sparing=True)
+            return table.reader.read_batch(rows, adding.decoding[self.split], sparing=True)
 
-        threads = min(job.threads, _MOST_THREADS)
-        with closing(ordered_map(read, job.batches, threads=threads, ahead=threads + 1)) as batches:
-            for rows, batch in zip(job.batches, batches, strict=True):
+        threads = min(cores, cpu_count(), _MOST_THREADS)
+        with closing(ordered_map(read, self.batches, threads=threads, ahead=threads + 1)) as batches:
+            for rows, batch in zip(self.batches, batches, strict=True):
                 keys = list(batch["__key__"])
                 with torch.no_grad():
                     columns = _columns(function(to_tensors(batch)), keys)
@@ -168,16 +167,17 @@ class _Output:
         except WdsgenError as error:
             raise self._error(key, error) from None
 
-    def _add_record(self, row: int, key: str, sample: Mapping[str, Any]) -> None:
+    def _add_record(self, row: int, key: str, sample: dict[str, Any]) -> None:
         # Another tool's keys need not be fit for a tar of ours, and only the row ties a record to its sample.
         record = make_record(
-            sample, f"{row:09d}" if key_fault(key) or len(key) > 64 else key, "", self._options
+            Sample(sample), f"{row:09d}" if key_fault(key) or len(key) > 64 else key, "", self._options
         )
         for field in fields_of(record):
             known = self._fields.get(field.key) or self._table.schema.fields.get(field.key, field)
             if cause := known.mismatch(field):
                 raise WdsgenError(cause)
-            self._keys += [field.key] * (field.key not in self._fields)
+            if field.key not in self._fields:
+                self._keys.append(field.key)
             self._fields[field.key] = self._fields.get(field.key, field).merged(field)
         data, starts = record.packed()
         self._records[row] = (self._scratch.append(data), index_rows(record, data, starts, self._keys, row))
@@ -189,10 +189,10 @@ class _Output:
             records = ((self._scratch.read(self._records[row][0]), self._records[row][1]) for row in rows)
             shard, index = write_shard(table.root, folder, self._keys, records)
             index = index.drop_columns(["key", "origin", "position"]).append_column(ROW, pa.array(rows))
-            receipt.shards.append((table.name, shard, index))
+            receipt.shards.append(ListedShard(table.name, shard, index))
             receipt.fields[table.name] = list(self._fields.values())
         for name, scores in self._scores.items():
-            receipt.scores.append(pa.table([list(scores), list(scores.values())], [ROW, name]))
+            receipt.tables.append(pa.table([list(scores), list(scores.values())], [ROW, name]))
         return receipt
 
     def _error(self, key: str, cause: WdsgenError) -> WdsgenError:

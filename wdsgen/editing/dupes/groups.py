@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from wdsgen.codecs.optional import targets
-from wdsgen.conversion.cutting import threads_for
 from wdsgen.editing.dupes.near_hashes import clusters
 from wdsgen.editing.dupes.signatures import SIGNATURE, are_alike, files_of, keys_to_read, signature
 from wdsgen.editing.pairs import without_losers
 from wdsgen.jobs.report import Progress
+from wdsgen.jobs.samples import threads_for
 from wdsgen.read.table import Table
 from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import WdsgenError

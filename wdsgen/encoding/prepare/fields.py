@@ -11,19 +11,21 @@ from wdsgen.codecs.fields import ALIGNED, REFERENCE, decode_value, parse_field_n
 from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.video.codec import is_video_key
+from wdsgen.jobs.samples import Position
 from wdsgen.runtime.arguments import Size
-from wdsgen.sources.base import PREFERRED, Sample
+from wdsgen.sources.base import PREFERRED
+from wdsgen.write.sample import Sample
 
 
 class SampleFields:
-    """A sample's values by batch key."""
+    """A sample's values by batch key. `fields` has them by their names in a tar."""
 
-    def __init__(self, sample: Sample, limits: Limits) -> None:
-        self.sample, self._limits = sample, limits
-        self.names = {parse_field_name(name)[0]: name for name, value in sample.items() if value is not None}
+    def __init__(self, fields: Mapping[str, Any], limits: Limits) -> None:
+        self._fields, self._limits = fields, limits
+        self.names = {parse_field_name(name)[0]: name for name, value in fields.items() if value is not None}
 
     def raw(self, key: str) -> Any:
-        return self.sample[self.names[key]] if key in self.names else None
+        return self._fields[self.names[key]] if key in self.names else None
 
     def decoded(self, key: str) -> Any:
         return decode_value(self.names[key], self.raw(key), self._limits) if key in self.names else None
@@ -51,7 +53,7 @@ class Input:
     """One sample, ready for the models."""
 
     origin: str
-    position: int
+    position: Position
     carried: Sample
     """What is stored beside the models' output."""
     reused: frozenset[str]
@@ -61,9 +63,9 @@ class Input:
     pixels: dict[str, np.ndarray] = field(default_factory=dict)
     """By the tags of each variant, uint8 [3,H,W], or [3,T,H,W] for a video."""
     grids: dict[str, Size] = field(default_factory=dict)
-    """Likewise, the width and height of the latents that `carried` has."""
+    """By the tags of each variant, the width and height of the latents that `carried` has."""
     image_names: set[str] = field(default_factory=set)
-    """Of its further images, without their numbers."""
+    """The names of its further images, without their numbers."""
     further: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
     """By a further image's batch key and the tags of each variant, uint8 [3,H,W] for the VAE."""
     shown: dict[str, list[Image.Image]] = field(default_factory=dict)
@@ -81,9 +83,7 @@ class Input:
     @property
     def pair(self) -> Any:
         """The group of a sample of a preference pair, and None for any other."""
-        columns = self.carried.get("__columns__")
-        is_half = isinstance(columns, Mapping) and columns.get(PREFERRED) in (0, 1)
-        return self.carried.get("__group__") if is_half else None
+        return self.carried.group if self.carried.columns.get(PREFERRED) in (0, 1) else None
 
     @property
     def frames(self) -> int:
@@ -93,7 +93,7 @@ class Input:
     def size(self) -> int:
         """About the bytes that it holds, at most."""
         arrays = sum(pixels.nbytes for pixels in (*self.pixels.values(), *self.further.values()))
-        files = sum(len(value) for value in self.carried.values() if isinstance(value, bytes))
+        files = sum(len(value) for value in self.carried.fields.values() if isinstance(value, bytes))
         return (
             arrays + files + sum(4 * one.width * one.height for some in self.shown.values() for one in some)
         )

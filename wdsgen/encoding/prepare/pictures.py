@@ -1,7 +1,7 @@
 """Cropping a sample's picture or video, and all that must stay in line with it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,13 +16,11 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.variants import FLIP
 from wdsgen.codecs.video import clips
 from wdsgen.codecs.video.codec import PAGES, facts_of
-from wdsgen.conversion.hashes import with_columns
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
 from wdsgen.encoding.prepare.fields import Input, SampleFields
 from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import Sample
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
 
@@ -62,7 +60,8 @@ class _Clip:
             raise clips.too_short(facts, min(set(options.frames) - {1}), self._fps)
         is_slow = self._length > 1 and self._fps and facts.fps < 0.99 * self._fps
         notes += [f"clips of {counted(self._length, 'frame')}"]
-        notes += ["videos slower than --fps, whose frames repeat"] * bool(is_slow)
+        if is_slow:
+            notes.append("videos slower than --fps, whose frames repeat")
         self._facts, self.size, self.original = facts, facts.size, facts.size
         self.columns: dict[str, Any] = {"width": facts.size[0], "height": facts.size[1]}
         self.columns |= {"frames": facts.frames, "fps": facts.fps, "duration": facts.duration}
@@ -96,7 +95,7 @@ class Cropper:
             self._fit_further(fields, item, None, {}, flips)
             return None
 
-        notes = item.carried["__notes__"]
+        notes = item.carried.notes
         target: _Picture | _Clip
         if key == "image":
             target = _Picture(fields.decoded(key), self._limits)
@@ -108,15 +107,15 @@ class Cropper:
         }
         self._fit_target(fields, item, target, crops, flips)
         if not self._options.keep_images:
-            item.carried.pop(fields.names[key], None)
+            item.carried.fields.pop(fields.names[key], None)
         self._fit_mask(fields, item, target, crops)
         self._fit_further(fields, item, target, crops, flips)
         # Kept latents were made from an earlier crop, which these fields must go on describing.
-        for tag, crop in () if keeps_latents else crops.items():
-            item.carried |= self._size_fields(fields, tag, target.original, target.size, crop)
-        earlier = item.carried.get("__columns__")
-        if not (isinstance(earlier, Mapping) and "width" in earlier):
-            item.carried = with_columns(item.carried, target.columns)
+        if not keeps_latents:
+            for tag, crop in crops.items():
+                item.carried.fields |= self._size_fields(fields, tag, target.original, target.size, crop)
+        if "width" not in item.carried.columns:
+            item.carried.add_columns(target.columns)
         return target.size, not all(images.same_proportions(target.size, crop) for crop in crops.values())
 
     def _fit_target(
@@ -124,10 +123,12 @@ class Cropper:
     ) -> None:
         is_wanted = bool(self._image_roles - item.reused)
         is_kept = self._options.keep_images and isinstance(target, _Picture)
-        for tag, crop in crops.items() if is_wanted or is_kept else ():
+        if not (is_wanted or is_kept):
+            return
+        for tag, crop in crops.items():
             pixels = target.pixels(crop)
             if is_kept:
-                item.carried[fields.names["image"]] = _as_image(pixels)
+                item.carried.fields[fields.names["image"]] = _as_image(pixels)
             if is_wanted:
                 item.pixels |= _sides(tag, pixels, flips)
 
@@ -143,9 +144,11 @@ class Cropper:
                 "Leave out --keep-images"
             )
         mask = images.store_mask(mask, target.size, target.turn, self._limits)
-        del item.carried[fields.names["loss_mask"]]
+        del item.carried.fields[fields.names["loss_mask"]]
         for tag, crop in crops.items():
-            item.carried[f"loss_mask{tag}.png"] = np.rint(fit_mask(mask, crop, View()) * 255).astype(np.uint8)
+            item.carried.fields[f"loss_mask{tag}.png"] = np.rint(fit_mask(mask, crop, View()) * 255).astype(
+                np.uint8
+            )
 
     def _fit_further(
         self,
@@ -167,7 +170,7 @@ class Cropper:
             is_refitted = isinstance(target, _Picture) if is_aligned else options.runs_vae
             is_kept = options.keep_images and is_refitted
             if not options.keep_images:
-                item.carried.pop(fields.names[key], None)
+                item.carried.fields.pop(fields.names[key], None)
             if not (is_wanted or is_kept or is_shown):
                 continue
             with _naming(key):
@@ -177,9 +180,12 @@ class Cropper:
                 if is_wanted or is_kept:
                     fitted = self._variants(picture, crops, is_aligned)
                     if is_kept:
-                        item.carried[fields.names[key]] = _as_image(fitted[""])
-                    for tag, pixels in fitted.items() if is_wanted else ():
-                        item.further |= {(key, tags): one for tags, one in _sides(tag, pixels, flips).items()}
+                        item.carried.fields[fields.names[key]] = _as_image(fitted[""])
+                    if is_wanted:
+                        for tag, pixels in fitted.items():
+                            item.further |= {
+                                (key, tags): one for tags, one in _sides(tag, pixels, flips).items()
+                            }
                 if is_shown:
                     self._show(item, picture, crops.get("") if is_aligned else None, flips)
 
@@ -222,7 +228,7 @@ class Cropper:
 
     def _size_fields(
         self, fields: SampleFields, tag: str, original: Size, size: Size, target: Size
-    ) -> Sample:
+    ) -> dict[str, Any]:
         earlier = {key: fields.decoded(key) for key in SIZE_KEYS if key in fields.names}
         values = size_conditioning(original, size, target, View(), earlier)
         if tag:
@@ -242,9 +248,11 @@ def _crop(choices: Size | aspect_buckets, size: Size, notes: list[str]) -> Size:
         [number], [is_outlier] = choices.assign(np.array(size[:1]), np.array(size[1:]))
         if is_outlier and choices.drops_outliers:
             raise WdsgenError(f"the image is {size[0]}×{size[1]}, far from the ratio of every aspect bucket")
-        notes += ["images far from every aspect bucket"] * bool(is_outlier)
+        if is_outlier:
+            notes.append("images far from every aspect bucket")
         choices = choices[int(number)]
-    notes += ["images enlarged"] * (size[0] < choices[0] or size[1] < choices[1])
+    if size[0] < choices[0] or size[1] < choices[1]:
+        notes.append("images enlarged")
     return choices
 
 

@@ -1,5 +1,6 @@
 """Getting one sample ready for the models: what is carried over, its pixels and its captions."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,23 @@ from wdsgen.codecs.tensor.codec import latent_size
 from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
 from wdsgen.codecs.video.codec import PAGES
 from wdsgen.conversion.hashes import value_hash
-from wdsgen.conversion.model_source import REPLACED_TEXT, REUSED
+from wdsgen.conversion.model_source import StoredOutputs
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.captions import Captions
 from wdsgen.encoding.prepare.fields import Input, SampleFields
 from wdsgen.encoding.prepare.pictures import Cropper
+from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.sources.base import LazySample, Sample
 from wdsgen.stages.base import embedding_keys
+from wdsgen.write.sample import Sample
 
 _SMALLEST_MAP = 4
 """A tensor with a shorter side is taken for something else than a map of the picture, such as a matrix."""
 
 
 class Preparer:
-    """Loads a sample, crops its pictures and loss mask, and lists its captions.
+    """Crops a sample's pictures and loss mask, and lists its captions.
 
     For an unusable sample it raises a `WdsgenError` that gives the cause alone. The caller adds the origin.
 
@@ -49,41 +51,42 @@ class Preparer:
         self._warned_of: set[str] = set()
 
     def __call__(
-        self, lazy: LazySample, text_model_hash: str = "", crops: dict[str, Size] | None = None
+        self,
+        lazy: LazySample,
+        sample: Sample,
+        stored: StoredOutputs,
+        text_model_hash: str = "",
+        crops: dict[str, Size] | None = None,
     ) -> Input:
-        """`crops` take the place of the sample's own buckets."""
-        sample = dict(lazy.load())
-        reused, replaced_text = sample.pop(REUSED, {}), sample.pop(REPLACED_TEXT, None)
-        reused = {} if crops else reused  # which were perhaps made for its own
-        fields = SampleFields(sample, self._limits)
+        """`crops` take the place of the buckets that the sample would choose."""
+        reused = {} if crops else stored.by_role  # stored outputs may be of another crop
+        fields = SampleFields(sample.fields, self._limits)
         own = [key for key in fields.names if self._is_carried(key)]
         carried = {fields.names[key]: fields.raw(key) for key in own}
-        carried["__notes__"] = list(sample.get("__notes__", ()))
-        item = Input(lazy.origin, lazy.position, carried, frozenset(reused), crops or {})
+        output = replace(sample, fields=carried, notes=list(sample.notes))
+        item = Input(lazy.origin, lazy.position, output, frozenset(reused), crops or {})
         for outputs in reused.values():
             carried |= outputs
-
         item.captions = self.captions(sample)
         if "caption" in fields.names or item.captions != [""]:
             carried.pop(fields.names.get("caption", ""), None)
             carried |= {f"caption{caption_tag(i)}.txt": text for i, text in enumerate(item.captions)}
-        if replaced_text:
-            stored, input_hash = replaced_text
-            item.embedded = self._embedded(stored, input_hash, text_model_hash)
+        if stored.replaced_text:
+            item.embedded = self._embedded(*stored.replaced_text, text_model_hash)
         if meta := self._captions.rewritten_meta(fields.decoded("meta")):
             del carried[fields.names["meta"]]
             carried["json"] = meta
         if fitted := self._crop(fields, item, keeps_latents="latents" in own):
             self._note_what_cannot_follow(fields, own, item, *fitted)
-        stored = SampleFields(item.carried, self._limits)
+        kept = SampleFields(carried, self._limits)
         for tags in item.pixels:
-            if (latents := stored.decoded(f"latents{tags}")) is not None:
+            if (latents := kept.decoded(f"latents{tags}")) is not None:
                 item.grids[tags] = latent_size(latents.shape)
         return item
 
     def model_inputs(self, sample: Sample) -> dict[str, Any]:
         """By role, all of a sample that decides that model's output. No picture is decoded for it."""
-        fields, options = SampleFields(sample, self._limits), self._options
+        fields, options = SampleFields(sample.fields, self._limits), self._options
         key = fields.target(prefers_video=bool(options.frames))
         target = fields.raw(key or "")
         further = [[one, fields.is_aligned(one), fields.raw(one)] for one in fields.further_images()]
@@ -112,7 +115,7 @@ class Preparer:
 
     def captions(self, sample: Sample) -> list[str]:
         """Every text to embed. The first is stored as the sample's caption."""
-        fields, runs_text = SampleFields(sample, self._limits), self._options.runs_text
+        fields, runs_text = SampleFields(sample.fields, self._limits), self._options.runs_text
         caption = fields.decoded("caption")
         if caption is None and runs_text and not self.may_lack_caption:
             raise WdsgenError("it has no caption for the text encoder")
@@ -120,7 +123,9 @@ class Preparer:
             raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
         return self._captions.to_embed(caption or "", fields.decoded("meta") if runs_text else None)
 
-    def _embedded(self, stored: Sample, input_hash: int, model_hash: str) -> dict[str, dict[str, np.ndarray]]:
+    def _embedded(
+        self, stored: dict[str, Any], input_hash: int | None, model_hash: str
+    ) -> dict[str, dict[str, np.ndarray]]:
         """A stored sample's embeddings by caption, if its hash shows that this very model made them.
 
         The hash of text that was made from pictures too is never that of its captions alone.
@@ -145,12 +150,14 @@ class Preparer:
                 "its text was made from its unmirrored pictures, and would not fit the mirrored latents. "
                 "Encode the latents first, with --keep-images, and the text after them"
             )
-        for key in own if flips or is_cut else ():
-            changes = ["crop"] * is_cut + ["flip"] * (flips and key + FLIP not in own)
+        for key in own:
+            changes = ["crop"] if is_cut else []
+            if flips and key + FLIP not in own:
+                changes.append("flip")
             if not changes or split_tags(key)[1] or not _is_spatial(fields, key, size):
                 continue
             name, change = fields.names[key], " or ".join(changes)
-            item.carried["__notes__"].append(f"samples whose {name} does not follow the {change}")
+            item.carried.notes.append(f"samples whose {name} does not follow the {change}")
             if name not in self._warned_of:
                 self._warned_of.add(name)
                 warn(
@@ -171,5 +178,5 @@ def _is_spatial(fields: SampleFields, key: str, size: Size) -> bool:
     if is_encoded or embedding_keys([key]):
         return False
     shape = fields.decoded(key).shape
-    planes = (shape[-2:], shape[-3:-1]) if len(shape) > 2 else (shape,) * (len(shape) == 2)
+    planes = [plane for plane in (shape[-2:], shape[-3:-1]) if len(plane) == 2]
     return any(min(one) >= _SMALLEST_MAP and images.same_proportions(one[::-1], size) for one in planes)

@@ -3,11 +3,10 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any
 
+from wdsgen.inputs.tables.columns import column_name, first_column
 from wdsgen.inputs.text import Row, TextFile
 from wdsgen.runtime.errors import WdsgenError
 
@@ -16,43 +15,7 @@ _HEADER_WITHIN = 100
 """Lines."""
 
 
-@lru_cache(1024)
-def column_name(text: str) -> str:
-    """One spelling for `Image Path`, `imagePath` and `image-path`: `image_path`."""
-    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text.strip()).lower()
-
-
-def find_column(values: Collection[str], name: str) -> str:
-    """The key that stands for `name`, however it is spelt. `name` itself if there is none."""
-    return (
-        name if name in values else next((key for key in values if _squashed(key) == _squashed(name)), name)
-    )
-
-
-def first_column(values: Collection[str], names: Sequence[str]) -> str:
-    """The key that stands for the first of `names` that is present. The first name if there is none."""
-    return next((key for name in names if (key := find_column(values, name)) in values), names[0])
-
-
-def _squashed(name: str) -> str:
-    return column_name(name).replace("_", "")
-
-
-def comma_list(given: str | Sequence[str] | None) -> list[str]:
-    """The names in an option, which is "a,b" or a list of such."""
-    parts = ",".join([given] if isinstance(given, str) else given or ()).split(",")
-    return [part.strip() for part in parts if part.strip()]
-
-
-def number_of(value: Any) -> Any:
-    """The number that a text spells. Any other value as it is."""
-    if isinstance(value, str) and "_" not in value:  # Python would read the name 1_2 as 12
-        with suppress(ValueError):
-            return int(value) if value.isdecimal() else float(value)
-    return value
-
-
-def table_rows(
+def csv_rows(
     file: TextFile,
     required: Sequence[str | Sequence[str]],
     optional: Sequence[str],

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.format import format_1
 from wdsgen.format.locations import Access
 from wdsgen.loader.position import SORTED_BLOCKS
 from wdsgen.loader.schedule.base import Schedule
@@ -55,9 +56,8 @@ class BucketSchedule(Schedule):
 
     @property
     def _must_sort_blocks(self) -> bool:
-        """A single set in format 1 has the sorted order at any size, as all its saved states do."""
-        is_format_1 = self._sets[0].table.manifest.format_version == 1
-        return not self._is_mixture and (self._sorts_blocks or is_format_1)
+        is_always_sorted = format_1.sorts_blocks(self._sets[0].table.manifest.format_version)
+        return not self._is_mixture and (self._sorts_blocks or is_always_sorted)
 
     def _make_plan(self) -> int:
         shares = self._shares()

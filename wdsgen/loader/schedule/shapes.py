@@ -12,6 +12,7 @@ from wdsgen.codecs.image.further import is_further_reference, reference_size
 from wdsgen.codecs.variants import split_tags
 from wdsgen.codecs.video.clips import clip_lengths
 from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.format import format_1
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -54,6 +55,8 @@ def wanted_shapes(
     tensors = [key for key in tensors if key in (keys if decoding else ["latents"])]
     if isinstance(batching, pack_batch):
         tensors, references = list(filter(is_latents, tensors)), []
+    elif all(format_1.buckets_by_grid_alone(table.manifest.format_version) for table in tables):
+        tensors = []
     varying = []
     for key in tensors:
         stored = [table.schema.fields[key] for table in tables if key in table.schema.fields]

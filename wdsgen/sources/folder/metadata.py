@@ -8,21 +8,21 @@ from contextlib import suppress
 from itertools import islice
 
 from wdsgen.inputs.listing import Listing
-from wdsgen.inputs.paths import Finder
+from wdsgen.inputs.paths import Finder, OutsideSource
 from wdsgen.inputs.roles import Role, Roles
 from wdsgen.inputs.splits import split_in
-from wdsgen.inputs.tables.csv_rows import first_column
+from wdsgen.inputs.tables.columns import first_column
 from wdsgen.inputs.tables.parquet_file import open_parquet
+from wdsgen.inputs.tables.table_file import TABLE_SUFFIXES, TableFile, names_a_file
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.inputs.vocabulary import (
     CSV_SUFFIXES,
-    IMAGE_COLUMNS,
     LABEL_COLUMNS,
     MEDIA_SUFFIXES,
     PARQUET_SUFFIXES,
 )
 from wdsgen.runtime.errors import StorageError, WdsgenError
-from wdsgen.sources.pictures.tables import TABLE_SUFFIXES, ImageTable, names_a_file, raw_rows
+from wdsgen.sources.pictures.tables import ImageTable, header_of
 from wdsgen.storage.location import Entry, Location
 
 _METADATA = ("metadata.jsonl", "metadata.csv")
@@ -45,7 +45,7 @@ def lists_images(listing: Listing) -> bool:
     if table.lower().endswith((*CSV_SUFFIXES, *PARQUET_SUFFIXES)):
         return True
     try:
-        rows = list(islice(raw_rows(listing.root / table, ReadOptions(), Counter(), IMAGE_COLUMNS)[1], 20))
+        rows = list(islice(TableFile(listing.root / table, ReadOptions(), header_of(), Counter()).rows(), 20))
     except StorageError:
         raise
     except WdsgenError:
@@ -54,7 +54,7 @@ def lists_images(listing: Listing) -> bool:
     paths = [cell for one in values for cell in one.values() if names_a_file(cell)]
     if paths and posixpath.basename(table).lower() in _METADATA:
         return True
-    return any(finder.find_image(path, posixpath.dirname(table)) for path in paths)
+    return any(finder.file(path, posixpath.dirname(table)) for path in paths)
 
 
 def metadata_tables(
@@ -123,4 +123,7 @@ def _may_describe_images(location: Location, columns: Sequence[str]) -> bool:
 
 
 def _has_images(table: ImageTable, finder: Finder) -> bool:
-    return any(row.path and finder.find_image(row.path, table.folder) for row in table.rows[:100])
+    try:
+        return any(row.path and finder.file(row.path, table.folder) for row in table.rows[:100])
+    except OutsideSource:  # which reading the table will say
+        return True

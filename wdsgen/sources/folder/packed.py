@@ -35,7 +35,7 @@ def is_packed_folder(tar: Location) -> bool:
     if _starts_as_a_shard(files, has_folder_entries):
         return False
     try:
-        listing = Listing(as_folder(tar).url, tar.options)
+        listing = Listing(as_folder(tar))
     except (DamagedError, MissingError):
         return False
     except TooLargeError:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import is_video_name
-from wdsgen.inputs.paths import entry_at
+from wdsgen.inputs.paths import Finder, entry_at
 from wdsgen.inputs.roles import Role, Roles
 from wdsgen.inputs.splits import split_in
-from wdsgen.inputs.tables.csv_rows import comma_list
+from wdsgen.inputs.tables.columns import comma_list, named_columns
 from wdsgen.inputs.vocabulary import (
     CAPTION_COLUMNS,
     CAPTION_SUFFIXES,
@@ -22,21 +22,21 @@ from wdsgen.inputs.vocabulary import (
     OTHER_CAPTION_COLUMNS,
 )
 from wdsgen.runtime.arguments import check_choice
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, errors_about
 from wdsgen.runtime.options import option
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.sources.base import InputChunk, SetInfo
+from wdsgen.sources.base import SetInfo, Unusable
 from wdsgen.sources.folder.hints import note_paired_folders
 from wdsgen.sources.folder.metadata import is_table_list, lists_images, metadata_tables
 from wdsgen.sources.folder.videos import note_files_taken, why_no_videos, without_unreadable_videos
 from wdsgen.sources.further.attaching import Partners
 from wdsgen.sources.further.fields import FurtherImageOptions, requests_of
 from wdsgen.sources.options import ColumnOptions, LabelOptions, SplitOptions
-from wdsgen.sources.pictures.base import Picture, files_used_by, pictures_in
+from wdsgen.sources.pictures.base import Picture, PictureChunk, files_used_by, pictures_in
 from wdsgen.sources.pictures.listed import OUTSIDE_SPLITS, Listed, ListedPictures
-from wdsgen.sources.pictures.tables import ImageTable, read_table
+from wdsgen.sources.pictures.tables import ImageTable, columns_of, read_table
 from wdsgen.sources.pictures.tree import Tree
-from wdsgen.sources.summary import examples, note_archive, note_unread
+from wdsgen.sources.summary import examples, note_archive, note_outside, note_unread
 from wdsgen.storage.location import Entry
 
 _OUTSIDE_CLASSES = (
@@ -74,16 +74,17 @@ class Folder(ListedPictures):
             return lists_images(listing)
         return bool(listing.roles.having(Role.IMAGE, Role.VIDEO))
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[PictureChunk]:
         note_archive(self)
         suffixes = tuple(f".{name.lstrip('*.').lower()}" for name in comma_list(self.options.extensions))
         self._videos_left_out = why_no_videos(listing, suffixes)
         roles = self._roles(listing, suffixes)
         tables = self._tables(listing, roles)
-        partners = Partners(self, listing, requests_of(self.options), tables)
+        finder = Finder(listing)
+        partners = Partners(self, listing, finder, requests_of(self.options), tables)
         roles = self._roles(listing, suffixes, partners.in_folders) if partners.in_folders else roles
         masks = roles.masks if self.options.side_images == "attach" else {}
-        listed = self._wanted_rows(self._find_listed(listing, tables), partners)
+        listed = self._wanted_rows(self._find_listed(finder, tables), partners)
 
         # The layout is read from all images, so that choosing among them shifts no label.
         images = roles.having(Role.IMAGE, *[Role.VIDEO] * (not self._videos_left_out))
@@ -113,6 +114,7 @@ class Folder(ListedPictures):
         self._note_side_images(pictures, guessed, roles)
         if self.options.side_images == "attach" and not partners.has_unused_columns:
             note_paired_folders(self, roles, without=partners.files)
+        note_outside(self, finder)
         has_splits = any(chunk.split for chunk in chunks)
         self._note_unread(listing, roles, used | partners.files, pictures, has_splits)
         return self._with_unique_names(chunks) if tables else iter(chunks)
@@ -163,11 +165,15 @@ class Folder(ListedPictures):
     def _label_columns(self, tables: list[ImageTable]) -> Sequence[str]:
         if not self.options.labels:
             return ()
-        return self._named_columns(tables, self.options.label_column) or LABEL_COLUMNS
+        with errors_about(self._called(tables)):
+            return (
+                named_columns(columns_of(tables), self.options.label_column, "--label-column")
+                or LABEL_COLUMNS
+            )
 
     def _from_files(
         self, images: list[Entry], tree: Tree, roles: Roles, masks: dict[str, Entry], may_label: bool
-    ) -> list[InputChunk]:
+    ) -> list[PictureChunk]:
         names = tree.classes() if may_label and self.options.labels else []
         if roles.captions and (len(names) == 1 or tree.has_strays()):  # there, folders only keep things tidy
             names = []
@@ -196,8 +202,10 @@ class Folder(ListedPictures):
                 )
         return chunks
 
-    def _with_suffixes(self, chunks: list[InputChunk], suffixes: tuple[str, ...]) -> list[InputChunk]:
-        kept = [one for one in chunks if isinstance(one.data, str) or one.name.lower().endswith(suffixes)]
+    def _with_suffixes(self, chunks: list[PictureChunk], suffixes: tuple[str, ...]) -> list[PictureChunk]:
+        kept = [
+            one for one in chunks if isinstance(one.data, Unusable) or one.name.lower().endswith(suffixes)
+        ]
         if not kept:
             raise WdsgenError(f"{self.root} has no {' or '.join(suffixes)} files. Check --extensions.")
         self.counts["images with other suffixes ignored"] += len(chunks) - len(kept)

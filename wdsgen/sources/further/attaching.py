@@ -6,15 +6,23 @@ from functools import cache
 
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.paths import Finder
-from wdsgen.inputs.tables.csv_rows import find_column
+from wdsgen.inputs.tables.columns import find_column
 from wdsgen.inputs.vocabulary import MASK_COLUMN
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import InputChunk
 from wdsgen.sources.further.columns import Numbered, cells_at, columns_at, note_unused
 from wdsgen.sources.further.fields import Request, check_apart, choose_field, joined
 from wdsgen.sources.further.folders import PartnerFolder, find_folder
-from wdsgen.sources.pictures.base import Partner, Picture, Pictures, pictures_in
-from wdsgen.sources.pictures.tables import ImageTable, names_an_image
+from wdsgen.sources.pictures.base import (
+    Partner,
+    Picture,
+    PictureChunk,
+    Pictures,
+    has_picture,
+    made_unusable,
+    pictures_in,
+)
+from wdsgen.sources.pictures.tables import ImageTable, columns_of, names_an_image
 from wdsgen.sources.summary import examples
 
 _ROWS_LOOKED_AT = 20
@@ -30,12 +38,17 @@ class Partners:
     """
 
     def __init__(
-        self, source: Pictures, listing: Listing, requests: Sequence[Request], tables: Sequence[ImageTable]
+        self,
+        source: Pictures,
+        listing: Listing,
+        finder: Finder,
+        requests: Sequence[Request],
+        tables: Sequence[ImageTable],
     ) -> None:
-        self._source, self._tables, self._find = source, tables, cache(Finder(listing).find_image)
+        self._source, self._tables, self._find = source, tables, cache(finder.file)
         self._columns: dict[str, Numbered] = {}
         self._folders: dict[str, PartnerFolder] = {}
-        present = {key: None for table in tables for key in table.all_columns()} if requests else {}
+        present = columns_of(tables) if requests else {}
 
         def resolved(place: str) -> str:
             if columns := columns_at(place, present, requests):
@@ -60,7 +73,7 @@ class Partners:
         self.files = self.in_folders | set(self._named_by_rows())
         self.has_unused_columns = False
 
-    def attach(self, chunks: list[InputChunk]) -> list[InputChunk]:
+    def attach(self, chunks: list[PictureChunk]) -> list[PictureChunk]:
         """The chunks with their further images. One that lacks any is unusable."""
         self._note_unused_columns()
         if not self._requests:
@@ -68,19 +81,19 @@ class Partners:
         targets = dict.fromkeys(picture.image.name for picture in pictures_in(chunks))
         for folder in self._folders.values():
             match_folder(self._source, folder, targets)
-        chunks = [self._attached(chunk) if isinstance(chunk.data, Picture) else chunk for chunk in chunks]
+        chunks = [self._attached(chunk) if has_picture(chunk) else chunk for chunk in chunks]
         choose_fields(self._source, self._requests, pictures_in(chunks))
         return chunks
 
-    def _attached(self, chunk: InputChunk) -> InputChunk:
-        picture: Picture = chunk.data
+    def _attached(self, chunk: InputChunk[Picture]) -> PictureChunk:
+        picture = chunk.data
         try:
             further = [
                 joined(request, [self._at(place, picture) for place in request.places])
                 for request in self._requests
             ]
         except WdsgenError as error:
-            return chunk._replace(size=0, data=str(error))
+            return made_unusable(chunk, error)
         for request, found in zip(self._requests, further, strict=True):
             if len(found) < len(request.places) and request.places[-1] in self._folders:
                 self._source.counts[f"samples with no {request.name} in {request.places[-1]}"] += 1
@@ -141,7 +154,7 @@ def partners_in(folder: PartnerFolder, picture: Picture) -> list[Partner]:
     return [Partner(file, folder.shown if folder.root else "") for file in folder.of(picture.image.name)]
 
 
-def with_partners(chunk: InputChunk, further: Sequence[Sequence[Partner]]) -> InputChunk:
+def with_partners(chunk: InputChunk[Picture], further: Sequence[Sequence[Partner]]) -> PictureChunk:
     size = chunk.size + sum(partner.file.size for partners in further for partner in partners)
     return chunk._replace(size=size, data=chunk.data._replace(further=tuple(map(tuple, further))))
 

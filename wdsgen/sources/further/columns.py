@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from wdsgen.inputs.tables.csv_rows import column_name, find_column
+from wdsgen.inputs.tables.columns import column_name, find_column
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
 from wdsgen.sources.further.fields import Request, flags_for, in_order

@@ -16,7 +16,7 @@ from wdsgen.codecs.video.clips import measure_video
 from wdsgen.inputs.media import member_for
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag, option
-from wdsgen.sources.base import Sample, Source
+from wdsgen.sources.base import Source
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class FurtherField(NamedTuple):
     is_reference: bool
     suffix: str
 
-    def members(self, pictures: Sequence[bytes]) -> Sample:
+    def members(self, pictures: Sequence[bytes]) -> dict[str, bytes]:
         if self.is_reference:
             numbered = enumerate(pictures, 1)
             return {reference_name(self.name, number, self.suffix): data for number, data in numbered}

@@ -110,7 +110,7 @@ def folder_at(listing: Listing, location: Location) -> PartnerFolder | None:
         return found
     if not location.children() and not (location.name.lower().endswith(".zip") and location.entry()):
         return None
-    other = Listing(location.url, location.options)
+    other = Listing(location)
     return PartnerFolder(urls.shown(location.url), {file: file.name for file in other.files}, other.root)
 
 

@@ -16,12 +16,14 @@ from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.splits import splits_of
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.inputs.vocabulary import IMAGE_SUFFIXES
+from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import flag, option
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, SetInfo, Source, unusable
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, SetInfo, Source
 from wdsgen.sources.hdf5.file import LABELS, Hdf5File
 from wdsgen.sources.summary import note_splits, note_unread
+from wdsgen.write.sample import Sample
 
 _IMAGES = "images.h5"
 _SUFFIXES = (".npy", *IMAGE_SUFFIXES)
@@ -36,7 +38,7 @@ class _Item(NamedTuple):
     fault: str | None
 
 
-class Hdf5(Source):
+class Hdf5(Source[list[_Item]]):
     kind = "hdf5"
     looks_for = "images.h5 or latents.h5"
     image_format = "png"
@@ -51,7 +53,7 @@ class Hdf5(Source):
         latent_scale: Any = option(
             None, "For sample_latents: a number, or one for each channel, with commas."
         )
-        latent_shift: Any = option(None, "Likewise. It is subtracted before the scaling.")
+        latent_shift: Any = option(None, "Subtracted before the scaling: a number, or one for each channel.")
 
         def __post_init__(self) -> None:
             for name in ("latent_scale", "latent_shift"):
@@ -69,7 +71,7 @@ class Hdf5(Source):
         # Among captioned image files, latents.h5 is a trainer's cache.
         return _IMAGES in names or ("latents.h5" in names and not listing.roles.captions)
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[list[_Item]]]:
         found = [posixpath.split(entry.name) for entry in listing.ending(".h5")]
         folders = sorted({folder for folder, name in found if name in (_IMAGES, self._latents)})
         splits = splits_of(f"{folder}/" for folder in folders)
@@ -98,7 +100,7 @@ class Hdf5(Source):
                     name, size * len(chosen), len(chosen), start, stamp, splits[f"{folder}/"], chosen
                 )
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+    def read(self, chunk: InputChunk[list[_Item]]) -> Iterator[LazySample]:
         folder = posixpath.dirname(chunk.name)
         files = self._files[folder]
         with ExitStack() as stack:
@@ -150,7 +152,7 @@ class Hdf5(Source):
         return data
 
     def _sample(self, item: _Item, contents: dict[str, Any]) -> Sample:
-        sample: Sample = {}
+        sample: dict[str, Any] = {}
         for file, content in contents.items():
             is_encoded_image = file == _IMAGES and isinstance(content, bytes) and content[:1] != b"\x93"
             if not is_encoded_image:
@@ -162,9 +164,9 @@ class Hdf5(Source):
             sample["label.npy"] = npy.to_array(item.label).astype(np.float32)
         elif item.label is not None:
             sample["cls"] = LabelMap([]).number(item.label)
-        return sample
+        return Sample(sample)
 
-    def _latent_fields(self, name: str, array: np.ndarray) -> Sample:
+    def _latent_fields(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
         if array.ndim != 3 or not npy.is_floating(array.dtype):
             raise WdsgenError(f"{name} must be floating and [C, H, W], not {array.dtype} {list(array.shape)}")
         fields = {"latents.npy": array}

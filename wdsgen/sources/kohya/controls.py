@@ -10,7 +10,14 @@ from wdsgen.sources.further.attaching import choose_fields, match_folder, partne
 from wdsgen.sources.further.fields import Request, joined
 from wdsgen.sources.further.folders import PartnerFolder, folder_at
 from wdsgen.sources.kohya.config import Subset
-from wdsgen.sources.pictures.base import Picture, Pictures, pictures_in
+from wdsgen.sources.pictures.base import (
+    Picture,
+    PictureChunk,
+    Pictures,
+    has_picture,
+    made_unusable,
+    pictures_in,
+)
 
 NAME = "conditioning_image"
 
@@ -28,7 +35,7 @@ class Controls:
         self._request = Request(NAME, tuple(dict.fromkeys(filter(None, used))))
         self.files: set[str] = set()
 
-    def attach(self, subset: Subset, chunks: list[InputChunk]) -> list[InputChunk]:
+    def attach(self, subset: Subset, chunks: list[PictureChunk]) -> list[PictureChunk]:
         if not self._request.places or not subset.num_repeats:
             return chunks
         place = subset.conditioning_data_dir
@@ -36,14 +43,14 @@ class Controls:
         if folder:
             match_folder(self._source, folder, [picture.image.name for picture in pictures_in(chunks)])
             self.files.update(file.name for file in folder.stems if not folder.root)
-        return [_attached(one, folder) if isinstance(one.data, Picture) else one for one in chunks]
+        return [_attached(one, folder) if has_picture(one) else one for one in chunks]
 
     def choose_field(self, pictures: Sequence[Picture]) -> None:
         if self._request.places:
             choose_fields(self._source, [self._request], pictures)
 
 
-def _attached(chunk: InputChunk, folder: PartnerFolder | None) -> InputChunk:
+def _attached(chunk: InputChunk[Picture], folder: PartnerFolder | None) -> PictureChunk:
     try:
         if not folder:
             raise WdsgenError("its subset has no conditioning_data_dir, and others have one")
@@ -51,4 +58,4 @@ def _attached(chunk: InputChunk, folder: PartnerFolder | None) -> InputChunk:
             chunk, [joined(Request(NAME, (folder.shown,)), [partners_in(folder, chunk.data)])]
         )
     except WdsgenError as error:
-        return chunk._replace(size=0, data=str(error))
+        return made_unusable(chunk, error)

@@ -3,13 +3,12 @@
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import product
 
 from wdsgen.inputs.listing import Listing, is_litter, require_regular
-from wdsgen.inputs.paths import Finder, locate, plain_path, tails_of
+from wdsgen.inputs.paths import Finder, locate, plain_path
 from wdsgen.inputs.roles import Role, Roles, role_by_name
 from wdsgen.inputs.text import ReadOptions
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, errors_about
 from wdsgen.sources.kohya.config import Subset
 from wdsgen.sources.pictures.base import Picture
 from wdsgen.sources.pictures.tables import TableRow, read_table, take_captions
@@ -28,7 +27,7 @@ class SubsetFiles:
 
     def __init__(self, listing: Listing, reading: ReadOptions, counts: Counter[str]) -> None:
         self._listing, self._root, self._reading, self._counts = listing, listing.root, reading, counts
-        self._finder = Finder(listing)
+        self.finder = Finder(listing)
         self._by_folder = defaultdict(list)
         for file in listing.files if listing.is_folder else ():
             self._by_folder[posixpath.dirname(file.name)].append(file)
@@ -37,22 +36,9 @@ class SubsetFiles:
         self.elsewhere: list[Entry] = []
 
     def resolve(self, path: str, config: str) -> str:
-        """Where a path in the TOML `config` leads, as a path from the source's root.
-
-        kohya reads it from the folder that training starts in, perhaps on another machine. So it is tried
-        from the TOML's folder and the one above, and then by its end.
-        """
-        folder, plain = posixpath.dirname(config), plain_path(path.strip())
-        here = locate(self._root, folder)
-        tails = [plain] if self._root.is_local or not plain.startswith("/") else []
-        tails += tails_of(plain, here.name) + tails_of(plain, here.parent.name)
-        tails += ["."] * (posixpath.basename(plain) == here.name)
-        for tail, start in product(tails, (folder, posixpath.join(folder, ".."))):
-            name = posixpath.normpath(posixpath.join(start, tail))
-            if self._root.is_local:
-                name = posixpath.relpath(posixpath.join(self._root.url, name), self._root.url)
-            name = "" if name == "." else name
-            if (location := locate(self._root, name)).entry() or location.children():
+        """Where a path in the TOML `config` leads, as a path from the source's root."""
+        with errors_about(self._root / config):
+            if (name := self.finder.place(path, posixpath.dirname(config))) is not None:
                 return name
         raise WdsgenError(
             f"{self._root / config} names {path!r}, which is missing or empty. "
@@ -103,7 +89,7 @@ class SubsetFiles:
             try:
                 if row.fault:
                     raise WdsgenError(row.fault)
-                image = self._finder.find_image(row.path, subset.image_dir)
+                image = self.finder.file(row.path, subset.image_dir)
                 if not (image := image or by_stem.get(posixpath.join(subset.image_dir, row.path))):
                     raise WdsgenError(f"there is no image {row.path!r}")
                 captions, tags = take_captions(values) or [], take_captions(values, ["tags"]) or []

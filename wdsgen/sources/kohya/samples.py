@@ -8,8 +8,8 @@ from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.codecs.image.images import split_alpha
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import InputChunk, Sample
-from wdsgen.sources.pictures.base import Picture
+from wdsgen.sources.pictures.base import PictureChunk, has_picture, pictures_in
+from wdsgen.write.sample import Sample
 
 
 @stable_form("Settings", "repeats is_reg class_tokens prefix suffix alpha_mask all_lines has_json")
@@ -31,17 +31,20 @@ class Settings(NamedTuple):
 
 def with_settings(sample: Sample, settings: Settings, limits: Limits) -> Sample:
     """The sample of an image and its caption file, as kohya would read it."""
-    captions, notes = _captions(sample[CAPTION] or "", settings)
-    sample = sample | {"__columns__": {"repeats": settings.repeats}, "__notes__": notes}
+    fields = sample.fields
+    captions, notes = _captions(fields[CAPTION] or "", settings)
     if captions:
-        sample[CAPTION] = captions[0]
+        fields[CAPTION] = captions[0]
     if settings.has_json:
-        sample["json"] = {"captions": captions}
-    if settings.alpha_mask and sample[LOSS_MASK] is None:
-        sample["jpg"], sample[LOSS_MASK] = split_alpha(sample["jpg"], limits)
+        fields["json"] = {"captions": captions}
+    if settings.alpha_mask and fields[LOSS_MASK] is None:
+        fields["jpg"], fields[LOSS_MASK] = split_alpha(fields["jpg"], limits)
     if settings.is_reg is not None:
-        sample["is_reg.npy"] = np.array(settings.is_reg)
-    return sample
+        fields["is_reg.npy"] = np.array(settings.is_reg)
+    columns = {"repeats": settings.repeats}
+    return Sample(
+        fields, sample.name, columns=columns, notes=notes, hash_order="__key__ * __columns__ is_reg.npy"
+    )
 
 
 def _captions(text: str, settings: Settings) -> tuple[list[str], list[str]]:
@@ -59,7 +62,9 @@ def _captions(text: str, settings: Settings) -> tuple[list[str], list[str]]:
     return list(filter(None, joined)), notes
 
 
-def with_repeats(chunk: InputChunk, repeats: int) -> InputChunk:
+def with_repeats(chunk: PictureChunk, repeats: int) -> PictureChunk:
+    if not has_picture(chunk):
+        return chunk
     return chunk._replace(data=chunk.data._replace(settings=chunk.data.settings._replace(repeats=repeats)))
 
 
@@ -77,12 +82,12 @@ def balanced_repeats(repeats: list[int], wanted: int) -> list[int]:
     return [own + each + (i < rest) for i, own in enumerate(taken)]
 
 
-def merged(chunks: list[InputChunk]) -> list[InputChunk]:
+def merged(chunks: list[PictureChunk]) -> list[PictureChunk]:
     """Store an image once, with all its repeats, where several subsets read it alike."""
-    found: dict[object, InputChunk] = {}
+    found: dict[object, PictureChunk] = {}
     for number, chunk in enumerate(chunks):
-        key = with_repeats(chunk, 0) if isinstance(chunk.data, Picture) else number
+        key = with_repeats(chunk, 0) if has_picture(chunk) else number
         if key in found:
-            chunk = with_repeats(chunk, chunk.data.settings.repeats + found[key].data.settings.repeats)
+            chunk = with_repeats(chunk, sum(one.settings.repeats for one in pictures_in([chunk, found[key]])))
         found[key] = chunk
     return list(found.values())

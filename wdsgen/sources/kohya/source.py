@@ -13,13 +13,14 @@ from wdsgen.plan.hashing import derive
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
-from wdsgen.sources.base import InputChunk, Sample
+from wdsgen.sources.base import Unusable
 from wdsgen.sources.kohya.config import Subset, config_files, read_config, subsets_by_name
 from wdsgen.sources.kohya.controls import Controls
 from wdsgen.sources.kohya.files import SubsetFiles
 from wdsgen.sources.kohya.samples import Settings, balanced_repeats, merged, with_repeats, with_settings
-from wdsgen.sources.pictures.base import Picture, Pictures, files_used_by, pictures_in
-from wdsgen.sources.summary import examples, note_archive, note_splits, note_unread
+from wdsgen.sources.pictures.base import Picture, PictureChunk, Pictures, files_used_by, pictures_in
+from wdsgen.sources.summary import examples, note_archive, note_outside, note_splits, note_unread
+from wdsgen.write.sample import Sample
 
 _STAGES = {
     "shuffle_caption": "shuffle_tags",
@@ -58,7 +59,7 @@ class Kohya(Pictures):
     def recognises(cls, listing: Listing) -> bool:
         return bool(config_files(listing))
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[PictureChunk]:
         note_archive(self)
         files = SubsetFiles(listing, self.reading, self.counts)
         datasets = self._datasets(listing, files)
@@ -68,7 +69,7 @@ class Kohya(Pictures):
         splits = splits if len({splits.get(one.image_dir, "train") for one in subsets}) > 1 else {}
         note_splits(self, {one.image_dir: splits.get(one.image_dir) for one in subsets})
 
-        found: list[InputChunk] = []
+        found: list[PictureChunk] = []
         controls = Controls(self, listing, subsets)
         for dataset in datasets:
             own = [
@@ -80,7 +81,7 @@ class Kohya(Pictures):
             ]
             found += self._balanced(own) if self.options.balance_reg else own
         used = files_used_by(found) | set(files.tables) | controls.files
-        chunks = merged([one for one in found if isinstance(one.data, str) or one.data.settings.repeats])
+        chunks = merged([one for one in found if isinstance(one.data, Unusable) or one.data.settings.repeats])
 
         pictures = pictures_in(chunks)
         controls.choose_field(pictures)
@@ -94,6 +95,7 @@ class Kohya(Pictures):
             self.note(
                 f"As in kohya, these are trained on, though named like masks: {names}.", is_warning=True
             )
+        note_outside(self, files.finder)
         note_unread(
             self,
             listing,
@@ -152,7 +154,7 @@ class Kohya(Pictures):
 
     def _from_subset(
         self, subset: Subset, all_subsets: list[Subset], files: SubsetFiles, split: str | None
-    ) -> list[InputChunk]:
+    ) -> list[PictureChunk]:
         settings = Settings(
             repeats=subset.num_repeats,
             is_reg=subset.is_reg if any(one.is_reg and one.num_repeats for one in all_subsets) else None,
@@ -180,7 +182,7 @@ class Kohya(Pictures):
             chunks.append(self._chunk(one._replace(settings=own), own_split))
         return chunks
 
-    def _balanced(self, chunks: list[InputChunk]) -> list[InputChunk]:
+    def _balanced(self, chunks: list[PictureChunk]) -> list[PictureChunk]:
         """One dataset's chunks, with the repeats that kohya gives its regularisation images."""
         trained_on = {
             number: chunk.data.settings

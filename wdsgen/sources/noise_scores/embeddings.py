@@ -8,7 +8,7 @@ import numpy as np
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import Sample
+from wdsgen.write.sample import Sample
 
 _KEY, _MASK_KEY = "prompt_embeds", "prompt_attention_mask"
 
@@ -46,15 +46,17 @@ def text_fields(values: Any, model: TextModel, limits: Limits) -> Sample:
         raise WdsgenError(f"{key} is {text.shape[1]} wide, not {model.width}; check --model-type")
     if values.get(mask_key) is None:
         mask = np.ones(len(text), bool)
-        notes += ["missing text masks taken as all true"] if mask_key else []
+        if mask_key:
+            notes.append("missing text masks taken as all true")
     else:
         mask = npy.widen(finite_array(mask_key, values[mask_key], "L", limits)) != 0
     if len(mask) != len(text):
         raise WdsgenError(f"{mask_key} has {len(mask)} tokens, and {key} has {len(text)}")
 
     length = model.length or len(text)
-    notes += [f"texts cut to {length} tokens"] if mask[length:].any() else []
-    return {"text.npy": _fitted(text, length), "mask.npy": _fitted(mask, length), "__notes__": notes}
+    if mask[length:].any():
+        notes.append(f"texts cut to {length} tokens")
+    return Sample({"text.npy": _fitted(text, length), "mask.npy": _fitted(mask, length)}, notes=notes)
 
 
 def finite_array(name: str, value: Any, sides: str, limits: Limits) -> np.ndarray:

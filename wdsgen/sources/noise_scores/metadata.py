@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wdsgen.codecs.fields import KNOWN_SCORES, scores_of
-from wdsgen.inputs.tables.csv_rows import number_of
+from wdsgen.inputs.tables.columns import number_of
 from wdsgen.inputs.tables.json_rows import json_rows, row_word
 from wdsgen.inputs.text import Row, TextFile
 from wdsgen.runtime.errors import WdsgenError

@@ -18,16 +18,18 @@ from wdsgen.format.stacked import stack_marker
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.tensors import load_tensors
 from wdsgen.inputs.text import ReadOptions, TextFile
+from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.arguments import check_choice, check_int
 from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.runtime.stable import stable_form
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, unusable
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source, Unusable
 from wdsgen.sources.noise_scores.embeddings import MODELS, TextModel, finite_array, text_fields
 from wdsgen.sources.noise_scores.metadata import merge_metadata, score_fault
 from wdsgen.sources.summary import examples, note_unread
 from wdsgen.storage.location import Entry
+from wdsgen.write.sample import Sample
 
 _METADATA = re.compile(r"metadata[^/]*\.jsonl", re.IGNORECASE)
 _TENSORS = re.compile(r"embeds/p(\d+)\.pt|noise/p(\d+)_s(\d+)\.pt")
@@ -42,7 +44,7 @@ class Group(NamedTuple):
     """Each noise's file, and its metadata as JSON, which takes a fraction of a dict's memory."""
 
 
-class NoiseScores(Source):
+class NoiseScores(Source[Group]):
     kind = "noise-scores"
     looks_for = "metadata*.jsonl beside embeds/p0000.pt and noise/p0000_s00.pt"
     optional = (CAPTION,)
@@ -75,7 +77,7 @@ class NoiseScores(Source):
     def recognises(cls, listing: Listing) -> bool:
         return any(_TENSORS.fullmatch(entry.name) for entry in listing.files)
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[Group] | InputChunk[Unusable]]:
         names = [entry.name for entry in listing.files if _METADATA.fullmatch(entry.name)]
         if not names:
             raise WdsgenError(f"{self.root} has no metadata*.jsonl, which holds the scores. Check the path.")
@@ -96,7 +98,7 @@ class NoiseScores(Source):
         splits = self._splits(ids)
 
         for origin, cause in metadata.faults:
-            yield InputChunk(origin, 0, data=cause)
+            yield InputChunk(origin, 0, data=Unusable(cause))
         sizes, scores = [], Counter[str]()
         for prompt_id in ids:
             split, embedding, rows = splits[prompt_id], tensors.get((prompt_id,)), []
@@ -104,9 +106,9 @@ class NoiseScores(Source):
                 noise = tensors.get((prompt_id, index))
                 if not embedding or not noise:
                     name = f"noise/p{prompt_id:04d}_s{index:02d}" if embedding else f"embeds/p{prompt_id:04d}"
-                    yield InputChunk(origin, 0, split=split, data=f"there is no {name}.pt")
+                    yield InputChunk(origin, 0, split=split, data=Unusable(f"there is no {name}.pt"))
                 elif fault := score_fault(values):
-                    yield InputChunk(origin, 0, split=split, data=fault)
+                    yield InputChunk(origin, 0, split=split, data=Unusable(fault))
                 else:
                     rows.append((noise, json.dumps(values)))
                     scores.update(scores_of(values).keys())
@@ -119,12 +121,9 @@ class NoiseScores(Source):
         self.counts.update({f"rows without {name}": sum(sizes) - count for name, count in scores.items()})
         self.counts["rows without any score"] += 0 if scores else sum(sizes)
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+    def read(self, chunk: InputChunk[Group]) -> Iterator[LazySample]:
         """Loads at once, since a bad noise must be a sample of its own for the rest of its group to stay."""
         group = chunk.data
-        if isinstance(group, str):
-            yield LazySample(chunk.name, unusable(group))
-            return
         entries = [group.embedding, *(entry for entry, _ in group.rows)]
         threads = 0 if self.root.is_local else _REMOTE_THREADS
         text, *noises = ordered_map(self._load, entries, threads=threads, ahead=_REMOTE_THREADS)
@@ -164,7 +163,7 @@ class NoiseScores(Source):
                 raise WdsgenError(f"it holds a dict of {', '.join(map(str, value))}, not one tensor")
             return finite_array("latents", value, "CHW", self.reading.limits)
         except MissingError:
-            return "it is gone, or is a link that samples nowhere"
+            return "it is gone, or is a link that leads nowhere"
         except StorageError:
             raise
         except WdsgenError as error:
@@ -177,15 +176,20 @@ def _form(array: np.ndarray) -> str:
 
 def _record(prompt_id: int, text: Sample, rows: list[tuple[str, np.ndarray, dict[str, Any]]]) -> Sample:
     origins, noises, metas = map(list, zip(*rows, strict=True))
-    return text | {
-        "__key__": f"p{prompt_id:04d}",
-        "__group__": prompt_id,
-        "__origins__": origins,
+    fields = text.fields | {
         ROWS: stack_marker(len(rows), "latents.npy"),
         "latents.npy": np.stack(noises),
         "json": metas,
         CAPTION: next((meta["prompt"] for meta in metas if meta.get("prompt") is not None), None),
     }
+    return Sample(
+        fields,
+        name=f"p{prompt_id:04d}",
+        group=prompt_id,
+        row_origins=origins,
+        notes=text.notes,
+        hash_order="text.npy mask.npy __key__ __group__ *",
+    )
 
 
 def _ratios(given: Any) -> list[Fraction]:

@@ -2,19 +2,23 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from wdsgen.inputs.tables.csv_rows import find_column
+from wdsgen.inputs.tables.columns import (
+    caption_columns,
+    named_columns,
+    target_column,
+    usual_columns,
+)
 from wdsgen.inputs.vocabulary import (
     CAPTION_COLUMNS,
     IMAGE_COLUMNS,
     LABEL_COLUMNS,
     MEDIA_SUFFIXES,
-    OTHER_CAPTION_COLUMNS,
 )
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.stable import stable_form
@@ -63,9 +67,9 @@ def choose_columns(schema: pa.Schema, options: Any) -> Columns:
         for name in pair.pictures:
             _require_pictures(schema, name, "Restore the file")
         return Columns(None, _caption_columns(schema, options), further=further, pair=pair)
-    if not image and further and _find(schema, "image"):
+    if not image and further and usual_columns(schema.names, ["image"]):
         raise WdsgenError("--images names its only image column. Name the target's with --image-column")
-    image = _named(schema, image or "image", "--image-column")
+    [image] = named_columns(schema.names, [image or "image"], "--image-column")[:1]
     _require_pictures(schema, image, "Name another with --image-column")
     return Columns(image, _caption_columns(schema, options), _label_column(schema, options), further)
 
@@ -95,7 +99,7 @@ def _further_columns(schema: pa.Schema, requests: list[Request]) -> tuple[tuple[
 
 
 def _require_pictures(schema: pa.Schema, name: str, cure: str, *, may_be_list: bool = False) -> None:
-    kind = schema.field(_named(schema, name, "")).type
+    kind = _type_of(schema, name)
     item = kind.value_type if may_be_list and is_list(kind) else kind
     if not _is_file_struct(item) and not _is_text(item):
         raise WdsgenError(f"column {name!r} holds {kind}, not image files. {cure}")
@@ -106,15 +110,16 @@ def _is_file_struct(kind: pa.DataType) -> bool:
 
 
 def _caption_columns(schema: pa.Schema, options: Any) -> tuple[str, ...]:
-    captions = _chosen(schema, options.caption_columns, CAPTION_COLUMNS, "--caption-columns")
-    for name in list(captions):
-        if _holds_texts(kind := schema.field(name).type):
-            continue
-        if options.caption_columns or len(captions) == 1:
-            raise WdsgenError(f"column {name!r} holds {kind}, not text. Name others with --caption-columns")
-        captions.remove(name)
-    others = _chosen(schema, None, OTHER_CAPTION_COLUMNS, "")
-    return tuple(captions or [name for name in others if _holds_texts(schema.field(name).type)])
+    """Beside a column of text, one that only has a caption's name, such as a flag `text`, is passed over."""
+    chosen = caption_columns(schema.names, options.caption_columns)
+    captions = tuple(name for name in chosen if _holds_texts(_type_of(schema, name)))
+    is_meant = options.caption_columns or (not captions and usual_columns(chosen, CAPTION_COLUMNS))
+    if is_meant and (odd := [name for name in chosen if name not in captions]):
+        raise WdsgenError(
+            f"column {odd[0]!r} holds {_type_of(schema, odd[0])}, not text. "
+            "Name others with --caption-columns"
+        )
+    return captions
 
 
 def _holds_texts(kind: pa.DataType) -> bool:
@@ -124,13 +129,14 @@ def _holds_texts(kind: pa.DataType) -> bool:
 def _label_column(schema: pa.Schema, options: Any) -> str | None:
     if not options.labels:
         return None
-    label = next(iter(_chosen(schema, options.label_column, LABEL_COLUMNS, "--label-column")), None)
+    named = named_columns(schema.names, options.label_column, "--label-column")
+    label = next(iter(named or usual_columns(schema.names, LABEL_COLUMNS)), None)
     has_label_map = options.label_map is not None
     if label is None and has_label_map:
         raise WdsgenError(
             f"it has no labels for --label-map, only {', '.join(schema.names)}. See --label-column"
         )
-    if label and _is_text(kind := schema.field(label).type) and kind != pa.null() and not has_label_map:
+    if label and _is_text(kind := _type_of(schema, label)) and kind != pa.null() and not has_label_map:
         raise WdsgenError(f"column {label!r} holds names. List them with --label-map, or pass --no-labels")
     return label
 
@@ -147,10 +153,27 @@ def holds_images(file: Any, *, or_paths: bool) -> bool:
 
 def _usual_image_column(schema: pa.Schema, taken: Sequence[str]) -> str | None:
     """A column of bytes goes before one of paths: beside it, file_name only says where they came from."""
-    found = [name for usual in ("image", *IMAGE_COLUMNS) if (name := _find(schema, usual))]
-    found = [name for name in found if name not in taken]
-    with_bytes = [name for name in found if "binary" in str(schema.field(name).type)]
-    return next(iter(with_bytes or found), None)
+    free = [name for name in schema.names if name not in taken]
+    return target_column(
+        free, ("image", *IMAGE_COLUMNS), lambda name: "binary" in str(_type_of(schema, name))
+    )
+
+
+def paths_in(file: Any, columns: Columns) -> Iterator[str]:
+    """Every path in the picture columns of a `ParquetFile`. No picture's bytes are read."""
+    leaves = (file.schema.column(number) for number in range(len(file.schema)))
+    texts = [leaf.path for leaf in leaves if leaf.logical_type.type == "STRING"]
+    wanted = [path for path in texts if path in columns.pictures or path.split(".")[0] in columns.pictures]
+
+    def texts_of(cell: Any) -> Iterator[str]:
+        if isinstance(cell, dict | list):
+            for item in cell.values() if isinstance(cell, dict) else cell:
+                yield from texts_of(item)
+        elif isinstance(cell, str):
+            yield cell
+
+    for batch in file.iter_batches(columns=wanted):
+        yield from texts_of(batch.to_pylist())
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -170,27 +193,7 @@ def _is_text(kind: pa.DataType) -> bool:
     return str(kind) in _TEXT or pa.types.is_fixed_size_binary(kind)
 
 
-def _chosen(schema: pa.Schema, given: Sequence[str] | None, usual: Sequence[str], flag: str) -> list[str]:
-    if not given:
-        return [found for name in usual if (found := _find(schema, name))]
-    parts = [
-        part
-        for name in ([given] if isinstance(given, str) else given)
-        for part in ([name] if name in schema.names else name.split(","))
-    ]
-    return [_named(schema, part, flag) for part in parts if part]
-
-
-def _named(schema: pa.Schema, name: str, flag: str) -> str:
-    if found := _find(schema, name):
-        return found
-    raise WdsgenError(
-        f"it has no column {name!r}, only {', '.join(schema.names)}. Name one of these with {flag}"
-    )
-
-
-def _find(schema: pa.Schema, name: str) -> str | None:
-    found = find_column(schema.names, name)
-    if schema.names.count(found) > 1:
-        raise WdsgenError(f"it has two columns named {found!r}. Write it again with one")
-    return found if found in schema.names else None
+def _type_of(schema: pa.Schema, name: str) -> pa.DataType:
+    if schema.names.count(name) > 1:
+        raise WdsgenError(f"it has two columns named {name!r}. Write it again with one")
+    return schema.field(name).type

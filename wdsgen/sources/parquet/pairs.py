@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from wdsgen.inputs.tables.csv_rows import find_column, number_of
+from wdsgen.inputs.tables.columns import find_column, number_of
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import LEFT_OUT, PREFERRED, Sample
+from wdsgen.sources.base import PREFERRED
+from wdsgen.write.sample import Sample
 
 PICTURES = ("jpg_0", "jpg_1")
 TIES = "ties left out"
@@ -62,8 +63,12 @@ def _label(row: dict[str, Any], name: str) -> float | None:
 
 def half_of_pair(shared: Sample, pictures: list[bytes], group: str, is_winner: bool) -> Sample:
     """One of a row's two samples. `pictures` has the winner first."""
-    sample = shared | {"jpg": pictures[not is_winner], "__group__": group}
-    sample["__columns__"] = {PREFERRED: int(is_winner)}
+    sample = Sample(
+        shared.fields | {"jpg": pictures[0 if is_winner else 1]},
+        group=group,
+        columns={PREFERRED: int(is_winner)},
+        hash_order="* __group__ __columns__",
+    )
     if pictures[0] == pictures[1]:  # though the row does not say so
-        sample[LEFT_OUT] = [IDENTICAL] if is_winner else []
+        sample.is_left_out, sample.notes = True, [IDENTICAL] if is_winner else []
     return sample

@@ -10,17 +10,18 @@ import pyarrow as pa
 
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.labels import LabelMap
-from wdsgen.inputs.listing import require_regular
 from wdsgen.inputs.media import member_for
-from wdsgen.inputs.paths import locate
+from wdsgen.inputs.paths import Finder, locate
 from wdsgen.inputs.text import ReadOptions, decode_text
+from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk, LazySample, Sample, unusable
+from wdsgen.sources.base import AnyChunk
 from wdsgen.sources.further.columns import cells_at
 from wdsgen.sources.further.fields import FurtherField, Request, joined
 from wdsgen.sources.parquet.columns import Columns
 from wdsgen.sources.parquet.pairs import PairColumns, half_of_pair
 from wdsgen.storage.location import Location
+from wdsgen.write.sample import Sample
 
 Cell = Callable[[str], Any]
 """Gives one row's value in a column."""
@@ -43,8 +44,9 @@ class RowReader:
     """For the rows of one chunk, with what the source has found out about the whole set."""
 
     root: Location
+    finder: Finder
     reading: ReadOptions
-    chunk: InputChunk
+    chunk: AnyChunk
     columns: Columns
     requests: Sequence[Request]
     fields: Sequence[FurtherField]
@@ -82,53 +84,45 @@ class RowReader:
             raise WdsgenError(f"it has no {what}")
         if isinstance(value, bytes):
             return value
-        path = value.replace("\\", "/")
-        if "://" in path:
+        if "://" in value:
             raise WdsgenError(
                 f"it has only its {what}'s URL; download the images first, with img2dataset say"
             )
-        if path.startswith("/"):  # a remote table has no business with this machine's files
-            places = [Location(path)] if self.root.is_local else []
-        else:
-            paths = (posixpath.join(posixpath.dirname(self.chunk.name), path), path)
-            places = [locate(self.root, posixpath.normpath(name)) for name in paths]
-        for place in places:
-            if "\0" not in path and (entry := place.entry()):
-                require_regular(place)
-                self.reading.limits.check_size(f"its {what}", entry.size)
-                return place.read()
-        raise WdsgenError(f"it has only its {what}'s path, and there is no file {value}")
+        if not (file := self.finder.file(value, posixpath.dirname(self.chunk.name), also_from_root=True)):
+            raise WdsgenError(f"it has only its {what}'s path, and there is no file {value}")
+        self.reading.limits.check_size(f"its {what}", file.size)
+        return locate(self.root, file.name).read()
 
     def _sample(self, cell: Cell) -> Sample:
         columns = self.columns
         if columns.tensors:
             return self._described(columns.tensors.sample(cell), cell)
         data = self.picture(cell(columns.image or ""))
-        return self._described({member_for(data): data}, cell)
+        return self._described(Sample({member_for(data): data}), cell)
 
     def _half(self, pair: PairColumns, cell: Cell, group: str, winner: int, is_winner: bool) -> Sample:
         pictures = [
             self.picture(cell(pair.pictures[one]), pair.pictures[one]) for one in (winner, 1 - winner)
         ]
-        return half_of_pair(self._described({}, cell), pictures, group, is_winner)
+        return half_of_pair(self._described(Sample({}), cell), pictures, group, is_winner)
 
     def _described(self, sample: Sample, cell: Cell) -> Sample:
         """With the row's captions, its label and its further images."""
-        columns = self.columns
+        columns, fields = self.columns, sample.fields
         captions = [text for name in columns.captions for text in self._texts(cell(name))]
         if captions:
-            sample[CAPTION] = captions[0]
+            fields[CAPTION] = captions[0]
         if self.has_several_captions:
-            sample["json"] = sample.get("json", {}) | {"captions": captions}
+            fields["json"] = fields.get("json", {}) | {"captions": captions}
         if columns.label:
             label = cell(columns.label)
             # Hugging Face marks the withheld labels of a test split so.
             if label == -1 and self.chunk.split == "test":
-                sample["__notes__"] = ["test images without a label"]
+                sample.notes.append("test images without a label")
             else:
-                sample["cls"] = (self.labels or LabelMap([])).number(label)
+                fields["cls"] = (self.labels or LabelMap([])).number(label)
         for number, field in enumerate(self.fields):
-            sample |= field.members(self.further_pictures(cell, number))
+            fields |= field.members(self.further_pictures(cell, number))
         return sample
 
     def _texts(self, value: Any) -> Iterator[str]:

@@ -12,25 +12,19 @@ import pyarrow as pa
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.labels import LabelMap
 from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.paths import Finder, plain_path
 from wdsgen.inputs.roles import Role
 from wdsgen.inputs.splits import splits_of
-from wdsgen.inputs.tables.csv_rows import find_column
+from wdsgen.inputs.tables.columns import find_column
 from wdsgen.inputs.tables.parquet_file import open_parquet
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.inputs.vocabulary import MEDIA_SUFFIXES, PARQUET_SUFFIXES, SPLIT_COLUMN
+from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.arguments import check_int, counted
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import StorageError, WdsgenError, errors_about
 from wdsgen.runtime.options import option
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import (
-    MEMBER_OVERHEAD,
-    InputChunk,
-    LazySample,
-    SetInfo,
-    Source,
-    is_too_large,
-    unusable,
-)
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, SetInfo, Source, is_too_large
 from wdsgen.sources.further.columns import note_unused
 from wdsgen.sources.further.fields import (
     PAIRS_LOOKED_AT,
@@ -47,11 +41,12 @@ from wdsgen.sources.parquet.columns import (
     class_names,
     holds_images,
     is_list,
+    paths_in,
     unused_pictures,
 )
 from wdsgen.sources.parquet.pairs import PairColumns
 from wdsgen.sources.parquet.rows import Cell, RowReader, rows_in
-from wdsgen.sources.summary import note_columns, note_splits, note_unread
+from wdsgen.sources.summary import note_columns, note_outside, note_splits, note_unread
 from wdsgen.storage.location import Entry, Location
 
 _BATCH = 8 << 20
@@ -67,7 +62,11 @@ class _RowGroups(NamedTuple):
     columns: Columns
 
 
-class Parquet(Source):
+_Chunk = InputChunk[_RowGroups | None]
+"""Its data is None for a file that could not be opened."""
+
+
+class Parquet(Source[_RowGroups | None]):
     kind = "parquet"
     looks_for = "*.parquet files with images, Pick-a-Pic's pairs or FastVideo's latents"
 
@@ -88,6 +87,7 @@ class Parquet(Source):
         self._labels: LabelMap | None = None
         if options.label_map is not None and options.labels:
             self._labels = LabelMap.read(Location(options.label_map, self.root.options), reading)
+        self._finder = Finder(listing, uses_listing=False)
         self._has_several_captions = False
         self._fields: list[FurtherField] = []
         self._footers: dict[str, Any] = {}
@@ -108,7 +108,7 @@ class Parquet(Source):
         except WdsgenError:
             return True  # `read` says what is wrong with it
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[_Chunk]:
         tables = _tables(listing) or listing.ending(*PARQUET_SUFFIXES)
         splits = splits_of(entry.name for entry in tables)
         taken = dict.fromkeys(splits.values(), 0)
@@ -121,7 +121,9 @@ class Parquet(Source):
                 self.counts["files past --max-files left out"] += 1
                 continue
             taken[split] += 1
-            chunk = InputChunk(entry.name, entry.size, stamp=f"{entry.size} {entry.stamp}", split=split)
+            chunk: _Chunk = InputChunk(
+                entry.name, entry.size, stamp=f"{entry.size} {entry.stamp}", split=split
+            )
             try:
                 with open_parquet(self.root / entry.name) as file:
                     metadata, schema = file.metadata, file.schema_arrow
@@ -132,6 +134,8 @@ class Parquet(Source):
                 continue
             columns = self._survey(entry.name, schema, metadata.num_rows)
             has_paths |= any(not str(schema.field(one).type).endswith("binary") for one in columns.pictures)
+            if has_paths and not listing.is_folder:
+                self._look_for_other_folders(entry.name, columns)
             if columns.further and not self._fields and metadata.num_rows:
                 self._fields = self._choose_fields(chunk, schema, columns)
             if not split and find_column(schema.names, SPLIT_COLUMN) in schema.names:
@@ -144,10 +148,11 @@ class Parquet(Source):
             yield from self._with_pairs_counted(entry.name, cut, columns.pair) if columns.pair else cut
         # Rows may give only a path, and the images beside the tables are then input too.
         images = listing.ending(*MEDIA_SUFFIXES) if has_paths else []
+        note_outside(self, self._finder)
         note_unread(self, listing, {entry.name for entry in (*tables, *images)})
         self.basis = [self._labels and self._labels.names, self._has_several_captions, self._fields, images]
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+    def read(self, chunk: _Chunk) -> Iterator[LazySample]:
         location = self.root / chunk.name
         if chunk.data is None:
             with open_parquet(location):
@@ -175,10 +180,8 @@ class Parquet(Source):
 
     def _survey(self, name: str, schema: pa.Schema, rows: int) -> Columns:
         """Choose a file's columns, and note what they mean for the whole set."""
-        try:
+        with errors_about(self.root / name):
             columns = choose_columns(schema, self.options)
-        except WdsgenError as error:
-            raise WdsgenError(f"{self.root / name}: {error}.") from None
         if self.options.label_map is None and (names := class_names(schema, columns.label)):
             if self._labels and self._labels.names != names:
                 raise WdsgenError(
@@ -218,7 +221,7 @@ class Parquet(Source):
         else:
             note_unused(self, unused_pictures(schema, columns))
 
-    def _choose_fields(self, chunk: InputChunk, schema: pa.Schema, columns: Columns) -> list[FurtherField]:
+    def _choose_fields(self, chunk: _Chunk, schema: pa.Schema, columns: Columns) -> list[FurtherField]:
         """From the first rows of the first file."""
         reader, rows = self._reader(chunk, columns), list[Cell]()
         with suppress(WdsgenError), open_parquet(self.root / chunk.name) as file:  # `read` says what is wrong
@@ -237,9 +240,17 @@ class Parquet(Source):
         check_apart(fields)
         return fields
 
-    def _with_pairs_counted(
-        self, name: str, chunks: Iterable[InputChunk], pair: PairColumns
-    ) -> Iterator[InputChunk]:
+    def _look_for_other_folders(self, name: str, columns: Columns) -> None:
+        """Find one file in each folder that a table's paths lead out to, so that the summary can name it."""
+        examples: dict[str, str] = {}
+        with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
+            for path in paths_in(file, columns):
+                if path.startswith("/") or ".." in path:
+                    examples.setdefault(posixpath.dirname(plain_path(path)), path)
+        for path in examples.values():
+            self._finder.file(path, posixpath.dirname(name), also_from_root=True)
+
+    def _with_pairs_counted(self, name: str, chunks: Iterable[_Chunk], pair: PairColumns) -> Iterator[_Chunk]:
         """One file's chunks, each with two samples for every row that is not left out."""
         reasons: dict[int, str] = {}
         with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
@@ -250,13 +261,13 @@ class Parquet(Source):
                         reasons[number] = outcome
         self.counts.update(reasons.values())
         for chunk in chunks:
-            rows = chunk.data.rows
+            rows = chunk.samples
             if kept := sum(number not in reasons for number in range(chunk.start, chunk.start + rows)):
                 yield chunk._replace(samples=2 * kept, size=chunk.size * kept // rows)
 
-    def _reader(self, chunk: InputChunk, columns: Columns) -> RowReader:
+    def _reader(self, chunk: _Chunk, columns: Columns) -> RowReader:
         whole_set = (requests_of(self.options), self._fields, self._labels, self._has_several_captions)
-        return RowReader(self.root, self.reading, chunk, columns, *whole_set)
+        return RowReader(self.root, self._finder, self.reading, chunk, columns, *whole_set)
 
 
 def _tables(listing: Listing) -> list[Entry]:
@@ -265,7 +276,7 @@ def _tables(listing: Listing) -> list[Entry]:
     return [entry for entry in files if posixpath.basename(entry.name).lower() != "metadata.parquet"]
 
 
-def _cut(file: InputChunk, metadata: Any, columns: Columns, chunk_size: int) -> Iterator[InputChunk]:
+def _cut(file: _Chunk, metadata: Any, columns: Columns, chunk_size: int) -> Iterator[_Chunk]:
     """Cut a file into runs of row groups. A large group is coarse, as it cannot be entered in its middle."""
     paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
     used = [i for i, path in enumerate(paths) if path in columns.names or path.split(".")[0] in columns.names]

@@ -9,7 +9,7 @@ import numpy as np
 from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import Sample
+from wdsgen.write.sample import Sample
 
 _PARTS = ("_bytes", "_shape", "_dtype")
 _KEYS = {"vae_latent": "latents", "text_embedding": "text", "text_attention_mask": "mask"}
@@ -41,8 +41,13 @@ class TensorColumns(NamedTuple):
         if "vae_latent" in self.tensors and "latents" not in arrays and "trajectory_latents" not in arrays:
             raise WdsgenError("its vae_latent_bytes is empty")
         details = {name: value for name in self.details if (value := cell(name)) is not None}
-        sample = {f"{key}.npy": array for key, array in _in_our_shapes(arrays).items()}
-        return sample | {"__key__": details.get("id"), "json": details, "__notes__": notes}
+        fields = {f"{key}.npy": array for key, array in _in_our_shapes(arrays).items()}
+        return Sample(
+            fields | {"json": details},
+            details.get("id"),
+            notes=notes,
+            hash_order="* __key__ json caption.txt",
+        )
 
 
 def tensor_columns(names: Collection[str]) -> TensorColumns | None:

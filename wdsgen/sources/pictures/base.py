@@ -4,18 +4,20 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import member_named
 from wdsgen.inputs.paths import locate
 from wdsgen.inputs.text import ReadOptions, decode_text, too_long
+from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.errors import MissingError, WdsgenError
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, LazySample, Sample, Source, unusable
+from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source, Unusable
 from wdsgen.sources.further.fields import FurtherField
 from wdsgen.storage.location import Entry, Location
+from wdsgen.write.sample import Sample
 
 
 @stable_form("Partner", "file elsewhere")
@@ -32,7 +34,7 @@ class Picture(NamedTuple):
     """All the inputs of one sample."""
 
     image: Entry
-    """Or its video."""
+    """The sample's image or video file."""
     cls: int | None = None
     caption: str | Entry | None = None
     """The text, or the file that holds it."""
@@ -46,8 +48,11 @@ class Picture(NamedTuple):
     """For each of `Pictures.further`."""
 
 
-class Pictures(Source):
-    """A chunk is named for its origin. Its data is a `Picture`, or the reason that it is unusable."""
+PictureChunk = InputChunk[Picture] | InputChunk[Unusable]
+
+
+class Pictures(Source[Picture]):
+    """A source with a chunk for each image or video, which is named for its origin."""
 
     def __init__(self, listing: Listing, options: Any, reading: ReadOptions) -> None:
         super().__init__(listing, options, reading)
@@ -55,11 +60,8 @@ class Pictures(Source):
         self.elsewhere: dict[str, Location] = {}
         """The folders outside SRC that hold further images."""
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
-        if isinstance(chunk.data, str):
-            yield LazySample(chunk.name, unusable(chunk.data))
-        else:
-            yield LazySample(chunk.name, partial(self._sample, chunk.data))
+    def read(self, chunk: InputChunk[Picture]) -> Iterator[LazySample]:
+        yield LazySample(chunk.name, partial(self._sample, chunk.data))
 
     def file_bytes(self, entry: Entry, what: str = "the file", root: Location | None = None) -> bytes:
         self.reading.limits.check_size(what, entry.size)
@@ -72,14 +74,14 @@ class Pictures(Source):
         what = f"its further image {posixpath.join(partner.elsewhere, partner.file.name)}"
         return self.file_bytes(partner.file, what, self.elsewhere.get(partner.elsewhere))
 
-    def _chunk(self, picture: Picture, split: str | None = None) -> InputChunk:
+    def _chunk(self, picture: Picture, split: str | None = None) -> PictureChunk:
         size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
         return InputChunk(picture.image.name, size, split=split, data=picture)
 
-    def _unusable(self, origin: str, cause: str, split: str | None = None) -> InputChunk:
-        return InputChunk(origin, 0, split=split, data=cause)
+    def _unusable(self, origin: str, cause: str, split: str | None = None) -> PictureChunk:
+        return InputChunk(origin, 0, split=split, data=Unusable(cause))
 
-    def _with_unique_names(self, chunks: Sequence[InputChunk]) -> Iterator[InputChunk]:
+    def _with_unique_names(self, chunks: Sequence[PictureChunk]) -> Iterator[PictureChunk]:
         """An image that is listed again, with another caption say, is another sample: "a.jpg, copy 2"."""
         seen: Counter[str] = Counter()
         for chunk in chunks:
@@ -96,8 +98,7 @@ class Pictures(Source):
     def _sample(self, picture: Picture) -> Sample:
         image, caption, mask = picture.image, picture.caption, picture.mask
         member = member_named(image.name)
-        sample = {
-            "__key__": posixpath.splitext(image.name)[0],
+        fields = {
             member: self.file_bytes(image, "the image" if member == "jpg" else "the video"),
             "cls": picture.cls,
             CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
@@ -105,8 +106,8 @@ class Pictures(Source):
             "json": picture.meta,
         }
         for field, partners in zip(self.further, picture.further, strict=True):
-            sample |= field.members(list(map(self.partner_bytes, partners)))
-        return sample
+            fields |= field.members(list(map(self.partner_bytes, partners)))
+        return Sample(fields, name=posixpath.splitext(image.name)[0], hash_order="__key__ *")
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"
@@ -119,11 +120,19 @@ class Pictures(Source):
             raise WdsgenError(f"{what} cannot be used: {error}") from None
 
 
-def pictures_in(chunks: Sequence[InputChunk]) -> list[Picture]:
+def has_picture(chunk: PictureChunk) -> TypeGuard[InputChunk[Picture]]:
+    return isinstance(chunk.data, Picture)
+
+
+def made_unusable(chunk: PictureChunk, cause: WdsgenError) -> InputChunk[Unusable]:
+    return InputChunk(chunk.name, 0, split=chunk.split, data=Unusable(cause))
+
+
+def pictures_in(chunks: Sequence[PictureChunk]) -> list[Picture]:
     return [chunk.data for chunk in chunks if isinstance(chunk.data, Picture)]
 
 
-def files_used_by(chunks: Sequence[InputChunk]) -> set[str]:
+def files_used_by(chunks: Sequence[PictureChunk]) -> set[str]:
     """The names of the images, caption files and masks that these chunks read or refuse."""
     inputs = (file for one in pictures_in(chunks) for file in (one.image, one.caption, one.mask))
     return {*(chunk.name for chunk in chunks), *(file.name for file in inputs if isinstance(file, Entry))}

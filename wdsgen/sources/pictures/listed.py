@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from wdsgen.inputs.labels import read_labels
-from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import is_video_name
 from wdsgen.inputs.paths import Finder
 from wdsgen.inputs.roles import Roles
 from wdsgen.inputs.splits import split_in, splits_of
-from wdsgen.inputs.tables.csv_rows import comma_list, find_column
-from wdsgen.inputs.vocabulary import CAPTION_COLUMNS, MASK_COLUMN, OTHER_CAPTION_COLUMNS, SPLIT_COLUMN
-from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk
+from wdsgen.inputs.tables import columns
+from wdsgen.inputs.tables.columns import find_column
+from wdsgen.inputs.vocabulary import MASK_COLUMN, SPLIT_COLUMN
+from wdsgen.runtime.errors import StorageError, WdsgenError, errors_about
 from wdsgen.sources.further.fields import requests_of
-from wdsgen.sources.pictures.base import Picture, Pictures
-from wdsgen.sources.pictures.tables import ImageTable, TableRow, take_captions
+from wdsgen.sources.pictures.base import Picture, PictureChunk, Pictures
+from wdsgen.sources.pictures.tables import ImageTable, TableRow, columns_of, take_captions
 from wdsgen.sources.pictures.tree import Tree
 from wdsgen.sources.summary import examples, note_columns, note_splits
 from wdsgen.storage.location import Entry
@@ -40,8 +39,7 @@ class ListedPictures(Pictures):
 
     _classes: list[str] | None = None
 
-    def _find_listed(self, listing: Listing, tables: list[ImageTable]) -> list[Listed]:
-        finder = Finder(listing)
+    def _find_listed(self, finder: Finder, tables: list[ImageTable]) -> list[Listed]:
         return [_found(table, row, finder) for table in tables for row in table.rows]
 
     def _tree(self, images: list[Entry], splits: bool) -> Tree:
@@ -71,19 +69,12 @@ class ListedPictures(Pictures):
         return [self.options.image_column] if self.options.image_column else free
 
     def _caption_columns(self, tables: list[ImageTable]) -> Sequence[str]:
-        has_usual = any(table.columns(CAPTION_COLUMNS) for table in tables)
-        usual = CAPTION_COLUMNS if has_usual else OTHER_CAPTION_COLUMNS
-        return self._named_columns(tables, self.options.caption_columns) or usual
+        with errors_about(self._called(tables)):
+            return columns.caption_columns(columns_of(tables), self.options.caption_columns)
 
-    def _named_columns(self, tables: list[ImageTable], given: str | Sequence[str] | None) -> list[str]:
-        """The columns that an option names. Each must be in some table."""
-        for column in comma_list(given):
-            if not any(table.columns([column]) for table in tables):
-                present = ", ".join(sorted({key for table in tables for key in table.all_columns()}))
-                raise WdsgenError(
-                    f"The metadata in {self.root} has no column {column!r}. It has {present or 'none'}."
-                )
-        return comma_list(given)
+    def _called(self, tables: list[ImageTable]) -> str:
+        """What a message calls these tables."""
+        return str(self.root / tables[0].name) if len(tables) == 1 else f"The metadata in {self.root}"
 
     def _from_rows(
         self,
@@ -95,7 +86,7 @@ class ListedPictures(Pictures):
         caption_columns: Sequence[str],
         label_columns: Sequence[str],
         splits: bool,
-    ) -> list[InputChunk]:
+    ) -> list[PictureChunk]:
         """A chunk for each row. An image's caption file and mask stand in where its row has none."""
         if not listed:
             return []
@@ -103,8 +94,8 @@ class ListedPictures(Pictures):
         self.basis = self._classes
         tables = list({one.table.name: one.table for one in listed}.values())
         for table in tables[:3]:
-            columns = {"caption": table.columns(caption_columns), "label": table.columns(label_columns)[:1]}
-            note_columns(self, table.name, {"image": [table.image_column], **columns})
+            uses = {"caption": table.columns(caption_columns), "label": table.columns(label_columns)[:1]}
+            note_columns(self, table.name, {"image": [table.image_column], **uses})
         row_splits = self._splits(listed, tables, tree) if splits else [None] * len(listed)
         has_splits = any(row_splits)
         labelled = {split for split, label in zip(row_splits, labels, strict=True) if label is not None}
@@ -165,13 +156,29 @@ class ListedPictures(Pictures):
 def _found(table: ImageTable, row: TableRow, finder: Finder) -> Listed:
     if row.fault:
         return Listed(table, row)
-    if not (image := finder.find_image(row.path, table.folder)):
-        is_url = "://" in row.path
-        cure = "; URLs are not downloaded, so fetch the images first, with img2dataset say" if is_url else ""
-        what = "video" if is_video_name(row.path) else "image"
-        return Listed(table, row._replace(fault=f"there is no {what} {row.path!r}{cure}"))
+    try:
+        return Listed(table, row, _image_of(table, row, finder), _mask_of(table, row, finder))
+    except StorageError:
+        raise
+    except WdsgenError as error:
+        return Listed(table, row._replace(fault=str(error)))
+
+
+def _image_of(table: ImageTable, row: TableRow, finder: Finder) -> Entry:
+    if image := finder.file(row.path, table.folder):
+        return image
+    what = "video" if is_video_name(row.path) else "image"
+    cure = (
+        f"; URLs are not downloaded, so fetch the {what}s first, with img2dataset say"
+        if "://" in row.path
+        else ""
+    )
+    raise WdsgenError(f"there is no {what} {row.path!r}{cure}")
+
+
+def _mask_of(table: ImageTable, row: TableRow, finder: Finder) -> Entry | None:
     path = row.values.get(find_column(row.values, MASK_COLUMN))
-    mask = finder.find_image(path, table.folder) if path and isinstance(path, str) else None
+    mask = finder.file(path, table.folder) if path and isinstance(path, str) else None
     if path and not mask:
-        return Listed(table, row._replace(fault=f"there is no mask {path!r}"))
-    return Listed(table, row, image, mask)
+        raise WdsgenError(f"there is no mask {path!r}")
+    return mask

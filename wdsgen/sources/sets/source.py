@@ -25,16 +25,18 @@ from wdsgen.format.stacked import stack_marker
 from wdsgen.format.versions import read_manifest
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.text import ReadOptions
+from wdsgen.jobs.samples import LazySample
 from wdsgen.read.collate import RawSamples
 from wdsgen.read.fetched import Fetched
 from wdsgen.read.reads import Located
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.stable import stable_form
-from wdsgen.sources.base import InputChunk, LazySample, Sample, SetInfo, Source
+from wdsgen.sources.base import InputChunk, SetInfo, Source
 from wdsgen.sources.sets.union import Renaming, SetUnion
 from wdsgen.sources.webdataset.samples import stored_format
 from wdsgen.storage.confined import Confined
+from wdsgen.write.sample import Sample
 from wdsgen.write.shard import SOURCE_POSITION
 
 _FEW_SAMPLES = 50_000
@@ -60,7 +62,7 @@ class _Rows(NamedTuple):
     renaming: Renaming
 
 
-class WdsgenSet(Source):
+class WdsgenSet(Source[_Rows]):
     """Keys, origins, scores and all that a set knows of itself are kept."""
 
     kind = "wdsgen"
@@ -73,7 +75,7 @@ class WdsgenSet(Source):
         super().__init__(listing, options, reading)
         if not tables:
             names = [""] if "" in listing.sets or not listing.sets else listing.sets
-            roots = [Confined.at(self.root / name if name else self.root) for name in names]
+            roots = [Confined(self.root / name if name else self.root) for name in names]
             manifests = map(read_manifest, roots)
             tables = [
                 [Table(root, manifest, split) for split in manifest.splits]
@@ -99,14 +101,14 @@ class WdsgenSet(Source):
         ]
         return "" in listing.sets or (bool(listing.sets) and len(others) - inside <= inside // 2)
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[_Rows]]:
         shards = {
-            str(Confined.at(table.root).through_links(shard.name))
+            Confined(table.root).through_links(shard.name).url
             for table in self._tables
             for one in table.fragments
             for shard in one.shards
         }
-        strays = [entry.name for entry in listing.files if str(self.root / entry.name) not in shards]
+        strays = [entry.name for entry in listing.files if (self.root / entry.name).url not in shards]
         self.counts["files outside the set ignored"] += len(strays)
         if (
             listing.sets
@@ -145,8 +147,8 @@ class WdsgenSet(Source):
                 yield InputChunk(name, size * len(own), len(own), first, table.fingerprint, split, data)
             first_position += table.split.rows
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
-        data: _Rows = chunk.data
+    def read(self, chunk: InputChunk[_Rows]) -> Iterator[LazySample]:
+        data = chunk.data
         table, rows = self._tables[data.table], np.array(data.rows)
         located = table.reader.locate(rows)
         fetched, columns = table.reader.fetch(located), _carried_columns(table, rows, data.positions)
@@ -173,22 +175,26 @@ class WdsgenSet(Source):
         sink = RawSamples([key.decode() for key in located.keys.tolist()])
         table.reader.gather(located, sink, np.arange(len(own)), fetched)
         rows = sink.samples
-        sample: Sample = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
-        sample["__columns__"] = columns[0]
-        key = sample["__key__"]
+        fields = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
+        key = fields.pop("__key__")
+        sample = Sample(fields, key, hash_order=f"__key__ * __columns__ {ROWS} __stored_key__ __group__")
         if data.is_stacked:
             stacked = table.fragments[0].groups[0].layout.stacked or ""
-            sample["__key__"] = key.rpartition("_")[0]
-            sample[stacked] = np.stack([row[stacked] for row in rows])
-            sample |= {ROWS: stack_marker(len(rows), stacked), "__origins__": [data.origins[i] for i in own]}
-            sample["__columns__"] = columns
-            if "json" in sample:
-                sample["json"] = [row["json"] for row in rows]
-        sample["__stored_key__"] = data.renaming.key(key, sample["__key__"])
-        if GROUP in sample:
-            sample["__group__"] = self.union.group(data.table, int(sample.pop(GROUP)))
-        if (name := table.schema.member_names.get("cls")) in sample:
-            sample[name] = self.union.label(data.table, decode_value(name, sample[name]))
+            fields[stacked], fields[ROWS] = (
+                np.stack([row[stacked] for row in rows]),
+                stack_marker(len(rows), stacked),
+            )
+            if "json" in fields:
+                fields["json"] = [row["json"] for row in rows]
+            sample.name = key.rpartition("_")[0]
+            sample.row_origins, sample.row_columns = [data.origins[i] for i in own], columns
+        else:
+            sample.columns = columns[0]
+        sample.key = data.renaming.key(key, sample.name)
+        if GROUP in fields:
+            sample.group = self.union.group(data.table, int(fields.pop(GROUP)))
+        if (name := table.schema.member_names.get("cls")) in fields:
+            fields[name] = self.union.label(data.table, decode_value(name, fields[name]))
         return sample
 
 

@@ -12,9 +12,10 @@ from wdsgen.inputs.roles import Role, role_by_name
 from wdsgen.inputs.splits import splits_of
 from wdsgen.inputs.text import ReadOptions, decode_text
 from wdsgen.inputs.vocabulary import IMAGE_SUFFIXES, MEDIA_SUFFIXES, SPLITS
+from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.sources.base import InputChunk, LazySample, Sample, Source, is_too_large
+from wdsgen.sources.base import InputChunk, Source, is_too_large
 from wdsgen.sources.summary import examples, note_splits, note_unread
 from wdsgen.sources.webdataset.names import regrouped
 from wdsgen.sources.webdataset.samples import (
@@ -26,9 +27,10 @@ from wdsgen.sources.webdataset.samples import (
     stored_format,
 )
 from wdsgen.storage.blob import open_stream
+from wdsgen.write.sample import Sample
 
 
-class Webdataset(Source):
+class Webdataset(Source[None]):
     kind = "webdataset"
     looks_for = "*.tar or *.tgz files"
 
@@ -55,7 +57,7 @@ class Webdataset(Source):
         # The archive that a folder of photographs was unpacked from often still lies in it.
         return len(listing.ending(*SUFFIXES)) > len(listing.ending(*MEDIA_SUFFIXES))
 
-    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk]:
+    def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[None]]:
         tars = listing.ending(*SUFFIXES)
         splits = splits_of(entry.name for entry in tars)
         self.note(f"The samples are the adjacent files of one name in {counted(len(tars), 'tar')}.")
@@ -71,7 +73,7 @@ class Webdataset(Source):
             samples, is_coarse = size // inferred.size + 1, is_too_large(size, chunk_size)
             yield InputChunk(name, size, samples, 0, stamp, splits[name], is_coarse=is_coarse)
 
-    def read(self, chunk: InputChunk) -> Iterator[LazySample]:
+    def read(self, chunk: InputChunk[None]) -> Iterator[LazySample]:
         location, inferred, is_checked = self.root / chunk.name, self._inferred[chunk.split], False
         with open_stream(location) as stream:
             plain = decompressed(stream)
@@ -123,4 +125,4 @@ def _sample(record: TarRecord, inferred: InferredSchema, reading: ReadOptions, s
         SPLITS.get(part.lower()) in ("val", "test") for part in record.key.split("/")[:-1]
     ):
         notes.append("samples from a tar's val or test folder stored as train")
-    return {**members, "__key__": record.key, "__notes__": notes}
+    return Sample(members, record.key, notes=notes, hash_order="* __key__")

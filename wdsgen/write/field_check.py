@@ -22,7 +22,7 @@ def fields_of(record: Record, also: Iterable[str] = ()) -> list[Field]:
     return in_member_order({field.key: field for field in fields}.values())
 
 
-class Schema:
+class FieldCheck:
     """Checks records against the fields that their split has.
 
     Args:
