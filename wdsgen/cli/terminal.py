@@ -21,6 +21,7 @@ from rich.text import Text
 from wdsgen.jobs.report import Progress
 from wdsgen.runtime.errors import WdsgenWarning
 from wdsgen.runtime.printable import printable
+from wdsgen.storage.urls import redact
 
 _IN_ASCII = {"×": "x", "−": "-", "–": "-", "…": "...", "²": "^2"}
 _LOG_SECONDS = (5, 15, 30, 60, 120, 300)
@@ -56,7 +57,7 @@ def complain(message: str, label: str = "error", style: str = "bold red") -> Non
 
 def complain_of_usage(error: Any) -> None:
     # A lone path is taken as DEST, though it was surely meant as SRC.
-    message = error.format_message().replace("argument 'SRC'", "SRC or DEST")
+    message = redact(error.format_message()).replace("argument 'SRC'", "SRC or DEST")
     if not message.endswith((".", "?", "?)")):
         message += "."
     path = error.ctx.command_path if error.ctx else "wdsgen"

@@ -13,6 +13,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import takes
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url
+from wdsgen.storage.urls import redact
 
 
 @takes(MERGE)
@@ -30,7 +31,9 @@ def merge(
     Sets that different models encoded are refused.
     """
     if isinstance(sets, str | os.PathLike) or not sets:
-        raise WdsgenError(f"merge takes a list of sets and then the new set's folder, not {sets!r}.")
+        raise WdsgenError(
+            f"merge takes a list of sets and then the new set's folder, not {redact(repr(sets))}."
+        )
     destination = Confined(dest, storage_options)
     opened = [OpenedSet(url, storage_options) for url in sets]
     for one in opened:

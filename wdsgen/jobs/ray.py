@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from wdsgen import __version__
 from wdsgen.runtime.errors import StorageError, WdsgenError, cause_of, warn
 from wdsgen.runtime.worker import Notify, WorkerDied
+from wdsgen.storage.urls import redact
 
 try:
     import ray
@@ -91,7 +92,7 @@ def _connected(address: str) -> Iterator[None]:
     except Exception as error:
         ray.shutdown()
         raise WdsgenError(
-            f"The Ray cluster at {address} cannot be joined: {cause_of(error)}. "
+            f"The Ray cluster at {redact(address)} cannot be joined: {redact(cause_of(error), url=address)}. "
             "On one of its nodes, give auto or the HOST:PORT that `ray start --head` printed."
         ) from None
     try:

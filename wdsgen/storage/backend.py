@@ -1,4 +1,4 @@
-"""Reading and writing one store, through passing faults. Each process has a backend of its own for it."""
+"""Reading and writing one store, with retries. Each process has its own backend for each store."""
 
 import math
 import os
@@ -18,6 +18,7 @@ from wdsgen.storage.filesystems import allows_plain_get, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
 from wdsgen.storage.hub import HubClient
 from wdsgen.storage.messages import safe_cause
+from wdsgen.storage.request_logs import redactor
 from wdsgen.storage.retry import Retrier, RetryPolicy
 from wdsgen.storage.s3 import S3Client
 
@@ -62,16 +63,17 @@ class Backend:
         self._lock = threading.Lock()
         self._http = HttpClient(policy.timeout)
         self._direct = allows_plain_get(routed)
+        self._redact = partial(urls.redact, options=options, url=url)
         store = urls.store_of(url)
         self.retrier = Retrier(
             policy,
-            describe=lambda error: f"Requests to {store} fail: {safe_cause(error, options)}",
+            describe=lambda error: f"Requests to {store} fail: {safe_cause(error, url, options)}",
             may_renew=lambda error: self._client.may_renew(error),
         )
 
     @property
     def client(self) -> Client:
-        """A new one once the credentials have lapsed, since a file system reads them only when it is made."""
+        """The current client. It is replaced when credentials lapse, since a client reads them only once."""
         if self._has_lapsed:
             with self._lock:
                 if self._has_lapsed and time.monotonic() - self._renewed >= _BETWEEN_RENEWALS:
@@ -110,7 +112,7 @@ class Backend:
                 is_refused = isinstance(error, StatusError) and error.status in (301, 400)
                 if self._kind == "http" or is_lapsed_login(error) or not (is_refused or is_untrusted(error)):
                     raise
-        # The libraries know more: of a store's own rules, and of which certificates to trust.
+        # Fall back on the store's library, which knows its special rules and which certificates to trust.
         by_library = partial(_read_by_library, url, start, stop, version)
         write(interruptible(lambda: self._retried(by_library)))
         self._direct = False
@@ -158,7 +160,11 @@ class Backend:
                     self._has_lapsed = True
                 raise
 
-        return self.retrier.run(attempt, position)
+        previous = redactor.set(self._redact)
+        try:
+            return self.retrier.run(attempt, position)
+        finally:
+            redactor.reset(previous)
 
 
 def _read_by_library(url: str, start: int, stop: int | None, version: Version, client: Client) -> bytes:

@@ -1,10 +1,11 @@
-"""urllib3's connections: through the environment's proxy, and given up when their thread's pool closes."""
+"""urllib3 connections that use the environment's proxy, and that stop when their thread is cancelled."""
 
 import http.client
 import io
 import time
+from base64 import b64encode
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
@@ -13,12 +14,18 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from wdsgen.runtime.threads import POLL_SECONDS, check_cancelled, interruptible
 
 
+def basic_login(login: str) -> str:
+    """A URL's login as a header's value. As in curl, it is UTF-8, and a lone token has no password."""
+    user, _, password = login.partition(":")
+    return f"Basic {b64encode(unquote_to_bytes(f'{user}:{password}')).decode()}"
+
+
 def pool_for(url: urllib3.util.Url) -> urllib3.PoolManager:
     proxy = None if proxy_bypass(url.netloc or "") else getproxies().get(url.scheme or "")
     if proxy:
         proxy = proxy if "://" in proxy else f"http://{proxy.lstrip('/')}"  # as curl and botocore do
         login = urllib3.util.parse_url(proxy).auth
-        headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+        headers = {"proxy-authorization": basic_login(login)} if login else None
         pool: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=64)
     else:
         pool = urllib3.PoolManager(maxsize=64)
@@ -32,8 +39,8 @@ class _Receiver(io.RawIOBase):
     def __init__(self, socket: Any, file: io.IOBase) -> None:
         self._socket, self._timeout = socket, socket.gettimeout()
         self._file = file
-        """The socket stays open as long as this does."""
-        socket.settimeout(min(POLL_SECONDS, self._timeout))  # urllib3 sets its own again for each request
+        """Keeps the socket open for as long as this receiver is."""
+        socket.settimeout(min(POLL_SECONDS, self._timeout))  # urllib3 sets the timeout again for each request
 
     def readable(self) -> bool:
         return True
@@ -44,7 +51,7 @@ class _Receiver(io.RawIOBase):
             try:
                 return self._socket.recv_into(buffer)
             except TimeoutError as error:
-                if error.errno or time.monotonic() >= deadline:  # with a number, it is the system's verdict
+                if error.errno or time.monotonic() >= deadline:  # an errno means the system gave up
                     raise
                 check_cancelled()
 

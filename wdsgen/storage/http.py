@@ -12,19 +12,18 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import NamedTuple
-from urllib.parse import unquote
 
 import urllib3
 
 from wdsgen.runtime.errors import DamagedError, warn
 from wdsgen.runtime.threads import check_cancelled
-from wdsgen.storage.connections import pool_for
+from wdsgen.storage.connections import basic_login, pool_for
 from wdsgen.storage.error_kinds import StatusError
 
 Write = Callable[[bytes], object]
 
 _PIECE = 1 << 20
-# Redirects only. Faults are ours to retry, so that a read can go on from where it broke.
+# urllib3 only follows redirects. We retry failures ourselves, so that a read can go on from where it broke.
 _REDIRECTS = urllib3.Retry(
     total=None,
     connect=False,
@@ -53,7 +52,7 @@ class Version:
     size: int | None = None
     tag: str | None = None
     content: str | None = None
-    """Names the bytes that are expected, if they are known. A link to them may then be used again."""
+    """An id of the expected bytes, if they are known. It lets a client reuse a download link."""
     has_ranges: bool = True
     """False once the server has sent the whole file in place of a part."""
     last_modified: str | None = None
@@ -115,10 +114,10 @@ class HttpClient:
         parts = _parse(address.url)
         headers = {**address.headers, "Range": span, "Accept-Encoding": "identity"}
         if parts.auth:
-            headers |= urllib3.make_headers(basic_auth=unquote(parts.auth))
+            headers["authorization"] = basic_login(parts.auth)
         response = self._pool(parts).request(
             "GET",
-            parts._replace(auth=None).url,
+            parts._replace(auth=None, fragment=None).url,
             headers=headers,
             preload_content=False,
             retries=_REDIRECTS,

@@ -47,7 +47,7 @@ class Location:
             self.url, self.options, self._typed_from = url.url, url.options, url._typed_from
             return
         if not isinstance(url, str | os.PathLike) or not os.fspath(url):
-            raise WdsgenError(f"Expected a path or URL, not {url!r}.")
+            raise WdsgenError(f"Expected a path or URL, not {urls.redact(repr(url))}.")
         if not isinstance(options, Mapping | None):
             raise WdsgenError(
                 f'storage_options must be a dict such as {{"anon": True}}, not a {type(options).__name__}.'

@@ -1,4 +1,4 @@
-"""Any library's failure as one of ours, which names the URL and the cure, and no secret."""
+"""Turning another library's error into a `StorageError` that names the URL and the cure, and no secret."""
 
 import errno
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _LOGINS = {
 def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) -> StorageError:
     where, kind = f"Cannot {doing} {urls.shown(url)}", kind_of(urls.schemes(url)[-1])
     if isinstance(error, GaveUp):
-        cause = safe_cause(error.error, options)
+        cause = safe_cause(error.error, url, options)
         return StorageUnavailable(f"{where}: {cause}. {_after_giving_up(error, kind)}")
     if isinstance(error, FileNotFoundError) and kind == "http" and isinstance(error.__cause__, Exception):
         error = error.__cause__
@@ -47,7 +47,7 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
         cause = getattr(error, "strerror", None) or cause_of(error)
         return StorageError(f"{where}: {cause}. Put that right and run again.")
 
-    cause = safe_cause(error, options)
+    cause = safe_cause(error, url, options)
     if is_lapsed_login(error):  # not a DeniedError, which callers take for a file that may be missing
         return StorageError(f"{where}: {cause}. {_renewal(kind)}")
     if isinstance(error, ImportError):
@@ -67,13 +67,13 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
     return (DeniedError if status == 403 else StorageError)(f"{where}: {cause}. {advice}")
 
 
-def safe_cause(error: BaseException, options: Mapping[str, Any]) -> str:
+def safe_cause(error: BaseException, url: str, options: Mapping[str, Any]) -> str:
     """What went wrong, in a line without secrets."""
     # fsspec reports any failure to reach a web server as a missing file, and gcsfs any failed refresh as 401.
     if isinstance(error, FileNotFoundError) or type(error.__cause__).__name__ == "RefreshError":
         error = error.__cause__ or error
     # Redacted before it is shortened, which could leave half of a secret.
-    return cause_of(Exception(urls.redact(str(error), options) or type(error).__name__))
+    return cause_of(Exception(urls.redact(str(error), options, url) or type(error).__name__))
 
 
 def _after_giving_up(failure: GaveUp, kind: str) -> str:
