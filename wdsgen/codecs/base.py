@@ -41,7 +41,7 @@ class Description:
     """What the codecs find out about a record as they encode its fields."""
 
     columns: dict[str, Any] = field(default_factory=dict)
-    """Its values in the catalog, such as `width` or `cls`."""
+    """The record's values in the catalog, such as `width` or `cls`."""
     row_columns: Sequence[Mapping[str, Any]] = ()
     """In a stacked record, the values that each row has for itself."""
     tensors: dict[str, tuple[np.dtype, tuple[int, ...]]] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Description:
     stacked: str | None = None
     """The name of the stacked tensor."""
     notes: list[str] = field(default_factory=list)
-    """What a summary should count about it."""
+    """What a summary should count about the record."""
     further_members: dict[str, bytes] = field(default_factory=dict)
     """By name, what the codecs want stored beside the fields that they were given."""
 
@@ -86,7 +86,7 @@ class RowError(WdsgenError):
 
 
 class Target(NamedTuple):
-    """Where the values go of a member that has exactly this header and size."""
+    """The rows that a member's values can be copied into, if it has exactly this header and size."""
 
     header: bytes
     rows: np.ndarray
@@ -95,10 +95,10 @@ class Target(NamedTuple):
 
 
 class Column:
-    """Builds one key of a batch. This one makes a list."""
+    """Builds one key of a batch. This base class makes a list."""
 
     target: Target | None = None
-    """Once it is known, a reader may copy members straight into these rows."""
+    """Once this is set, a reader may copy members straight into these rows."""
 
     def __init__(self, key: str, batch: BatchOptions) -> None:
         self.key, self.batch = key, batch
@@ -111,7 +111,7 @@ class Column:
         self.values[row] = value
 
     def put_member(self, key: str, row: int, value: Any) -> None:
-        """Like `put`, for a column that is made from fields of several batch keys."""
+        """Set a row from the field `key`, in a column that is made from several fields."""
         self.put(row, value)
 
     def put_encoded(self, rows: np.ndarray, members: np.ndarray) -> bool:
@@ -149,12 +149,13 @@ class ArrayColumn(Column):
 
     def check_fit(self, value: np.ndarray, out: np.ndarray) -> None:
         if value.shape != out.shape or value.dtype != out.dtype:
-            found, expected = (f"{npy.dtype_name(one.dtype)} {list(one.shape)}" for one in (value, out))
+            found = f"{npy.dtype_name(value.dtype)} {list(value.shape)}"
+            expected = f"{npy.dtype_name(out.dtype)} {list(out.shape)}"
             raise WdsgenError(f"{self.key} is {found} where others in its batch are {expected}. {self.cure}")
 
 
 class FieldType(Protocol):
-    """What a codec compares of two fields. `fields.Field` is the class that has it."""
+    """What a codec compares of two fields. `fields.Field` implements it."""
 
     @property
     def name(self) -> str: ...
@@ -169,13 +170,13 @@ class FieldType(Protocol):
 
 
 class Codec:
-    """All that one kind of field means.
+    """How one kind of field is checked, stored, decoded and collated.
 
     Its methods raise a `WdsgenError` that gives the cause alone, since the caller knows the sample.
     """
 
     kind: ClassVar[str]
-    """Its name in a manifest."""
+    """The kind's name in a manifest."""
     names_are_interchangeable: ClassVar[bool] = False
     """Whether members of one batch key decode alike under any name, as jpg and png do."""
     is_text: ClassVar[bool] = False
@@ -186,7 +187,7 @@ class Codec:
         raise NotImplementedError
 
     def stored_name(self, name: str, key: str, options: StoreOptions) -> str:
-        """The name that a field is written under, which `name` may be a variation of."""
+        """The name to store a field under, such as jpg for image.jpeg."""
         return name
 
     def check_packed(self, name: str, data: npy.Buffer, limits: Limits) -> None:
@@ -210,8 +211,8 @@ class Codec:
 
     def mismatch(self, expected: FieldType, found: FieldType) -> str | None:
         """Why two fields with one batch key cannot be in one split or mixture, if they cannot."""
-        is_packed = expected.name.endswith(".gz") or found.name.endswith(".gz")
-        is_alike = self.names_are_interchangeable and found.kind == self.kind and not is_packed
+        is_gzipped = expected.name.endswith(".gz") or found.name.endswith(".gz")
+        is_alike = self.names_are_interchangeable and found.kind == self.kind and not is_gzipped
         if expected.name == found.name or is_alike:
             return None
         return f"{found} does not match {expected} in other samples"

@@ -1,4 +1,4 @@
-"""The list of codecs, and which one a field has."""
+"""The list of codecs, and the codec that each field has."""
 
 import zlib
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ JSON = JsonCodec()
 BYTES = BytesCodec()
 
 CODECS = (TENSOR, INTEGER, IMAGE, VIDEO, ALIGNED, REFERENCE, LossMaskCodec(), TEXT, JSON, BYTES)
-"""In the order of a record's members. Tensors lead, so that they lie alike throughout a bucket."""
+"""In the order of a record's members. Tensors come first, so that their offsets are equal within a bucket."""
 
 
 @lru_cache(1024)
@@ -49,7 +49,7 @@ def parse_field_name(name: str) -> tuple[str, Codec]:
     stem, _, suffix = name.removesuffix(".gz").rpartition(".")
     stem, tags = split_tags(stem)
     for codec in CODECS:
-        # A packed video is just bytes, since a part of it cannot be read.
+        # A gzipped video is plain bytes, since it cannot be read in parts.
         if (key := codec.batch_key(stem, suffix)) and (codec is not VIDEO or key == name):
             return key + tags, codec
     return name, BYTES
@@ -80,7 +80,7 @@ class Field:
 
     @property
     def key(self) -> str:
-        """Its name in a batch."""
+        """The field's name in a batch."""
         return parse_field_name(self.name)[0]
 
     @property
@@ -93,7 +93,7 @@ class Field:
 
     @property
     def has_stand_in(self) -> bool:
-        """Whether a sample may lack it, as it may a caption or a loss mask."""
+        """Whether a default is stored for a sample that lacks the field, as for a caption or a loss mask."""
         return self.codec.stand_in(self.key, Description()) is not None
 
     def __str__(self) -> str:
@@ -116,7 +116,7 @@ def in_member_order(fields: Iterable[Field]) -> list[Field]:
 
 
 def merge_fields(fields: Iterable[Field]) -> list[Field]:
-    """One field for each batch key, whose shape covers all that have that key."""
+    """One field for each batch key, with a shape that covers every given field of that key."""
     merged: dict[str, Field] = {}
     for field in dict.fromkeys(fields):
         known = merged.setdefault(field.key, field)

@@ -54,7 +54,6 @@ def _checked(name: str, value: Any, least: int) -> int:
     if type(value) is not int and (isinstance(value, np.ndarray) or npy.is_tensor(value)):
         value = value.item() if value.reshape(-1).shape[0] == 1 else value
     if not isinstance(value, int | numbers.Integral) or not least <= int(value) < 2**63:
-        raise WdsgenError(
-            f"{name} must be a whole number{' of 0 or more' if least == 0 else ''}, not {value!r}"
-        )
+        wanted = "a whole number of 0 or more" if least == 0 else "a whole number"
+        raise WdsgenError(f"{name} must be {wanted}, not {value!r}")
     return int(value)

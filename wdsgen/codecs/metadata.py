@@ -20,7 +20,7 @@ META = "meta:"
 
 _SCORE_NAMES = {*KNOWN_SCORES, "scores"}
 _MAPPINGS = (dict, Mapping)
-"""The first is quicker to test for."""
+"""`dict` is listed because `isinstance` finds it faster than `Mapping`."""
 _REALS = (float, np.integer, np.floating)
 _LARGEST = 1e300
 _NUMERAL = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
@@ -61,7 +61,7 @@ class JsonColumn(Column):
 
 
 def scores_of(meta: Any) -> dict[str, float]:
-    """A sample's scores: the numbers in its JSON's "scores", and the well-known ones beside that."""
+    """A sample's scores: the numbers in its JSON's "scores", and any of `KNOWN_SCORES` at its top."""
     if not isinstance(meta, Mapping):
         return {}
     scores = {name: float(meta[name]) for name in KNOWN_SCORES if name in meta and _is_number(meta[name])}
@@ -87,7 +87,7 @@ def columns_of(meta: Any) -> dict[str, float]:
 def _is_number(value: Any) -> bool:
     if isinstance(value, int):
         return not isinstance(value, bool) and abs(value) < _LARGEST
-    return isinstance(value, _REALS) and abs(float(value)) < _LARGEST  # which NaN is not
+    return isinstance(value, _REALS) and abs(float(value)) < _LARGEST  # false for NaN
 
 
 def _as_list(value: Any) -> Any:

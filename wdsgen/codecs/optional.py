@@ -1,4 +1,4 @@
-"""Which fields the samples of one split may differ in having."""
+"""The fields that some samples of a split may have and others lack."""
 
 from collections.abc import Collection
 
@@ -9,13 +9,13 @@ from wdsgen.codecs.video.codec import CLIP_KEYS, PAGES
 
 
 def comes_in_numbers(field: Field, keys: Collection[str]) -> bool:
-    """Whether it is a further caption or reference among a split's `keys`, or describes a video."""
+    """Whether samples may have different numbers of this field: further captions, references, video pages."""
     key = field.key
     return key == PAGES or is_caption_variant(key) or is_further_reference(key, field.codec, keys)
 
 
 def targets(keys: Collection[str]) -> set[str]:
-    """The keys of a picture and of videos. Samples that have just one of them can share a split."""
+    """The picture and video keys among `keys`. Samples that each have one such key can share a split."""
     return {key for key in keys if key in CLIP_KEYS and key != PAGES}
 
 

@@ -1,6 +1,6 @@
-"""Variants of a field, of which a read takes one: a mirrored latent, another resolution, another caption.
+"""Variants of a field, of which a read draws one: a mirrored latent, another resolution, another caption.
 
-A variant is a member of its own, with tags after its field's stem: `latents@512px@flip.npy`, `text@c2.npy`.
+A variant is a separate member, with tags after its field's stem: `latents@512px@flip.npy`, `text@c2.npy`.
 """
 
 import re
@@ -23,7 +23,7 @@ def caption_tag(number: int) -> str:
 
 @lru_cache(4096)
 def split_tags(key: str) -> tuple[str, str]:
-    """A batch key or a stem as that of its field, and its tags."""
+    """Split a batch key or a stem such as "latents@flip" into "latents" and "@flip"."""
     match = _TAGGED.fullmatch(key)
     return (match[1], match[2]) if match else (key, "")
 
@@ -33,7 +33,7 @@ def is_variant(key: str) -> bool:
 
 
 def is_caption_variant(key: str) -> bool:
-    """Samples differ in how many of these they have."""
+    """Whether the key belongs to a second or later caption. Samples differ in how many they have."""
     return "@c" in split_tags(key)[1]
 
 

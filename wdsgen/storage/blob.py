@@ -16,7 +16,7 @@ from wdsgen.storage.location import Location
 
 _STREAM_RANGE = 8 << 20
 _RANGELESS_RANGE = 128 << 20
-"""Large, since a server that ignores Range sends all that comes before each."""
+"""A large step, since a server that ignores Range sends the file from its start for each request."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Blob:
     location: Location
     size: int
     content: str
-    """Names the bytes, for the cache."""
+    """An id of the file's bytes, which is its key in the cache."""
     cache: Cache | None = None
     tag: str | None = None
     """The ETag that every answer must have. Files that we hold checksums for need none."""
@@ -137,7 +137,7 @@ def open_file(location: Location, buffer: int = 1 << 20) -> io.BufferedReader:
 
 @contextmanager
 def open_stream(location: Location, cache: Cache | None = None) -> Iterator[io.BufferedReader]:
-    """Open a file to be read from start to end. A remote one is fetched ahead, several ranges at a time."""
+    """Open a file to be read from start to end. A remote file is fetched ahead, several ranges at a time."""
     if location.is_local:
         with open_file(location) as file:
             yield file
@@ -152,7 +152,7 @@ def open_stream(location: Location, cache: Cache | None = None) -> Iterator[io.B
 
 @contextmanager
 def local_path(location: Location) -> Iterator[str]:
-    """A path to the file, for libraries that need one. A remote file is downloaded for the block."""
+    """A path to the file, for libraries that need a path. A remote file is downloaded for the block."""
     if location.is_local:
         yield location.url
         return

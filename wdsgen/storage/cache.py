@@ -6,7 +6,7 @@ killed writer and a damaged disk all read as a miss. Processes that race write t
 same place, which is why there are no locks.
 
 A run evicts only what has lain unused since it began. Training reads every sample once before it reads any
-twice, so evicting its own entries would replace bytes that are due soon with bytes that are due last.
+twice, so evicting the run's own entries would replace bytes needed soon with bytes needed last.
 """
 
 import os
@@ -25,7 +25,7 @@ from wdsgen.storage.location import Url
 CHUNK = 1 << 16
 _SUFFIX = ".wdsgen-cache"
 _OVERHEAD = 8192
-"""Of a write: the table and the last block take whole pages."""
+"""The disk space that a write takes beyond its data, since the table and the last block fill pages."""
 _FULL_SECONDS = 10
 """A cache that was found full is not measured again for this long."""
 

@@ -19,7 +19,7 @@ LOGIN_SECONDS = 30
 
 
 class Client:
-    """For any file system, and for plain web servers. Safe for threads."""
+    """The client for web servers and any fsspec file system. Safe for threads."""
 
     def __init__(self, url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> None:
         self._url, self._routed, self._timeout = url, routed, timeout
@@ -52,11 +52,14 @@ class Client:
         self.call(url, lambda fs, path: fs.put_file(local, path))
 
     def address(self, url: str, content: str | None) -> Address:
-        """Asked before every try, since signatures and tokens expire. `content` is that of `Version`."""
+        """Where to read a file. It is asked before every try, since signatures and tokens expire.
+
+        `content` names the expected bytes, as `Version.content` does.
+        """
         return Address(url, self._options.get("headers", {}))
 
     def readdress(self, url: str, content: str | None, error: Exception) -> bool:
-        """After a read has failed: whether `address` now has a better one, to be tried at once."""
+        """After a read has failed: whether `address` now gives a better address, to be tried at once."""
         return False
 
     def may_renew(self, error: Exception) -> bool:

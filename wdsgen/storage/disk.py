@@ -1,4 +1,4 @@
-"""Changes to local files that survive a power cut, and another process that removes empty folders."""
+"""Changes to local files that survive a power cut, even while another process removes empty folders."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)
 
 
 class NoRename(OSError):
-    """The file system does not rename files, as Mountpoint for Amazon S3 does not."""
+    """The file system cannot rename files. Mountpoint for Amazon S3 is an example."""
 
 
 def in_folder(folder: str, action: Callable[[], T]) -> T:

@@ -1,4 +1,4 @@
-"""What the errors of many libraries mean: which may pass, and which are of credentials."""
+"""Classifying other libraries' errors: which are worth a retry, and which mean bad credentials."""
 
 import errno
 import re
@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 
 from wdsgen.runtime.errors import WdsgenError
 
-_PASSING_ERRNOS = (
+_TRANSIENT_ERRNOS = (
     errno.EBUSY,
     errno.EAGAIN,
     errno.EIO,
@@ -44,7 +44,7 @@ class StatusError(Exception):
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status in an error of ours, aiohttp, gcsfs, botocore or the Hub, or in what caused it."""
+    """The HTTP status of an error or of its cause, from wdsgen, aiohttp, gcsfs, botocore or the Hub."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
@@ -59,10 +59,10 @@ def status_of(error: BaseException) -> int | None:
 
 def code_of(error: BaseException) -> str | None:
     """S3's name for an error, such as ExpiredToken."""
-    for one in _with_causes(error):
-        if isinstance(one, StatusError):
-            return one.code
-        if isinstance(response := getattr(one, "response", None), dict):
+    for cause in _with_causes(error):
+        if isinstance(cause, StatusError):
+            return cause.code
+        if isinstance(response := getattr(cause, "response", None), dict):
             return response.get("Error", {}).get("Code")
     return None
 
@@ -86,7 +86,7 @@ def is_lapsed_login(error: BaseException) -> bool:
     """Whether the credentials themselves have expired or are gone, as opposed to lacking a permission."""
     return (
         code_of(error) in _REFUSED_KEYS
-        or any(_class_names(one) & _NO_LOGIN for one in _with_causes(error))
+        or any(_class_names(cause) & _NO_LOGIN for cause in _with_causes(error))
         or "refreshed credentials are still expired" in str(error)  # botocore's, as a RuntimeError
     )
 
@@ -107,18 +107,18 @@ def is_transient(error: BaseException) -> bool:
         return error.__cause__ is not None and is_transient(error.__cause__)
     return (
         isinstance(error, ConnectionError | TimeoutError)
-        or (isinstance(error, OSError) and error.errno in _PASSING_ERRNOS)
+        or (isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS)
         or type(error).__module__.split(".")[0] in _NETWORK_PACKAGES
         or bool(_class_names(error) & _NETWORK_ERRORS)
     )
 
 
 def _headers_of(error: BaseException) -> Mapping[str, str]:
-    for one in _with_causes(error):
-        response = getattr(one, "response", None)
+    for cause in _with_causes(error):
+        response = getattr(cause, "response", None)
         if isinstance(response, dict):
             return response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
-        if headers := getattr(one, "headers", None) or getattr(response, "headers", None):
+        if headers := getattr(cause, "headers", None) or getattr(response, "headers", None):
             return headers
     return {}
 
@@ -130,5 +130,5 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _class_names(error: BaseException) -> set[str]:
-    """By name, since the libraries that define them may not be installed."""
+    """The names of the error's classes. The libraries that define them may not be installed."""
     return {base.__name__ for base in type(error).__mro__}

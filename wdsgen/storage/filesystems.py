@@ -1,4 +1,4 @@
-"""Which storage option goes to which file system, and the settings that we need of each."""
+"""Making fsspec file systems, and routing each storage option to the right one."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ _OF_BUCKETS = {
     *("config_kwargs", "s3_additional_kwargs"),
 }
 _OF_SERVERS = {*_OF_BUCKETS, "client_kwargs", "headers"}
+_NOT_FOR = {"http": _OF_BUCKETS, "s3": {"headers"}, "gs": {"headers"}}
 
 
 def kind_of(scheme: str) -> str:
@@ -32,8 +33,7 @@ def route(url: str, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name, value in options.items():
         scheme = schemes[-1 if name in _OF_SERVERS else 0]
         # One set of options serves both ends of a conversion from the web to a bucket.
-        is_stray = {"http": name in _OF_BUCKETS, "s3": name == "headers", "gs": name == "headers"}
-        if name not in groups and not is_stray.get(kind_of(scheme)):
+        if name not in groups and name not in _NOT_FOR.get(kind_of(scheme), ()):
             routed[scheme][name] = value
     for name, group in groups.items():
         for scheme in schemes:
@@ -43,7 +43,7 @@ def route(url: str, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float, tries: int = 1) -> Any:
-    """A new fsspec file system. botocore makes `tries` for a request, which multiply with ours."""
+    """A new fsspec file system. botocore makes up to `tries` tries within each of our own."""
     from fsspec.core import url_to_fs
 
     settings = {
@@ -57,7 +57,7 @@ def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float, t
         return GCSFileSystem(**settings[first])
     fs = url_to_fs(url, **settings)[0]
     if kind_of(first) == "s3":
-        fs.retries = 1  # one try, that is
+        fs.retries = 1  # s3fs counts the first try too
     return fs
 
 

@@ -1,4 +1,4 @@
-"""What lies in a folder on disk, or in one that a web server shows as a page of links."""
+"""Listing a folder on disk, or a folder that a web server shows as a page of links."""
 
 import html
 import os
@@ -21,14 +21,14 @@ class Entry(NamedTuple):
     """A file found in a folder."""
 
     name: str
-    """Its path from that folder, with forward slashes."""
+    """Its path from the listed folder, with forward slashes."""
     size: int
     stamp: str
     """Changes when the file does."""
 
 
 def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[Entry]:
-    """Every file below a local folder. Links are followed, except round a loop."""
+    """Every file below a local folder. Links are followed, unless they form a loop."""
     if (real := os.path.realpath(folder)) in above:
         return
     entries = []

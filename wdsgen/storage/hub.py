@@ -1,4 +1,4 @@
-"""The Hugging Face Hub, which limits how often a file's link may be asked for, but not the link's use."""
+"""The Hugging Face Hub, which limits requests for download links but not downloads, so links are reused."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ class HubClient(Client):
     def __init__(self, url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> None:
         super().__init__(url, routed, timeout)
         self._links: dict[tuple[str, str | None], Address] = {}
-        # Threads that want one file wait for one answer, and seldom hold up those that want another.
+        # Threads that want the same file share a lock, and so a request. Other files seldom share it.
         self._asking = [threading.Lock() for _ in range(64)]
 
     def call(self, url: str, action: Callable[[Any, str], T]) -> T:
@@ -74,7 +74,7 @@ class HubClient(Client):
         return Address(link, headers if is_on_hub else {})
 
     def _is_in_repository(self, url: str) -> bool:
-        """If not, it is in one of the Hub's buckets."""
+        """Whether the file is in a repository, and not in one of the Hub's buckets."""
         return not self.path(url).startswith("buckets/")
 
     def _resolved(self, url: str) -> Any:

@@ -1,4 +1,4 @@
-"""How long we wait for a fault to pass."""
+"""Retrying requests that fail for a transient reason."""
 
 import math
 import threading
@@ -34,7 +34,7 @@ class RetryPolicy:
         timeout = options.pop("read_timeout", cls.timeout)
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise WdsgenError(f"read_timeout must be a positive number of seconds, not {timeout!r}.")
-        # Whoever counts the tries has said when to give up.
+        # A user who sets read_retries expects a failure after that many tries.
         outage = options.pop("outage_timeout", 0 if "read_retries" in options else cls.outage)
         if not isinstance(outage, int | float) or not outage >= 0:
             raise WdsgenError(f"outage_timeout must be a number of seconds, 0 or more, not {outage!r}.")
@@ -42,7 +42,7 @@ class RetryPolicy:
 
 
 class GaveUp(Exception):
-    """A fault that might have passed, and did not."""
+    """A transient error lasted through every retry."""
 
     def __init__(self, error: Exception, seconds: float) -> None:
         self.error, self.seconds = error, seconds
@@ -66,7 +66,7 @@ class Retrier:
         describe: Callable[[Exception], str],
         may_renew: Callable[[Exception], bool],
     ) -> None:
-        """`may_renew` says whether an error is of credentials that new ones may replace."""
+        """`may_renew` says whether looking for credentials again may cure an error."""
         self.has_worked = False
         self._policy, self._describe, self._may_renew = policy, describe, may_renew
         self._outage: _Outage | None = None
@@ -74,7 +74,7 @@ class Retrier:
         self._lock = threading.Lock()
 
     def run(self, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
-        """Call `attempt` until it succeeds. A failed one that has moved `position` resets the count."""
+        """Call `attempt` until it succeeds. A failed attempt that has moved `position` resets the count."""
         failures, since = 0, math.inf
         while True:
             before = position()
@@ -92,7 +92,7 @@ class Retrier:
                 return result
 
     def _pause(self, error: Exception, failures: int, since: float) -> float:
-        """The seconds until the next try. Raises if there is to be none."""
+        """The seconds until the next try. Raises `GaveUp` if no try is left."""
         # The clock's low digits keep ranks from retrying in step, without touching a random generator.
         jitter = 1 + time.perf_counter_ns() // 1000 % 100 / 400
         usual, asked = min(0.05 * 2 ** min(failures - 1, 10), _LONGEST_PAUSE), retry_after(error)
@@ -114,10 +114,10 @@ class Retrier:
         return pause
 
     def _outage_start(self, now: float, pause: float) -> float:
-        """Shared by all requests, so that those that follow a failed one do not each wait as long again."""
+        """When the outage began. All requests share it, so that each does not wait the full time again."""
         with self._lock:
             outage = self._outage
-            if outage is None or now > outage.end + _MINUTE:  # nothing has been tried since an old one
+            if outage is None or now > outage.end + _MINUTE:  # the last outage ended long ago
                 outage = self._outage = _Outage(now, now)
             outage.end = max(outage.end, now + pause + self._policy.timeout)
             return outage.start

@@ -1,6 +1,6 @@
 """S3. botocore builds and signs each request as it would for itself, and our HTTP reader sends it.
 
-So the host, the region, S3 Express sessions, requester-pays and customer keys are all botocore's affair.
+So the host, the region, S3 Express sessions, requester-pays and customer keys are all left to botocore.
 `Range` is left out of the signature, which lets one signature serve many reads of a file.
 """
 
@@ -20,7 +20,7 @@ from wdsgen.storage.http import Address
 T = TypeVar("T")
 
 _PART = 16 << 20
-"""Of an upload. s3fs holds ten in memory."""
+"""The size of one part of an upload. s3fs holds ten parts in memory."""
 
 _is_only_signing = ContextVar("is_only_signing", default=False)
 
@@ -79,7 +79,7 @@ class S3Client(Client):
 
         request = interruptible(lambda: sync(self.fs.loop, _unsent_get, self.fs, self._parameters(url)))
         headers = {name: _text(value) for name, value in request.headers.items()}
-        # A redirect to the bucket's region needs a new signature. Any other is a gateway's, and is followed.
+        # A redirect to the bucket's region needs a new signature. A gateway's redirect is followed.
         return Address(request.url, headers, follows_redirects=knows_region)
 
     def _parameters(self, url: str) -> dict[str, str]:

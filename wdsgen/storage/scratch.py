@@ -16,7 +16,7 @@ class ScratchRange(NamedTuple):
 class Scratch:
     """A file with no name, which goes when it is closed or collected, or its process is killed.
 
-    It lies in `folder` if that is a local one that exists, since the temporary folder is often small.
+    It is made in `folder` if that is an existing local folder, since the temporary folder is often small.
     """
 
     _raw: io.RawIOBase | None = None

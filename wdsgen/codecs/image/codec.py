@@ -55,11 +55,12 @@ class PictureColumn(ArrayColumn):
         self._sizes[row] = (original, size)
 
     def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The size conditioning of these crops. Beside latents, it describes those instead."""
+        """The size conditioning of these crops. A batch with latents keeps the stored values."""
         stored = [batch[key] for key in SIZE_KEYS if key in batch]
-        # Fields of these names in any other form than `encode` gives them are the user's own.
-        is_own = not all(getattr(one, "dtype", None) == np.int64 and one.shape[1:] == (2,) for one in stored)
-        if "latents" in batch or is_own or (stored and not (self.batch.size or self.batch.views)):
+        # `encode` stores these fields as int64 pairs. In any other form they are the user's, and stay.
+        are_ours = all(getattr(rows, "dtype", None) == np.int64 and rows.shape[1:] == (2,) for rows in stored)
+        is_cropped = self.batch.size or self.batch.views
+        if "latents" in batch or not are_ours or (stored and not is_cropped):
             return {}
         rows = []
         for row, (original, size) in sorted(self._sizes.items()):

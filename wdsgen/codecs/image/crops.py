@@ -19,7 +19,7 @@ from wdsgen.codecs.image.images import (
 from wdsgen.runtime.arguments import Size
 
 _HAS_RESIZER = find_spec("cykooz_resizer") is not None
-"""pyproject.toml asks for it only where it has a wheel."""
+"""The fast resizer is a dependency only on platforms where it has a wheel."""
 _DRAFT_MARGIN = 1.3
 """libjpeg's reduction aliases. With this much left for the bicubic filter, fine detail stays above 40 dB."""
 
@@ -49,13 +49,13 @@ class Fitted(NamedTuple):
     pixels: np.ndarray
     """uint8 [3,H,W]."""
     size: Size
-    """Of the upright picture that they were cut from."""
+    """The width and height of the upright picture that the pixels were cut from."""
     original: Size
-    """Likewise, before `--max-side` shrank it."""
+    """The picture's width and height before `--max-side` shrank it."""
 
 
 def fit_image(value: Any, target: Size | None, view: View, exact: bool) -> Fitted:
-    """With `exact`, the pixels are those of Pillow's crop and bicubic resize."""
+    """Crop and scale a picture to `target`. With `exact`, the pixels equal Pillow's bicubic resize."""
     with reading_image("the image"):
         image = open_image(value)
         turn, scale, full = orientation(image), 1, image.size
@@ -94,7 +94,7 @@ def _planes(image: Image.Image) -> np.ndarray:
 def _resized(
     image: Image.Image, target: Size, left: float, top: float, right: float, bottom: float
 ) -> Image.Image:
-    """The box need not end at whole pixels: half a pixel's shift would cost more than a reduced decode."""
+    """Scale a box to `target`. Its edges may be fractions, since rounding them would shift the picture."""
     x, y = int(left), int(top)
     image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))  # or the filter would reach beyond it
     left, top, right, bottom = left - x, top - y, right - x, bottom - y

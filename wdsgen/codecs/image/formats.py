@@ -14,7 +14,7 @@ from PIL import Image, ImageFile, PngImagePlugin
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
-# Not everything that Pillow knows: it hands EPS, for one, to another program.
+# Not every format that Pillow knows: it hands EPS, for example, to another program.
 _READABLE = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _JPEG_XL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
@@ -85,7 +85,7 @@ def _open(data: bytes, formats: list[str]) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=formats)
     except Image.DecompressionBombError:
-        with _with_limit(Image, "MAX_IMAGE_PIXELS", None):  # the caller checks ours, which the user can set
+        with _with_limit(Image, "MAX_IMAGE_PIXELS", None):  # the caller checks --max-pixels
             image = Image.open(io.BytesIO(data), formats=formats)
     # In one call, the decoder gives up the interpreter lock once rather than every 64 KB.
     image.decodermaxblock = max(len(data), 1 << 16)

@@ -1,4 +1,4 @@
-"""A sample's further pictures: those that are aligned with its target, and free references."""
+"""A sample's further pictures: pictures aligned with its target, and free references."""
 
 import math
 import re
@@ -30,7 +30,9 @@ def check_image_name(name: Any) -> str:
             f"A further image's name may have only lower-case ASCII letters, digits and _, not {name!r}."
         )
     if name in _TAKEN:
-        raise WdsgenError(f"{name!r} is the batch key of something else. Name the further image otherwise.")
+        raise WdsgenError(
+            f"{name!r} is the batch key of something else. Give the further image another name."
+        )
     return name
 
 
@@ -39,12 +41,12 @@ def aligned_name(name: str, suffix: str = "jpg") -> str:
 
 
 def reference_name(name: str, number: int = 1, suffix: str = "jpg") -> str:
-    """Of a sample's nth reference, counted from 1."""
+    """The member name of a sample's nth reference, counted from 1."""
     return f"{name}{f'_{number}' if number > 1 else ''}@reference.{suffix}"
 
 
 def first_of(key: str) -> str | None:
-    """For the batch key of a numbered picture or of its latents, the key that the first one has."""
+    """The batch key without its number: "style_latents" for "style_2_latents". None if it has no number."""
     key, tags = split_tags(key)
     match = _NUMBERED.fullmatch(key)
     return match[1] + match[2] + tags if match else None

@@ -1,4 +1,4 @@
-"""Taking in images as people have them, and storing them upright in sRGB or grey."""
+"""Reading images of any common kind, and storing them upright in sRGB or grey."""
 
 import io
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def reading_image(what: str) -> Iterator[None]:
 
 
 def open_image(value: Any, limits: Limits | None = None) -> Image.Image:
-    """From encoded bytes (not yet decoded), a PIL image, or pixels as [H,W], [H,W,C] or [C,H,W]."""
+    """Open a file's bytes (lazily), a PIL image, or pixels of shape [H,W], [H,W,C] or [C,H,W]."""
     if isinstance(value, Image.Image):
         image = value
     elif isinstance(value, npy.Buffer):
@@ -175,7 +175,7 @@ def original_size(image: Image.Image) -> Size | None:
 
 
 def encode_image(image: Image.Image, suffix: str, original: Size | None = None) -> bytes:
-    """`original` goes into the file's EXIF description, where it follows the picture into any reader."""
+    """An image file with no tags, except for the `original` size in its EXIF description."""
     options = dict(_SAVE_OPTIONS[FORMATS[suffix]])
     if original:
         exif = Image.Exif()
@@ -205,7 +205,7 @@ def store_image(
 ) -> tuple[Any, Size, int]:
     """Check an image, and give its bytes for the tar, its upright size and the orientation it came with.
 
-    A file that needs no correction comes back as the same object. So does any, if `suffix` is None.
+    A file that needs no correction comes back as the same object. If `suffix` is None, every file does.
     What a summary should count about the image, such as frames that are left out, is appended to `notes`.
     """
     with reading_image("the image"):
@@ -255,7 +255,7 @@ def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Lim
     with reading_image("the loss mask"):
         mask = open_image(value, limits)
         turn = orientation(mask)
-        # A mask with no tag of its own is taken as upright, unless only its image's turn makes it fit.
+        # A mask without an orientation is taken as upright, unless it fits only when turned like its image.
         if image_size and turn == 1 and not same_proportions(mask.size, image_size):
             turn = image_turn
         # Its values are weights, so no colour profile applies to them.
@@ -271,7 +271,7 @@ def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Lim
 
 
 def same_proportions(a: Size, b: Size) -> bool:
-    """Whether one is the other scaled, give or take a pixel of rounding in each."""
+    """Whether two sizes have the same aspect ratio, allowing a pixel of rounding in each."""
     return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a, *b) * 1.5
 
 

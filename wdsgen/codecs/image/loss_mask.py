@@ -28,7 +28,8 @@ class LossMaskCodec(Codec):
         return images.store_mask(value, about.image_size, about.image_turn, options.limits)
 
     def stand_in(self, key: str, about: Description) -> bytes:
-        about.notes += ["missing loss masks"] * (key == "loss_mask")
+        if key == "loss_mask":
+            about.notes.append("missing loss masks")
         return images.white_mask(about.image_size or (1, 1))
 
     def column(self, key: str, batch: BatchOptions) -> Column:
@@ -36,7 +37,7 @@ class LossMaskCodec(Codec):
 
 
 class LossMaskColumn(ArrayColumn):
-    """Masks wait, still encoded, until the latents or images have shown the shape to give them."""
+    """Decodes the masks last, since they take the shape of the batch's latents or images."""
 
     cure = "Give decode a size"
 
@@ -54,7 +55,7 @@ class LossMaskColumn(ArrayColumn):
         latents, image = (getattr(columns.get(key), "values", None) for key in ("latents", "image"))
         size, channels = self.batch.size, 1
         if self.batch.patch and latents:
-            return self._packed([one.shape for one in latents], self.batch.patch)
+            return self._packed([array.shape for array in latents], self.batch.patch)
         if isinstance(latents, np.ndarray) and latents.ndim == 4:
             size, channels = (latents.shape[-1], latents.shape[-2]), latents.shape[1]
         elif image is not None:

@@ -1,4 +1,4 @@
-"""The size conditioning of SDXL and its heirs: where in its original a crop lies."""
+"""The size conditioning of SDXL and later models: where a crop lies in the original picture."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ def size_conditioning(
     target, and after any flip.
 
     Args:
-        earlier: If the picture is itself a crop that `encode` made, that crop's values. This one adds to it.
+        earlier: If the picture is itself a crop that `encode` made, that crop's values. The crops add up.
     """
     (width, height), (target_width, target_height) = original, target
     spare_width = max(width * target_height // height - target_width, 0)

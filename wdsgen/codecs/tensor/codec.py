@@ -84,10 +84,10 @@ class TensorCodec(Codec):
         if expected.dtype != found.dtype:
             return (
                 f"{found.key} is {found.dtype} where other samples have {expected.dtype} "
-                "(--dtype makes them one)"
+                "(--dtype stores them alike)"
             )
         shape, other = expected.shape or (), found.shape or ()
-        # Any dimension may vary, but for one whose change shows that another model made the tensor.
+        # Any dimension may vary, except those in which a change means that another model made the tensor.
         channels = slice(1) if len(shape) == 3 else slice(0)
         widths = slice(1, None)
         fixed = {"latents": channels, "latents_std": channels, "text": widths, "teacher": widths}
@@ -115,7 +115,7 @@ def _dimensions(key: str, shape: tuple[int, ...]) -> dict[str, int]:
         raise WdsgenError(f"text must have shape [tokens, width], not {list(shape)}")
     grid = {"latent_width": 1, "latent_height": 1} if key == "latents" else {}
     columns = grid | {dimension_column(key, axis, len(shape)): size for axis, size in enumerate(shape)}
-    # Another resolution has buckets of its own. Other variants are drawn within a bucket.
+    # Each resolution has separate buckets. Other variants are drawn within a bucket.
     # A pack must have room for the longest of a sample's texts.
     is_kept = not tags or tags.endswith("px")
     return {name + tags: size for name, size in columns.items() if is_kept or name == "text_length"}

@@ -35,7 +35,7 @@ class Header(NamedTuple):
     length: int
     """Where the values start."""
     total: int
-    """Where they end."""
+    """Where the values end."""
 
 
 def dtype_name(dtype: np.dtype) -> str:
@@ -98,7 +98,7 @@ def from_bytes(data: Buffer) -> np.ndarray:
         raise WdsgenError(f"its header claims shape {shape}, or {total:,} bytes, and it has {len(data):,}")
     try:
         return np.ndarray(shape, dtype, data, length, order="F" if fortran else "C")
-    except ValueError:  # too many sides, or vast ones beside a 0
+    except ValueError:  # too many dimensions, or huge dimensions beside a 0
         raise WdsgenError(f"its header claims the impossible shape {shape}") from None
 
 
@@ -152,7 +152,7 @@ def to_tensor(array: np.ndarray) -> "torch.Tensor":
 
 
 def widen(array: np.ndarray) -> np.ndarray:
-    """bfloat16 as float32, which numpy can compute with. Any other array as it is."""
+    """bfloat16 as float32, which numpy can compute with. Other arrays come back unchanged."""
     if array.dtype != BFLOAT16:
         return array
     return np.asarray(array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
@@ -170,7 +170,7 @@ def cast(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def non_finite(array: np.ndarray) -> str | None:
-    """Such as "3 NaN values", or None if every value is finite."""
+    """A description such as "3 NaN values", or None if every value is finite."""
     if not array.size or array.dtype.kind in "biu":
         return None
     # numpy's isfinite takes ten times as long on 16-bit floats as this test of the exponent.
@@ -186,5 +186,5 @@ def non_finite(array: np.ndarray) -> str | None:
 
 
 def item_size(name: str) -> int:
-    """The bytes in one value of the dtype that `dtype_name` calls so."""
+    """The bytes in one value of a dtype, given by its `dtype_name`."""
     return (BFLOAT16 if name == "bfloat16" else np.dtype(name)).itemsize

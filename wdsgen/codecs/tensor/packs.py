@@ -11,7 +11,7 @@ from wdsgen.runtime.errors import WdsgenError
 
 
 def token_grid(shape: tuple[int, ...], patch: int) -> tuple[int, int, int]:
-    """Of latents [C,H,W] or [C,T,H,W]: their frames, height and width, in tokens."""
+    """The frames, height and width, in tokens, of latents of shape [C,H,W] or [C,T,H,W]."""
     if len(shape) not in (3, 4) or shape[-1] % patch or shape[-2] % patch:
         raise WdsgenError(
             f"latents of shape {list(shape)} cannot be cut into tokens of {patch}×{patch}. "
@@ -51,7 +51,7 @@ class RaggedColumn(Column):
         super().put(row, value.copy())
 
     def finish(self, columns: Mapping[str, Column]) -> Any:
-        is_even = self.values[0].ndim < 2 and len({(one.shape, one.dtype) for one in self.values}) == 1
+        is_even = self.values[0].ndim < 2 and len({(value.shape, value.dtype) for value in self.values}) == 1
         return np.stack(self.values) if is_even else self.values
 
 
@@ -73,7 +73,7 @@ class PackedColumn(Column):
         if self.key.endswith("_std"):
             return {}
         patch, prefix = self.batch.patch or 1, self.key.removesuffix("latents")
-        grids = np.array([(0, 0, 0) if one is None else token_grid(one.shape, patch) for one in self.values])
+        grids = np.array([(0, 0, 0) if row is None else token_grid(row.shape, patch) for row in self.values])
         return {
             edges_key(self.key): np.cumsum([0, *grids.prod(axis=1)], dtype=np.int32),
             f"{prefix}grids": grids,

@@ -24,10 +24,10 @@ _HDR_TRANSFERS = (16, 18)
 
 class VideoFacts(NamedTuple):
     size: Size
-    """As it is shown: upright, and with square pixels."""
+    """The width and height as shown: upright, and with square pixels."""
     frames: int
     fps: float
-    """The average, where the rate varies."""
+    """Frames a second. If the rate varies, this is the average."""
     duration: float
     """In seconds, from the first frame's start to the last one's end."""
     first_time: float = 0.0
@@ -54,7 +54,7 @@ def require_av() -> None:
 def clip_lengths(frames: Any, durations: Any, lengths: Sequence[int], fps: float | None) -> np.ndarray:
     """The longest of `lengths` that each video fills at `fps` or at its own rate, or 0 if it fills none.
 
-    A video of one frame is a picture. Any other is cut to one frame only if that is the only length.
+    A video of one frame is a picture. A longer video is cut to one frame only if 1 is the only length.
     """
     frames = np.asarray(frames)
     filled = frames if fps is None else np.floor((np.asarray(durations) - 2 * _ROUNDING) * fps) + 1
@@ -63,10 +63,10 @@ def clip_lengths(frames: Any, durations: Any, lengths: Sequence[int], fps: float
 
 
 def measure_video(video: bytes | IO[bytes]) -> VideoFacts:
-    """From its packets. Only the first frame is decoded."""
+    """Measure a video from its packets. Only the first frame is decoded."""
     with _opened(video) as stream:
-        packets = (one for one in stream.container.demux(stream) if one.size and not one.is_discard)
-        spans = [(one.pts, one.duration) for one in packets]
+        packets = stream.container.demux(stream)
+        spans = [(packet.pts, packet.duration) for packet in packets if packet.size and not packet.is_discard]
         if spans:
             stream.container.seek(min(start for start, _ in spans), stream=stream)
         return _facts(stream, next(stream.container.decode(stream), None), spans)
@@ -222,7 +222,7 @@ def _frames_from(stream: Any, start: float, facts: VideoFacts) -> Iterator[Any]:
 
 
 def _on_screen(frames: Iterable[Any], start: float, step: float, count: int) -> Iterator[Any]:
-    """The clip begins where the frame that is on screen at `start` does, so that no step is uneven."""
+    """The frame on screen at each step. Steps count from the first frame's own time, so they are even."""
     frames = iter(frames)
     shown, following = next(frames), next(frames, None)
     for i in range(count):
@@ -233,7 +233,7 @@ def _on_screen(frames: Iterable[Any], start: float, step: float, count: int) -> 
 
 
 class _Fitter:
-    """Turns one video's frames upright, into RGB by their own colour matrix, and crops them."""
+    """Turns one video's frames upright, into RGB by their colour matrix, and crops them."""
 
     def __init__(self, shown: Size, target: Size, view: View, exact: bool) -> None:
         from av.video.reformatter import VideoReformatter

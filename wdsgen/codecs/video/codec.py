@@ -22,10 +22,10 @@ SUFFIXES = ("mp4", "webm", "mov", "mkv")
 VIDEO_KEYS = frozenset(f"{stem}{suffix}" for stem in ("", "video.") for suffix in SUFFIXES)
 """A video's batch key is its member's name, under which it comes as bytes."""
 PAGES = "video.pages"
-"""The member that describes a video, with a checksum for each page, so that a part can be trusted alone."""
+"""The member that describes a video, with a checksum for each page, so that a part can be checked alone."""
 PAGE_SIZE = 1 << 18
 CLIP_KEYS = VIDEO_KEYS | {"image", PAGES}
-"""All that a clip can be made from."""
+"""The batch keys that a clip can be made from."""
 UNCHECKED = "videos stored unchecked, for lack of PyAV"
 
 
@@ -34,7 +34,7 @@ def is_video_key(key: str) -> bool:
 
 
 class Unread(NamedTuple):
-    """In place of a long video's bytes."""
+    """Stands in for a long video's bytes, which are read page by page as they are needed."""
 
     size: int
     read: Callable[[int, int, Callable[[bytes], bool]], bytes]
@@ -73,7 +73,7 @@ class VideoCodec(BytesCodec):
 
 
 class _FileColumn(Column):
-    """None for a sample whose video has another container."""
+    """The files' bytes, with None for a sample whose video has another container."""
 
     def fill(self, rows: np.ndarray, columns: Mapping[str, Column]) -> bool:
         self.put(rows[0], None)
@@ -87,7 +87,7 @@ def _describe(data: bytes, facts: VideoFacts) -> bytes:
 
 
 def facts_of(video: Any, pages: bytes | None) -> VideoFacts:
-    """As they were when the video was stored or, in another tool's tar, as they are measured now."""
+    """A video's size and timing: from its `pages` member, or measured now if it has none."""
     if pages is None:
         if not isinstance(video, bytes):
             raise WdsgenError(f"a video must be its file's bytes, not {type(video).__name__}")
