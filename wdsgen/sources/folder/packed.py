@@ -4,8 +4,9 @@ import lzma
 import posixpath
 import tarfile
 import zlib
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 
+from wdsgen.codecs.limits import LARGEST_RECORD
 from wdsgen.format.tar import decompressed
 from wdsgen.inputs.archives import TooLargeError, as_folder
 from wdsgen.inputs.listing import Listing, is_litter
@@ -26,7 +27,9 @@ def is_packed_folder(tar: Location) -> bool:
     """
     try:
         with open_stream(tar) as stream, tarfile.open(fileobj=decompressed(stream), mode="r|") as archive:
-            first = list(islice(archive, _PEEKED_MEMBERS))
+            # No sample can hold a larger member, and a compressed one could take hours to pass.
+            storable = takewhile(lambda member: member.size <= LARGEST_RECORD, archive)
+            first = list(islice(storable, _PEEKED_MEMBERS))
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError):
         return False  # the reader of shards says where the damage is
     has_folder_entries = any(member.isdir() for member in first)
