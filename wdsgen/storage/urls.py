@@ -134,7 +134,7 @@ def split(url: str) -> tuple[str, str, str]:
 
 def innermost(url: str) -> str:
     """The last link of a chain, which names the file that is really stored."""
-    return url if is_local(url) else _LINKS.split(url)[-1]
+    return url if is_local(url) else _links(url)[-1]
 
 
 def join(url: str, name: str) -> str:
