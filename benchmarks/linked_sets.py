@@ -22,7 +22,7 @@ from wdsgen.format.paths import DATA, HEAD, private_folder, shard_name, version_
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.format.versions import read_manifest
 from wdsgen.storage.location import Location
-from wdsgen.write.field_check import Schema, fields_of
+from wdsgen.write.field_check import FieldCheck, fields_of
 from wdsgen.write.index_writer import IndexWriter
 from wdsgen.write.records import make_record
 from wdsgen.write.shard import index_rows, write_shard
@@ -42,7 +42,7 @@ def write_buckets(shards: int, per_shard: int, folder: Path, has_pictures: bool 
             Image.new("RGB", (width, height), "teal").save(file := io.BytesIO(), "JPEG")
             sample["jpg"] = file.getvalue()
         records.append(make_record(sample, f"{place:09d}", "", StoreOptions()))
-    schema, packed = Schema(fields_of(records[0])), []
+    schema, packed = FieldCheck(fields_of(records[0])), []
     for place, record in enumerate(records):
         schema.admit(record)
         data, starts = record.packed()

@@ -2,6 +2,7 @@
 
 import ast
 from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "wdsgen"
@@ -97,3 +98,15 @@ def test_the_package_never_reads_the_call_stack():
         if isinstance(node, ast.Attribute) and (node.attr in names or ast.unparse(node) == "inspect.stack")
     ]
     assert not found
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports within functions and for type checkers count too."""
+    modules = {".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path in PACKAGE.rglob("*.py")}
+    graph = defaultdict(set)
+    for _, place, node in nodes():
+        own = place.partition(".py:")[0].replace("/", ".")
+        for name in imports(node):
+            graph[own] |= modules & {".".join(name), ".".join(name[:-1])}
+    assert sum(map(len, graph.values())) > 1000
+    TopologicalSorter(graph).prepare()

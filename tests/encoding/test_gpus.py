@@ -5,7 +5,7 @@ import torch
 
 import wdsgen
 from tests.encoding.direct import by_origin, cropped, shrink
-from wdsgen.jobs.pools import open_executor
+from wdsgen.jobs.pools import Placement, open_pool
 
 
 @pytest.mark.parametrize(
@@ -18,13 +18,13 @@ def test_each_worker_of_models_is_shown_its_own_gpu(monkeypatch, visible, worker
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     # Called as getenv(task, notify), it spares the workers the import of a test module.
-    with open_executor(os.getenv, 9, workers=workers, runs_models=True) as pool:
+    with open_pool(os.getenv, 9, Placement(workers=workers, runs_models=True)) as pool:
         assert set(pool.map(["CUDA_VISIBLE_DEVICES"] * 9)) == expected
 
 
 def test_without_a_gpu_models_run_once_in_this_process(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with open_executor(lambda task, notify: os.getpid(), 9, workers=4, runs_models=True) as pool:
+    with open_pool(lambda task, notify: os.getpid(), Placement(9, workers=4, runs_models=True)) as pool:
         assert set(pool.map(range(9))) == {os.getpid()}
 
 

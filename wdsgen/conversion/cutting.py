@@ -21,7 +21,7 @@ class ChunkRun:
     shards: int
     """The most shards that it makes for each split."""
     chunks: Sequence[AnyChunk]
-    """In the source's order."""
+    """The chunks, in the source's order."""
 
     @property
     def size(self) -> int:

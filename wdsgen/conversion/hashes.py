@@ -37,7 +37,7 @@ def content_hash(basis: str, sample: Sample) -> int:
 
 
 def value_hash(basis: str, value: Any) -> int:
-    """Of any value that a sample can hold."""
+    """The hash of any value that a sample can hold."""
     digest = xxh3_64(basis.encode())
     _feed(digest, value)
     return digest.intdigest()

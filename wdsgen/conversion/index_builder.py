@@ -81,7 +81,9 @@ class IndexBuilder:
         hashes = np.fromiter((xxh3_64_intdigest(key.encode()) for key in keys), np.uint64, index.samples)
         hashes.sort()
         suspects, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), set()
-        for table in index.tables() if suspects else ():
+        if not suspects:
+            return
+        for table in index.tables():
             for key, origin in zip(table["key"].to_pylist(), table["origin"].to_pylist(), strict=True):
                 if key in seen:
                     raise WdsgenError(f"{origin} is in the source twice. Remove one, and run again.")

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_intdigest
 from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.codecs.integer import GROUP, group_id
 from wdsgen.format.stacked import row_key, stacked_values
-from wdsgen.jobs.samples import printable
+from wdsgen.jobs.samples import valid_text
 from wdsgen.plan.hashing import derive
 from wdsgen.write.sample import Sample
 
@@ -54,5 +54,5 @@ def split_for(own: str, shares: Mapping[str, float] | None, origin: str, group: 
     if not shares or own != "train":
         return own
     names = sorted(name for name in shares if shares[name])
-    draw = derive("split", printable(origin) if group is None else group) / 2**64
+    draw = derive("split", valid_text(origin) if group is None else group) / 2**64
     return names[min(bisect(list(accumulate(shares[name] for name in names)), draw), len(names) - 1)]

@@ -25,7 +25,7 @@ def input_column(role: str) -> str:
 
 
 class ModelSource(Source[AnyChunk]):
-    """Its `samples` are the models' input, so that an update can compare them without running any."""
+    """A source that runs models. Its `samples` are their input, so an update compares without running any."""
 
     runs_models = True
     models: dict[str, dict[str, Any]]

@@ -22,7 +22,7 @@ from wdsgen.conversion.workspace import Workspace
 from wdsgen.format.paths import HOME
 from wdsgen.jobs.receipts import ListedShard, Receipt
 from wdsgen.jobs.runner import Slot
-from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip, printable, skip
+from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip, skip, valid_text
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import PREFERRED, AnyChunk, SetInfo, Source
@@ -76,7 +76,7 @@ class RecordMaker:
             if sample.is_left_out:
                 return LeftOut(sample.notes)
             record = make_record(sample, key_of(sample, lazy.origin), lazy.origin, options)
-            record.origins = list(map(printable, record.origins))
+            record.origins = list(map(valid_text, record.origins))
             if wanted:
                 carry_additions(record, wanted[lazy.position], self.old)
             return record
@@ -158,7 +158,9 @@ class ShardJob(NamedTuple):
         run, settings = self.chunks, maker.settings
         field_checks: dict[str, FieldCheck] = {}
         halves: dict[int, tuple[str, LazySample]] = {}
-        records = maker.records(run.chunks, self.wanted, self._threads(maker.source, slot), run.sample_size)
+        records = maker.records(
+            run.chunks, self.wanted, self._thread_count(maker.source, slot), run.sample_size
+        )
         samples = max(run.samples, 1)
         with closing(records):
             for done, (lazy, record) in enumerate(records):
@@ -194,7 +196,7 @@ class ShardJob(NamedTuple):
             receipt.skipped.append(skip(lazy, "the other sample of its pair is unusable", "skip"))
         return {split: field_check for split, field_check in field_checks.items() if spool.has(split)}
 
-    def _threads(self, source: Source, slot: Slot) -> int:
+    def _thread_count(self, source: Source, slot: Slot) -> int:
         """Threads help where the interpreter lock is free: in decoders, large copies and the network."""
         if source.runs_models:
             return 1

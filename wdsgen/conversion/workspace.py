@@ -8,12 +8,12 @@ from wdsgen.storage.location import Location
 
 
 class Workspace(NamedTuple):
-    """Its folders are paths from `root`, the set's folder."""
+    """The folders of a conversion's receipts and shards, as paths from `root`, the set's folder."""
 
     root: Location
     receipts: str
     folders: Mapping[str, str]
-    """For each split's shards and index."""
+    """By split, the folder of its shards and its index."""
 
     @classmethod
     def named(cls, root: Location, name: str, splits: Iterable[str]) -> "Workspace":

@@ -279,7 +279,7 @@ def _in_order(splits: Collection[str]) -> list[str]:
 
 
 def _shrunk(chunk: AnyChunk, selection: Selection, number: int) -> AnyChunk:
-    """With the size of its wanted samples alone."""
+    """The chunk, with the size of its wanted samples alone."""
     return chunk._replace(size=max(int(chunk.size * selection.share(number)), 1))
 
 

@@ -14,12 +14,12 @@ SPLIT_MARK = ":"
 
 
 class Matches(NamedTuple):
-    """In one split."""
+    """The samples of one split that a list names."""
 
     rows: np.ndarray
-    """Ascending."""
+    """Their rows, in ascending order."""
     entries: np.ndarray
-    """For each of those, its place in the list."""
+    """For each of those rows, its place in the list."""
 
 
 def qualified(split: str, key: str) -> str:

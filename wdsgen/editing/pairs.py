@@ -22,7 +22,7 @@ def has_pairs(table: Table) -> bool:
 
 
 def without_halves(table: Table) -> Table:
-    """Of a selection, only the pairs of which both samples are selected."""
+    """The table without the pairs of which only one sample is selected."""
     rows = table.selected_rows()
     others = other_halves(table, rows)
     return _narrowed(table, (others < 0) | np.isin(others, rows))

@@ -76,7 +76,7 @@ class Models:
 
     @property
     def dtype_name(self) -> str:
-        """That of the model whose output takes the most room."""
+        """The dtype of the model whose output takes the most room."""
         return str(self._all[-1].dtype).removeprefix("torch.")
 
     @property

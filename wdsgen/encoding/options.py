@@ -187,7 +187,7 @@ class EncodeOptions:
 
     @property
     def shown_side(self) -> int:
-        """That of the square whose area those have then."""
+        """The side of the square whose area the pictures have that the text model looks at."""
         return self.model.family.shown_side or self.reference_size or references.SIDE
 
     @property

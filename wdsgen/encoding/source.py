@@ -39,7 +39,7 @@ _JOB_SAMPLES = 1024
 """The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
 _HELD_BYTES = 1 << 30
-"""Of decoded clips and pictures: so much may be decoded ahead, and as much may wait for a full batch."""
+"""How many bytes of clips and pictures may be decoded ahead. As many again may wait for a full batch."""
 _SAMPLES_FOR_ESTIMATE = 16
 
 

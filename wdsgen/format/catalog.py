@@ -43,7 +43,7 @@ class Catalog:
         return list(dict.fromkeys(name for group in groups.values() for name in self._names_in(group)))
 
     def deleted_rows(self) -> np.ndarray:
-        """Ascending."""
+        """The rows that this version leaves out, in ascending order."""
         numbers = [number for number, fragment in enumerate(self._fragments) if fragment.deleted]
         lists = self._map(lambda n: self._fragments[n].deleted_rows(self._root, self._cache), numbers)
         parts = (rows.astype(np.int64) + self.starts[n] for n, rows in zip(numbers, lists, strict=True))

@@ -31,7 +31,7 @@ class SplitChange:
     """It writes the split from nothing."""
     new: list[Fragment] = field(default_factory=list)
     edits: dict[str, Edit] = field(default_factory=dict)
-    """By the fragment's id."""
+    """The edit of each fragment that changes, by the fragment's id."""
     added: dict[str, list[str]] = field(default_factory=dict)
     """New entries for `Split.added`."""
 
@@ -54,7 +54,7 @@ class Change:
     is_exclusive: bool = False
     """It conflicts with any other change."""
     summary: dict[str, Any] = field(default_factory=dict)
-    """For `history`."""
+    """The counts that `history` shows."""
 
 
 def whole_split_folder(base: Manifest, split: str) -> str:
@@ -260,7 +260,7 @@ def _extended(
 
 
 def _checked(root: Location, name: str, split: Split) -> Split:
-    """Its samples must all have the same fields, but for those that `add` made."""
+    """Refuse a split whose samples differ in their fields, other than those that `add` made."""
     try:
         fields = {one.key: one for one in split.fields}
     except WdsgenError as error:

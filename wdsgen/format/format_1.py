@@ -28,7 +28,7 @@ def manifest_values(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def fragment_list(split: dict[str, Any]) -> FragmentList:
-    """Of a split's entry in the manifest. It has no file until the set's first commit."""
+    """The fragment list of a split's entry in the manifest. It has no file until the set's first commit."""
     layout = Layout(
         fields=tuple(map(Field.from_json, split["fields"])),
         columns=None,

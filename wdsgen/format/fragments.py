@@ -42,7 +42,7 @@ class Layout:
 
     fields: tuple[Field, ...] = ()
     columns: tuple[str, ...] | None = ()
-    """Those of its catalog. None in format 1, where only the catalog itself tells."""
+    """The names of its catalog's columns. None in format 1, where only the catalog itself tells."""
     partial: tuple[str, ...] = ()
     """The batch keys of the fields that some of its rows lack."""
     key_size: int = 0
@@ -98,13 +98,13 @@ class ColumnGroup:
     """None, like `shards`, in a group of catalog columns alone."""
     shards: tuple[Shard, ...] = ()
     runs: str | None = None
-    """Of the layout's `run_columns`, encoded."""
+    """The encoded runs of equal values in the layout's `run_columns`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Fragment:
     rows: int
-    """Its samples, the deleted ones included."""
+    """The number of its samples, the deleted ones included."""
     groups: tuple[ColumnGroup, ...]
     """The first has the keys. Where several have a value for one sample, the last one's counts."""
     key_range: tuple[str, str] | None = None
@@ -114,7 +114,7 @@ class Fragment:
 
     @property
     def id(self) -> str:
-        """The same in every version that has the fragment."""
+        """A name for the fragment that is the same in every version."""
         return self.groups[0].catalog.name
 
     @property
@@ -166,7 +166,7 @@ class FragmentList:
     samples: int
     shards: int
     size: int
-    """Of the shards, in bytes."""
+    """The total size of the shards, in bytes."""
     fields: list[Field]
     complete: list[str]
     """The batch keys that every sample has."""

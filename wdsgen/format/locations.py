@@ -89,10 +89,11 @@ class Locator:
             locations = layer.read(numbers[places], within[places])
             if "group" not in layout.keys and len(self._starts) > 2:  # each sample is a group of its own
                 locations["group"] = rows[places]
-            for i, key in enumerate(layout.keys) if self._is_layered else ():
-                is_given = given.setdefault(key, np.zeros(len(rows), bool))
-                locations["start"][is_given[places], i] = 0
-                is_given[places] |= locations["start"][:, i] > 0
+            if self._is_layered:
+                for i, key in enumerate(layout.keys):
+                    is_given = given.setdefault(key, np.zeros(len(rows), bool))
+                    locations["start"][is_given[places], i] = 0
+                    is_given[places] |= locations["start"][:, i] > 0
             found.append(Records(layout, places, locations))
         return found
 
@@ -219,7 +220,7 @@ class _Pages:
         return found
 
     def _read(self, runs: Sequence["_Run"]) -> np.ndarray:
-        """Of one file."""
+        """Read some runs of one file."""
         number, size = runs[0].file, self._dtype.itemsize
         if number not in self._readers:
             self._readers[number] = SideFileReader(self._root, self._files[number], self._cache)
@@ -236,5 +237,5 @@ class _Run(NamedTuple):
 
     file: int
     place: int
-    """That of its first page among those that are fetched."""
+    """The place of its first page among the pages that are fetched."""
     rows: range

@@ -34,7 +34,7 @@ class Split:
 
     @property
     def rows(self) -> int:
-        """Its samples, the deleted ones included."""
+        """The number of its samples, the deleted ones included."""
         return sum(one.rows for one in self.lists)
 
     @property
@@ -103,7 +103,7 @@ class Manifest:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     def side_files(self) -> list[SideFile]:
-        """Those that it names itself, rather than through a fragment."""
+        """The side files that the manifest names itself, and not through a fragment."""
         lists = [one.file for split in self.splits.values() for one in split.lists]
         return [file for file in (*self.null.values(), self.skipped, *self.removed, *lists) if file]
 

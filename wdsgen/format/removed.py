@@ -21,6 +21,6 @@ def write_removed(root: Location, folder: str, samples: Iterable[tuple[str, str]
 
 
 def read_removed(root: Location, manifest: Manifest) -> set[int]:
-    """By their `sample_hash`."""
+    """The `sample_hash` of every removed sample."""
     data = b"".join(SideFileReader(root, file).read() for file in manifest.removed)
     return set(np.frombuffer(data, "<u8").tolist())

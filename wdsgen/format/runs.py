@@ -34,7 +34,7 @@ def find_runs(columns: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def encode_runs(parts: Iterable[Sequence[np.ndarray]], rows: int) -> str | None:
-    """Of some columns, given a stretch of rows at a time. None if the runs are too short to be worth it."""
+    """The runs of some columns, given a stretch of rows at a time. None if they are too short to keep."""
     found, room = [], rows // _SHORTEST
     for columns in parts:
         found.append(find_runs(columns))

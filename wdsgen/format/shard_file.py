@@ -51,7 +51,8 @@ class ShardFile:
         """Run `action` on the shard, and again where the shard is found if it fails."""
         blob = self.blob
         # The first try may meet the tar that this one will replace, and each later one may meet a move.
-        for _ in range(len(self._places) if len(self._places) > 1 else 0):
+        tries = len(self._places) if len(self._places) > 1 else 0
+        for _ in range(tries):
             with suppress(*NOT_THERE):
                 return action(blob)
             blob = self._at(self.find())
@@ -67,7 +68,9 @@ class ShardFile:
         A move makes the new name before it removes the old, so looking in that order cannot miss it.
         """
         found = self._usual
-        for place in self._places if len(self._places) > 1 else ():
+        if len(self._places) == 1:
+            return found
+        for place in self._places:
             try:
                 if place.entry():
                     found = place

@@ -201,9 +201,10 @@ class _Actors:
         for actor in busy:
             if (call := self._asking.get(actor)) and not ray.wait([call], timeout=0)[0]:
                 continue
-            with suppress(RayError):  # the task's own call tells of a loss
-                for note in ray.get(call) if call else ():
-                    notify(note)
+            if call:
+                with suppress(RayError):  # the task's own call tells of a loss
+                    for note in ray.get(call):
+                        notify(note)
             self._asking[actor] = actor.notes.remote()
 
     def _finished(self) -> Iterator[tuple[int, Any]]:

@@ -31,7 +31,7 @@ class Report:
     shards: int
     """How many tars the set has."""
     size: int
-    """Of the shards, in bytes."""
+    """The total size of the shards, in bytes."""
     skipped: int = 0
     """Unusable samples that were left out. `.wdsgen/skipped.jsonl` lists them."""
     counts: dict[str, int] = field(default_factory=dict)

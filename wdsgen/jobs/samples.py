@@ -9,6 +9,7 @@ from wdsgen.format.paths import SKIPPED_LIST
 from wdsgen.format.sidefiles import SideFile, write_side_bytes
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.threads import batched, ordered_map
+from wdsgen.storage import urls
 from wdsgen.storage.location import Location
 from wdsgen.write.sample import Sample
 
@@ -61,14 +62,14 @@ def unusable(cause: str | WdsgenError) -> Callable[[], NoReturn]:
     return load
 
 
-def printable(origin: str) -> str:
+def valid_text(origin: str) -> str:
     """The origin as valid text. A file's name may hold bytes that are not UTF-8."""
     return origin if origin.isascii() else origin.encode("utf-8", "backslashreplace").decode()
 
 
 def skip(lazy: LazySample, cause: object, on_error: str) -> Skip:
     """Note an unusable sample or, unless `on_error` is "skip", stop at it."""
-    skipped = Skip(lazy.position, printable(lazy.origin), str(cause))
+    skipped = Skip(lazy.position, valid_text(lazy.origin), urls.redact(str(cause)))
     if on_error != "skip":
         raise WdsgenError(f"{skipped} Fix the file, or pass --on-error skip.") from None
     return skipped

@@ -71,7 +71,7 @@ class SetInfo:
     added: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """For a source that is a set: by split, what `add` made there, and from which batch keys."""
     added_fields: dict[str, Field] = field(default_factory=dict)
-    """Those of them that are fields, which a sample may lack."""
+    """The fields that `add` made there, which a sample may lack."""
 
 
 class Source(Generic[T]):
@@ -93,7 +93,7 @@ class Source(Generic[T]):
     image_format: str | None = "jpg"
     """How images are stored, unless the user says."""
     optional: Sequence[str] = ()
-    """Those of `CAPTION` and `LOSS_MASK` that the set has, though its first sample may lack them."""
+    """`CAPTION` and `LOSS_MASK`, where the set has them though its first sample may lack them."""
     runs_models: ClassVar[bool] = False
     """If so, it gets one worker for each GPU, or one for the whole CPU, and not one for each core."""
     basis: Any = None

@@ -188,7 +188,7 @@ class IndexWriter:
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """With 0 for null."""
+    """A column's numbers, with 0 for null."""
     return (column.fill_null(0) if column.null_count else column).to_numpy()
 
 

@@ -164,8 +164,10 @@ class PendingWrite:
 
     def _remove_folders(self, parts: list[_Part]) -> None:
         """An append's folders are its own. That of a whole split is left to the writer that commits it."""
+        if not self._append:
+            return
         with suppress(StorageError):
-            for part in parts if self._append else ():
+            for part in parts:
                 (self._root / part.folder).remove_tree()
 
     def _change(self, fragments: list[Fragment]) -> Change:

@@ -49,7 +49,7 @@ class Part(NamedTuple):
     source_start: int
     source_stop: int
     source_checksum: int
-    """Of the values that were left in that range of the source."""
+    """The checksum of the values that were left in that range of the source."""
 
 
 _facts_of = attrgetter(*(one.name for one in fields(Sample)[1:]))

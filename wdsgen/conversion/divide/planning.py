@@ -98,7 +98,7 @@ def _is_worth_dividing(chunk: AnyChunk, split_size: int, settings: Settings) -> 
 
 
 def _remove_other_parts(folder: Location, fingerprints: Collection[str]) -> None:
-    """Those of jobs that this run does not have only take room."""
+    """Delete the parts of jobs that this run does not have, since they only take room."""
     for name in folder.children():
         if name.partition(".")[0] not in fingerprints and not name.endswith(".partial"):
             (folder / name).remove()

@@ -151,7 +151,8 @@ class Update:
         changed = {name: one for name, one in splits.items() if one.new or one.edits} or splits
         change = Change(f"{conversion.command} --update", changed, class_count=written.builder.class_count)
         change.replaced, change.is_exclusive = conversion.set_values(written, root, folder), is_redefined
-        change.replaced |= {"removed": []} if self._restores else {}
+        if self._restores:
+            change.replaced["removed"] = []
         change.summary = {name: self.changes[name] for name in ("added", "replaced", "removed")}
         manifest = self._destination.commit(change)
         written.runner.clean_up()

@@ -42,7 +42,7 @@ class Hashing(NamedTuple):
 
 
 class HashJob(NamedTuple):
-    """Its receipt's result is a `Found` for each record of the chunks."""
+    """Hashes the records of some chunks. Its receipt's result is a `Found` for each."""
 
     chunks: ChunkRun
     fingerprint: str

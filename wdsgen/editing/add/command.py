@@ -174,7 +174,7 @@ def _require_importable(function: Function) -> None:
 
 
 def _usual_keys(table: Table) -> list[str]:
-    """Its fields, without those that an earlier `add` gave to only some of the selected samples."""
+    """The table's fields, without those that an earlier `add` gave to only some of the selected samples."""
     partial = table.split.partial_keys.intersection(table.split.added)
     return [key for key in table.schema.fields if key not in partial or table.index.has(key).all()]
 

@@ -52,7 +52,9 @@ def function_jobs(
 
 def table_jobs(table: Table, matches: Matches, columns: Mapping[str, Any]) -> Iterator[AddJob]:
     """For the matched samples, with their values from a table's columns."""
-    for number, own in by_fragment(table, matches.rows).items() if columns else ():
+    if not columns:
+        return
+    for number, own in by_fragment(table, matches.rows).items():
         for part in _parts(own, _TABLE_ROWS):
             rows, entries = matches.rows[part], matches.entries[part]
             given = {

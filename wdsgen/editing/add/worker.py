@@ -42,12 +42,12 @@ class Adding(NamedTuple):
     tables: Mapping[str, Table]
     function: Function | None
     decoding: Mapping[str, DecodeOptions]
-    """By split."""
+    """How the samples of each split are decoded for the function."""
     folder: str
 
 
 class AddJob(NamedTuple):
-    """Its receipt has a tar of the fields, and a table of rows and values for each score."""
+    """Gets the values of some rows. Its receipt has a tar of the fields, and a table for each score."""
 
     split: str
     fragment: int

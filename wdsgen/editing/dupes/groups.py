@@ -17,7 +17,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import ordered_map
 
 DISTANCE = 6
-"""Of 64 bits. Resizing and compressing a picture changes fewer."""
+"""How many of a hash's 64 bits may differ between copies. Resizing and compressing change fewer."""
 
 _AT_ONCE, _BYTES_AT_ONCE = 64, 8 << 20
 

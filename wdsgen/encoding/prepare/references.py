@@ -14,7 +14,7 @@ from wdsgen.runtime.errors import WdsgenError
 Resizing = Callable[[Image.Image], Image.Image]
 
 SIDE = 1024
-"""Of the square whose area all these pipelines aim at."""
+"""The side of the square whose area all these pipelines aim at."""
 
 
 def kontext(image: Image.Image) -> Image.Image:

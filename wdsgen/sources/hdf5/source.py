@@ -33,7 +33,7 @@ _NUMBER = re.compile(r"(\d+)\D*$")
 @stable_form("_Item", "names label fault")
 class _Item(NamedTuple):
     names: dict[str, str]
-    """By the file that has it."""
+    """The name of the sample's dataset in each file that has it."""
     label: Any
     fault: str | None
 
@@ -63,7 +63,7 @@ class Hdf5(Source[list[_Item]]):
         super().__init__(listing, options, reading)
         self._latents = f"{(options.latents or 'latents').removesuffix('.h5')}.h5"
         self._files: dict[str, dict[str, Hdf5File]] = {}
-        """By folder, then by name."""
+        """The HDF5 files, by folder and then by name."""
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:

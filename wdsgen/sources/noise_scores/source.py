@@ -198,7 +198,8 @@ def _ratios(given: Any) -> list[Fraction]:
         ratios = [
             Fraction(str(part).strip()) for part in (given.split(",") if isinstance(given, str) else given)
         ]
-        ratios += [1 - sum(ratios, Fraction())] if len(ratios) == 2 else []
+        if len(ratios) == 2:
+            ratios.append(1 - sum(ratios, Fraction()))
         if len(ratios) == 3 and min(ratios) >= 0 and math.isclose(sum(ratios), 1, abs_tol=1e-6):
             return ratios
     except (ValueError, TypeError, ZeroDivisionError):

@@ -29,7 +29,7 @@ class Renaming(NamedTuple):
         return Renaming({key: self.suffixes[key] for key in keys.tolist() if key in self.suffixes})
 
     def key(self, key: str, record_key: str) -> str | None:
-        """For the record whose first sample has `key`."""
+        """The new key of the record whose first sample has `key`, or None to make a key from its origin."""
         suffix = self.suffixes.get(key, "")
         return None if suffix is None else record_key + suffix
 
