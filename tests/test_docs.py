@@ -109,7 +109,7 @@ def test_flags_that_are_named_alone_exist():
 
 
 def test_the_readme_leads_to_every_page():
-    linked = set(re.findall(r"\]\(docs/([\w.]+)", prose(ROOT / "README.md")))
+    linked = set(re.findall(r"\]\((?:docs/)?([\w.]+)", prose(ROOT / "README.md")))
     assert not {page.name for page in PAGES[1:]} - linked
 
 
