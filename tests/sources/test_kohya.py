@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 import wdsgen
-from tests.sources.text_layouts import SAVINGS, encoded, images, pixels, stored
+from tests.sources.text_layouts import SAVINGS, encoded, grey, images, pixels, stored
 from wdsgen import WdsgenError
-from wdsgen.sources.kohya.samples import balanced_repeats
+from wdsgen.sources.trainers.kohya import balanced_repeats
 
 FOLDERS = images("img/3_sks dog/a.jpg", "img/3_sks dog/b.jpg", "img/1_red_ball/c.jpg", "reg/1_dog/r.jpg") | {
     "img/3_sks dog/a.txt": "a dog, running\nsecond line\n",
@@ -184,3 +184,104 @@ def test_a_wrong_toml_is_refused_with_its_cure(reading, subset, message):
 def test_two_tomls_are_refused(reading):
     with pytest.raises(WdsgenError, match=r"a\.toml, b\.toml\. Give one"):
         reading(FILES | {"a.toml": CONFIG, "b.toml": CONFIG})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [(("y", 2), ("y", 5), 2), (("y", 0), ("y", 5), 5), (("y", 2), ("y/", 5), 5), (("y", 2), ("./y", 5), 7)],
+)
+def test_a_folder_twice_in_one_dataset_gets_the_repeats_that_kohya_gives(reading, first, second, expected):
+    config = toml(*(f"image_dir = '{path}'\nnum_repeats = {count}" for path, count in (first, second)))
+    assert repeats(reading(FILES | {"set.toml": config})) == {"y/c.jpg": expected}
+
+
+def test_the_first_of_one_metadata_file_and_the_last_entry_of_one_image_count(reading):
+    tables = {
+        "1.json": '{"a.jpg": {"caption": "old"}, "b.jpg": {}}',
+        "2.json": '{"a.jpg": {"caption": "new"}}',
+    }
+    subsets = (
+        f"image_dir = 'x'\nmetadata_file = '{n}.json'\nnum_repeats = {r}" for n, r in ("12", "19", "23")
+    )
+    found = reading(FILES | tables | {"set.toml": toml(*subsets)})
+    assert repeats(found) == {"x/a.jpg": 3, "x/b.jpg": 2} and "1.json again" in found.warnings
+    assert found.column("caption.txt")["x/a.jpg"] == "new"
+
+
+MASKED = images("img/a.jpg") | {
+    "img/a.txt": "a",
+    "m/a.png": encoded(Image.new("RGBA", (10, 30), (200, 9, 9, 0)), "PNG"),
+    "set.toml": toml("image_dir = 'img'\nconditioning_data_dir = 'm'"),
+}
+NAMING = "[data]\ndataset_config = '/workspace/set.toml'\n[loss]\nmasked_loss = true"
+
+
+@pytest.mark.parametrize(
+    ("files", "src", "options"),
+    [
+        ({"run.toml": NAMING, "other.toml": "dataset_config = 'b.toml'"}, "", {}),
+        ({"run.toml": NAMING}, "run.toml", {}),
+        ({"run.toml": NAMING}, "set.toml", {}),
+        ({"run.toml": "masked_loss = true"}, "", {}),
+        ({"runs/1.toml": "dataset_config = 'set.toml'\nmasked_loss = true"}, "", {}),
+        ({"run.toml": "masked_loss = false"}, "", {"masked_loss": True}),
+    ],
+)
+def test_masked_loss_stores_the_red_channel_at_the_images_size(convert, files, src, options):
+    report, dest = convert(MASKED | files, src=src, **options)
+    record = stored(dest)["img/a.jpg"]
+    np.testing.assert_array_equal(pixels(record["loss_mask.png"]), np.full((16, 24), 200))
+    assert not any("conditioning" in name for name in record)
+    assert not any("unread" in note and ("set.toml" in note or "run.toml" in note) for note in report.notes)
+
+
+def test_masked_loss_of_another_dataset_does_not_apply_and_a_conflict_is_refused(reading):
+    found = reading(MASKED | {"1.toml": "dataset_config = 'b.toml'\nmasked_loss = true"})
+    assert found.column("loss_mask.png") == {"img/a.jpg": None} and "--masked-loss" in found.notes
+    with pytest.raises(WdsgenError, match="differ in masked_loss"):
+        reading({"2.toml": NAMING, "3.toml": "dataset_config = 'set.toml'"})
+
+
+def test_with_masked_loss_an_image_needs_its_mask(convert):
+    with pytest.raises(WdsgenError, match=r"img/b\.jpg.*no mask in m/"):
+        convert(MASKED | images("img/b.jpg"), masked_loss=True)
+
+
+@pytest.mark.parametrize(("src", "kind"), [("run.toml", None), ("", "kohya")])
+def test_a_training_config_names_the_folders_and_gives_defaults(reading, src, kind):
+    config = "train_data_dir = '/x/img'\nreg_data_dir = '/x/prior'\ncaption_extension = '.tags'\nin_json = ''"
+    files = images("img/3_sks/a.jpg", "prior/1_dog/a.jpg") | {"img/3_sks/a.tags": "a", "run.toml": config}
+    found = reading(files, src, kind=kind)
+    assert found.column("caption.txt") == {"img/3_sks/a.jpg": "a", "prior/1_dog/a.jpg": "dog"}
+    assert list(found.column("is_reg.npy").values()) == [False, True]
+
+
+@pytest.mark.parametrize("folder", ["masks/1_sks", "mask-img/1_sks", "weights/1_sks", "img/1_cutouts"])
+def test_a_folder_of_masks_is_not_trained_on_under_any_name(reading, folder):
+    files = images("img/1_sks/a.jpg", "img/1_sks/b.jpg") | {f"{folder}/{n}.png": grey(255) for n in "ab"}
+    assert list(reading(files, kind="kohya").samples) == ["img/1_sks/a.jpg", "img/1_sks/b.jpg"]
+    masks = reading({}, kind="kohya", masked_loss=True).column("loss_mask.png")
+    assert [np.asarray(mask).min() for mask in masks.values()] == [255, 255]
+    found = reading({"set.toml": toml("image_dir = 'img/1_sks'", f"image_dir = '{folder}'")})
+    assert len(found.samples) == 2 and f"{folder}/ holds the masks" in found.warnings
+
+
+def test_a_mask_among_the_images_is_left_out_and_a_photo_of_a_mask_is_not(reading):
+    photos = images("1_a/1.jpg", "1_a/2.jpg", "1_a/2_mask.jpg", "1_gas mask/1.jpg")
+    found = reading(photos | {"1_a/1_mask.png": grey(255)}, kind="kohya")
+    assert set(found.samples) == set(photos) and "1_a/1_mask.png" in found.warnings
+
+
+@pytest.mark.parametrize(
+    ("texts", "extension"),
+    [
+        ({"a.caption": "", "a.txt": "dog"}, None),
+        ({"a.caption": "\ufeff\r\n", "a.txt": "dog"}, None),
+        ({"A.TXT": "dog"}, ".txt"),
+        ({"a_tags.txt": "dog"}, "_tags.txt"),
+    ],
+)
+def test_a_caption_on_disk_is_found(reading, texts, extension):
+    files = images("1_x/a.jpg") | {f"1_x/{name}": text for name, text in texts.items()}
+    found = reading(files, kind="kohya", caption_extension=extension)
+    assert found.column("caption.txt") == {"1_x/a.jpg": "dog"}

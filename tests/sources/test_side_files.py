@@ -153,8 +153,8 @@ def test_only_the_chunks_whose_inputs_changed_differ(reading):
     assert [repr(old) == repr(new) for old, new in zip(before, after, strict=True)] == [False, False, True]
 
 
-def test_another_trainers_toml_is_named_as_unread(reading):
-    found = reading(CAPTIONED | {"dataset.toml": "[[directory]]\npath = '.'\nnum_repeats = 5"})
+def test_an_unknown_trainers_toml_is_named_as_unread(reading):
+    found = reading(CAPTIONED | {"dataset.toml": "[[concept]]\npath = '.'\nnum_repeats = 5"})
     assert found.kind == "folder" and "dataset.toml" in found.warnings
 
 

@@ -1,4 +1,4 @@
-"""Every kind of source, and telling which one a listing is."""
+"""Every kind of source, and recognising the kind of a listing."""
 
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.roles import Role
@@ -11,13 +11,16 @@ from wdsgen.sources.coco import Coco
 from wdsgen.sources.folder.packed import is_packed_folder
 from wdsgen.sources.folder.source import Folder
 from wdsgen.sources.hdf5.source import Hdf5
-from wdsgen.sources.kohya.source import Kohya
 from wdsgen.sources.latent_shards import LatentShards
 from wdsgen.sources.noise_scores.source import NoiseScores
 from wdsgen.sources.parquet.source import Parquet
 from wdsgen.sources.prompts import Prompts
 from wdsgen.sources.sets.source import WdsgenSet
 from wdsgen.sources.summary import examples
+from wdsgen.sources.trainers.configs import given_toml
+from wdsgen.sources.trainers.diffusion_pipe import DiffusionPipe
+from wdsgen.sources.trainers.kohya import Kohya
+from wdsgen.sources.trainers.musubi import Musubi
 from wdsgen.sources.webdataset.source import Webdataset
 
 KINDS: dict[str, type[Source]] = {
@@ -26,6 +29,8 @@ KINDS: dict[str, type[Source]] = {
         WdsgenSet,
         NoiseScores,
         Kohya,
+        Musubi,
+        DiffusionPipe,
         CaptionsCsv,
         Hdf5,
         Parquet,
@@ -36,16 +41,16 @@ KINDS: dict[str, type[Source]] = {
         Prompts,
     )
 }
-"""The most telling layouts first: the first that recognises a listing takes it."""
+"""The first source that recognises a listing takes it, so the most specific layouts come first."""
 
 _CURES = {
     Role.ARCHIVE: "Unpack them, or give one .zip or .tar as SRC.",
-    Role.UNREADABLE_VIDEO: "Convert them to mp4, with ffmpeg say.",
+    Role.UNREADABLE_VIDEO: "Convert them to mp4, for example with ffmpeg.",
     Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
     Role.MASK: "To take them as pictures, pass --from folder --side-images samples.",
     Role.CONTROL: "To take them as pictures, pass --from folder --side-images samples.",
 }
-"""For files that look like data, and that no source takes as they are."""
+"""What to do about files that look like data, but that no source can read as they are."""
 
 
 def source_for(listing: Listing, kind: str | None) -> type[Source]:
@@ -65,6 +70,12 @@ def source_for(listing: Listing, kind: str | None) -> type[Source]:
         return named
     if found := next((source for source in KINDS.values() if source.recognises(listing)), None):
         return found
+    if toml := given_toml(listing):
+        raise WdsgenError(
+            f"{listing.root / toml.name} is not a config of kohya's sd-scripts, musubi-tuner or "
+            "diffusion-pipe: it has no [[datasets.subsets]], image_directory, video_directory or "
+            "[[directory]], and names no TOML that has. Give the dataset's TOML or its folder as SRC."
+        )
     for role, cure in _CURES.items():
         if files := listing.roles.having(role):
             names = examples(file.name for file in files)

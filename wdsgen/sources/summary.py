@@ -19,7 +19,7 @@ _CURES = {
     Role.TABLE: "To take the samples that a table lists, give it as SRC.",
     Role.TENSORS: "For latents, see --from latent-shards.",
     Role.CACHE: "`wdsgen encode` computes latents and embeddings anew.",
-    Role.CONFIG: "Only a dataset TOML of kohya's sd-scripts, with [[datasets.subsets]], is read.",
+    Role.CONFIG: "To read a config of kohya, musubi-tuner or diffusion-pipe, give it as SRC.",
     Role.ARCHIVE: "Unpack them, or give one as SRC.",
     Role.VIDEO: "Pass --from folder to take the video files in their place.",
     Role.UNREADABLE_VIDEO: "Convert them to mp4, with ffmpeg say.",

@@ -16,6 +16,7 @@ from wdsgen.runtime.errors import MissingError, WdsgenError
 from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source, Unusable
 from wdsgen.sources.further.fields import FurtherField
+from wdsgen.sources.pictures.settings import SampleSettings
 from wdsgen.storage.location import Entry, Location
 from wdsgen.write.sample import Sample
 
@@ -40,8 +41,8 @@ class Picture(NamedTuple):
     """The text, or the file that holds it."""
     mask: Entry | None = None
     meta: dict[str, Any] | None = None
-    settings: Any = None
-    """What else a source needs in order to read it."""
+    settings: SampleSettings | None = None
+    """What a trainer's config says about the sample."""
     listed_in: str = ""
     """The folder of its table, from which the paths in `meta` start."""
     further: tuple[tuple[Partner, ...], ...] = ()

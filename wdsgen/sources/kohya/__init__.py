@@ -1,1 +1,0 @@
-"""The folders and dataset configs of kohya's sd-scripts."""

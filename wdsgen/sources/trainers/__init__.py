@@ -1,0 +1,1 @@
+"""Datasets as trainers describe them: kohya's sd-scripts, musubi-tuner and diffusion-pipe."""
