@@ -143,6 +143,7 @@ LEAVING = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 @pytest.mark.parametrize("config", LEAVING)
 def test_only_a_config_that_is_named_takes_files_from_outside(tmp_path, config):
     out, src, dest = tmp_path / "alice/other", tmp_path / "alice/work/data", tmp_path / "set"

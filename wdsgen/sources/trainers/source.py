@@ -214,10 +214,13 @@ class Trainer(Pictures):
         used = used | {
             file.name for file in (*files.masks_left_out, *files.left_out, *(one.image for one in pictures))
         }
+        used |= {picture.caption.name for picture in pictures if isinstance(picture.caption, Entry)}
         suspect = [Role.IMAGE]
         if any(map(_lacks_caption, pictures)):
             suspect.append(Role.CAPTION)
-        outside = f"{self.kind} takes only the files directly in a subset's folder."
+        outside = (
+            f"{self.kind} takes only the files directly in a subset's folder, or those that its table lists."
+        )
         note_unread(
             self,
             listing,
@@ -240,7 +243,7 @@ def _caption_count(picture: Picture) -> int:
 
 def _lacks_caption(picture: Picture) -> bool:
     if isinstance(picture.caption, Entry):
-        return picture.caption.size <= len("\r\n")
+        return not picture.caption.size
     return picture.caption is None
 
 
