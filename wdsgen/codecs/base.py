@@ -47,6 +47,8 @@ class Description:
     tensors: dict[str, tuple[np.dtype, tuple[int, ...]]] = field(default_factory=dict)
     """By field name, the dtype and shape that each has in one sample."""
     image_size: Size | None = None
+    given_size: Size | None = None
+    """The image's size before `--max-side` shrank it to `image_size`. None if it was not shrunk."""
     image_turn: int = 1
     """The EXIF orientation that the image came with."""
     stacked: str | None = None

@@ -17,10 +17,10 @@ class Limits:
     max_array_size: int = 2_000_000_000
     """In bytes, for one field of one sample, of any kind."""
 
-    def check_pixels(self, width: int, height: int) -> None:
+    def check_pixels(self, width: int, height: int, what: str = "image") -> None:
         if width * height > self.max_pixels:
             raise WdsgenError(
-                f"the image claims {width}×{height} pixels, "
+                f"the {what} claims {width}×{height} pixels, "
                 f"over the limit of {self.max_pixels:,} (--max-pixels)"
             )
 

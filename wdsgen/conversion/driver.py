@@ -55,7 +55,11 @@ def run_conversion(
         if share and name not in report.samples and not settings.dry_run:
             warn(f"No sample fell to the {name} split, so there is none. Give it a larger share.")
     if animations := report.counts.get(FRAMES_LEFT_OUT):
-        warn(f"{counted(animations, 'image')} had several frames or pages, and only one of each was kept.")
+        warn(
+            f"{counted(animations, 'image')} had several frames or pages, and only one of each was kept. "
+            "To train on animations as clips, run `wdsgen encode --frames` on the original files. "
+            "For decode(frames=), convert them to mp4 first, with ffmpeg for example."
+        )
     return replace(report, notes=source.notes, seconds=round(time.monotonic() - started, 2))
 
 

@@ -31,6 +31,8 @@ class PictureCodec(Codec):
             value, suffix, options.max_side, options.limits, about.notes
         )
         about.image_size = size
+        if max(size) == options.max_side:
+            about.given_size = images.measure_image(value)
         about.columns["width"], about.columns["height"] = size
         if data is not value:
             about.notes.append("images encoded")

@@ -9,12 +9,15 @@ import numpy as np
 
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions
 from wdsgen.codecs.image import images
+from wdsgen.codecs.image.alignment import can_be_aligned, same_proportions
 from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.image.crops import View, fit_image
 from wdsgen.codecs.tags.strip import strip_picture
 from wdsgen.codecs.variants import split_tags
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
+
+STRETCHED = "further images stretched to their targets, from which they differ by rounding"
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 _NUMBERED = re.compile(r"(.+)_(?:[2-9]|[1-9]\d+)(|_latents|_latents_std)")
@@ -68,6 +71,16 @@ def reference_size(size: Any, area: Any, step: int | None = None) -> Any:
     return tuple(side.astype(np.int32) if side.ndim else int(side) for side in sides)
 
 
+def check_aligned(what: str, size: Size, target: Size) -> None:
+    """Refuse a further image whose proportions differ from its target's by more than rounding."""
+    if not can_be_aligned(size, target):
+        raise WdsgenError(
+            f"{what} is {size[0]}×{size[1]}, and cannot be aligned with its target of "
+            f"{target[0]}×{target[1]}. Fix the pair or, if these are free references, give them as "
+            '--references (in a Writer, as "reference")'
+        )
+
+
 class AlignedCodec(Codec):
     """A control map or the source of an edit. It has the target's proportions, crop and flip."""
 
@@ -87,20 +100,20 @@ class AlignedCodec(Codec):
             data, size, _ = images.store_image(value, suffix, options.max_side, options.limits, about.notes)
         except WdsgenError as error:
             raise WdsgenError(f"{key}: {error}") from None
-        self._describe(key, size, about)
+        if self.kind == "reference":
+            about.columns[f"width:{key}"], about.columns[f"height:{key}"] = size
+        elif about.image_size and not split_tags(key)[1] and not same_proportions(size, about.image_size):
+            check_aligned(key, images.measure_image(value), about.given_size or about.image_size)
+            if suffix is None:
+                raise WdsgenError(f"{key} must be stretched to fit its target; `wdsgen convert` does that")
+            # With its target's proportions, it gets the same crop from any reader.
+            about.notes.append(STRETCHED)
+            size = images.shrunk_size(about.image_size, options.max_side)
+            return images.encode_image(images.stretched(value, size, options.limits), suffix)
         return strip_picture(data, about.notes) if data is value and options.strips_tags else data
 
     def column(self, key: str, batch: BatchOptions) -> Column:
         return AlignedColumn(key, batch)
-
-    def _describe(self, key: str, size: Size, about: Description) -> None:
-        target = about.image_size
-        if target and not split_tags(key)[1] and not images.same_proportions(size, target):
-            raise WdsgenError(
-                f"{key} is {size[0]}×{size[1]}, and cannot be aligned with its target of "
-                f"{target[0]}×{target[1]}. Fix the pair or, if these are free references, give them as "
-                '--references (in a Writer, as "reference")'
-            )
 
 
 class ReferenceCodec(AlignedCodec):
@@ -110,9 +123,6 @@ class ReferenceCodec(AlignedCodec):
 
     def column(self, key: str, batch: BatchOptions) -> Column:
         return ReferenceColumn(key, batch)
-
-    def _describe(self, key: str, size: Size, about: Description) -> None:
-        about.columns[f"width:{key}"], about.columns[f"height:{key}"] = size
 
 
 class AlignedColumn(ArrayColumn):

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from wdsgen.codecs.image import profiles
+from wdsgen.codecs.image.alignment import can_be_aligned, same_proportions
 from wdsgen.codecs.image.formats import has_large_png_metadata, open_bytes
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tags.exif import SHRUNK_FROM
@@ -233,46 +234,67 @@ def _is_ready(image: Image.Image, data: bytes, suffix: str) -> bool:
     """Whether the file has the wanted format, and gives the right pixels without its metadata."""
     if ("JPEG" if is_jpeg(image) else image.format) != FORMATS[suffix] or not is_plain(image):
         return False
-    return not (profiles.needs_conversion(image) or _has_frames(image) or has_large_png_metadata(data))
+    return not (profiles.needs_conversion(image) or has_frames(image) or has_large_png_metadata(data))
 
 
-def _has_frames(image: Image.Image) -> bool:
+def has_frames(image: Image.Image) -> bool:
+    """Whether it is an animation, or has several pages."""
     # The further pictures in a phone's JPEG are previews and depth maps.
     return not is_jpeg(image) and getattr(image, "is_animated", False)
 
 
 def _notes_on(image: Image.Image) -> list[str]:
     found = {
-        FRAMES_LEFT_OUT: _has_frames(image),
+        FRAMES_LEFT_OUT: has_frames(image),
         "images converted to sRGB": profiles.needs_conversion(image),
         "unusable colour profiles taken as sRGB": profiles.has_unusable_profile(image),
     }
     return [note for note, applies in found.items() if applies]
 
 
-def store_mask(value: Any, image_size: Size | None, image_turn: int, limits: Limits) -> bytes:
-    """A loss mask as a grey PNG, upright like its image."""
+def stretched(value: Any, size: Size, limits: Limits) -> Image.Image:
+    """The whole picture, upright, resized to `size` whatever its aspect ratio."""
+    with reading_image("the image"):
+        image = open_image(value, limits)
+        image = normalised(image, orientation(image)).resize(size, Image.Resampling.LANCZOS)
+    image.info = {}  # or the orientation would be applied again
+    return image
+
+
+def store_mask(
+    value: Any, image_size: Size | None, image_turn: int, limits: Limits, given_size: Size | None = None
+) -> bytes:
+    """A loss mask as a grey PNG, upright like its image and of the same size.
+
+    `given_size` is the image's size before `--max-side` shrank it to `image_size`.
+    """
     with reading_image("the loss mask"):
         mask = open_image(value, limits)
         turn = orientation(mask)
-        # A mask without an orientation is taken as upright, unless it fits only when turned like its image.
-        if image_size and turn == 1 and not same_proportions(mask.size, image_size):
+        if (
+            image_size
+            and turn == 1
+            and _is_turned_like_its_image(mask.size, given_size or image_size, image_turn)
+        ):
             turn = image_turn
         # Its values are weights, so no colour profile applies to them.
         mask = _upright(_on_white(_in_8_bits(mask)), turn).convert("L")
-        if image_size and not same_proportions(mask.size, image_size):
-            raise WdsgenError(
-                f"the loss mask is {mask.width}×{mask.height} and does not fit "
-                f"its image of {image_size[0]}×{image_size[1]}"
-            )
         if image_size and mask.size != image_size:
+            width, height = given_size or image_size
+            if not (same_proportions(mask.size, image_size) or can_be_aligned(mask.size, (width, height))):
+                raise WdsgenError(
+                    f"the loss mask is {mask.width}×{mask.height} and does not fit "
+                    f"its target of {width}×{height}"
+                )
             mask = mask.resize(image_size, Image.Resampling.BILINEAR)
         return encode_image(mask, "png")
 
 
-def same_proportions(a: Size, b: Size) -> bool:
-    """Whether two sizes have the same aspect ratio, allowing a pixel of rounding in each."""
-    return abs(a[0] * b[1] - a[1] * b[0]) <= max(*a, *b) * 1.5
+def _is_turned_like_its_image(mask: Size, image: Size, image_turn: int) -> bool:
+    """A mask without an orientation is taken as upright, unless it fits better when it is turned."""
+    if same_proportions(mask, image):
+        return False
+    return same_proportions(upright_size(mask, image_turn), image) or not can_be_aligned(mask, image)
 
 
 @lru_cache(64)

@@ -7,6 +7,7 @@ import numpy as np
 
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, RowError, StoreOptions
 from wdsgen.codecs.image import images
+from wdsgen.codecs.image.alignment import same_proportions
 from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.image.crops import fit_mask
 from wdsgen.codecs.tensor.packs import pack_tokens
@@ -25,7 +26,15 @@ class LossMaskCodec(Codec):
         return f"{key}.png"
 
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
-        return images.store_mask(value, about.image_size, about.image_turn, options.limits)
+        data = images.store_mask(value, about.image_size, about.image_turn, options.limits, about.given_size)
+        if options.in_place and about.image_size:
+            size = images.measure_image(value)
+            turned = images.upright_size(size, about.image_turn)
+            if not (same_proportions(size, about.image_size) or same_proportions(turned, about.image_size)):
+                raise WdsgenError(
+                    "the loss mask must be stretched to fit its target; `wdsgen convert` does that"
+                )
+        return data
 
     def stand_in(self, key: str, about: Description) -> bytes:
         if key == "loss_mask":

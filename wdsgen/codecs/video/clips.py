@@ -75,7 +75,7 @@ def measure_video(video: bytes | IO[bytes]) -> VideoFacts:
 def check_video(data: bytes, limits: Limits, notes: list[str]) -> VideoFacts:
     """Decode every frame. What a summary should count about the video is appended to `notes`."""
     with _opened(data) as stream:
-        limits.check_pixels(stream.codec_context.width, stream.codec_context.height)
+        limits.check_pixels(stream.codec_context.width, stream.codec_context.height, "video")
         stream.codec_context.options = {"err_detect": "explode"}
         spans: list[tuple[Any, Any]] = []
         first, packets, reach = None, 0, 0.0
@@ -129,10 +129,10 @@ def read_clip(
     return out
 
 
-def too_short(facts: VideoFacts, frames: int, fps: float | None) -> WdsgenError:
+def too_short(facts: VideoFacts, frames: int, fps: float | None, what: str = "video") -> WdsgenError:
     rate = f" at {fps:g} fps" if fps else ""
     return WdsgenError(
-        f"the video has {facts.frames:,} frames in {facts.duration:.2f} s, too few for a clip of "
+        f"the {what} has {facts.frames:,} frames in {facts.duration:.2f} s, too few for a clip of "
         f"{frames}{rate}. Add a shorter length to frames"
     )
 

@@ -1,20 +1,23 @@
 """Cropping a sample's picture or video, and all that must stay in line with it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from wdsgen.codecs.image import images
+from wdsgen.codecs.image.alignment import same_proportions
 from wdsgen.codecs.image.crops import View, crop_box, fit_image, fit_mask
-from wdsgen.codecs.image.further import reference_size
+from wdsgen.codecs.image.further import STRETCHED, check_aligned, reference_size
 from wdsgen.codecs.image.size_keys import SIZE_KEYS, size_conditioning
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.variants import FLIP
 from wdsgen.codecs.video import clips
+from wdsgen.codecs.video.animations import Animation, is_animation
 from wdsgen.codecs.video.codec import PAGES, facts_of
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
@@ -23,12 +26,18 @@ from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
+_ReadClip = Callable[[int, float | None, Size], np.ndarray]
+"""Takes a clip's length, frame rate and size, and gives its pixels."""
+
 
 class _Picture:
+    what = "image"
+
     def __init__(self, value: Any, limits: Limits) -> None:
         with images.reading_image("the image"):
             self._image = images.open_image(value, limits)
             self.turn = images.orientation(self._image)
+            self.has_frames, self.is_animation = images.has_frames(self._image), is_animation(self._image)
         self.size = images.upright_size(self._image.size, self.turn)
         self.original = images.original_size(self._image) or self.size
         self.columns: dict[str, Any] = {"width": self.original[0], "height": self.original[1]}
@@ -43,31 +52,26 @@ class _Picture:
 
 
 class _Clip:
-    """The longest clip that a video fills, from its start."""
+    """The longest clip that a video or an animation fills, from its start."""
 
     turn = 1
 
     def __init__(
-        self, fields: SampleFields, key: str, options: EncodeOptions, limits: Limits, notes: list[str]
+        self, what: str, facts: clips.VideoFacts, read: _ReadClip, options: EncodeOptions, notes: list[str]
     ) -> None:
-        if not options.frames:
-            raise WdsgenError("it is a video, and encode has no clip length. Give --frames, such as 1,17,33")
-        self._data, self._fps, pages = fields.raw(key), options.fps, fields.raw(PAGES)
-        is_checked = pages is not None or not isinstance(self._data, bytes)  # `facts_of` refuses the latter
-        facts = facts_of(self._data, pages) if is_checked else clips.check_video(self._data, limits, notes)
+        self.what, self._read, self._fps = what, read, options.fps
         self._length = int(clips.clip_lengths(facts.frames, facts.duration, options.frames, self._fps))
         if not self._length:
-            raise clips.too_short(facts, min(set(options.frames) - {1}), self._fps)
-        is_slow = self._length > 1 and self._fps and facts.fps < 0.99 * self._fps
-        notes += [f"clips of {counted(self._length, 'frame')}"]
-        if is_slow:
-            notes.append("videos slower than --fps, whose frames repeat")
-        self._facts, self.size, self.original = facts, facts.size, facts.size
+            raise clips.too_short(facts, min(set(options.frames) - {1}), self._fps, what)
+        notes.append(f"clips of {counted(self._length, 'frame')}")
+        if self._length > 1 and self._fps and facts.fps < 0.99 * self._fps:
+            notes.append(f"{what}s slower than --fps, whose frames repeat")
+        self.size = self.original = facts.size
         self.columns: dict[str, Any] = {"width": facts.size[0], "height": facts.size[1]}
         self.columns |= {"frames": facts.frames, "fps": facts.fps, "duration": facts.duration}
 
     def pixels(self, target: Size) -> np.ndarray:
-        return clips.read_clip(self._data, self._length, self._fps, target, exact=True, facts=self._facts)
+        return self._read(self._length, self._fps, target)
 
 
 class Cropper:
@@ -96,14 +100,10 @@ class Cropper:
             return None
 
         notes = item.carried.notes
-        target: _Picture | _Clip
-        if key == "image":
-            target = _Picture(fields.decoded(key), self._limits)
-        else:
-            target = _Clip(fields, key, self._options, self._limits, notes)
+        target = self._picture(fields, notes) if key == "image" else self._video(fields, key, notes)
         choices = item.crops or self._targets
         crops = item.crops = {
-            tag: _crop(one, target.size, [] if tag else notes) for tag, one in choices.items()
+            tag: _crop(choice, target, [] if tag else notes) for tag, choice in choices.items()
         }
         self._fit_target(fields, item, target, crops, flips)
         if not self._options.keep_images:
@@ -116,7 +116,29 @@ class Cropper:
                 item.carried.fields |= self._size_fields(fields, tag, target.original, target.size, crop)
         if "width" not in item.carried.columns:
             item.carried.add_columns(target.columns)
-        return target.size, not all(images.same_proportions(target.size, crop) for crop in crops.values())
+        return target.size, not all(same_proportions(target.size, crop) for crop in crops.values())
+
+    def _picture(self, fields: SampleFields, notes: list[str]) -> _Picture | _Clip:
+        """An animation is a clip if the VAE is to encode clips."""
+        value, options = fields.decoded("image"), self._options
+        picture = _Picture(value, self._limits)
+        if picture.is_animation and options.runs_vae and max(options.frames or [1]) > 1:
+            animation = Animation(value, self._limits)
+            return _Clip("animation", animation.facts, animation.read_clip, options, notes)
+        if picture.has_frames:
+            notes.append(images.FRAMES_LEFT_OUT)
+        return picture
+
+    def _video(self, fields: SampleFields, key: str, notes: list[str]) -> _Clip:
+        if not self._options.frames:
+            raise WdsgenError("it is a video, and encode has no clip length. Give --frames, such as 1,17,33")
+        data, pages = fields.raw(key), fields.raw(PAGES)
+        if pages is None and isinstance(data, bytes):
+            facts = clips.check_video(data, self._limits, notes)
+        else:
+            facts = facts_of(data, pages)
+        read = partial(clips.read_clip, data, exact=True, facts=facts)
+        return _Clip("video", facts, read, self._options, notes)
 
     def _fit_target(
         self, fields: SampleFields, item: Input, target: _Picture | _Clip, crops: dict[str, Size], flips: bool
@@ -138,9 +160,10 @@ class Cropper:
         if (mask := fields.decoded("loss_mask")) is None:
             return
         is_whole = self._options.keep_images and isinstance(target, _Clip)
-        if is_whole and not images.same_proportions(target.size, crops[""]):
+        if is_whole and not same_proportions(target.size, crops[""]):
             raise WdsgenError(
-                "its loss mask cannot fit both the cropped latents and the kept video, which stays whole. "
+                f"its loss mask cannot fit both the cropped latents and the kept {target.what}, "
+                "which stays whole. "
                 "Leave out --keep-images"
             )
         mask = images.store_mask(mask, target.size, target.turn, self._limits)
@@ -175,8 +198,16 @@ class Cropper:
                 continue
             with _naming(key):
                 picture = _Picture(fields.decoded(key), self._limits)
-                if is_aligned and target:
-                    _check_aligned(picture.size, target.size)
+                # A picture that is carried over unchanged is counted when it is stored.
+                notes = [] if options.keep_images and not is_kept else item.carried.notes
+                if picture.has_frames:
+                    notes.append(images.FRAMES_LEFT_OUT)
+                if is_aligned and target and not same_proportions(picture.size, target.size):
+                    check_aligned("it", picture.size, target.size)
+                    notes.append(STRETCHED)
+                    picture = _Picture(
+                        images.stretched(fields.decoded(key), target.size, self._limits), self._limits
+                    )
                 if is_wanted or is_kept:
                     fitted = self._variants(picture, crops, is_aligned)
                     if is_kept:
@@ -242,26 +273,19 @@ class Cropper:
         return made
 
 
-def _crop(choices: Size | aspect_buckets, size: Size, notes: list[str]) -> Size:
-    """The size to crop a picture to."""
+def _crop(choices: Size | aspect_buckets, target: _Picture | _Clip, notes: list[str]) -> Size:
+    """The size to crop a picture or a clip to."""
+    size, what = target.size, target.what
     if isinstance(choices, aspect_buckets):
         [number], [is_outlier] = choices.assign(np.array(size[:1]), np.array(size[1:]))
         if is_outlier and choices.drops_outliers:
-            raise WdsgenError(f"the image is {size[0]}×{size[1]}, far from the ratio of every aspect bucket")
+            raise WdsgenError(f"the {what} is {size[0]}×{size[1]}, far from the ratio of every aspect bucket")
         if is_outlier:
-            notes.append("images far from every aspect bucket")
+            notes.append(f"{what}s far from every aspect bucket")
         choices = choices[int(number)]
     if size[0] < choices[0] or size[1] < choices[1]:
-        notes.append("images enlarged")
+        notes.append(f"{what}s enlarged")
     return choices
-
-
-def _check_aligned(size: Size, target: Size) -> None:
-    if not images.same_proportions(size, target):
-        raise WdsgenError(
-            f"it is {size[0]}×{size[1]}, and cannot be aligned with its target of {target[0]}×{target[1]}. "
-            "Fix the pair or, if these are free references, give them as --references"
-        )
 
 
 def _sides(tag: str, pixels: np.ndarray, flips: bool) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from wdsgen.codecs.fields import BYTES, TENSOR, parse_field_name
 from wdsgen.codecs.image import images
+from wdsgen.codecs.image.alignment import same_proportions
 from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
@@ -179,4 +180,4 @@ def _is_spatial(fields: SampleFields, key: str, size: Size) -> bool:
         return False
     shape = fields.decoded(key).shape
     planes = [plane for plane in (shape[-2:], shape[-3:-1]) if len(plane) == 2]
-    return any(min(one) >= _SMALLEST_MAP and images.same_proportions(one[::-1], size) for one in planes)
+    return any(min(one) >= _SMALLEST_MAP and same_proportions(one[::-1], size) for one in planes)

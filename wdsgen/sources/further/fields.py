@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from wdsgen.codecs.image.alignment import can_be_aligned
 from wdsgen.codecs.image.further import aligned_name, check_image_name, first_of, reference_name
-from wdsgen.codecs.image.images import measure_image, same_proportions
+from wdsgen.codecs.image.images import measure_image
 from wdsgen.codecs.video.clips import measure_video
 from wdsgen.inputs.media import member_for
 from wdsgen.runtime.errors import WdsgenError
@@ -105,7 +106,7 @@ def choose_field(
             whole = (
                 measure_image(target, limits) if member_for(target) == "jpg" else measure_video(target).size
             )
-            fits.append(same_proportions(measure_image(partner, limits), whole))
+            fits.append(can_be_aligned(measure_image(partner, limits), whole))
         if (size := size + len(target) + len(partner)) > _BYTES_LOOKED_AT:
             break
     reasons = {
