@@ -12,6 +12,7 @@ from wdsgen import WdsgenError
 from wdsgen.codecs.image import images
 from wdsgen.codecs.limits import Limits
 from wdsgen.write.records import StoreOptions, make_record
+from wdsgen.write.sample import Sample
 
 SCENE = scene(96, 64)
 MASK = scene(96, 64, seed=1).convert("L")
@@ -19,7 +20,7 @@ MASK = scene(96, 64, seed=1).convert("L")
 
 def stored(sample, **encoding):
     """The record, and its images as a reader that knows nothing of EXIF sees them."""
-    record = make_record(sample, "key", "origin", StoreOptions(**encoding))
+    record = make_record(Sample(sample), "key", "origin", StoreOptions(**encoding))
     opened = [Image.open(io.BytesIO(data)) for data in record.members.values()]
     for image in opened:
         assert image.mode in ("RGB", "L")

@@ -20,6 +20,7 @@ def animation(suffix, durations=DURATIONS, **options):
     frames = [Image.new("RGBA", (32, 16)) for _ in DURATIONS]
     for number, frame in enumerate(frames):
         frame.paste((40 * number, 0, 0, 255), (0, 0, 16, 16))
+        frame.putpixel((0, 0), (0, 0, 0, 0))  # or libwebp crops the frame and declares no transparency
     options |= FORMATS[suffix]
     return encoded(frames[0], suffix, save_all=True, append_images=frames[1:], duration=durations, **options)
 

@@ -83,7 +83,7 @@ class Listing:
         return Roles(self.files)
 
     def changed_files(self) -> list[Entry]:
-        """Those of `files` that have been changed or removed since they were listed."""
+        """The listed files that have been changed or removed since they were listed."""
         now: set[Entry] = set()
         for place in self._places:
             name, entry = _name_within(place, self.root), place.entry()
@@ -107,7 +107,7 @@ def require_regular(location: Location) -> None:
 
 
 def _existing(place: Location) -> tuple[Location, Entry | list[Entry]]:
-    """The place, with its own entry if it is a file, or else with the files below it."""
+    """The place with its entry if it is a file, or with the files below it if it is a folder."""
     require_regular(place)
     if content := place.entry() or place.files():
         return place, content

@@ -23,20 +23,21 @@ class OutsideSource(WdsgenError):
 
 
 class Finder:
-    """Every name that it gives is a path from the source's root, and may start with `../`.
+    """Finds what a path in a table or config means. Results are paths from the root, perhaps with `../`.
 
     A table in a folder is data from anyone, so what it names must lie in that folder. A table that the user
     gave as SRC may name any file.
 
     Args:
         uses_listing: If false, it asks the storage for each path, and is small enough to send to a worker.
+        is_trusted: The paths come from the user, and may leave the root even if SRC is a folder.
 
     Attributes:
         outside: The folders outside the root in which it has found something, for the summary.
     """
 
-    def __init__(self, listing: Listing, *, uses_listing: bool = True) -> None:
-        self._root, self._may_leave = listing.root, not listing.is_folder
+    def __init__(self, listing: Listing, *, uses_listing: bool = True, is_trusted: bool = False) -> None:
+        self._root, self._may_leave = listing.root, is_trusted or not listing.is_folder
         self._listed = listing.by_name if uses_listing else {}
         self.outside: set[str] = set()
 
@@ -49,6 +50,14 @@ class Finder:
             return found
         fitting = self._by_short_path.get(plain_path(posixpath.join(folder, path.strip())), [])
         return fitting[0] if len(fitting) == 1 else None
+
+    def peek(self, path: str, folder: str = "") -> Entry | None:
+        """Find a file that will not be read. Its folder is not added to `outside`."""
+        outside, self.outside = self.outside, set()
+        try:
+            return self.file(path, folder)
+        finally:
+            self.outside = outside
 
     def place(self, path: str, folder: str = "") -> str | None:
         """The folder or file that a trainer's config in `folder` means by `path`.

@@ -9,6 +9,7 @@ from enum import Enum
 from functools import lru_cache
 
 from wdsgen.inputs import vocabulary as names
+from wdsgen.inputs.media import media_word
 from wdsgen.storage.location import Entry
 
 
@@ -19,7 +20,7 @@ class Role(Enum):
     CAPTION = "caption files"
     MASK = "masks"
     CONTROL = "control images"
-    ANNOTATION = "files that are named after an image"
+    ANNOTATION = "files that are named after a sample"
     TABLE = "tables"
     TENSORS = "tensor files"
     CACHE = "cache files"
@@ -29,6 +30,12 @@ class Role(Enum):
     UNREADABLE_IMAGE = "images in formats that cannot be read"
     UNREADABLE_VIDEO = "videos in formats that cannot be read"
     OTHER = "other files"
+
+    def called(self, file_names: Iterable[str]) -> str:
+        """What a message calls these files, which have this role."""
+        if self is Role.CONTROL:
+            return f"control {media_word(file_names)}s"
+        return self.value
 
 
 _BY_SUFFIX = {
@@ -56,7 +63,7 @@ _MOST_PARALLEL_FOLDERS = 16
 
 
 def role_by_name(name: str) -> Role:
-    """A file's role as far as its own name tells it."""
+    """A file's role, going by its name alone."""
     role = _BY_SUFFIX.get(name[name.rfind(".") :].lower(), Role.OTHER)
     if role is Role.IMAGE and (match := _TRAINERS_SIDE_IMAGE.search(name)):
         word = (match[1] or match[3]).lower()
@@ -75,7 +82,7 @@ class Roles:
     Attributes:
         captions: By the image's name: its caption files, the preferred first.
         masks: By the image's name.
-        guessed: The masks and control images that could also be pictures of their own, as face_mask.jpg.
+        guessed: The masks and control images that might be samples instead, such as face_mask.jpg.
     """
 
     def __init__(
@@ -95,8 +102,9 @@ class Roles:
         self.captions: dict[str, list[Entry]] = {}
         self.masks: dict[str, Entry] = {}
         self.guessed: list[Entry] = []
+        media = (Role.IMAGE, Role.VIDEO) if videos else (Role.IMAGE,)
         self._by_stem: dict[str, list[Entry]] = defaultdict(list)
-        for image in self.having(Role.IMAGE, *[Role.VIDEO] * videos):
+        for image in self.having(*media):
             self._by_stem[_stem(image.name)].append(image)
         self._subfolders: dict[str, set[str]] = defaultdict(set)
         for folder in {stem.rpartition("/")[0] for stem in self._by_stem}:
@@ -106,7 +114,7 @@ class Roles:
         if self._by_stem:
             self._pair_captions()
             if side_images:
-                self._pair_side_images(videos)
+                self._pair_side_images(media)
             self._find_companions()
 
     def __getitem__(self, file: Entry) -> Role:
@@ -123,7 +131,7 @@ class Roles:
         return [image for image in found if self._roles[image] in (Role.IMAGE, Role.VIDEO)]
 
     def _pair_captions(self) -> None:
-        """a.jpg.txt, or else a.txt, or else captions/a.txt for a.jpg or images/a.jpg."""
+        """Find each image's caption files. The order of preference is a.jpg.txt, a.txt, captions/a.txt."""
         ranked = defaultdict(list)
         for text in self.having(Role.CAPTION):
             stem = _stem(text.name)
@@ -135,15 +143,17 @@ class Roles:
             spelling = _spelling(text.name)
             exact = [image for image in images if spelling in (_spelling(image.name), image.name)]
             # Where letter case alone tells two images apart, a text in a third spelling belongs to neither.
-            for image in exact or (images if len({_spelling(one.name) for one in images}) == 1 else ()):
+            if not exact and len({_spelling(image.name) for image in images}) > 1:
+                continue
+            for image in exact or images:
                 is_by_stem, is_txt = _stem(image.name) == stem, text.name.lower().endswith(".txt")
                 ranked[image.name].append((is_elsewhere, is_by_stem, not exact, not is_txt, text))
         self.captions = {name: [item[-1] for item in sorted(found)] for name, found in ranked.items()}
 
-    def _pair_side_images(self, videos: bool) -> None:
+    def _pair_side_images(self, media: tuple[Role, ...]) -> None:
         """An uncaptioned image or video is a mask or a control if its path says so and it has a partner."""
         by_folder = defaultdict(list)
-        for image in self.having(Role.MASK, Role.IMAGE, *[Role.VIDEO] * videos):
+        for image in self.having(Role.MASK, *media):
             if image.name in self.captions:
                 continue
             stem = _stem(image.name)
@@ -162,13 +172,14 @@ class Roles:
 
     def _make_side_image(self, image: Entry, word: str, partners: list[Entry]) -> None:
         is_certain = self._roles[image] is Role.MASK
-        is_mask = (
-            word in names.MASK_WORDS and self._roles[image] is not Role.VIDEO
-        )  # a loss mask is a picture
+        # A loss mask is a picture, so a video of masks is a control.
+        is_mask = word in names.MASK_WORDS and self._roles[image] is not Role.VIDEO
         self._roles[image] = Role.MASK if is_mask else Role.CONTROL
         if not is_certain:
             self.guessed.append(image)
-        for partner in partners if is_mask else ():
+        if not is_mask:
+            return
+        for partner in partners:
             if is_certain or partner.name not in self.masks:
                 self.masks[partner.name] = image
 
@@ -180,7 +191,7 @@ class Roles:
         return match[2], self._named(match[1]) or self._named(f"{match[1]}.src")  # 0.src.jpg and 0.mask.jpg
 
     def _partners_by_folder(self, stem: str) -> tuple[str, list[Entry]]:
-        """The same for masks/a and masks/a_mask."""
+        """For masks/a or masks/a_mask: the telling word, and the images that the file belongs to."""
         if not (found := _telling_part(stem.rpartition("/")[0], _SIDE_WORDS)):
             return "", []
         match = _LAST_WORD.fullmatch(stem)
@@ -193,7 +204,7 @@ class Roles:
     def _in_parallel_folder(self, stem: str, words: frozenset[str]) -> list[Entry]:
         """For masks/val/a: val/a or images/val/a. Under any other name, only a captioned image counts.
 
-        Or else the classes mask/ and no_mask/, which both have a 1.jpg, would be taken for pairs.
+        Otherwise the classes mask/ and no_mask/, which both have a 1.jpg, would be taken for pairs.
         """
         if not (found := _telling_part(stem.rpartition("/")[0], words)):
             return []
@@ -238,10 +249,10 @@ def _loose(name: str) -> str:
 
 
 def _stem(name: str) -> str:
-    """Without its suffix, its letter case, and spaces before the suffix."""
+    """A path in lower case, without its suffix and any spaces before the suffix."""
     return _loose(name).rpartition(".")[0].rstrip() if "." in name else _loose(name)
 
 
 def _spelling(name: str) -> str:
-    """Without its suffix, and with its letter case."""
+    """A path without its suffix, in its original letter case."""
     return unicodedata.normalize("NFC", name).rpartition(".")[0]

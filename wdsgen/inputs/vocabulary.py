@@ -7,18 +7,17 @@ SPLITS = {
 }
 """The split that each word stands for."""
 
-# Each has the preferred name first. Letter case, spaces, dashes and underscores do not count.
+# The preferred name comes first. Letter case, spaces, dashes and underscores do not count.
 IMAGE_COLUMNS = (
     *("file_name", "image", "image_path", "image_file", "image_file_name", "image_name", "file_path"),
     *("img", "img_path", "file", "path", "jpg", "png", "webp"),
     *("edited_image", "edited_image_file_name", "target_image", "target_image_file_name", "target"),
     "target_img",
-    *("video", "video_path", "video_file_name"),
+    *("video", "video_path", "video_file_name", "video_file", "media_path"),
 )
-VIDEO_COLUMNS = IMAGE_COLUMNS[-3:]
 CAPTION_COLUMNS = ("caption", "prompt", "text", "captions")
 OTHER_CAPTION_COLUMNS = ("edit_prompt", "instruction", "cap")
-"""InstructPix2Pix's, MagicBrush's and FastVideo's. They count in a table without `CAPTION_COLUMNS`."""
+"""The caption columns of InstructPix2Pix, MagicBrush and FastVideo, for a table without the usual columns."""
 LABEL_COLUMNS = ("class_label", "label")
 MASK_COLUMN = "mask_path"
 SPLIT_COLUMN = "split"
@@ -61,4 +60,4 @@ SOURCE_WORDS = frozenset(
     )
 )
 TARGET_WORDS = frozenset(("target", "targets", "output", "outputs", "after", "edited", "result", "end"))
-"""In the names of folders, these two suggest the sides of an edit. They decide nothing but a warning."""
+"""Words in folder names that suggest an edit's result, as `SOURCE_WORDS` suggest its source. For warnings."""

@@ -42,15 +42,16 @@ class CaptionsCsv(ListedPictures):
         if listing.is_folder or not len(listing.ending(*CSV_SUFFIXES)) == len(listing.files) == 1:
             return False
         # Under another name it needs these very columns. Any other table is a folder's metadata.
-        head = column_name(TextFile(listing.root / listing.files[0].name, ReadOptions()).head).replace(
-            "_", ""
-        )
+        head = TextFile(listing.root / listing.files[0].name, ReadOptions()).head
+        head = column_name(head).replace("_", "")
         return "imagepath" in head and "caption" in head
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[PictureChunk]:
         columns = self._image_columns(("image_path", *IMAGE_COLUMNS))
         table = read_table(self.root, self._table_name(listing), self.reading, self.counts, columns)
-        captions = self._caption_columns([table])[: None if self.options.caption_columns else 1]
+        captions = self._caption_columns([table])
+        if not self.options.caption_columns:
+            captions = captions[:1]
         if not captions and not all(row.fault for row in table.rows):
             raise WdsgenError(
                 f"{self.root / table.name} has no caption column; "
@@ -62,7 +63,7 @@ class CaptionsCsv(ListedPictures):
         found = self._from_rows(
             listed,
             tree,
-            listing.roles,
+            listing,
             {},
             caption_columns=captions,
             label_columns=(),
@@ -75,9 +76,9 @@ class CaptionsCsv(ListedPictures):
         note_unread(
             self,
             listing,
-            files_used_by(chunks) | {table.name} | partners.files,
+            files_used_by(chunks) | {table.name} | partners.files | partners.first_frames,
             suspect=[Role.IMAGE],
-            cures={Role.IMAGE: f"{table.name} does not list them."},
+            cures=dict.fromkeys((Role.IMAGE, Role.VIDEO), f"{table.name} does not list them."),
             counted_as=dict.fromkeys(Role, "unlisted files ignored"),
         )
         return self._with_unique_names(chunks)
@@ -87,7 +88,7 @@ class CaptionsCsv(ListedPictures):
         names = [name for name in names if name.lower() in _NAMES] or names
         if len(names) != 1:
             found = " and ".join(names[:3]) or "no captions.csv"
-            raise WdsgenError(f"{self.root} has {found}. Name the one table that lists the images.")
+            raise WdsgenError(f"{self.root} has {found}. Name the one table that lists the samples.")
         return names[0]
 
 

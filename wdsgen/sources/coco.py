@@ -10,14 +10,14 @@ from typing import Any
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import is_video_name
-from wdsgen.inputs.paths import Finder, plain_path
+from wdsgen.inputs.paths import Finder, OutsideSource, plain_path
 from wdsgen.inputs.roles import Role
 from wdsgen.inputs.splits import split_in
 from wdsgen.inputs.text import read_document
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, cause_of
 from wdsgen.sources.pictures.base import Picture, PictureChunk, Pictures, files_used_by, pictures_in
-from wdsgen.sources.summary import examples, note_archive, note_splits, note_unread
+from wdsgen.sources.summary import examples, note_archive, note_outside, note_splits, note_unread
 from wdsgen.storage.location import Entry, Location
 
 _MOST_TRIED = 64
@@ -43,13 +43,14 @@ class Coco(Pictures):
         note_archive(self)
         files = _annotation_files(listing) or ([] if listing.is_folder else listing.ending(".json"))
         has_images = bool(listing.roles.having(Role.IMAGE))
+        is_named = not listing.is_folder
         if files and not has_images:
             listing, files = self._around(listing.root, files)
-        finder = Finder(listing)
+        finder = Finder(listing, is_trusted=is_named)
         chunks, splits = [], {}
         for file in files:
-            found = self._from_file(file, finder)
-            if pictures_in(found):
+            found, leads_outside = self._from_file(file, finder)
+            if pictures_in(found) or leads_outside:
                 chunks += found
                 splits[file.name] = _split_of(file.name)
             else:
@@ -63,6 +64,7 @@ class Coco(Pictures):
             )
         self.note(f"The samples are the images in {examples(splits)}, each with all its captions.")
         note_splits(self, splits)
+        note_outside(self, finder)
         self._warn_if_uncaptioned(pictures_in(chunks), "Give COCO's captions file, not its instances file.")
         if has_images:
             note_unread(
@@ -83,7 +85,8 @@ class Coco(Pictures):
         renamed = [file._replace(name=prefix + file.name) for file in files]
         return Listing(self.root), renamed
 
-    def _from_file(self, file: Entry, finder: Finder) -> list[PictureChunk]:
+    def _from_file(self, file: Entry, finder: Finder) -> tuple[list[PictureChunk], bool]:
+        """The chunks of one annotation file, and whether a path in it was refused for leaving the folder."""
         images, annotations = self._lists(file)
         captions = self._captions_by_id(annotations)
         split, chunks = _split_of(file.name), []
@@ -92,7 +95,7 @@ class Coco(Pictures):
             for one in images
         ]
         candidates = _candidates(file.name, paths, finder)
-        ids = set()
+        ids, leads_outside = set(), False
         for number, (image, path, fitting) in enumerate(zip(images, paths, candidates, strict=True), 1):
             origin, image_id = f"{file.name}, image {number}", _id(image.get("id"))
             if image_id in ids and image_id is not None:
@@ -101,6 +104,15 @@ class Coco(Pictures):
                 )
             ids.add(image_id)
             texts = captions.get(image_id, [])
+            try:
+                # A path that leads out of the listed folder ends like no listed file.
+                if path and not finder.ending_like(path):
+                    found = finder.file(path, posixpath.dirname(file.name), also_from_root=True)
+                    fitting = [found] if found and not is_video_name(found.name) else []
+            except OutsideSource as error:
+                chunks.append(self._unusable(origin, str(error), split))
+                leads_outside = True
+                continue
             if fault := _fault(image_id, path, fitting, texts):
                 chunks.append(self._unusable(origin, fault, split))
                 continue
@@ -112,7 +124,7 @@ class Coco(Pictures):
             self.note(
                 f"{file.name} has {counted(orphans, 'caption')} of images that it lacks.", is_warning=True
             )
-        return chunks
+        return chunks, leads_outside
 
     def _lists(self, file: Entry) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         """The file's images and its annotations."""
@@ -157,7 +169,7 @@ def _annotation_files(listing: Listing) -> list[Entry]:
 
 
 def _split_of(name: str) -> str | None:
-    """By the last part of a path that names one."""
+    """The split that the last telling part of a path names."""
     return next(filter(None, map(split_in, reversed(name.split("/")))), None)
 
 
@@ -171,7 +183,7 @@ def _id(value: Any) -> str | None:
 def _candidates(file: str, paths: list[str], finder: Finder) -> list[list[Entry]]:
     """For each listed path, the image files that it may mean.
 
-    A bare name can be in several folders. One that names another split than the file's does not count, so
+    A bare name can be in several folders. A folder that names another split than the file's does not count, so
     that a missing val/1.jpg is never replaced by train/1.jpg. Of the rest, those nearest to the file do.
     """
     found = [[one for one in finder.ending_like(path) if not is_video_name(one.name)] for path in paths]
@@ -189,7 +201,7 @@ def _candidates(file: str, paths: list[str], finder: Finder) -> list[list[Entry]
 
 
 def _narrowed(path: str, fitting: list[Entry], folders: set[str]) -> list[Entry]:
-    """A path that names its file's folder, as val2014/1.jpg and COCO_val2014_1.jpg do, needs no `folders`."""
+    """The fitting files in `folders`, unless the path names its folder, as val2014/1.jpg does."""
     if len(fitting) == 1:
         folder = posixpath.basename(posixpath.dirname(fitting[0].name))
         if f"/{folder}/" in f"/{path}" or f"_{folder}_" in path:

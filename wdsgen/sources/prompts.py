@@ -4,25 +4,29 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.media import media_word
+from wdsgen.inputs.name_lists import are_file_names, path_on
 from wdsgen.inputs.splits import splits_of
-from wdsgen.inputs.tables.columns import find_column, first_column
+from wdsgen.inputs.tables.columns import find_column, usual_columns
 from wdsgen.inputs.tables.json_rows import json_rows, row_word
+from wdsgen.inputs.tables.table_file import names_a_file
 from wdsgen.inputs.text import Row, Span, TextFile
 from wdsgen.inputs.vocabulary import IMAGE_COLUMNS, JSON_SUFFIXES, SPLITS
 from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source
-from wdsgen.sources.pictures.tables import names_an_image
 from wdsgen.sources.summary import examples, note_splits, note_unread
 from wdsgen.storage.location import Entry
 from wdsgen.write.sample import Sample
 
 _SUFFIXES = (".txt", *JSON_SUFFIXES)
+_ROWS_LOOKED_AT = 100
 _NAMED = re.compile(r"([a-z]+)(?:[_-](?:metadata|prompts))?\.(?:txt|jsonl?|ndjson)")
 
 
@@ -42,11 +46,21 @@ class Prompts(Source[Span]):
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[Span]]:
         chosen = self._choose(listing)
+        self._files = {entry.name: TextFile(self.root / entry.name, self.reading) for entry, _ in chosen}
+        name_lists = [name for name in self._files if self._has_file_names(name)]
+        if name_lists and len(name_lists) == len(chosen):
+            raise WdsgenError(
+                f"{self.root / name_lists[0]} lists file names, and no prompts. To take those files, give as "
+                "SRC their folder, or a .txt file with a path on each line, and leave out --from prompts."
+            )
+        for name in name_lists:
+            del self._files[name]
+            self.note(f"{name} lists file names, and is left unread.", is_warning=True)
+        chosen = [(entry, split) for entry, split in chosen if entry.name in self._files]
         splits = {entry.name: split for entry, split in chosen}
         self.note(f"The samples are the prompts in {examples(splits)}.")
         note_splits(self, splits)
         note_unread(self, listing, splits.keys())
-        self._files = {entry.name: TextFile(self.root / entry.name, self.reading) for entry, _ in chosen}
         self._has_json = any(map(_is_json, self._files))
         is_empty = True
         for entry, split in chosen:
@@ -64,7 +78,8 @@ class Prompts(Source[Span]):
 
     def _choose(self, listing: Listing) -> list[tuple[Entry, str | None]]:
         """The files and their splits. A file that is given alone is the train split, whatever its name."""
-        if tables := [] if listing.is_folder else listing.ending(".csv", ".tsv", ".parquet", ".xlsx"):
+        tables = listing.ending(".csv", ".tsv", ".parquet", ".xlsx")
+        if tables and not listing.is_folder:
             raise WdsgenError(
                 f"{self.root / tables[0].name} is a table. Save its prompts one a line, or as JSON Lines."
             )
@@ -93,7 +108,7 @@ class Prompts(Source[Span]):
     def _cut(self, entry: Entry, split: str | None, chunk_size: int) -> Iterator[InputChunk[Span]]:
         """Cut a file into chunks. Sizes count characters, so that how it was saved changes no shard."""
         name, stamp = entry.name, f"{entry.size} {entry.stamp}"
-        overhead = MEMBER_OVERHEAD * (1 + self._has_json)
+        overhead = 2 * MEMBER_OVERHEAD if self._has_json else MEMBER_OVERHEAD
         span = Span(self._files[name].start, 0, 1)
         before = samples = size = 0
         lacking: Row | None = None
@@ -121,12 +136,18 @@ class Prompts(Source[Span]):
                 f"the first has {keys or 'no keys'}. Name the key with --prompt-key."
             )
 
+    def _has_file_names(self, name: str) -> bool:
+        prompts = (self._prompt(name, row) for row in islice(self._rows(name), _ROWS_LOOKED_AT))
+        return are_file_names(path_on(prompt) for prompt in prompts if isinstance(prompt, str))
+
     def _note_listed_images(self, name: str, first: Row) -> None:
         values = first.value if isinstance(first.value, dict) else {}
-        if names_an_image(path := values.get(first_column(values, IMAGE_COLUMNS))):
+        paths = [values[key] for key in usual_columns(values, IMAGE_COLUMNS) if names_a_file(values[key])]
+        if paths:
+            what = media_word(paths)
             self.note(
-                f"{name} lists images, such as {path}, and only its prompts are taken. "
-                "For the images too, put it beside them and pass --from folder.",
+                f"{name} lists {what}s, such as {paths[0]}, and only its prompts are taken. "
+                f"For the {what}s too, put it beside them and pass --from folder.",
                 is_warning=True,
             )
 

@@ -5,17 +5,19 @@ from collections.abc import Collection, Iterable, Mapping
 
 from wdsgen.inputs.archives import TarFolder
 from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.media import example_name
 from wdsgen.inputs.paths import Finder, locate
 from wdsgen.inputs.roles import Role, Roles
 from wdsgen.sources.base import Source
 from wdsgen.storage.location import Entry
 
+_WHERE_CAPTIONS_ARE = "The caption of {0} is read from a.txt, {0}.txt or a.caption."
 _CURES = {
     Role.IMAGE: "Pass --from folder to take the image files in their place.",
-    Role.CAPTION: "The caption of a.jpg is read from a.txt, a.jpg.txt or a.caption.",
+    Role.CAPTION: _WHERE_CAPTIONS_ARE,
     Role.MASK: "",
     Role.CONTROL: "",
-    Role.ANNOTATION: "The caption of a.jpg is read from a.txt, a.jpg.txt or a.caption.",
+    Role.ANNOTATION: _WHERE_CAPTIONS_ARE,
     Role.TABLE: "To take the samples that a table lists, give it as SRC.",
     Role.TENSORS: "For latents, see --from latent-shards.",
     Role.CACHE: "`wdsgen encode` computes latents and embeddings anew.",
@@ -53,7 +55,7 @@ def note_unread(
         suspect: The roles whose unread files are likely a mistake in this source, and draw a warning.
             Videos and unreadable images always do, and so do images that outnumber the used files.
         cures: By role, what to do about them, in place of the usual advice.
-        counted_as: By role, their line in `source.counts`, in place of the usual one.
+        counted_as: By role, their line in `source.counts`, in place of the usual line.
     """
     roles = roles or listing.roles
     unread = defaultdict(list)
@@ -62,18 +64,20 @@ def note_unread(
             unread[roles[file]].append(file.name)
     for role in (role for role in Role if role in unread):
         names = unread[role]
-        usual = f"{role.value} ignored" if role in _COUNTED_APART else "other files ignored"
+        usual = f"{role.called(names)} ignored" if role in _COUNTED_APART else "other files ignored"
         source.counts[(counted_as or {}).get(role, usual)] += len(names)
         if role is Role.OTHER:
             continue
         is_lost = role in _ALWAYS_SUSPECT or (role is Role.IMAGE and len(names) > len(used))
         cure = {**_CURES, **(cures or {})}[role]
-        sentence = f"{role.value.capitalize()} left unread: {examples(names)}. {cure}".rstrip()
+        if cure == _WHERE_CAPTIONS_ARE:
+            cure = cure.format(example_name(file.name for file in roles.having(Role.IMAGE, Role.VIDEO)))
+        sentence = f"{role.called(names).capitalize()} left unread: {examples(names)}. {cure}".rstrip()
         source.note(sentence, is_warning=is_lost or role in suspect)
 
 
 def note_outside(source: Source, finder: Finder) -> None:
-    """Name the folders outside SRC's own from which its tables have taken files."""
+    """Name the folders outside SRC from which its tables have taken files."""
     if finder.outside:
         folders = (str(locate(source.root, folder)) for folder in sorted(finder.outside))
         source.note(f"Files are also read from outside {source.root}: in {examples(folders, 10)}.")

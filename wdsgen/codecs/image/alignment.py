@@ -4,7 +4,7 @@ from wdsgen.runtime.arguments import Size
 
 _MULTIPLES = (64, 32, 16, 8)
 """Image models round the sides of their pictures to one of these."""
-_MOST_ROUNDED_OFF = 1 / 8
+_MOST_ROUNDED_OFF = 0.15
 """The share of a side that rounding may change. Without a limit, 64×48 would pass for 64×64."""
 _MOST_DISTORTION = 0.035
 """How far the aspect ratios of a scaled pair may differ. The usual ratios are at least 6% apart."""

@@ -262,11 +262,17 @@ def stretched(value: Any, size: Size, limits: Limits) -> Image.Image:
 
 
 def store_mask(
-    value: Any, image_size: Size | None, image_turn: int, limits: Limits, given_size: Size | None = None
+    value: Any,
+    image_size: Size | None,
+    image_turn: int,
+    limits: Limits,
+    given_size: Size | None = None,
+    what: str = "image",
 ) -> bytes:
     """A loss mask as a grey PNG, upright like its image and of the same size.
 
-    `given_size` is the image's size before `--max-side` shrank it to `image_size`.
+    `given_size` is the image's size before `--max-side` shrank it to `image_size`. `what` is what an error
+    calls the image, such as "video".
     """
     with reading_image("the loss mask"):
         mask = open_image(value, limits)
@@ -284,7 +290,7 @@ def store_mask(
             if not (same_proportions(mask.size, image_size) or can_be_aligned(mask.size, (width, height))):
                 raise WdsgenError(
                     f"the loss mask is {mask.width}×{mask.height} and does not fit "
-                    f"its target of {width}×{height}"
+                    f"its {what} of {width}×{height}"
                 )
             mask = mask.resize(image_size, Image.Resampling.BILINEAR)
         return encode_image(mask, "png")

@@ -26,7 +26,10 @@ class LossMaskCodec(Codec):
         return f"{key}.png"
 
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
-        data = images.store_mask(value, about.image_size, about.image_turn, options.limits, about.given_size)
+        what = "video" if "frames" in about.columns else "image"
+        data = images.store_mask(
+            value, about.image_size, about.image_turn, options.limits, about.given_size, what
+        )
         if options.in_place and about.image_size:
             size = images.measure_image(value)
             turned = images.upright_size(size, about.image_turn)

@@ -166,7 +166,7 @@ class Cropper:
                 "which stays whole. "
                 "Leave out --keep-images"
             )
-        mask = images.store_mask(mask, target.size, target.turn, self._limits)
+        mask = images.store_mask(mask, target.size, target.turn, self._limits, what=target.what)
         del item.carried.fields[fields.names["loss_mask"]]
         for tag, crop in crops.items():
             item.carried.fields[f"loss_mask{tag}.png"] = np.rint(fit_mask(mask, crop, View()) * 255).astype(

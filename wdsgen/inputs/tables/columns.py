@@ -37,9 +37,9 @@ def usual_columns(present: Collection[str], names: Sequence[str]) -> list[str]:
 
 
 def named_columns(present: Collection[str], given: Given, flag: str) -> list[str]:
-    """The columns that the option `flag` names. An error lacks only the table's name."""
+    """The columns that the option `flag` names. The caller adds the table's name to an error."""
     names = []
-    for text in [given] if isinstance(given, str) else given or ():
+    for text in _as_list(given):
         names += [text] if text in present else comma_list(text)
     for name in names:
         if find_column(present, name) not in present:
@@ -51,13 +51,13 @@ def named_columns(present: Collection[str], given: Given, flag: str) -> list[str
 def target_column(
     present: Collection[str], names: Sequence[str], holds_files: Callable[[str], bool]
 ) -> str | None:
-    """The column of the samples' pictures or videos. One that `holds_files` goes before one of mere ids."""
+    """The column of the samples' pictures or videos. A column that `holds_files` is preferred."""
     found = usual_columns(present, names)
     return next(filter(holds_files, found), next(iter(found), None))
 
 
 def caption_columns(present: Collection[str], given: Given) -> list[str]:
-    """Those that the user names, or else the usual ones, the preferred first."""
+    """The caption columns that the user names, or else the usual columns, the preferred first."""
     return (
         named_columns(present, given, "--caption-columns")
         or usual_columns(present, CAPTION_COLUMNS)
@@ -66,7 +66,7 @@ def caption_columns(present: Collection[str], given: Given) -> list[str]:
 
 
 def comma_list(given: Given) -> list[str]:
-    parts = ",".join([given] if isinstance(given, str) else given or ()).split(",")
+    parts = ",".join(_as_list(given)).split(",")
     return [part.strip() for part in parts if part.strip()]
 
 
@@ -76,6 +76,10 @@ def number_of(value: Any) -> Any:
         with suppress(ValueError):
             return int(value) if value.isdecimal() else float(value)
     return value
+
+
+def _as_list(given: Given) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 def _squashed(name: str) -> str:

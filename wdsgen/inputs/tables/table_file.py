@@ -20,9 +20,9 @@ class Header(NamedTuple):
     """What a table's columns are expected to be, which tells its header from a title above it."""
 
     naming: Sequence[str]
-    """The names that the column may have which says what each row is about, the preferred first."""
+    """The possible names of the column that identifies a row, the preferred first."""
     flag: str
-    """The option with which the user names any other."""
+    """The option with which the user can name that column."""
     others: Sequence[str] = ()
 
 
@@ -54,7 +54,7 @@ class TableFile:
         return "line" if self.is_csv else row_word(self._text)
 
     def rows(self) -> Iterator[Row]:
-        """Without blank lines. A row has a `fault`, or else a `value`, which is a dict in a sound table."""
+        """The rows that are not blank. Each has a `fault`, or a `value`, which should be a dict."""
         if self._text is None:
             return self._parquet_rows()
         if self.is_csv:
@@ -63,7 +63,7 @@ class TableFile:
         return self._json_rows(self._text)
 
     def columns(self) -> Columns:
-        """All of it at once. A row that is unusable is an error."""
+        """The whole table, by column. An unusable row is an error."""
         if self._text is None:
             self.location.read(0, 1)  # so that a missing file is not called damaged
             with errors_about(self.location, "Restore the file"), open_parquet(self.location) as file:

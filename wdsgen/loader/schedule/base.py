@@ -92,7 +92,7 @@ class Schedule:
         sizes = [items.count - items.left_out.total() for items in sets]
         if not any(sizes):
             if OUTLIER in self._left_out:
-                cause = "no image fits an aspect bucket. Add buckets"
+                cause = "no sample fits an aspect bucket. Add buckets"
             else:
                 cause = "every video is too short. Lower decode's frames"
             raise WdsgenError(f"An epoch would have no batches: {cause}.")

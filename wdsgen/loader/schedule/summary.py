@@ -46,7 +46,7 @@ class Summary:
         first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
         if self.outliers:
-            lines.append(f"{self.outliers:,} images fit no aspect bucket, and are left out.")
+            lines.append(f"{self.outliers:,} samples fit no aspect bucket, and are left out.")
         if self.too_short:
             lines.append(f"{self.too_short:,} videos are too short for a clip, and are left out.")
         if self.videos_left_out:

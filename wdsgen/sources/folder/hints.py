@@ -17,7 +17,7 @@ _FEW_FOLDERS = 8
 
 
 def note_paired_folders(source: Source, roles: Roles, without: Collection[str]) -> None:
-    """Say which command would store such folders as pairs."""
+    """If folders pair up file by file, say which command would store them as pairs."""
     files = [file for file in roles.having(Role.IMAGE, Role.VIDEO, Role.CONTROL) if file.name not in without]
     folders = {posixpath.dirname(file.name) for file in files}
     names = {part for folder in folders for part in folder.split("/") if part}
@@ -53,7 +53,9 @@ def _is_target(name: str) -> bool:
 
 def _pairs_up(name: str, candidates: Sequence[str], files: Sequence[Entry]) -> bool:
     folder = folders_named(files, name)
-    if not folder or all(is_video_name(file.name) for file in folder.stems):  # those cannot be stored
+    if not folder or all(
+        is_video_name(file.name) for file in folder.stems
+    ):  # a further image cannot be a video
         return False
     folder.match([file.name for file in files if set(candidates).isdisjoint(file.name.split("/")[:-1])])
     return 2 * len(folder.used) > len(folder.stems)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -30,6 +30,8 @@ _CAPTION_TABLES = ("captions.jsonl", "videos2caption.json")
 # Past these numbers, tables are annotations of single images.
 _MOST_IN_A_FOLDER = 8
 _MOST_FOLDERS = 1000
+_LINE_END = 2
+"""In bytes. A caption file that is no larger may hold only a line end."""
 _PEEKED_BYTES = 1 << 16
 _IMAGE_AS_KEY = re.compile(rf'({"|".join(map(re.escape, MEDIA_SUFFIXES))})"\s*:')
 
@@ -58,21 +60,32 @@ def lists_images(listing: Listing) -> bool:
 
 
 def metadata_tables(
-    listing: Listing, roles: Roles, read: Callable[[str], ImageTable], caption_columns: Sequence[str]
+    listing: Listing,
+    roles: Roles,
+    read: Callable[[str], ImageTable],
+    caption_columns: Sequence[str],
+    ignored: Collection[str],
 ) -> tuple[list[ImageTable], list[str]]:
-    """The tables that decide which images are taken, and why others that look like such cannot be read.
+    """The tables that decide which images are taken, and the errors of likely tables that cannot be read.
 
-    Those with a usual name, such as metadata.jsonl, always decide. A table of any other name does if it gives
-    captions to images that have no caption files, and no other table in its folder does so for its split.
+    A table with a usual name, such as metadata.jsonl, always decides. A table of any other name does if it
+    gives captions to files that lack them, leaves out no file that has a caption file, and is the only such
+    table in its folder for its split.
     """
     by_folder = defaultdict(list)
     for entry in listing.ending(*TABLE_SUFFIXES):
+        if entry.name in ignored:
+            continue
         if roles[entry] is Role.TABLE or _base_name(entry) in _METADATA:
             by_folder[posixpath.dirname(entry.name)].append(entry)
     named = [_by_name(listing, entries) for entries in by_folder.values()]
     tables = [read(entry.name) for entry in named if entry]
     faults: list[str] = []
-    if roles.captions or len(by_folder) > _MOST_FOLDERS:
+    captioned = {
+        name for name, texts in roles.captions.items() if any(text.size > _LINE_END for text in texts)
+    }
+    uncaptioned = {file.name for file in roles.having(Role.IMAGE, Role.VIDEO)} - captioned
+    if (captioned and not uncaptioned) or len(by_folder) > _MOST_FOLDERS:
         return tables, faults
     finder = Finder(listing)
     decided = [posixpath.join(table.folder, "") for table in tables]
@@ -88,11 +101,17 @@ def metadata_tables(
             try:
                 if _may_describe_images(listing.root / entry.name, wanted):
                     table = read(entry.name)
-                    found += [table] if table.columns(wanted) and _has_images(table, finder) else []
+                    if table.columns(wanted) and _has_images(table, finder):
+                        found.append(table)
             except StorageError:
                 raise
             except WdsgenError as error:
-                faults.append(str(error))
+                if not captioned:
+                    faults.append(str(error))
+        if captioned and found:
+            listed = _files_listed(found, finder)
+            if listed.isdisjoint(uncaptioned) or any(name.startswith(here) for name in captioned - listed):
+                continue
         splits = [split_in(posixpath.basename(table.name)) for table in found]
         if len(found) == 1 or (all(splits) and len(set(splits)) == len(splits)):
             tables += found
@@ -111,7 +130,7 @@ def _by_name(listing: Listing, entries: list[Entry]) -> Entry | None:
 
 
 def _may_describe_images(location: Location, columns: Sequence[str]) -> bool:
-    """Told from the table's start, so that gigabytes of boxes or embeddings are not read for nothing."""
+    """Whether the table's start names one of `columns`. This avoids reading gigabytes of embeddings."""
     if location.name.lower().endswith(PARQUET_SUFFIXES):
         with suppress(WdsgenError), open_parquet(location) as file:
             names = file.schema_arrow.names
@@ -122,8 +141,18 @@ def _may_describe_images(location: Location, columns: Sequence[str]) -> bool:
     return any(word in start for word in words) or bool(_IMAGE_AS_KEY.search(start))
 
 
+def _files_listed(tables: list[ImageTable], finder: Finder) -> set[str]:
+    names = set()
+    for table in tables:
+        for row in table.rows:
+            with suppress(OutsideSource):
+                if row.path and (file := finder.file(row.path, table.folder)):
+                    names.add(file.name)
+    return names
+
+
 def _has_images(table: ImageTable, finder: Finder) -> bool:
     try:
         return any(row.path and finder.file(row.path, table.folder) for row in table.rows[:100])
-    except OutsideSource:  # which reading the table will say
+    except OutsideSource:  # reading the table then reports it
         return True

@@ -52,6 +52,7 @@ def is_packed_folder(tar: Location) -> bool:
         # In a shard, a.mask.png is a field of the sample a.
         any(not _is_field(one) for one in roles.having(Role.MASK, Role.CONTROL, Role.CACHE)),
         roles.having(Role.CONFIG) or (roles.having(Role.TABLE) and not roles.having(Role.ANNOTATION)),
+        _pairs_across_letter_case(roles),
         len(tree.classes()) > 1 and not _has_texts(roles),
         len({tree.place(image.name)[0] for image in images}) > 1,
         has_folder_entries
@@ -66,6 +67,15 @@ def is_packed_folder(tar: Location) -> bool:
     return bool(images) and (any(signs) or (has_folder_entries and not _is_in_order(tar)))
 
 
+def _pairs_across_letter_case(roles: Roles) -> bool:
+    """Whether a caption is named like img_1.txt for IMG_1.JPG. In a shard, those would be two samples."""
+    return any(
+        not text.name.startswith(posixpath.splitext(name)[0])
+        for name, texts in roles.captions.items()
+        for text in texts
+    )
+
+
 def _has_texts(roles: Roles) -> bool:
     return bool(roles.captions or roles.having(Role.ANNOTATION))
 
@@ -78,7 +88,9 @@ def _starts_as_a_shard(files: list[Entry], has_folder_entries: bool) -> bool:
     roles = Roles(files)
     if not roles.having(Role.IMAGE, Role.MASK):
         return not (roles.having(Role.VIDEO) and roles.having(Role.TABLE))
-    return _has_texts(roles) and len(files) == _PEEKED_MEMBERS and not roles.having(Role.MASK, Role.CONTROL)
+    if roles.having(Role.MASK, Role.CONTROL) or _pairs_across_letter_case(roles):
+        return False
+    return _has_texts(roles) and len(files) == _PEEKED_MEMBERS
 
 
 def _is_field(file: Entry) -> bool:

@@ -16,7 +16,7 @@ from wdsgen.storage.location import Entry
 
 
 def why_no_videos(listing: Listing, suffixes: Sequence[str]) -> str:
-    """What to tell the user if the videos are left out, and else nothing. `suffixes` are --extensions."""
+    """Why the videos are left out, for the user, or "" if they are taken. `suffixes` are --extensions."""
     roles = listing.roles
     videos, images = roles.having(Role.VIDEO), roles.having(Role.IMAGE)
     is_asked_for = any(map(is_video_name, suffixes))
@@ -53,14 +53,14 @@ def without_unreadable_videos(source: Source, listed: list[Listed]) -> list[List
 
 
 def note_files_taken(source: Source, files: Sequence[Entry], videos: Sequence[Entry]) -> None:
-    """`videos` are among `files`."""
+    """Say how many images and videos are samples. `files` includes `videos`."""
     numbers = {"image file": len(files) - len(videos), "video": len(videos)}
     source.note(f"The samples are {' and '.join(counted(n, what) for what, n in numbers.items() if n)}.")
     stems = {posixpath.splitext(video.name)[0] for video in videos}
     names = (file.name for file in files if stems and not is_video_name(file.name))
     if twins := [name for name in names if posixpath.splitext(name)[0] in stems]:
         source.note(
-            f"These are samples of their own, beside a video of the same name: {examples(twins)}. "
+            f"These are separate samples, beside a video of the same name: {examples(twins)}. "
             "To take only one kind, pass --extensions with its suffixes, such as mp4.",
             is_warning=True,
         )

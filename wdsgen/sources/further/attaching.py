@@ -22,7 +22,7 @@ from wdsgen.sources.pictures.base import (
     made_unusable,
     pictures_in,
 )
-from wdsgen.sources.pictures.tables import ImageTable, columns_of, names_an_image
+from wdsgen.sources.pictures.tables import ImageTable, columns_of, names_a_video, names_an_image
 from wdsgen.sources.summary import examples
 
 _ROWS_LOOKED_AT = 20
@@ -33,7 +33,8 @@ class Partners:
 
     Attributes:
         in_folders: The names of the files of SRC that lie in those folders.
-        files: The same, and those that the columns name.
+        files: The names in `in_folders`, and those that the columns name.
+        first_frames: The names of the pictures that a table lists beside a video, stored or not.
         has_unused_columns: After `attach`, whether it warned of columns with pictures that no option names.
     """
 
@@ -46,6 +47,7 @@ class Partners:
         tables: Sequence[ImageTable],
     ) -> None:
         self._source, self._tables, self._find = source, tables, cache(finder.file)
+        self._peek = finder.peek
         self._columns: dict[str, Numbered] = {}
         self._folders: dict[str, PartnerFolder] = {}
         present = columns_of(tables) if requests else {}
@@ -56,7 +58,7 @@ class Partners:
                 return place
             folder = find_folder(listing, place)
             if not folder and tables and all(row.fault for table in tables for row in table.rows):
-                self._columns[place] = ()  # no row's columns are known, and its own fault says why
+                self._columns[place] = ()  # no row's columns are known, and each row's fault says why
                 return place
             if not folder:
                 columns_there = f" The tables have the columns {examples(present, 10)}." if present else ""
@@ -71,10 +73,11 @@ class Partners:
         inside = (folder for folder in self._folders.values() if not folder.root)
         self.in_folders = {file.name for folder in inside for file in folder.stems}
         self.files = self.in_folders | set(self._named_by_rows())
+        self.first_frames = set(self._beside_videos())
         self.has_unused_columns = False
 
     def attach(self, chunks: list[PictureChunk]) -> list[PictureChunk]:
-        """The chunks with their further images. One that lacks any is unusable."""
+        """The chunks with their further images. A chunk that lacks a further image is unusable."""
         self._note_unused_columns()
         if not self._requests:
             return chunks
@@ -119,6 +122,16 @@ class Partners:
                         files = [self._find(path, table.folder) for path in cells_at(columns, row.values.get)]
                         yield from (file.name for file in files if file)
 
+    def _beside_videos(self) -> Iterator[str]:
+        for table in self._tables:
+            for row in table.rows:
+                if not names_a_video(row.path):
+                    continue
+                for path in filter(names_an_image, row.values.values()):
+                    with suppress(WdsgenError):
+                        if file := self._peek(path, table.folder):
+                            yield file.name
+
     def _note_unused_columns(self) -> None:
         unused: dict[str, None] = {}
         taken = {key for columns in self._columns.values() for _, key in columns}
@@ -127,7 +140,7 @@ class Partners:
                 for key in row.values.keys() - taken - {find_column(row.values, MASK_COLUMN)}:
                     with suppress(WdsgenError):
                         paths = filter(names_an_image, cells_at(((None, key),), row.values.get))
-                        files = [self._find(path, table.folder) for path in paths]
+                        files = [self._peek(path, table.folder) for path in paths]
                         if any(files) and self._find(row.path, table.folder) not in files:
                             unused[key] = None
         self.has_unused_columns = bool(unused)

@@ -19,7 +19,7 @@ _NUMBERED = re.compile(r"(.*?)_?(\d+)")
 
 
 def columns_at(place: str, present: Collection[str], requests: Sequence[Request]) -> Numbered:
-    """Empty if the table has no such column. One that is named as a place of its own is left to that."""
+    """The columns that `place` stands for, if any. A numbered column that an option names is left out."""
     spellings = (find_column(present, place + end) for end in ("", "_file_name", "_file_names"))
     plain = next((key for key in spellings if key in present), None)
     found: list[tuple[int | None, str]] = [(None, plain)] if plain else []

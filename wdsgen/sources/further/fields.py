@@ -40,7 +40,7 @@ class FurtherImageOptions:
 
 
 def _assignments(flag_name: str, given: Any) -> tuple[str, ...]:
-    """As NAME=PLACE, also where Python gave a dict, so that both ways make the same set."""
+    """The option's values as NAME=PLACE, also if given as a dict, so that both forms make the same set."""
     texts = [given] if isinstance(given, str | os.PathLike) else given or ()
     if isinstance(given, Mapping):
         lists = {name: one if isinstance(one, list | tuple) else [one] for name, one in given.items()}
@@ -56,7 +56,7 @@ def _assignments(flag_name: str, given: Any) -> tuple[str, ...]:
 
 
 class Request(NamedTuple):
-    """One name that the options give."""
+    """A further image that `--images` or `--references` asks for."""
 
     name: str
     places: tuple[str, ...]
@@ -92,10 +92,10 @@ class FurtherField(NamedTuple):
 def choose_field(
     source: Source, request: Request, is_several: bool, pairs: Iterable[tuple[bytes, bytes]]
 ) -> FurtherField:
-    """Aligned, unless the source shows otherwise. It notes which was taken, and why.
+    """Choose between an aligned field, which is the default, and references. The summary says why.
 
     Args:
-        is_several: Whether a sample can have more than one.
+        is_several: Whether a sample can have more than one picture for this field.
         pairs: The first samples' targets, each with its first picture for this field.
     """
     fits, formats, size = list[bool](), Counter[str](), 0
@@ -118,7 +118,7 @@ def choose_field(
     suffix = max(("png", "webp", "jpg"), key=formats.__getitem__)
     start = f"{request.name} is read from {', '.join(request.places)} and stored as {suffix}."
     if reason:
-        source.note(f"{start} It is taken as references, {reason}: each keeps its own aspect.")
+        source.note(f"{start} It is taken as references, {reason}: each keeps its aspect ratio.")
     else:
         source.note(
             f"{start} It is taken as aligned with its target, and shares its crop. "
@@ -141,7 +141,7 @@ def check_apart(fields: Sequence[FurtherField]) -> None:
         if (first := first_of(field.name)) in references:
             raise WdsgenError(
                 f"{field.name} is also the batch key of one of {first}'s references. "
-                f"Name it otherwise, or give it as {first} too, which makes it the next of them."
+                f"Give it another name, or name it {first} too, which makes it the next reference."
             )
 
 

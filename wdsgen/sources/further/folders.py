@@ -8,7 +8,7 @@ from functools import partial
 
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import is_video_name
-from wdsgen.inputs.paths import locate, plain_path
+from wdsgen.inputs.paths import Finder, locate, plain_path
 from wdsgen.inputs.roles import Role, role_by_name
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.further.fields import in_order
@@ -21,7 +21,7 @@ _FOLDERS_TRIED = 16
 
 
 class PartnerFolder:
-    """`paths` has its pictures, each with the path that is to match a target's.
+    """A folder of further images. `paths` gives each picture the path that must match its target's.
 
     Attributes:
         shown: What messages call it.
@@ -65,7 +65,7 @@ class PartnerFolder:
         self._first = 0 if 0 in numbers else 1
 
     def of(self, target: str) -> list[Entry]:
-        """A target's pictures, in order. It raises where that would take a guess."""
+        """A target's pictures, in order. An ambiguous match is an error."""
         key = self._keys[target]
         found = self._files.get(key, {})
         if found and (others := [name for name in self._targets[key] if name != target]):
@@ -89,23 +89,29 @@ class PartnerFolder:
 
 
 def find_folder(listing: Listing, place: str) -> PartnerFolder | None:
-    """The folder at this path from SRC or from here, or at this URL. Or else so named, in or beside SRC."""
+    """The folder that an option names.
+
+    It is looked for in SRC, from the working directory or as a URL, by name anywhere in SRC, and beside SRC.
+    """
     root, path = listing.root, plain_path(place)
-    is_relative = not (place.startswith(("/", "~")) or "://" in place or "::" in place)
-    if is_relative and (found := folder_in(listing.files, path)):
+    as_typed = Location(place, root.options)
+    if place.startswith(("/", "~")) or "://" in place or "::" in place or path == ".":
+        return folder_at(listing, as_typed)
+    if found := folder_in(listing.files, path):
         return found
-    places = [locate(root, path)] if is_relative and path != "." else []
-    for location in (*places, Location(place, root.options)):
-        if found := folder_at(listing, location):
-            return found
-    if not is_relative:
-        return None
-    return folders_named(listing.files, path) or folder_at(listing, locate(root, f"../{path}"))
+    near = Finder(listing, is_trusted=True).place(path)
+    if near == path and (found := folder_at(listing, locate(root, path))):
+        return found
+    if found := folder_at(listing, as_typed) or folders_named(listing.files, path):
+        return found
+    return folder_at(listing, locate(root, near)) if near else None
 
 
 def folder_at(listing: Listing, location: Location) -> PartnerFolder | None:
     if listing.is_folder and listing.root.name_within(location) is not None:
-        raise WdsgenError(f"{location} holds the targets themselves. Name the further images' own folder.")
+        raise WdsgenError(
+            f"{location} holds the targets themselves. Name the folder that holds only the further images."
+        )
     if (inner := location.name_within(listing.root)) and (found := folder_in(listing.files, inner)):
         return found
     if not location.children() and not (location.name.lower().endswith(".zip") and location.entry()):
@@ -131,7 +137,7 @@ def folders_named(files: Iterable[Entry], name: str) -> PartnerFolder | None:
 
 
 def _is_picture(name: str) -> bool:
-    """A video counts, so that it does not become a sample."""
+    """Videos count too, so that a video in such a folder does not become a sample."""
     return role_by_name(name) in (Role.IMAGE, Role.VIDEO, Role.CONTROL, Role.MASK)
 
 

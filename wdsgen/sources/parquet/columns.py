@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from wdsgen.inputs.media import member_for
 from wdsgen.inputs.tables.columns import (
     caption_columns,
     named_columns,
@@ -26,6 +27,7 @@ from wdsgen.sources.further.columns import Numbered, columns_at
 from wdsgen.sources.further.fields import Request, requests_of
 from wdsgen.sources.parquet.pairs import PairColumns, pair_columns
 from wdsgen.sources.parquet.tensors import TensorColumns, tensor_columns
+from wdsgen.sources.pictures.tables import names_a_video
 
 _TEXT = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
 _PICTURE_WORD = re.compile(r"image|img|jpe?g|png|control|cond|source|ref", re.IGNORECASE)
@@ -42,27 +44,44 @@ class Columns(NamedTuple):
     """For each name that --images and --references give, the columns of each of its places."""
     pair: PairColumns | None = None
     tensors: TensorColumns | None = None
+    still: str | None = None
+    """Where `image` holds videos: the column that gives a row without a video its picture."""
+
+    @property
+    def target_word(self) -> str:
+        """What a message calls a row's file, going by the name of its column."""
+        return "video" if "video" in (self.image or "").lower() else "image"
 
     @property
     def pictures(self) -> list[str]:
-        targets = self.pair.pictures if self.pair else [self.image] if self.image else []
+        targets = self.pair.pictures if self.pair else filter(None, (self.image, self.still))
         return [*targets, *(name for places in self.further for place in places for _, name in place)]
 
     @property
     def names(self) -> list[str]:
-        others = self.pair.verdict_names if self.pair else self.tensors.names if self.tensors else []
-        names = (*self.pictures, *self.captions, self.label, *others)
+        names = [*self.pictures, *self.captions, self.label]
+        if self.pair:
+            names += self.pair.verdict_names
+        elif self.tensors:
+            names += self.tensors.names
         return list(dict.fromkeys(name for name in names if name))
 
 
-def choose_columns(schema: pa.Schema, options: Any) -> Columns:
-    """The columns that the options name, or else the usual ones. An error lacks only the file's name."""
+def choose_columns(schema: pa.Schema, options: Any, video: str | None = None) -> Columns:
+    """The columns that the options name, or else the usual columns. `video` is from `video_column`.
+
+    The caller adds the file's name to an error.
+    """
     further = _further_columns(schema, requests_of(options))
     if not options.image_column and (tensors := tensor_columns(schema.names)):
         if further:
             raise WdsgenError("it holds tensors, and no pictures for --images to go with. Leave that out")
         return Columns(None, _caption_columns(schema, options), tensors=tensors)
-    image = options.image_column or _usual_image_column(schema, Columns(None, (), further=further).pictures)
+    image = (
+        options.image_column
+        or video
+        or _usual_image_column(schema, Columns(None, (), further=further).pictures)
+    )
     if not image and (pair := pair_columns(schema.names)):
         for name in pair.pictures:
             _require_pictures(schema, name, "Restore the file")
@@ -71,7 +90,10 @@ def choose_columns(schema: pa.Schema, options: Any) -> Columns:
         raise WdsgenError("--images names its only image column. Name the target's with --image-column")
     [image] = named_columns(schema.names, [image or "image"], "--image-column")[:1]
     _require_pictures(schema, image, "Name another with --image-column")
-    return Columns(image, _caption_columns(schema, options), _label_column(schema, options), further)
+    columns = Columns(image, _caption_columns(schema, options), _label_column(schema, options), further)
+    if image == video and not options.image_column:
+        return columns._replace(still=_usual_image_column(schema, columns.pictures))
+    return columns
 
 
 def unused_pictures(schema: pa.Schema, columns: Columns) -> list[str]:
@@ -110,7 +132,7 @@ def _is_file_struct(kind: pa.DataType) -> bool:
 
 
 def _caption_columns(schema: pa.Schema, options: Any) -> tuple[str, ...]:
-    """Beside a column of text, one that only has a caption's name, such as a flag `text`, is passed over."""
+    """The caption columns. A column such as a boolean `text` is passed over if another holds text."""
     chosen = caption_columns(schema.names, options.caption_columns)
     captions = tuple(name for name in chosen if _holds_texts(_type_of(schema, name)))
     is_meant = options.caption_columns or (not captions and usual_columns(chosen, CAPTION_COLUMNS))
@@ -152,11 +174,40 @@ def holds_images(file: Any, *, or_paths: bool) -> bool:
 
 
 def _usual_image_column(schema: pa.Schema, taken: Sequence[str]) -> str | None:
-    """A column of bytes goes before one of paths: beside it, file_name only says where they came from."""
+    """A column of bytes is preferred to a column of paths, which then only says where they came from."""
     free = [name for name in schema.names if name not in taken]
     return target_column(
         free, ("image", *IMAGE_COLUMNS), lambda name: "binary" in str(_type_of(schema, name))
     )
+
+
+def first_rows(file: Any, names: Sequence[str], count: int) -> list[dict[str, Any]]:
+    """The start of these columns of a `ParquetFile`."""
+    batch = next(file.iter_batches(count, columns=list(names)), None)
+    return [] if batch is None else batch.to_pylist()
+
+
+def video_column(file: Any) -> str | None:
+    """The column of a `ParquetFile` that holds videos, if another of the usual columns holds pictures."""
+    schema = file.schema_arrow
+    names = usual_columns(schema.names, IMAGE_COLUMNS)
+    image = _usual_image_column(schema, ())
+    if image is None or len(names) < 2:
+        return None
+    has_bytes = "binary" in str(_type_of(schema, image))
+    for name in names:
+        is_bytes = "binary" in str(_type_of(schema, name))
+        # Beside a picture's bytes, the path of a video only says where the picture came from.
+        if name != image and (is_bytes or not has_bytes):
+            rows = first_rows(file, [name], 1) if is_bytes else file.read([name]).to_pylist()
+            if any(_is_video(row[name]) for row in rows):
+                return name
+    return None
+
+
+def _is_video(cell: Any) -> bool:
+    data = cell.get("bytes") if isinstance(cell, dict) else cell
+    return member_for(data) != "jpg" if isinstance(data, bytes) else names_a_video(cell)
 
 
 def paths_in(file: Any, columns: Columns) -> Iterator[str]:
@@ -181,7 +232,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def class_names(schema: pa.Schema, label: str | None) -> list[str] | None:
-    """What Hugging Face `datasets` notes of a ClassLabel column."""
+    """The class names that Hugging Face `datasets` stores for a ClassLabel column."""
     with suppress(KeyError, TypeError, ValueError):
         names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
         return [str(name) for name in names] or None

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from wdsgen.codecs.fields import CAPTION
 from wdsgen.inputs.labels import LabelMap
-from wdsgen.inputs.media import member_for
+from wdsgen.inputs.media import media_word, member_for
 from wdsgen.inputs.paths import Finder, locate
+from wdsgen.inputs.sidecars import Sidecars, best_caption
 from wdsgen.inputs.text import ReadOptions, decode_text
 from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.errors import WdsgenError
@@ -39,9 +40,14 @@ def _cell(arrays: dict[str, pa.Array], row: int, name: str) -> Any:
         raise WdsgenError(f"{name} is not UTF-8, which Parquet's text must be") from None
 
 
+def _content(cell: Any) -> Any:
+    """The bytes or the path in a cell, which may be a Hugging Face struct of both."""
+    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+
+
 @dataclass
 class RowReader:
-    """For the rows of one chunk, with what the source has found out about the whole set."""
+    """Reads the rows of one chunk, with what the source has found out about the whole set."""
 
     root: Location
     finder: Finder
@@ -50,9 +56,11 @@ class RowReader:
     columns: Columns
     requests: Sequence[Request]
     fields: Sequence[FurtherField]
-    """One for each request."""
+    """The field that each request became."""
     labels: LabelMap | None
     has_several_captions: bool
+    sidecars: Sidecars | None
+    """Finds the caption file of a row that has no caption. None if the set has no captions."""
 
     def samples(self, number: int, cell: Cell) -> list[LazySample]:
         """A row has one sample. In a table of preferences it has two, the winner first, or none."""
@@ -76,17 +84,18 @@ class RowReader:
         values = joined(wanted, [cells_at(place, cell) for place in places])
         return [self.picture(value, wanted.name) for value in values]
 
-    def picture(self, value: Any, what: str = "image") -> bytes:
+    def picture(self, value: Any, what: str = "") -> bytes:
         """The file that a cell holds or names."""
-        if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path")
+        value = _content(value)
         if not value:
-            raise WdsgenError(f"it has no {what}")
+            raise WdsgenError(f"it has no {what or self.columns.target_word}")
         if isinstance(value, bytes):
             return value
+        what = what or media_word([value])
         if "://" in value:
+            tool = "video2dataset" if what == "video" else "img2dataset"
             raise WdsgenError(
-                f"it has only its {what}'s URL; download the images first, with img2dataset say"
+                f"it has only its {what}'s URL; download the files first, with {tool} for example"
             )
         if not (file := self.finder.file(value, posixpath.dirname(self.chunk.name), also_from_root=True)):
             raise WdsgenError(f"it has only its {what}'s path, and there is no file {value}")
@@ -97,8 +106,24 @@ class RowReader:
         columns = self.columns
         if columns.tensors:
             return self._described(columns.tensors.sample(cell), cell)
-        data = self.picture(cell(columns.image or ""))
-        return self._described(Sample({member_for(data): data}), cell)
+        value = _content(cell(columns.image or ""))
+        if not value and columns.still:
+            value = _content(cell(columns.still))
+        data = self.picture(value)
+        return self._described(
+            Sample({member_for(data): data}), cell, value if isinstance(value, str) else ""
+        )
+
+    def _caption_beside(self, path: str) -> list[str]:
+        """The text of the caption file of the image or video at this path, if it has any."""
+        file = self.finder.file(path, posixpath.dirname(self.chunk.name), also_from_root=True)
+        if not file or not self.sidecars:
+            return []
+        if not (caption := best_caption(self.root, self.sidecars.of(file.name), self.reading)):
+            return []
+        if caption.size > self.reading.limits.max_line_size:
+            raise WdsgenError(self.reading.limits.too_long(f"its caption {caption.name}"))
+        return list(self._texts(locate(self.root, caption.name).read()))
 
     def _half(self, pair: PairColumns, cell: Cell, group: str, winner: int, is_winner: bool) -> Sample:
         pictures = [
@@ -106,10 +131,12 @@ class RowReader:
         ]
         return half_of_pair(self._described(Sample({}), cell), pictures, group, is_winner)
 
-    def _described(self, sample: Sample, cell: Cell) -> Sample:
-        """With the row's captions, its label and its further images."""
+    def _described(self, sample: Sample, cell: Cell, path: str = "") -> Sample:
+        """Add the row's captions, label and further images. `path` is its file's, if it has no bytes."""
         columns, fields = self.columns, sample.fields
         captions = [text for name in columns.captions for text in self._texts(cell(name))]
+        if not captions and path:
+            captions = self._caption_beside(path)
         if captions:
             fields[CAPTION] = captions[0]
         if self.has_several_captions:
@@ -118,7 +145,7 @@ class RowReader:
             label = cell(columns.label)
             # Hugging Face marks the withheld labels of a test split so.
             if label == -1 and self.chunk.split == "test":
-                sample.notes.append("test images without a label")
+                sample.notes.append(f"test {'images' if 'jpg' in fields else 'videos'} without a label")
             else:
                 fields["cls"] = (self.labels or LabelMap([])).number(label)
         for number, field in enumerate(self.fields):

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from wdsgen.codecs.fields import CAPTION
+from wdsgen.inputs.img2dataset import download_folders
 from wdsgen.inputs.labels import LabelMap
-from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.listing import Listing, is_litter
+from wdsgen.inputs.media import media_word
 from wdsgen.inputs.paths import Finder, plain_path
 from wdsgen.inputs.roles import Role
+from wdsgen.inputs.sidecars import Sidecars
 from wdsgen.inputs.splits import splits_of
 from wdsgen.inputs.tables.columns import find_column
 from wdsgen.inputs.tables.parquet_file import open_parquet
@@ -39,16 +42,19 @@ from wdsgen.sources.parquet.columns import (
     Columns,
     choose_columns,
     class_names,
+    first_rows,
     holds_images,
     is_list,
     paths_in,
     unused_pictures,
+    video_column,
 )
 from wdsgen.sources.parquet.pairs import PairColumns
 from wdsgen.sources.parquet.rows import Cell, RowReader, rows_in
 from wdsgen.sources.summary import note_columns, note_outside, note_splits, note_unread
 from wdsgen.storage.location import Entry, Location
 
+_PATHS_LOOKED_AT = 16
 _BATCH = 8 << 20
 _USUAL_IMAGE = 100_000
 
@@ -63,7 +69,7 @@ class _RowGroups(NamedTuple):
 
 
 _Chunk = InputChunk[_RowGroups | None]
-"""Its data is None for a file that could not be opened."""
+"""A chunk of this source. Its data is None for a file that could not be opened."""
 
 
 class Parquet(Source[_RowGroups | None]):
@@ -88,13 +94,16 @@ class Parquet(Source[_RowGroups | None]):
         if options.label_map is not None and options.labels:
             self._labels = LabelMap.read(Location(options.label_map, self.root.options), reading)
         self._finder = Finder(listing, uses_listing=False)
+        self._sidecars = Sidecars(self.root)
         self._has_several_captions = False
         self._fields: list[FurtherField] = []
         self._footers: dict[str, Any] = {}
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
-        # img2dataset leaves a table of metadata beside each tar.
+        # img2dataset leaves a table of metadata beside each tar or folder.
+        if download_folders(listing):
+            return False
         twins = {entry: f"{entry.name.rpartition('.')[0]}.tar" for entry in _tables(listing)}
         tables = [entry for entry, twin in twins.items() if twin not in listing.by_name]
         if not tables or len(tables) >= len(listing.roles.having(Role.IMAGE, Role.VIDEO)):
@@ -127,12 +136,13 @@ class Parquet(Source[_RowGroups | None]):
             try:
                 with open_parquet(self.root / entry.name) as file:
                     metadata, schema = file.metadata, file.schema_arrow
+                    video = video_column(file)
             except StorageError:
                 raise
             except WdsgenError:
                 yield chunk  # `read` says why, and can be skipped
                 continue
-            columns = self._survey(entry.name, schema, metadata.num_rows)
+            columns = self._survey(entry.name, schema, metadata.num_rows, video)
             has_paths |= any(not str(schema.field(one).type).endswith("binary") for one in columns.pictures)
             if has_paths and not listing.is_folder:
                 self._look_for_other_folders(entry.name, columns)
@@ -148,6 +158,8 @@ class Parquet(Source[_RowGroups | None]):
             yield from self._with_pairs_counted(entry.name, cut, columns.pair) if columns.pair else cut
         # Rows may give only a path, and the images beside the tables are then input too.
         images = listing.ending(*MEDIA_SUFFIXES) if has_paths else []
+        if images and self.optional:
+            images += [text for texts in listing.roles.captions.values() for text in texts]
         note_outside(self, self._finder)
         note_unread(self, listing, {entry.name for entry in (*tables, *images)})
         self.basis = [self._labels and self._labels.names, self._has_several_captions, self._fields, images]
@@ -178,36 +190,64 @@ class Parquet(Source[_RowGroups | None]):
     def info(self) -> SetInfo:
         return SetInfo(classes=self._labels.names if self._labels else None)
 
-    def _survey(self, name: str, schema: pa.Schema, rows: int) -> Columns:
+    def _survey(self, name: str, schema: pa.Schema, rows: int, video: str | None) -> Columns:
         """Choose a file's columns, and note what they mean for the whole set."""
         with errors_about(self.root / name):
-            columns = choose_columns(schema, self.options)
+            columns = choose_columns(schema, self.options, video)
         if self.options.label_map is None and (names := class_names(schema, columns.label)):
             if self._labels and self._labels.names != names:
                 raise WdsgenError(
                     f"{self.root / name} numbers other classes than the files before it. Convert them apart."
                 )
             self._labels = LabelMap(names)
+        paths = self._first_paths(name, columns)
+        what = media_word(paths) if paths else columns.target_word
         if columns.captions:
             self.optional = (CAPTION,)
             several = len(columns.captions) > 1 or is_list(schema.field(columns.captions[0]).type)
             self._has_several_captions |= several
+        elif any(self._has_caption_file(name, path) for path in paths):
+            self.optional = (CAPTION,)
         elif not columns.label and not columns.tensors:
-            self.counts["images with no caption or label column"] += rows
+            self.counts[f"{what}s with no caption or label column"] += rows
             self.note(
                 f"No caption was found in a table with the columns {', '.join(schema.names)[:300]}. "
                 "Name its column with --caption-columns.",
                 is_warning=True,
             )
-        self._note_columns(schema, columns)
+        self._note_columns(schema, columns, what)
+        self._note_first_frames(name, columns)
         self.counts.update(
             {f"ignored values of {key}": rows for key in schema.names if key not in columns.names}
         )
         return columns
 
-    def _note_columns(self, schema: pa.Schema, columns: Columns) -> None:
+    def _first_paths(self, name: str, columns: Columns) -> list[str]:
+        """The first paths of images or videos in the table's target column."""
+        if not columns.image:
+            return []
+        with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
+            if "binary" not in str(file.schema_arrow.field(columns.image).type):
+                return list(islice(paths_in(file, Columns(columns.image, ())), _PATHS_LOOKED_AT))
+        return []
+
+    def _note_first_frames(self, name: str, columns: Columns) -> None:
+        """Warn if the first rows have a picture beside their video, since only the video is stored."""
+        if not (columns.image and columns.still):
+            return
+        with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
+            if any(all(row.values()) for row in first_rows(file, [columns.image, columns.still], 4)):
+                note_unused(self, [columns.still])
+
+    def _has_caption_file(self, table: str, path: str) -> bool:
+        with suppress(WdsgenError):  # `read` says what is wrong
+            file = self._finder.file(path, posixpath.dirname(table), also_from_root=True)
+            return bool(file and self._sidecars.of(file.name))
+        return False
+
+    def _note_columns(self, schema: pa.Schema, columns: Columns, what: str) -> None:
         uses = {
-            "image": [columns.image] if columns.image else [],
+            what: [columns.image] if columns.image else [],
             "preference pair": columns.pair.pictures if columns.pair else [],
             "caption": columns.captions,
             "label": [columns.label] if columns.label else [],
@@ -222,7 +262,7 @@ class Parquet(Source[_RowGroups | None]):
             note_unused(self, unused_pictures(schema, columns))
 
     def _choose_fields(self, chunk: _Chunk, schema: pa.Schema, columns: Columns) -> list[FurtherField]:
-        """From the first rows of the first file."""
+        """The fields of the further images, chosen from the first rows of the first file."""
         reader, rows = self._reader(chunk, columns), list[Cell]()
         with suppress(WdsgenError), open_parquet(self.root / chunk.name) as file:  # `read` says what is wrong
             for batch in islice(file.iter_batches(PAIRS_LOOKED_AT, columns=columns.pictures), 1):
@@ -245,7 +285,7 @@ class Parquet(Source[_RowGroups | None]):
         examples: dict[str, str] = {}
         with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
             for path in paths_in(file, columns):
-                if path.startswith("/") or ".." in path:
+                if path.startswith("/") or ".." in path or is_litter(plain_path(path)):
                     examples.setdefault(posixpath.dirname(plain_path(path)), path)
         for path in examples.values():
             self._finder.file(path, posixpath.dirname(name), also_from_root=True)
@@ -267,7 +307,8 @@ class Parquet(Source[_RowGroups | None]):
 
     def _reader(self, chunk: _Chunk, columns: Columns) -> RowReader:
         whole_set = (requests_of(self.options), self._fields, self._labels, self._has_several_captions)
-        return RowReader(self.root, self._finder, self.reading, chunk, columns, *whole_set)
+        sidecars = self._sidecars if self.optional else None
+        return RowReader(self.root, self._finder, self.reading, chunk, columns, *whole_set, sidecars)
 
 
 def _tables(listing: Listing) -> list[Entry]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.inputs.listing import Listing
-from wdsgen.inputs.media import member_named
+from wdsgen.inputs.media import media_word, member_named
 from wdsgen.inputs.paths import locate
 from wdsgen.inputs.text import ReadOptions, decode_text, too_long
 from wdsgen.jobs.samples import LazySample
@@ -23,7 +23,7 @@ from wdsgen.write.sample import Sample
 
 @stable_form("Partner", "file elsewhere")
 class Partner(NamedTuple):
-    """One of a sample's further images."""
+    """A further image of a sample."""
 
     file: Entry
     elsewhere: str = ""
@@ -38,7 +38,7 @@ class Picture(NamedTuple):
     """The sample's image or video file."""
     cls: int | None = None
     caption: str | Entry | None = None
-    """The text, or the file that holds it."""
+    """The caption's text, or the file that holds it."""
     mask: Entry | None = None
     meta: dict[str, Any] | None = None
     settings: SampleSettings | None = None
@@ -46,7 +46,7 @@ class Picture(NamedTuple):
     listed_in: str = ""
     """The folder of its table, from which the paths in `meta` start."""
     further: tuple[tuple[Partner, ...], ...] = ()
-    """For each of `Pictures.further`."""
+    """Its further images, for each field in `Pictures.further`."""
 
 
 PictureChunk = InputChunk[Picture] | InputChunk[Unusable]
@@ -87,9 +87,11 @@ class Pictures(Source[Picture]):
         seen: Counter[str] = Counter()
         for chunk in chunks:
             seen[chunk.name] += 1
-            is_again = seen[chunk.name] > 1
-            self.counts["images listed again"] += is_again
-            yield chunk._replace(name=f"{chunk.name}, copy {seen[chunk.name]}") if is_again else chunk
+            if seen[chunk.name] == 1:
+                yield chunk
+            else:
+                self.counts[f"{media_word([chunk.name])}s listed again"] += 1
+                yield chunk._replace(name=f"{chunk.name}, copy {seen[chunk.name]}")
 
     def _warn_if_uncaptioned(self, pictures: Sequence[Picture], advice: str) -> None:
         captions = (picture.caption for picture in pictures)
@@ -100,7 +102,7 @@ class Pictures(Source[Picture]):
         image, caption, mask = picture.image, picture.caption, picture.mask
         member = member_named(image.name)
         fields = {
-            member: self.file_bytes(image, "the image" if member == "jpg" else "the video"),
+            member: self.file_bytes(image, f"the {media_word([image.name])}"),
             "cls": picture.cls,
             CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
             LOSS_MASK: mask and self.file_bytes(mask, f"its mask {mask.name}"),

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from wdsgen.inputs import vocabulary
+from wdsgen.inputs.media import is_video_name
 from wdsgen.inputs.tables.columns import (
     find_column,
-    first_column,
     named_columns,
     target_column,
     usual_columns,
 )
-from wdsgen.inputs.tables.table_file import Header, TableFile, names_a_file
+from wdsgen.inputs.tables.table_file import Header, TableFile
 from wdsgen.inputs.text import ReadOptions, Row
 from wdsgen.inputs.vocabulary import CAPTION_COLUMNS, IMAGE_COLUMNS, IMAGE_SUFFIXES, LABEL_COLUMNS
 from wdsgen.runtime.errors import WdsgenError, errors_about
@@ -25,7 +25,7 @@ class TableRow(NamedTuple):
 
     origin: str
     path: str = ""
-    """Of the image, as the table spells it."""
+    """The path of the row's image or video, as the table spells it."""
     values: dict[str, Any] = {}  # noqa: RUF012 (never changed)
     """The other columns."""
     fault: str = ""
@@ -34,7 +34,10 @@ class TableRow(NamedTuple):
 class ImageTable(NamedTuple):
     name: str
     image_column: str
+    """The column of the samples' images or videos. Empty for a plain list of files."""
     rows: list[TableRow]
+    other_files: tuple[str, ...] = ()
+    """The lists that gave it further columns, such as prompt.txt."""
 
     @property
     def folder(self) -> str:
@@ -45,7 +48,7 @@ class ImageTable(NamedTuple):
         return {key: None for row in self.rows for key in row.values}
 
     def columns(self, wanted: Sequence[str]) -> list[str]:
-        """Those of the wanted columns that some row has, as the table spells them."""
+        """The wanted columns that some row has, as the table spells them."""
         return usual_columns(self.all_columns(), wanted)
 
 
@@ -65,11 +68,11 @@ def read_table(
     counts: Counter[str],
     image_columns: Sequence[str] = IMAGE_COLUMNS,
 ) -> ImageTable:
-    """Read a whole table. Its image column is the first of `image_columns` that it has."""
+    """Read a whole table. A row's file is its video if it has one, and otherwise its image."""
     file = TableFile(root / name, reading, header_of(image_columns), counts)
     rows = list(file.rows())
     if not rows:
-        raise WdsgenError(f"{file.location} has no rows. List the images in it, or remove it.")
+        raise WdsgenError(f"{file.location} has no rows. List the images or videos in it, or remove it.")
     values = [row.value for row in rows if isinstance(row.value, dict)]
     present = {key: None for one in values for key in one}
 
@@ -81,13 +84,18 @@ def read_table(
         with errors_about(file.location):
             named_columns(present, image_columns[:1], "--image-column")
     column = column or image_columns[0]
-    # A table of both pictures and videos may have a column for each.
-    others = [one for one in vocabulary.VIDEO_COLUMNS if one in image_columns and one != column]
-    video = first_column(present, others) if others else column
+    # A table may have a column for videos, and another for pictures or for the videos' first frames.
+    others = [key for key in usual_columns(present, image_columns) if key != column]
+    video = next((key for key in others if any(names_a_video(row.get(key)) for row in values)), None)
     word = file.row_word
-    return ImageTable(
-        name, column, [_listed(f"{name}, {word} {row.number}", row, column, video) for row in rows]
-    )
+    listed = [_listed(f"{name}, {word} {row.number}", row, column, video) for row in rows]
+    has_only_videos = video and all(names_a_video(row.get(video)) for row in values)
+    return ImageTable(name, video if video and has_only_videos else column, listed)
+
+
+def names_a_video(cell: Any) -> bool:
+    path = _path_in(cell)
+    return isinstance(path, str) and is_video_name(path.strip())
 
 
 def names_an_image(value: Any) -> bool:
@@ -98,20 +106,21 @@ def _path_in(cell: Any) -> Any:
     return cell.get("path") if isinstance(cell, dict) else cell  # Hugging Face's {bytes, path}
 
 
-def _listed(origin: str, row: Row, column: str, video_column: str) -> TableRow:
+def _listed(origin: str, row: Row, column: str, video_column: str | None) -> TableRow:
     if row.fault:
         return TableRow(origin, fault=row.fault)
     values = dict(row.value) if isinstance(row.value, dict) else {}
-    path = _path_in(values.pop(find_column(values, column), None))
-    if not path and names_a_file(values.get(video_column)):
-        path = values.pop(video_column)
+    key = find_column(values, column)
+    if video_column and names_a_video(values.get(video_column)) and not names_a_video(values.get(key)):
+        if not _path_in(values.get(key)):
+            values.pop(key, None)
+        key = video_column
+    path = _path_in(values.pop(key, None))
     if path == "":
         return TableRow(origin, fault=f"its {column} is empty")
-    return (
-        TableRow(origin, path, values)
-        if isinstance(path, str)
-        else TableRow(origin, fault=f"it has no {column}")
-    )
+    if not isinstance(path, str):
+        return TableRow(origin, fault=f"it has no {column}")
+    return TableRow(origin, path, values)
 
 
 def take_captions(values: dict[str, Any], columns: Sequence[str] = CAPTION_COLUMNS) -> list[str] | None:
@@ -123,5 +132,6 @@ def take_captions(values: dict[str, Any], columns: Sequence[str] = CAPTION_COLUM
         for text in value if isinstance(value, list) else [value]:
             if text is not None and not isinstance(text, str):
                 raise WdsgenError(f"{key} must be text or a list of texts, not {repr(text)[:80]}")
-            texts += [text.strip()] if text and text.strip() else []
+            if text and text.strip():
+                texts.append(text.strip())
     return list(dict.fromkeys(texts)) if keys else None

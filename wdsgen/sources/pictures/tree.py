@@ -33,7 +33,7 @@ class Tree:
         self._by_file = _splits_by_file_name(names) if splits and not named else {}
         self.has_splits = bool(named or self._by_file)
 
-        # A class is the first folder that is left without the split's own and those that wrap everything.
+        # A class is the first folder that is left without the split's folder and any that wrap everything.
         paths = {folder: _without_split(folder, named.get(folder)) for folder in folders}
         placed = [path for folder, path in paths.items() if folder in named or self.rest_is_train]
         wrappers = _common_depth(placed) if named else wrappers
@@ -81,7 +81,7 @@ class Tree:
 
 
 def _is_credible(named: dict[str, FolderSplit], folders: set[str], wrappers: int) -> bool:
-    """With only one split named, its folder may be something else: vehicles/train/ or test_data/."""
+    """Whether the named folders are really splits. A lone vehicles/train/ or test_data/ may not be."""
     if len({place.split for place in named.values()}) != 1:
         return True
     if len(named) == len(folders):
@@ -90,7 +90,7 @@ def _is_credible(named: dict[str, FolderSplit], folders: set[str], wrappers: int
 
 
 def _splits_by_file_name(names: Sequence[str]) -> dict[str, str]:
-    """For train_001.jpg beside test_001.jpg. Every image must have such a name."""
+    """Each file's split, if all are named like train_001.jpg and test_001.jpg. Otherwise empty."""
     stems = {}
     for name in names:
         stems[name] = name.rpartition("/")[2].rpartition(".")[0]
@@ -117,7 +117,8 @@ def _without_split(folder: str, place: FolderSplit | None) -> list[str]:
 
 
 def _without_inner_wrappers(paths: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Passes through the second folder of train/images/cat and of seg_train/seg_train/cat."""
+    """The paths without folders that name no class, such as the second in
+    train/images/cat and of seg_train/seg_train/cat."""
     paths = {folder: [part for part in path if part] for folder, path in paths.items()}
     while len(tops := {path[0] if path else "" for path in paths.values()}) == 1:
         top = tops.pop()

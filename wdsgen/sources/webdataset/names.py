@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from wdsgen.codecs.fields import parse_field_name
 from wdsgen.format.tar import TarRecord
+from wdsgen.inputs.sidecars import is_blank
+from wdsgen.inputs.text import ReadOptions
 from wdsgen.inputs.vocabulary import CAPTION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES
 
 _FIELDS = ("", "image", "video", "loss_mask")
@@ -17,7 +19,7 @@ _FIELDS = ("", "image", "video", "loss_mask")
 def field_stems(records: Sequence[TarRecord]) -> frozenset[str]:
     """The words before an image's suffix that name a field, as "source" does in a.source.jpg.
 
-    They are those that most samples share.
+    A word counts if most samples have it.
     """
     met = Counter(stem for record in records for stem in _possible_fields(record))
     return frozenset(stem for stem, count in met.items() if count > max(len(records) / 2, 1))
@@ -78,7 +80,7 @@ def _has_plain_member(record: TarRecord) -> bool:
 
 
 def _name_stems(record: TarRecord, fields: frozenset[str]) -> list[str]:
-    """What follows the first dot in the names of images that are samples of their own."""
+    """What follows the first dot in the names of images that are separate samples."""
     stems = [
         stem
         for stem in _image_stems(record) - fields
@@ -98,6 +100,11 @@ def _with_field_names(members: dict[str, bytes]) -> dict[str, bytes]:
     files = [name for name in members if _is_plain_file(name)]
     images = [name for name in files if f".{name}" in IMAGE_SUFFIXES]
     texts = [*(name + suffix for name in files for suffix in CAPTION_SUFFIXES), "caption"]
+    captions = [name for name in ("txt", "caption.txt", *texts) if name in members]
+    if len(captions) > 1:  # an empty a.txt must not hide a.caption
+        blank = [name for name in captions if is_blank(members[name], ReadOptions())]
+        dropped = blank[1:] if blank == captions else blank
+        members = {name: data for name, data in members.items() if name not in dropped}
     renamed = {}
     if len(images) == 1 and "image" not in keys:
         renamed[images[0]] = "jpg"

@@ -25,6 +25,7 @@ SUFFIXES = TAR_SUFFIXES
 _OPTIONAL = {parse_field_name(name)[0] for name in (CAPTION, LOSS_MASK)}
 _PEEKED_RECORDS = 256
 _PEEKED_BYTES = 8 << 20
+_KEPT_BYTES = 128
 _TRIAL_BYTES = 1 << 18
 
 
@@ -36,7 +37,7 @@ class InferredSchema(NamedTuple):
     names: dict[str, str]
     """For every batch key that was met, the commonest member name."""
     size: int
-    """Of a sample in its tar."""
+    """The average size of a sample in its tar, in bytes."""
     field_stems: frozenset[str] = frozenset()
     """The words that name a field, as "depth" does in a.depth.png, and are no part of a sample's name."""
     dotted_name: str | None = None
@@ -122,7 +123,7 @@ def peek(tars: Sequence[Location], limits: Limits, *, regroup: bool = False) -> 
 
 
 def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRecord], int, bytearray]:
-    """Records without their data, the bytes that they take, and the first of those bytes.
+    """Records with only the start of each member, the bytes that they take, and the first of those bytes.
 
     Other tars stand in for damaged ones.
     """
@@ -134,13 +135,18 @@ def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRe
             break
         with suppress(DamagedError), closing(records_of(tars[number], limits)) as records:
             for record in islice(records, _PEEKED_RECORDS):
-                found.append(TarRecord(record.key, record.offset, dict.fromkeys(record.members, b"")))
+                found.append(TarRecord(record.key, record.offset, _first_bytes(record)))
                 size += sum(map(len, record.raw))
                 for piece in record.raw:
                     start += piece[: _TRIAL_BYTES - len(start)]
                 if record.offset > _PEEKED_BYTES:
                     break
     return found, size, start
+
+
+def _first_bytes(record: TarRecord) -> dict[str, bytes]:
+    """Enough of each member to tell a blank caption from a full one."""
+    return {name: bytes(data[:_KEPT_BYTES]) for name, data in record.members.items()}
 
 
 def _needed(record: TarRecord) -> frozenset[str]:

@@ -93,13 +93,14 @@ class Webdataset(Source[None]):
         if others and not targets(inferred.names):
             self.note(
                 f"The samples have no image field: {examples(others)} are kept as plain bytes, since a dot "
-                "starts a field's name. If each is a picture of its own, give one tar and --from folder.",
+                "starts a field's name. If each is a separate picture, give one tar and --from folder.",
                 is_warning=True,
             )
         if targets(inferred.names) and not {"caption", "cls", "text"} & inferred.names.keys():
+            example = "a.jpg" if "image" in inferred.names else "a.mp4"
             self.note(
                 f"No caption was found in the tars, whose samples have {', '.join(inferred.names.values())}. "
-                "Put the caption of a.jpg in a.txt. For class folders or a table, unpack the tars first.",
+                f"Put the caption of {example} in a.txt. For class folders or a table, unpack the tars.",
                 is_warning=True,
             )
 

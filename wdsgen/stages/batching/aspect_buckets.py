@@ -103,7 +103,7 @@ class aspect_buckets(Sequence[Size]):
             else 'heavily cropped. Pass outliers="drop" to leave them out, or add buckets'
         )
         warn(
-            f"{count:,} images, such as {example}, are over {self._max_error:.0%} from the ratio of every "
+            f"{count:,} samples, such as {example}, are over {self._max_error:.0%} from the ratio of every "
             f"aspect bucket, and are {fate}."
         )
 
