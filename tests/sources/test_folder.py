@@ -315,7 +315,7 @@ def test_a_remote_folder_gives_the_shards_of_a_local_one(convert, tmp_path):
 def test_the_real_photographs_come_back_with_their_captions(shared_data, tmp_path):
     source = shared_data / "coco_captions"
     rows = list(map(json.loads, (source / "captions.jsonl").read_text().splitlines()))
-    wdsgen.convert(source, tmp_path / "set", workers=1)
+    wdsgen.convert(source, tmp_path / "set", workers=1, keep_metadata=True)
     records = stored(tmp_path / "set")
     assert len(records) == 27
     for row in rows:

@@ -213,7 +213,7 @@ def test_the_bytes_do_not_depend_on_the_workers(tmp_path):
 
 
 def test_real_files_written_by_hugging_face_datasets(tmp_path, shared_data):
-    convert(tmp_path, shared_data / "parquet", caption_columns=["caption", "captions"])
+    convert(tmp_path, shared_data / "parquet", caption_columns=["caption", "captions"], keep_metadata=True)
     rows = pq.read_table(shared_data / "parquet").to_pylist()
     changed = [
         row for row, data in zip(rows, column(tmp_path, "jpg"), strict=True) if data != row["image"]["bytes"]

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -127,12 +128,17 @@ SIDECARS = {
 }
 
 
-@pytest.mark.parametrize("form", ["folder", "pattern", "zip", "tar"])
+@pytest.mark.parametrize("form", ["folder", "pattern", "zip", "tar", "shard"])
 @pytest.mark.parametrize("name", SIDECARS)
 def test_a_caption_on_disk_is_never_stored_empty(tmp_path, name, form):
     src = write(tmp_path / "src", SIDECARS[name] | {"c.JPG": picture(1), "c.txt": "cat"})
     if form == "pattern":
         src /= "*.JPG"
+    elif form == "shard":
+        with tarfile.open(tmp_path / "shard.tar", "w") as shard:
+            for path in sorted(src.iterdir()):
+                shard.add(path, path.name)
+        src = tmp_path / "shard.tar"
     elif form != "folder":
         src = shutil.make_archive(str(tmp_path / "packed"), form, src)
     samples = read(src).samples.values()

@@ -51,7 +51,7 @@ def test_an_image_is_cropped_to_fit_and_never_stretched(run, tmp_path):
 @pytest.mark.parametrize(("outliers", "expected"), [("keep", ["0", "1"]), ("drop", ["0"])])
 def test_images_far_from_every_ratio_are_reported(run, tmp_path, outliers, expected):
     dataset = write(tmp_path, numbered({"png": picture(0, width, 8)} for width in (9, 80)))
-    with pytest.warns(WdsgenWarning, match="1 image.*over 50%"):
+    with pytest.warns(WdsgenWarning, match="1 sample.*over 50%"):
         batches = list(run(dataset, bucket_batch(1, aspect=aspect_buckets([8], outliers=outliers)), decode()))
     assert sorted(keys(batches)) == expected
 

@@ -183,8 +183,8 @@ def _id(value: Any) -> str | None:
 def _candidates(file: str, paths: list[str], finder: Finder) -> list[list[Entry]]:
     """For each listed path, the image files that it may mean.
 
-    A bare name can be in several folders. A folder that names another split than the file's does not count, so
-    that a missing val/1.jpg is never replaced by train/1.jpg. Of the rest, those nearest to the file do.
+    A bare name can be in several folders. A folder that names another split than the file's does not count,
+    so a missing val/1.jpg is never replaced by train/1.jpg. Of the rest, the nearest to the file count.
     """
     found = [[one for one in finder.ending_like(path) if not is_video_name(one.name)] for path in paths]
     split = _split_of(file)
