@@ -99,6 +99,13 @@ def test_lists_that_disagree_are_refused_by_name(reading, src, videos, prompts, 
         reading(MEDIA["mp4"] | {"videos.txt": videos, "prompt.txt": prompts}, src)
 
 
+@pytest.mark.parametrize("src", ["", "dataset.csv"])
+def test_a_mask_beside_a_listed_picture_is_its_loss_mask(reading, src):
+    mask = picture(7, "PNG")
+    found = reading(layout("plain.csv", "jpg") | MEDIA["jpg"] | {"masks/a.png": mask}, src)
+    assert found.column("loss_mask.png") == {"clips/a.jpg": mask, "clips/b.jpg": None}
+
+
 def test_file_names_never_become_prompts(reading):
     files = MEDIA["jpg"] | {"train.txt": "\n".join(MEDIA["jpg"]), "names.json": json.dumps([*MEDIA["jpg"]])}
     assert reading(files, "train.txt").column("caption.txt") == dict.fromkeys(MEDIA["jpg"])
@@ -151,3 +158,8 @@ def test_messages_about_videos_do_not_speak_of_images(reading, tmp_path):
     assert not any(word in f"{found.notes} {found.counts}" for word in ("image", "jpg"))
     with pytest.raises(WdsgenError, match="the video claims"):
         wdsgen.convert(tmp_path / "src", tmp_path / "set", max_pixels=10, workers=1)
+
+
+def test_a_byte_order_mark_settles_a_row_that_is_also_valid_in_the_named_encoding(reading):
+    files = {"a.jpg": picture(), "metadata.csv": "file_name,text\na.jpg,猫\n".encode("utf-8-sig")}
+    assert reading(files, encoding="shift_jis").column("caption.txt") == {"a.jpg": "猫"}

@@ -20,7 +20,7 @@ from wdsgen.storage.backend import stamp_of
 from wdsgen.storage.location import Location
 
 _LARGEST_UNPACKED = 4_000_000_000
-"""Of a compressed tar, which each worker has to unpack to a temporary file before it can seek in it."""
+"""The size limit for a compressed tar, which each worker unpacks to a temporary file in order to seek."""
 
 
 class TooLargeError(WdsgenError):

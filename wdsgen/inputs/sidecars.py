@@ -1,4 +1,4 @@
-"""Finding the caption files of images and videos whose folder was not listed as a whole."""
+"""Finding the caption files and masks of images and videos whose folder was not listed as a whole."""
 
 import posixpath
 from collections.abc import Iterator
@@ -7,22 +7,23 @@ from wdsgen.inputs.listing import is_litter
 from wdsgen.inputs.paths import entry_at, locate
 from wdsgen.inputs.roles import Roles
 from wdsgen.inputs.text import ReadOptions, decode_text
-from wdsgen.inputs.vocabulary import CAPTION_FOLDERS, CAPTION_SUFFIXES
+from wdsgen.inputs.vocabulary import CAPTION_FOLDERS, CAPTION_SUFFIXES, MASK_WORDS
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.storage import urls
 from wdsgen.storage.location import Entry, Location
 
+_SIDE_FOLDERS = CAPTION_FOLDERS | MASK_WORDS
 _LARGEST_BLANK = 64
 """In bytes. A larger caption file is taken to have text, without being read."""
 
 
 class Sidecars:
-    """Pairs files with their captions by the rules of `Roles`. It lists each folder that it needs once."""
+    """Pairs files with their captions and masks by the rules of `Roles`. It lists a folder only once."""
 
     def __init__(self, root: Location) -> None:
         self._root = root
         self._children: dict[str, dict[str, bool]] = {}
-        self._captions: dict[str, dict[str, list[Entry]]] = {}
+        self._roles: dict[str, Roles] = {}
 
     def of(self, name: str) -> list[Entry]:
         """The caption files of the image or video at this path from the root, the preferred first."""
@@ -30,27 +31,34 @@ class Sidecars:
             stem = posixpath.splitext(name)[0]
             names = [start + suffix for start in (name, stem) for suffix in CAPTION_SUFFIXES]
         else:
-            names = [file.name for file in self._captions_in(posixpath.dirname(name)).get(name, [])]
+            names = [file.name for file in self._roles_in(posixpath.dirname(name)).captions.get(name, [])]
         return [entry for text in names if (entry := entry_at(self._root, text))]
 
-    def _captions_in(self, folder: str) -> dict[str, list[Entry]]:
-        if folder not in self._captions:
+    def mask_of(self, name: str) -> Entry | None:
+        """The loss mask of the image or video at this path from the root. It is not looked for over HTTP."""
+        if urls.is_http(self._root.url):
+            return None
+        mask = self._roles_in(posixpath.dirname(name)).masks.get(name)
+        return entry_at(self._root, mask.name) if mask else None
+
+    def _roles_in(self, folder: str) -> Roles:
+        if folder not in self._roles:
             files = [
                 Entry(posixpath.join(place, name), 0, "")
-                for place in dict.fromkeys([folder, *self._caption_folders(folder)])
+                for place in dict.fromkeys([folder, *self._side_folders(folder)])
                 for name, is_folder in self._list(place).items()
                 if not is_folder and not is_litter(name)
             ]
-            self._captions[folder] = Roles(files, side_images=False).captions
-        return self._captions[folder]
+            self._roles[folder] = Roles(files)
+        return self._roles[folder]
 
-    def _caption_folders(self, folder: str) -> Iterator[str]:
-        """For images/val: captions/val, captions/images/val, images/captions and so on."""
+    def _side_folders(self, folder: str) -> Iterator[str]:
+        """The folders of captions and masks: for images/val, captions/val, masks/images/val and so on."""
         parts = folder.split("/") if folder else []
         for depth in range(parts.count(".."), len(parts) + 1):
             parent = "/".join(parts[:depth])
             for name, is_folder in self._list(parent).items():
-                if is_folder and name.lower().strip("_0123456789") in CAPTION_FOLDERS:
+                if is_folder and name.lower().strip("_0123456789") in _SIDE_FOLDERS:
                     yield posixpath.join(parent, name, *parts[depth:])
                     yield posixpath.join(parent, name, *parts[depth + 1 :])
 

@@ -1,4 +1,4 @@
-"""Taking in files of tensors, without running anything that they hold."""
+"""Reading files of tensors, without running anything that they hold."""
 
 import io
 import json
@@ -66,7 +66,7 @@ def open_tensors(location: Location, limits: Limits) -> Iterator[Callable[[], An
 
 
 def is_mappable(location: Location) -> bool:
-    """False for a remote file, and for one in the format of PyTorch before 1.6."""
+    """Whether the file can be memory-mapped. A remote file cannot, nor a file from PyTorch before 1.6."""
     return location.is_local and not location.read(0, 1).startswith(pickle.PROTO)
 
 

@@ -1,4 +1,4 @@
-"""Taking in text as people save it: in any Unicode encoding, or one that they name, with any line ends."""
+"""Reading text as people save it: in Unicode or an encoding that they name, with any line ends."""
 
 import codecs
 import io
@@ -30,7 +30,7 @@ class ReadOptions:
 
     limits: Limits = field(default_factory=Limits)
     encoding: str | None = None
-    """Of text files. None is UTF-8 or UTF-16."""
+    """The encoding of text files. None is UTF-8 or UTF-16."""
 
 
 @stable_form("Span", "start stop first")
@@ -47,9 +47,9 @@ class Row(NamedTuple):
     """A line, an item of a JSON array, or a row of a table."""
 
     number: int
-    """From 1."""
+    """Counted from 1."""
     text: str
-    """Without its end, and with line feeds for any within it."""
+    """The row without its line end. Any line ends inside it are line feeds."""
     stop: int
     """The byte at which the next row may start."""
     fault: str | None = None
@@ -59,7 +59,7 @@ class Row(NamedTuple):
 
 
 def read_lines(location: Location, reading: ReadOptions) -> Iterator[str]:
-    """Every line, blank ones too, without its end."""
+    """Every line without its line end, including blank lines."""
     for row in TextFile(location, reading).lines():
         if row.fault:
             raise WdsgenError(f"{location}, line {row.number}: {row.fault}.")
@@ -176,7 +176,10 @@ class TextFile:
 
     def checked(self, text: str) -> tuple[str, str | None]:
         """Text from `open` with its stray bytes resolved, and why it is unusable if they cannot be."""
-        if self.reading.encoding and not text.isascii() and self.size_of("a") == 1:
+        is_settled = text.isascii() or (
+            self.start > 0 and not _UNDECODED.search(text)
+        )  # by a byte order mark
+        if self.reading.encoding and not is_settled and self.size_of("a") == 1:
             # A file may have grown in another encoding than it began in.
             text = str(_decoded(text.encode(self.encoding, self._errors), self.reading) or text)
         return text, _fault(text, self.reading)

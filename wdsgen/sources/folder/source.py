@@ -12,7 +12,7 @@ from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import example_name, is_video_name, media_word
 from wdsgen.inputs.paths import Finder
 from wdsgen.inputs.roles import Role, Roles
-from wdsgen.inputs.sidecars import best_caption
+from wdsgen.inputs.sidecars import Sidecars, best_caption
 from wdsgen.inputs.splits import split_in
 from wdsgen.inputs.tables.columns import comma_list, named_columns
 from wdsgen.inputs.vocabulary import (
@@ -87,12 +87,12 @@ class Folder(ListedPictures):
         finder = Finder(listing)
         partners = Partners(self, listing, finder, requests_of(self.options), tables)
         roles = self._roles(listing, suffixes, partners.in_folders) if partners.in_folders else roles
-        masks = roles.masks if self.options.side_images == "attach" else {}
         listed = self._wanted_rows(self._find_listed(finder, tables), partners)
 
         # The layout is read from all images, so that choosing among them shifts no label.
         images = roles.having(Role.IMAGE) if self._videos_left_out else roles.having(Role.IMAGE, Role.VIDEO)
         in_tables = {row.image for row in listed if row.image}
+        masks = self._masks(listing, roles, in_tables)
         covered = tuple(table.folder and f"{table.folder}/" for table in tables)
         loose = [image for image in images if image not in in_tables and not image.name.startswith(covered)]
         further = partners.files | partners.first_frames
@@ -138,6 +138,16 @@ class Folder(ListedPictures):
         )
         files = (file for file in listing.files if file.name not in without)
         return Roles([*files, *texts], suffixes, side_images, videos)
+
+    def _masks(self, listing: Listing, roles: Roles, in_tables: set[Entry]) -> dict[str, Entry]:
+        """The loss masks that lie beside the samples, by sample. A file that a table lists is no mask."""
+        if self.options.side_images != "attach":
+            return {}
+        masks = dict(roles.masks)
+        if not listing.is_folder:
+            sidecars = Sidecars(self.root)
+            masks |= {file.name: mask for file in in_tables if (mask := sidecars.mask_of(file.name))}
+        return {name: mask for name, mask in masks.items() if mask not in in_tables}
 
     def _tables(self, listing: Listing, roles: Roles, ignored: Collection[str]) -> list[ImageTable]:
         """The tables and lists that decide which files are samples."""

@@ -20,11 +20,11 @@ _VERDICT = ("label_0", "label_1", "has_label", "are_different", "image_0_uid", "
 
 @stable_form("PairColumns", "pictures verdict")
 class PairColumns(NamedTuple):
-    """As the table spells them."""
+    """The columns of a table of preference pairs, as the table spells them."""
 
     pictures: tuple[str, ...]
     verdict: tuple[tuple[str, str], ...]
-    """By their usual names, those columns that decide what becomes of a row. They are small."""
+    """The small columns that decide what becomes of a row, each as its usual name and its spelling."""
 
     @property
     def verdict_names(self) -> list[str]:
@@ -44,7 +44,7 @@ class PairColumns(NamedTuple):
 
 
 def pair_columns(names: Collection[str]) -> PairColumns | None:
-    """None for a table of any other layout."""
+    """Pick-a-Pic's columns among these names, or None for a table of another layout."""
     found = {usual: name for usual in (*PICTURES, *_VERDICT) if (name := find_column(names, usual)) in names}
     if not {*PICTURES, "label_0"} <= found.keys():
         return None

@@ -51,7 +51,7 @@ class TensorColumns(NamedTuple):
 
 
 def tensor_columns(names: Collection[str]) -> TensorColumns | None:
-    """None for a table of any other layout."""
+    """FastVideo's columns among these names, or None for a table of another layout."""
     stems = (name.removesuffix("_bytes") for name in names if name.endswith("_bytes"))
     tensors = tuple(stem for stem in stems if all(stem + part in names for part in _PARTS))
     details = tuple(name for name in _DETAILS if name in names)
@@ -78,7 +78,7 @@ def _tensor(name: str, data: Any, shape: Any, dtype: Any, notes: list[str]) -> n
 
 
 def _in_our_shapes(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without a leading batch of one, and with a picture as a clip of one frame."""
+    """The arrays without a batch dimension of 1, and with a picture as a clip of one frame."""
     for key, rank in {"latents": 4, "text": 2, "mask": 1}.items():
         if key in arrays and arrays[key].shape[:-rank] == (1,):
             arrays[key] = arrays[key][0]
