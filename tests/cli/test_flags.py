@@ -31,7 +31,7 @@ class Second:
 def invoke(*arguments):
     received = {}
 
-    @flags.with_options({"--from first": First, "--from second": Second})
+    @flags.with_options({"--from first": fields(First), "--from second": fields(Second)})
     def work(**options):
         received.update(flags.given(options))
 
@@ -59,7 +59,7 @@ def test_sources_cannot_share_a_flag_with_two_types():
         count: str = option("", "Text.")
 
     with pytest.raises(TypeError, match="--count"):
-        flags.with_options({"first": First, "third": Third})(lambda **options: None)
+        flags.with_options({"first": fields(First), "third": fields(Third)})(lambda **options: None)
 
 
 def test_every_option_of_every_source_is_a_flag():

@@ -13,9 +13,11 @@ from tests.encoding.direct import assert_close
 from tests.encoding.pipelines import build
 from tests.encoding.test_further_images import epochs, noise, write
 from wdsgen.codecs.limits import Limits
+from wdsgen.conversion.model_source import StoredOutputs
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.preparer import Preparer
 from wdsgen.jobs.samples import LazySample
+from wdsgen.write.sample import Sample
 
 SIDE = 64
 
@@ -54,7 +56,7 @@ def test_a_reference_has_the_very_pixels_that_the_pipeline_hands_its_vae(name, m
         sample = {"png": noise((SIDE, SIDE), 0), "style@reference.png": noise(size, 1), "txt": ""}
         with pytest.raises(Reached) as reached:
             pipeline(image=opened(sample["style@reference.png"]), prompt="")
-        ours = prepare(LazySample("a", sample.copy)).further["style", ""]
+        ours = prepare(LazySample("a", None), Sample(dict(sample)), StoredOutputs({})).further["style", ""]
         assert_close(torch.tensor(ours) / 127.5 - 1, reached.value.args[0].squeeze())
 
 
@@ -178,4 +180,4 @@ def test_pictures_that_the_model_cannot_take_are_named(name, further, message):
     sample = {name: noise(size, 0) for name, size in (further | {"png": (64, 64)}).items()} | {"txt": ""}
     prepare = Preparer(EncodeOptions(model=build(name), size=SIDE), set(), Limits())
     with pytest.raises(wdsgen.WdsgenError, match=message):
-        prepare(LazySample("a", sample.copy))
+        prepare(LazySample("a", None), Sample(dict(sample)), StoredOutputs({}))

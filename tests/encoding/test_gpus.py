@@ -24,7 +24,7 @@ def test_each_worker_of_models_is_shown_its_own_gpu(monkeypatch, visible, worker
 
 def test_without_a_gpu_models_run_once_in_this_process(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with open_pool(lambda task, notify: os.getpid(), Placement(9, workers=4, runs_models=True)) as pool:
+    with open_pool(lambda task, notify: os.getpid(), 9, Placement(workers=4, runs_models=True)) as pool:
         assert set(pool.map(range(9))) == {os.getpid()}
 
 

@@ -63,7 +63,7 @@ def test_hugging_face_datasets_finds_the_splits_and_reads_the_same_values(root, 
 
 def read_manifest(root):
     manifest = json.loads((root / ".wdsgen" / "manifest.json").read_bytes())
-    assert manifest["format_version"] == 2
+    assert manifest["format_version"] == 3
     checksum = manifest.pop("checksum")
     assert xxh3_64_hexdigest(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()) == checksum
     return manifest

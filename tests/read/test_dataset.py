@@ -149,7 +149,7 @@ def test_a_set_can_be_moved_and_a_dataset_pickled(root, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3, "splits": "of another form"}, "format version 3.*Upgrade wdsgen"),
+        ({"format_version": 4, "splits": "of another form"}, "format version 4.*Upgrade wdsgen"),
         ({"classes": ["edited"]}, r"manifest\.json is damaged or was edited"),
     ],
 )

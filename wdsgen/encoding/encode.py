@@ -6,6 +6,7 @@ from typing import Any
 
 from wdsgen.conversion.convert import open_source
 from wdsgen.conversion.driver import run_conversion
+from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.models.pretrained import is_name
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.source import Encoded
@@ -14,7 +15,7 @@ from wdsgen.runtime.options import declared, take, takes
 from wdsgen.storage.location import Options, Url
 
 
-@takes(declared(EncodeOptions), and_others=True)
+@takes([*declared(EncodeOptions), *declared(Settings)], and_others=True)
 def encode(
     src: Url | Sequence[Url],
     dest: Url,
