@@ -1,6 +1,10 @@
+import copy
+import json
 from itertools import islice
 
+import fsspec
 import pytest
+import webdataset as wds
 
 import wdsgen
 from tests.loader.sets import load, numbers, write_set
@@ -141,3 +145,28 @@ def test_repeat_keeps_length_and_state_right(folder):
 def test_inherited_methods_that_would_falsify_the_length_are_refused(folder, call):
     with pytest.raises(WdsgenError, match="knows its own length"):
         call(load(folder, 4))
+
+
+@pytest.mark.parametrize("kind", ["folder", "url", "mixture"])
+def test_a_state_a_summary_and_a_repr_hold_no_secret_and_no_path(folder, tmp_path, kind):
+    url, memory = "memory://ann:hunter2@host/private", fsspec.filesystem("memory")
+    memory.put(str(folder), url, recursive=True)
+    try:
+        remote = wdsgen.Dataset(url, storage_options={"token": "hunter2"})
+        source = {"folder": folder, "url": remote, "mixture": wdsgen.Mixture([folder, remote])}[kind]
+        loader = load(source, 4, cache_dir=tmp_path)
+        next(iter(loader))
+        shown = [json.dumps(loader.state_dict()), str(loader.summary()), repr(loader.summary()), repr(loader)]
+    finally:
+        memory.rm(url, recursive=True)
+    for word in ("hunter2", "ann:", "private", "/", folder.name, tmp_path.name):
+        assert word not in " ".join(shown)
+
+
+def test_a_copy_of_a_loader_has_a_position_and_stages_that_change_separately(folder):
+    loader = load(folder, 4)
+    next(iter(loader))
+    other = copy.copy(loader)
+    other.append(wds.map(lambda batch: batch["__step__"]))
+    assert list(other) == [1, 2, 3, 4]
+    assert places(loader) == epoch(0, 1)

@@ -15,11 +15,12 @@ def checked_device(device: Any) -> torch.device | None:
         return None
     try:
         found = torch.device(device)
-        if found.type != "cuda":  # a tensor there would start CUDA, which a later fork cannot inherit
+        if found.type != "cuda":  # a test tensor would start CUDA, which a later fork cannot inherit
             torch.empty(0, device=found)
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         raise WdsgenError(
-            f'device={device!r} cannot be used: {cause_of(error)}. Pass one such as "cuda", or leave it out.'
+            f"device={device!r} cannot be used: {cause_of(error)}. "
+            'Pass a device such as "cuda", or leave it out.'
         ) from None
     if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
         has = f"only {count}" if count else "none"
@@ -40,7 +41,7 @@ def on_device(pairs: Iterator[tuple[Label, Any]], device: torch.device | None) -
 
 
 def pinned(batch: Any) -> Any:
-    """The batch with every CPU tensor in pinned memory, those in lists too."""
+    """The batch with every CPU tensor in pinned memory, including tensors in lists."""
     return _map_tensors(_pinned, batch)
 
 
@@ -60,7 +61,7 @@ class _Copy(NamedTuple):
 
 
 _streams: dict[int, Any] = {}
-"""One for each GPU. Torch keeps freed memory for the stream that took it, so each new one would add more."""
+"""One stream for each GPU. Torch caches freed memory by stream, so every new stream would hold more."""
 
 
 class _SideStream:
@@ -74,13 +75,13 @@ class _SideStream:
         tensors = []
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.device.type != "cpu":  # a user's stage made it, on a stream that ours does not wait for
+            if tensor.device.type != "cpu":  # a user's stage made it, and the side stream would not wait
                 return tensor.to(self._device)
             with torch.cuda.stream(self._stream):
                 tensors.append(tensor.to(self._device, non_blocking=True))
             return tensors[-1]
 
-        # The GPU reads the source later. Torch keeps its own pinned memory until then, whereas
+        # The GPU reads the source later. Torch keeps the memory that it pinned until then, whereas
         # the Loader's buffers are filled again as soon as their tensors are dropped.
         return _Copy(_map_tensors(copy, pinned(batch)), tensors, self._stream.record_event())
 
@@ -89,7 +90,7 @@ class _SideStream:
         copy.done.synchronize()
         stream = torch.cuda.current_stream(self.index)
         for tensor in copy.tensors:
-            # Or a later copy could be given its memory while the step's kernels still read it.
+            # Otherwise a later copy could be given its memory while the step's kernels still read it.
             tensor.record_stream(stream)
         return copy.batch
 
@@ -104,12 +105,12 @@ def _copied_ahead(
 
     following = start_next()
     while following:
-        # Before the stages run again, since one may fill a pinned buffer that the copy is reading.
+        # Finish before the stages run again: a stage may refill a pinned buffer that the copy is reading.
         finished = following[0], stream.finish(following[1])
         try:
             following = start_next()
         except Exception:
-            yield finished  # an error belongs to its own step, not to the one before
+            yield finished  # the error belongs to the next step, so this batch is delivered first
             raise
         yield finished
 

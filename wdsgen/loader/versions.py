@@ -17,11 +17,11 @@ _RECENT_SECONDS = 600
 """Ranks are taken to open a set within this time of each other."""
 
 _openings: Counter[str] = Counter()
-"""How many Loaders this process has settled on each split. The nth of one rank is the nth of every other."""
+"""How many Loaders this process has opened on each split. Ranks match their Loaders by this count."""
 
 
 def at_version(table: Table, version: int) -> Table:
-    """The same split and `where`, at another version."""
+    """The table of the same split and `where`, at another version of the set."""
     if version == table.manifest.version:
         return table
     return Table(
@@ -39,14 +39,20 @@ def naming_lost_versions(tables: Sequence[Table]) -> Iterator[None]:
     """Where a file is missing because its version has been deleted, say that."""
     try:
         yield
-    except Exception as error:  # a built-in name: when Python exits in mid-epoch, this module's are gone
-        for table in tables if isinstance(error, MissingError) else ():
-            require_kept(table.root, table.manifest)
+    # Not `except MissingError`: if Python exits in mid-epoch, this module's globals may be gone by now.
+    except Exception as error:
+        if isinstance(error, MissingError):
+            for table in tables:
+                require_kept(table.root, table.manifest)
         raise
 
 
 class VersionAgreement:
-    """For one Loader. `is_settled` says of each of its sets whether the version needs no agreeing on."""
+    """Brings one Loader to the versions that the other ranks have opened.
+
+    Args:
+        is_settled: For each set, whether its version is fixed already, as by `Dataset(version=...)`.
+    """
 
     def __init__(self, is_settled: Sequence[bool]) -> None:
         self._is_settled = list(is_settled)
@@ -55,7 +61,7 @@ class VersionAgreement:
         return VersionAgreement([True] * len(self._is_settled))
 
     def agree(self, tables: Sequence[Table]) -> list[Table] | None:
-        """Take the versions of whichever rank came first. Returns the tables to use, if they are others."""
+        """Take the versions of whichever rank came first. Returns the new tables, or None if none changed."""
         if all(self._is_settled) or (store := shared_store()) is None:
             return None
         agreed = []
@@ -76,7 +82,7 @@ class VersionAgreement:
         return None if agreed == list(tables) else agreed
 
     def warn_if_unsettled(self, tables: Sequence[Table]) -> None:
-        """Without torch.distributed, ranks cannot compare versions. One that has a new version says so."""
+        """Without torch.distributed, ranks cannot compare versions, so warn if a version is very new."""
         for table, is_settled in zip(tables, self._is_settled, strict=True):
             manifest = table.manifest
             if is_settled or table.split.changed == manifest.written[table.name]:

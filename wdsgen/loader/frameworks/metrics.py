@@ -1,4 +1,4 @@
-"""Gathering a step's results from all processes, without those of padding."""
+"""Gathering a step's results from all processes, leaving out the rows of padding."""
 
 from collections.abc import Sequence, Sized
 from itertools import chain, compress
@@ -11,19 +11,19 @@ from wdsgen.runtime.errors import warn
 
 
 def gather_valid(accelerator: Any, data: Any, valid: list[bool], as_objects: bool) -> Any:
-    """As `Accelerator.gather_for_metrics`, which by itself can only cut the end off an epoch's last step.
+    """Replaces `Accelerator.gather_for_metrics`, which can only cut the end off an epoch's last step.
 
-    `valid` is this process's. Processes may differ in how many samples they have.
+    `valid` has a flag for each sample of this process. Processes may have different numbers of samples.
     """
     tensors: list[torch.Tensor] = []
     try:
         recursively_apply(tensors.append, data, error_on_other_type=True)
     except TypeError:
         as_objects = True
-    # Whether a value has a row for each sample is decided together, since on one process it may be chance.
+    # All processes decide together whether a value has a row for each sample: one may match by chance.
     lengths = [_length(value) for value in ([data] if as_objects else tensors)]
     masks, all_lengths = zip(*gather_object([(valid, lengths)]), strict=True)
-    kept = (_rows_to_keep(masks, one) for one in zip(*all_lengths, strict=True))
+    kept = (_rows_to_keep(masks, of_value) for of_value in zip(*all_lengths, strict=True))
     if as_objects:
         keep = next(kept)[accelerator.process_index]
         if not all(keep):
@@ -54,6 +54,8 @@ def _gathered(accelerator: Any, tensor: torch.Tensor, keep: Sequence[list[bool]]
     longest = max(map(len, keep))
     if len(tensor) < longest:
         tensor = torch.cat([tensor, tensor.new_zeros(longest - len(tensor), *tensor.shape[1:])])
-    flags = [flag for own in keep for flag in own + [False] * (longest - len(own))]
+    flags: list[bool] = []
+    for of_process in keep:
+        flags += of_process + [False] * (longest - len(of_process))
     gathered = accelerator.gather(tensor)
     return gathered if all(flags) else gathered[flags]

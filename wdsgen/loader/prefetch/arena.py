@@ -29,7 +29,7 @@ class SharedBatch(NamedTuple):
 
 
 def open_arena(size: int) -> int:
-    """A file that takes memory only where it is written. A container's limit on /dev/shm spares it."""
+    """A file that takes memory only where it is written. A container's /dev/shm limit does not apply."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("wdsgen")
     else:
@@ -44,7 +44,7 @@ def open_arena(size: int) -> int:
 
 
 class Sender:
-    """The worker's side."""
+    """The worker's side of an arena: it allocates arrays there, and packs batches that refer to them."""
 
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, 0)
@@ -53,7 +53,7 @@ class Sender:
         self._fresh: list[tuple[int, int]] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """If the trainer holds all of the arena, from ordinary memory, which is copied across."""
+        """An array in the arena. If the arena is full, an ordinary array, which is then copied across."""
         if not (block := self.blocks.take(math.prod(shape) * dtype.itemsize)):
             return np.empty(shape, dtype)
         self._fresh.append(block)
@@ -87,21 +87,21 @@ class Sender:
 
 
 class _Pickler(pickle.Pickler):
-    """Sends the tensors that `map_batch` makes as arrays, since torch's own pickling copies them thrice."""
+    """Sends the tensors that `map_batch` makes as arrays, since torch's pickling makes three copies."""
 
     moved: Callable[[np.ndarray], np.ndarray]
 
     def reducer_override(self, value: Any) -> Any:
         if npy.is_tensor(value):
-            with suppress(WdsgenError):  # of a kind that numpy lacks
+            with suppress(WdsgenError):  # numpy lacks this kind of tensor, so torch pickles it
                 return npy.to_tensor, (self.moved(npy.to_array(value)),)
         return NotImplemented
 
 
 class Receiver(Leases):
-    """The trainer's side.
+    """The trainer's side of an arena: it unpacks batches, and reports which blocks are free again.
 
-    A forked child shares this memory, where it would have its own copy of any other. So the blocks that are
+    A forked child shares this memory, and does not get a copy as of ordinary memory. So the blocks that are
     lent at a fork are not used again until that child has ended.
     """
 
@@ -136,7 +136,7 @@ class Receiver(Leases):
 
 
 class _Child:
-    """Tells when a forked child and all of its own have ended, by a pipe that only they hold open."""
+    """Tells when a forked child and its descendants have ended, by a pipe that only they hold open."""
 
     def __init__(self) -> None:
         self._ours, self.theirs = os.pipe()

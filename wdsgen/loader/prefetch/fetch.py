@@ -32,14 +32,14 @@ CONNECTIONS = 32
 
 _FIRST_WINDOW = 4 << 20
 _WINDOWS = 16
-"""So many of the largest fill the memory."""
+"""The memory budget holds this many windows of the largest size."""
 _LOOKAHEAD = 12
 _LEAD = range(2, 6)
-"""How many windows are requested beyond the one in use: the more of these, while half the memory is free."""
+"""How many windows are requested beyond the window in use. The most applies while half the memory is free."""
 _MOST_SAMPLES = 1 << 14
 _MOST_TASKS = 512
 _WASTE_ON_RESUMING = 0.4
-"""For the first window, whose samples lie among those of steps that are done."""
+"""The waste allowed in the first window after a resume, whose samples lie among samples already used."""
 
 PendingTask = tuple[Sequence[Step], Callable[[], Task]]
 """A task's steps, and a function that gives the task once its bytes are there."""
@@ -51,7 +51,7 @@ _NOTHING = np.empty((0, 2), np.int64)
 class _Window:
     number: int
     tasks: list[tuple[Task, np.ndarray]]
-    """Each with its extents, as int64 [n, 2]."""
+    """Each task with its extents, as int64 [n, 2]."""
     missing: np.ndarray
     """The extents that no request covers yet, in the order of need."""
 
@@ -61,9 +61,9 @@ class _Held(NamedTuple):
 
     extents: np.ndarray
     data: np.ndarray
-    """Of each, a future of its bytes."""
+    """For each range, a future of its bytes."""
     last_use: np.ndarray
-    """Of each, the last window that is known to need it."""
+    """For each range, the last window that is known to need it."""
 
     @property
     def size(self) -> int:
@@ -102,7 +102,7 @@ class Fetcher:
         requested: deque[_Window] = deque()
         number = 0
         while True:
-            # The first batch waits for the first windows, so those look less far.
+            # The first batch waits for the first windows, so they look less far ahead.
             for window in islice(windows, min(2 << number // 2, _LOOKAHEAD + 1) - len(ahead)):
                 self._held.serve(window)
                 ahead.append(window)
@@ -111,14 +111,17 @@ class Fetcher:
             self._request(ahead)
             requested.append(ahead.popleft())
             number = min(number + 1, _WINDOWS)
-            is_roomy = number == _WINDOWS and self._held.size < self._memory // 2
-            while len(requested) > (_LEAD[-1] if is_roomy else _LEAD[0] if number > 2 else 1):
+            if number == _WINDOWS and self._held.size < self._memory // 2:
+                lead = _LEAD[-1]
+            else:
+                lead = _LEAD[0] if number > 2 else 1
+            while len(requested) > lead:
                 yield from self._released(requested.popleft())
         while requested:
             yield from self._released(requested.popleft())
 
     def _windows(self, tasks: Iterable[Sequence[Step]]) -> Iterator[_Window]:
-        """They grow, so that the first batch comes soon."""
+        """Group the tasks into windows. The first windows are small, so that the first batch comes soon."""
         largest = self._memory // _WINDOWS
         located: list[tuple[Task, np.ndarray]] = []
         number, size, samples, limit = 0, 0, 0, min(_FIRST_WINDOW, largest)
@@ -138,7 +141,7 @@ class Fetcher:
             task, extents = self._assembler.locate(steps), [_NOTHING]
         except StorageUnavailable:
             raise
-        except WdsgenError:  # it comes up again in its turn, where it may be skipped
+        except WdsgenError:  # it is raised again when the task is made, where it may be skipped
             return Task(steps), _NOTHING
         for number, _, located in task.parts:
             if not self._tables[number].is_local:
@@ -152,7 +155,8 @@ class Fetcher:
         window, count = ahead[0], len(ahead)
         if not len(needed := window.missing):
             return
-        waste = _WASTE_ON_RESUMING if not window.number and window.tasks[0][0].steps[0].number else WASTE
+        is_resuming = window.number == 0 and window.tasks[0][0].steps[0].number > 0
+        waste = _WASTE_ON_RESUMING if is_resuming else WASTE
         if not window.number and sum(_size(one.missing) for one in islice(ahead, 1, None)) > LONGEST_REQUEST:
             count = 1
         while True:
@@ -171,14 +175,14 @@ class Fetcher:
         self._held = self._held.joined(new)
 
     def _merged(self, extents: np.ndarray, waste: float) -> np.ndarray:
-        """No range reaches over one that is held."""
+        """Merge extents into ranges to request. No new range spans a range that is held."""
         starts, stops = extents.T
         apart = np.diff(np.searchsorted(self._held.extents[:, 0], starts)) != 0
         firsts, ends = plan_ranges(starts, stops, apart=apart, waste=waste, longest=LONGEST_REQUEST)
         return np.stack([starts[firsts], stops[ends - 1]], axis=1)
 
     def _released(self, window: _Window) -> Iterator[PendingTask]:
-        """From here on, a range is kept only by the tasks that need it, unless a later window does too."""
+        """Hand a window's ranges over to its tasks, and keep only the ranges that a later window needs."""
         pending: deque[PendingTask] = deque()
         for task, extents in window.tasks:
             numbers = np.unique(_find(self._held.extents, extents))
@@ -189,7 +193,7 @@ class Fetcher:
             yield pending.popleft()
 
     def _read(self, start: int, stop: int) -> tuple[int, tuple[int, int, memoryview]]:
-        """The set, and the shard, offset and bytes."""
+        """Fetch a range. Returns its set's number, and its shard, offset and bytes."""
         number = int(np.searchsorted(self._bases, start, "right")) - 1
         (own, shard), offset = self._shards[number], start - int(self._bases[number])
         memory = self._allocate((stop - start,), np.dtype(np.uint8)).data
@@ -220,5 +224,5 @@ def _find(ranges: np.ndarray, extents: np.ndarray) -> np.ndarray:
 
 
 def _distinct(extents: np.ndarray) -> np.ndarray:
-    """In ascending order."""
+    """The extents without duplicates, in ascending order."""
     return extents[np.unique(extents[:, 0], return_index=True)[1]]

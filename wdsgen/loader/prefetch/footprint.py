@@ -19,20 +19,24 @@ _PIXELS_PER_BYTE = 3
 
 
 class Footprint:
-    """All sizes are in bytes.
+    """Call it with a step for the estimated size of that step's batch. All sizes are in bytes.
 
     Attributes:
         has_pixels: Whether pictures or videos are decoded.
-        stored: Of a sample, on average.
-        largest_batch: Of any bucket.
+        stored: The mean stored size of a sample.
+        largest_batch: The size of the largest batch of any bucket.
     """
 
     def __init__(self, sets: Sequence[Items], program: Program, schedule: Schedule) -> None:
         self._sets, self._program = sets, program
         fields = {key: field for items in sets for key, field in items.table.schema.fields.items()}
         codecs = [fields[key].codec for key in program.keys if key in fields]
-        self._planes = 3 * (("image" in program.keys) + codecs.count(ALIGNED) + codecs.count(REFERENCE))
-        self._planes += 4 * ("loss_mask" in program.keys)
+        pictures = codecs.count(ALIGNED) + codecs.count(REFERENCE)
+        if "image" in program.keys:
+            pictures += 1
+        self._planes = 3 * pictures  # bytes for each pixel
+        if "loss_mask" in program.keys:
+            self._planes += 4
         self.has_pixels = bool(program.decoder and (self._planes or program.wanted.has_clips))
         self.stored = max(items.sample_bytes for items in sets)
         self._unshaped = max(items.sample_bytes - _mean_shaped(items) for items in sets)
@@ -71,7 +75,7 @@ class Footprint:
 
 
 def _shaped(table: Table, key: BucketKey) -> int:
-    """What the tensors take whose shapes the bucket tells."""
+    """The bytes of one sample's tensors, counting only the tensors whose shapes the bucket fixes."""
     shapes, fields = dict(key.shapes), table.schema.fields
     if key.grid and "latents" not in shapes:
         shapes["latents"] = (*(fields["latents"].shape or ())[:-2], *key.grid)

@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 SMALL = 1 << 14
-"""Less than this is left to the usual allocator."""
+"""Arrays of fewer bytes than this are left to numpy's allocator."""
 _SLACK = 1 << 29
 """Unused memory at the end is cut back to this, once there is twice as much."""
 
@@ -31,7 +31,7 @@ class Blocks:
         return not self._taken
 
     def take(self, count: int) -> tuple[int, int] | None:
-        """The offset and size of a block in the first gap that fits, if there is one."""
+        """The offset and size of a block in the first gap that fits, or None if no gap fits."""
         size, start, place = -(-count // mmap.PAGESIZE) * mmap.PAGESIZE, 0, 0
         for offset, end in self._taken:
             if offset - start >= size:
@@ -70,7 +70,7 @@ class Leases:
 
 
 class MemoryPool:
-    """For the threads of one process. It takes memory only as far as it is used."""
+    """Allocates arrays for the threads of one process. Only the pages that are written take memory."""
 
     def __init__(self, size: int) -> None:
         try:

@@ -45,7 +45,7 @@ class Resources:
 class _Made(NamedTuple):
     planned: Sequence[Step]
     pairs: list[tuple[Step, Any]]
-    """The batches, each with its step as it was made."""
+    """Each batch with its step, in which skipped samples have been replaced."""
     error: WdsgenError | None
 
 
@@ -69,19 +69,21 @@ class Prefetcher:
         self._footprint = footprint = Footprint(sets, program, schedule)
         self._is_small = footprint.stored < LARGE_RECORD
         self._computes = footprint.has_pixels or bool(program.mapping)
-        # This much of the budget is for batches, and the rest for fetches. Computing needs more threads.
-        self._room = resources.memory // ((2 if self._computes else 4) * (2 if self._is_remote else 1))
-        # Each worker keeps the memory of a few batches, so very large ones are left to fewer workers.
+        # The part of the budget that is for batches. Computing gets more, since it runs on more threads.
+        self._room = resources.memory // (2 if self._computes else 4)
+        if self._is_remote:
+            self._room //= 2  # the rest is for fetched bytes
+        # Each worker keeps the memory of a few batches, so very large batches get fewer workers.
         affordable = int(self._room / (footprint.largest_batch * (1 if self._computes else 2)))
         most = min(max(affordable, 1), 16 if self._computes else 4)
         self._thread_count = (
             min(max(cores_of_rank(), 2), most) if resources.threads is None else resources.threads
         )
         # Fetched bytes would have to be copied to a worker, which only decoding pixels makes up for.
-        is_worth = footprint.has_pixels or bool(program.decoder and not self._is_remote)
-        self._has_workers = bool(
-            self._thread_count and (is_worth if resources.processes is None else resources.processes)
-        )
+        wants_workers = resources.processes
+        if wants_workers is None:
+            wants_workers = footprint.has_pixels or bool(program.decoder and not self._is_remote)
+        self._has_workers = bool(self._thread_count and wants_workers)
         self._owner = os.getpid()
         self._workers: WorkerPool | None = None
         self._pool: MemoryPool | None = None
@@ -97,7 +99,7 @@ class Prefetcher:
     def batches(
         self, steps: Iterable[Step], following: Iterable[Step]
     ) -> Generator[tuple[Step, Any], None, None]:
-        """The rest of an epoch. From local sets, the first of the `following` epoch's are made ready too."""
+        """The batches of `steps`. For local sets, the first task of the `following` epoch is made too."""
         if self._owner != os.getpid():  # workers and locks are the parent's
             self._owner, self._workers, self._pool = os.getpid(), None, None
         upcoming: list[Sequence[Step]] = []
@@ -135,30 +137,32 @@ class Prefetcher:
         device = torch.cuda.current_device() if self._resources.pin_memory and self._program.decoder else None
         head, self._head = self._head, {}
 
-        def make(one: PendingTask) -> _Made:
-            planned, arrived = one
+        def make(pending_task: PendingTask) -> _Made:
+            planned, arrived = pending_task
             if head and (pairs := head.pop(_name(planned), None)):
                 return _Made(planned, pairs, None)
-            steps, result = planned, assemble(task := arrived(), allocate)
+            task = arrived()
+            steps, result = planned, assemble(task, allocate)
             if result.error and replacer:
-                steps, result = replacer.completed(task, result, lambda own: assemble(own, allocate))
+                steps, result = replacer.completed(task, result, lambda part: assemble(part, allocate))
             pairs = [
                 (step, _pinned(batch, device)) for step, batch in zip(steps, result.batches, strict=False)
             ]
             return _Made(planned, pairs, result.error)
 
-        def weigh(one: PendingTask) -> float:
-            return max(sum(map(self._footprint, one[0])), room / (threads + 2))
+        def weigh(pending_task: PendingTask) -> float:
+            planned, _ = pending_task
+            return max(sum(map(self._footprint, planned)), room / (threads + 2))
 
         return stack.enter_context(
             closing(ordered_map(make, pending, threads=threads, ahead=room, weigh=weigh))
         )
 
     def _assemble(self) -> Assemble:
-        """Makes a task's batches, with all the stages that run ahead."""
+        """The function that makes a task's batches, with all the stages that run ahead."""
         program, resources = self._program, self._resources
         assemble: Assemble = self._assembler
-        # A user's function may count on the state of its process, so it leaves only when told to.
+        # A user's function may rely on its process's state, so it goes to workers only with processes=True.
         is_sent = bool(program.mapping and resources.processes)
         if is_sent:
             assemble = Mapped(assemble, program.mapping)
@@ -175,7 +179,7 @@ class Prefetcher:
         return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
 
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
-        """Small samples are read a cell of steps at a time, which is one run on disk for each lane."""
+        """Cut steps into tasks. Small samples are read a cell at a time: one run on disk for each lane."""
         limit = 0 if self._computes else self._room // (self._thread_count + 1)
         # A cell of small samples that is cut into two tasks takes four times the reads.
         limit = limit if self._is_small else min(limit, _TASK_BYTES)
@@ -185,8 +189,9 @@ class Prefetcher:
         size = 0.0
         for step in _in_bursts(steps):
             task.append(step)
-            size += (own := self._footprint(step))
-            if size + own > room or (step.number + 1) % CELL == 0:
+            step_size = self._footprint(step)
+            size += step_size
+            if size + step_size > room or (step.number + 1) % CELL == 0:
                 yield task
                 task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
         if task:
@@ -199,6 +204,7 @@ def _in_bursts(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def _name(steps: Sequence[Step]) -> Hashable:
+    """A key that is equal for tasks that give the same batches."""
     return tuple((step.key, step.rows.tobytes(), step.slots.tobytes()) for step in steps)
 
 

@@ -20,9 +20,9 @@ from wdsgen.stages.batching.base import Batching
 from wdsgen.stages.batching.buckets import BucketKey
 
 _TRIES = 64
-"""Among the samples of a bucket, for one that is sound."""
+"""How many samples of a bucket are tried in the search for a readable stand-in."""
 _FIRST_REPEAT = 1 << 40
-"""Beyond the numbers that the plan gives to padding."""
+"""Replacements are numbered from here, above every number that the plan gives to padding."""
 
 
 class _Fault(NamedTuple):
@@ -31,7 +31,10 @@ class _Fault(NamedTuple):
 
 
 class Replacer:
-    """For one epoch, so that a shard that has been restored is read again in the next. Safe for threads."""
+    """Replaces the samples that cannot be read with padding. It is safe for threads.
+
+    It lasts for one epoch, so that a lost shard is tried again in the next epoch.
+    """
 
     def __init__(self, sets: Sequence[Items], assembler: Assembler, batching: Batching) -> None:
         self._sets, self._reader, self._batching = sets, assembler.without_stages(), batching
@@ -84,7 +87,7 @@ class Replacer:
         return None
 
     def _stand_in(self, step: Step) -> Step | None:
-        """A sound sample of the step's bucket or, if that seems to have none, of any."""
+        """A readable sample from the step's bucket or, if none is found there, from any bucket."""
         others = dict.fromkeys(key for items in self._sets for key in items.buckets if key != step.bucket_key)
         candidates = chain.from_iterable(self._candidates(step, key) for key in (step.bucket_key, *others))
         return next((one for one in islice(candidates, 16 * _TRIES) if not self._fault(one, ())), None)
@@ -98,7 +101,7 @@ class Replacer:
                 yield from (first._replace(rows=row, sets=sets) for row in items.rows(own[places])[:, None])
 
     def _fault(self, sample: Step, fetched: Sequence[Fetched]) -> _Fault | None:
-        """Why a step of one sample cannot be made."""
+        """Why a step of one sample cannot be made, or None if it can."""
         check_cancelled()
         shards: set[tuple[int, int]] = set()
         error: WdsgenError | None
@@ -117,7 +120,7 @@ class Replacer:
         if isinstance(error, StorageUnavailable):
             raise error
         table = self._items(sample).table
-        require_kept(table.root, table.manifest)  # then all of its samples are gone
+        require_kept(table.root, table.manifest)  # raises if the whole version has been deleted
         if isinstance(error, MissingError | DeniedError) and len(shards) == 1:
             self._lost_shards[shards.pop()] = str(error)
         return _Fault(self._key(sample), str(error))
@@ -137,7 +140,7 @@ def _key_of(task: Task) -> str:
 
 
 def _filled(step: Step, is_lost: np.ndarray, donors: Step) -> Step:
-    """Each lost sample's place gets the row of a donor, and keeps its own draws."""
+    """Put a donor's row in each lost sample's place. The place keeps its random draws."""
     lost = np.flatnonzero(is_lost[: len(step.rows)])
     step, donors = step.take(np.arange(len(step.rows))), donors.take(np.arange(len(lost)) % len(donors.rows))
     step.rows[lost] = donors.rows
@@ -154,7 +157,7 @@ class Losses:
         self._share = share
         self._epoch = -1
         self._counts: dict[int, int] = {}
-        """By step of that epoch. A step that is delivered again is counted once."""
+        """The skipped samples of each step of that epoch. A step that is delivered again is counted once."""
         self._count = 0
 
     def add(self, step: Step, samples: float) -> None:
@@ -170,6 +173,7 @@ class Losses:
                 f"more than max_errors={self._share:g} allows. The last was {last.key!r}: {last.error} "
                 "Restore the data, or raise max_errors."
             )
+        # Warn at the first loss, and then at each power of ten.
         if not self._count or len(str(count)) > len(str(self._count)):
             warn(
                 f"{counted(count, 'sample')} skipped so far in epoch {step.epoch}: see loader.skipped. "

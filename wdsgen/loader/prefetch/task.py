@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
     set: int
     places: np.ndarray
-    """Among all of the task's samples."""
+    """The places of these samples among all of the task's samples."""
     located: Located
 
 
@@ -27,18 +27,18 @@ class Task(NamedTuple):
     parts: Sequence[Part] = ()
     """Empty until the samples are located."""
     fetched: Sequence[Fetched] = ()
-    """For each set, if any is remote."""
+    """The fetched bytes of each set. Empty if all sets are local."""
 
     @property
     def edges(self) -> list[int]:
-        """Where each step's samples start, and where the last one's end."""
+        """Where each step's samples start, and where the last step's samples end."""
         return [0, *accumulate(len(step.rows) for step in self.steps)]
 
     def fetched_of(self, number: int) -> Fetched | None:
         return self.fetched[number] if self.fetched else None
 
     def portable(self) -> "Task":
-        """With its own bytes alone, for another process."""
+        """A copy to send to another process, with only the fetched bytes that this task needs."""
         if not self.fetched:
             return self
         fetched = [Fetched() for _ in self.fetched]
@@ -54,16 +54,16 @@ class Task(NamedTuple):
         return np.concatenate(columns)[np.argsort(np.concatenate([part.places for part in self.parts]))]
 
     def only(self, chosen: list[int]) -> "Task":
-        """The task of some of the steps, given in order."""
+        """A task with only the chosen steps, whose places are given in ascending order."""
         if len(chosen) == len(self.steps):
             return self
         is_kept = np.repeat([i in chosen for i in range(len(self.steps))], np.diff(self.edges))
         places = np.cumsum(is_kept) - 1
-        parts = [
-            Part(part.set, places[part.places[own]], part.located.take(own))
-            for part in self.parts
-            if len(own := np.flatnonzero(is_kept[part.places]))
-        ]
+        parts = []
+        for part in self.parts:
+            kept = np.flatnonzero(is_kept[part.places])
+            if len(kept):
+                parts.append(Part(part.set, places[part.places[kept]], part.located.take(kept)))
         return Task([self.steps[i] for i in chosen], parts, self.fetched)
 
 
@@ -74,7 +74,7 @@ def locate(
     choices: Choices,
     by_page: bool = False,
 ) -> Task:
-    """Look up what these steps must read for the batch `keys`, or for all."""
+    """Look up what these steps must read for the batch `keys`. None means all keys."""
     rows = np.concatenate([step.rows for step in steps])
     if steps[0].sets is None:
         return Task(

@@ -1,6 +1,6 @@
 """Running tasks in worker processes, and on the calling thread while none is ready.
 
-Threads share the interpreter lock with each other and with the training loop. Workers have their own.
+Threads share the interpreter lock with each other and with the training loop. Workers do not.
 """
 
 import os
@@ -37,7 +37,7 @@ class _Service:
     def __call__(self, request: tuple[Task, list[int]] | None, notify: Notify) -> SharedBatch | None:
         if request is None:
             self._assemble, self._sender = pickle.loads(self._pickled), Sender(self._descriptor)
-            del self._pickled  # which has the whole manifest
+            del self._pickled  # it holds a copy of the whole manifest
             with suppress(AttributeError, OSError):  # so that waking a worker never takes the trainer's core
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             self._finished = time.perf_counter()
@@ -46,7 +46,7 @@ class _Service:
         if time.perf_counter() - self._finished > _RESTED_SECONDS:
             time.sleep(0.001)  # there is no hurry, and the trainer's thread may be about to wake on this core
         self._sender.blocks.release(released)
-        # A user's function may keep what it is given, so that is not made in memory that is used again.
+        # A user's function may keep its input, so the input must not lie in memory that is used again.
         allocate: Allocate = np.empty if isinstance(self._assemble, Mapped) else self._sender.allocate
         shared = self._sender.pack(self._assemble(task, allocate))
         self._finished = time.perf_counter()
@@ -69,7 +69,7 @@ class _WorkerProcess:
 
 
 class WorkerPool:
-    """Outlives epochs, so that workers start once.
+    """Runs each task in an idle worker, or else on the calling thread. It is kept from epoch to epoch.
 
     Args:
         at_once: Whether the first task starts the workers, and waits for them.
@@ -128,15 +128,15 @@ class WorkerPool:
 
     @contextmanager
     def _idle_worker(self) -> Iterator[_WorkerProcess | None]:
-        """An idle worker, if there is one. If it dies in the block, its task falls to the calling thread."""
+        """An idle worker or None. If the worker dies in the block, the code after the block runs."""
         worker = None
         with suppress(IndexError):
-            worker = self._idle.pop()  # the last one used, so that a slow trainer keeps few of them warm
+            worker = self._idle.pop()  # the most recently used, so that a slow trainer keeps few workers warm
         try:
             yield worker
         except WorkerDied:
             worker = None
-            self._give_up("one has died, perhaps for lack of memory")
+            self._give_up("a worker has died, perhaps for lack of memory")
         finally:
             if worker:
                 self._idle.append(worker)
@@ -149,10 +149,12 @@ class WorkerPool:
             self._starter.join()
 
     def _spawn_all(self) -> None:
-        # Unlike pickle, it takes lambdas and the functions of the user's script.
+        # Unlike pickle, cloudpickle takes lambdas and the functions of the user's script.
         spawn = partial(self._spawn, cloudpickle.dumps(self._assemble))
-        for thread in filter(None, [self._in_thread(spawn) for _ in range(self._size)]):
-            thread.join()
+        threads = [self._in_thread(spawn) for _ in range(self._size)]
+        for thread in threads:
+            if thread:
+                thread.join()
 
     def _spawn(self, pickled: bytes) -> None:
         with self._lock:
@@ -168,12 +170,13 @@ class WorkerPool:
             try:
                 start()
             except WorkerDied:
-                self._give_up("one did not start")
+                self._give_up("a worker did not start")
             except Exception as error:
                 self._give_up(cause_of(error))
 
         try:
-            (thread := threading.Thread(target=guarded, name="wdsgen-start", daemon=True)).start()
+            thread = threading.Thread(target=guarded, name="wdsgen-start", daemon=True)
+            thread.start()
         except RuntimeError as error:
             self._give_up(cause_of(error))
             return None
