@@ -17,6 +17,7 @@ LAYERS = [
     ["loader", "conversion"],
     ["editing"],
     ["recipes", "integrations", "preview", "encoding"],
+    ["inspecting"],
     ["cli"],
     ["__init__", "__main__"],
 ]

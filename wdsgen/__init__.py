@@ -37,10 +37,14 @@ __all__ = [
     "convert",
     "decode",
     "denormalize",
+    "dupes",
     "encode",
     "group_by_prompt",
+    "history",
     "index",
+    "inspect",
     "k_repeat",
+    "ls",
     "map_batch",
     "merge",
     "normalize_scores",
@@ -65,6 +69,10 @@ if TYPE_CHECKING:
     from wdsgen.editing.merge import merge
     from wdsgen.editing.remove import remove
     from wdsgen.encoding.encode import encode
+    from wdsgen.inspecting.contents import inspect
+    from wdsgen.inspecting.duplicates import dupes
+    from wdsgen.inspecting.samples import ls
+    from wdsgen.inspecting.versions import history
     from wdsgen.loader.loader import Loader
     from wdsgen.loader.mixture import Mixture
     from wdsgen.read.dataset import Dataset
@@ -104,10 +112,14 @@ else:
         "convert": "conversion.convert",
         "decode": "stages.decode.stage",
         "denormalize": "stages.normalize_scores",
+        "dupes": "inspecting.duplicates",
         "encode": "encoding.encode",
         "group_by_prompt": "stages.batching.group_by_prompt",
+        "history": "inspecting.versions",
         "index": "conversion.index.command",
+        "inspect": "inspecting.contents",
         "k_repeat": "stages.batching.k_repeat",
+        "ls": "inspecting.samples",
         "map_batch": "stages.map_batch",
         "merge": "editing.merge",
         "normalize_scores": "stages.normalize_scores",

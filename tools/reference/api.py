@@ -85,9 +85,9 @@ def parameters(value: Any) -> dict[str, inspect.Parameter]:
 
 def _heading(value: Any) -> str:
     layer = value.__module__.split(".")[1]
-    return {"loader": "Reading", "read": "Reading", "stages": "Stages", "runtime": "Errors"}.get(
-        layer, "Writing"
-    )
+    if layer in ("loader", "read", "inspecting"):
+        return "Reading"
+    return {"stages": "Stages", "runtime": "Errors"}.get(layer, "Writing")
 
 
 def _parsed(value: Any) -> docstring_parser.Docstring:

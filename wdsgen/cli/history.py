@@ -1,17 +1,11 @@
 """`wdsgen history`: the versions of a set."""
 
-from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import typer
 
+import wdsgen
 from wdsgen.cli import flags, terminal
-from wdsgen.format import format_1
-from wdsgen.format.manifest import Manifest
-from wdsgen.format.versions import read_manifest, read_version
-from wdsgen.runtime.threads import ordered_map
-from wdsgen.storage.confined import Confined
-from wdsgen.storage.location import Location
 
 
 def history(
@@ -23,12 +17,7 @@ def history(
     as_json: flags.Json = False,
 ) -> None:
     """List a set's versions: what made each, and whether it can still be read."""
-    root = Confined(url, flags.storage_options(storage))
-    newest = read_manifest(root)
-    numbers = range(1, newest.version + 1)
-    if limit:
-        numbers = numbers[-limit:]
-    versions = list(ordered_map(lambda number: _about(root, newest, number), numbers, threads=16, ahead=32))
+    versions = wdsgen.history(url, limit=limit, storage_options=flags.storage_options(storage))
     if as_json:
         terminal.say_json(versions)
         return
@@ -42,20 +31,6 @@ def history(
         for version in versions
     ]
     terminal.table("Version", ["Time (UTC)", "Change", "Samples"], rows, numbers=1)
-
-
-def _about(root: Location, newest: Manifest, number: int) -> dict[str, Any]:
-    manifest = newest if number == newest.version else read_version(root, number)
-    seconds = (root / format_1.manifest_name(newest.format_version, number)).modified()
-    change = dict(manifest.change)
-    return {
-        "version": number,
-        "time": seconds and datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds"),
-        "command": change.pop("command", ""),
-        "changes": change,
-        "samples": {name: split.samples for name, split in manifest.splits.items()},
-        "readable": number >= newest.oldest,
-    }
 
 
 def _change_in_words(version: dict[str, Any]) -> str:

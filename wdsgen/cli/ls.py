@@ -2,26 +2,17 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from wdsgen.cli import flags
-from wdsgen.codecs.metadata import SCORE
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
-from wdsgen.inputs.tables.columns import comma_list
 from wdsgen.inputs.tables.spreadsheet import as_text_cell
-from wdsgen.read.columns import Columns
-from wdsgen.read.table import Table
+from wdsgen.inspecting.samples import list_samples
 from wdsgen.runtime.printable import printable
-from wdsgen.sources.base import PREFERRED
-
-_USUAL_COLUMNS = ("width", "height", "frames", "fps", "duration", "cls", PREFERRED)
-_ROWS_AT_ONCE = 4096
 
 
 def ls(
@@ -45,13 +36,7 @@ def ls(
 ) -> None:
     """List a set's samples from its index, in the order of its source, with a tab between columns."""
     opened = OpenedSet(url, flags.storage_options(storage), version)
-    tables = list(opened.tables(split, where).values())
-    chosen = comma_list(columns)
-    shown = [] if keys else (chosen or _usual_columns(tables))
-    names = list(dict.fromkeys(["key", "split", *shown]))
-    rows = islice(
-        chain.from_iterable([_rows(table, names, is_lenient=not chosen) for table in tables]), limit
-    )
+    names, rows = list_samples(opened, split, where, ["key"] if keys else columns, limit)
     if as_json:
         _print_json(rows)
     elif keys:
@@ -62,35 +47,6 @@ def ls(
         print("\t".join(map(_cell, names)))
         for row in rows:
             print("\t".join(map(_cell, row.values())))
-
-
-def _usual_columns(tables: Sequence[Table]) -> list[str]:
-    stored = dict.fromkeys(name for table in tables for name in table.catalog.names)
-    scores = [name.removeprefix(SCORE) for name in stored if name.startswith(SCORE)]
-    names = ["origin", *(name for name in _USUAL_COLUMNS if name in stored), *scores]
-    if any("caption" in table.schema.fields for table in tables):
-        names.append("caption")
-    return names
-
-
-def _rows(table: Table, names: Sequence[str], is_lenient: bool) -> Iterator[dict[str, Any]]:
-    """A split's samples in the order of the source. With `is_lenient`, a column that it lacks is empty.
-
-    The columns are read before this returns, so that a wrong name fails before anything is printed.
-    """
-    index = Columns(table)
-    columns = {name: index[name] for name in names if name != "split" and (name in index or not is_lenient)}
-    order = np.argsort(index["position"], kind="stable")
-    empty = dict.fromkeys(names) | {"split": table.name}
-
-    def part(numbers: np.ndarray) -> Iterator[dict[str, Any]]:
-        for values in zip(*(column[numbers].tolist() for column in columns.values()), strict=True):
-            present = (None if isinstance(one, float) and math.isnan(one) else one for one in values)
-            yield empty | dict(zip(columns, present, strict=True))
-
-    return chain.from_iterable(
-        part(order[first : first + _ROWS_AT_ONCE]) for first in range(0, len(order), _ROWS_AT_ONCE)
-    )
 
 
 def _cell(value: Any) -> str:

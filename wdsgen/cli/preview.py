@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import wdsgen
-from wdsgen.cli import flags, loading, terminal
+from wdsgen.cli import flags, terminal
+from wdsgen.inspecting import loading
 from wdsgen.preview.batches import Batch, Decode, draw_batches
 from wdsgen.preview.choosing import having_keys, read_steps
 from wdsgen.preview.sheet import Bar, save_sheet

@@ -18,6 +18,7 @@ from wdsgen.runtime.threads import ordered_map
 
 DISTANCE = 6
 """How many of a hash's 64 bits may differ between copies. Resizing and compressing change fewer."""
+MOST_DISTANCE = 10
 
 _AT_ONCE, _BYTES_AT_ONCE = 64, 8 << 20
 

@@ -18,7 +18,7 @@ from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.confined import Confined
-from wdsgen.storage.location import Options
+from wdsgen.storage.location import Options, Url
 from wdsgen.storage.urls import redact
 
 SIZE = 256
@@ -55,7 +55,7 @@ def call(name: str, *arguments: Any, **keywords: Any) -> Call:
 
 
 def open_split(
-    url: str,
+    url: Url,
     split: str | None,
     options: Options,
     version: int | None = None,
@@ -69,7 +69,7 @@ def open_split(
     return Dataset(url, split, version=version, where=where, resolution=resolution, storage_options=options)
 
 
-def batching(dataset: Dataset, batch_size: int, aspect_buckets: str | None, tail: str | None) -> Call:
+def batching(dataset: Dataset, batch_size: int, aspect_buckets: Any, tail: str | None) -> Call:
     """The batching stage. Without aspect buckets, pairs stay whole and `batch_size` counts pairs."""
     if has_pairs(table_of(dataset)) and not aspect_buckets:
         return call("group_by_prompt", batch_size, tail=tail)

@@ -1,0 +1,1 @@
+"""Looking at a set: `inspect`, `ls`, `history` and `dupes`. Each returns what its command's --json prints."""
