@@ -24,7 +24,7 @@ Write = Callable[[bytes], object]
 
 _PIECE = 1 << 20
 # urllib3 only follows redirects. We retry failures ourselves, so that a read can go on from where it broke.
-_REDIRECTS = urllib3.Retry(
+REDIRECTS = urllib3.Retry(
     total=None,
     connect=False,
     read=False,
@@ -120,7 +120,7 @@ class HttpClient:
             parts._replace(auth=None, fragment=None).url,
             headers=headers,
             preload_content=False,
-            retries=_REDIRECTS,
+            retries=REDIRECTS,
             redirect=address.follows_redirects,
             timeout=self._timeout,
         )

@@ -65,8 +65,14 @@ class Retrier:
         policy: RetryPolicy,
         describe: Callable[[Exception], str],
         may_renew: Callable[[Exception], bool],
+        outage_option: str | None = "outage_timeout",
     ) -> None:
-        """`may_renew` says whether looking for credentials again may cure an error."""
+        """
+        Args:
+            may_renew: Says whether looking for credentials again may cure an error.
+            outage_option: The option by which the user sets `policy.outage`, if there is such an option.
+        """
+        self._outage_hint = f" ({outage_option})" if outage_option else ""
         self.has_worked = False
         self._policy, self._describe, self._may_renew = policy, describe, may_renew
         self._outage: _Outage | None = None
@@ -108,7 +114,7 @@ class Retrier:
             if is_news:
                 self._next_warning = now + _BETWEEN_WARNINGS
         if is_news:
-            limit = f", for up to {patience:,.0f} s in all (outage_timeout)" if patience > waited else ""
+            limit = f", for up to {patience:,.0f} s in all{self._outage_hint}" if patience > waited else ""
             request = f", and it asks for a wait of {asked:,.0f} s" if asked >= 1 else ""
             warn(f"{self._describe(error)}{request}. Still trying after {waited:,.0f} s{limit}.")
         return pause

@@ -1,0 +1,1 @@
+"""Captions from a vision model behind an OpenAI-style endpoint."""
