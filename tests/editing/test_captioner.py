@@ -13,7 +13,16 @@ from PIL import Image
 from urllib3.util import parse_url
 
 import wdsgen
-from tests.caption_server import DROP, MODEL, Reply, caption_server, colour_caption, completion, failure
+from tests.caption_server import (
+    DROP,
+    MODEL,
+    Reply,
+    caption_server,
+    colour_caption,
+    completion,
+    failure,
+    mean_colours,
+)
 from tests.servers.loopback import HOST, free_port
 from tests.videos import numbered_video, numbers_in
 from wdsgen import WdsgenError
@@ -306,6 +315,7 @@ def test_a_request_that_times_out_is_sent_again(server):
         (failure(400, "llama is not a multimodal model"), "takes no pictures"),
         (failure(429, "You exceeded your quota", "insufficient_quota"), "no credit"),
         (failure(400, "'temperature' does not support 0.2"), "--temperature"),
+        (failure(400, f"Server is pinned to 'x'; requested '{MODEL}'"), "--model.*offers"),
         (failure(400, "nope"), "nope.*test picture"),
         (Reply(200, b"<html>"), "not a chat completion"),
     ],
@@ -315,6 +325,40 @@ def test_a_fault_of_every_sample_is_raised_at_once_with_its_cure(server, reply, 
     with pytest.raises(WdsgenError, match=cure):
         run(server)
     assert len(server.requests) <= 2
+
+
+def counting(answer, tokens_for_a_picture):
+    """A server that reports how many tokens each request had."""
+
+    def reply_to(request):
+        reply = completion(answer(request))
+        tokens = len(request.prompt) + tokens_for_a_picture * len(request.pictures)
+        reply.body["usage"]["prompt_tokens"] = tokens
+        return reply
+
+    return reply_to
+
+
+def test_a_text_model_whose_server_drops_the_pictures_gives_no_caption(server):
+    server.answer = counting(lambda request: "A made-up caption.", 0)
+    with pytest.raises(WdsgenError, match=r"ignores the pictures.*vision model"):
+        next(captioner(server.url).captions([subject()] * 3))
+
+
+@pytest.mark.parametrize(("tokens_for_a_picture", "checks"), [(64, 1), (0, 3)])
+def test_a_model_that_sees_is_checked_only_once(server, tokens_for_a_picture, checks):
+    server.answer = counting(mean_colours, tokens_for_a_picture)
+    used = captioner(server.url)
+    for _ in range(2):
+        assert list(used.captions([subject()] * 3)) == [colour_caption(RED)] * 3
+    assert len(server.requests) == 6 + checks
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_a_model_that_insists_on_a_picture_passes_the_check(server, status):
+    seeing = counting(mean_colours, 64)
+    server.answer = lambda request: seeing(request) if request.pictures else failure(status, "no picture")
+    assert run(server) == [colour_caption(RED)]
 
 
 def test_too_many_frames_are_raised_with_their_cure(server):

@@ -9,7 +9,7 @@ from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.video.clips import require_av
 from wdsgen.codecs.video.codec import VIDEO_KEYS
 from wdsgen.editing.captioning.answers import Refusal, final_caption
-from wdsgen.editing.captioning.endpoint import Endpoint
+from wdsgen.editing.captioning.endpoint import Endpoint, ServerFacts
 from wdsgen.editing.captioning.options import CaptionOptions
 from wdsgen.editing.captioning.pictures import frame_jpegs, picture_jpeg
 from wdsgen.editing.captioning.template import BUILT_IN, Template, file_values, metadata_values
@@ -47,7 +47,7 @@ class Captioner:
     def __init__(self, options: CaptionOptions) -> None:
         self.options = options
         self._template = Template(options.prompt)
-        self._server_has_answered = False
+        self._server = ServerFacts()
         self._names_seen: set[str] = set()
         """The names in the prompt that some sample has had, and that are thus no typing errors."""
 
@@ -86,11 +86,10 @@ class Captioner:
             WdsgenError: The fault would hold for every sample, or an outage has outlasted the wait.
         """
         threads = self.options.concurrency
-        with closing(Endpoint(self.options, self._server_has_answered)) as endpoint:
+        with closing(Endpoint(self.options, self._server)) as endpoint:
             caption = partial(self._caption, endpoint)
             questions = map(self._question, samples)
             yield from ordered_map(caption, questions, threads=threads, ahead=_AHEAD * threads)
-            self._server_has_answered = endpoint.has_answered
 
     def _question(self, subject: Subject) -> _Question | Refusal:
         try:
@@ -114,9 +113,7 @@ class Captioner:
             return jpegs
         prompt = question.prompt
         if len(jpegs) > 1:
-            prompt = (
-                f"These are {len(jpegs)} frames of one video, in order. Treat them as that video.\n{prompt}"
-            )
+            prompt = f"The pictures are {len(jpegs)} frames of one video, in order.\n{prompt}"
         answer = endpoint.ask(prompt, jpegs)
         if isinstance(answer, Refusal):
             return answer

@@ -8,8 +8,10 @@ sent again with plain grey pictures: if that works, the fault was the sample's.
 import json
 import os
 import re
+import threading
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import urllib3
@@ -31,6 +33,7 @@ OUTAGE_SECONDS = 600.0
 
 _EXAMPLE = "http://127.0.0.1:8080/v1"
 _CHAT = "/chat/completions"
+_COLOUR_QUESTION = "Name the colour of this picture in one word."
 _CRASHES_BEFORE_A_TEST = 3
 _NO_VISION = re.compile(
     r"mmproj|not (a )?multi-?modal|(image|vision|multi-?modal)[\w ]{0,20} (not |un|only )supported"
@@ -49,10 +52,21 @@ class _Rejected(Exception):
         self.status, self.text, self.was_redirected = status, text, was_redirected
 
 
+@dataclass
+class ServerFacts:
+    """What has been learnt about a server. It outlives the connections."""
+
+    has_answered: bool = False
+    """Whether it has been seen to run, so that it is waited for when it fails."""
+    sees_pictures: bool = False
+    limit_name: str = "max_tokens"
+    """OpenAI's newer models want "max_completion_tokens", which most other servers ignore."""
+
+
 class Endpoint:
     """The connections to one server. Safe for threads."""
 
-    def __init__(self, options: CaptionOptions, has_answered: bool = False) -> None:
+    def __init__(self, options: CaptionOptions, known: ServerFacts) -> None:
         if not options.endpoint:
             raise WdsgenError(f"Captioning needs a vision model's server. Pass --endpoint, as in {_EXAMPLE}.")
         self._options = options
@@ -60,19 +74,16 @@ class Endpoint:
         self._shown = printable(urls.shown(self._base.url))
         self._key = api_key(self._base)
         self._pool = pool_for(self._base)
-        self._limit_name = "max_tokens"
+        self._known = known
+        self._lock = threading.Lock()
         policy = RetryPolicy(options.timeout, RETRIES, OUTAGE_SECONDS)
         self._retrier = Retrier(policy, self._describe, lambda error: False, outage_option=None)
-        self._retrier.has_worked = has_answered
+        self._retrier.has_worked = known.has_answered
         if not options.model:
             raise WdsgenError(f"Captioning needs the name of a vision model. Pass --model.{self._offer()}")
 
-    @property
-    def has_answered(self) -> bool:
-        """Whether the server has been seen to run, so that it is waited for when it fails."""
-        return self._retrier.has_worked
-
     def close(self) -> None:
+        self._known.has_answered = self._retrier.has_worked
         self._pool.clear()
 
     def ask(self, prompt: str, jpegs: Sequence[bytes]) -> str | Refusal:
@@ -84,7 +95,7 @@ class Endpoint:
             if crashes >= _CRASHES_BEFORE_A_TEST:
                 self._check_server(len(jpegs))
             try:
-                return self._complete(prompt, jpegs)
+                return self._answer(prompt, jpegs)
             except _Rejected as rejection:
                 if rejection.status in (401, 402, 429):
                     raise self._with_cure(rejection, len(jpegs)) from None
@@ -114,38 +125,75 @@ class Endpoint:
                 f"{cure}, and run the command again."
             ) from None
 
-    def _check_server(self, pictures: int) -> None:
-        """Raise unless the server accepts a harmless request with this many pictures."""
+    def _answer(self, prompt: str, jpegs: Sequence[bytes]) -> str | Refusal:
+        completion = self._complete(prompt, jpegs)
         try:
-            self._complete("Name the colour in one word.", [plain_jpeg()] * pictures)
-        except _Rejected as rejection:
-            raise self._with_cure(rejection, pictures) from None
-
-    def _complete(self, prompt: str, jpegs: Sequence[bytes]) -> str | Refusal:
-        options, limit_name = self._options, self._limit_name
-        content = [*map(_picture_part, jpegs), {"type": "text", "text": prompt}]
-        request = {
-            "model": options.model,
-            "messages": [{"role": "user", "content": content}],
-            "temperature": options.temperature,
-            "stream": False,
-            limit_name: options.max_tokens,
-        }
-        try:
-            completion = self._request("POST", _CHAT, request, options.timeout)
-        except _Rejected as rejection:
-            # OpenAI's newer models want this name for the limit, and most other servers ignore it.
-            if limit_name == "max_tokens" and _WANTS_NEWER_LIMIT.search(rejection.text):
-                self._limit_name = "max_completion_tokens"
-                return self._complete(prompt, jpegs)
-            raise
-        try:
-            return answer_in(completion, options.max_tokens)
+            answer = answer_in(completion, self._options.max_tokens)
+            with self._lock:
+                if not self._known.sees_pictures:
+                    self._check_sight(prompt, _prompt_tokens(completion))
+                    self._known.sees_pictures = True
         except (LookupError, TypeError, AttributeError):
             raise WdsgenError(
                 f"{self._shown} answers with something that is not a chat completion. "
                 f"Pass the address of the server's OpenAI-style API as --endpoint, as in {_EXAMPLE}."
             ) from None
+        return answer
+
+    def _check_sight(self, prompt: str, tokens_with_pictures: int) -> None:
+        """Some servers drop the pictures for a text model, which then makes its captions up."""
+        if not tokens_with_pictures:
+            return
+        try:
+            if _prompt_tokens(self._complete(prompt, [], max_tokens=16)) != tokens_with_pictures:
+                return
+            # The pictures were not counted, but the server may count only text.
+            red, blue = (
+                self._complete(_COLOUR_QUESTION, [plain_jpeg(colour)], temperature=0)["choices"][0]["message"]
+                for colour in ("red", "blue")
+            )
+        except (_Rejected, StatusError) as error:
+            if isinstance(error, StatusError) and error.status != 500:
+                raise
+            return  # a model may reject, or crash on, a request that has no picture
+        if red == blue:
+            raise WdsgenError(
+                f"{self._shown} ignores the pictures that are sent to {self._options.model!r}, so its "
+                "captions would be made up. Pass a vision model as --model."
+            )
+
+    def _check_server(self, pictures: int) -> None:
+        """Raise unless the server accepts a harmless request with this many pictures."""
+        try:
+            self._complete(_COLOUR_QUESTION, [plain_jpeg("grey")] * pictures)
+        except _Rejected as rejection:
+            raise self._with_cure(rejection, pictures) from None
+
+    def _complete(
+        self,
+        prompt: str,
+        jpegs: Sequence[bytes],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+    ) -> Any:
+        """One try at a chat completion. The keywords replace the options of the same names."""
+        options, limit_name = self._options, self._known.limit_name
+        content = [*map(_picture_part, jpegs), {"type": "text", "text": prompt}]
+        request = {
+            "model": options.model,
+            "messages": [{"role": "user", "content": content}],
+            "temperature": options.temperature if temperature is None else temperature,
+            "stream": False,
+            limit_name: max_tokens or options.max_tokens,
+        }
+        try:
+            return self._request("POST", _CHAT, request, options.timeout)
+        except _Rejected as rejection:
+            if limit_name != "max_tokens" or not _WANTS_NEWER_LIMIT.search(rejection.text):
+                raise
+        self._known.limit_name = "max_completion_tokens"
+        return self._complete(prompt, jpegs, max_tokens=max_tokens, temperature=temperature)
 
     def _request(self, method: str, path: str, body: Any, timeout: float) -> Any:
         """The JSON of a good answer, or None if it is not JSON. A temporary failure is a `StatusError`."""
@@ -183,7 +231,7 @@ class Endpoint:
         reason = getattr(error, "reason", error)
         if is_untrusted(error):
             cure = "Set SSL_CERT_FILE to the file of the authority that signed its certificate"
-        elif self.has_answered:
+        elif self._retrier.has_worked:
             return
         elif isinstance(reason, urllib3.exceptions.SSLError):
             cure = "If the server does not use TLS, begin --endpoint with http://"
@@ -218,7 +266,7 @@ class Endpoint:
             cure = "Pass a --temperature that the model allows, such as 1."
         elif pictures > 1 and "image" in text.lower():
             cure = f"Lower --frames from {pictures}, or let the server take more pictures in a request."
-        elif "model" in text.lower():
+        elif "model" in text.lower() or f"'{model}'" in text:
             cure = f"Check that --model {model!r} names a vision model of this server.{self._offer()}"
         elif status in (404, 405, 501):
             cure = f"Pass the address of the server's OpenAI-style API as --endpoint, as in {_EXAMPLE}."
@@ -283,6 +331,11 @@ def _base_url(endpoint: str) -> urllib3.util.Url:
 
 def _picture_part(jpeg: bytes) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{b64encode(jpeg).decode()}"}}
+
+
+def _prompt_tokens(completion: Any) -> int:
+    """The tokens that the server counted in the request, or 0 if it does not say."""
+    return (completion.get("usage") or {}).get("prompt_tokens") or 0
 
 
 def _status_of(http_status: int, answer: Any) -> int:

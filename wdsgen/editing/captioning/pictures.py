@@ -27,6 +27,6 @@ def frame_jpegs(video: bytes, count: int, longest_side: int) -> list[bytes]:
     return jpegs
 
 
-def plain_jpeg() -> bytes:
+def plain_jpeg(colour: str) -> bytes:
     """A picture that any vision model accepts."""
-    return encode_image(Image.new("RGB", (224, 224), "grey"), "jpg")
+    return encode_image(Image.new("RGB", (224, 224), colour), "jpg")
