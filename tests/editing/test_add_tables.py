@@ -77,13 +77,34 @@ def test_lists_of_numbers_become_tensors_and_cls_a_class(tmp_path):
     assert Dataset(root).null["cls"] == 5
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"1,234,567": 1234567, "2,000": 2000, "950": 950},
+        {"1,234.5": 1234.5, "-2,000": -2000, "1.125": 1.125},
+        {"1.234,5": 1234.5, "2.000": 2000, "1,125": 1.125},
+        {"1.234.567": 1234567, "1.234": 1234},
+        {"1 234,5": 1234.5, "1\u202f234\u202f567": 1234567, "2\u00a0000": 2000, "\u22123": -3},
+        {"1'234.5": 1234.5, "1\u2019234\u2019567": 1234567},
+        {"12,34,567": 1234567, "1,000": 1000},
+        {"12.5%": 0.125, "7 %": 0.07, "0": 0},
+        {"1.234": 1.234, "1E-05": 0.00001, ".5": 0.5},
+        {"0,125": 0.125, "1,234": 1.234, "1,5E+3": 1500},
+    ],
+)
+def test_numbers_are_read_in_the_notation_that_their_column_shows(tmp_path, cells):
+    root = make(tmp_path / "set")
+    add(root, table(tmp_path, "a.tsv", "key\tn\n" + "".join(f"k00{i}\t{c}\n" for i, c in enumerate(cells))))
+    assert column(root, "n") == {f"k00{i}": number for i, number in enumerate(cells.values())}
+
+
 def test_a_key_that_two_splits_have_must_be_told_apart(tmp_path):
     root = write(write(tmp_path / "set", numbered(2)), numbered(1), split="val")
     with pytest.raises(WdsgenError, match=r"in the train and val splits.*'train:000000000'"):
         add(root, table(tmp_path, "a.csv", "key,hps\n000000000,1\n"))
     add(
         root,
-        table(tmp_path, "a.csv", "key,split,hps\n000000000,val,1\n000000000,train,2\n000000001,other,3\n"),
+        table(tmp_path, "a.csv", "key,split,hps\n000000000,val,1\n000000000,train,2\n000000001,train,3\n"),
     )
     assert [list(column(root, "hps", split).values()) for split in ("train", "val")] == [[2, 3], [1]]
 
@@ -97,6 +118,11 @@ def test_a_key_that_two_splits_have_must_be_told_apart(tmp_path):
         ("a.csv", "key,hps\nk001,1\nk002,nan\n", "line 3: hps is nan"),
         ("a.csv", "key,hps\nk001,1\nk002,n/a\n", "line 3: hps is 'n/a', in a column of numbers"),
         ("a.csv", 'key,hps\nk001,"1,234"\n', "line 2: hps is '1,234'"),
+        ("a.csv", "key;hps\nk001;1.234\nk002;12,5\n", "line 2: hps is '1.234', which can mean 1.234 or 1234"),
+        ("a.csv", "key;hps\nk001;12%\nk002;13\n", "line 3: hps is '13', and '12%' in another row"),
+        ("a.csv", f"key,post\nk001,{2**60 + 1}\n", f"line 2: post is {2**60 + 1}, which has more digits"),
+        ("a.jsonl", json.dumps({"key": "k001", "post": -(2**53) - 1}), "line 1: post is .* more digits"),
+        ("a.parquet", pa.table({"key": ["k001"], "post": [2**60 + 1]}), "row 0: post is .* more digits"),
         ("a.csv", "name,hps\nk001,1\n", "no header with key.*--on"),
         ("a.csv", "key,hps\n", "has no rows"),
         ("a.csv", "key\nk001\n", "no values"),

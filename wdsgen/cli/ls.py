@@ -1,7 +1,6 @@
 """`wdsgen ls`: a set's samples as a table, as JSON or as a list of keys."""
 
 import json
-import math
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ import typer
 from wdsgen.cli import flags
 from wdsgen.editing.matching import listed_as, shared_keys
 from wdsgen.editing.opened import OpenedSet
-from wdsgen.inputs.tables.spreadsheet import as_text_cell
+from wdsgen.inputs.tables.spreadsheet import as_cell
 from wdsgen.inspecting.samples import list_samples
 from wdsgen.runtime.printable import printable
 
@@ -44,20 +43,9 @@ def ls(
         for row in rows:
             print(printable(listed_as(row["split"], row["key"], shared)))
     else:
-        print("\t".join(map(_cell, names)))
+        print("\t".join(map(as_cell, names)))
         for row in rows:
-            print("\t".join(map(_cell, row.values())))
-
-
-def _cell(value: Any) -> str:
-    """A value as a spreadsheet should read it: a finite number as a number, and anything else as text."""
-    if value is None:
-        return ""
-    if isinstance(value, int):
-        return str(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return f"{value:.6g}"
-    return as_text_cell(printable(str(value)))
+            print("\t".join(map(as_cell, row.values())))
 
 
 def _print_json(rows: Iterable[dict[str, Any]]) -> None:

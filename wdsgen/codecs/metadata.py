@@ -17,6 +17,8 @@ SCORE = "score:"
 """The prefix of a score's column."""
 META = "meta:"
 """The prefix of the column of any other number at the top of the metadata."""
+ROUNDED_FROM = 2**53
+"""The index holds numbers as float64, in which neighbouring whole numbers from this one up are equal."""
 
 _SCORE_NAMES = {*KNOWN_SCORES, "scores"}
 _MAPPINGS = (dict, Mapping)
@@ -24,6 +26,7 @@ _MAPPINGS = (dict, Mapping)
 _REALS = (float, np.integer, np.floating)
 _LARGEST = 1e300
 _NUMERAL = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
+_WHOLE_NUMERAL = re.compile(r"[-+]?\d{1,300}(\.0*)?", re.ASCII)
 
 
 class JsonCodec(Codec):
@@ -82,6 +85,22 @@ def columns_of(meta: Any) -> dict[str, float]:
         if is_numeric and f"{SCORE}{name}" not in columns and str(name).isprintable():
             columns[f"{META}{name}"] = float(value)
     return columns
+
+
+def whole_number_of(meta: Any, name: str, rounded: float) -> int | float:
+    """All the digits of the score or number `name`, which the catalog holds as `rounded`.
+
+    Returns `rounded` if the sample's JSON has no whole number of that name which rounds to it.
+    """
+    if not isinstance(meta, Mapping):
+        return rounded
+    scores = meta.get("scores")
+    for value in (scores.get(name) if isinstance(scores, Mapping) else None, meta.get(name)):
+        if isinstance(value, str) and _WHOLE_NUMERAL.fullmatch(value):
+            value = int(value.partition(".")[0])
+        if isinstance(value, int) and _is_number(value) and float(value) == rounded:
+            return value
+    return rounded
 
 
 def _is_number(value: Any) -> bool:

@@ -52,13 +52,8 @@ def match(
         on: "key" or "origin".
         source: What the list is, for messages.
     """
-    own = {split: table.catalog.arrow(on).take(table.selected_rows()) for split, table in tables.items()}
-    found = {split: _places(values, names) for split, values in own.items()}
-    for split, values in own.items():
-        prefix = qualified(split, "")
-        if pc.any(pc.starts_with(names, prefix)).as_py():
-            prefixed = _places(pc.binary_join_element_wise(prefix, values, ""), names)
-            found[split] = np.where(prefixed >= 0, prefixed, found[split])
+    own = {split: selected_names(table, on) for split, table in tables.items()}
+    found = {split: places_in_list(split, values, names) for split, values in own.items()}
     hits = sum(np.bincount(entries[entries >= 0], minlength=len(names)) for entries in found.values())
     hits = np.asarray(hits)
 
@@ -92,6 +87,20 @@ def match(
         split: Matches(tables[split].rows_of(one), found[split][one]) for split, one in numbers.items()
     }
     return matches, len(unmatched)
+
+
+def selected_names(table: Table, on: str) -> pa.ChunkedArray:
+    """The keys or origins of the selected samples."""
+    return table.catalog.arrow(on).take(table.selected_rows())
+
+
+def places_in_list(split: str, values: pa.ChunkedArray, names: pa.Array) -> np.ndarray:
+    """For each key or origin of a split, its place among the names, with or without the split. Else -1."""
+    places, prefix = _places(values, names), qualified(split, "")
+    if pc.any(pc.starts_with(names, prefix)).as_py():
+        prefixed = _places(pc.binary_join_element_wise(prefix, values, ""), names)
+        places = np.where(prefixed >= 0, prefixed, places)
+    return places
 
 
 def _places(values: pa.ChunkedArray, names: pa.Array) -> np.ndarray:

@@ -55,7 +55,7 @@ def list_samples(
     tables = list(opened.tables(split, where).values())
     chosen = comma_list(columns)
     names = list(dict.fromkeys(["key", "split", *(chosen or _usual_columns(tables))]))
-    splits = [_rows(table, names, is_lenient=not chosen) for table in tables]
+    splits = [_rows(table, names) for table in tables]
     return names, islice(chain.from_iterable(splits), limit)
 
 
@@ -68,21 +68,26 @@ def _usual_columns(tables: Sequence[Table]) -> list[str]:
     return names
 
 
-def _rows(table: Table, names: Sequence[str], is_lenient: bool) -> Iterator[dict[str, Any]]:
-    """A split's samples in the order of the source. With `is_lenient`, a column that it lacks is empty.
+def _rows(table: Table, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """A split's samples in the order of the source.
 
     The columns are read before this returns, so that a wrong name fails before anything is printed.
     """
     index = Columns(table)
-    columns = {name: index[name] for name in names if name != "split" and (name in index or not is_lenient)}
+    columns = {name: index[name] for name in names if name != "split"}
+    if "caption" not in index:  # only another split has captions
+        columns.pop("caption", None)
     order = np.argsort(index["position"], kind="stable")
     empty = dict.fromkeys(names) | {"split": table.name}
 
     def part(numbers: np.ndarray) -> Iterator[dict[str, Any]]:
         for values in zip(*(column[numbers].tolist() for column in columns.values()), strict=True):
-            present = (None if isinstance(one, float) and math.isnan(one) else one for one in values)
-            yield empty | dict(zip(columns, present, strict=True))
+            yield empty | dict(zip(columns, map(_or_none, values), strict=True))
 
     return chain.from_iterable(
         part(order[first : first + _ROWS_AT_ONCE]) for first in range(0, len(order), _ROWS_AT_ONCE)
     )
+
+
+def _or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value

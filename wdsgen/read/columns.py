@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.fields import decode_value
-from wdsgen.codecs.metadata import META, SCORE, columns_of
+from wdsgen.codecs.metadata import META, ROUNDED_FROM, SCORE, columns_of, whole_number_of
 from wdsgen.codecs.variants import is_variant
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -17,6 +17,7 @@ INDEX_COLUMNS = (
     *("width", "height", "latent_width", "latent_height", "text_length"),
 )
 """A score or a number of the metadata with one of these names is reached by its prefix: s["meta:width"]."""
+_ROWS_AT_ONCE = 4096
 
 
 class TextColumn(np.ndarray):
@@ -39,7 +40,11 @@ class TextColumn(np.ndarray):
 
 
 class Columns(Mapping[str, np.ndarray]):
-    """A value for each sample, by item or attribute. Each column is read when it is asked for."""
+    """A value for each sample, by item or attribute. Each column is read when it is asked for.
+
+    A column that only other splits have is missing from every sample. Whole numbers that a float would round,
+    such as ids, come as int64. If some are missing or do not fit, they come as Python's own numbers.
+    """
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -55,7 +60,21 @@ class Columns(Mapping[str, np.ndarray]):
         self._is_all_listed = all(one.groups[0].layout.lists_metadata for one in table.fragments)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        table, stored = self._table, self._names.get(name, name)
+        if (column := self.find(name)) is not None:
+            return column
+        table, names = self._table, set(self._names)
+        for split in table.manifest.splits:
+            if split == table.name:
+                continue
+            other = Columns(Table(table.root, table.manifest, split, table.cache))
+            if (column := other.find(name)) is not None:
+                return _all_missing(column, len(table))
+            names.update(other)
+        raise WdsgenError(f"The index of {table} has no column {name!r}. It has {', '.join(sorted(names))}.")
+
+    def find(self, name: str) -> np.ndarray | None:
+        """The column, or None if this split has no such column."""
+        table, stored = self._table, self.stored_name(name)
         if stored.startswith("has_") and stored.removeprefix("has_") in table.schema.fields:
             return table.index.has(stored.removeprefix("has_"))
         column = table.index.column(stored)
@@ -66,9 +85,7 @@ class Columns(Mapping[str, np.ndarray]):
             if in_source is not None:  # a sample that `add` gave no score keeps the source's value
                 column = np.where(np.isnan(column), in_source, column)
         if column is None:
-            raise WdsgenError(
-                f"The index of {table} has no column {name!r}. It has {', '.join(sorted(self._names))}."
-            )
+            return None
         if stored == "frames" and "image" in table.schema.fields:  # a picture is a clip of one frame
             column = np.nan_to_num(column, nan=1)
         if column.dtype == object:
@@ -76,8 +93,14 @@ class Columns(Mapping[str, np.ndarray]):
             if stored == "caption":
                 texts = [text if isinstance(text, str) else "" for text in column.tolist()]
             return np.asarray(texts, object).view(TextColumn)
+        if column.dtype.kind == "f":
+            return self._with_all_digits(stored.removeprefix(SCORE).removeprefix(META), column)
         # Integers are widened, so that products cannot overflow.
         return column.astype(np.int64) if column.dtype.kind in "iu" else column
+
+    def stored_name(self, name: str) -> str:
+        """The column's name in the catalog, such as "score:aesthetic" for "aesthetic"."""
+        return self._names.get(name, name)
 
     def __getattr__(self, name: str) -> np.ndarray:
         if name.startswith("_"):
@@ -92,6 +115,25 @@ class Columns(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def _with_all_digits(self, name: str, column: np.ndarray) -> np.ndarray:
+        """Replace the whole numbers that the index has rounded by the exact numbers in the samples' JSON."""
+        table = self._table
+        rounded = np.flatnonzero((column >= ROUNDED_FROM) | (column <= -ROUNDED_FROM))
+        if not len(rounded) or "meta" not in table.schema.fields:
+            return column
+        member, values = table.schema.member_names["meta"], column.tolist()
+        for first in range(0, len(rounded), _ROWS_AT_ONCE):
+            numbers = rounded[first : first + _ROWS_AT_ONCE]
+            samples = table.reader.read_raw(table.rows_of(numbers), ["meta"], sparing=True)
+            for number, sample in zip(numbers.tolist(), samples, strict=True):
+                meta = decode_value(member, sample.get(member))
+                values[number] = whole_number_of(meta, name, values[number])
+        if not any(isinstance(value, int) for value in values):
+            return column
+        if all(value % 1 == 0 and -(2**63) <= value < 2**63 for value in values):
+            return np.array(list(map(int, values)), np.int64)
+        return np.array(values, object)
 
     def _from_tars(self, name: str) -> np.ndarray | None:
         """Read a column from the tars. The index lacks it in format 1, or if metadata has many names."""
@@ -108,6 +150,15 @@ class Columns(Mapping[str, np.ndarray]):
     def _values(self, key: str) -> Iterator[Any]:
         name = self._table.schema.member_names[key]
         return (decode_value(name, sample.get(name)) for sample in self._table.reader.scan([key]))
+
+
+def _all_missing(like: np.ndarray, count: int) -> np.ndarray:
+    """A column of the same kind as `like`, for samples that have no value in it."""
+    if isinstance(like, TextColumn):
+        return np.full(count, "", object).view(TextColumn)
+    if like.dtype == bool:
+        return np.zeros(count, bool)
+    return np.full(count, np.nan)
 
 
 Where = Callable[[Columns], Any]

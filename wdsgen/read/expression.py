@@ -1,6 +1,7 @@
 """`--where`: a condition given as text. It has Python's syntax, and is interpreted here, never by Python."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable
 from functools import reduce
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs.metadata import ROUNDED_FROM
 from wdsgen.read.columns import Columns, TextColumn, Where
 from wdsgen.runtime.errors import WdsgenError
 
@@ -24,12 +26,12 @@ _COMPARISONS = {
     ast.NotEq: operator.ne,
 }
 _ARITHMETIC = {
-    ast.Add: np.add,
-    ast.Sub: np.subtract,
-    ast.Mult: np.multiply,
-    ast.Div: np.true_divide,
-    ast.FloorDiv: np.floor_divide,
-    ast.Mod: np.mod,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
 }
 _LOGIC = {
     ast.And: np.logical_and,
@@ -44,14 +46,47 @@ def _each(function: Callable[..., Any], kind: type) -> Callable[..., np.ndarray]
     return np.vectorize(function, otypes=[kind])
 
 
+def _is_missing(numbers: np.ndarray) -> np.ndarray:
+    """Like `np.isnan`, which refuses an array of Python's numbers."""
+    return np.asarray(numbers != numbers, bool)
+
+
+def _least(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.where((first < second) | _is_missing(first), first, second)
+
+
+def _greatest(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.where((first > second) | _is_missing(first), first, second)
+
+
+def _lower(texts: np.ndarray) -> np.ndarray:
+    return np.asarray(_each(str.lower, object)(texts), object).view(TextColumn)
+
+
+def _calculate(operation: Callable[[Any, Any], Any], left: np.ndarray, right: np.ndarray) -> Any:
+    """Arithmetic in which a division by zero raises no error, also among Python's numbers."""
+
+    def exactly(first: float, second: float) -> float:
+        try:
+            return operation(first, second)
+        except ZeroDivisionError:
+            return operation(np.float64(first), second).item()
+        except OverflowError:
+            return math.nan
+
+    if left.dtype == object or right.dtype == object:
+        return _each(exactly, object)(left, right)
+    return operation(left, right)
+
+
 _CONTAINS = _each(operator.contains, bool)
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "abs": (np.abs, (_NUMBER,)),
-    "min": (np.minimum, (_NUMBER, _NUMBER)),
-    "max": (np.maximum, (_NUMBER, _NUMBER)),
-    "missing": (np.isnan, (_NUMBER,)),
+    "min": (_least, (_NUMBER, _NUMBER)),
+    "max": (_greatest, (_NUMBER, _NUMBER)),
+    "missing": (_is_missing, (_NUMBER,)),
     "len": (_each(len, int), (_TEXT,)),
-    "lower": (_each(str.lower, object), (_TEXT,)),
+    "lower": (_lower, (_TEXT,)),
     "contains": (_CONTAINS, (_TEXT, _TEXT)),
     "startswith": (_each(str.startswith, bool), (_TEXT, _TEXT)),
     "endswith": (_each(str.endswith, bool), (_TEXT, _TEXT)),
@@ -87,7 +122,9 @@ def parse_where(text: str) -> Where:
 
 
 def _kind(value: np.ndarray) -> str:
-    return {"b": _TRUTH, "O": _TEXT}.get(value.dtype.kind, _NUMBER)
+    if value.dtype == bool:
+        return _TRUTH
+    return _TEXT if isinstance(value, TextColumn) and value.dtype == object else _NUMBER
 
 
 class _Interpreter:
@@ -105,11 +142,17 @@ class _Interpreter:
 
     def _value(self, node: ast.expr) -> np.ndarray:
         value = self._evaluate(node)
-        return np.asarray(value, object if isinstance(value, str | TextColumn) else None)
+        if isinstance(value, str) or (isinstance(value, TextColumn) and value.dtype == object):
+            return np.asarray(value, object).view(TextColumn)
+        value = np.asarray(value)
+        # Beside a float, numpy would round a large whole number. Python's own numbers compare exactly.
+        if value.dtype.kind in "iu" and ((value >= ROUNDED_FROM) | (value <= -ROUNDED_FROM)).any():
+            return value.astype(object)
+        return value
 
     def _evaluate(self, node: ast.expr) -> Any:
         match node:
-            case ast.Constant(int(number)) if not -(2**63) <= number < 2**63:
+            case ast.Constant(int(number)) if number >= 2**64:
                 raise WdsgenError("a whole number must fit in 64 bits.")
             case ast.Constant(bool() | int() | float() | str() as value):
                 return value
@@ -122,7 +165,9 @@ class _Interpreter:
             case ast.BinOp(left, op, right) if type(op) in _LOGIC:
                 return _LOGIC[type(op)](self.typed(left, _TRUTH), self.typed(right, _TRUTH))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return _ARITHMETIC[type(op)](self.typed(left, _NUMBER), self.typed(right, _NUMBER))
+                return _calculate(
+                    _ARITHMETIC[type(op)], self.typed(left, _NUMBER), self.typed(right, _NUMBER)
+                )
             case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
                 return ~self.typed(operand, _TRUTH)
             case ast.UnaryOp(ast.USub(), operand):

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,18 @@ def as_score(name: str, value: Any) -> float | None:
         return None
     if not math.isfinite(value):
         raise WdsgenError(f"{name} is {value}, and a score must be finite (None gives a sample no value)")
+    check_digits(name, value)
     return float(value)
+
+
+def check_digits(name: str, value: Any) -> None:
+    """Refuse a whole number that a score would round, since it would then equal its neighbours."""
+    is_whole = isinstance(value, numbers.Integral | Decimal) and value == int(value)
+    if is_whole and int(value) != float(value):
+        raise WdsgenError(
+            f"{name} is {value}, which has more digits than a score can hold. "
+            f"To store ids exactly, give them as text under the name {name}.txt"
+        )
 
 
 def as_field(name: str, value: Any, stored: Mapping[str, str]) -> tuple[str, Any]:
