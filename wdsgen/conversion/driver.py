@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from wdsgen.codecs.image.images import FRAMES_LEFT_OUT
+from wdsgen.conversion.bases import Earlier
 from wdsgen.conversion.cutting import cut_jobs
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.update.difference import Update
@@ -44,7 +45,7 @@ def run_conversion(
     with nullcontext() if settings.dry_run else alone_in(dest):
         destination = Destination(dest, overwrite=settings.overwrite)
         destination.require_ours()
-        conversion = Conversion(source, listing, settings, command)
+        conversion = Conversion(source, listing, settings, command, _earlier(destination, settings))
         if settings.update and destination.base.splits:
             report = _update(conversion, destination, progress)
         elif settings.dry_run:
@@ -61,6 +62,13 @@ def run_conversion(
             "For decode(frames=), convert them to mp4 first, with ffmpeg for example."
         )
     return replace(report, notes=source.notes, seconds=round(time.monotonic() - started, 2))
+
+
+def _earlier(destination: Destination, settings: Settings) -> Earlier:
+    if destination.base.splits and not settings.overwrite:
+        return Earlier(destination.base.models, destination.base.provenance)
+    claim = read_json(destination.root / CLAIM) or {}
+    return Earlier(claim.get("models", {}), claim)
 
 
 def _report(conversion: Conversion, dest: Location, manifest: Manifest, reused: int | None) -> Report:
@@ -114,7 +122,7 @@ def _convert(conversion: Conversion, destination: Destination, progress: Progres
     def claim() -> None:
         if is_stale and newest_since(root, base) is base:
             _discard_work(root)
-        (root / CLAIM).write(json.dumps({"options": conversion.options}).encode())
+        (root / CLAIM).write(json.dumps(conversion.bases.claim(conversion.options)).encode())
 
     try:
         written = conversion.write(Workspace(root, CONVERSION, folders), progress, on_start=claim)
@@ -131,7 +139,7 @@ def _convert(conversion: Conversion, destination: Destination, progress: Progres
     except (ConflictError, StorageError):
         # Ranks on several machines may all call convert. The set that one commits serves the rest too.
         manifest, reused = newest_since(root, base), None
-        if manifest is base or manifest.provenance.get("fingerprint") != conversion.fingerprint:
+        if manifest is base or not conversion.has_made(manifest):
             raise
         publish(root)
         (root / CONVERSION).remove_tree()
@@ -140,10 +148,13 @@ def _convert(conversion: Conversion, destination: Destination, progress: Progres
 
 def _require_same(conversion: Conversion, root: Location, manifest: Manifest) -> None:
     """Without --overwrite or --update, a set that is there must be the one that this conversion makes."""
-    if manifest.provenance.get("fingerprint") != conversion.fingerprint:
+    if not conversion.has_made(manifest):
         before = with_short_paths(manifest.provenance.get("options", conversion.options))
-        changes = differences(before, conversion.options)
+        changes = differences(*map(conversion.bases.comparable, (before, conversion.options)))
         fault = f"made with other options ({changes})" if changes else "made from other input or settings"
+        others = sorted(conversion.bases.models.keys() - conversion.bases.kept)
+        if others and not changes:
+            fault = f"made with another {' and '.join(others).replace('_', ' ')}"
         raise WdsgenError(
             f"{root} already holds a set {fault}. "
             "Pass --update to bring it in line, or --overwrite to replace it."
@@ -161,7 +172,8 @@ def _require_same(conversion: Conversion, root: Location, manifest: Manifest) ->
 def _has_other_work(conversion: Conversion, root: Location) -> bool:
     """Whether a conversion with other options has left work here, which only --overwrite drops."""
     claim = read_json(root / CLAIM)
-    if claim is None or claim.get("options") == conversion.options:
+    comparable = conversion.bases.comparable
+    if claim is None or comparable(claim.get("options", {})) == comparable(conversion.options):
         return False  # also under --overwrite, so that a killed command can be run again as it was
     has_shards = any(name.endswith(SUFFIX) for name in (root / CONVERSION).children())
     if has_shards and not conversion.settings.overwrite:

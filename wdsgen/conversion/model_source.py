@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from wdsgen.conversion.bases import Bases
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
 from wdsgen.jobs.samples import LazySample, Position
@@ -29,7 +30,13 @@ class ModelSource(Source[AnyChunk]):
 
     runs_models = True
     models: dict[str, dict[str, Any]]
-    """By role, a description of each model with all that changes its output. It needs no weights."""
+    """By role, a description of each model with its name, revision and options."""
+    identities: dict[str, str | None]
+    """By role, a hash of each model's weights, config and code. None where those are unknown."""
+
+    def use_bases(self, bases: Bases) -> None:
+        """Take the texts that stand for the models in `input_hashes`. Call it before reading samples."""
+        raise NotImplementedError
 
     def stored_size(self, chunk: AnyChunk) -> int:
         """About the bytes that a chunk's samples will take. Its `size` may be more, to keep jobs short."""

@@ -11,6 +11,7 @@ from wdsgen import __version__
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor import npy
+from wdsgen.conversion.bases import Bases, Earlier
 from wdsgen.conversion.cutting import ChunkRun, chunk_size, split_of
 from wdsgen.conversion.divide.files import rows_of
 from wdsgen.conversion.divide.planning import Division
@@ -23,6 +24,7 @@ from wdsgen.conversion.update.reuse import Reuse
 from wdsgen.conversion.worker import ProbeResult, RecordMaker, ShardJob, Wanted, probe
 from wdsgen.conversion.workspace import Workspace
 from wdsgen.format.fragments import Fragment
+from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, check_null, make_null, write_null
 from wdsgen.format.privacy import folders_above, paths_in, with_short_paths
 from wdsgen.inputs.listing import Listing
@@ -80,7 +82,12 @@ class Conversion:
     """
 
     def __init__(
-        self, source: Source, listing: Listing, settings: Settings, command: str | None = None
+        self,
+        source: Source,
+        listing: Listing,
+        settings: Settings,
+        command: str | None = None,
+        earlier: Earlier | None = None,
     ) -> None:
         self.source, self.settings, self._listing = source, settings, listing
         self.command = command or ("encode" if source.runs_models else "convert")
@@ -97,12 +104,23 @@ class Conversion:
         self.options = with_short_paths(self._options)
         models = _plain(source.models) if isinstance(source, ModelSource) else None
         placing = [name for name, one in options.items() if one.metadata["affects"] == "placement"]
-        stored_as = {name: value for name, value in self._options.items() if name not in placing}
-        self.content_basis = digest(stored_as, models, source.image_format, list(source.optional))
+        identities = source.identities if isinstance(source, ModelSource) else {}
+        formats = source.image_format, list(source.optional)
+        self.bases = Bases(self._options, placing, models, identities, formats, earlier or Earlier())
+        if isinstance(source, ModelSource):
+            source.use_bases(self.bases)
+        self.content_basis = self.bases.content
         basis = digest(self.content_basis, _plain(source.basis), settings.split)
         self.hashes = [chunk_hash(basis, chunk) for chunk in self.chunks]
         nulls = [(key, npy.to_bytes(array)) for key, array in sorted(self.null.items())]
-        self.fingerprint = digest(self._options, self.hashes, nulls, settings.tolerance)
+        self.fingerprint = digest(self.bases.deciding, self.hashes, nulls, settings.tolerance)
+        self._plain_fingerprint = digest(self.bases.earlier_options, self.hashes, nulls, settings.tolerance)
+
+    def has_made(self, manifest: Manifest) -> bool:
+        """Whether a set is what this conversion makes."""
+        has_identities = "basis" in manifest.provenance
+        expected = self.fingerprint if has_identities else self._plain_fingerprint
+        return manifest.provenance.get("fingerprint") == expected
 
     @property
     def splits(self) -> list[str]:
@@ -189,13 +207,15 @@ class Conversion:
     def set_values(self, written: Written, root: Location, folder: str) -> dict[str, Any]:
         """The manifest's values for the set as a whole. It writes the files that they name."""
         info = written.info
-        provenance = {
+        provenance: dict[str, Any] = {
             "command": self.command,
             "wdsgen": __version__,
             "source": self.source.root.enclosing.name,
             "options": self.options,
             "fingerprint": self.fingerprint,
         }
+        if self.bases.record:
+            provenance["basis"] = self.bases.record
         models = _plain(info.models)
         return {
             "classes": info.classes,
@@ -227,7 +247,7 @@ class Conversion:
         fields = list((added | {one.key: one for one in probed.fields}).values())
         wanted = _wanted(selection, numbers, run.chunks)
         inputs = [(self.hashes[n], rows_of(chunk)) for n, chunk in zip(numbers, run.chunks, strict=True)]
-        fingerprint = digest(__version__, self._options, inputs, fields, wanted, workspace.folders)
+        fingerprint = digest(__version__, self.bases.deciding, inputs, fields, wanted, workspace.folders)
         return ShardJob(run, wanted, fields, optional, fingerprint)
 
     def _probe(

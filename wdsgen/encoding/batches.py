@@ -13,10 +13,14 @@ import torch
 
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import latent_size
-from wdsgen.codecs.variants import caption_tag
+from wdsgen.codecs.variants import caption_tag, split_tags
+from wdsgen.conversion.bases import Bases
+from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.base import Model
 from wdsgen.encoding.models.devices import FINISHED_WORK_IS_KEPT
+from wdsgen.encoding.models.pipeline import AbsentPipeline
 from wdsgen.encoding.models.teacher import Teacher
+from wdsgen.encoding.models.text.absent_text import AbsentText
 from wdsgen.encoding.models.text.base import TextModel
 from wdsgen.encoding.models.text.lone_encoder import TextEncoder
 from wdsgen.encoding.models.text.pipeline_encoders import PipelineText
@@ -26,7 +30,6 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.fields import Input
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, make_null
-from wdsgen.format.privacy import with_short_paths
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.sources.base import SetInfo
 
@@ -39,10 +42,11 @@ _REMEMBERED_BYTES = 256 << 20
 
 
 class Models:
-    """Up to three models. Each is loaded when it is first run.
+    """The VAE, text model and teacher of an `encode`. Each is loaded when it is first run.
 
     Attributes:
-        described: By role, all that decides each model's output.
+        described: By role, each model's name, revision and options.
+        identities: By role, a hash of each model's weights, config and code.
         stale: The batch keys that must not be carried over from the source.
 
     Args:
@@ -65,6 +69,13 @@ class Models:
         self.described = json.loads(
             json.dumps({model.option: model.describe() for model in self._all}, default=str)
         )
+        self.identities = {model.option: model.identity() for model in self._all}
+        self._recorded: dict[str, dict[str, Any]] = {}
+        """By role, the identity and the basis for the manifest."""
+        self._kept: set[str] = set()
+        """The roles in which the destination was made by the same model, with the same options."""
+        self._dtypes: dict[str, torch.dtype] = {}
+        """By batch key, the floating dtype in which the set that is being updated has a model's output."""
         self._fields: dict[str, set[str]] = {model.option: set() for model in self._all}
         """By role, the batch keys that each model has given."""
         self._images: set[str] | None = None
@@ -94,17 +105,25 @@ class Models:
         for_text = round(self._text.values() * captions) if self._text else 0
         return for_pictures * (1 + self._options.flip) + for_text
 
+    def use_bases(self, bases: Bases) -> None:
+        self._recorded, self._kept = bases.models, bases.kept
+
     def remember(self, manifest: Manifest, null: Null) -> None:
-        """Take from an earlier version of the set what its models gave, where they are the same ones."""
-        for role, about in self.described.items():
-            earlier = dict(manifest.models.get(role, {}))
-            images = earlier.pop("images", [])
-            if (fields := earlier.pop("fields", None)) and with_short_paths(earlier) == with_short_paths(
-                about
-            ):
-                self._fields[role].update(set(fields) - _latents_keys(images, Vae.replaces))
-                self._images = set(images) if role == Vae.option else self._images
-                self._known[role] = SetInfo(None, null, manifest.latent_scale, manifest.latent_shift)
+        """Take from an earlier version of the set what the unchanged models gave, and in which dtypes."""
+        stored = [field for split in manifest.splits.values() for field in split.fields]
+        dtypes = {split_tags(field.key)[0]: field.dtype for field in stored}
+        for role in self._kept:
+            earlier = manifest.models.get(role, {})
+            fields, images = earlier.get("fields"), earlier.get("images", [])
+            if not fields:
+                continue
+            self._fields[role].update(set(fields) - _latents_keys(images, Vae.replaces))
+            if role == Vae.option:
+                self._images = set(images)
+            self._known[role] = SetInfo(None, null, manifest.latent_scale, manifest.latent_shift)
+            for key in fields:
+                if "float" in (dtypes.get(key) or ""):
+                    self._dtypes[key] = getattr(torch, str(dtypes[key]))
 
     @torch.inference_mode()
     def amend(self, info: SetInfo) -> SetInfo:
@@ -114,7 +133,7 @@ class Models:
             scale, shift = (known.latent_scale, known.latent_shift) if known else self._vae.scaling()
             info = replace(info, latent_scale=scale, latent_shift=shift)
         if text := self._text:
-            if isinstance(text, EditText):  # each sample has its own null
+            if self._options.shows_pictures:  # each sample has a separate null
                 self._known[text.option] = SetInfo()
             elif text.option not in self._known:
                 [null] = self._in_batches([""], lambda _: self._text_rows(text.null()))
@@ -123,7 +142,9 @@ class Models:
             info = replace(info, null=kept | self._known[text.option].null)
         models = {role: about for role, about in info.models.items() if not (role == "teacher" and self._vae)}
         for role, about in self.described.items():
-            models[role] = about | {"fields": sorted(self._fields[role])}
+            models[role] = about | self._recorded.get(role, {}) | {"fields": sorted(self._fields[role])}
+        if self._vae and self._vae.stride:
+            models[Vae.option]["stride"] = self._vae.stride
         if self._vae and self._images:
             fields = self._fields[Vae.option]
             fields = fields | _latents_keys(self._images, fields & set(Vae.replaces))
@@ -177,7 +198,7 @@ class Models:
                 by_shape.setdefault(pixels.shape, []).append((row, key, tags, pixels))
 
         def run(pictures: Sequence[np.ndarray]) -> list[Arrays]:
-            return _rows(vae.further_latents(_stacked(pictures)))
+            return _rows(self._in_stored_dtypes(vae.further_latents(_stacked(pictures))))
 
         for shape, waiting in by_shape.items():
             weight = max(round(math.prod(shape[1:]) / math.prod(batch[0].pixels[""].shape[-2:])), 1)
@@ -243,7 +264,11 @@ class Models:
 
     def _noted(self, model: Model, output: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         self._fields[model.option].update(output)
-        return output
+        return self._in_stored_dtypes(output)
+
+    def _in_stored_dtypes(self, output: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The set may have been made on a machine where the model ran in another precision."""
+        return {key: value.to(self._dtypes.get(key, value.dtype)) for key, value in output.items()}
 
     def _text_rows(self, output: dict[str, torch.Tensor]) -> list[Arrays]:
         rows = _rows(output)
@@ -276,6 +301,10 @@ def _size(arrays: Arrays) -> int:
 
 
 def _text_model(options: EncodeOptions) -> TextModel:
+    if isinstance(options.text_encoder, Absent):
+        return AbsentText(options, options.text_encoder)
+    if isinstance(options.model, AbsentPipeline):
+        return AbsentText(options, options.model.part(TextModel.option))
     if options.model is None:
         return TextEncoder(options)
     return (EditText if options.shows_pictures else PipelineText)(options, options.model)

@@ -7,6 +7,7 @@ from typing import Any
 from wdsgen.conversion.convert import open_source
 from wdsgen.conversion.driver import run_conversion
 from wdsgen.conversion.settings import Settings
+from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.pretrained import is_name
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.source import Encoded
@@ -38,7 +39,7 @@ def encode(
     models = [options.get(name) for name in ("model", "vae", "text_encoder", "teacher")]
     own = take(EncodeOptions, options)
     source, listing, destination, settings = open_source(src, dest, kind, storage_options, options)
-    objects = [one for one in models if one is not None and not is_name(one)]
+    objects = [one for one in models if not (one is None or is_name(one) or isinstance(one, Absent))]
     if objects and settings.ray is None:
         # They lie on a device of the caller's choosing, and may not survive a pickle.
         settings = replace(settings, workers=1)

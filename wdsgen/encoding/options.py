@@ -8,7 +8,8 @@ from typing import Any
 
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import resolution_tag
-from wdsgen.encoding.models.pipeline import Pipeline
+from wdsgen.encoding.models.absent import Absent
+from wdsgen.encoding.models.pipeline import AbsentPipeline, Pipeline
 from wdsgen.encoding.prepare import references
 from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
@@ -117,7 +118,9 @@ class EncodeOptions:
             check_choice("only", self.only, ("text", "latents"))
         if self.only == "text" and self.vae is not None:
             raise WdsgenError("--only text stores no latents. Leave out --vae.")
-        if not isinstance(self.model, Pipeline):
+        if isinstance(self.model, Absent):
+            self.model = AbsentPipeline(self.model)
+        elif not isinstance(self.model, Pipeline):
             self.model = Pipeline(self.model)
 
     def _settle_sizes(self) -> None:
@@ -204,12 +207,11 @@ class EncodeOptions:
         """The size or the aspect buckets of each resolution, by its tag. The largest has the plain fields."""
         if not self.resolutions:
             return {"": self.aspect_buckets or self.size} if self.aspect_buckets or self.size else {}
-        return {
-            resolution_tag(side) if i else "": self.model.default_buckets(self.vae, side)
-            if self.model
-            else _buckets(side)
-            for i, side in enumerate(self.resolutions)
-        }
+        targets = {}
+        for side in self.resolutions:
+            tag = "" if side == self.resolutions[0] else resolution_tag(side)
+            targets[tag] = self.model.default_buckets(self.vae, side) if self.model else _buckets(side)
+        return targets
 
     @property
     def samples_at_once(self) -> int:
@@ -219,6 +221,11 @@ class EncodeOptions:
         """For the description of a model that takes pictures."""
         about: dict[str, Any] = {"sizes": [list(size) for size in self.sizes]}
         return about | {name: getattr(self, name) for name in ("resolutions", "flip") if getattr(self, name)}
+
+    def describe_shown(self) -> dict[str, Any]:
+        """For the description of a text model that looks at pictures."""
+        crops = [list(size) for size in self.sizes_by_tag.get("", ())]
+        return {"side": self.shown_side, "crops": crops, "flip": self.flip}
 
     @property
     def replacements(self) -> Mapping[str, str]:
@@ -231,16 +238,15 @@ class EncodeOptions:
 
 
 def _parse_numbers(what: str, given: Any, least: int) -> list[int] | None:
-    """From the largest down."""
+    """The distinct numbers in a list or a comma-separated text, from the largest down."""
     if given is None:
         return None
-    parts = (
-        given.split(",")
-        if isinstance(given, str)
-        else given
-        if isinstance(given, list | tuple | range)
-        else [given]
-    )
+    if isinstance(given, str):
+        parts: Sequence[Any] = given.split(",")
+    elif isinstance(given, list | tuple | range):
+        parts = given
+    else:
+        parts = [given]
     numbers = [int(part) if isinstance(part, str) and part.strip().isdecimal() else part for part in parts]
     return sorted({check_int(what, number, least) for number in numbers or [given]}, reverse=True)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.codecs.tensor import npy
+from wdsgen.conversion.bases import Bases
 from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import ModelSource, StoredOutputs
 from wdsgen.conversion.settings import Settings
@@ -50,13 +51,11 @@ class Encoded(ModelSource):
         self._resolution_tags = list(options.targets)
         self._prepare = Preparer(options, self._models.stale, inner.reading.limits, self._models.multiple)
         self._take_from_inner()
-        self.models = self._models.described
+        self.models, self.identities = self._models.described, self._models.identities
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
         tokenizer = self.models.get("text_encoder", {}).get("tokenizer")
         self._option_values = inner.option_values() | vars(options) | names | {"tokenizer": tokenizer}
-        self._model_hashes = {
-            role: f"{value_hash(settings.dtype or '', one):x}" for role, one in self.models.items()
-        }
+        self._model_hashes: dict[str, str] = {}
 
         # What a sample will take, of its own and as a share of what it took in the source.
         self._value_size = 2 if (settings.dtype or self._models.dtype_name) in ("float16", "bfloat16") else 4
@@ -115,6 +114,10 @@ class Encoded(ModelSource):
         with closing(inputs), closing(batches):
             for batch in batches:
                 yield from batch
+
+    def use_bases(self, bases: Bases) -> None:
+        self._model_hashes = {role: one["basis"][1] for role, one in bases.models.items()}
+        self._models.use_bases(bases)
 
     def remember(self, manifest: Manifest, null: Null) -> None:
         self._models.remember(manifest, null)

@@ -167,7 +167,8 @@ def differing_models(a: Mapping[str, dict[str, Any]], b: Mapping[str, dict[str, 
     differences = []
     for role in sorted(a.keys() & b.keys()):
         names = [str(one[role].get("name") or one[role].get("callable")) for one in (a, b)]
-        revisions = [one[role].get("revision") for one in (a, b)]
+        key = "identity" if a[role].get("identity") and b[role].get("identity") else "revision"
+        revisions = [one[role].get(key) for one in (a, b)]
         if all(revisions) and revisions[0] == revisions[1]:  # the same weights, wherever they lay
             continue
         if names[0] == names[1] and all(revisions):

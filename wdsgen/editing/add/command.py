@@ -25,7 +25,7 @@ from wdsgen.jobs.report import Progress, Report
 from wdsgen.jobs.runner import Runner
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.runtime.identity import callable_name, callable_revision
+from wdsgen.runtime.identity import callable_identity, callable_name
 from wdsgen.runtime.options import take, takes
 from wdsgen.stages.base import embedding_keys
 from wdsgen.stages.decode.stage import decode
@@ -110,7 +110,7 @@ class _Addition:
             )
             inputs[name] = sorted({*stored, *keys} - {"video"})
             jobs += function_jobs(table, decoding[name], keys, batch_size, self._opened.counts)
-        basis = digest(callable_name(function), callable_revision(function), fields, options, batch_size)
+        basis = digest(callable_identity(function), fields, options, batch_size)
         return self._finish(jobs, function, decoding, inputs, basis)
 
     def _finish(

@@ -6,12 +6,19 @@ from typing import Any, ClassVar
 import torch
 from xxhash import xxh3_64
 
+from wdsgen.conversion.bases import description
+from wdsgen.encoding.models.absent import Absent
+from wdsgen.encoding.models.contents import joined, model_contents
 from wdsgen.encoding.models.devices import default_device, default_dtype, to_device
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name
+from wdsgen.encoding.models.revision import callable_revision
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.identity import callable_name, callable_revision
+from wdsgen.runtime.identity import callable_name
 from wdsgen.runtime.options import flag
+
+_OPTIONAL_KEYS = ("resolutions", "flip", "frames", "fps", "reference_size")
+"""The options that a description has only where they are set."""
 
 
 class Model:
@@ -27,6 +34,8 @@ class Model:
     """The model's field in `EncodeOptions`, which is also the name of its subfolder in a pipeline."""
     replaces: ClassVar[tuple[str, ...]]
     """The batch keys that the model writes. They replace the source's fields of the same names."""
+    corrections: ClassVar[int] = 0
+    """Raise this with a fix that changes the model's outputs, so that updates make them again."""
 
     def __init__(self, options: EncodeOptions, given: Any, gpu_dtype: str = "float32") -> None:
         self.options, self._gpu_dtype = options, gpu_dtype
@@ -34,7 +43,8 @@ class Model:
             given = Pretrained.find(flag(self.option), given, [self.option, "."])
         self.given = given
         self.files = given if isinstance(given, Pretrained) else None
-        if not self.files and not callable(given):
+        self.absent = given if isinstance(given, Absent) else None
+        if not (self.files or self.absent or callable(given)):
             raise WdsgenError(f"{self.option} must be a hub name, a folder or a callable, not {given!r}.")
         self.config = config_of(given)
         """The model's config. It is empty for a plain callable."""
@@ -50,6 +60,9 @@ class Model:
 
     @cached_property
     def loaded(self) -> Any:
+        if self.absent:
+            is_part = getattr(self.options, self.option) is None
+            self.absent.refuse(self.option, "model" if is_part else self.option)
         model = to_device(self._load(self.files, self.dtype), self.files) if self.files else self.given
         return model.eval() if isinstance(model, torch.nn.Module) else model
 
@@ -63,11 +76,23 @@ class Model:
         return default_device(), self.dtype
 
     def describe(self) -> dict[str, Any]:
-        """Everything that decides this model's output for a sample, as JSON values. No weights are loaded.
+        """The model's name, revision and options, as JSON values. No weights are loaded.
 
         Sets store hashes of this. A change to its keys, their order or their values re-encodes those sets.
         """
+        if self.absent:
+            stored = description(self.absent.description)
+            return {key: stored[key] for key in stored if key not in _OPTIONAL_KEYS} | self._options_used()
         return identify(self.given) | self._options_used()
+
+    def identity(self) -> str | None:
+        """A hash of the model's weights, config and code, or None if those are unknown. Nothing is loaded."""
+        if self.absent:
+            return self.absent.description.get("identity")
+        return joined(self.corrections, *self._contents())
+
+    def _contents(self) -> list[Any]:
+        return [model_contents(self.given)]
 
     def _options_used(self) -> dict[str, Any]:
         return {"model_dtype": self.options.model_dtype}

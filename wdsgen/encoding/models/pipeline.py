@@ -4,6 +4,7 @@ import copy
 import math
 from typing import Any
 
+from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.families.family import Clip, Family
 from wdsgen.encoding.models.families.registry import FAMILIES, family_of
 from wdsgen.encoding.models.families.wan import WAN_5B_CLIP
@@ -113,7 +114,12 @@ class Pipeline:
         """
         if is_name(vae):
             vae = Pretrained.find("--vae", vae, ["vae", "."])
-        factor = vae_factor(config_of(self.part("vae") if vae is None else vae)) or 8
+        vae = self.part("vae") if vae is None else vae
+        if isinstance(vae, Absent) and not side:
+            return aspect_buckets([tuple(size) for size in vae.description["sizes"]])
+        factor = (
+            vae.description.get("stride") if isinstance(vae, Absent) else vae_factor(config_of(vae))
+        ) or 8
         sample_size = self.denoiser.get("sample_size")
         trained = sample_size * factor if isinstance(sample_size, int) else self.family.resolution
         # A video model was trained on one size, which the usual steps of 64 pixels may miss.
@@ -133,6 +139,25 @@ class Pipeline:
             f"--model {self} is a {class_name}, which wdsgen does not know. It knows {known}. "
             "For another model, name its parts with --vae and --text-encoder, or pass functions in Python."
         )
+
+
+class AbsentPipeline(Pipeline):
+    """The pipeline that made a set, where it is not at hand. Its parts are `Absent` too."""
+
+    def __init__(self, absent: Absent) -> None:
+        self._models = absent.description
+        parts = [about for about in self._models.values() if isinstance(about, dict) and "family" in about]
+        families = [family for family in FAMILIES if parts and family.name == parts[0]["family"]]
+        if not families:
+            raise WdsgenError("The set records no pipeline that wdsgen knows. Give it again with --model.")
+        self.family, self.name = families[0], parts[-1].get("name", families[0].name)
+        self.text_side, self.denoiser = None, {}
+        self.index = {"expand_timesteps": self._models.get("vae", {}).get("condition") == "first frame"}
+
+    def part(self, name: str) -> Absent:
+        if name not in self._models:
+            raise WdsgenError(f"The set has nothing from the {name} of {self}. Give it again with --model.")
+        return Absent(self._models[name])
 
 
 def _text_side(pipeline: Any, family: Family) -> Any:

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
-_VARIANTS = ("fp16", "bf16")
+VARIANTS = ("fp16", "bf16")
 _PLAIN_WEIGHTS = re.compile(r"[^.]*model[^.]*\.(safetensors|bin)")
 
 
@@ -66,6 +66,10 @@ class Pretrained:
 
     def __str__(self) -> str:
         return posixpath.normpath(posixpath.join(self.root, self.subfolder))
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.root)
 
     @classmethod
     def find(cls, flag: str, name: Any, places: list[str], file: str = "config.json") -> "Pretrained":
@@ -120,7 +124,7 @@ class Pretrained:
 
     def load(self, kind: Any, **options: Any) -> Any:
         """Call `kind.from_pretrained` on this folder."""
-        if not os.path.isabs(self.root):
+        if not self.is_local:
             # Every worker gets the commit that the run began with.
             options |= {"subfolder": self.subfolder, "revision": self.revision}
         try:
@@ -161,10 +165,10 @@ class Pretrained:
         names = self._file_names()
         if any(map(_PLAIN_WEIGHTS.fullmatch, names)):
             return None
-        return next((kind for kind in _VARIANTS if any(f".{kind}" in name for name in names)), None)
+        return next((kind for kind in VARIANTS if any(f".{kind}" in name for name in names)), None)
 
     def _file_names(self) -> list[str]:
-        if os.path.isabs(self.root):
+        if self.is_local:
             return os.listdir(self.root) if os.path.isdir(self.root) else []
         hub = library("huggingface_hub")
         try:

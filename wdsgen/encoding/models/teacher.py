@@ -71,6 +71,12 @@ class Teacher(Model):
             about["latent_cell"] = self._vae.cell_size or self._vae.describe()
         return about
 
+    def _contents(self) -> list[Any]:
+        contents = super()._contents()
+        if self._vae and not self._vae.cell_size:  # the grid is whatever that VAE makes it
+            contents.append(self._vae.identity())
+        return contents
+
     def __call__(self, pixels: torch.Tensor, latent_grid: Size | None) -> dict[str, torch.Tensor]:
         device, dtype = self.placement
         images = pixels.to(device, non_blocking=True) / 255

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from wdsgen.encoding.models.base import identify
+from wdsgen.encoding.models.contents import tokenizer_contents
 from wdsgen.encoding.models.families.registry import family_of
 from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
 from wdsgen.encoding.models.pipeline import INDEX
@@ -90,6 +91,12 @@ class TextEncoder(TextModel):
         if self.trims and self._zeroes_padding:
             about["text_length"] = self._length  # a reader must pad to it with zeros
         return about
+
+    def _contents(self) -> list[Any]:
+        contents = super()._contents()
+        if self.config:
+            contents.append(tokenizer_contents(self._tokenizer_files or self.options.tokenizer))
+        return contents
 
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
         if not self.config:

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from xxhash import xxh3_64_hexdigest
 
 from wdsgen.encoding.models.base import identify
+from wdsgen.encoding.models.contents import model_contents, tokenizer_contents
 from wdsgen.encoding.models.devices import to_device
 from wdsgen.encoding.models.pipeline import Pipeline
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, library, quiet
@@ -56,6 +57,11 @@ class PipelineText(TextModel):
         if self._family.pads_to_length:
             about["text_length"] = self._settings[_LENGTH]
         return about | {"settings": settings} | self._options_used()
+
+    def _contents(self) -> list[Any]:
+        encoders = [model_contents(self._parts[name]) for name in self._family.encoders]
+        tokenizers = [tokenizer_contents(self._parts[name]) for name in self._family.tokenizers]
+        return [self._family.name, self._settings, *encoders, *tokenizers]
 
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
         batch = self._embeddings(self._encode_prompt(captions, with_null=False))

@@ -28,9 +28,7 @@ class EditText(PipelineText):
         return 2 * values if self.options.flip else values
 
     def describe(self) -> dict[str, Any]:
-        crops = [list(size) for size in self.options.sizes_by_tag.get("", ())]
-        shown = {"side": self.options.shown_side, "crops": crops, "flip": self.options.flip}
-        return super().describe() | {"pictures": shown}
+        return super().describe() | {"pictures": self.options.describe_shown()}
 
     def embed(self, caption: str, pictures: list[Image.Image]) -> Embeddings:
         """Embed a single sample. The pipeline would show a list of pictures to every prompt of a batch."""

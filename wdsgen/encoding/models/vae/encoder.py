@@ -34,11 +34,13 @@ class Vae(Model):
             super().__init__(options, options.vae)
         if self.files:
             _require_diffusers(self.files)
-        if self._family and not self.config:
+        if self._family and not self.config and not self.absent:
             raise WdsgenError("With model=, vae must be a diffusers VAE, whose config gives its scaling.")
         self._fold = self._family.patch if self._family and self._family.folds_patches else 1
         self._stores_std = self._family is None or self._family.stores_std
-        factor = vae_factor(self.config)
+        factor = self.absent.description.get("stride") if self.absent else vae_factor(self.config)
+        self.stride = factor
+        """How many times the VAE shrinks each side of a picture. None if the config does not give it."""
         self.cell_size = factor and factor * self._fold
         """The side in pixels of one cell of the stored latents. None if the config does not give it."""
         self.multiple = (factor or 1) * (self._family.patch if self._family else 1)
@@ -54,7 +56,7 @@ class Vae(Model):
             self._check_size(size, factor or 1)
         self._check_frames(options.frames or ())
         self._first_frame = None
-        if self._family and (self._family.takes_first_frame or options.model.is_wan_5b):
+        if self._family and (self._family.takes_first_frame or options.model.is_wan_5b) and not self.absent:
             self._first_frame = FirstFrame(options, options.model, self._frame_factor or 1)
 
     def _check_frames(self, lengths: Sequence[int]) -> None:
@@ -127,6 +129,9 @@ class Vae(Model):
         if self._first_frame:
             about |= self._first_frame.describe()
         return about
+
+    def _contents(self) -> list[Any]:
+        return super()._contents() + (self._first_frame.contents() if self._first_frame else [])
 
     def scaling(self) -> tuple[scaling.Factor, scaling.Factor]:
         """The scale and shift with which (latents − shift) × scale is what the denoiser takes."""

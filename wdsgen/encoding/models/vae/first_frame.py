@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from wdsgen.encoding.models.base import Model, identify
+from wdsgen.encoding.models.contents import settings_of
 from wdsgen.encoding.models.pipeline import Pipeline
 from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.options import EncodeOptions
@@ -33,6 +34,10 @@ class FirstFrame:
         if self._image_encoder:
             about["image_encoder"] = self._image_encoder.describe()
         return about
+
+    def contents(self) -> list[str | None]:
+        """The identities of the models that it runs beside the VAE."""
+        return [self._image_encoder.identity()] if self._image_encoder else []
 
     def values(self, channels: int, frames: int, cells: int) -> int:
         """Roughly how many numbers the conditions take, beside latents of this shape."""
@@ -78,6 +83,11 @@ class _ImageEncoder(Model):
         processor = self._given_processor
         about = identify(processor) if isinstance(processor, Pretrained) else processor.to_dict()
         return super().describe() | {"processor": about}
+
+    def _contents(self) -> list[Any]:
+        processor = self._given_processor
+        config = processor.config if isinstance(processor, Pretrained) else processor.to_dict()
+        return [*super()._contents(), settings_of(config)]
 
     def values(self) -> int:
         side = self.config.get("image_size", 224) // self.config.get("patch_size", 14)
