@@ -262,7 +262,11 @@ def test_changed_weights_are_noticed(pictures, pipeline, tmp_path):
     vae = shutil.copytree(pipeline / "vae", tmp_path / "vae")
     wdsgen.encode(pictures, tmp_path / "set", vae=vae, size=16)
     assert wdsgen.encode(pictures, tmp_path / "set", vae=vae, size=16).reused == 1
-    os.utime(vae / "diffusion_pytorch_model.safetensors", (1, 1))
+    weights = vae / "diffusion_pytorch_model.safetensors"
+    before, data = weights.stat(), bytearray(weights.read_bytes())
+    data[-2] ^= 1
+    weights.write_bytes(data)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(WdsgenError, match="--overwrite"):
         wdsgen.encode(pictures, tmp_path / "set", vae=vae, size=16)
 
