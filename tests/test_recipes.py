@@ -191,9 +191,9 @@ def test_lora_on_cached_latents_samples_them_anew_and_takes_a_mixture(tmp_path):
         recipes.lora(dataset, 1, aspect=[512])
 
 
-def test_lora_warns_that_rewriting_captions_leaves_their_embeddings(tmp_path):
+def test_lora_refuses_to_rewrite_captions_that_have_embeddings(tmp_path):
     sample = {"latents.npy": torch.ones(4, 2, 3), "text.npy": torch.ones(2, 8), "caption.txt": "TOK"}
-    with pytest.warns(wdsgen.WdsgenWarning, match="not the `text`"):
+    with pytest.raises(wdsgen.WdsgenError, match=r"cached text.*--replace"):
         recipes.lora(write(tmp_path, [sample]), 1, replace={"TOK": "<s0>"})
 
 

@@ -14,7 +14,6 @@ Args:
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +22,6 @@ from wdsgen import (
     Loader,
     Mixture,
     WdsgenError,
-    WdsgenWarning,
     aspect_buckets,
     bucket_batch,
     cfg_dropout,
@@ -236,14 +234,7 @@ def lora(
         replace, lower: As in `rewrite_captions`. For stored embeddings, give them to `encode` instead.
     """
     datasets = _opened(data, options)
-    first, stages = datasets[0], _bucketed(datasets, batch_size, aspect)
-    if (replace or lower) and "text" in first.fields:
-        warnings.warn(
-            f"replace and lower change `caption`, but not the `text` that {first!r} has stored. "
-            "Give them to wdsgen encode instead, as --replace and --lower.",
-            WdsgenWarning,
-            stacklevel=2,
-        )
+    stages = _bucketed(datasets, batch_size, aspect)
     captions = [rewrite_captions(lower=lower, replace=replace), *_dropout(dropout)]
     return Loader(data, *stages, *captions, **options)
 

@@ -227,7 +227,7 @@ def test_a_set_with_one_embedding_warns_and_the_sets_mixed_with_it_stay_paired(w
     stages = [bucket_batch(4), decode(fields=one_embedding.fields), pick_caption()]
     with pytest.warns(WdsgenWarning, match="the first one's cached"):
         rows = rows_of(epochs(Loader(Mixture([one_embedding, with_images]), *stages, threads=0)))
-    assert {row["caption"] for row in rows if row["dataset"] == 0} == {"first", "second"}
+    assert {row["caption"] for row in rows if row["dataset"] == 0} == {"first"}
     assert len({row["caption"] for row in rows if row["dataset"] == 1}) > 2 * COUNT
     for row in rows:
         if row["dataset"] == 1:

@@ -63,7 +63,9 @@ def test_the_place_of_a_stage_does_not_depend_on_its_name(everything):
     class tokenize(wdsgen.rewrite_captions):
         pass
 
-    loader = Loader(everything, bucket_batch(2), decode(size=4), tokenize(lower=True), wdsgen.cfg_dropout(0))
+    loader = Loader(
+        everything, bucket_batch(2), decode(fields=["caption"]), tokenize(lower=True), wdsgen.cfg_dropout(0)
+    )
     assert next(iter(loader))["caption"][0].startswith("a photo of tok")
 
 

@@ -24,7 +24,7 @@ def members(samples):
 def chain(dataset, tokenizer, batching=None, seed=0):
     return [
         batching or bucket_batch(2),
-        decode(size=8),
+        decode(size=8, fields=["latents", "image", "loss_mask", "caption", "cls", "meta"]),
         wdsgen.sample_latents(scale=2, seed=seed),
         wdsgen.pick_caption(seed=seed),
         wdsgen.rewrite_captions(lower=True, replace={"TOK": "cat"}),

@@ -18,6 +18,10 @@ def after_decode(stage):
     return lambda size, tokenizer: [bucket_batch(size), decode(size=4), stage(tokenizer)]
 
 
+def on_captions(stage):
+    return lambda size, _: [bucket_batch(size), decode(fields=["caption", "meta"]), stage]
+
+
 def drawing(batching):
     """With random stages behind it, so that each sample's place in the global batch is checked too."""
     return lambda size, _: [batching(size), decode(size=4), wdsgen.sample_latents(), wdsgen.cfg_dropout(0.5)]
@@ -43,9 +47,9 @@ CASES = {
     "k_repeat together": drawing(lambda size: wdsgen.k_repeat(size, 2, placement="together")),
     "decode with aspect_buckets": augmented,
     "sample_latents": after_decode(lambda _: wdsgen.sample_latents(scale=2)),
-    "pick_caption": after_decode(lambda _: wdsgen.pick_caption()),
-    "rewrite_captions": after_decode(lambda _: wdsgen.rewrite_captions(lower=True, replace={"TOK": "cat"})),
-    "shuffle_tags": after_decode(lambda _: wdsgen.shuffle_tags(dropout=0.2, separator=" ")),
+    "pick_caption": on_captions(wdsgen.pick_caption()),
+    "rewrite_captions": on_captions(wdsgen.rewrite_captions(lower=True, replace={"TOK": "cat"})),
+    "shuffle_tags": on_captions(wdsgen.shuffle_tags(dropout=0.2, separator=" ")),
     "cfg_dropout": after_decode(lambda _: wdsgen.cfg_dropout(0.5)),
     "map_batch": after_decode(lambda _: wdsgen.map_batch(brightened)),
     "pack_batch": drawing(lambda size: wdsgen.pack_batch(size * 4, patch=1)),

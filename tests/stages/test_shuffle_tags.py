@@ -1,11 +1,10 @@
-import warnings
 from collections import Counter
 from itertools import permutations
 
 import pytest
 
-from tests.stages.helpers import randn, rows, write
-from wdsgen import WdsgenError, WdsgenWarning, bucket_batch, decode, shuffle_tags
+from tests.stages.helpers import rows, write
+from wdsgen import WdsgenError, bucket_batch, decode, shuffle_tags
 from wdsgen.stages.captions.shuffle_tags import shuffled_caption
 
 
@@ -30,16 +29,6 @@ def test_each_free_tag_is_dropped_by_itself_at_the_given_rate():
 )
 def test_short_captions_and_other_separators(caption, options, expected):
     assert shuffled_caption(caption, 0, **{"keep": 1, "dropout": 1} | options) == expected
-
-
-def test_cached_text_draws_one_warning_unless_it_is_left_out(run, tmp_path):
-    dataset = write(tmp_path, [{"caption.txt": "a, b", "text.npy": randn(0, 2, 4)}] * 4)
-    with pytest.warns(WdsgenWarning, match="cached text stay") as caught:
-        list(run(dataset, bucket_batch(2), decode(), shuffle_tags()))
-    assert sum("shuffle_tags" in str(warning.message) for warning in caught) == 1
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "shuffle_tags")
-        assert len(list(run(dataset, bucket_batch(2), decode(fields=["caption"]), shuffle_tags()))) == 2
 
 
 @pytest.mark.parametrize("options", [{"keep": -1}, {"dropout": 10}, {"separator": ""}])

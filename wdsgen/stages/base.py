@@ -184,6 +184,15 @@ class BatchStage(Stage):
                 "Check that the set has the field, and that decode(fields=...) does not leave it out."
             )
 
+    def _refuse_cached_text(self, inputs: Inputs, cure: str) -> None:
+        """For a stage that changes `caption`: refuse batches whose embeddings would then disagree with it."""
+        if cached := sorted(inputs.embeddings):
+            raise WdsgenError(
+                f"{type(self).__name__} would change the captions, and leave their cached "
+                f"{' and '.join(cached)} as encoded. {cure}. If the trainer encodes the captions itself, "
+                "leave the cached fields out with decode(fields=...)."
+            )
+
     def _not_a_batch(self) -> WdsgenError:
         name = type(self).__name__
         return wrong_order(f"{name} takes decoded batches, so it must follow a batching stage and decode")

@@ -82,6 +82,8 @@ class cfg_dropout(BatchStage):
         for key in self._keys or ():
             self._require(key, inputs.keys)
         keys = self._conditions(inputs)
+        if "caption" in keys and not embedding_keys(keys):
+            self._refuse_cached_text(inputs, "List those in keys too")
         known = {*self._null, *self._sample_nulls(inputs.keys)}
         lacking = [key for key in inputs.embeddings if key in keys and key not in known]
         if lacking and not self._zeros:

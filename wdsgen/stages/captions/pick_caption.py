@@ -26,6 +26,7 @@ class pick_caption(BatchStage):
 
     If `encode` has embedded the captions, the embeddings follow the drawn caption. In any other set it draws
     among the texts under "captions" in `meta`, and a sample without that list keeps its caption.
+    So does a sample with only one cached embedding, with a warning.
     """
 
     stored_name = "pick_caption"
@@ -67,14 +68,15 @@ class pick_caption(BatchStage):
         for i, (meta, draw) in enumerate(zip(batch.get("meta", ()), self._draw(context), strict=False)):
             if not self._is_embedded[sets[i]] and (texts := listed_captions(meta)):
                 captions[i] = texts[int(draw * len(texts))]
-                had_a_choice = had_a_choice or len(set(texts)) > 1
-        if had_a_choice and (cached := Inputs.of_batch(batch).embeddings):
+                had_a_choice = had_a_choice or set(texts) != {batch["caption"][i]}
+        cached = Inputs.of_batch(batch).embeddings
+        if cached and had_a_choice:
             self._warn_once(
-                f"pick_caption changes only the caption here, and leaves the first one's cached "
-                f"{' and '.join(cached)}. Run `wdsgen encode` again, which embeds every caption, or remove "
-                "the stage."
+                f"pick_caption keeps a sample's first caption, since the set has only the first one's cached "
+                f"{' and '.join(cached)}. Run `wdsgen encode` again, which embeds every caption, or leave "
+                "the cached fields out with decode(fields=...)."
             )
-        return {"caption": captions}
+        return {} if cached else {"caption": captions}
 
 
 def _drawn_variants(batch: Mapping[str, Any], draws: np.ndarray) -> dict[str, Any]:

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context
+from wdsgen.stages.base import BatchStage, Context, Inputs
 from wdsgen.stages.order import Place
 
 
 class rewrite_captions(BatchStage):
-    """Lower-cases `caption`, and replaces words in it. Stored text embeddings do not change.
+    """Lower-cases `caption`, and replaces words in it.
+
+    It refuses batches with cached text embeddings. For those, give `lower` and `replace` to `encode`.
 
     Args:
         lower: Lower-case the caption. Replacements keep their case.
@@ -35,6 +37,11 @@ class rewrite_captions(BatchStage):
         self._replacements = [replace[word] for word in words]
         choices = "|".join(f"({re.escape(word)})" for word in words)
         self._pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)", re.IGNORECASE) if words else None
+
+    def _check(self, inputs: Inputs) -> None:
+        super()._check(inputs)
+        if self._lower or self._pattern:
+            self._refuse_cached_text(inputs, "Give --replace and --lower to `wdsgen encode` instead")
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         return {"caption": list(map(self.rewrite, batch["caption"]))}

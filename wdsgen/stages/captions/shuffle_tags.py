@@ -26,7 +26,9 @@ def shuffled_caption(caption: str, key: int, *, keep: int, dropout: float, separ
 
 
 class shuffle_tags(BatchStage):
-    """Shuffles the tags of `caption` and drops some, anew each epoch. Stored text embeddings do not change.
+    """Shuffles the tags of `caption` and drops some, anew each epoch.
+
+    It refuses batches with cached text embeddings. For those, use `encode --caption-variants`.
 
     Args:
         keep: How many leading tags, such as a trigger word, stay in place. It is kohya's `keep_tokens`.
@@ -48,12 +50,7 @@ class shuffle_tags(BatchStage):
 
     def _check(self, inputs: Inputs) -> None:
         super()._check(inputs)
-        if cached := sorted(inputs.embeddings):
-            self._warn_once(
-                f"shuffle_tags changes only the caption, and the batches' cached {' and '.join(cached)} stay "
-                "as they were encoded. Encode the captions in the trainer and leave the cached fields out "
-                "with decode(fields=...), or use `encode --caption-variants` with pick_caption."
-            )
+        self._refuse_cached_text(inputs, "Use `wdsgen encode --caption-variants` and pick_caption instead")
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         keys = bits(derive(context.key, self._salt), context.slots).tolist()
