@@ -10,6 +10,7 @@ import pyarrow as pa
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field, parse_field_name
 from wdsgen.codecs.tensor import npy
+from wdsgen.editing.add.pictures import fitted_record
 from wdsgen.editing.add.values import as_field, as_score, check_names
 from wdsgen.format.paths import HOME
 from wdsgen.jobs.receipts import ListedShard, Receipt
@@ -22,8 +23,7 @@ from wdsgen.runtime.threads import ordered_map
 from wdsgen.sources.webdataset.samples import stored_format
 from wdsgen.storage.scratch import Scratch, ScratchRange
 from wdsgen.write.field_check import fields_of
-from wdsgen.write.records import key_fault, make_record
-from wdsgen.write.sample import Sample
+from wdsgen.write.records import key_fault
 from wdsgen.write.shard import IndexRows, index_rows, write_shard
 
 ROW = "row_in_split"
@@ -169,9 +169,8 @@ class _Output:
 
     def _add_record(self, row: int, key: str, sample: dict[str, Any]) -> None:
         # Another tool's keys need not be fit for a tar of ours, and only the row ties a record to its sample.
-        record = make_record(
-            Sample(sample), f"{row:09d}" if key_fault(key) or len(key) > 64 else key, "", self._options
-        )
+        key = f"{row:09d}" if key_fault(key) or len(key) > 64 else key
+        record = fitted_record(self._table, row, sample, key, self._options)
         for field in fields_of(record):
             known = self._fields.get(field.key) or self._table.schema.fields.get(field.key, field)
             if cause := known.mismatch(field):
