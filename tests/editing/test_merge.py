@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import wdsgen
 from tests.editing.sets import column, keys, make
@@ -94,3 +95,44 @@ def test_sets_that_do_not_fit_are_refused(tmp_path, options, numbers, message):
     with pytest.raises(WdsgenError, match="lies within DEST"):
         merge([a, b], b, overwrite=True)
     assert len(keys(b)) == 1
+
+
+def labelled(root, labels, classes):
+    write(root, [{"__key__": f"{root.name}{label}", "cls": label} for label in labels], classes=classes)
+    return root
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_class_without_a_name_does_not_get_the_name_of_another_sets_class(tmp_path, order):
+    sets = [labelled(tmp_path / "a", [0, 1], ["cat", "dog"]), labelled(tmp_path / "b", [0], None)]
+    with pytest.raises(WdsgenError, match="no name for its class 0, which would become another set's 'cat'"):
+        merge(sets[::order], tmp_path / "out", workers=1)
+
+
+def test_two_classes_with_one_name_stay_apart(tmp_path):
+    names = ["crane", "dog", "crane"]
+    sets = [labelled(tmp_path / "a", [0, 1], names), labelled(tmp_path / "b", [2], names)]
+    merge(sets, tmp_path / "out", workers=1)
+    assert column(tmp_path / "out", "cls") == {"a0": 0, "a1": 1, "b2": 2}
+    with pytest.raises(WdsgenError, match="two classes named 'crane'"):
+        merge([sets[0], labelled(tmp_path / "c", [0], ["cat"])], tmp_path / "other", workers=1)
+
+
+@pytest.mark.parametrize("name", ["sample 1.png", "sample 1, row 2.png", "sample 1/a.png"])
+def test_files_that_are_named_like_a_writers_samples_merge_like_any_others(tmp_path, name):
+    for number in range(2):
+        file = tmp_path / f"source{number}" / name
+        file.parent.mkdir(parents=True)
+        Image.new("RGB", (8, 8), (90 * number, 0, 0)).save(file)
+        file.with_suffix(".txt").write_text("red")
+        wdsgen.convert(tmp_path / f"source{number}", tmp_path / f"set{number}", workers=1)
+    with pytest.warns(WdsgenWarning, match="suffix -set2"):
+        report = merge([tmp_path / "set0", tmp_path / "set1"], tmp_path / "out", workers=1)
+    assert report.samples == {"train": 2}
+
+
+def test_a_chosen_key_in_both_sets_is_refused_behind_automatic_keys(tmp_path):
+    for number in range(2):
+        write(tmp_path / str(number), [{"cls": number}, {"__key__": "chosen", "cls": number}])
+    with pytest.raises(WdsgenError, match="both have the key 'chosen'"):
+        merge([tmp_path / "0", tmp_path / "1"], tmp_path / "out", workers=1)

@@ -1,5 +1,6 @@
 """Reading several sets as one: what they must agree on, and the keys, groups and classes that change."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,11 @@ from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import SetInfo
 from wdsgen.write.records import key_fault
+
+_WRITERS_ORIGIN = re.compile(r"sample (?P<prefix>(?:[0-9a-f]+-)?)(?P<number>\d+)(?:, row \d+)?")
+"""The origin that a Writer gives a sample. The prefix and the number also make its automatic key."""
+_CONVERTED_KEY = re.compile(r"(?:.*-)?[a-z2-7]{16}(?:_\d+)?(?:-set\d+)*")
+"""The key that a conversion gives a sample, whatever its file is named."""
 
 
 @stable_form("Renaming", "suffixes")
@@ -35,10 +41,13 @@ class Renaming(NamedTuple):
 
 
 class SetUnion:
-    """It refuses sets whose tensors would mean different things. `sets` has the splits of each.
+    """Several sets as one. It refuses sets whose tensors or classes would mean different things.
+
+    Args:
+        sets: The splits of each set.
 
     Attributes:
-        tables: All those splits.
+        tables: The splits of all the sets.
         refuses_repeats: Whether a key that two sets have is an error, where the user could have avoided it.
     """
 
@@ -51,9 +60,7 @@ class SetUnion:
                 _require_alike(first, other)
         for name in dict.fromkeys(table.name for table in self.tables):
             _require_same_fields([table for table in self.tables if table.name == name])
-        self._classes = list(dict.fromkeys(name for one in firsts for name in one.manifest.classes or ()))
-        if len(sets) == 1:
-            self._classes = firsts[0].manifest.classes or []
+        self._classes = _joined_classes(sets)
         self._labels = [self._label_numbers(table) for table in self.tables]
         self._taken_groups = list(self._groups_in_earlier_sets())
 
@@ -79,16 +86,16 @@ class SetUnion:
         return info
 
     def label(self, table: int, label: int) -> int:
-        """Sets that name their classes get one numbering, by those names."""
+        """The number that a class of this table has in the union, where classes are matched by name."""
         numbers = self._labels[table]
         return numbers[label] if 0 <= label < len(numbers) else label
 
     def group(self, table: int, group: int) -> int:
-        """A group whose id an earlier set has too gets another, so that the two stay apart."""
+        """The id of a group in the union. It changes if an earlier set has the same id."""
         return derive("group", table, group) >> 1 if group in self._taken_groups[table] else group
 
     def stays_stacked(self, split: str) -> bool:
-        """Records are opened into their rows if a row has fields of its own, or would get another's key."""
+        """Whether records stay stacked. They cannot if a row has added fields, or if its key would change."""
 
         def is_intact(table: Table) -> bool:
             if not table.schema.is_stacked or any(
@@ -103,7 +110,7 @@ class SetUnion:
         return all(is_intact(table) for table in self.tables if table.name == split)
 
     def renamings(self, counts: Counter[str]) -> Iterator[Renaming]:
-        """One for each table."""
+        """The renaming of each of `tables`, in order."""
         taken: dict[str, dict[str, Table]] = {}
         for number, tables in enumerate(self.sets, 1):
             for table in tables:
@@ -112,8 +119,9 @@ class SetUnion:
                     continue
                 keys = Counter(table.selected(table.catalog.column("key")).tolist())
                 # Another tool's keys may have spaces, or be the same in every tar.
-                unfit = [key for key, count in keys.items() if count > 1 or key_fault(key) or len(key) > 64]
-                unfit = unfit if table.manifest.foreign else []
+                unfit = []
+                if table.manifest.foreign:
+                    unfit = [key for key in keys if keys[key] > 1 or key_fault(key) or len(key) > 64]
                 owners = taken.setdefault(table.name, {})
                 repeated = [key for key in keys if key in owners]
                 if repeated:
@@ -123,11 +131,13 @@ class SetUnion:
                 yield Renaming(dict.fromkeys(unfit) | dict.fromkeys(repeated, f"-set{number}"))
 
     def _allow_repeats(self, earlier: Table, table: Table, repeated: list[str], number: int) -> None:
-        """Keys that wdsgen made from a count or a file's name clash by chance. Those of the user's do not."""
-        example = repeated[0]
-        if self.refuses_repeats and (
-            _is_users_key(table, example) or _is_same_sample(earlier, table, example)
-        ):
+        """Warn of keys that wdsgen made, which clash by chance. Refuse keys that the user chose."""
+        example, is_mistake = repeated[0], False
+        if self.refuses_repeats:
+            chosen = _users_key(table, repeated)
+            example = chosen or example
+            is_mistake = bool(chosen) or _is_same_sample(earlier, table, example)
+        if is_mistake:
             raise WdsgenError(
                 f"{earlier} and {table} both have the key {example!r} ({len(repeated):,} such keys in all). "
                 "A key names one sample: take the repeats out of one set with `wdsgen remove`."
@@ -138,9 +148,12 @@ class SetUnion:
         )
 
     def _label_numbers(self, table: Table) -> list[int]:
+        """The new number of each class of the table. Empty if the numbers stay."""
+        names = table.manifest.classes or []
+        if names == self._classes:
+            return []
         numbers = {name: number for number, name in enumerate(self._classes)}
-        names = table.manifest.classes or ()
-        return [] if len(self.sets) == 1 else [numbers[name] for name in names]
+        return [numbers[name] for name in names]
 
     def _groups_in_earlier_sets(self) -> Iterator[set[int]]:
         seen: set[int] = set()
@@ -155,11 +168,44 @@ def _row_of(table: Table, key: str) -> np.ndarray:
     return table.rows_of(np.flatnonzero(table.selected(table.catalog.column("key")) == key)[:1])
 
 
-def _is_users_key(table: Table, key: str) -> bool:
-    """A Writer's samples have the origin "sample N", and that number is their key unless they had one."""
-    origin = table.catalog.cell("origin", int(_row_of(table, key)[0])).partition(",")[0]
-    prefix, _, number = origin.removeprefix("sample ").rpartition("-")
-    return origin.startswith("sample ") and not key.startswith(f"{prefix}-{number:0>9}".lstrip("-"))
+def _users_key(table: Table, keys: Sequence[str]) -> str | None:
+    """The first of these keys that the user gave to a Writer as `__key__`, if there is any."""
+    wanted = set(keys)
+    columns = (table.selected(table.catalog.column(name)) for name in ("key", "origin"))
+    for key, origin in zip(*columns, strict=True):
+        if key not in wanted or _CONVERTED_KEY.fullmatch(key):
+            continue
+        written = _WRITERS_ORIGIN.fullmatch(origin)
+        if written and not key.startswith(f"{written['prefix']}{written['number']:0>9}"):
+            return key
+    return None
+
+
+def _joined_classes(sets: Sequence[Sequence[Table]]) -> list[str]:
+    """The class names of all the sets. A set is refused if it would get another set's name for a class."""
+    named = [names for tables in sets if (names := tables[0].manifest.classes)]
+    if not named:
+        return []
+    # One list may have a name twice, as ImageNet has "crane", and those classes must stay apart.
+    are_alike = all(names == named[0] for names in named)
+    classes = named[0] if are_alike else list(dict.fromkeys(name for names in named for name in names))
+    for tables in sets:
+        root, manifest = tables[0].root, tables[0].manifest
+        own = manifest.classes or []
+        if own == classes:
+            continue
+        has_labels = any("cls" in table.schema.fields for table in tables)
+        if has_labels and len(own) < min(manifest.class_count or 0, len(classes)):
+            raise WdsgenError(
+                f"{root} has no name for its class {len(own)}, which would become another set's "
+                f"{classes[len(own)]!r}. Write it with Writer(classes=[...]), with a name for every class."
+            )
+        if repeated := [name for name, count in Counter(own).items() if count > 1]:
+            raise WdsgenError(
+                f"{root} has two classes named {repeated[0]!r}, and sets with different classes are joined "
+                "by name. Give the two classes different names, or give every set the same list of classes."
+            )
+    return classes
 
 
 def _is_same_sample(a: Table, b: Table, key: str) -> bool:
