@@ -166,3 +166,14 @@ def test_a_stacked_record_that_lost_a_row_keeps_the_others_under_their_keys(tmp_
     before = [plain(one) for one in Dataset(tmp_path)]
     compact(tmp_path, shuffle=False)
     assert [plain(one) for one in Dataset(tmp_path)] == before and len(before) == 8
+
+
+def test_compact_reads_small_samples_many_at_a_time(tmp_path, monkeypatch):
+    make(tmp_path, range(600), shard_size="1GB")
+    wdsgen.remove(tmp_path, keys=["k000"])
+    reads, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    wdsgen.compact(tmp_path, workers=1)
+    assert 0 < len(reads) < 60
+    found = {one["__key__"]: int(one["latents"].max()) for one in wdsgen.Dataset(tmp_path)}
+    assert found == {f"k{i:03d}": i for i in range(1, 600)}

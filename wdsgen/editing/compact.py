@@ -34,17 +34,17 @@ def compact(
 ) -> Report:
     """Rewrite each changed split as whole samples in plain tars, which is what other readers need.
 
-    It keeps the samples that pass `where`, and those that others append meanwhile. After an interruption,
+    It keeps the samples that pass `where`, and any that are appended meanwhile. After an interruption,
     the same call goes on.
     """
-    choice, own = take(Choice, options), take(CompactOptions, options)
-    prune, shard_size = own.prune, own.shard_size
+    choice, compacting = take(Choice, options), take(CompactOptions, options)
+    prune, shard_size = compacting.prune, compacting.shard_size
     opened = OpenedSet(url, storage_options)
     root, manifest = opened.root, opened.manifest
     if manifest.foreign:
         raise WdsgenError(
             f"{root} indexes another tool's tars, which wdsgen never changes. "
-            "`wdsgen convert` writes its newest version to a new folder, flat."
+            "Use `wdsgen convert` to write its newest version to a new folder."
         )
     tables = [without_halves(one) for one in opened.tables(choice.split, choice.where).values()]
     tables = [one for one in tables if shard_size or not _is_compact(one)]
@@ -103,6 +103,7 @@ def _rewrite(
 
 
 def _dropped(root: Location, rewritten: Fragment, current: Fragment) -> None:
+    """The edit that drops a rewritten fragment, unless it has changed since it was read."""
     if current != rewritten:
         raise ConflictError(
             f"Another process removed samples of {root}, or added fields to them, while they were being "

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +26,11 @@ from wdsgen.format.versions import read_manifest
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.jobs.samples import LazySample
-from wdsgen.read.collate import RawSamples
-from wdsgen.read.fetched import Fetched
-from wdsgen.read.reads import Located
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import InputChunk, SetInfo, Source
+from wdsgen.sources.sets.raw_rows import RawRows
 from wdsgen.sources.sets.union import Renaming, SetUnion
 from wdsgen.sources.webdataset.samples import stored_format
 from wdsgen.storage.confined import Confined
@@ -41,7 +39,7 @@ from wdsgen.write.shard import SOURCE_POSITION
 
 _FEW_SAMPLES = 50_000
 _LARGE_SAMPLE = 100_000
-"""With so few samples, or samples of so many bytes, a request for each costs little."""
+"""A request for each sample costs little if a split has few samples, or large ones."""
 _LARGEST_CHUNK = 32 << 20
 _MEASURED = (
     *("key", "origin", "shard", "position", "cls", "group", "caption", "text_length", "latent_width"),
@@ -63,7 +61,7 @@ class _Rows(NamedTuple):
 
 
 class WdsgenSet(Source[_Rows]):
-    """Keys, origins, scores and all that a set knows of itself are kept."""
+    """Reads sets as a source. Their keys, origins, scores, classes and records of models are kept."""
 
     kind = "wdsgen"
     looks_for = f"sets that wdsgen wrote or indexed, with {HEAD}"
@@ -137,44 +135,30 @@ class WdsgenSet(Source[_Rows]):
                 table.name if not number or len(self.union.sets) == 1 else f"{table.name} of set {number + 1}"
             )
             for first, last in pairwise([*firsts, len(numbers)]):
-                own = numbers[first:last]
-                rows = table.rows_of(own)
-                places = (positions[own] + first_position).tolist()
+                part = numbers[first:last]
+                rows = table.rows_of(part)
+                places = (positions[part] + first_position).tolist()
                 data = _Rows(
-                    number, rows.tolist(), origins[own].tolist(), places, is_stacked, renaming.of(keys[own])
+                    number, rows.tolist(), origins[part].tolist(), places, is_stacked, renaming.of(keys[part])
                 )
                 split = None if is_one_split else table.name
-                yield InputChunk(name, size * len(own), len(own), first, table.fingerprint, split, data)
+                yield InputChunk(name, size * len(part), len(part), first, table.fingerprint, split, data)
             first_position += table.split.rows
 
     def read(self, chunk: InputChunk[_Rows]) -> Iterator[LazySample]:
         data = chunk.data
         table, rows = self._tables[data.table], np.array(data.rows)
-        located = table.reader.locate(rows)
-        fetched, columns = table.reader.fetch(located), _carried_columns(table, rows, data.positions)
-        keys = [key.decode() for key in located.keys.tolist()]
-        records = [key.rpartition("_")[0] for key in keys] if data.is_stacked else range(len(keys))
-        for _, members in groupby(range(len(keys)), records.__getitem__):
-            own = list(members)
-            load = partial(self._load, data, located, fetched, own, [columns[i] for i in own])
-            yield LazySample(data.origins[own[0]], load)
+        samples = RawRows(table, rows, sample_size=chunk.size // len(rows))
+        columns = _carried_columns(table, rows, data.positions)
+        for places in _records(samples.keys, data.is_stacked):
+            yield LazySample(data.origins[places.start], partial(self._load, data, samples, columns, places))
 
     def info(self) -> SetInfo:
         return self.union.info()
 
-    def _load(
-        self,
-        data: _Rows,
-        chunk: Located,
-        fetched: Fetched | None,
-        own: list[int],
-        columns: list[dict[str, Any]],
-    ) -> Sample:
-        """One record: a sample, or the rows that it stacks."""
-        table, located = self._tables[data.table], chunk.take(np.array(own))
-        sink = RawSamples([key.decode() for key in located.keys.tolist()])
-        table.reader.gather(located, sink, np.arange(len(own)), fetched)
-        rows = sink.samples
+    def _load(self, data: _Rows, samples: RawRows, columns: list[dict[str, Any]], places: slice) -> Sample:
+        """The record at these places of a chunk: one sample, or the rows that it stacks."""
+        table, rows = self._tables[data.table], samples.read(places)
         fields = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
         key = fields.pop("__key__")
         sample = Sample(fields, key, hash_order=f"__key__ * __columns__ {ROWS} __stored_key__ __group__")
@@ -187,15 +171,24 @@ class WdsgenSet(Source[_Rows]):
             if "json" in fields:
                 fields["json"] = [row["json"] for row in rows]
             sample.name = key.rpartition("_")[0]
-            sample.row_origins, sample.row_columns = [data.origins[i] for i in own], columns
+            sample.row_origins, sample.row_columns = data.origins[places], columns[places]
         else:
-            sample.columns = columns[0]
+            sample.columns = columns[places.start]
         sample.key = data.renaming.key(key, sample.name)
         if GROUP in fields:
             sample.group = self.union.group(data.table, int(fields.pop(GROUP)))
         if (name := table.schema.member_names.get("cls")) in fields:
             fields[name] = self.union.label(data.table, decode_value(name, fields[name]))
         return sample
+
+
+def _records(keys: Sequence[str], is_stacked: bool) -> list[slice]:
+    """The places of each record's samples among these keys. A stacked row's key is its record's, with _N."""
+    starts = list(range(len(keys)))
+    if is_stacked:
+        records = [key.rpartition("_")[0] for key in keys]
+        starts = [i for i in starts if i == 0 or records[i] != records[i - 1]]
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(keys)])]
 
 
 def _lossless_names(tables: Sequence[Table]) -> dict[str, str]:
@@ -219,7 +212,7 @@ def _files_in_sets(listing: Listing) -> int:
 def _reading_order(table: Table, sample_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The samples' numbers, and the places among them where a chunk may start.
 
-    They come in the order of the set's own source where that is cheap, and otherwise as they are stored.
+    The samples come in the order of the set's source where that is cheap, and otherwise as they are stored.
     """
     numbers = np.arange(len(table))
     is_cheap = len(table) <= _FEW_SAMPLES or sample_size >= _LARGE_SAMPLE
@@ -233,18 +226,22 @@ def _reading_order(table: Table, sample_size: int) -> tuple[np.ndarray, np.ndarr
     return numbers, np.flatnonzero(np.diff(together[numbers], prepend=-1))
 
 
-def _carried_columns(table: Table, rows: np.ndarray, positions: Sequence[int]) -> list[dict[str, Any]]:
+def _carried_names(table: Table) -> list[str]:
+    """The catalog's columns that samples take along, because writing them does not find the values again."""
     names = [name for name in table.catalog.names if split_tags(name)[0].partition(":")[0] not in _MEASURED]
-    cells = table.index.cells([*names, *(SCORE + name for name in table.index.added_scores)], rows)
+    names = [name for name in names if not name.startswith(("width:", "height:"))]  # sizes of references
+    return names + [SCORE + name for name in table.index.added_scores]
+
+
+def _carried_columns(table: Table, rows: np.ndarray, positions: Sequence[int]) -> list[dict[str, Any]]:
+    """For each row, the values that its sample brings to the new index."""
+    cells = table.index.cells(_carried_names(table), rows)
+    has_images = "image" in table.schema.fields
     for row, position in zip(cells, positions, strict=True):
         row[SOURCE_POSITION] = position
-        is_cut = row.pop("image_width", None) is not None
+        is_cropped = row.pop("image_width", None) is not None
         row.pop("image_height", None)
-        for name in [name for name in row if name.startswith(("width:", "height:"))]:
-            del row[name]
-        if (
-            "image" in table.schema.fields and not is_cut and "frames" not in row
-        ):  # the original is measured again
+        if has_images and not is_cropped and "frames" not in row:  # the stored image is measured again
             row.pop("width", None)
             row.pop("height", None)
     return cells
