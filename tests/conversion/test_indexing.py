@@ -139,6 +139,96 @@ def test_only_overwrite_replaces_an_index_and_it_never_removes_a_tar(tmp_path):
     assert len(list(tmp_path.glob("train/*.tar"))) == 2
 
 
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+@pytest.mark.parametrize("is_later", [False, True], ids=["at once", "in a later call"])
+def test_a_key_that_two_tars_have_is_refused(tmp_path, on_error, is_later):
+    write_tar(tmp_path / "0.tar", captioned([0, 1]))
+    if is_later:
+        wdsgen.index(tmp_path)
+    write_tar(tmp_path / "1.tar", captioned([1, 2]))
+    with pytest.raises(WdsgenError, match=r"key '000000001'.*wdsgen convert"):
+        wdsgen.index(tmp_path, on_error=on_error)
+    if is_later:
+        assert len(wdsgen.Dataset(tmp_path)) == 2
+
+
+def numbers_in(url, **options):
+    return sorted(int(sample["__key__"]) for sample in wdsgen.Dataset(url, **options))
+
+
+def remove_numbers(url, *numbers):
+    wdsgen.remove(url, keys=[f"{number:09d}" for number in numbers])
+
+
+def add_score_and_note(url):
+    def values(batch):
+        return {"rank": list(map(int, batch["__key__"])), "note": batch["__key__"]}
+
+    wdsgen.add(url, values, fields=["caption"])
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_new_tar_joins_the_index_and_removals_and_added_values_stay(tars, overwrite):
+    wdsgen.index(tars)
+    remove_numbers(tars, 1, 5)
+    add_score_and_note(tars)
+    write_tar(tars / "00001a.tar", captioned([12, 13]))
+    assert wdsgen.index(tars, overwrite=overwrite).samples == {"train": 12}
+    assert numbers_in(tars) == [0, 2, 3, 4, *range(6, 14)]
+    assert numbers_in(tars, where=lambda s: s["rank"] > 9) == [10, 11]
+    assert wdsgen.Dataset(tars)["000000007"]["note"] == "000000007"
+    assert wdsgen.index(tars, progress=pytest.fail).samples == {"train": 12}
+    assert not wdsgen.verify(tars).problems
+
+
+def test_removed_samples_stay_out_when_their_tar_changes_or_is_away_for_a_while(tars, tmp_path):
+    wdsgen.index(tars)
+    remove_numbers(tars, 1, 5)
+    write_tar(tars / "00000.tar", captioned([20, 1, 0]))
+    (tars / "00001.tar").rename(tmp_path / "away")
+    wdsgen.index(tars, overwrite=True)
+    assert numbers_in(tars) == [0, 8, 9, 10, 11, 20]
+    (tmp_path / "away").rename(tars / "00001.tar")
+    assert wdsgen.index(tars).counts["removed samples kept out"] == 1
+    assert numbers_in(tars) == [0, 4, 6, 7, 8, 9, 10, 11, 20]
+    remove_numbers(tars, 4, 6, 7)
+    for overwrite in (False, True, True):
+        (tars / "00002.tar").touch()
+        wdsgen.index(tars, overwrite=overwrite)
+        assert numbers_in(tars) == [0, 8, 9, 10, 11, 20]
+
+
+def test_removals_that_only_the_deletion_list_records_stay_out(tars, monkeypatch):
+    wdsgen.index(tars)
+    monkeypatch.setattr("wdsgen.editing.opened.OpenedSet.list_removed", lambda *arguments: None)
+    remove_numbers(tars, *range(10))
+    wdsgen.index(tars, overwrite=True)
+    assert numbers_in(tars) == [10, 11]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_changed_tar_of_the_same_size_does_not_cost_the_added_values(tars, overwrite):
+    wdsgen.index(tars)
+    add_score_and_note(tars)
+    tar = tars / "00001.tar"
+    original = tar.read_bytes()
+    write_tar(tar, captioned([7, 6, 5, 4]))
+    assert tar.stat().st_size == len(original)
+    with pytest.raises(WdsgenError, match=r"00001\.tar, which has changed.*would lose"):
+        wdsgen.index(tars, overwrite=overwrite)
+    tar.write_bytes(original)
+    wdsgen.index(tars, overwrite=overwrite)
+    assert numbers_in(tars, where=lambda s: s["rank"] >= 0) == list(range(12))
+
+
+def test_indexing_again_leaves_the_tars_of_another_split_out_of_train(tars):
+    wdsgen.index(tars / "0000{0..1}.tar", index_url=tars)
+    wdsgen.index(tars / "00002.tar", index_url=tars, split="hard")
+    write_tar(tars / "00003.tar", captioned([12]))
+    wdsgen.index(tars)
+    assert (numbers_in(tars), numbers_in(tars, split="hard")) == ([*range(8), 12], [8, 9, 10, 11])
+
+
 def test_a_set_that_wdsgen_wrote_keeps_its_own_index(tars, tmp_path):
     wdsgen.convert(tars, tmp_path / "set", workers=1)
     before = files_in(tmp_path / "set")

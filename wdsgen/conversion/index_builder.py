@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,14 @@ from wdsgen.write.index_writer import IndexWriter
 
 JOB_CHUNK = "job_chunk"
 """In a receipt's index rows: which of the job's chunks each came from. Its `position` is its row in that."""
+
+
+class RepeatedKey(NamedTuple):
+    """A key, and the origins of two samples that have it."""
+
+    key: str
+    first: str
+    second: str
 
 
 class IndexBuilder:
@@ -75,17 +83,23 @@ class IndexBuilder:
         return self.indexes[split].finish_fragment(self._fields[split], stacked)
 
     def require_unique_keys(self, split: str) -> None:
-        """Compares their hashes first, which take far less memory."""
+        if repeat := self.repeated_key(split):
+            raise WdsgenError(f"{repeat.second} is in the source twice. Remove one, and run again.")
+
+    def repeated_key(self, split: str) -> RepeatedKey | None:
+        """The first key that two samples of the split have. It compares hashes first, to save memory."""
         index = self.indexes[split]
         keys = (key for table in index.tables() for key in table["key"].to_pylist())
         hashes = np.fromiter((xxh3_64_intdigest(key.encode()) for key in keys), np.uint64, index.samples)
         hashes.sort()
-        suspects, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), set()
+        suspects = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
         if not suspects:
-            return
+            return None
+        origins: dict[str, str] = {}
         for table in index.tables():
             for key, origin in zip(table["key"].to_pylist(), table["origin"].to_pylist(), strict=True):
-                if key in seen:
-                    raise WdsgenError(f"{origin} is in the source twice. Remove one, and run again.")
+                if key in origins:
+                    return RepeatedKey(key, origins[key], origin)
                 if xxh3_64_intdigest(key.encode()) in suspects:
-                    seen.add(key)
+                    origins[key] = origin
+        return None

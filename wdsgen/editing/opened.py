@@ -41,7 +41,8 @@ class OpenedSet:
 
     def list_removed(self, rows: Mapping[Table, np.ndarray], folder: str) -> SideFile | None:
         """Write the list that keeps an update from bringing these rows back, if the set has a source."""
-        if "fingerprint" not in self.manifest.provenance or not any(map(len, rows.values())):
+        has_source = "fingerprint" in self.manifest.provenance or self.manifest.foreign
+        if not has_source or not any(map(len, rows.values())):
             return None
         keys = {table.name: table.catalog.arrow("key").take(own).to_pylist() for table, own in rows.items()}
         return write_removed(self.root, folder, ((split, key) for split in keys for key in keys[split]))

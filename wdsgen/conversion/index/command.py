@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wdsgen import __version__
+from wdsgen.conversion.index.earlier import EarlierIndex
 from wdsgen.conversion.index.worker import ExpectedFields, ScanJob, Scanning
 from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.settings import Settings
 from wdsgen.format.change import Change, SplitChange, whole_split_folder
 from wdsgen.format.indexed_tars import shard_root_of, tars_folder
-from wdsgen.format.paths import HOME, check_split_name
+from wdsgen.format.paths import HOME, check_split_name, private_folder
 from wdsgen.format.privacy import folders_above
 from wdsgen.format.publish import publish
 from wdsgen.inputs.listing import Listing
@@ -29,7 +30,7 @@ from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.write.destination import CLAIM, Destination, alone_in
 
 _SCANS = f"{HOME}/scans"
-"""For receipts. In the usual folder of unfinished work, they would make the tars look like half a set."""
+"""The folder of the receipts. In the usual folder, they would make the tars look like an unfinished set."""
 
 
 @dataclass
@@ -37,8 +38,8 @@ class IndexOptions:
     index_url: Any = option(
         None, "The folder for the index. Default: that of the tars, which gains .wdsgen/."
     )
-    split: str = option("train", "Of tars whose names and folders tell none. A later call can add another.")
-    overwrite: bool = option(False, "Replace the index that is there.")
+    split: str = option("train", "The split of tars whose names and folders do not tell it.")
+    overwrite: bool = option(False, "Index anew, after a tar has changed or gone. Removed samples stay out.")
 
 
 INDEX = [
@@ -58,7 +59,7 @@ def index(
     """Read WebDataset tars once, check every sample, and write an index with which a `Loader` can use them.
 
     The report's `dest` is what to give the `Loader`. After an interruption, the same call goes on from
-    the tars that were read.
+    the tars that were read. A later call adds the tars that are new, and keeps removals and added values.
 
     Args:
         url: A folder of tars, a pattern such as "s3://bucket/{000..099}.tar", or several.
@@ -74,21 +75,30 @@ def index(
         destination, reused = Destination(home, overwrite=own.overwrite), 0
         manifest = destination.base
         if own.overwrite or call not in manifest.provenance.get("calls", ()):
-            shard_root, folder = _place_of_tars(destination, listing.root, list(tars), own.overwrite)
+            shard_root, prefix = _place_of_tars(destination, listing.root, own.overwrite)
             root = tars_folder(home, shard_root)
-            named = {name: [one._replace(name=folder + one.name) for one in tars[name]] for name in tars}
+            named = {name: [one._replace(name=prefix + one.name) for one in tars[name]] for name in tars}
+            earlier = EarlierIndex(home, manifest, tars, own.overwrite)
+            earlier.require_listed(named)
             ignored = {
                 "hidden files ignored": listing.ignored,
                 "other files ignored": len(listing.files) - sum(map(len, tars.values())),
             }
-            folders = {name: whole_split_folder(manifest, name) for name in tars}
+            folders = {
+                name: private_folder() if earlier.has_split(name) else whole_split_folder(manifest, name)
+                for name in tars
+            }
             builder = IndexBuilder(home, folders, Counter(ignored))
-            expectations, reused = _scan(root, named, settings, builder, progress)
+            expectations, reused = _scan(root, named, settings, builder, earlier, progress)
             builder.hide(folders_above([root]))
-            change = _change(builder, expectations, folders, root)
-            change.agreed, change.overwrites = {"foreign": True, "shard_root": shard_root}, own.overwrite
-            change.replaced = _tally(
-                builder, {} if own.overwrite else manifest.provenance, call, root, change
+            change = _change(builder, expectations, folders, root, earlier)
+            change.agreed["foreign"], change.replaced["shard_root"] = True, shard_root
+            if not own.overwrite:
+                change.agreed["shard_root"] = shard_root
+            # An overwrite would lose what another process removes or adds meanwhile.
+            change.is_exclusive = own.overwrite and bool(manifest.splits)
+            change.replaced |= _tally(
+                builder, {} if earlier.is_replaced else manifest.provenance, call, root, change
             )
             manifest = destination.commit(change)
         else:
@@ -113,9 +123,7 @@ def _tars_by_split(listing: Listing, default: str) -> dict[str, list[Entry]]:
     return tars
 
 
-def _place_of_tars(
-    destination: Destination, tars: Location, splits: list[str], overwrite: bool
-) -> tuple[str | None, str]:
+def _place_of_tars(destination: Destination, tars: Location, overwrite: bool) -> tuple[str | None, str]:
     """The manifest's `shard_root`, and what to put before the tars' names to have them start from there."""
     home, manifest = destination.root, destination.base
     if not manifest.foreign and (manifest.splits or (home / CLAIM).entry()):
@@ -126,11 +134,6 @@ def _place_of_tars(
                 f"The index would have to keep the secret in {tars}. Give it as a storage option instead."
             )
         return shard_root_of(home, tars), ""
-    if taken := [name for name in splits if name in manifest.splits]:
-        raise WdsgenError(
-            f"{home} already has an index of a {taken[0]} split. "
-            "Pass --overwrite to replace the whole index, or --split to add another split."
-        )
     root = tars_folder(home, manifest.shard_root)
     if (folder := tars.name_within(root)) is None:
         raise WdsgenError(
@@ -144,9 +147,13 @@ def _scan(
     tars: dict[str, list[Entry]],
     settings: Settings,
     builder: IndexBuilder,
+    earlier: EarlierIndex,
     progress: Progress | None,
 ) -> tuple[dict[str, ExpectedFields], int]:
-    """Fill the builder. Gives each split's expected fields, and how many tars an earlier run had scanned."""
+    """Read every tar, and give the builder those that the index lacks.
+
+    Returns each split's expected fields, and how many tars an interrupted run had read already.
+    """
     scanning = Scanning(root, settings.on_error, settings.reading.limits)
     expectations = {
         split: scanning.expected([one.name for one in entries]) for split, entries in tars.items()
@@ -159,41 +166,68 @@ def _scan(
     placement = settings.placement(least_size=0 if settings.workers else WORTH_WORKERS)
     with Runner(scanning, builder.root, placement, tolerance=settings.tolerance) as runner:
         for number, receipt in enumerate(runner.run(jobs, _SCANS, progress)):
-            builder.add(receipt, [number])
+            if not earlier.has_tar(jobs[number].split, jobs[number].name, receipt):
+                builder.add(receipt, [number])
     return expectations, runner.reused
 
 
 def _change(
-    builder: IndexBuilder, expectations: dict[str, ExpectedFields], folders: Mapping[str, str], root: Location
+    builder: IndexBuilder,
+    expectations: dict[str, ExpectedFields],
+    folders: Mapping[str, str],
+    root: Location,
+    earlier: EarlierIndex,
 ) -> Change:
-    """Write the scanned splits' indexes."""
-    if not builder.indexes:
+    """Write the index of each split's new tars."""
+    if not builder.indexes and not any(map(earlier.has_split, expectations)):
         (builder.root / _SCANS).remove_tree()
         example = f" The first is {builder.skipped[0]}" if builder.skipped else ""
         raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
-    splits = {}
+    _require_unique_keys(builder, earlier)
+    change = Change("index", {}, class_count=builder.class_count, overwrites=earlier.is_replaced)
     for name, expected in expectations.items():
-        if name in builder.indexes:
-            splits[name] = SplitChange(
-                folders[name], is_whole=True, new=[builder.fragment(name, expected.stacked)]
-            )
+        new = [builder.fragment(name, expected.stacked)] if name in builder.indexes else []
+        if new or earlier.has_split(name):
+            change.splits[name] = SplitChange(folders[name], is_whole=not earlier.has_split(name), new=new)
         else:
             warn(f"The {name} split has no usable sample, and is left out.")
-    return Change("index", splits, class_count=builder.class_count)
+    builder.counts["removed samples kept out"] = earlier.keep_removals(change)
+    if earlier.is_replaced and not any(split.new for split in change.splits.values()):
+        raise WdsgenError(
+            f"Every sample of these tars was removed from {builder.root}. The index is as it was."
+        )
+    return change
+
+
+def _require_unique_keys(builder: IndexBuilder, earlier: EarlierIndex) -> None:
+    for split, index_writer in builder.indexes.items():
+        repeat = builder.repeated_key(split) or earlier.repeated_key(split, index_writer.tables())
+        if repeat:
+            (builder.root / _SCANS).remove_tree()
+            raise WdsgenError(
+                f"The key {repeat.key!r} is in the {split} split twice: at {repeat.first} and at "
+                f"{repeat.second}. A key must name one sample. `wdsgen convert` makes a copy with new keys."
+            )
 
 
 def _tally(
     builder: IndexBuilder, earlier: Mapping[str, Any], call: str, root: Location, change: Change
 ) -> dict[str, Any]:
-    """The manifest's provenance and list of skipped samples, with those of the `earlier` calls."""
-    skipped = builder.skipped + (read_skipped(builder.root) if earlier.get("skipped") else [])
+    """The manifest's provenance and list of skipped samples, added to those of the `earlier` provenance."""
+    skipped = list(builder.skipped)
+    if earlier.get("skipped"):
+        origins = {one.origin for one in skipped}
+        skipped += [one for one in read_skipped(builder.root) if one.origin not in origins]
+    calls = earlier.get("calls", {})
+    if any(split.new and not split.is_whole for split in change.splits.values()):
+        calls = {}  # they listed fewer tars than the split now has, so they must not pass for done
     provenance = {
         "command": "index",
         "wdsgen": __version__,
         "source": root.name,
         "skipped": len(skipped),
         "counts": dict(sorted((builder.counts + Counter(earlier.get("counts"))).items())),
-        "calls": earlier.get("calls", {}) | {call: builder.tally()},
+        "calls": calls | {call: builder.tally()},
     }
     folder = next(iter(change.splits.values())).folder
     return {"provenance": provenance, "skipped": write_skipped(builder.root, folder, skipped)}

@@ -35,7 +35,7 @@ class ExpectedFields(NamedTuple):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """All of it that bears on a scan, in values whose repr is always the same."""
+        """The values that decide a scan's result, in a form whose repr is always the same."""
         return sorted(self.inferred.keys), self.fields, self.stacked
 
 
@@ -43,12 +43,12 @@ class Scanning(NamedTuple):
     """What all `ScanJob`s share."""
 
     root: Location
-    """Where the tars' names start from."""
+    """The folder that the tars' names start from."""
     on_error: str
     limits: Limits
 
     def expected(self, names: Sequence[str]) -> ExpectedFields:
-        """From the first usable sample of these tars. What is wrong with others is left for their jobs."""
+        """The fields of the first usable sample of these tars. The jobs report the unusable samples."""
         inferred = peek([self.root / name for name in names], self.limits)
         for name in names:
             with suppress(DamagedError), closing(records_of(self.root / name, self.limits)) as found:
@@ -101,7 +101,7 @@ class ScanJob(NamedTuple):
         try:
             return self._scan(scanning, slot)
         except DamagedError as error:
-            # All of it is left out, or `verify` could never pass the set.
+            # The whole tar is left out, or `verify` could never pass the set.
             return Receipt(skipped=[skip(LazySample(self.name, unusable(error)), error, scanning.on_error)])
 
     def _scan(self, scanning: Scanning, slot: Slot) -> Receipt:
