@@ -60,7 +60,7 @@ def test_pictures_come_as_they_are_stored_or_cropped_to_a_size(tmp_path):
     assert list(column(tmp_path, "sum").values()) == [np.asarray(one).sum() for one in pictures]
     add(
         tmp_path,
-        lambda batch: {"count": [len(batch["image"])] * 7, "loss_mask": batch["image"][:, 0]},
+        lambda batch: {"count": [len(batch["image"])] * 7, "loss_mask": [batch["image"][0, 0], *[None] * 6]},
         size=16,
     )
     assert set(column(tmp_path, "count").values()) == {7}
