@@ -37,7 +37,7 @@ SIGNATURE = np.dtype(
         *(("others", "u2"), ("others_near", "u8"), ("others_colours", *_COLOURS)),
     ]
 )
-"""The others are the sample's further images, a video's other moments, and the loser of a pair."""
+"""The fields named "others" describe further images, a video's other moments, and the loser of a pair."""
 
 
 class File(NamedTuple):
@@ -53,7 +53,7 @@ class _Look(NamedTuple):
 
 
 def keys_to_read(table: Table, compared: str) -> list[str]:
-    """`compared` and what goes with it, the sample's own picture or latents first."""
+    """The batch keys to compare: the sample's picture or latents, and then its further images or latents."""
     fields = table.schema.fields
     if compared == "image":
         further = (key for key, field in fields.items() if field.codec in (ALIGNED, REFERENCE))
@@ -86,16 +86,21 @@ def signature(key: str, files: list[File], by_look: bool) -> tuple[object, ...]:
     return exact, *first, len(others), near, colours
 
 
-def are_alike(own: np.ndarray, distance: int) -> np.ndarray:
-    """Whether each of these signatures is that of a copy of the first."""
-    ratios = np.log(own["size"][:, 0] / own["size"][:, 1])
-    is_alike = distances(own["near"], own["near"][0]) <= distance
-    is_alike &= distances(own["others_near"], own["others_near"][0]) <= 2 * distance
-    is_alike &= own["others"] == own["others"][0]
+def are_alike(signatures: np.ndarray, distance: int) -> np.ndarray:
+    """For each signature, whether its sample is a copy of the first signature's sample."""
+    ratios = np.log(signatures["size"][:, 0] / signatures["size"][:, 1])
+    is_alike = distances(signatures["near"], signatures["near"][0]) <= distance
+    is_alike &= distances(signatures["others_near"], signatures["others_near"][0]) <= 2 * distance
+    is_alike &= signatures["others"] == signatures["others"][0]
     is_alike &= np.abs(ratios - ratios[0]) <= _MOST_RATIO_CHANGE
-    is_alike &= np.abs(own["duration"] - own["duration"][0]) <= _MOST_RATIO_CHANGE * own["duration"][0]
+    is_alike &= (
+        np.abs(signatures["duration"] - signatures["duration"][0])
+        <= _MOST_RATIO_CHANGE * signatures["duration"][0]
+    )
     for name in ("colours", "others_colours"):
-        is_alike &= np.abs(own[name].astype(int) - own[name][0]).mean(axis=1) <= _MOST_COLOUR_CHANGE
+        is_alike &= (
+            np.abs(signatures[name].astype(int) - signatures[name][0]).mean(axis=1) <= _MOST_COLOUR_CHANGE
+        )
     return is_alike
 
 
@@ -103,7 +108,7 @@ def frames_at(data: bytes, moments: Iterable[float], side: int) -> tuple[clips.V
     """A video's frames at these shares of its length, shrunk to fit a square."""
     facts = clips.measure_video(data)
     size = images.shrunk_size(facts.size, side)
-    found = (clips.read_clip(data, 1, None, size, View(start=one), facts=facts) for one in moments)
+    found = (clips.read_clip(data, 1, None, size, View(start=start), facts=facts) for start in moments)
     return facts, [Image.fromarray(clip[:, 0].transpose(1, 2, 0)) for clip in found]
 
 
