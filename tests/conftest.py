@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
+# Where wdsgen notes the sources of the sets that it makes.
+_STATE = tempfile.TemporaryDirectory(prefix="wdsgen-state-")
+os.environ["XDG_STATE_HOME"] = _STATE.name
 
 settings.register_profile(
     "seeded",

@@ -32,12 +32,14 @@ __all__ = [
     "apply_cfg_dropout",
     "aspect_buckets",
     "bucket_batch",
+    "caption",
     "cfg_dropout",
     "compact",
     "convert",
     "decode",
     "denormalize",
     "dupes",
+    "edit",
     "encode",
     "group_by_prompt",
     "history",
@@ -53,10 +55,12 @@ __all__ = [
     "read_shards",
     "recipes",
     "remove",
+    "revert",
     "rewrite_captions",
     "sample_latents",
     "shuffle_tags",
     "tokenize",
+    "update",
     "verify",
 ]
 
@@ -65,10 +69,14 @@ if TYPE_CHECKING:
     from wdsgen.conversion.convert import convert
     from wdsgen.conversion.index.command import index
     from wdsgen.editing.add.command import add
+    from wdsgen.editing.captioning.command import caption
     from wdsgen.editing.compact import compact
+    from wdsgen.editing.edit import edit
     from wdsgen.editing.merge import merge
     from wdsgen.editing.remove import remove
+    from wdsgen.editing.revert import revert
     from wdsgen.encoding.encode import encode
+    from wdsgen.encoding.update import update
     from wdsgen.inspecting.contents import inspect
     from wdsgen.inspecting.duplicates import dupes
     from wdsgen.inspecting.samples import ls
@@ -107,12 +115,14 @@ else:
         "apply_cfg_dropout": "stages.captions.apply_cfg_dropout",
         "aspect_buckets": "stages.batching.aspect_buckets",
         "bucket_batch": "stages.batching.bucket_batch",
+        "caption": "editing.captioning.command",
         "cfg_dropout": "stages.captions.cfg_dropout",
         "compact": "editing.compact",
         "convert": "conversion.convert",
         "decode": "stages.decode.stage",
         "denormalize": "stages.normalize_scores",
         "dupes": "inspecting.duplicates",
+        "edit": "editing.edit",
         "encode": "encoding.encode",
         "group_by_prompt": "stages.batching.group_by_prompt",
         "history": "inspecting.versions",
@@ -127,10 +137,12 @@ else:
         "pick_caption": "stages.captions.pick_caption",
         "read_shards": "stages.stream.read_shards",
         "remove": "editing.remove",
+        "revert": "editing.revert",
         "rewrite_captions": "stages.captions.rewrite_captions",
         "sample_latents": "stages.sample_latents",
         "shuffle_tags": "stages.captions.shuffle_tags",
         "tokenize": "stages.captions.tokenize",
+        "update": "encoding.update",
         "verify": "read.verify",
     }
 

@@ -56,14 +56,21 @@ def convert(
 
 @flags.with_options({"Models": declared(EncodeOptions)} | _CONVERSION)
 def encode(
-    src: Sources,
-    dest: Dest,
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC... [DEST]",
+            help="What `convert` takes, and a new or empty folder. A set alone is encoded in place.",
+            show_default=False,
+        ),
+    ],
     kind: Kind = None,
     storage: flags.Storage = None,
     as_json: flags.Json = False,
     **options: Any,
 ) -> None:
     """Run models on pictures and captions, and store latents, text embeddings and teacher features."""
+    src, dest = (places[:-1], places[-1]) if len(places) > 1 else (places, None)
     run_with_report("Encoding", partial(wdsgen.encode, src, dest, kind=kind), storage, as_json, options)
 
 
@@ -97,6 +104,8 @@ def run_with_report(
         raise
     if as_json:
         terminal.say_json(asdict(report))
+    elif report.version is None and options.get("part") and not options.get("dry_run"):
+        say(report.notes[0], "bold")
     else:
         _summarise(report, " --storage-option ..." if storage else "")
 
@@ -116,6 +125,11 @@ def _summarise(report: Report, storage_flags: str) -> None:
     say("  " + ", ".join(f"{split}: {number:,}" for split, number in report.samples.items()))
     if report.changes:
         say("  " + ", ".join(f"{what}: {number:,}" for what, number in report.changes.items()))
+    if report.pending:
+        say(
+            "  pending: " + ", ".join(f"{key} {count:,}" for key, count in report.pending.items()),
+            "bold yellow",
+        )
     if report.reused:
         say(f"  shards kept from an earlier run: {report.reused:,}")
     for what, number in report.counts.items():

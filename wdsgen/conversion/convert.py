@@ -3,16 +3,18 @@
 import os
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
-from wdsgen.conversion.driver import run_conversion
+from wdsgen.conversion.driver import Then, run_conversion
+from wdsgen.conversion.remembered import Remembered
 from wdsgen.conversion.settings import Settings
+from wdsgen.conversion.writing import Conversion
 from wdsgen.inputs.listing import Listing
 from wdsgen.jobs.report import Progress, Report
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import declared, flag, take, takes
 from wdsgen.sources.base import Source
-from wdsgen.sources.kinds import source_for
+from wdsgen.sources.kinds import KINDS, source_for
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
 
@@ -34,19 +36,72 @@ def convert(
         kind: The source's layout, such as "folder". By default it is recognised.
         options: Those of the source, such as caption_columns=["text"]. `wdsgen convert --help` lists them.
     """
-    return run_conversion(*open_source(src, dest, kind, storage_options, options), progress)
+    remembered = Remembered(Confined(dest, storage_options), bool(options.get("update")))
+    if remembered.manifest.provenance.get("command") == "encode":
+        raise WdsgenError(
+            f"{remembered.root} was made by encode, and convert would drop its models' output. "
+            "Run `wdsgen update` on it, or pass --overwrite in place of --update."
+        )
+    return convert_source(src, remembered, kind, storage_options, progress, options)
+
+
+class Opened(NamedTuple):
+    source: Source
+    listing: Listing
+    settings: Settings
+
+
+def convert_source(
+    src: Url | Sequence[Url],
+    remembered: Remembered,
+    kind: str | None,
+    storage_options: Options,
+    progress: Progress | None,
+    options: dict[str, Any],
+    then: Then | None = None,
+) -> Report:
+    return run_and_note(
+        src, remembered, open_source(src, remembered, kind, storage_options, options), progress, then
+    )
+
+
+def run_and_note(
+    src: Url | Sequence[Url],
+    remembered: Remembered,
+    opened: Opened,
+    progress: Progress | None,
+    then: Then | None,
+) -> Report:
+    """Run a conversion, and keep on this machine where its source lies."""
+
+    def note(conversion: Conversion) -> None:
+        remembered.note(src, conversion.full_options)
+
+    source, listing, settings = opened
+    return run_conversion(source, listing, remembered.root, settings, progress, then=then, on_done=note)
 
 
 def open_source(
-    src: Url | Sequence[Url], dest: Url, kind: str | None, storage_options: Options, options: dict[str, Any]
-) -> tuple[Source, Listing, Location, Settings]:
-    """What `run_conversion` takes."""
-    options = dict(options)
+    src: Url | Sequence[Url],
+    remembered: Remembered,
+    kind: str | None,
+    storage_options: Options,
+    options: dict[str, Any],
+) -> Opened:
+    """In an update, the options that are not given are those that the set was made with."""
+    options, earlier_kind = dict(options), KINDS.get(remembered.options.get("from", ""))
+    remembered.fill(Settings, options)
     settings = take(Settings, options)
-    destination = Confined(dest, storage_options)
     null = [Location(settings.null, storage_options)] if isinstance(settings.null, str | os.PathLike) else []
-    listing = Listing(src, storage_options, exclude=[destination, *null])
+    listing = Listing(src, storage_options, exclude=[remembered.root, *null])
+    if kind is None and earlier_kind and listing.is_folder and not listing.sets:
+        is_known = earlier_kind.recognises(listing) or not any(
+            one.recognises(listing) for one in KINDS.values()
+        )
+        kind = earlier_kind.kind if is_known else None
     source = source_for(listing, kind)
+    if source is earlier_kind:
+        remembered.fill(source.Options, options)
     own = take(source.Options, options)
     if options:
         known = ", ".join(flag(item.name) for item in fields(own))
@@ -54,4 +109,4 @@ def open_source(
             f"The source is {source.kind}, which has no option {' or '.join(map(flag, options))}. "
             + (f"Besides the common options it has {known}." if known else "It has only the common options.")
         )
-    return source(listing, own, settings.reading), listing, destination, settings
+    return Opened(source(listing, own, settings.reading), listing, settings)

@@ -3,6 +3,7 @@
 import json
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -15,19 +16,24 @@ from wdsgen.conversion.workspace import Workspace
 from wdsgen.conversion.writing import Conversion
 from wdsgen.format.change import Change, SplitChange, whole_split_folder
 from wdsgen.format.commit import clean_up_after_kill
+from wdsgen.format.draft import Draft
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.publish import publish, remove_files
 from wdsgen.format.versions import newest_since
 from wdsgen.inputs.listing import Listing
 from wdsgen.jobs.receipts import SUFFIX, read_receipt
-from wdsgen.jobs.report import Progress, Report, report_of
+from wdsgen.jobs.report import Progress, Report, report_of, with_pending
+from wdsgen.jobs.runner import Runner, UnfinishedError
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import ConflictError, StorageError, WdsgenError, warn
 from wdsgen.runtime.options import differences
 from wdsgen.sources.base import Source
 from wdsgen.storage.location import Location
 from wdsgen.write.destination import CLAIM, CONVERSION, Destination, alone_in, read_json
+
+Then = Callable[[Draft], tuple[int, list[Runner]]]
+"""Adds computed values to a draft. It returns their number, and the runners to clean up after the commit."""
 
 
 def run_conversion(
@@ -37,21 +43,34 @@ def run_conversion(
     settings: Settings,
     progress: Progress | None = None,
     command: str | None = None,
+    then: Then | None = None,
+    on_done: Callable[[Conversion], None] | None = None,
 ) -> Report:
-    """`command` is for the set's history, if it is neither convert nor encode."""
+    """Write a source to a set.
+
+    Args:
+        command: For the set's history, if it is neither convert nor encode.
+        then: In an update, it adds further changes to the same version.
+        on_done: Is called once the set is what the conversion makes.
+    """
     started = time.monotonic()
     if listing.is_folder and listing.root.name_within(dest) is not None:
         raise WdsgenError(f"The source {listing.root} lies within DEST. Give the set a folder of its own.")
-    with nullcontext() if settings.dry_run else alone_in(dest):
+    with nullcontext() if settings.dry_run or settings.part else alone_in(dest):
         destination = Destination(dest, overwrite=settings.overwrite)
         destination.require_ours()
         conversion = Conversion(source, listing, settings, command, _earlier(destination, settings))
-        if settings.update and destination.base.splits:
-            report = _update(conversion, destination, progress)
-        elif settings.dry_run:
-            report = _estimate(conversion, dest)
-        else:
-            report = _convert(conversion, destination, progress)
+        try:
+            if settings.update and destination.base.splits:
+                report = _update(conversion, destination, progress, then)
+            elif settings.dry_run:
+                report = _estimate(conversion, dest)
+            else:
+                report = _convert(conversion, destination, progress)
+        except UnfinishedError as unfinished:
+            return replace(_estimate(conversion, dest), notes=[str(unfinished)])
+        if on_done and not settings.dry_run:
+            on_done(conversion)
     for name, share in (settings.split or {}).items():
         if share and name not in report.samples and not settings.dry_run:
             warn(f"No sample fell to the {name} split, so there is none. Give it a larger share.")
@@ -75,7 +94,7 @@ def _report(conversion: Conversion, dest: Location, manifest: Manifest, reused: 
     """`reused` is None if all the shards were there already."""
     tally = {name: manifest.provenance[name] for name in ("skipped", "counts")}
     report = report_of(conversion.source.kind, dest, manifest, **tally)
-    return replace(report, reused=report.shards if reused is None else reused)
+    return with_pending(replace(report, reused=report.shards if reused is None else reused), dest, manifest)
 
 
 def _estimate(conversion: Conversion, dest: Location) -> Report:
@@ -96,13 +115,23 @@ def _estimate(conversion: Conversion, dest: Location) -> Report:
     )
 
 
-def _update(conversion: Conversion, destination: Destination, progress: Progress | None) -> Report:
+def _update(
+    conversion: Conversion, destination: Destination, progress: Progress | None, then: Then | None
+) -> Report:
     update = Update(conversion, destination, progress)
     if conversion.settings.dry_run:
         report = _report(conversion, destination.root, destination.base, 0)
         return replace(report, samples=update.samples, changes=update.changes, version=None)
-    manifest, reused = update.run()
-    return replace(_report(conversion, destination.root, manifest, reused), changes=update.changes)
+    draft = Draft(destination.root, destination.base)
+    runner = update.stage(draft)
+    computed, runners = then(draft) if then else (0, [])
+    changes = update.changes | ({"computed": computed} if computed else {})
+    summary = {name: count for name, count in changes.items() if name != "unchanged"}
+    reused = 0 if draft.is_empty else runner.reused_shards
+    manifest = draft.commit(f"{conversion.command} --update", summary)
+    for one in (runner, *runners):
+        one.clean_up()
+    return replace(_report(conversion, destination.root, manifest, reused), changes=changes)
 
 
 def _convert(conversion: Conversion, destination: Destination, progress: Progress | None) -> Report:

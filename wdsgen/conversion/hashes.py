@@ -3,7 +3,7 @@
 Users' sets hold these, so what goes into them must not change: see tests/test_stored_identifiers.py.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.tensor import npy
+from wdsgen.format.producers import BY, GIVEN
 from wdsgen.sources.base import InputChunk
 from wdsgen.write.sample import Sample
 from wdsgen.write.shard import SOURCE_POSITION
@@ -22,7 +23,10 @@ CHUNK_SAMPLES = "chunk:samples"
 """How many samples that chunk had. If the set has fewer, some were skipped or removed."""
 CONTENT = "hash:content"
 """A hash of the sample as the source gave it, and of the options that bear on how it is stored."""
-_NOT_CONTENT = {CHUNK, CHUNK_SAMPLES, CONTENT, SOURCE_POSITION}
+SUBJECT = "hash:subject"
+"""A hash of the sample's picture as the source gave it, or else of its latents, or else of its text."""
+_NOT_CONTENT = (CHUNK, CHUNK_SAMPLES, CONTENT, SUBJECT, SOURCE_POSITION, BY, GIVEN)
+"""The columns, by name or prefix, that tell about a sample's past and not about the sample."""
 _PLAIN = {str, int, float, bool, type(None)}
 
 
@@ -56,9 +60,13 @@ def _content(sample: Sample) -> Iterator[tuple[str, Any]]:
         elif label == "__stored_key__":
             yield label, sample.key
         elif label == "__columns__":
-            yield label, sample.row_columns or sample.columns
+            yield label, list(map(_content_columns, sample.row_columns)) or _content_columns(sample.columns)
         elif label == "__group__" and sample.group is not None:
             yield label, sample.group
+
+
+def _content_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in columns.items() if not name.startswith(_NOT_CONTENT)}
 
 
 @lru_cache
@@ -69,8 +77,6 @@ def _labels(order: str) -> list[str]:
 def _feed_items(digest: xxh3_64, items: Iterable[tuple[Any, Any]]) -> None:
     digest.update(b"{")
     for name, item in items:
-        if name in _NOT_CONTENT:
-            continue
         if type(item) in _PLAIN:
             digest.update(b"%a:%a," % (name, item))
         else:

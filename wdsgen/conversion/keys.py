@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from bisect import bisect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, product
 
 from xxhash import xxh3_128_intdigest
 
 from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.codecs.integer import GROUP, group_id
+from wdsgen.conversion.identity import name_in
 from wdsgen.format.stacked import row_key, stacked_values
 from wdsgen.jobs.samples import valid_text
 from wdsgen.plan.hashing import derive
@@ -38,6 +39,15 @@ def row_keys(sample: Sample, key: str) -> list[str]:
     return [row_key(key, row) for row in range(len(stacked_values(sample.fields)[1]))]
 
 
+def row_origins(sample: Sample, origin: str) -> Sequence[str]:
+    """The origin of each row of a stacked record. Any other sample has only `origin`."""
+    if ROWS not in sample.fields:
+        return [origin]
+    return sample.row_origins or [
+        f"{origin}, row {row}" for row in range(len(stacked_values(sample.fields)[1]))
+    ]
+
+
 def group_of(sample: Sample) -> int | None:
     if sample.group is not None:
         return group_id(sample.group)
@@ -49,10 +59,13 @@ def _base32(number: int) -> str:
     return "".join([_PAIRS[number >> shift & 1023] for shift in (70, 60, 50, 40, 30, 20, 10, 0)])
 
 
-def split_for(own: str, shares: Mapping[str, float] | None, origin: str, group: int | None) -> str:
-    """Where `--split` deals a sample whose job is for the split `own`."""
+def split_for(
+    own: str, shares: Mapping[str, float] | None, origin: str, group: int | None, subject: int | None
+) -> str:
+    """Where `--split` deals a sample of a job for `own`: by its group, else its file, else its subject."""
     if not shares or own != "train":
         return own
     names = sorted(name for name in shares if shares[name])
-    draw = derive("split", valid_text(origin) if group is None else group) / 2**64
+    known_by = name_in(valid_text(origin)) or subject or valid_text(origin)
+    draw = derive("split", known_by if group is None else group) / 2**64
     return names[min(bisect(list(accumulate(shares[name] for name in names)), draw), len(names) - 1)]

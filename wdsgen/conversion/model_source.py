@@ -47,7 +47,11 @@ class ModelSource(Source[AnyChunk]):
         raise NotImplementedError
 
     def encode(
-        self, samples: Iterable[LazySample], stored: Callable[[Position], StoredOutputs], *, is_probe: bool
+        self,
+        samples: Iterable[LazySample],
+        stored: Callable[[Position, Sample], StoredOutputs],
+        *,
+        is_probe: bool,
     ) -> Iterator[LazySample]:
         """The samples to store, in any order. A probe must leave nothing that changes a job's bytes."""
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """The options that every conversion takes."""
 
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from wdsgen.codecs.tensor import npy
 from wdsgen.format.paths import check_split_name
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.jobs.pools import Placement
+from wdsgen.jobs.runner import Part
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
@@ -34,7 +36,7 @@ class Settings:
     shuffle: bool = option(True, "Shuffle the train split while writing it.", affects="placement")
     split: Any = option(
         None,
-        "Shares such as train=0.9,val=0.1, dealt by a hash of each sample's group or origin.",
+        "Shares such as train=0.9,val=0.1, dealt by a hash of each sample's group, file or content.",
         affects="placement",
     )
     dtype: Any = option(None, "Store floating tensors as float16, bfloat16 or float32. Default: as given.")
@@ -48,7 +50,9 @@ class Settings:
         affects="nothing",
     )
     update: bool = option(
-        False, "Bring the set at DEST in line with SRC, doing only what has changed.", affects="nothing"
+        False,
+        "Bring the set at DEST in line with SRC. Options that are not given stay as they were.",
+        affects="nothing",
     )
     allow_shrink: bool = option(
         False, "Let --update go on where SRC has lost over half of its samples.", affects="nothing"
@@ -57,6 +61,11 @@ class Settings:
         False, "Let --update bring back the samples that were removed by hand.", affects="nothing"
     )
     dry_run: bool = option(False, "Say what would be done, and write nothing.", affects="nothing")
+    part: Any = option(
+        None,
+        "For job arrays: do one share of the work, such as 3/8. The last part to end makes the version.",
+        affects="nothing",
+    )
     image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
     max_side: int | None = option(None, "Shrink images that have a longer side.")
     keep_metadata: bool = option(False, "Keep the position and owner tags of pictures and videos.")
@@ -78,6 +87,7 @@ class Settings:
                 raise WdsgenError("--ray-gpus asks a Ray cluster for GPUs. Give its address with --ray.")
         if self.update and self.overwrite:
             raise WdsgenError("--update keeps what has not changed, and --overwrite nothing. Give only one.")
+        self.part = None if self.part is None else _part(self.part)
         self.split = None if self.split is None else _shares(self.split)
         self.dtype = None if self.dtype is None else npy.float_name(self.dtype)
         check_choice("on_error", self.on_error, ("stop", "skip"))
@@ -123,3 +133,13 @@ def _shares(given: Any) -> dict[str, float]:
     except (ValueError, TypeError, AttributeError):
         pass
     raise WdsgenError(f"split must give shares that add up to 1, such as train=0.9,val=0.1, not {given!r}.")
+
+
+def _part(given: Any) -> Part:
+    try:
+        number, count = map(int, given.split("/")) if isinstance(given, str) else map(operator.index, given)
+        if 0 <= number <= count > 0:
+            return number, count
+    except (ValueError, TypeError):
+        pass
+    raise WdsgenError(f"part must be such as 3/8 or (3, 8), numbered from 0 or from 1, not {given!r}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,15 +11,18 @@ from wdsgen.codecs.fields import Field
 from wdsgen.codecs.optional import targets
 from wdsgen.conversion.cutting import ChunkRun, is_shuffled
 from wdsgen.conversion.divide.files import job_samples
-from wdsgen.conversion.hashes import CONTENT, content_hash
+from wdsgen.conversion.hashes import CONTENT, SUBJECT, content_hash
+from wdsgen.conversion.identity import add_identity
 from wdsgen.conversion.index_builder import JOB_CHUNK
-from wdsgen.conversion.keys import key_of, split_for
+from wdsgen.conversion.keys import key_of, row_origins, split_for
 from wdsgen.conversion.model_source import ModelSource, StoredOutputs, input_column
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.spool import Spool
-from wdsgen.conversion.update.reuse import Reuse, carry_additions, stored_outputs
+from wdsgen.conversion.update.carry import Predecessor
+from wdsgen.conversion.update.reuse import Reuse, RowPlan, arranged, stored_outputs
 from wdsgen.conversion.workspace import Workspace
 from wdsgen.format.paths import HOME
+from wdsgen.format.producers import ROLE_KEYS, STALE
 from wdsgen.jobs.receipts import ListedShard, Receipt
 from wdsgen.jobs.runner import Slot
 from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip, skip, valid_text
@@ -78,7 +81,7 @@ class RecordMaker:
             record = make_record(sample, key_of(sample, lazy.origin), lazy.origin, options)
             record.origins = list(map(valid_text, record.origins))
             if wanted:
-                carry_additions(record, wanted[lazy.position], self.old)
+                self._carry(record, wanted[lazy.position])
             return record
 
         samples = self._hashed_samples(chunks, wanted)
@@ -88,24 +91,50 @@ class RecordMaker:
         return load_or_skip(samples, record_of, settings.on_error, threads=threads, sample_size=sample_size)
 
     def _hashed_samples(self, chunks: Sequence[AnyChunk], wanted: Wanted) -> Iterator[LazySample]:
-        return (
-            LazySample(origin, partial(self._with_hashes, load), position)
-            for origin, load, position, _ in job_samples(self.source, chunks, self.workspace.parts)
-            if wanted is None or position in wanted
-        )
+        for origin, load, position, _ in job_samples(self.source, chunks, self.workspace.parts):
+            if wanted is None:
+                yield LazySample(origin, partial(self._with_hashes, load), position)
+            elif (reuse := wanted.get(position)) and reuse.is_unstacked:
+                whole = load()
+                for row in reuse.live:
+                    own = partial(self._with_hashes, partial(replace, whole), reuse, row)
+                    yield LazySample(row_origins(whole, origin)[row.source_row], own, position)
+            elif reuse:
+                yield LazySample(origin, partial(self._with_hashes, load, reuse), position)
 
-    def _with_hashes(self, load: Callable[[], Sample]) -> Sample:
+    def _with_hashes(
+        self, load: Callable[[], Sample], reuse: Reuse | None = None, row: RowPlan | None = None
+    ) -> Sample:
         sample = load()
         if self.content_basis is None:
             return sample
         hashes = {CONTENT: content_hash(self.content_basis, sample)}
+        add_identity(sample)
+        if reuse:
+            sample = arranged(sample, reuse, row)
+            for plan in [row] if row else reuse.live:
+                if plan.replaces:
+                    Predecessor(plan.replaces, self.old).give_fields(sample)
         if isinstance(self.source, ModelSource):
             hashes |= {input_column(role): one for role, one in self.source.input_hashes(sample).items()}
+            marks = [STALE + ROLE_KEYS[role] for role in self.source.models]
+            # They may have been out of date in a set that is the source, or in the one that is updated.
+            hashes |= {name: 0 for name in marks if reuse or name in sample.columns}
         sample.add_columns(hashes)
         return sample
 
-    def _stored_outputs(self, wanted: Wanted, position: Position) -> StoredOutputs:
-        return stored_outputs(wanted[position], self.old) if wanted else StoredOutputs({})
+    def _carry(self, record: Record, reuse: Reuse) -> None:
+        running = self.source.models if isinstance(self.source, ModelSource) else ()
+        plans = reuse.rows if record.stacked else [row for row in reuse.rows if row.key == record.key]
+        for number, plan in enumerate(plans):
+            if plan.replaces:
+                stored = Predecessor(plan.replaces, self.old)
+                stored.give_rest(record, number, running)
+                if reuse.is_split_by_hand:
+                    record.columns |= stored.split_state()
+
+    def _stored_outputs(self, wanted: Wanted, position: Position, sample: Sample) -> StoredOutputs:
+        return stored_outputs(wanted[position], sample, self.old) if wanted else StoredOutputs({})
 
 
 class ProbeResult(NamedTuple):
@@ -173,7 +202,11 @@ class ShardJob(NamedTuple):
                     receipt.skipped.append(record)
                     continue
                 receipt.result[lazy.position.chunk] += len(record.origins)
-                split = split_for(run.split, settings.split, lazy.origin, record.group)
+                if self.wanted:
+                    split = self.wanted[lazy.position].split
+                else:
+                    subject = record.columns.get(SUBJECT)
+                    split = split_for(run.split, settings.split, lazy.origin, record.group, subject)
                 field_check = field_checks.get(split) or FieldCheck(self.fields, self.optional)
                 record.columns[JOB_CHUNK] = lazy.position.chunk
                 try:

@@ -27,6 +27,7 @@ from wdsgen.format.fragments import Fragment
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, check_null, make_null, write_null
 from wdsgen.format.privacy import folders_above, paths_in, with_short_paths
+from wdsgen.format.producers import MODEL, Producer
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.tensors import load_tensors
 from wdsgen.jobs.pools import Placement
@@ -41,6 +42,10 @@ from wdsgen.runtime.options import declared
 from wdsgen.sources.base import AnyChunk, SetInfo, Source
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location
+
+OWN_NULL = "own_null"
+"""In the provenance: the null was given to the conversion, and is not the source's."""
+_TOLERANCE = ("on_error", "max_pixels", "max_line_size", "max_array_size")
 
 
 @dataclass
@@ -77,6 +82,7 @@ class Conversion:
 
     Attributes:
         options: Those that decide the shards' bytes, as a manifest records them.
+        full_options: The same, with their paths in full.
         hashes: One for each chunk.
         fingerprint: Of all the input and all the options.
     """
@@ -100,17 +106,17 @@ class Conversion:
         source.counts["hidden files ignored"] += listing.ignored
         options = {one.name: one for one in (*declared(Settings), *source.declared_options())}
         values = settings.option_values() | source.option_values()
-        self._options = _plain(stored_options(source.kind, source.runs_models, values, options))
-        self.options = with_short_paths(self._options)
-        models = _plain(source.models) if isinstance(source, ModelSource) else None
+        self.full_options = plain_values(stored_options(source.kind, source.runs_models, values, options))
+        self.options = with_short_paths(self.full_options)
+        models = plain_values(source.models) if isinstance(source, ModelSource) else None
         placing = [name for name, one in options.items() if one.metadata["affects"] == "placement"]
         identities = source.identities if isinstance(source, ModelSource) else {}
         formats = source.image_format, list(source.optional)
-        self.bases = Bases(self._options, placing, models, identities, formats, earlier or Earlier())
+        self.bases = Bases(self.full_options, placing, models, identities, formats, earlier or Earlier())
         if isinstance(source, ModelSource):
             source.use_bases(self.bases)
         self.content_basis = self.bases.content
-        basis = digest(self.content_basis, _plain(source.basis), settings.split)
+        basis = digest(self.content_basis, plain_values(source.basis), settings.split)
         self.hashes = [chunk_hash(basis, chunk) for chunk in self.chunks]
         nulls = [(key, npy.to_bytes(array)) for key, array in sorted(self.null.items())]
         self.fingerprint = digest(self.bases.deciding, self.hashes, nulls, settings.tolerance)
@@ -191,17 +197,17 @@ class Conversion:
             jobs = [self._job(run, own, probes[run.split], info, workspace, selection) for run, own in runs]
             counts = selection.chunk_samples if selection else division.chunk_samples()
             builder = IndexBuilder(workspace.root, workspace.folders, source.counts)
-            receipts = runner.run(jobs, workspace.receipts, division.later_progress)
+            receipts = runner.run(jobs, workspace.receipts, division.later_progress, settings.part)
             for receipt, (_, own) in zip(receipts, runs, strict=True):
                 # A job that has only a part of a chunk cannot tell how many samples all of it has.
                 receipt.result = list(map(counts.get, own, receipt.result))
                 builder.add(receipt, own, None if keeps_hashes else [self.hashes[number] for number in own])
         self._require_unchanged_source()
-        builder.hide(folders_above([source.root, *map(Location, paths_in(self._options))]))
+        builder.hide(folders_above([source.root, *map(Location, paths_in(self.full_options))]))
         fragments = {}
         for split in _in_order(builder.indexes):
             builder.require_unique_keys(split)
-            fragments[split] = builder.fragment(split, (probes.get(split) or probes["train"]).stacked)
+            fragments[split] = builder.fragment(split, probes.get(split, next(iter(probes.values()))).stacked)
         return Written(fragments, info, builder, runner)
 
     def set_values(self, written: Written, root: Location, folder: str) -> dict[str, Any]:
@@ -213,22 +219,36 @@ class Conversion:
             "source": self.source.root.enclosing.name,
             "options": self.options,
             "fingerprint": self.fingerprint,
+            "tolerance": {name: getattr(self.settings, name) for name in _TOLERANCE},
         }
+        if self.null:
+            provenance[OWN_NULL] = True
         if self.bases.record:
             provenance["basis"] = self.bases.record
-        models = _plain(info.models)
+        models = plain_values(info.models)
         return {
             "classes": info.classes,
             "null": write_null(root, folder, info.null),
             "latent_scale": info.latent_scale,
             "latent_shift": info.latent_shift,
             "models": models,
+            "producers": self._inherited(info),
             "skipped": write_skipped(root, folder, written.builder.skipped),
             "provenance": provenance
             | info.provenance
             | ({"models": models} if models else {})
             | written.builder.tally(),
         }
+
+    def _inherited(self, info: SetInfo) -> dict[str, Producer]:
+        """What added values to a set that is the source. New samples get theirs from that set too."""
+        running = self.source.models if isinstance(self.source, ModelSource) else {}
+        kept = {
+            key: one
+            for key, one in info.producers.items()
+            if one.kind != MODEL or one.name in info.models.keys() - running
+        }
+        return kept if self.command == "merge" else {key: replace(one, scope={}) for key, one in kept.items()}
 
     def _job(
         self,
@@ -314,12 +334,7 @@ def _wanted(selection: Selection | None, numbers: Sequence[int], chunks: Sequenc
 
 
 def _added_fields(tables: Collection[Table]) -> dict[str, Field]:
-    return {
-        key: field
-        for table in tables
-        for key, field in table.schema.fields.items()
-        if key in table.split.added
-    }
+    return {one.key: one for table in tables for one in table.split.fields if one.key in table.split.added}
 
 
 def _given_null(settings: Settings, source_root: Location) -> Null:
@@ -335,7 +350,7 @@ def _given_null(settings: Settings, source_root: Location) -> Null:
     return {} if given is None else make_null(given)
 
 
-def _plain(values: Any) -> Any:
+def plain_values(values: Any) -> Any:
     """As they come back from a manifest, and without secrets."""
 
     def name(value: Any) -> str:

@@ -44,7 +44,7 @@ def listed_as(split: str, key: str, shared: Container[str]) -> str:
 
 
 def match(
-    tables: Mapping[str, Table], on: str, names: pa.Array, source: str
+    tables: Mapping[str, Table], on: str, names: pa.Array, source: str, must_all_match: bool = False
 ) -> tuple[dict[str, Matches], int]:
     """By split, the selected samples that the distinct `names` name, and how many of those name none.
 
@@ -75,6 +75,11 @@ def match(
         )
         raise WdsgenError(
             f"{source}: no {on} of its {len(names):,}, such as {names[0].as_py()!r}, is in {root}{example}. "
+            "`wdsgen ls` lists keys and origins. The set is as it was."
+        )
+    if len(unmatched) and must_all_match:
+        raise WdsgenError(
+            f"{source}: {root} has no sample with the {on} {names[unmatched[0]].as_py()!r}. "
             "`wdsgen ls` lists keys and origins. The set is as it was."
         )
     if len(unmatched):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsgen.conversion.settings import Settings
+from wdsgen.editing.captioning.options import CaptionOptions
 from wdsgen.runtime.arguments import check_choice, check_int, parse_frames
 from wdsgen.runtime.options import declared, option
 
@@ -57,7 +58,13 @@ class CompactOptions:
 
 _REWRITING = declared(Settings, "shuffle", "seed", "workers", "ray")
 
-ADD = [*declared(Choice), *declared(AddOptions), *declared(Settings, "ray", "ray_gpus", "encoding")]
+ADD = [
+    *declared(Choice),
+    *declared(AddOptions),
+    *declared(Settings, "ray", "ray_gpus", "encoding", "dry_run"),
+]
 REMOVE = [*declared(Choice), *declared(Settings, "dry_run")]
 MERGE = [*declared(Settings, "shard_size", "overwrite"), *_REWRITING]
 COMPACT = [*declared(Choice), *declared(CompactOptions), *_REWRITING]
+EDIT = declared(Settings, "dry_run")
+CAPTION = [*declared(CaptionOptions), *declared(Choice), *EDIT]

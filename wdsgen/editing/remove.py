@@ -70,7 +70,7 @@ def remove(
             splits[name] = change
     if splits:
         listed = opened.list_removed({tables[name]: rows[name] for name in splits}, folder)
-        manifest = opened.commit(Change("remove", splits, removed=listed, summary=changes))
+        manifest = opened.commit(Change("remove", splits, removed=listed, summary=changes, names_rows=True))
     return opened.report("remove", manifest, changes)
 
 

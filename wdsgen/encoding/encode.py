@@ -1,25 +1,35 @@
-"""`encode`: from pictures, videos and captions to a set of latents, text embeddings and teacher features."""
+"""`encode`: from pictures and captions to latents, text embeddings and teacher features."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from wdsgen.conversion.convert import open_source
-from wdsgen.conversion.driver import run_conversion
+from wdsgen.conversion.convert import Opened, open_source, run_and_note
+from wdsgen.conversion.driver import Then
+from wdsgen.conversion.remembered import Remembered
 from wdsgen.conversion.settings import Settings
-from wdsgen.encoding.models.absent import Absent
-from wdsgen.encoding.models.pretrained import is_name
-from wdsgen.encoding.options import EncodeOptions
+from wdsgen.editing.opened import OpenedSet
+from wdsgen.editing.options import Choice
+from wdsgen.encoding.in_place import InPlace
+from wdsgen.encoding.options import IN_PLACE, EncodeOptions
+from wdsgen.encoding.pending import Catching, Given
+from wdsgen.encoding.remembered import MODEL_OPTIONS, note_models, placed_for, with_remembered
 from wdsgen.encoding.source import Encoded
+from wdsgen.format.draft import Draft
+from wdsgen.format.versions import find_manifest
 from wdsgen.jobs.report import Progress, Report
-from wdsgen.runtime.options import declared, take, takes
+from wdsgen.jobs.runner import Runner, UnfinishedError
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import declared, flag, take, takes
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url
 
 
 @takes([*declared(EncodeOptions), *declared(Settings)], and_others=True)
 def encode(
     src: Url | Sequence[Url],
-    dest: Url,
+    dest: Url | None = None,
     *,
     kind: str | None = None,
     storage_options: Options = None,
@@ -34,13 +44,81 @@ def encode(
     images in 0..1 to [B,H·W,F] on the latent grid, or to a map [B,F,h,w].
 
     Args:
-        options: Those of `convert` and of the source. With update=True, a model runs only on new input.
+        dest: Without it, `src` is a set, and gets the models' output beside its pictures as a new version.
+        options: Those of `convert` and of the source, such as `where` for a set. With update=True, the set
+            keeps the options and models that are not given, and a model runs only on new input.
     """
-    models = [options.get(name) for name in ("model", "vae", "text_encoder", "teacher")]
+    if dest is None:
+        return _encode_in_place(src, storage_options, progress, options)
+    remembered = Remembered(Confined(dest, storage_options), bool(options.get("update")))
+    given = Given({name: options[name] for name in MODEL_OPTIONS if name in options})
+    running = Settings(**{one.name: options[one.name] for one in IN_PLACE if one.name in options})
+    then = catching_up(given, running, progress, only_own_models=True)
+    return encode_source(src, remembered, kind, storage_options, progress, options, then)
+
+
+def encode_source(
+    src: Url | Sequence[Url],
+    remembered: Remembered,
+    kind: str | None,
+    storage_options: Options,
+    progress: Progress | None,
+    options: dict[str, Any],
+    then: Then,
+) -> Report:
+    manifest = remembered.manifest
+    if manifest.provenance.get("command") == "encode":
+        stored = {
+            one.name: remembered.options[one.name]
+            for one in declared(EncodeOptions)
+            if one.name in remembered.options
+        }
+        roles = [role for role in manifest.models if stored.get(role) is not None]
+        options = with_remembered(options, stored, remembered.root, manifest, roles)
+    given = dict(options)
     own = take(EncodeOptions, options)
-    source, listing, destination, settings = open_source(src, dest, kind, storage_options, options)
-    objects = [one for one in models if not (one is None or is_name(one) or isinstance(one, Absent))]
-    if objects and settings.ray is None:
-        # They lie on a device of the caller's choosing, and may not survive a pickle.
-        settings = replace(settings, workers=1)
-    return run_conversion(Encoded(source, own, settings), listing, destination, settings, progress)
+    source, listing, settings = open_source(src, remembered, kind, storage_options, options)
+    settings = placed_for(given, settings)
+    report = run_and_note(
+        src, remembered, Opened(Encoded(source, own, settings), listing, settings), progress, then
+    )
+    if report.version:
+        note_models(given, find_manifest(remembered.root))
+    return report
+
+
+def catching_up(
+    given: Given, settings: Settings, progress: Progress | None, only_own_models: bool = False
+) -> Then:
+    """What computes the pending values, once an update has read the source."""
+
+    def then(draft: Draft) -> tuple[int, list[Runner]]:
+        opened = OpenedSet.of_draft(draft)
+        catching = Catching(opened, given, settings, progress)
+        catching.run(only_own_models)
+        return catching.computed, opened.runners
+
+    return then
+
+
+def _encode_in_place(
+    src: Url | Sequence[Url], storage_options: Options, progress: Progress | None, options: dict[str, Any]
+) -> Report:
+    places = [src] if isinstance(src, str | os.PathLike) else list(src)
+    if len(places) > 1 or not find_manifest(Confined(places[0], storage_options)).version:
+        raise WdsgenError("Without a DEST, encode adds to a set, and SRC is not one. Give a DEST.")
+    given, choice = dict(options), Choice(options.pop("where", None))
+    options.pop("update", None)
+    own = take(EncodeOptions, options | {"keep_images": False})
+    common = {one.name: options.pop(one.name) for one in IN_PLACE if one.name in options}
+    if others := sorted(options.keys() - vars(own).keys()):
+        raise WdsgenError(f"{flag(others[0])} is for writing a new set. Leave it out, or give a DEST.")
+    opened, settings = OpenedSet(places[0], storage_options), placed_for(given, Settings(**common))
+    try:
+        changed = InPlace(opened, own, settings).add(choice, progress)
+    except UnfinishedError as unfinished:
+        return replace(opened.dry_report("encode", {}), notes=[str(unfinished)])
+    if settings.dry_run:
+        return opened.dry_report("encode", {"changed": changed})
+    note_models(given, opened.manifest)
+    return opened.finish("encode", {"changed": changed})

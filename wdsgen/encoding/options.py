@@ -8,12 +8,14 @@ from typing import Any
 
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import resolution_tag
+from wdsgen.conversion.settings import Settings
+from wdsgen.editing.captioning.options import CaptionOptions
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.pipeline import AbsentPipeline, Pipeline
 from wdsgen.encoding.prepare import references
 from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.options import flag, option
+from wdsgen.runtime.options import declared, flag, option
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
 _BATCH_SIZE = 16
@@ -270,3 +272,27 @@ def parse_buckets(given: Any) -> aspect_buckets | None:
     width, height = parse_size("aspect_buckets", given)
     # The usual shortest side would leave a small area with one bucket, or none.
     return aspect_buckets(area=width * height, min_side=max(min(256, width // 2, height // 2), 1))
+
+
+IN_PLACE = declared(
+    Settings,
+    "dtype",
+    "on_error",
+    "dry_run",
+    "part",
+    "workers",
+    "ray",
+    "ray_gpus",
+    "max_pixels",
+    "max_array_size",
+)
+"""The common options that `encode` takes without a DEST."""
+UPDATE_MODELS = declared(EncodeOptions, "model", "vae", "text_encoder", "tokenizer", "teacher", "model_dtype")
+UPDATE_CAPTIONS = declared(CaptionOptions, "endpoint", "concurrency", "timeout")
+UPDATE = [
+    *UPDATE_MODELS,
+    *UPDATE_CAPTIONS,
+    *declared(
+        Settings, "allow_shrink", "restore_removed", "on_error", "dry_run", "workers", "ray", "ray_gpus"
+    ),
+]

@@ -100,7 +100,11 @@ class Encoded(ModelSource):
         return {role: value_hash(basis, inputs[role]) for role, basis in self._model_hashes.items()}
 
     def encode(
-        self, samples: Iterable[LazySample], stored: Callable[[Position], StoredOutputs], *, is_probe: bool
+        self,
+        samples: Iterable[LazySample],
+        stored: Callable[[Position, Sample], StoredOutputs],
+        *,
+        is_probe: bool,
     ) -> Iterator[LazySample]:
         """Three things go on at once: threads decode, another runs the models, and the caller writes."""
         if is_probe:  # one sample at a time, as the first usable one is all that is wanted
@@ -137,6 +141,7 @@ class Encoded(ModelSource):
             "image_format",
             "optional",
             "basis",
+            "split_options",
         ):
             setattr(self, name, getattr(self._inner, name))
         self._prepare.may_lack_caption = CAPTION in self.optional
@@ -168,7 +173,7 @@ class Encoded(ModelSource):
     def _inputs(
         self,
         samples: Iterable[LazySample],
-        stored: Callable[[Position], StoredOutputs],
+        stored: Callable[[Position, Sample], StoredOutputs],
         threads: int,
         ahead: int,
     ) -> Generator[Input | LazySample, None, None]:
@@ -178,7 +183,7 @@ class Encoded(ModelSource):
             lazy: LazySample, sample: Sample, crops: dict[str, Size] | None = None
         ) -> tuple[Sample, Input]:
             text_model = self._model_hashes.get("text_encoder", "")
-            return sample, self._prepare(lazy, sample, stored(lazy.position), text_model, crops)
+            return sample, self._prepare(lazy, sample, stored(lazy.position, sample), text_model, crops)
 
         results = load_or_skip(samples, prepared, "skip", threads=threads, ahead=ahead)
         pair, crops = None, dict[str, Size]()

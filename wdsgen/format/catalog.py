@@ -90,12 +90,16 @@ class Catalog:
         return pa.chunked_array([part if part.type == kind else part.cast(kind) for part in parts], kind)
 
     def cell(self, name: str, row: int) -> Any:
-        """One value of a column that only a fragment's first group has, such as `origin`."""
+        """One value of a column that every row has, such as `origin`."""
         number = int(np.searchsorted(self.starts, row, "right")) - 1
         part, within = divmod(row - int(self.starts[number]), PARTS)
         place, values = self._cells
         if place != (name, number, part):  # kept, or a loop over the rows would be quadratic
-            values = self._open(self._fragments[number].groups[0]).read_row_group(part, [name])[name]
+            fragment = self._fragments[number]
+            if any(name in (group.layout.columns or ()) for group in fragment.groups[1:]):
+                values = Catalog(self._root, [fragment], self._cache).arrow(name).slice(part * PARTS, PARTS)
+            else:
+                values = self._open(fragment.groups[0]).read_row_group(part, [name])[name]
             self._cells = ((name, number, part), values)
         return values[within].as_py()
 
@@ -120,6 +124,9 @@ class Catalog:
             if name not in self._names_in(group):
                 return None
             file = self._open(group)
+            if group.rows:
+                values = file.read([name], use_threads=False)[name]
+                return _spread(values, group.patched_rows(self._root, self._cache), rows).chunks
             tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
             return (chunk for table in tables for chunk in table[name].chunks)
 
@@ -146,6 +153,14 @@ class Catalog:
                 self._small_files[entry.name] = data
                 self._room -= len(data)
         return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+
+
+def _spread(values: pa.ChunkedArray, rows: np.ndarray, count: int) -> pa.ChunkedArray:
+    """A patch's column with a value or a null for each of `count` rows."""
+    entries = np.full(count, -1)
+    given = np.flatnonzero(values.is_valid().to_numpy())
+    np.maximum.at(entries, rows[given], given)
+    return values.take(pa.array(entries, mask=entries < 0))
 
 
 def _as_numpy(array: pa.Array) -> np.ndarray:

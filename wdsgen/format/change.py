@@ -1,16 +1,20 @@
 """A change to a set, and the version that it makes of whichever version is the newest when it commits."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+import numpy as np
+
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
 from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split, read_lists
-from wdsgen.format.paths import DATA, RETIRED, shard_name
+from wdsgen.format.patches import with_patch
+from wdsgen.format.paths import DATA, RETIRED, private_folder, shard_name
 from wdsgen.format.privacy import with_short_paths
+from wdsgen.format.producers import Producer
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import ConflictError, WdsgenError
 from wdsgen.storage.location import Location
@@ -55,6 +59,26 @@ class Change:
     """It conflicts with any other change."""
     summary: dict[str, Any] = field(default_factory=dict)
     """The counts that `history` shows."""
+    producers: dict[str, Producer] = field(default_factory=dict)
+    """Further entries for `Manifest.producers`."""
+    writes: Collection[str] = ()
+    """The names of the values that it gives to samples of the set."""
+    moves_rows: bool = False
+    """It deletes samples and writes them anew."""
+    names_rows: bool = False
+    """It is about certain samples, and would miss them if another change had moved them."""
+    restores: Manifest | None = None
+    """An earlier version that the new one equals."""
+    then: Sequence["Change"] = ()
+    """Further changes in the same version, each made from the result of those before it."""
+
+    @property
+    def steps(self) -> list["Change"]:
+        return [self, *self.then]
+
+    @property
+    def folders(self) -> list[str]:
+        return list(dict.fromkeys(one.folder for step in self.steps for one in step.splits.values()))
 
 
 def whole_split_folder(base: Manifest, split: str) -> str:
@@ -66,30 +90,56 @@ def whole_split_folder(base: Manifest, split: str) -> str:
 
 
 def adding_groups(
-    root: Location, before: Fragment, groups: Sequence[ColumnGroup]
+    root: Location,
+    folder: str,
+    before: Fragment,
+    groups: Sequence[ColumnGroup],
+    *,
+    reads: Collection[str] = (),
+    renewed: Collection[str] = (),
 ) -> Callable[[Fragment], Fragment]:
     """The edit that adds these column groups to a fragment, and drops the earlier ones that they hide.
 
-    A group without tars must have the fragment's current values wherever it has no new ones.
+    A group without tars must have the fragment's current values where it has no new ones, or be a patch.
+
+    Args:
+        reads: The batch keys that the new values were made from.
+        renewed: The batch keys that every sample gets anew, though deleted rows may not.
     """
 
     def contents(group: ColumnGroup) -> set[str]:
-        return set(group.layout.keys if group.locations else group.layout.columns or ())
+        return set(group.layout.plain_keys if group.locations else group.layout.columns or ())
 
-    hidden = {name for group in groups for name in contents(group).difference(group.layout.partial)}
-    written = {name for group in groups for name in contents(group)}
+    whole = [group for group in groups if not group.rows]
+    hidden = {*renewed, *(name for one in whole for name in contents(one).difference(one.layout.partial))}
+    used = {*reads, *(name for group in groups for name in contents(group))}
 
     def edit(fragment: Fragment) -> Fragment:
         first, *later = fragment.groups
-        if both := sorted(
-            name for one in later if one not in before.groups for name in contents(one) & written
-        ):
+        others = [group for group in later if group not in before.groups]
+        if both := sorted(name for group in others for name in contents(group) & used):
             raise ConflictError(
                 f"Another process wrote {both[0].rpartition(':')[2]} to {root} while this one was at work "
                 "on it. The set is as that process left it. Run this change again to replace its values."
             )
         kept = [group for group in later if not contents(group) <= hidden]
-        return replace(fragment, groups=(first, *kept, *groups))
+        for group in groups:
+            kept = with_patch(root, folder, kept, group)
+        return replace(fragment, groups=(first, *kept))
+
+    return edit
+
+
+def deleting_moved(root: Location, folder: str, before: Fragment, rows: np.ndarray) -> Edit:
+    """The edit that deletes rows whose samples were read, as `before` has them, and written elsewhere."""
+
+    def edit(fragment: Fragment) -> Fragment | None:
+        if fragment.groups[1:] != before.groups[1:] or np.isin(rows, fragment.deleted_rows(root)).any():
+            raise ConflictError(
+                f"Another process removed or changed samples of {root} while this one was writing them "
+                "anew. The set is as that process left it. Run this change again."
+            )
+        return fragment.without(rows, root, folder)
 
     return edit
 
@@ -110,6 +160,12 @@ def check_conflicts(root: Location, base: Manifest, newest: Manifest, change: Ch
     """Raise if what was committed since `base` rules the change out."""
     if change.is_exclusive and newest.version != base.version:
         raise conflict(root, newest, "changed the set")
+    if change.names_rows and newest.moved > base.version:
+        raise conflict(root, newest, "wrote samples anew")
+    for key, producer in newest.producers.items():
+        names = {*producer.inputs, *producer.outputs}
+        if producer != base.producers.get(key) and names.intersection(change.writes):
+            raise conflict(root, newest, f"computed {key}")
     for name, one in change.splits.items():
         is_rewritten = newest.written.get(name) != base.written.get(name)
         if one.is_whole and is_rewritten:
@@ -139,7 +195,23 @@ def apply_change(
     root: Location, base: Manifest, head: Manifest, newest: Manifest, change: Change
 ) -> Manifest:
     """The version after `newest`, of which `head` is the last published. It writes the lists that differ."""
-    check_conflicts(root, base, newest, change)
+    for step in change.steps:
+        check_conflicts(root, base, newest, step)
+    manifest = _restored(newest, change.restores) if change.restores else newest
+    for step in change.steps:
+        manifest = _apply_step(root, base, head, replace(manifest, version=newest.version), step)
+    return replace(manifest, change={"command": change.command, **change.summary})
+
+
+def _restored(newest: Manifest, earlier: Manifest) -> Manifest:
+    """The earlier version's contents, with the counters that must never go back."""
+    version = newest.version + 1
+    splits = {name: replace(split, changed=version) for name, split in earlier.splits.items()}
+    counters = {name: getattr(newest, name) for name in ("oldest", "written", "next_shard")}
+    return replace(earlier, splits=splits, moved=version, **counters)
+
+
+def _apply_step(root: Location, base: Manifest, head: Manifest, newest: Manifest, change: Change) -> Manifest:
     version, start = newest.version + 1, newest
     if change.overwrites:
         # Splits that were written since we began stay, so Writers that overwrite together all survive.
@@ -175,7 +247,8 @@ def apply_change(
         version=version,
         format_version=FORMAT_VERSION,
         oldest=version if change.overwrites or change.prunes else newest.oldest,
-        change={"command": change.command, **change.summary},
+        producers=values.producers | change.producers,
+        moved=version if change.moves_rows else newest.moved,
         splits={name: _stored(root, split, change) for name, split in splits.items() if split.lists},
         written=written,
         next_shard=next_shard,
@@ -281,6 +354,6 @@ def _unlike(root: Location, error: WdsgenError) -> WdsgenError:
 
 def _stored(root: Location, split: Split, change: Change) -> Split:
     """The split, with a file for each of its lists that has none yet."""
-    folder = next(iter(change.splits.values())).folder
+    folder = next(iter(change.folders), private_folder())
     lists = [one if one.file else FragmentList.write(one.read(root), root, folder) for one in split.lists]
     return replace(split, lists=lists)

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Sequence
 from itertools import count
 
 from wdsgen.format import format_1
@@ -28,8 +29,7 @@ def commit(root: Location, base: Manifest, change: Change) -> Manifest:
     format_1.keep_manifest(root, base.format_version)
     manifest = _create_version(root, base, change)
     try:
-        for one in change.splits.values():
-            _remove_unnamed(root, one.folder, manifest)
+        _remove_unnamed(root, change.folders, manifest)
         publish(root, _head(root, base))
     except WdsgenError as error:
         raise StorageError(
@@ -83,7 +83,7 @@ def clean_up_after_rivals(root: Location, base: Manifest, change: Change) -> Non
         if one.is_whole and newest.written.get(name) != base.written.get(name):
             versions = (read_version(root, number) for number in count(base.version + 1))
             winner = next(later for later in versions if later.written.get(name) != base.written.get(name))
-            _remove_unnamed(root, one.folder, winner)
+            _remove_unnamed(root, [one.folder], winner)
 
 
 def clean_up_after_kill(root: Location, manifest: Manifest) -> None:
@@ -91,14 +91,15 @@ def clean_up_after_kill(root: Location, manifest: Manifest) -> None:
     for name, split in manifest.splits.items():
         folder = split.lists[0].file.path.rpartition("/")[0] if split.lists[0].file else ""
         if manifest.written[name] == manifest.version and folder.startswith(f"{DATA}/{name}."):
-            _remove_unnamed(root, folder, manifest)
+            _remove_unnamed(root, [folder], manifest)
 
 
 def _require_files(root: Location, change: Change) -> None:
     """A version must never name a file that was deleted while its writer was at work."""
     wanted = {
         path: size
-        for one in change.splits.values()
+        for step in change.steps
+        for one in step.splits.values()
         for fragment in one.new
         for path, size in [
             *((file.path, file.size) for file in fragment.side_files()),
@@ -111,19 +112,19 @@ def _require_files(root: Location, change: Change) -> None:
         raise StorageError(f"{root / lost[0]} was deleted or cut before its commit. Run the change again.")
 
 
-def _remove_unnamed(root: Location, folder: str, manifest: Manifest) -> None:
+def _remove_unnamed(root: Location, folders: Sequence[str], manifest: Manifest) -> None:
     """Delete the leftovers of earlier tries, and of other writers that can no longer commit."""
     lists = [
         one
         for split in manifest.splits.values()
         if split.changed == manifest.version
         for one in split.lists
-        if one.file and one.file.path.startswith(f"{folder}/")
+        if one.file and one.file.path.rpartition("/")[0] in folders
     ]
     try:
         for one in lists:
             one.read(root)
     except StorageError:  # pruned since. Without the lists, we cannot tell what is named
         return
-    found = {f"{folder}/{entry.name}" for entry in (root / folder).files()}
+    found = {f"{folder}/{entry.name}" for folder in folders for entry in (root / folder).files()}
     remove_files(root, found - files_of(root, manifest, lists))

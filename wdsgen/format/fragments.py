@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.fields import Field, merge_fields
-from wdsgen.codecs.variants import is_variant
+from wdsgen.codecs.variants import is_variant, split_tags
 from wdsgen.format.paths import HOME
 from wdsgen.format.runs import varying_columns
 from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
@@ -75,6 +75,11 @@ class Layout:
         return tuple(one.key for one in self.fields)
 
     @cached_property
+    def plain_keys(self) -> tuple[str, ...]:
+        """Those keys without the tags of variants."""
+        return tuple(split_tags(key)[0] for key in self.keys)
+
+    @cached_property
     def fixed_shapes(self) -> dict[str, tuple[int | None, ...]]:
         """By batch key, the shapes of the tensors that every row has."""
         return {one.key: one.shape for one in self.fields if one.shape and one.key not in self.partial}
@@ -90,7 +95,7 @@ class Layout:
 
 @dataclass(frozen=True, slots=True)
 class ColumnGroup:
-    """Some fields and catalog columns of a fragment, with a row for each of the fragment's samples."""
+    """Some fields and catalog columns of a fragment, with an entry for each of its rows or for some."""
 
     layout: Layout
     catalog: SideFile
@@ -99,6 +104,11 @@ class ColumnGroup:
     shards: tuple[Shard, ...] = ()
     runs: str | None = None
     """The encoded runs of equal values in the layout's `run_columns`."""
+    rows: SideFile | None = None
+    """In a patch: the row of each entry, as uint32. Of several entries for one row, the later one counts."""
+
+    def patched_rows(self, root: Location, cache: Cache | None = None) -> np.ndarray:
+        return np.frombuffer(SideFileReader(root, self.rows, cache).read() if self.rows else b"", "<u4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,13 +141,18 @@ class Fragment:
         return not self.deleted and not any(shard.is_hidden for shard in self.shards)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the tars of its first group, visible or not, hold its samples as they are."""
+        return not self.deleted and not any(group.shards for group in self.groups[1:])
+
+    @property
     def complete_keys(self) -> set[str]:
         """The batch keys that every one of its samples has."""
         return {key for one in self.groups for key in one.layout.keys if key not in one.layout.partial}
 
     def side_files(self) -> Iterator[SideFile]:
         for group in self.groups:
-            yield from filter(None, (group.catalog, group.locations))
+            yield from filter(None, (group.catalog, group.locations, group.rows))
         if self.deleted:
             yield self.deleted
 
@@ -238,6 +253,7 @@ def _decode(data: bytes) -> list[Fragment]:
             SideFile.from_json(values["locations"]),
             tuple(Shard(**shard) for shard in values["shards"]),
             values.get("runs"),
+            SideFile.from_json(values.get("rows")),
         )
 
     return [

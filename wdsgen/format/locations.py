@@ -5,12 +5,13 @@ A rank reads only the stretches of them that its own samples lie in.
 
 import threading
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from wdsgen.format.fragments import Fragment, Layout, Shard
+from wdsgen.format.fragments import ColumnGroup, Fragment, Layout, Shard
 from wdsgen.format.location_rows import location_dtype, read_rows
 from wdsgen.format.sidefiles import SideFile, SideFileReader
 from wdsgen.runtime.threads import ordered_map
@@ -53,6 +54,7 @@ class Locator:
         self._starts = np.cumsum([0, *(fragment.rows for fragment in fragments)])
         pages: dict[tuple[object, ...], _Pages] = {}
         dtypes: dict[int, np.dtype] = {}
+        self._patches: dict[_Pages, _Patches] = {}
         for number, fragment in enumerate(fragments):
             for depth, group in enumerate(fragment.groups):
                 if not group.locations:
@@ -60,15 +62,17 @@ class Locator:
                 layout = group.layout
                 if id(layout) not in dtypes:
                     dtypes[id(layout)] = location_dtype(layout)
-                kind = (depth, layout.keys, layout.stacked, dtypes[id(layout)], group.locations.page_size)
+                page_size = group.locations.page_size
+                kind = (depth, layout.keys, layout.stacked, dtypes[id(layout)], page_size, not group.rows)
                 if kind not in pages:
-                    pages[kind] = _Pages(
-                        root, cache, layout, group.locations.page_size, depth, len(fragments)
-                    )
+                    pages[kind] = _Pages(root, cache, layout, page_size, depth, len(fragments))
                 pages[kind].add(number, group.locations, len(self.shards))
+                if group.rows:
+                    self._patches.setdefault(pages[kind], _Patches(root, cache)).add(
+                        self._starts[number], group
+                    )
                 self.shards += group.shards
         self._layers = sorted(pages.values(), key=lambda one: -one.depth)
-        self._is_layered = self._layers[0].depth > 0
         total = sum(one.size for one in self._layers)
         for one in self._layers:
             one.start_cache(_CACHED_BYTES * one.size // total, access)
@@ -83,19 +87,69 @@ class Locator:
             layout = layer.layout
             if layer.depth and keys is not None and not any(key in keys for key in layout.keys):
                 continue
-            places = np.flatnonzero(layer.file_numbers[numbers] >= 0)
-            if not len(places):
-                continue
-            locations = layer.read(numbers[places], within[places])
-            if "group" not in layout.keys and len(self._starts) > 2:  # each sample is a group of its own
-                locations["group"] = rows[places]
-            if self._is_layered:
-                for i, key in enumerate(layout.keys):
-                    is_given = given.setdefault(key, np.zeros(len(rows), bool))
-                    locations["start"][is_given[places], i] = 0
-                    is_given[places] |= locations["start"][:, i] > 0
-            found.append(Records(layout, places, locations))
+            if layer in self._patches:
+                entries = self._patches[layer].entries(rows)
+            else:
+                places = np.flatnonzero(layer.file_numbers[numbers] >= 0)
+                entries = [(places, within[places])] if len(places) else []
+            for places, own in entries:
+                locations = layer.read(numbers[places], own)
+                if "group" not in layout.keys and len(self._starts) > 2:  # each sample is a group of its own
+                    locations["group"] = rows[places]
+                found.append(Records(layout, places, locations))
+                if given or layer.depth:
+                    _hide_replaced(found[-1], given, len(rows))
         return found
+
+
+def _hide_replaced(records: Records, given: dict[str, np.ndarray], count: int) -> None:
+    """A later record's member replaces the field with all its variants.
+
+    Args:
+        given: By batch key, which samples have it from a later record. These records are added to it.
+    """
+    layout, places, locations = records
+    starts = locations["start"]
+    for i, key in enumerate(layout.plain_keys):
+        if key in given:
+            starts[given[key][places], i] = 0
+    if layout.key_size:  # a fragment's first group, which hides nothing
+        return
+    for i, key in enumerate(layout.keys):
+        if key == layout.plain_keys[i]:
+            given.setdefault(key, np.zeros(count, bool))[places[starts[:, i] > 0]] = True
+
+
+class _Patches:
+    """Which entries the patches of one layer have for which rows. It reads that when it is first asked."""
+
+    def __init__(self, root: Location, cache: Cache | None) -> None:
+        self._root, self._cache = root, cache
+        self._groups: list[tuple[int, ColumnGroup]] = []
+
+    def add(self, first_row: int, group: ColumnGroup) -> None:
+        self._groups.append((first_row, group))
+
+    def entries(self, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Places among `rows` with the latest entry of each, then with the entry before that, and so on."""
+        patched, numbers = self._sorted
+        ends, places, found = np.searchsorted(patched, rows, "right") - 1, np.arange(len(rows)), []
+        while (is_hit := (ends >= 0) & (patched[ends] == rows[places])).any():
+            ends, places = ends[is_hit], places[is_hit]
+            found.append((places, numbers[ends]))
+            ends = ends - 1
+        return found
+
+    @cached_property
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        """The patched rows in ascending order, and the number of each one's entry in its patch."""
+        parts = [
+            group.patched_rows(self._root, self._cache).astype(np.int64) + first
+            for first, group in self._groups
+        ]
+        rows, numbers = np.concatenate(parts), np.concatenate([np.arange(len(part)) for part in parts])
+        order = np.argsort(rows, kind="stable")
+        return rows[order], numbers[order]
 
 
 class _Pages:

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from wdsgen.codecs.fields import Field, merge_fields
 from wdsgen.format import format_1
 from wdsgen.format.fragments import Fragment, FragmentList
+from wdsgen.format.producers import FUNCTION, ROLE_KEYS, SOURCE_KEYS, Producer, model_producer
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
@@ -93,6 +94,10 @@ class Manifest:
     latent_shift: float | list[float] | None = None
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By role, such as "vae": the models that made fields, and their options."""
+    producers: dict[str, Producer] = field(default_factory=dict)
+    """What has added values to samples that the set had. `producers_of` lists the others too."""
+    moved: int = 0
+    """The last version that wrote samples anew and so gave them other rows."""
     foreign: bool = False
     """The visible tars are another tool's, and only indexed by us."""
     shard_root: str | None = None
@@ -119,7 +124,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
             }
         if isinstance(value, FragmentList):
             return value.to_json()
-        return asdict(value) if isinstance(value, SideFile) else str(value)
+        return asdict(value) if isinstance(value, SideFile | Producer) else str(value)
 
     body = json.loads(json.dumps(vars(manifest), default=plain))
     return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
@@ -157,9 +162,30 @@ def _from_json(body: dict[str, Any]) -> Manifest:
         for name, values in body["splits"].items()
     }
     removed = [SideFile(**values) for values in body["removed"]]
-    return replace(
-        Manifest(**body), splits=splits, skipped=SideFile.from_json(body["skipped"]), removed=removed
-    )
+    producers = {key: Producer(**values) for key, values in body.get("producers", {}).items()}
+    skipped = SideFile.from_json(body["skipped"])
+    return replace(Manifest(**body), splits=splits, skipped=skipped, removed=removed, producers=producers)
+
+
+def producers_of(manifest: Manifest, split: str) -> dict[str, Producer]:
+    """All that has made values in a split, by key. A producer comes after those whose output it reads."""
+    own = manifest.splits[split]
+    found = {
+        ROLE_KEYS[role]: model_producer(role, about, own.fields)
+        for role, about in manifest.models.items()
+        if role in ROLE_KEYS and any(one.key == ROLE_KEYS[role] for one in own.fields)
+    }
+    found |= manifest.producers
+    made = {key for one in found.values() for key in one.outputs}
+    for key, inputs in own.added.items():  # by a table, in another set, or by a release that kept no name
+        if inputs and key not in made and key not in SOURCE_KEYS:
+            found[key] = Producer(FUNCTION, "", [one for one in inputs if one != key], [key])
+    ordered: dict[str, Producer] = {}
+    while found:
+        waiting = {key for one in found.values() for key in one.outputs}
+        ready = [key for key, one in found.items() if waiting.isdisjoint(one.inputs)] or list(found)[:1]
+        ordered |= {key: found.pop(key) for key in ready}
+    return ordered
 
 
 def differing_models(a: Mapping[str, dict[str, Any]], b: Mapping[str, dict[str, Any]]) -> list[str]:

@@ -3,6 +3,7 @@
 A version is whole as soon as its manifest exists. Every step here can be cut short, repeated, or done by two
 processes at once, because a tar only moves one way: from where it was staged, to its split's folder, to the
 retired ones. Its name is not used again, but by an overwrite of a set on which nobody else is at work.
+A revert moves tars back, and readers find them in either place.
 """
 
 import json
@@ -21,6 +22,9 @@ from wdsgen.format.versions import newest_since, read_head, read_version
 from wdsgen.runtime.errors import DamagedError, MissingError
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.location import Location
+
+REVERT = "revert"
+"""The one command that brings retired tars back."""
 
 
 def publish(root: Location, head: Manifest | None = None) -> Manifest:
@@ -104,7 +108,7 @@ def _move_shards(root: Location, head: Manifest, newest: Manifest) -> None:
     if newest.foreign:  # indexed tars are only ever read
         return
     current, published = _lists(newest), _lists(head)
-    between = _versions(root, range(head.version + 1, newest.version))
+    between = list(_versions(root, range(head.version + 1, newest.version)))
     dropped = {
         name: one
         for manifest in (head, *between)
@@ -118,6 +122,9 @@ def _move_shards(root: Location, head: Manifest, newest: Manifest) -> None:
     arriving = (shard for name, shard in wanted.items() if in_place.get(name) != shard)
     staged = [shard for shard in arriving if shard.staged in own_paths(shard, newest)]
     _for_each(root, lambda shard: (root / shard.staged).move_to(root / shard.name), staged)
+    if any(one.change.get("command") == REVERT for one in (*between, newest)):
+        returning = [name for name, shard in wanted.items() if in_place.get(name) != shard]
+        _for_each(root, lambda name: (root / RETIRED / name).move_to(root / name), returning)
 
 
 def _write_copies(root: Location, head: Manifest, newest: Manifest) -> None:

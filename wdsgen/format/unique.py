@@ -21,7 +21,7 @@ class UniqueCheck:
 
     def __init__(self, root: Location, change: Change) -> None:
         self._root = root
-        self._new = {name: one.new for name, one in change.splits.items() if one.new}
+        self._new = {name: one.new for step in change.steps for name, one in step.splits.items() if one.new}
         self._seen = {fragment.id for new in self._new.values() for fragment in new}
         self._seen_lists: set[str] = set()
 

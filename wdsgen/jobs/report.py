@@ -1,10 +1,13 @@
 """What a call that writes a set tells its caller, while it runs and at its end."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from wdsgen.format.manifest import Manifest
+from wdsgen.format.manifest import Manifest, producers_of
+from wdsgen.read.pending import pending_counts, pending_note
+from wdsgen.read.table import Table
+from wdsgen.runtime.errors import warn
 from wdsgen.storage.location import Location
 
 Progress = Callable[[int, int], None]
@@ -23,7 +26,7 @@ class Report:
     """The result of a call that writes or changes a set."""
 
     kind: str
-    """The source's layout, or else "add", "remove" or "compact"."""
+    """The source's layout, or else the command, such as "add"."""
     dest: str
     """The set's folder or URL."""
     samples: dict[str, int]
@@ -46,6 +49,8 @@ class Report:
     """In a set that was there: how many samples were "added", "replaced", "removed" and so on."""
     notes: list[str] = field(default_factory=list)
     """How the source was read, and what was left unread."""
+    pending: dict[str, int] = field(default_factory=dict)
+    """By batch key or score, how many samples now have it missing or out of date. `update` computes those."""
 
 
 def report_of(
@@ -62,3 +67,11 @@ def report_of(
         version=manifest.version,
         **rest,
     )
+
+
+def with_pending(report: Report, root: Location, manifest: Manifest) -> Report:
+    """The report with what is pending in this version. That is also a warning, which gives the command."""
+    tables = [Table(root, manifest, name) for name in manifest.splits if producers_of(manifest, name)]
+    if note := pending_note(tables):
+        warn(note)
+    return replace(report, pending=pending_counts(tables) if note else {})

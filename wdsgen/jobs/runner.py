@@ -24,6 +24,13 @@ WORTH_WORKERS = 16 << 20
 """A worker process takes longer to start than fewer bytes take to read."""
 _NOTE_SECONDS = 0.2
 
+Part = tuple[int, int]
+"""One of so many shares of the work. They may be numbered from 0 or from 1."""
+
+
+class UnfinishedError(Exception):
+    """Other processes have yet to finish their parts, so there is nothing to commit."""
+
 
 class Slot(NamedTuple):
     """What a job is given to run with."""
@@ -85,13 +92,31 @@ class Runner(ExitStack):
         return answer
 
     def run(
-        self, jobs: Sequence[Job], folder: str | None, progress: Progress | None = None
+        self,
+        jobs: Sequence[Job],
+        folder: str | None,
+        progress: Progress | None = None,
+        part: Part | None = None,
     ) -> Iterator[Receipt]:
         """Each job's receipt, in order and one at a time. A job that has one in `folder` is not run again.
 
         Args:
             folder: From the set's folder. With None, nothing is written, and a rerun starts afresh.
+            part: Run only this share of the jobs, while other processes run the rest.
+
+        Raises:
+            UnfinishedError: This part is done, and another is not.
         """
+        if part and folder:
+            for _ in self.run(jobs[part[0] % part[1] :: part[1]], folder, progress):
+                pass
+            reused = self.reused, self.reused_shards
+            if undone := len({job.fingerprint for job in jobs} - self._finished(jobs, folder)):
+                raise UnfinishedError(
+                    f"Part {part[0]}/{part[1]} is done, and the others have {counted(undone, 'job')} left. "
+                    "The last one to end makes the version."
+                )
+            self.reused, self.reused_shards = reused
         receipts = None if folder is None else self._root / folder
         finished = set() if folder is None else self._finished(jobs, folder)
         if finished:

@@ -12,6 +12,7 @@ from wdsgen.loader.prefetch.assembler import stamped
 from wdsgen.loader.schedule.base import Step
 from wdsgen.loader.schedule.shapes import wanted_shapes
 from wdsgen.read.collate import to_tensors
+from wdsgen.read.pending import require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Stage
@@ -45,6 +46,9 @@ class Program:
         self.batching: Batching = stages[0]
         decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
         self.keys = _common_keys(decoder, tables) if decoder else set()
+        if not decoder:
+            for table in tables:
+                require_current(table, table.schema.fields, if_stored=True)
         if decoder and self.batching.aspect:
             decoder.options_for(self.batching.aspect[0])  # refuses a size beside aspect buckets
         seen: Counter[type] = Counter()

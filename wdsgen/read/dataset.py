@@ -13,8 +13,10 @@ from wdsgen.format.shard_file import ShardFile
 from wdsgen.format.versions import read_head, read_manifest
 from wdsgen.read.collate import DecodeOptions, only_sample, to_tensors
 from wdsgen.read.columns import Where, selection
+from wdsgen.read.expression import parse_where
+from wdsgen.read.pending import has_value, pending_counts, pending_samples, refusal, require_current
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url
@@ -39,8 +41,8 @@ class Dataset:
     Args:
         url: The set's folder or fsspec URL.
         version: By default, the newest.
-        where: Selects samples on the index. It gets whole columns as numpy arrays and returns a mask:
-            `lambda s: (s.width >= 512) & s.caption.contains("cat")`.
+        where: Selects samples on the index: text as the commands take it, such as "width >= 512". Or a
+            function of numpy columns: `lambda s: (s.width >= 512) & s.caption.contains("cat")`.
         resolution: Which of the resolutions that `encode` stored to read. By default, the largest.
         cache_dir: Keeps what is fetched from remote storage, up to `cache_size`.
     """
@@ -51,7 +53,7 @@ class Dataset:
         split: str = "train",
         *,
         version: int | None = None,
-        where: Where | None = None,
+        where: Where | str | None = None,
         resolution: int | None = None,
         storage_options: Options = None,
         cache_dir: Url | None = None,
@@ -60,7 +62,8 @@ class Dataset:
         self.split = split
         root = Confined(url, storage_options)
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
-        self._table = Table(root, read_manifest(root, version), split, cache, selection(where), resolution)
+        select = selection(parse_where(where) if isinstance(where, str) else where)
+        self._table = Table(root, read_manifest(root, version), split, cache, select, resolution)
         self._is_pinned = version is not None
 
     def __len__(self) -> int:
@@ -72,6 +75,9 @@ class Dataset:
     def __getitem__(self, sample: int | str) -> dict[str, Any]:
         """One decoded sample under the batch keys, by its number in stored order or by its key."""
         table, rows = self._table, np.array([self._row(sample)])
+        for key, is_stale in self._stale_rows.items():
+            if is_stale[rows[0]]:
+                raise refusal(table, key, f"sample {sample!r} of {table}")
         batch = table.reader.read_batch(rows, DecodeOptions(), only_present=True)
         return only_sample(to_tensors(batch))
 
@@ -89,15 +95,23 @@ class Dataset:
         return self._table.manifest.version
 
     @property
+    def pending(self) -> dict[str, int]:
+        """By batch key or score, how many samples have it missing or out of date. `update` computes those."""
+        return pending_counts([self._table])
+
+    @property
     def urls(self) -> list[str]:
-        """The split's tars, for other readers. They hold every sample, whatever `where` selects."""
+        """The split's tars, for other readers. They hold every sample, whatever `where` selects.
+
+        It is refused while they lack a change to the set, or hold a value that is out of date.
+        """
         table = self._table
-        if not table.split.is_flat:
-            warn(stale_note(table))
+        whole = Table(table.root, table.manifest, table.name, table.cache) if table.select else table
+        require_current(whole, whole.schema.fields, if_stored=True)
+        if not all(fragment.is_whole for fragment in table.fragments):
+            raise WdsgenError(stale_note(table))
         shards = [shard for fragment in table.fragments for shard in fragment.groups[0].shards]
         files = [ShardFile(table.root, table.manifest, shard, None) for shard in shards]
-        # Hidden tars can repeat the samples of visible ones.
-        files = [file for file in files if not file.shard.is_hidden] or files
         is_in_place = read_head(table.root).version == self.version
         return [(file.blob.location if is_in_place else file.find()).url for file in files]
 
@@ -148,6 +162,16 @@ class Dataset:
         return self._table.manifest.latent_shift
 
     @cached_property
+    def _stale_rows(self) -> dict[str, np.ndarray]:
+        """By a producer's key, the rows that have a field of it which is pending."""
+        table, found = self._table, {}
+        for key in table.marks.producers.keys() & table.schema.fields.keys():
+            if (is_pending := pending_samples(table, key)) is not None:
+                found[key] = np.zeros(table.split.rows, bool)
+                found[key][table.selected_rows()] = is_pending & has_value(table, key)
+        return found
+
+    @cached_property
     def _numbers(self) -> dict[str, int]:
         """Each key's sample number, or -1 if several samples have the key, as in tars from other tools."""
         numbers: dict[str, int] = {}
@@ -180,7 +204,7 @@ def is_pinned(dataset: Dataset) -> bool:
 
 
 def stale_note(table: Table) -> str:
-    """The warning for a split whose tars lack changes that only the index has."""
+    """What to say of a split whose tars lack changes that only the index has."""
     return (
         f"Other readers do not see version {table.manifest.version} of {table.root}: the tars of its "
         f"{table.name} split lack later changes. `wdsgen compact` brings them up to date, "

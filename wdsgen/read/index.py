@@ -1,5 +1,6 @@
 """What the index says about a split's selected samples: columns, sizes, scores, and who has which field."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from wdsgen.codecs.variants import chosen_key
 from wdsgen.format.catalog import HAS, Catalog, Constant
 from wdsgen.format.fragments import ColumnGroup, Fragment
 from wdsgen.format.manifest import Split
+from wdsgen.read.marks import Marks
 from wdsgen.read.schema import Schema
 from wdsgen.read.selection import Selection
 
@@ -25,11 +27,18 @@ class Index:
     """
 
     def __init__(
-        self, split: Split, fragments: list[Fragment], catalog: Catalog, schema: Schema, selection: Selection
+        self,
+        split: Split,
+        fragments: list[Fragment],
+        catalog: Catalog,
+        schema: Schema,
+        selection: Selection,
+        marks: Marks,
     ) -> None:
         self._split, self._fragments, self._catalog = split, fragments, catalog
-        self._schema, self._selection = schema, selection
+        self._schema, self._selection, self._marks = schema, selection, marks
         self._kept_columns: dict[str, pa.Array] = {}
+        self._kept_scores: dict[str, np.ndarray] = {}
 
     def column(self, name: str) -> np.ndarray | None:
         """A column of the catalog at the chosen resolution, or None if there is no such column."""
@@ -61,9 +70,15 @@ class Index:
         return np.array([int(key.rpartition("_")[2]) for key in self._selected("key")])
 
     def scores(self, names: Collection[str], rows: np.ndarray) -> list[dict[str, float]]:
-        """Each row's values of these scores, without the scores that it lacks."""
-        cells = self.cells([SCORE + name for name in names], rows)
-        return [{name.removeprefix(SCORE): value for name, value in row.items()} for row in cells]
+        """Each row's values of these scores, without those that it lacks or that are out of date."""
+        found: list[dict[str, float]] = [{} for _ in rows]
+        for name in names:
+            if name not in self._kept_scores:
+                self._kept_scores[name] = self._whole(SCORE + name)
+            for own, value in zip(found, self._kept_scores[name][rows].tolist(), strict=True):
+                if not math.isnan(value):
+                    own[name] = value
+        return found
 
     @property
     def added_scores(self) -> list[str]:
@@ -143,7 +158,14 @@ class Index:
         return name, lambda group: _fixed_size(group, stored, axis)
 
     def _selected(self, name: str) -> np.ndarray:
-        return self._selection.of(self._catalog.column(name))
+        return self._selection.of(self._whole(name))
+
+    def _whole(self, name: str) -> np.ndarray:
+        """A column for all rows. A score that is out of date is NaN."""
+        column = self._catalog.column(name)
+        if name.startswith(SCORE) and (is_stale := self._marks.stale(name.removeprefix(SCORE))) is not None:
+            column[is_stale] = np.nan
+        return column
 
 
 def _fixed_size(group: ColumnGroup, key: str, axis: int) -> int | None:

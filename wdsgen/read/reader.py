@@ -27,6 +27,7 @@ _REMOTE_SAVING = 1 << 16
 _SPARING_SAVING = 256
 
 _SCAN_BYTES = 32 << 20
+_ROWS_AT_ONCE = 1 << 16
 
 
 class SampleReader:
@@ -80,6 +81,22 @@ class SampleReader:
                 choose_variants(records, self._schema.resolution_tag, choices)
         saving = _SPARING_SAVING if sparing else self._saving
         return choose_reads(found, len(rows), keys, saving, by_page)
+
+    def checksums(self, rows: np.ndarray, key: str) -> np.ndarray:
+        """The checksum of each row's member for this batch key, or 0 if the index has none."""
+        found = np.zeros(len(rows), np.uint64)
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            for layout, places, locations in self._locator.locate(rows[first : first + _ROWS_AT_ONCE], [key]):
+                if key in layout.keys and layout.has_full_index:
+                    number = layout.keys.index(key)
+                    has_key = locations["start"][:, number] > 0
+                    found[first + places[has_key]] = locations["member_checksum"][has_key, number]
+        return found
+
+    def is_replaced(self, rows: np.ndarray, key: str) -> bool:
+        """Whether any of these rows has this field from a later record than its first."""
+        later = [one for one in self._locator.locate(rows, [key]) if not one.layout.key_size]
+        return any(one.locations["start"][:, one.layout.keys.index(key)].any() for one in later)
 
     def fetch(self, located: Located) -> Fetched | None:
         """Download the located ranges, merging neighbours into one request. None for a local set."""

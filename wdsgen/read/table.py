@@ -1,7 +1,7 @@
 """One split at one version, as the rest of the package sees it. `Dataset` is its public face."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, read_null
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.index import Index
+from wdsgen.read.marks import Marks
 from wdsgen.read.reader import SampleReader
 from wdsgen.read.schema import Schema
 from wdsgen.read.selection import AllBut, Kept, Selection
@@ -84,6 +85,13 @@ class Table:
         select = _refuse_lost_where if self.select else None  # a lambda cannot be pickled
         return {name: getattr(self, name) for name in _PICKLED} | {"select": select, "_readers": {}}
 
+    def narrowed(self, is_kept: np.ndarray) -> "Table":
+        """A copy with those of the selected samples for which `is_kept` is true."""
+        other = self.with_cache(self.cache)
+        other._selection = Kept(self.rows_of(np.flatnonzero(is_kept)))
+        vars(other).update(fragments=self.fragments, catalog=self.catalog, marks=self.marks)
+        return other
+
     def with_cache(self, cache: Cache | None) -> "Table":
         """A copy that reads through this cache."""
         other = object.__new__(Table)
@@ -100,7 +108,11 @@ class Table:
 
     @cached_property
     def index(self) -> Index:
-        return Index(self.split, self.fragments, self.catalog, self.schema, self._selection)
+        return Index(self.split, self.fragments, self.catalog, self.schema, self._selection, self.marks)
+
+    @cached_property
+    def marks(self) -> Marks:
+        return Marks(self.root, self.manifest, self.name, self.fragments, self.catalog)
 
     @property
     def reader(self) -> SampleReader:
@@ -134,6 +146,8 @@ class Table:
         for fragment in self.fragments:
             for group in fragment.groups:
                 digest.update((group.locations or group.catalog).checksums.encode())
+                if group.rows:
+                    digest.update(group.rows.checksums.encode())
         digest.update(self._selection.identity())
         return digest.hexdigest()
 
@@ -157,16 +171,6 @@ class Table:
     def selected(self, column: np.ndarray) -> np.ndarray:
         """The selected samples' values, out of a column with a value for every row."""
         return self._selection.of(column)
-
-    def require_complete(self, keys: Collection[str]) -> None:
-        """Refuse to decode a field that `add` has given to only some of the selected samples."""
-        for key in sorted(self.split.partial_keys.intersection(keys, self.split.added)):
-            if missing := len(self) - int(self.index.has(key).sum()):
-                raise WdsgenError(
-                    f"{missing:,} of the {len(self):,} samples of {self} have no {key}. Add it to them, "
-                    "leave it out of decode's fields, or select the others with "
-                    f"where=lambda s: s[{'has_' + key!r}]."
-                )
 
     def _new_reader(self) -> SampleReader:
         root, manifest, cache = self.root, self.manifest, self.cache

@@ -132,7 +132,8 @@ def _copy_faults(root: Location, manifest: Manifest) -> list[str]:
 def _shards(fragment: Fragment) -> Iterator[tuple[ColumnGroup, int, range]]:
     """Each shard's group and number, with a range of rows that includes all the shard's rows."""
     for group in fragment.groups:
-        spare, first = fragment.rows - sum(shard.samples for shard in group.shards), 0
+        spare = 0 if group.rows else fragment.rows - sum(shard.samples for shard in group.shards)
+        first = 0
         for number, shard in enumerate(group.shards):
             yield group, number, range(first, first + shard.samples + spare)
             first += shard.samples

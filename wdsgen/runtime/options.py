@@ -13,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Declared = Sequence[Field[Any]]
 """Some options, as `declared` gives them."""
 Effect = Literal["content", "placement", "nothing"]
+FUNCTION_GIVEN = "<a function>"
+"""In a manifest, it stands for the value of an option that was given as a function."""
 
 
 def option(default: T, help: str, *, affects: Effect = "content") -> T:

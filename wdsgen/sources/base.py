@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from wdsgen.codecs.fields import Field
 from wdsgen.format.null import Null
+from wdsgen.format.producers import Producer
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.jobs.samples import LazySample, Position, unusable
@@ -70,6 +71,8 @@ class SetInfo:
     """By role, the models that made its fields."""
     added: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """For a source that is a set: by split, what `add` made there, and from which batch keys."""
+    producers: dict[str, Producer] = field(default_factory=dict)
+    """For a source that is a set: what added values to it."""
     added_fields: dict[str, Field] = field(default_factory=dict)
     """The fields that `add` made there, which a sample may lack."""
 
@@ -94,6 +97,8 @@ class Source(Generic[T]):
     """How images are stored, unless the user says."""
     optional: Sequence[str] = ()
     """`CAPTION` and `LOSS_MASK`, where the set has them though its first sample may lack them."""
+    split_options: Sequence[str] = ()
+    """The options by which it deals samples to splits itself. While they stay, an update moves no sample."""
     runs_models: ClassVar[bool] = False
     """If so, it gets one worker for each GPU, or one for the whole CPU, and not one for each core."""
     basis: Any = None

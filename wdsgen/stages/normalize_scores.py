@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from wdsgen.codecs.metadata import SCORE, scores_of
+from wdsgen.read.pending import require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context, Inputs, agreed
@@ -35,6 +36,7 @@ class normalize_scores(BatchStage):
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         for table in tables:
+            require_current(table, [self._target])
             column = table.index.column(SCORE + self._target)
             missing = len(table) if column is None else int(np.isnan(column).sum())
             if missing:

@@ -13,6 +13,7 @@ from wdsgen.codecs.fields import Field, in_member_order
 from wdsgen.codecs.metadata import META
 from wdsgen.format import catalog, location_rows
 from wdsgen.format.fragments import ColumnGroup, Fragment, Layout, Shard
+from wdsgen.format.patches import write_rows
 from wdsgen.format.paths import HOME
 from wdsgen.format.runs import encode_runs
 from wdsgen.format.sidefiles import write_side_file
@@ -44,8 +45,7 @@ _LEADING = (
 class IndexWriter:
     """Takes the tables of a group's shards in order, and writes its catalog and locations to `folder`.
 
-    A fragment's first group has the columns `key`, `origin` and `position`. A later group has none of them,
-    and its tables have a row of nulls for each sample that it has nothing for.
+    A fragment's first group has the columns `key`, `origin` and `position`. A later group has none of them.
     """
 
     def __init__(self, root: Location, folder: str) -> None:
@@ -95,11 +95,16 @@ class IndexWriter:
         least, greatest = self._key_limits
         return Fragment(self.samples, (self.finish(fields, stacked),), (least, greatest))
 
-    def finish(self, fields: Sequence[Field], stacked: str | None = None) -> ColumnGroup:
+    def finish(
+        self, fields: Sequence[Field], stacked: str | None = None, rows: np.ndarray | None = None
+    ) -> ColumnGroup:
+        """`rows` makes it a patch, whose entries are for those rows of its fragment."""
         fields = in_member_order(fields)
         layout = Layout(
             fields=tuple(fields),
-            partial=tuple(one.key for one in fields if self._present[one.key] < self.samples),
+            partial=tuple(
+                one.key for one in fields if rows is not None or self._present[one.key] < self.samples
+            ),
             key_size=self._key_size,
             stacked=stacked,
         )
@@ -121,7 +126,7 @@ class IndexWriter:
             parts = ([_numbers(table[name]) for name in varying] for table in self.tables())
             group = replace(group, runs=encode_runs(parts, self.samples))
         self._scratch.close()
-        return group
+        return group if rows is None else replace(group, rows=write_rows(self._root, self._folder, rows))
 
     def _catalog_names(self) -> list[str]:
         unlisted = {
@@ -193,9 +198,12 @@ def _numbers(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def write_columns(
-    root: Location, folder: str, columns: Mapping[str, pa.Array | pa.ChunkedArray]
+    root: Location,
+    folder: str,
+    columns: Mapping[str, pa.Array | pa.ChunkedArray],
+    rows: np.ndarray | None = None,
 ) -> ColumnGroup:
-    """A column group without tars. The columns have a value or a null for each row of a fragment."""
+    """A column group without tars. The columns have a value or a null for each row, or for each of `rows`."""
     index = IndexWriter(root, folder)
     index.add(None, pa.table(columns))
-    return index.finish(())
+    return index.finish((), rows=rows)

@@ -13,6 +13,7 @@ from wdsgen.codecs.metadata import META, SCORE
 from wdsgen.codecs.tensor import npy
 from wdsgen.format import tar
 from wdsgen.format.fragments import Shard
+from wdsgen.format.producers import GIVEN, STALE
 from wdsgen.format.stacked import row_key
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Location
@@ -43,6 +44,8 @@ _CATALOG_TYPES = {
     SCORE: pa.float64(),
     META: pa.float64(),
     "hash:": pa.uint64(),
+    STALE: pa.uint64(),
+    GIVEN: pa.uint64(),
     "fps": pa.float64(),
     "duration": pa.float64(),
 }

@@ -10,7 +10,7 @@ from wdsgen.format.catalog import Catalog
 from wdsgen.format.change import Change
 from wdsgen.format.fragments import Fragment, Shard
 from wdsgen.format.manifest import Manifest
-from wdsgen.format.removed import read_removed, sample_hash, write_removed
+from wdsgen.format.removed import IDENTITY, key_hash, read_removed, write_removed
 from wdsgen.jobs.receipts import Receipt
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError, warn
 from wdsgen.storage.location import Entry, Location
@@ -30,7 +30,7 @@ class EarlierIndex:
         self._home, self._manifest = home, manifest
         try:
             fragments = {name: split.fragments(home) for name, split in manifest.splits.items()}
-            self._removed = read_removed(home, manifest)
+            self._removed = read_removed(home, manifest).all_key_hashes()
             self._deleted = [
                 (name, key) for name in fragments for key in _deleted_keys(home, fragments[name])
             ]
@@ -89,14 +89,18 @@ class EarlierIndex:
 
     def keep_removals(self, change: Change) -> int:
         """Delete the removed samples from the change's new fragments, and return how many they had."""
-        unlisted = [sample for sample in self._deleted if sample_hash(*sample) not in self._removed]
-        removed = self._removed.union(sample_hash(*sample) for sample in unlisted)
+        unlisted = [sample for sample in self._deleted if key_hash(*sample) not in self._removed]
+        removed = self._removed.union(key_hash(*sample) for sample in unlisted)
         if not removed:
             return 0
         # The lists outlast an overwrite, so a sample stays out even if its tar is away for a while.
         lists = list(self._manifest.removed) if self._removed else []
         if unlisted:
-            lists.append(write_removed(self._home, next(iter(change.splits.values())).folder, unlisted))
+            named = [
+                {"split": split, "key": key, "origin": "", "content": 0, "subject": 0}
+                for split, key in unlisted
+            ]
+            lists.append(write_removed(self._home, change.folders[0], pa.Table.from_pylist(named, IDENTITY)))
         change.replaced["removed"] = lists
 
         count = 0
@@ -104,7 +108,7 @@ class EarlierIndex:
             kept = []
             for fragment in split.new:
                 keys = Catalog(self._home, [fragment]).column("key")
-                rows = np.flatnonzero([sample_hash(name, key) in removed for key in keys])
+                rows = np.flatnonzero([key_hash(name, key) in removed for key in keys])
                 count += len(rows)
                 if not len(rows):
                     kept.append(fragment)

@@ -5,7 +5,8 @@ read. A sample whose content the set has is not written. A model does not run on
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,22 +16,27 @@ from wdsgen import __version__
 from wdsgen.conversion.cutting import cut_jobs
 from wdsgen.conversion.hashes import CHUNK, CHUNK_SAMPLES, CONTENT
 from wdsgen.conversion.model_source import ModelSource, input_column
-from wdsgen.conversion.update.reuse import Reuse, StoredRow
+from wdsgen.conversion.update.placing import Placing
+from wdsgen.conversion.update.reuse import Reuse, RowPlan, StoredRow
 from wdsgen.conversion.update.worker import Found, Hashing, HashJob
 from wdsgen.conversion.workspace import Workspace
-from wdsgen.conversion.writing import Conversion, Selection, Written
-from wdsgen.format.change import Change, Edit, SplitChange, adding_groups
+from wdsgen.conversion.writing import OWN_NULL, Conversion, Selection, Written
+from wdsgen.format.catalog import Catalog
+from wdsgen.format.change import Change, Edit, SplitChange, adding_groups, deleting_moved
+from wdsgen.format.draft import Draft
 from wdsgen.format.fragments import Fragment
-from wdsgen.format.manifest import Manifest, differing_models
+from wdsgen.format.manifest import differing_models
 from wdsgen.format.null import read_null, same_null
-from wdsgen.format.publish import publish
-from wdsgen.format.removed import read_removed, sample_hash
+from wdsgen.format.producers import MODEL
+from wdsgen.format.removed import read_removed
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress
 from wdsgen.jobs.runner import WORTH_WORKERS, Runner
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, announce
+from wdsgen.sources.base import SetInfo
+from wdsgen.sources.sets.union import WRITERS_ORIGIN
 from wdsgen.write.destination import Destination
 from wdsgen.write.index_writer import write_columns
 
@@ -45,52 +51,77 @@ class _StoredSplit:
         self.table = table
         self.chunks, self.chunk_samples = self.hashes(CHUNK), self.hashes(CHUNK_SAMPLES).astype(np.int32)
         self.is_restamped = np.zeros(table.split.rows, bool)
+        self.origins: dict[int, str] = {}
+        """The rows that stay, and that are now at another place in the source."""
         self.is_doubtful = np.zeros(table.split.rows, bool)
         """The rows that came from the source, and are not known to be unchanged."""
         live = table.selected_rows()
         self.is_doubtful[live] = True
         if not self.chunks[live].all():  # of format 1, or else from a Writer, whose samples are left alone
-            is_written = np.array([origin.startswith("sample ") for origin in table.catalog.column("origin")])
+            is_written = np.array(
+                [bool(WRITERS_ORIGIN.fullmatch(origin)) for origin in table.catalog.column("origin")]
+            )
             self.is_doubtful &= (self.chunks != 0) | ~is_written
         self.from_source = int(self.is_doubtful.sum())
 
     def hashes(self, name: str) -> np.ndarray:
-        """With 0 where a row has none."""
-        return self.table.catalog.arrow(name).cast(pa.uint64()).fill_null(0).to_numpy().copy()
+        return self.table.marks.numbers(name)
 
     @cached_property
     def contents(self) -> np.ndarray:
         return self.hashes(CONTENT)
 
     @cached_property
-    def doubtful_keys(self) -> dict[str, int]:
-        rows = np.flatnonzero(self.is_doubtful)
-        return dict(zip(self.table.catalog.arrow("key").take(rows).to_pylist(), rows.tolist(), strict=True))
+    def stored_origins(self) -> list[str]:
+        origins: list[str] = self.table.catalog.arrow("origin").to_pylist()
+        return origins
+
+    @cached_property
+    def is_due(self) -> np.ndarray:
+        """The rows with text that is out of date, and was made from pictures that only the source has."""
+        marks = self.table.marks
+        needs_source = "text" in marks.producers and "null_text" in marks.producers["text"].outputs
+        stale = marks.stale("text") if needs_source and "text" not in self.table.manifest.producers else None
+        return np.zeros(len(self.chunks), bool) if stale is None else stale
+
+    def keep(self, row: int, origin: str, stamp: int, count: int) -> None:
+        """The row stays, and belongs to the chunk that has this hash and so many samples."""
+        self.is_restamped[row] = self.chunks[row] != stamp or self.chunk_samples[row] != count
+        self.is_doubtful[row], self.chunks[row], self.chunk_samples[row] = False, stamp, count
+        if self.stored_origins[row] != origin:
+            self.origins[row] = self.stored_origins[row] = origin
+            self.is_restamped[row] = True
 
     def edits(self, folder: str) -> dict[str, Edit]:
-        """Delete the rows that are still in doubt, and record the new chunk hashes of those that stay."""
+        """Delete the rows that are still in doubt, and record where those that stay now come from."""
         root, starts = self.table.root, self.table.catalog.starts
         edits: dict[str, Edit] = {}
         for fragment, start, stop in zip(self.table.fragments, starts, starts[1:], strict=False):
-            own, groups = slice(start, stop), []
+            own, steps = slice(start, stop), list[Edit]()
+            if len(rows := np.flatnonzero(self.is_doubtful[own])):
+                steps.append(deleting_moved(root, folder, fragment, rows))
             if self.is_restamped[own].any():
                 columns = {
                     CHUNK: pa.array(self.chunks[own]),
                     CHUNK_SAMPLES: pa.array(self.chunk_samples[own]),
                 }
-                groups.append(write_columns(root, folder, columns))
-            rows = np.flatnonzero(self.is_doubtful[own])
-            if groups or len(rows):
-                edits[fragment.id] = partial(self._edit, adding_groups(root, fragment, groups), rows, folder)
+                if self.origins:
+                    columns["origin"] = pa.array(self.stored_origins[own])
+                steps.append(adding_groups(root, folder, fragment, [write_columns(root, folder, columns)]))
+            if steps:
+                edits[fragment.id] = partial(_in_turn, steps)
         return edits
 
-    def _edit(self, restamp: Edit, rows: np.ndarray, folder: str, fragment: Fragment) -> Fragment | None:
-        restamped = restamp(fragment)
-        return restamped.without(rows, self.table.root, folder) if restamped and len(rows) else restamped
+
+def _in_turn(edits: Sequence[Edit], fragment: Fragment) -> Fragment | None:
+    edited: Fragment | None = fragment
+    for edit in edits:
+        edited = edited and edit(edited)
+    return edited
 
 
 class Update:
-    """Works out what has changed as it is made, and changes no sample until `run`.
+    """Works out what has changed as it is made, and changes no sample until `stage`.
 
     Attributes:
         changes: How many samples are "added", "replaced", "removed" and "unchanged".
@@ -98,7 +129,7 @@ class Update:
     """
 
     def __init__(self, conversion: Conversion, destination: Destination, progress: Progress | None) -> None:
-        self._conversion, self._destination, self._progress = conversion, destination, progress
+        self._conversion, self._progress = conversion, progress
         self._root, self._base = root, base = destination.root, destination.base
         if "fingerprint" not in base.provenance:
             raise WdsgenError(
@@ -110,16 +141,26 @@ class Update:
         self._stored = {name: _StoredSplit(Table(root, base, name)) for name in base.splits}
         self._selection = Selection(tables={name: one.table for name, one in self._stored.items()})
         self._restores = conversion.settings.restore_removed and bool(base.removed)
-        self._removed = set() if self._restores else read_removed(root, base)
-        self._left_out = 0
         self._written: Counter[str] = Counter()
         self._model_runs: Counter[str] = Counter()
         self.changes = dict.fromkeys(("added", "replaced", "removed", "unchanged"), 0)
 
         name = digest(conversion.fingerprint, [split.lists for split in base.splits.values()], base.written)
-        self._workspace = Workspace.named(root, f"update-{name[:16]}", conversion.splits)
-        for number, records in self._compare(self._suspect_chunks()):
-            self._sort_out(number, records)
+        self._workspace = Workspace.named(root, f"update-{name[:16]}", {*conversion.splits, *base.splits})
+        by_chunk = dict(sorted(self._compare(self._suspect_chunks())))
+        names = ("split", *conversion.source.split_options)
+        earlier = base.provenance.get("options", {})
+        self._keeps_deal = all(earlier.get(name) == conversion.options.get(name) for name in names)
+        self._placing = Placing(
+            self._selection.tables,
+            {name: np.flatnonzero(one.is_doubtful) for name, one in self._stored.items()},
+            read_removed(root, base),
+            keeps_deal=self._keeps_deal,
+            restores=self._restores,
+        )
+        plans = self._placing.plans([one for records in by_chunk.values() for one in records if one.keys])
+        for number, records in by_chunk.items():
+            self._sort_out(number, records, [next(plans) if one.keys else None for one in records])
         kept = {name: len(one.table) - int(one.is_doubtful.sum()) for name, one in self._stored.items()}
         self._selection.fitting = [name for name, count in kept.items() if count]
         self.samples = dict(Counter(kept) + self._written)
@@ -129,40 +170,72 @@ class Update:
         self._announce()
         self._refuse_to_shrink(before, before - gone + self._written.total())
 
-    def run(self) -> tuple[Manifest, int]:
-        """Returns the set's version afterwards, and how many shards an earlier try had finished."""
+    def stage(self, draft: Draft) -> Runner:
+        """Write what has changed, and add it to the next version. Returns the runner that did the work."""
         conversion, root, base = self._conversion, self._root, self._base
         folder = next(iter(self._workspace.folders.values()))
         written = conversion.write(self._workspace, self._progress, self._selection)
+        written.info = self._with_own_models(written.info)
         is_redefined = self._redefines_fields(written)
 
         touched = sum(int(one.is_restamped.sum()) for one in self._stored.values())
-        is_removing = any(one.is_doubtful.any() for one in self._stored.values())
-        is_same = same_null(read_null(root, base), written.info.null) and not (is_redefined or self._restores)
-        if is_same and not (written.fragments or is_removing or touched >= _WORTH_A_VERSION):
-            written.runner.clean_up()
-            return publish(root), 0
+        is_moving = any(one.is_doubtful.any() or one.origins for one in self._stored.values())
+        is_same = same_null(read_null(root, base), written.info.null) and self._keeps_deal
+        if is_same and not (
+            is_redefined or self._restores or written.fragments or is_moving or touched >= _WORTH_A_VERSION
+        ):
+            return written.runner
 
         splits = {name: SplitChange(folder, edits=one.edits(folder)) for name, one in self._stored.items()}
         for name, fragment in written.fragments.items():
-            splits.setdefault(name, SplitChange(folder)).new.append(fragment)
+            splits.setdefault(name, SplitChange(folder)).new.append(
+                self._without_gaps(name, fragment, folder)
+            )
+            splits[name].added = {
+                key: one for split in base.splits.values() for key, one in split.added.items()
+            }
+            splits[name].added |= base.splits[name].added if name in base.splits else {}
         for name, added in written.info.added.items():
             splits.get(name, SplitChange(folder)).added.update(added)
         changed = {name: one for name, one in splits.items() if one.new or one.edits} or splits
         change = Change(f"{conversion.command} --update", changed, class_count=written.builder.class_count)
         change.replaced, change.is_exclusive = conversion.set_values(written, root, folder), is_redefined
+        inherited = change.replaced.pop("producers")
+        change.producers = {key: one for key, one in inherited.items() if key not in base.producers}
+        change.moves_rows = bool(self.changes["replaced"])
+        if base.provenance.get(OWN_NULL):
+            change.replaced["provenance"][OWN_NULL] = True
         if self._restores:
-            change.replaced["removed"] = []
-        change.summary = {name: self.changes[name] for name in ("added", "replaced", "removed")}
-        manifest = self._destination.commit(change)
-        written.runner.clean_up()
-        return manifest, written.runner.reused_shards
+            change.replaced["removed"], change.is_exclusive = [], True
+        draft.add(change)
+        return written.runner
+
+    def _with_own_models(self, info: SetInfo) -> SetInfo:
+        """The source's info, with what was given to the set itself: a null, and models that ran in place."""
+        base = self._base
+        roles = {one.name for one in base.producers.values() if one.kind == MODEL} - info.models.keys()
+        info = replace(info, models={role: base.models[role] for role in sorted(roles)} | info.models)
+        if "vae" in roles:
+            info = replace(info, latent_scale=base.latent_scale, latent_shift=base.latent_shift)
+        is_sets = "text_encoder" in roles or base.provenance.get(OWN_NULL) or not (info.null or info.models)
+        return (
+            replace(info, null=read_null(self._root, base)) if is_sets and not self._conversion.null else info
+        )
+
+    def _without_gaps(self, split: str, fragment: Fragment, folder: str) -> Fragment:
+        """Delete the rows of stacked records that only keep the other rows' numbers as they were."""
+        plans = [one for records in self._selection.wanted.values() for one in records.values()]
+        gaps = [row.key for one in plans if one.split == split for row in one.rows if row.is_left_out]
+        if not gaps:
+            return fragment
+        rows = np.flatnonzero(np.isin(Catalog(self._root, [fragment]).column("key"), gaps))
+        return (len(rows) and fragment.without(rows, self._root, folder)) or fragment
 
     def _suspect_chunks(self) -> list[int]:
         """The chunks that must be read. The rows of all others are no longer in doubt."""
         stored = list(self._stored.values())
-        hashes = np.concatenate([one.chunks[one.is_doubtful] for one in stored])
-        sizes = np.concatenate([one.chunk_samples[one.is_doubtful] for one in stored])
+        hashes = np.concatenate([one.chunks[one.is_doubtful & ~one.is_due] for one in stored])
+        sizes = np.concatenate([one.chunk_samples[one.is_doubtful & ~one.is_due] for one in stored])
         known, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
         current = np.array(self._conversion.hashes, np.uint64)
         is_unchanged = np.isin(current, known[counts == sizes[firsts]])
@@ -190,48 +263,52 @@ class Update:
                     by_chunk.setdefault(numbers[own[record.position.chunk]], []).append(record)
                 yield from by_chunk.items()
 
-    def _sort_out(self, number: int, records: list[Found]) -> None:
+    def _sort_out(self, number: int, records: list[Found], plans: list[Reuse | None]) -> None:
         """Decide for each record of a chunk whether its stored rows stay, or it is written."""
-        count = sum(len(record.keys) or 1 for record in records)
-        records = list(self._without_removed(records))
-        rows = [self._stored_rows(record) for record in records]
-        is_same = [self._is_same(record, own) for record, own in zip(records, rows, strict=True)]
+        count, stamp = sum(len(record.keys) or 1 for record in records), self._conversion.hashes[number]
+        planned = [
+            (record, plan, self._is_same(record, plan))
+            for record, plan in zip(records, plans, strict=True)
+            if plan
+        ]
         # A group's samples must lie together, so one that is new or changed takes the rest along.
-        moving = {record.group for record, same in zip(records, is_same, strict=True) if not same} - {None}
-        for record, own, same in zip(records, rows, is_same, strict=True):
-            if same and record.group not in moving:
-                stored = self._stored[record.split]
-                stamp = self._conversion.hashes[number]
-                stored.is_restamped[own] = (stored.chunks[own] != stamp) | (
-                    stored.chunk_samples[own] != count
-                )
-                stored.is_doubtful[own], stored.chunks[own], stored.chunk_samples[own] = False, stamp, count
+        moving = {record.group for record, _, is_same in planned if not is_same} - {None}
+        for record, plan, is_same in planned:
+            stored = [(row.replaces, row.source_row) for row in plan.live if row.replaces]
+            if is_same and record.group not in moving:
+                for (split, row), source_row in stored:
+                    self._stored[split].keep(row, record.origins[source_row], stamp, count)
                 continue
             inputs = record.inputs or {}
-            outputs = {role: row for role, one in inputs.items() if (row := self._outputs.get((role, one)))}
-            reuse = Reuse((record.split, own[0]) if own else None, outputs)
-            self._selection.wanted.setdefault(number, {})[record.position.row] = reuse
-            self._selection.chunk_samples[number] = count
-            self._written[record.split] += len(record.keys)
+            outputs = {
+                role: place for role, one in inputs.items() if (place := self._outputs.get((role, one)))
+            }
+            self._want(number, record, plan._replace(outputs=outputs), count)
+            self._written[plan.split] += len(plan.live)
             self._model_runs.update({role: role not in outputs for role in inputs})
-            self.changes["replaced"] += len(own)
-            self.changes["added"] += len(record.keys) - len(own)
-
-    def _without_removed(self, records: list[Found]) -> Iterator[Found]:
+            self.changes["replaced"] += len(stored)
+            self.changes["added"] += len(plan.live) - len(stored)
         for record in records:
-            keys = [key for key in record.keys if sample_hash(record.split, key) not in self._removed]
-            self._left_out += len(record.keys) - len(keys)
-            if keys or not record.keys:
-                yield record._replace(keys=keys)
+            if not record.keys:  # it is unusable, which the writing then lists
+                self._want(
+                    number,
+                    record,
+                    Reuse("", record.split, (RowPlan("", 0, None, False),), {}, False, False),
+                    count,
+                )
 
-    def _stored_rows(self, record: Found) -> list[int]:
-        known = self._stored[record.split].doubtful_keys if record.split in self._stored else {}
-        return [known[key] for key in record.keys if key in known]
+    def _want(self, number: int, record: Found, plan: Reuse, count: int) -> None:
+        self._selection.wanted.setdefault(number, {})[record.position.row] = plan
+        self._selection.chunk_samples[number] = count
 
-    def _is_same(self, record: Found, rows: list[int]) -> bool:
-        if not rows or len(rows) != len(record.keys):
-            return False
-        return bool((self._stored[record.split].contents[rows] == record.content).all())
+    def _is_same(self, record: Found, plan: Reuse) -> bool:
+        for row in plan.live:
+            if not row.replaces or row.replaces[0] != plan.split:
+                return False
+            stored, number = self._stored[plan.split], row.replaces[1]
+            if stored.contents[number] != record.content or stored.is_due[number]:
+                return False
+        return True
 
     @cached_property
     def _outputs(self) -> dict[tuple[str, int], StoredRow]:
@@ -255,10 +332,8 @@ class Update:
             f" The {role.replace('_', ' ')} runs on {counted(int(count), 'sample')}."
             for role, count in self._model_runs.items()
         )
-        if self._left_out:
-            runs += (
-                f" {self._left_out:,} that were removed by hand stay out, unless you pass --restore-removed."
-            )
+        if left_out := self._placing.left_out:
+            runs += f" {left_out:,} that were removed by hand stay out, unless you pass --restore-removed."
         announce(
             f"Update of {self._root}: {added:,} to add, {replaced:,} to replace, {removed:,} to remove, "
             f"{unchanged:,} unchanged.{runs}"

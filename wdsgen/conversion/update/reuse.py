@@ -1,39 +1,84 @@
 """What a changed sample takes over from the set that is being updated."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs.base import StoreOptions
-from wdsgen.codecs.fields import TENSOR
+from wdsgen.codecs.fields import ROWS, TENSOR
 from wdsgen.codecs.image.further import is_further_reference
-from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
 from wdsgen.conversion.model_source import StoredOutputs, input_column
+from wdsgen.format.stacked import stack_marker, stacked_values
 from wdsgen.read.table import Table
-from wdsgen.write.records import Record, make_record
 from wdsgen.write.sample import Sample
 
 StoredRow = tuple[str, int]
 """A split, and a row of it."""
 
 
-class Reuse(NamedTuple):
-    """For one sample that an update writes."""
+class RowPlan(NamedTuple):
+    """One sample of a record that an update writes."""
 
+    key: str
+    source_row: int
+    """Which of the source's rows it is, if the record is stacked."""
     replaces: StoredRow | None
+    is_left_out: bool
+    """It was removed, or only fills a gap. In a stacked record it is written, and its row deleted."""
+
+
+class Reuse(NamedTuple):
+    """For one record that an update writes."""
+
+    key: str
+    split: str
+    rows: tuple[RowPlan, ...]
     outputs: Mapping[str, StoredRow]
-    """By role, a stored sample for which that model had the same input."""
+    """By role, a stored sample for which that model had the same input as the source gives."""
+    is_split_by_hand: bool
+    is_unstacked: bool
+    """The source stacks its rows, and the set stores each by itself."""
+
+    @property
+    def live(self) -> list[RowPlan]:
+        return [row for row in self.rows if not row.is_left_out]
 
 
-def stored_outputs(reuse: Reuse, tables: Mapping[str, Table]) -> StoredOutputs:
-    """The stored outputs of the models that need not run on a sample."""
-    by_role = {}
-    for role, (split, row) in reuse.outputs.items():
-        by_role[role] = _stored(tables[split], row, tables[split].manifest.models[role]["fields"])
-    if reuse.replaces and "text_encoder" not in by_role:
-        return StoredOutputs(by_role, _replaced_text(tables[reuse.replaces[0]], reuse.replaces[1]))
+def arranged(sample: Sample, reuse: Reuse, row: RowPlan | None) -> Sample:
+    """The source's sample under its key in the set. If it is stacked: with the set's rows, or `row` alone."""
+    if ROWS not in sample.fields:
+        return replace(sample, key=reuse.key)
+    name, tensor, metas = stacked_values(sample.fields)
+    if row:
+        fields = {one: value for one, value in sample.fields.items() if one != ROWS}
+        fields |= {name: tensor[row.source_row, ...]} | ({"json": metas[row.source_row]} if metas else {})
+        columns = dict(sample.row_columns[row.source_row])
+        return replace(sample, fields=fields, key=row.key, columns=columns, row_columns=(), row_origins=())
+    order = [one.source_row for one in reuse.rows]
+    fields = sample.fields | {name: tensor[order], ROWS: stack_marker(len(order), name)}
+    fields |= {"json": [metas[i] for i in order]} if metas else {}
+    origins = [sample.row_origins[i] for i in order] if sample.row_origins else ()
+    columns_by_row = [sample.row_columns[i] for i in order]
+    return replace(sample, fields=fields, key=reuse.key, row_columns=columns_by_row, row_origins=origins)
+
+
+def stored_outputs(reuse: Reuse, sample: Sample, tables: Mapping[str, Table]) -> StoredOutputs:
+    """The stored outputs of the models that need not run on a sample, which has its inputs' hashes."""
+    by_role, replaces = {}, reuse.live[0].replaces
+    hashes = sample.row_columns[0] if sample.row_columns else sample.columns
+    for role, about in next(iter(tables.values())).manifest.models.items():
+        column = input_column(role)
+        for split, row in filter(None, (replaces, reuse.outputs.get(role))):
+            table = tables[split]
+            if role in by_role or column not in hashes or column not in table.catalog.names:
+                continue
+            [cells] = table.index.cells([column], np.array([row]))
+            if cells.get(column) == hashes[column] and about.get("fields"):
+                by_role[role] = _stored(table, row, about["fields"])
+    if replaces and "text_encoder" not in by_role:
+        return StoredOutputs(by_role, _replaced_text(tables[replaces[0]], replaces[1]))
     return StoredOutputs(by_role)
 
 
@@ -53,27 +98,3 @@ def _replaced_text(table: Table, row: int) -> tuple[dict[str, Any], int | None] 
         return None
     [cells] = table.index.cells([column], np.array([row]))
     return _stored(table, row, fields), cells.get(column)
-
-
-def carry_additions(record: Record, reuse: Reuse, tables: Mapping[str, Table]) -> None:
-    """Give a record what `add` gave the sample, unless that was made from what has changed."""
-    if reuse.replaces is None or not (table := tables[reuse.replaces[0]]).split.added:
-        return
-    added, names, rows = table.split.added, table.schema.member_names, np.array([reuse.replaces[1]])
-    [old] = table.reader.read_raw(rows, {*added, *(key for inputs in added.values() for key in inputs)})
-    [scores] = table.index.scores(table.index.added_scores, rows)
-    # In the order of their adding, as one may have been made from another.
-    for key, inputs in added.items():
-        name = names.get(key, "")
-        if key not in scores and (name not in old or name in record.members):
-            continue
-        members = [names[one] for one in inputs if one in names]
-        if record.stacked or any(old.get(member) != record.members.get(member) for member in members):
-            record.notes.append(f"changed samples that need {key} added again")
-        elif key in scores:
-            record.columns[SCORE + key] = scores[key]
-        else:
-            carried = make_record(Sample({name: old[name]}), record.key, "", StoreOptions(keep_metadata=True))
-            record.members |= carried.members
-            record.tensors |= carried.tensors
-            record.columns |= carried.columns

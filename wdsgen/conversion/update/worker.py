@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from wdsgen.codecs.fields import ROWS
 from wdsgen.conversion.cutting import ChunkRun
-from wdsgen.conversion.hashes import content_hash
-from wdsgen.conversion.keys import group_of, key_of, row_keys, split_for
+from wdsgen.conversion.hashes import SUBJECT, content_hash
+from wdsgen.conversion.identity import add_identity
+from wdsgen.conversion.keys import group_of, key_of, row_keys, row_origins, split_for
 from wdsgen.conversion.model_source import ModelSource
 from wdsgen.conversion.settings import Settings
 from wdsgen.jobs.receipts import Receipt
 from wdsgen.jobs.runner import Slot
-from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip
+from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip, valid_text
 from wdsgen.sources.base import Source
 from wdsgen.write.sample import Sample
 
@@ -27,6 +29,13 @@ class Found(NamedTuple):
     content: int = 0
     inputs: dict[str, int] | None = None
     """By role, the hash of each model's input."""
+    origins: Sequence[str] = ()
+    subjects: Sequence[int] = ()
+    is_stacked: bool = False
+    has_own_key: bool = False
+    """Its keys come from another set, and not from its origin."""
+    is_dealt: bool = False
+    """Its split was drawn, and is not one that the source names."""
 
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> "Found":
@@ -58,9 +67,22 @@ class HashJob(NamedTuple):
             if sample.is_left_out:
                 return None
             group, keys = group_of(sample), row_keys(sample, key_of(sample, lazy.origin))
-            inputs = source.input_hashes(sample) if isinstance(source, ModelSource) else None
-            split = split_for(run.split, settings.split, lazy.origin, group)
-            return Found(lazy.position, split, keys, group, content_hash(basis, sample), inputs)
+            content = content_hash(basis, sample)
+            add_identity(sample)
+            subjects = [columns[SUBJECT] for columns in sample.row_columns or [sample.columns]]
+            return Found(
+                lazy.position,
+                split_for(run.split, settings.split, lazy.origin, group, subjects[0]),
+                keys,
+                group,
+                content,
+                source.input_hashes(sample) if isinstance(source, ModelSource) else None,
+                list(map(valid_text, row_origins(sample, lazy.origin))),
+                subjects,
+                is_stacked=ROWS in sample.fields,
+                has_own_key=bool(sample.key),
+                is_dealt=bool(source.split_options or (settings.split and run.split == "train")),
+            )
 
         receipt, samples = Receipt(result=[]), max(run.samples, 1)
         threads = 1 if source.root.is_local else MOST_THREADS

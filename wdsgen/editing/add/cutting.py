@@ -50,6 +50,14 @@ def function_jobs(
             yield AddJob(table.name, number, batches, _fingerprint(table, number, rows[part]))
 
 
+def row_jobs(table: Table, most_rows: int) -> Iterator[AddJob]:
+    """For the table's selected samples, in their order."""
+    rows = table.selected_rows()
+    for number, own in by_fragment(table, rows).items():
+        for part in _parts(own, most_rows):
+            yield AddJob(table.name, number, [rows[part]], _fingerprint(table, number, rows[part]))
+
+
 def table_jobs(table: Table, matches: Matches, columns: Mapping[str, Any]) -> Iterator[AddJob]:
     """For the matched samples, with their values from a table's columns."""
     if not columns:
@@ -70,7 +78,7 @@ def _parts(whole: slice, length: int) -> Iterator[slice]:
 
 def _fingerprint(table: Table, number: int, rows: np.ndarray) -> str:
     """It changes with the fragment's content, and not with what is appended after it."""
-    groups = [group.catalog.name for group in table.fragments[number].groups]
+    groups = [(group.locations or group.catalog).checksums for group in table.fragments[number].groups]
     return digest(table.name, groups, xxh3_64_hexdigest(rows.astype("<i8").tobytes()))
 
 

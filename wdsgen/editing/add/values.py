@@ -1,28 +1,114 @@
 """What a value that `add` is given becomes, a score or a field, and whether the set can take it."""
 
+import json
 import math
 import numbers
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from wdsgen.codecs.fields import parse_field_name
+from wdsgen.codecs.caption_lists import CAPTIONS, with_caption_replaced, with_captions
+from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import is_variant, split_tags
+from wdsgen.format.producers import BY, HAND
 from wdsgen.read.columns import INDEX_COLUMNS
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.write.sample import Sample
 
 _WHOLE_NAMES = ("cls", "txt", "json", *SUFFIXES)
 _USUAL_NAMES = {"caption": "caption.txt", "image": "jpg", "loss_mask": "loss_mask.png", "meta": "json"}
 _SUFFIXES = ("npy", "pt", "pth", "id", "gz", *_WHOLE_NAMES)
 _PAIRS = (("text", "mask"), ("latents", "latents_std"))
 """The two of a pair must agree in shape."""
+REPEATS = "repeats"
+_MOST_REPEATS = 1_000_000
+LISTING = "\0metadata"
+"""Among a sample's values: its metadata with its new list of captions."""
+
+
+def as_sample(values: Mapping[str, Any], table: Table) -> Sample:
+    """The fields and the columns that these values make. Each means what it would have meant in a source."""
+    sample, stored = Sample({}), table.schema.member_names
+    for name, value in values.items():
+        if value is None:
+            continue
+        if name == LISTING:
+            sample.fields[stored.get("meta", "json")] = value
+        elif name == CAPTIONS:
+            sample.columns[BY + CAPTIONS] = HAND
+        elif name == REPEATS:
+            sample.columns[REPEATS] = _repeats(value)
+        elif name == "cls":
+            sample.fields[stored.get("cls", "cls")] = _class_number(value, table.manifest.classes)
+        elif (score := as_score(name, value)) is not None:
+            sample.columns[SCORE + name] = score
+        else:
+            sample.fields.update([as_field(name, value, stored)])
+    return sample
+
+
+def value_name(name: str) -> str:
+    """The batch key or the score that a value of this name becomes."""
+    return name if is_score_name(name) or name in _USUAL_NAMES else parse_field_name(name)[0]
+
+
+def touches_captions(values: Mapping[str, Any], stored: Collection[str]) -> bool:
+    names = {value_name(name) for name, value in values.items() if value is not None}
+    return CAPTIONS in names or ("caption" in names and "meta" in stored)
+
+
+def settle_captions(
+    values: Mapping[str, Any], stored: Mapping[str, Any], names: Mapping[str, str]
+) -> dict[str, Any]:
+    """The values, with a caption and a list that agree. `stored` has the sample's caption and metadata."""
+    old, meta = (
+        decode_value(names[key], stored[names[key]]) if names.get(key) in stored else None
+        for key in ("caption", "meta")
+    )
+    given = {value_name(name): value for name, value in values.items() if value is not None}
+    if CAPTIONS not in given:
+        is_text = isinstance(given["caption"], str)  # anything else is refused as it is stored
+        return {**values, LISTING: with_caption_replaced(meta, old, given["caption"]) if is_text else None}
+    listed = _caption_list(given[CAPTIONS])
+    if "caption" in given:
+        listed = list(dict.fromkeys([given["caption"], *listed]))
+    others = {name: value for name, value in values.items() if value_name(name) not in ("caption", CAPTIONS)}
+    return others | {"caption": listed[0], CAPTIONS: listed, LISTING: with_captions(meta, listed)}
+
+
+def _caption_list(value: Any) -> list[str]:
+    """A cell of a CSV file has its list as JSON."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value) if value.lstrip().startswith("[") else value
+    listed = [value] if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple) or not listed or not all(isinstance(one, str) for one in listed):
+        raise WdsgenError(f"captions must be a list of texts, not {value!r:.100}")
+    return list(listed)
+
+
+def _repeats(value: Any) -> int:
+    number = None if isinstance(value, bool) else as_score(REPEATS, value)
+    if number is None or number % 1 or not 0 <= number <= _MOST_REPEATS:
+        raise WdsgenError(f"repeats must be a whole number from 0 to {_MOST_REPEATS:,}, not {value!r:.100}")
+    return int(number)
+
+
+def _class_number(value: Any, classes: list[str] | None) -> Any:
+    """A class is given by its number or by its name."""
+    if not isinstance(value, str) or not classes:
+        return value
+    if value not in classes:
+        raise WdsgenError(f"the set has no class {value!r}. It has {', '.join(classes[:20])}")
+    return classes.index(value)
 
 
 def is_score_name(name: str) -> bool:
@@ -88,7 +174,9 @@ def check_names(table: Table, scores: Collection[str], keys: Collection[str]) ->
         "rows": "it marks stacked records",
         parse_field_name(stacked or "rows.json")[0]: "its samples are stacked in records",
         **{
-            split_tags(key)[0]: "it has variants, which would not follow" for key in stored if is_variant(key)
+            split_tags(key)[0]: "it has variants, which would not follow"
+            for key in stored
+            if is_variant(key) and split_tags(key)[0] != "caption"
         },
         **{
             name.removeprefix(SCORE): "a score has that name"

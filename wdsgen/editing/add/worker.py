@@ -1,99 +1,126 @@
 """What a worker of `add` does: get the values of a run of a fragment's rows, and write them as one tar."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field, parse_field_name
-from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.metadata import META, SCORE
 from wdsgen.editing.add.pictures import fitted_record
-from wdsgen.editing.add.values import as_field, as_score, check_names
+from wdsgen.editing.add.values import LISTING, as_sample, check_names, settle_captions, touches_captions
 from wdsgen.format.paths import HOME
 from wdsgen.jobs.receipts import ListedShard, Receipt
 from wdsgen.jobs.runner import Slot
-from wdsgen.read.collate import DecodeOptions, to_tensors
 from wdsgen.read.table import Table
-from wdsgen.runtime.cores import cpu_count
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.threads import ordered_map
 from wdsgen.sources.webdataset.samples import stored_format
 from wdsgen.storage.scratch import Scratch, ScratchRange
 from wdsgen.write.field_check import fields_of
-from wdsgen.write.records import key_fault
-from wdsgen.write.shard import IndexRows, index_rows, write_shard
+from wdsgen.write.records import key_fault, make_record
+from wdsgen.write.sample import Sample
+from wdsgen.write.shard import IndexRows, catalog_type, index_rows, write_shard
 
 ROW = "row_in_split"
 """In a receipt's tables: which row each value is for."""
 
-Function = Callable[[dict[str, Any]], Mapping[str, Any]]
-Values = Iterator[tuple[int, str, dict[str, Any]]]
-"""Each sample's row, its key, and its values by name."""
+Values = Iterator[tuple[int, str, dict[str, Any] | Sample]]
+"""Each sample's row, its key, and its values by name. A model's come as a `Sample`, ready to store."""
 
-_MOST_THREADS = 8
+_AT_ONCE = 256
+
+
+class Maker(Protocol):
+    """Where values come from: a table, a function, a captioner or models. It goes to each worker once."""
+
+    def values(self, table: Table, job: "AddJob", cores: int, counts: Counter[str]) -> Values:
+        """The job's rows, in any order. A row that is left out stays pending."""
 
 
 class Adding(NamedTuple):
     """What all `AddJob`s share."""
 
     tables: Mapping[str, Table]
-    function: Function | None
-    decoding: Mapping[str, DecodeOptions]
-    """How the samples of each split are decoded for the function."""
+    maker: Maker
     folder: str
+    dtype: str | None = None
 
 
 class AddJob(NamedTuple):
-    """Gets the values of some rows. Its receipt has a tar of the fields, and a table for each score."""
+    """Gets the values of some rows.
+
+    Its receipt has a tar of the fields, a table of the rows that were dealt with, and one for each column.
+    """
 
     split: str
     fragment: int
     batches: Sequence[np.ndarray]
-    """Its rows, as the function gets them."""
+    """Its rows, as the maker gets them."""
     fingerprint: str
     given: Mapping[str, Any] | None = None
-    """In place of a function: a table's columns, with a value for each of the rows."""
+    """For `GivenValues`: columns with a value for each of the rows."""
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.concatenate(self.batches)
 
     @property
     def size(self) -> int:
         return sum(map(len, self.batches))
 
     def run(self, adding: Adding, slot: Slot) -> Receipt:
-        table, size = adding.tables[self.split], self.size
-        found = self._called(adding, slot.cores) if adding.function else self._given(table)
+        table, size, done = adding.tables[self.split], self.size, 0
         with closing(Scratch(table.root / HOME)) as scratch:
-            output = _Output(table, scratch)
-            for done, (row, key, values) in enumerate(found):
-                slot.note(done / size)
+            output = _Output(table, scratch, adding.dtype)
+            found = adding.maker.values(table, self, slot.cores, output.counts)
+            for row, key, values in _with_caption_lists(table, found):
+                slot.note((done := done + 1) / size)
                 output.add(row, key, values)
             return output.finish(adding.folder)
 
-    def _given(self, table: Table) -> Values:
-        [rows] = self.batches
-        keys = table.reader.locate(rows, ()).keys.tolist()
-        columns = {name: _cells(column) for name, column in (self.given or {}).items()}
-        for i, (row, key) in enumerate(zip(rows.tolist(), keys, strict=True)):
+
+class GivenValues:
+    """The values of a table or an edit, which come with each job."""
+
+    def values(self, table: Table, job: AddJob, cores: int, counts: Counter[str]) -> Values:
+        keys = table.reader.locate(job.rows, ()).keys.tolist()
+        columns = {name: _cells(column) for name, column in (job.given or {}).items()}
+        for i, (row, key) in enumerate(zip(job.rows.tolist(), keys, strict=True)):
             yield row, key.decode(), {name: cells[i] for name, cells in columns.items()}
 
-    def _called(self, adding: Adding, cores: int) -> Values:
-        import torch
 
-        table, function = adding.tables[self.split], adding.function or dict
+def _with_caption_lists(table: Table, found: Values) -> Values:
+    """Where a sample gets a caption or a list of them, its metadata must list the same."""
+    waiting: list[tuple[int, str, dict[str, Any]]] = []
 
-        def read(rows: np.ndarray) -> dict[str, Any]:
-            return table.reader.read_batch(rows, adding.decoding[self.split], sparing=True)
+    def settled() -> Values:
+        rows = np.array([row for row, _, _ in waiting])
+        for (row, key, values), stored in zip(
+            waiting, table.reader.read_raw(rows, ["caption", "meta"]), strict=True
+        ):
+            try:
+                yield row, key, settle_captions(values, stored, table.schema.member_names)
+            except WdsgenError as error:
+                raise _unusable(table, key, error) from None
+        waiting.clear()
 
-        threads = min(cores, cpu_count(), _MOST_THREADS)
-        with closing(ordered_map(read, self.batches, threads=threads, ahead=threads + 1)) as batches:
-            for rows, batch in zip(self.batches, batches, strict=True):
-                keys = list(batch["__key__"])
-                with torch.no_grad():
-                    columns = _columns(function(to_tensors(batch)), keys)
-                for i, (row, key) in enumerate(zip(rows.tolist(), keys, strict=True)):
-                    yield row, key, {name: values[i] for name, values in columns.items()}
+    for row, key, values in found:
+        if isinstance(values, Sample) or not touches_captions(values, table.schema.fields):
+            yield row, key, values
+            continue
+        waiting.append((row, key, values))
+        if len(waiting) == _AT_ONCE:
+            yield from settled()
+    if waiting:
+        yield from settled()
+
+
+def _unusable(table: Table, key: str, cause: WdsgenError) -> WdsgenError:
+    return WdsgenError(f"Sample {key!r} of {table} cannot get its values: {cause}. The set is as it was.")
 
 
 def _cells(column: Any) -> Sequence[Any]:
@@ -112,67 +139,59 @@ def _cells(column: Any) -> Sequence[Any]:
         return cells
 
 
-def _columns(output: Any, keys: Sequence[str]) -> dict[str, Sequence[Any]]:
-    """What a function gave for one batch, checked."""
-    where = f"For the batch of {len(keys)} that starts with {keys[0]!r}, the function gave"
-    if not isinstance(output, Mapping) or not output or not all(isinstance(name, str) for name in output):
-        raise WdsgenError(f'{where} {output!r:.60}. Return a dict such as {{"aesthetic": scores}}.')
-    columns = {}
-    for name, values in output.items():
-        values = _on_cpu(values)
-        is_sequence = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.ndim)
-        if not is_sequence or len(values) != len(keys):
-            found = f"{len(values)} values" if is_sequence else f"one {type(values).__name__}"
-            raise WdsgenError(f"{where} {found} as {name}. Return one for each sample. The set is as it was.")
-        # Slices, as numpy has no scalar for bfloat16.
-        is_numeric = isinstance(values, np.ndarray) and values.dtype.kind not in "OSU"
-        columns[name] = [values[i, ...] if is_numeric else _on_cpu(values[i]) for i in range(len(keys))]
-    return dict(columns)
-
-
-def _on_cpu(value: Any) -> Any:
-    return npy.to_array(value) if npy.is_tensor(value) else value
-
-
 class _Output:
     """Checks each sample's values, and keeps its record on disk until the job's can be written in order."""
 
-    def __init__(self, table: Table, scratch: Scratch) -> None:
+    def __init__(self, table: Table, scratch: Scratch, dtype: str | None) -> None:
         self._table, self._scratch = table, scratch
         image = table.schema.member_names.get("image")
-        self._options = StoreOptions(image_format=stored_format(image) if image else None)
-        self._scores: dict[str, dict[int, float]] = {}
+        self._options = StoreOptions(dtype, image_format=stored_format(image) if image else None)
+        self._columns: dict[str, dict[int, float]] = {}
+        self._rows: list[int] = []
         self._fields: dict[str, Field] = {}
         self._keys: list[str] = []
         self._records: dict[int, tuple[ScratchRange, IndexRows]] = {}
         self._receipt = Receipt()
+        self.counts = self._receipt.counts
         self._checked: set[tuple[str, ...]] = set()
 
-    def add(self, row: int, key: str, values: Mapping[str, Any]) -> None:
-        sample: dict[str, Any] = {}
+    def add(self, row: int, key: str, values: Mapping[str, Any] | Sample) -> None:
+        self._rows.append(row)
         try:
-            for name, value in values.items():
-                if value is not None and (score := as_score(name, value)) is not None:
-                    self._scores.setdefault(name, {})[row] = score
-                elif value is not None:
-                    sample.update([as_field(name, value, self._table.schema.member_names)])
+            sample = values if isinstance(values, Sample) else as_sample(values, self._table)
         except WdsgenError as error:
-            raise self._error(key, error) from None
-        if (names := (*self._scores, "", *sample)) not in self._checked:
-            check_names(self._table, self._scores, [parse_field_name(name)[0] for name in sample])
+            raise _unusable(self._table, key, error) from None
+        for name, value in sample.columns.items():
+            self._columns.setdefault(name, {})[row] = value
+        if (
+            not isinstance(values, Sample)
+            and (names := (*self._columns, "", *sample.fields)) not in self._checked
+        ):
+            scores = [name.removeprefix(SCORE) for name in self._columns if name.startswith(SCORE)]
+            keys = {parse_field_name(name)[0] for name in sample.fields}
+            check_names(self._table, scores, keys - {"meta"} if LISTING in values else keys)
             self._checked.add(names)
+        self.counts.update(sample.notes)
         try:
-            if sample:
-                self._add_record(row, key, sample)
+            if sample.fields:
+                self._add_record(row, key, sample.fields, is_fitted=sample is values)
         except WdsgenError as error:
-            raise self._error(key, error) from None
+            raise _unusable(self._table, key, error) from None
 
-    def _add_record(self, row: int, key: str, sample: dict[str, Any]) -> None:
+    def _add_record(self, row: int, key: str, sample: dict[str, Any], *, is_fitted: bool) -> None:
         # Another tool's keys need not be fit for a tar of ours, and only the row ties a record to its sample.
         key = f"{row:09d}" if key_fault(key) or len(key) > 64 else key
-        record = fitted_record(self._table, row, sample, key, self._options)
+        if is_fitted:
+            record = make_record(Sample(sample), key, "", self._options)
+        else:
+            record = fitted_record(self._table, row, sample, key, self._options)
+        # The metadata's numbers are as they were, and must not hide scores that were added since.
+        record.columns = {
+            name: one for name, one in record.columns.items() if not name.startswith((SCORE, META))
+        }
+        stored = {} if is_fitted else self._table.schema.fields
         for field in fields_of(record):
-            known = self._fields.get(field.key) or self._table.schema.fields.get(field.key, field)
+            known = self._fields.get(field.key) or stored.get(field.key, field)
             if cause := known.mismatch(field):
                 raise WdsgenError(cause)
             if field.key not in self._fields:
@@ -190,11 +209,8 @@ class _Output:
             index = index.drop_columns(["key", "origin", "position"]).append_column(ROW, pa.array(rows))
             receipt.shards.append(ListedShard(table.name, shard, index))
             receipt.fields[table.name] = list(self._fields.values())
-        for name, scores in self._scores.items():
-            receipt.tables.append(pa.table([list(scores), list(scores.values())], [ROW, name]))
+        receipt.tables.append(pa.table({ROW: pa.array(self._rows, pa.int64())}))
+        for name, values in self._columns.items():
+            column = pa.array(list(values.values()), catalog_type(name))
+            receipt.tables.append(pa.table([list(values), column], [ROW, name]))
         return receipt
-
-    def _error(self, key: str, cause: WdsgenError) -> WdsgenError:
-        return WdsgenError(
-            f"Sample {key!r} of {self._table} cannot get its values: {cause}. The set is as it was."
-        )

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from wdsgen.codecs.caption_lists import listed_captions
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.plan.hashing import derive
-from wdsgen.stages.captions.pick_caption import listed_captions
 from wdsgen.stages.captions.rewrite_captions import rewrite_captions
 from wdsgen.stages.captions.shuffle_tags import shuffled_caption
 

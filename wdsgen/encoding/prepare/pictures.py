@@ -93,7 +93,7 @@ class Cropper:
         key = fields.target(prefers_video=bool(self._options.frames))
         # What is added to kept latents must have every side that they have.
         flips = f"latents{FLIP}" in fields.names if keeps_latents else self._options.flip
-        if key is None and self._image_roles:
+        if key is None and self._image_roles - item.reused:
             raise WdsgenError("it has no image to encode")
         if key is None or not self._targets or not (key == "image" or self._image_roles):
             self._fit_further(fields, item, None, {}, flips)

@@ -48,6 +48,7 @@ class NoiseScores(Source[Group]):
     kind = "noise-scores"
     looks_for = "metadata*.jsonl beside embeds/p0000.pt and noise/p0000_s00.pt"
     optional = (CAPTION,)
+    split_options = ("split_seed", "split_ratios")
 
     @dataclass(frozen=True)
     class Options:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -26,8 +27,11 @@ from wdsgen.format.versions import read_manifest
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.jobs.samples import LazySample
+from wdsgen.read.columns import selection
+from wdsgen.read.expression import parse_where
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.options import FUNCTION_GIVEN, option
 from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import InputChunk, SetInfo, Source
 from wdsgen.sources.sets.raw_rows import RawRows
@@ -66,6 +70,10 @@ class WdsgenSet(Source[_Rows]):
     kind = "wdsgen"
     looks_for = f"sets that wdsgen wrote or indexed, with {HEAD}"
 
+    @dataclass(frozen=True)
+    class Options:
+        where: Any = option(None, "Take only the samples that pass this condition, such as 'aesthetic > 5'.")
+
     def __init__(
         self, listing: Listing, options: Any, reading: ReadOptions, tables: Sequence[Sequence[Table]] = ()
     ) -> None:
@@ -74,11 +82,18 @@ class WdsgenSet(Source[_Rows]):
         if not tables:
             names = [""] if "" in listing.sets or not listing.sets else listing.sets
             roots = [Confined(self.root / name if name else self.root) for name in names]
-            manifests = map(read_manifest, roots)
+            manifests, where = map(read_manifest, roots), options.where
+            select = selection(parse_where(where) if isinstance(where, str) else where)
             tables = [
-                [Table(root, manifest, split) for split in manifest.splits]
+                [
+                    table
+                    for split in manifest.splits
+                    if len(table := Table(root, manifest, split, select=select))
+                ]
                 for root, manifest in zip(roots, manifests, strict=True)
             ]
+            if not (tables := list(filter(None, tables))):
+                raise WdsgenError(f"No sample of {self.root} passes --where, which says what to take.")
         self.union = SetUnion(tables)
         self._tables = self.union.tables
         fields = {key: field for table in self._tables for key, field in table.schema.fields.items()}
@@ -152,6 +167,9 @@ class WdsgenSet(Source[_Rows]):
         columns = _carried_columns(table, rows, data.positions)
         for places in _records(samples.keys, data.is_stacked):
             yield LazySample(data.origins[places.start], partial(self._load, data, samples, columns, places))
+
+    def option_values(self) -> dict[str, Any]:
+        return {"where": FUNCTION_GIVEN if callable(self.options.where) else self.options.where}
 
     def info(self) -> SetInfo:
         return self.union.info()

@@ -18,10 +18,12 @@ from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import SetInfo
 from wdsgen.write.records import key_fault
 
-_WRITERS_ORIGIN = re.compile(r"sample (?P<prefix>(?:[0-9a-f]+-)?)(?P<number>\d+)(?:, row \d+)?")
+WRITERS_ORIGIN = re.compile(r"sample (?P<prefix>(?:[0-9a-f]+-)?)(?P<number>\d+)(?:, row \d+)?")
 """The origin that a Writer gives a sample. The prefix and the number also make its automatic key."""
 _CONVERTED_KEY = re.compile(r"(?:.*-)?[a-z2-7]{16}(?:_\d+)?(?:-set\d+)*")
 """The key that a conversion gives a sample, whatever its file is named."""
+ENCODED_WITH = "encoded_with"
+"""In the provenance of a set that was made from an encoded one: the options of that `encode`."""
 
 
 @stable_form("Renaming", "suffixes")
@@ -79,9 +81,15 @@ class SetUnion:
         )
         for table in reversed(self.tables):
             info.models |= table.manifest.models
+            info.producers |= table.manifest.producers
+            provenance = table.manifest.provenance
+            if options := provenance.get(
+                "options" if provenance.get("command") == "encode" else ENCODED_WITH
+            ):
+                info.provenance[ENCODED_WITH] = options
             info.added[table.name] = table.split.added | info.added.get(table.name, {})
             info.added_fields |= {
-                key: field for key, field in table.schema.fields.items() if key in table.split.added
+                field.key: field for field in table.split.fields if field.key in table.split.added
             }
         return info
 
@@ -175,7 +183,7 @@ def _users_key(table: Table, keys: Sequence[str]) -> str | None:
     for key, origin in zip(*columns, strict=True):
         if key not in wanted or _CONVERTED_KEY.fullmatch(key):
             continue
-        written = _WRITERS_ORIGIN.fullmatch(origin)
+        written = WRITERS_ORIGIN.fullmatch(origin)
         if written and not key.startswith(f"{written['prefix']}{written['number']:0>9}"):
             return key
     return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs.caption_lists import listed_captions
 from wdsgen.codecs.fields import parse_field_name
 from wdsgen.codecs.tensor import npy
 from wdsgen.read.choices import Choices, with_drawn_captions
@@ -13,12 +14,6 @@ from wdsgen.read.table import Table
 from wdsgen.stages.base import BatchStage, Context, Inputs, embedding_keys, is_floating_array
 from wdsgen.stages.order import Place
 from wdsgen.stages.samples import CAPTIONS, sample_facts
-
-
-def listed_captions(meta: Any) -> list[str]:
-    """The texts under "captions" in a sample's metadata."""
-    listed = meta.get("captions") if isinstance(meta, Mapping) else None
-    return [text for text in listed if isinstance(text, str) and text] if isinstance(listed, list) else []
 
 
 class pick_caption(BatchStage):

@@ -13,8 +13,10 @@ from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import FLIP, is_caption_variant, split_tags
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.format.producers import MODEL
 from wdsgen.read.choices import Choices, chosen_members
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
+from wdsgen.read.pending import require_complete
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import Size, check_choice, check_int, check_positive, parse_frames, parse_size
 from wdsgen.runtime.errors import WdsgenError
@@ -117,7 +119,7 @@ class decode(BatchStage):
     def batch_keys(self, table: Table) -> set[str]:
         """The batch keys that this set's fields give."""
         wanted = (key for key, field in table.schema.fields.items() if self.options.wants_field(field.name))
-        keys = set(map(self.options.batch_key, wanted))
+        keys = set(map(self.options.batch_key, wanted)) - self._uncropped(table)
         return keys | {mask for text, mask in MASKS.items() if text in keys}
 
     def names(self, key: str) -> bool:
@@ -187,15 +189,30 @@ class decode(BatchStage):
         from_crops = SIZE_KEYS if "image" in keys and "latents" not in keys else ()
         for table in tables:
             check_fields(self._named, {*table.schema.fields, *self.batch_keys(table), *from_crops})
-            table.require_complete(keys)
+            require_complete(table, keys)
         decoded = Decoded.of_sets(tables, keys)
         self._check_pictures(decoded)
         self._loader_mirrors = self._augmentation.flip and bool(decoded.mirrored)
-        self.options = replace(self.options, left_out=_left_out(tables, keys))
+        self.options = replace(
+            self.options, left_out=_left_out(tables, keys).union(*map(self._uncropped, tables))
+        )
         padded = [table for table in tables if table.schema.text_length]
         if padded and "text" in keys and not self.options.text_length:
             length = agreed(padded, lambda table: table.schema.text_length, "text_length")
             self.options = replace(self.options, text_length=length)
+
+    def _uncropped(self, table: Table) -> set[str]:
+        """The pictures beside latents that were encoded in place. They are decoded only on request."""
+        options, producer = self.options, table.manifest.producers.get("latents")
+        if (
+            not producer
+            or producer.kind != MODEL
+            or options.keys is not None
+            or options.size
+            or options.frames
+        ):
+            return set()
+        return set(producer.inputs)
 
     def _check_pictures(self, decoded: Decoded) -> None:
         check_alignment(decoded, self._augmentation)

@@ -12,6 +12,7 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.format.tar import decompressed, read_records
 from wdsgen.read.choices import chosen_members
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, table_of
+from wdsgen.read.pending import require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import parse_bytes
 from wdsgen.stages.base import Stage
@@ -81,6 +82,7 @@ class read_shards(Stage):
 
 def _joined(table: Table) -> Iterator[RawSample]:
     """The selected samples of one version, with the fields of all column groups."""
+    require_current(table, table.schema.fields, if_stored=True)
     scores, url = table.index.added_scores, str(table.root)
     for number, sample in enumerate(table.reader.scan()):
         sample = chosen_members(sample, table.schema.resolution_tag)

@@ -1,0 +1,175 @@
+"""The key and the split that each of the source's records has after an update."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from wdsgen.conversion.hashes import SUBJECT
+from wdsgen.conversion.identity import name_in, plain_hash
+from wdsgen.conversion.update.matching import Known, match, removed_samples, stored_samples
+from wdsgen.conversion.update.reuse import Reuse, RowPlan
+from wdsgen.conversion.update.worker import Found
+from wdsgen.format.producers import BY, GIVEN, HAND
+from wdsgen.format.removed import Removed, key_hash
+from wdsgen.format.stacked import row_key
+from wdsgen.read.table import Table
+
+SPLIT = "split"
+
+
+class Placing:
+    """A sample that the set knows keeps its key, and its side of a split that was dealt.
+
+    Args:
+        doubtful: By split, the rows that the records may be.
+        keeps_deal: Whether samples are dealt to splits as they were last time.
+        restores: Whether removed samples come back.
+
+    Attributes:
+        left_out: How many of the source's samples stay out, because a person removed them.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        doubtful: Mapping[str, np.ndarray],
+        removed: Removed,
+        *,
+        keeps_deal: bool,
+        restores: bool,
+    ) -> None:
+        self._tables, self._doubtful, self._removed = tables, doubtful, removed
+        self._keeps_deal, self._restores = keeps_deal, restores
+        self._is_unstacked = not any(table.schema.is_stacked for table in tables.values())
+        self._group_splits: dict[int, tuple[str, bool]] = {}
+        self._numbers: dict[tuple[str, str], np.ndarray] = {}
+        self._taken: set[tuple[str | None, str]] = set()
+        self._last_slots: dict[str, int] = {}
+        self._known_removals: set[str] = set()
+        self.left_out = 0
+
+    def plans(self, records: Sequence[Found]) -> Iterator[Reuse | None]:
+        """For each record, where it goes and what it takes over. None if all its samples stay out."""
+        if not records:
+            return
+        stored = [
+            one for name, table in self._tables.items() for one in stored_samples(table, self._doubtful[name])
+        ]
+        gone = removed_samples(self._removed, self._tables.values())
+        self._known_removals = {one.key for one in gone}
+        matches = match(records, [*stored, *gone])
+        self._note_taken_keys(records, matches, gone)
+        if any(record.is_stacked for record in records):
+            for one in (*stored, *gone):
+                record_key, _, slot = one.key.rpartition("_")
+                self._last_slots[record_key] = max(
+                    int(slot) if slot.isdecimal() else 0, self._last_slots.get(record_key, 0)
+                )
+        kept_splits = [self._kept_split(*pair) for pair in zip(records, matches, strict=True)]
+        for record, own, kept in zip(records, matches, kept_splits, strict=True):
+            split, is_by_hand = kept or self._split_of_new(record)
+            key = self._key(record, own, split)
+            rows = self._rows(record, own, key)
+            if any(not row.is_left_out for row in rows):
+                yield Reuse(key, split, rows, {}, is_by_hand, record.is_stacked and self._is_unstacked)
+            else:
+                yield None
+
+    def _kept_split(self, record: Found, own: Sequence[Known | None]) -> tuple[str, bool] | None:
+        """The split that the set has the record in, if it stays there, and whether a person chose it."""
+        stored = next((one for one in own if one and one.row is not None), None)
+        if not stored:
+            return None
+        is_by_hand = self._number(stored, BY + SPLIT) == HAND and (
+            record.is_dealt or self._number(stored, GIVEN + SPLIT) == plain_hash(record.split)
+        )
+        if not (is_by_hand or (record.is_dealt and self._keeps_deal)):
+            return None
+        if record.group is not None:
+            self._group_splits.setdefault(record.group, (stored.split, is_by_hand))
+        return stored.split, is_by_hand
+
+    def _split_of_new(self, record: Found) -> tuple[str, bool]:
+        """It joins the other samples of its group, or the other captions of its picture."""
+        if record.group in self._group_splits:
+            return self._group_splits[record.group]
+        is_listed = name_in(record.origins[0]) != record.origins[0]
+        if is_listed and record.is_dealt and self._keeps_deal and record.group is None:
+            for name, subjects in self._subjects.items():
+                place = np.searchsorted(subjects, np.uint64(record.subjects[0]))
+                if place < len(subjects) and subjects[place] == record.subjects[0]:
+                    return name, False
+        return record.split, False
+
+    @cached_property
+    def _subjects(self) -> dict[str, np.ndarray]:
+        return {name: np.sort(one.selected(one.marks.numbers(SUBJECT))) for name, one in self._tables.items()}
+
+    def _number(self, stored: Known, column: str) -> int:
+        place = (stored.split, column)
+        if place not in self._numbers:
+            self._numbers[place] = self._tables[place[0]].marks.numbers(column)
+        return int(self._numbers[place][stored.row])
+
+    def _note_taken_keys(
+        self, records: Sequence[Found], matches: Sequence[Sequence[Known | None]], gone: Sequence[Known]
+    ) -> None:
+        """Find which of the new samples' usual keys already stand for another sample."""
+        import pyarrow.compute as pc
+
+        new = [record for record, own in zip(records, matches, strict=True) if not any(own)]
+        self._taken = {(one.split, one.key) for own in matches for one in own if one}
+        self._taken.update((None, one.key) for one in gone)
+        for is_counted in (False, True):
+            keys = [one.keys[0] for one in new if _is_counted(one) == is_counted]
+            for name, table in self._tables.items() if keys else ():
+                stored = table.catalog.arrow("key")
+                if not is_counted:  # a file that comes back may have its old key again
+                    stored = stored.take(np.setdiff1d(table.selected_rows(), self._doubtful[name]))
+                self._taken.update(
+                    (name, key) for key in stored.filter(pc.is_in(stored, pa.array(keys))).to_pylist()
+                )
+
+    def _key(self, record: Found, own: Sequence[Known | None], split: str) -> str:
+        def of_record(key: str) -> str:
+            return key.rpartition("_")[0] if record.is_stacked else key
+
+        if known := next(filter(None, own), None):
+            return of_record(known.key)
+        key, splits = of_record(record.keys[0]), [None, split, *([] if record.has_own_key else self._tables)]
+        suffix = record.keys[0].removeprefix(key)
+        while any((name, key + suffix) in self._taken for name in splits):
+            key = f"{of_record(record.keys[0])}-{plain_hash(f'{key} {record.subjects[0]}') >> 24:010x}"
+        self._taken.add((split, key + suffix))
+        return key
+
+    def _rows(self, record: Found, own: Sequence[Known | None], key: str) -> tuple[RowPlan, ...]:
+        """A stacked row keeps its number, as that is part of its key. So the record may have gaps."""
+        plans, next_slot = {}, self._last_slots.get(key, -1) + 1 if any(own) else 0
+        for number, known in enumerate(own):
+            is_removed = known.row is None if known else self._is_removed_by_key(record, number)
+            is_left_out = is_removed and not self._restores
+            self.left_out += is_left_out
+            replaces = (known.split, known.row) if known and known.row is not None else None
+            record_key, _, slot = known.key.rpartition("_") if known else ("", "", "")
+            if not record.is_stacked:
+                return (RowPlan(key, 0, replaces, is_left_out),)
+            if record_key != key:
+                slot, next_slot = str(next_slot), next_slot + 1
+            plans[int(slot)] = RowPlan(row_key(key, int(slot)), number, replaces, is_left_out)
+        return tuple(
+            plans.get(slot, RowPlan(row_key(key, slot), 0, None, True)) for slot in range(max(plans) + 1)
+        )
+
+    def _is_removed_by_key(self, record: Found, number: int) -> bool:
+        key = record.keys[number]
+        splits = {record.split, *self._tables} if not record.has_own_key else [record.split]
+        return key not in self._known_removals and any(
+            key_hash(one, key) in self._removed.key_hashes for one in splits
+        )
+
+
+def _is_counted(record: Found) -> bool:
+    return not record.has_own_key and name_in(record.origins[0]) != record.origins[0]

@@ -1,0 +1,77 @@
+"""Patches: column groups with entries for only some rows, so that a small change writes little."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from wdsgen.codecs.fields import in_member_order, merge_fields
+from wdsgen.format.fragments import ColumnGroup, Layout
+from wdsgen.format.location_rows import PAGE_ROWS, encode_rows, location_dtype
+from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes, write_side_file
+from wdsgen.storage.location import Location
+
+_MOST_JOINED = 2048
+"""Patches are joined up to this many entries. Readers then open few files, and a commit rewrites little."""
+_PER_FIELD = ("start", "bytes", "member_checksum")
+
+
+def write_rows(root: Location, folder: str, rows: np.ndarray) -> SideFile:
+    return write_side_bytes(root, folder, "rows.bin", rows.astype("<u4").tobytes())
+
+
+def with_patch(
+    root: Location, folder: str, groups: Sequence[ColumnGroup], new: ColumnGroup
+) -> list[ColumnGroup]:
+    """The groups and then `new`, which is joined to the last one of its kind if both are small patches.
+
+    Groups with tars and groups without have no column in common, so their order does not matter.
+    """
+    alike = [i for i, group in enumerate(groups) if bool(group.locations) == bool(new.locations)]
+    last = groups[alike[-1]] if alike else None
+    if not (last and last.rows and new.rows) or (last.rows.size + new.rows.size) // 4 > _MOST_JOINED:
+        return [*groups, new]
+    return [*groups[: alike[-1]], *groups[alike[-1] + 1 :], _joined(root, folder, [last, new])]
+
+
+def _joined(root: Location, folder: str, patches: Sequence[ColumnGroup]) -> ColumnGroup:
+    fields = in_member_order(merge_fields(field for one in patches for field in one.layout.fields))
+    catalogs = [pq.ParquetFile(pa.BufferReader(_read(root, one.catalog))).read() for one in patches]
+    catalog = pa.concat_tables(catalogs, promote_options="default")
+    layout = Layout(tuple(fields), tuple(catalog.column_names), tuple(field.key for field in fields))
+    file = write_side_file(
+        root, folder, "catalog.parquet", partial(pq.write_table, catalog, compression="zstd")
+    )
+    rows = np.concatenate([one.patched_rows(root) for one in patches])
+    group = ColumnGroup(layout, file, rows=write_rows(root, folder, rows))
+    if not fields:
+        return group
+    parts, first_shard = [], 0
+    for one in patches:
+        parts.append(_locations(root, one, layout))
+        parts[-1]["shard"] += first_shard
+        first_shard += len(one.shards)
+    data = encode_rows(np.concatenate(parts), 0)
+    page = PAGE_ROWS * location_dtype(layout).itemsize
+    locations = write_side_file(root, folder, "locations.bin", lambda opened: opened.write(data), page)
+    return replace(group, locations=locations, shards=tuple(shard for one in patches for shard in one.shards))
+
+
+def _locations(root: Location, patch: ColumnGroup, layout: Layout) -> np.ndarray:
+    """The patch's location rows, in a layout that has all its fields and perhaps more."""
+    stored = np.frombuffer(_read(root, patch.locations), location_dtype(patch.layout))
+    rows = np.zeros(len(stored), location_dtype(layout))
+    places = [layout.keys.index(key) for key in patch.layout.keys]
+    for name in stored.dtype.names or ():
+        if name in _PER_FIELD:
+            rows[name][:, places] = stored[name]
+        else:
+            rows[name] = stored[name]
+    return rows
+
+
+def _read(root: Location, file: SideFile | None) -> bytes:
+    return SideFileReader(root, file).read() if file else b""

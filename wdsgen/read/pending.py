@@ -1,0 +1,131 @@
+"""Computed values that are missing or out of date. No reader delivers them."""
+
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+
+from wdsgen.codecs.metadata import SCORE
+from wdsgen.format.producers import CAPTIONER, FUNCTION, STALE, Producer
+from wdsgen.read.columns import Columns
+from wdsgen.read.expression import parse_where
+from wdsgen.read.table import Table
+from wdsgen.runtime.arguments import counted
+from wdsgen.runtime.errors import WdsgenError
+
+_HAVE_DEFAULTS = ("caption", "meta")
+
+
+def due(table: Table, key: str) -> np.ndarray:
+    """For each selected sample: whether the producer must run on it, going by its inputs as they are."""
+    marks, producer = table.marks, table.marks.producers[key]
+    is_due = marks.mark(key) != 0
+    if (condition := producer.condition(table.name)) is not None:
+        is_missing = table.selected(~marks.is_set(STALE + key))
+        if is_missing.any() and not producer.replaces:
+            is_missing &= ~has_value(table, key)
+        if is_missing.any() and condition:
+            is_missing &= parse_where(condition)(Columns(table))
+        is_due[table.selected_rows()[is_missing]] = True
+    return table.selected(is_due & ~marks.is_by_hand(key))
+
+
+def has_value(table: Table, name: str) -> np.ndarray:
+    """For each selected sample: whether it has this field or score, up to date or not."""
+    if name == "caption" and name in table.catalog.names:  # a sample without one is stored with an empty one
+        return table.index.has(name) & (Columns(table)[name] != "")
+    if name in table.schema.member_names:
+        return table.index.has(name)
+    return ~np.isnan(table.selected(table.catalog.column(SCORE + name)))
+
+
+def pending_samples(table: Table, key: str, seen: Collection[str] = ()) -> np.ndarray | None:
+    """For each selected sample: whether the producer's value is pending. None if none is."""
+    marks, producer = table.marks, table.marks.producers[key]
+    is_pending = np.zeros(len(table), bool)
+    if marks.stale(key) is not None or producer.condition(table.name) is not None:
+        is_pending = due(table, key)
+    for maker in {*filter(None, map(marks.maker_of, producer.inputs))}.difference(seen, [key]):
+        if (waiting := pending_samples(table, maker, [*seen, key])) is not None:
+            is_pending |= waiting & has_value(table, key) & ~table.selected(marks.is_by_hand(key))
+    return is_pending if is_pending.any() else None
+
+
+def pending_counts(tables: Iterable[Table]) -> dict[str, int]:
+    """By batch key or score, how many of the selected samples have it pending."""
+    counts: dict[str, int] = {}
+    for table in tables:
+        for key, producer in table.marks.producers.items():
+            if (is_pending := pending_samples(table, key)) is not None:
+                for name in _delivered(table, key, producer):
+                    counts[name] = counts.get(name, 0) + int(is_pending.sum())
+    return counts
+
+
+def _delivered(table: Table, key: str, producer: Producer) -> list[str]:
+    return [name for name in producer.outputs if name == key or name in table.schema.fields]
+
+
+def pending_note(tables: Collection[Table]) -> str | None:
+    """What is pending in these splits of one set, with the command that computes it."""
+    counts, producers = dict[str, int](), dict[str, Producer]()
+    for table in tables:
+        for key, producer in table.marks.producers.items():
+            if (is_pending := pending_samples(table, key)) is not None:
+                counts[key], producers[key] = counts.get(key, 0) + int(is_pending.sum()), producer
+    if not counts:
+        return None
+    listed = ", ".join(f"{key} for {counted(count, 'sample')}" for key, count in counts.items())
+    return f"Pending, as missing or out of date: {listed}. {_cure(next(iter(tables)), producers)}"
+
+
+def require_current(table: Table, keys: Collection[str], *, if_stored: bool = False) -> None:
+    """Refuse to deliver these fields or scores if any selected sample has one pending.
+
+    Args:
+        if_stored: The reader leaves out what a sample lacks, so only values that are out of date count.
+    """
+    for key, producer in table.marks.producers.items():
+        if set(producer.outputs).isdisjoint(keys) or (is_pending := pending_samples(table, key)) is None:
+            continue
+        if if_stored:
+            is_pending &= has_value(table, key)
+        if is_pending.any():
+            raise refusal(table, key, f"{counted(int(is_pending.sum()), 'sample')} of {table}")
+
+
+def require_complete(table: Table, keys: Collection[str]) -> None:
+    """Refuse to decode a field that is pending, or that only some of the selected samples were given."""
+    require_current(table, keys)
+    for key in sorted(table.split.partial_keys.intersection(keys, table.split.added)):
+        if key not in _HAVE_DEFAULTS and (missing := len(table) - int(table.index.has(key).sum())):
+            raise WdsgenError(
+                f"{missing:,} of the {len(table):,} samples of {table} have no {key}. Add it to them, "
+                "leave it out of decode's fields, or select the others with "
+                f"where=lambda s: s[{'has_' + key!r}]."
+            )
+
+
+def refusal(table: Table, key: str, samples: str) -> WdsgenError:
+    marks = table.marks
+    upstream = {
+        maker: marks.producers[maker]
+        for maker in filter(None, map(marks.maker_of, marks.producers[key].inputs))
+        if pending_samples(table, maker) is not None
+    }
+    return WdsgenError(
+        f"The {key} of {samples} is pending: it is missing, or was made from something that has changed "
+        f"since. {_cure(table, upstream | {key: marks.producers[key]})}"
+    )
+
+
+def _cure(table: Table, producers: Mapping[str, Producer]) -> str:
+    words = [f"wdsgen update {shlex.quote(str(table.root))}"]
+    kinds = {one.kind for one in producers.values()}
+    if CAPTIONER in kinds:
+        words.append("--endpoint URL")
+    if FUNCTION in kinds:
+        words.append("--function MODULE:NAME")
+    functions = [key for key, one in producers.items() if one.kind == FUNCTION]
+    in_python = f", or wdsgen.update(url, {functions[0]}=function)" if functions else ""
+    return f"Run `{' '.join(words)}`{in_python}."
