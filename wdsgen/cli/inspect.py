@@ -103,6 +103,8 @@ def _bucket_rows(split: dict[str, Any]) -> list[list[str]]:
 
 def _notes(facts: dict[str, Any]) -> list[str]:
     notes, split = [], facts["splits"][facts["split"]]
+    if facts["note_on_pending"]:
+        notes.append(facts["note_on_pending"])
     if classes := facts["classes"]:
         names = ", ".join(classes[:_LISTED]) + (", …" if len(classes) > _LISTED else "")
         notes.append(f"{counted(len(classes), 'class')}: {names}")

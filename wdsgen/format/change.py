@@ -199,7 +199,7 @@ def apply_change(
         check_conflicts(root, base, newest, step)
     manifest = _restored(newest, change.restores) if change.restores else newest
     for step in change.steps:
-        manifest = _apply_step(root, base, head, replace(manifest, version=newest.version), step)
+        manifest = apply_step(root, base, head, replace(manifest, version=newest.version), step)
     return replace(manifest, change={"command": change.command, **change.summary})
 
 
@@ -211,7 +211,8 @@ def _restored(newest: Manifest, earlier: Manifest) -> Manifest:
     return replace(earlier, splits=splits, moved=version, **counters)
 
 
-def _apply_step(root: Location, base: Manifest, head: Manifest, newest: Manifest, change: Change) -> Manifest:
+def apply_step(root: Location, base: Manifest, head: Manifest, newest: Manifest, change: Change) -> Manifest:
+    """As `apply_change`, for one step and without a look at what others have committed."""
     version, start = newest.version + 1, newest
     if change.overwrites:
         # Splits that were written since we began stay, so Writers that overwrite together all survive.

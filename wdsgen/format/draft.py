@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from wdsgen.format.change import Change, apply_change
+from wdsgen.format.change import Change, apply_step
 from wdsgen.format.commit import commit
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.publish import publish
@@ -29,7 +29,7 @@ class Draft:
         for step in self._steps[self._applied :]:
             before = self._manifest
             self._manifest = replace(
-                apply_change(self.root, before, before, before, step), version=before.version
+                apply_step(self.root, before, before, before, step), version=before.version
             )
         self._applied = len(self._steps)
         return self._manifest

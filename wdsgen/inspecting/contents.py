@@ -12,6 +12,7 @@ from wdsgen.codecs.optional import targets
 from wdsgen.editing.pairs import has_pairs
 from wdsgen.inspecting import loading
 from wdsgen.read.dataset import Dataset, stale_note, table_of
+from wdsgen.read.pending import pending_counts, pending_note
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import parse_frames
 from wdsgen.runtime.errors import WdsgenError
@@ -70,16 +71,14 @@ def inspect(
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
     opened = table_of(dataset)
-    manifest = opened.manifest
+    manifest, resolution = opened.manifest, opened.schema.resolution
+    splits = {name: Table(opened.root, manifest, name, resolution=resolution) for name in manifest.splits}
     return {
         "url": str(opened.root),
         "version": manifest.version,
         "split": dataset.split,
         "resolution": opened.schema.resolution,
-        "splits": {
-            name: _split_facts(Table(opened.root, manifest, name, resolution=opened.schema.resolution))
-            for name in manifest.splits
-        },
+        "splits": {name: _split_facts(table) for name, table in splits.items()},
         "classes": manifest.classes,
         "null": {key: list(array.shape) for key, array in opened.null.items()},
         "null_values": {key: array.item() for key, array in opened.null.items() if not array.ndim},
@@ -90,6 +89,8 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
         "provenance": manifest.provenance,
         "pairs": has_pairs(opened),
         "missing": _missing(opened),
+        "pending": pending_counts(splits.values()),
+        "note_on_pending": pending_note(splits.values()),
         "note_for_other_readers": None if opened.split.is_flat else stale_note(opened),
     }
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, count
 
 import numpy as np
 import pyarrow as pa
 
 from wdsgen.conversion.hashes import SUBJECT
 from wdsgen.conversion.identity import name_in, plain_hash
+from wdsgen.conversion.keys import key_of
 from wdsgen.conversion.update.matching import Known, match, removed_samples, stored_samples
 from wdsgen.conversion.update.reuse import Reuse, RowPlan
 from wdsgen.conversion.update.worker import Found
@@ -15,6 +17,7 @@ from wdsgen.format.producers import BY, GIVEN, HAND
 from wdsgen.format.removed import Removed, key_hash
 from wdsgen.format.stacked import row_key
 from wdsgen.read.table import Table
+from wdsgen.write.sample import Sample
 
 SPLIT = "split"
 
@@ -119,29 +122,30 @@ class Placing:
         """Find which of the new samples' usual keys already stand for another sample."""
         import pyarrow.compute as pc
 
-        new = [record for record, own in zip(records, matches, strict=True) if not any(own)]
         self._taken = {(one.split, one.key) for own in matches for one in own if one}
         self._taken.update((None, one.key) for one in gone)
-        for is_counted in (False, True):
-            keys = [one.keys[0] for one in new if _is_counted(one) == is_counted]
-            for name, table in self._tables.items() if keys else ():
-                stored = table.catalog.arrow("key")
-                if not is_counted:  # a file that comes back may have its old key again
-                    stored = stored.take(np.setdiff1d(table.selected_rows(), self._doubtful[name]))
-                self._taken.update(
-                    (name, key) for key in stored.filter(pc.is_in(stored, pa.array(keys))).to_pylist()
-                )
+        new = [record for record, own in zip(records, matches, strict=True) if not any(own)]
+        if not new:
+            return
+        keys = pa.array(
+            [record.keys[0] for record in new] + [_content_key(record) + _suffix(record) for record in new]
+        )
+        for name, table in self._tables.items():
+            staying = table.catalog.arrow("key").take(
+                np.setdiff1d(table.selected_rows(), self._doubtful[name])
+            )
+            self._taken.update((name, key) for key in staying.filter(pc.is_in(staying, keys)).to_pylist())
 
     def _key(self, record: Found, own: Sequence[Known | None], split: str) -> str:
-        def of_record(key: str) -> str:
-            return key.rpartition("_")[0] if record.is_stacked else key
-
+        """A key from a row's number may once have been another sample's, so an update makes none."""
         if known := next(filter(None, own), None):
-            return of_record(known.key)
-        key, splits = of_record(record.keys[0]), [None, split, *([] if record.has_own_key else self._tables)]
-        suffix = record.keys[0].removeprefix(key)
-        while any((name, key + suffix) in self._taken for name in splits):
-            key = f"{of_record(record.keys[0])}-{plain_hash(f'{key} {record.subjects[0]}') >> 24:010x}"
+            return known.key.rpartition("_")[0] if record.is_stacked else known.key
+        suffix = _suffix(record)
+        is_counted = not record.has_own_key and name_in(record.origins[0]) != record.origins[0]
+        usual = [] if is_counted else [record.keys[0].removesuffix(suffix)]
+        choices = chain(usual, [_content_key(record)], (f"{_content_key(record)}-{n}" for n in count(2)))
+        splits = [None, split, *([] if record.has_own_key else self._tables)]
+        key = next(one for one in choices if not any((name, one + suffix) in self._taken for name in splits))
         self._taken.add((split, key + suffix))
         return key
 
@@ -171,5 +175,13 @@ class Placing:
         )
 
 
-def _is_counted(record: Found) -> bool:
-    return not record.has_own_key and name_in(record.origins[0]) != record.origins[0]
+def _suffix(record: Found) -> str:
+    """What the key of its first sample has after the record's own."""
+    return row_key("", 0) if record.is_stacked else ""
+
+
+def _content_key(record: Found) -> str:
+    """A key in the usual form, which follows from the record's subject as well as its origin."""
+    name = record.keys[0].removesuffix(_suffix(record))
+    name = name if record.has_own_key else name.rpartition("-")[0]
+    return key_of(Sample({}, name=name), f"{record.origins[0]} {record.subjects[0]}")

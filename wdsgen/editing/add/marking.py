@@ -37,8 +37,9 @@ def mark(groups: NewGroups, makers: Mapping[str, Producer], due: Mapping[str, np
                 groups.set_column(STALE + key, written[key], 0)
     for key in makers:
         _bring_up_to_date(groups, key, groups.is_done & due.get(key, True), written.get(key))
-    if (changed := changes.get(subject_key(table.schema.fields) or "")) is not None and not by_models:
-        _drop_hand_scores(groups, changed != 0, written)
+    subject = subject_key(table.schema.fields.keys() - {"caption", "text"})
+    if subject in changes and not by_models:
+        _drop_hand_scores(groups, changes[subject] != 0, written)
 
 
 def _checksums(table: Table, key: str, is_wanted: np.ndarray) -> np.ndarray:
