@@ -80,10 +80,14 @@ def members(root):
 
 
 def identifiers(root):
+    """Those that format 2 has."""
     tables = map(pq.read_table, root.glob(".wdsgen/data/*/*.catalog.parquet"))
     rows = (row for table in tables for row in table.to_pylist())
     wanted = ("key", "origin", "position", "group", "hash:", "chunk:")
-    return {row["key"]: {name: row[name] for name in row if name.startswith(wanted)} for row in rows}
+    return {
+        row["key"]: {name: row[name] for name in row if name.startswith(wanted) and name != "hash:subject"}
+        for row in rows
+    }
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ SECTIONS = (
     "device",
     "writing",
     "changes",
+    "edits",
     "conversion",
     "growth",
     "mixing",

@@ -83,7 +83,7 @@ def test_an_added_score_stays_until_the_picture_that_it_came_from_changes(src, t
     assert column(root, "mean") == before and Dataset(root)[kept]["caption"] == "another caption"
 
 
-def test_one_changed_row_of_a_tensor_file_replaces_one_sample(tmp_path):
+def test_one_changed_row_of_a_tensor_file_is_one_new_sample(tmp_path):
     latents = torch.arange(40.0).reshape(5, 2, 2, 2)
     text = {"text_embeddings": torch.ones(5, 2, 4), "text_mask": torch.ones(5, 2)}
     (tmp_path / "src").mkdir()
@@ -91,7 +91,7 @@ def test_one_changed_row_of_a_tensor_file_replaces_one_sample(tmp_path):
         latents[2] = value
         torch.save({"latents": latents, **text}, tmp_path / "src/0.pt")
         report = convert(tmp_path / "src", tmp_path / "set", update=True)
-    assert report.changes == {"added": 0, "replaced": 1, "removed": 0, "unchanged": 4}
+    assert report.changes == {"added": 1, "replaced": 0, "removed": 1, "unchanged": 4}
     assert sorted(one["latents"].max() for one in Dataset(tmp_path / "set")) == [-1, 7, 15, 31, 39]
 
 

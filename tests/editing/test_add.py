@@ -13,7 +13,7 @@ import wdsgen
 from tests.editing.sets import by_webdataset, column, keys, make, number_in, sample
 from tests.pictures import scene
 from tests.sets import files, load, plain, stacked, visible, write
-from wdsgen import Dataset, Loader, WdsgenError, WdsgenWarning, add, bucket_batch, decode
+from wdsgen import Dataset, Loader, WdsgenError, add, bucket_batch, decode
 from wdsgen.read.gather import Gatherer
 
 
@@ -36,7 +36,7 @@ def test_a_function_adds_a_tensor_and_a_score_and_changes_no_old_file(tmp_path):
     assert "depth" not in Dataset(tmp_path, version=1)[0]
     streamed = list(wdsgen.read_shards()(Dataset(tmp_path)))
     assert [load(one["depth.npy"]).flat[0] for one in streamed] == list(range(0, 24, 2))
-    with pytest.warns(WdsgenWarning, match="compact"):
+    with pytest.raises(WdsgenError, match="compact"):
         assert Dataset(tmp_path).urls
 
 
@@ -81,12 +81,6 @@ def test_a_new_caption_replaces_the_old_where_one_is_given(tmp_path):
     )
     wdsgen.compact(tmp_path)
     assert {one["__key__"]: one["caption.txt"].decode() for one in by_webdataset(tmp_path)} == expected
-
-
-def test_a_new_caption_beside_cached_text_is_warned_of(tmp_path):
-    write(tmp_path, [{"caption.txt": "a", "text.npy": np.ones((2, 4))}])
-    with pytest.warns(WdsgenWarning, match="cached text"):
-        add(tmp_path, lambda batch: {"caption": ["b"]})
 
 
 def test_a_field_that_only_some_samples_have_is_never_made_up(tmp_path):
@@ -216,7 +210,7 @@ def test_changes_beside_it_survive_and_a_rival_for_one_field_is_a_conflict(tmp_p
         "a",
     )
     assert list(column(tmp_path, "a").values()) == [0, *range(2, 12)] and len(column(tmp_path, "score")) == 12
-    with pytest.raises(WdsgenError, match="Another process wrote b"):
+    with pytest.raises(WdsgenError, match="Another process computed b"):
         while_(lambda: add(tmp_path, lambda batch: {"b": -number_in(batch)}), "b")
     assert column(tmp_path, "b")["k002"] == -2
     with pytest.raises(WdsgenError, match="Another process rewrote"):

@@ -35,4 +35,4 @@ def test_an_append_writes_only_the_last_list_again(root):
     with wdsgen.Writer(root, append=True) as writer:
         writer.write(fragment_sample())
     [new] = [data for name, data in files(root).items() if name not in before and "fragments.json" in name]
-    assert new.count(b'"rows":') == 600 % 256 + 1 and len(wdsgen.Dataset(root)) == 601
+    assert new.count(b'"key_range":') == 600 % 256 + 1 and len(wdsgen.Dataset(root)) == 601

@@ -78,7 +78,7 @@ def test_where_selects_on_the_index_and_len_stays_true(root, where, expected):
     [
         ({"where": lambda s: s.aesthetic > 5}, "no column 'aesthetic'. It has caption, cls, height, hpsv2"),
         ({"where": lambda s: s.cls}, "True or False for each sample"),
-        ({"where": "cls < 2"}, "must be a function"),
+        ({"where": [True, False]}, "must be a function"),
         ({"split": "test"}, "no split 'test'.*train, val"),
     ],
 )

@@ -22,7 +22,7 @@ from wdsgen.conversion.update.carry import Predecessor
 from wdsgen.conversion.update.reuse import Reuse, RowPlan, arranged, stored_outputs
 from wdsgen.conversion.workspace import Workspace
 from wdsgen.format.paths import HOME
-from wdsgen.format.producers import ROLE_KEYS, STALE
+from wdsgen.format.producers import BY, GIVEN, HAND, ROLE_KEYS, SPLIT, STALE
 from wdsgen.jobs.receipts import ListedShard, Receipt
 from wdsgen.jobs.runner import Slot
 from wdsgen.jobs.samples import MOST_THREADS, LazySample, Position, Skip, load_or_skip, skip, valid_text
@@ -128,10 +128,9 @@ class RecordMaker:
         plans = reuse.rows if record.stacked else [row for row in reuse.rows if row.key == record.key]
         for number, plan in enumerate(plans):
             if plan.replaces:
-                stored = Predecessor(plan.replaces, self.old)
-                stored.give_rest(record, number, running)
-                if reuse.is_split_by_hand:
-                    record.columns |= stored.split_state()
+                Predecessor(plan.replaces, self.old).give_rest(record, number, running)
+        if reuse.moved_from is not None:
+            record.columns |= {BY + SPLIT: HAND, GIVEN + SPLIT: reuse.moved_from}
 
     def _stored_outputs(self, wanted: Wanted, position: Position, sample: Sample) -> StoredOutputs:
         return stored_outputs(wanted[position], sample, self.old) if wanted else StoredOutputs({})

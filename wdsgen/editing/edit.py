@@ -11,7 +11,6 @@ from wdsgen.conversion.bases import Earlier
 from wdsgen.conversion.hashes import SUBJECT
 from wdsgen.conversion.identity import name_in, plain_hash
 from wdsgen.conversion.settings import Settings
-from wdsgen.conversion.update.placing import SPLIT
 from wdsgen.conversion.workspace import Workspace
 from wdsgen.conversion.writing import Conversion
 from wdsgen.editing.add.addition import Addition, placement_of
@@ -25,7 +24,7 @@ from wdsgen.format.catalog import Catalog
 from wdsgen.format.change import Change, SplitChange, deleting_moved
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import WORK, check_split_name, private_folder
-from wdsgen.format.producers import BY, GIVEN, HAND
+from wdsgen.format.producers import BY, GIVEN, HAND, SPLIT
 from wdsgen.jobs.report import Report
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError

@@ -67,7 +67,7 @@ class Catching:
         Args:
             only_own_models: Run only the models that ran as the set was written.
         """
-        producers = all_producers(self._opened)
+        producers = {key: one for key, one in all_producers(self._opened).items() if not one.is_unknown_model}
         if only_own_models:
             producers = {key: one for key, one in producers.items() if one.kind == MODEL and not one.options}
         for key, producer in producers.items():

@@ -50,6 +50,8 @@ class Encoded(ModelSource):
         self._models = Models(options, inner.info().models if isinstance(inner, WdsgenSet) else None)
         self._resolution_tags = list(options.targets)
         self._prepare = Preparer(options, self._models.stale, inner.reading.limits, self._models.multiple)
+        if isinstance(inner, WdsgenSet):
+            self._prepare.ignores_stored_crop = any(table.schema.uncropped for table in inner.union.tables)
         self._take_from_inner()
         self.models, self.identities = self._models.described, self._models.identities
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
 from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split, read_lists
-from wdsgen.format.patches import with_patch
+from wdsgen.format.patches import with_patch, without_fields
 from wdsgen.format.paths import DATA, RETIRED, private_folder, shard_name
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.producers import Producer
@@ -97,6 +97,7 @@ def adding_groups(
     *,
     reads: Collection[str] = (),
     renewed: Collection[str] = (),
+    dropped: Collection[str] = (),
 ) -> Callable[[Fragment], Fragment]:
     """The edit that adds these column groups to a fragment, and drops the earlier ones that they hide.
 
@@ -105,13 +106,18 @@ def adding_groups(
     Args:
         reads: The batch keys that the new values were made from.
         renewed: The batch keys that every sample gets anew, though deleted rows may not.
+        dropped: The batch keys whose earlier values must go, as the new ones may have other shapes.
     """
 
     def contents(group: ColumnGroup) -> set[str]:
         return set(group.layout.plain_keys if group.locations else group.layout.columns or ())
 
     whole = [group for group in groups if not group.rows]
-    hidden = {*renewed, *(name for one in whole for name in contents(one).difference(one.layout.partial))}
+    hidden = {
+        *renewed,
+        *dropped,
+        *(name for one in whole for name in contents(one).difference(one.layout.partial)),
+    }
     used = {*reads, *(name for group in groups for name in contents(group))}
 
     def edit(fragment: Fragment) -> Fragment:
@@ -122,7 +128,7 @@ def adding_groups(
                 f"Another process wrote {both[0].rpartition(':')[2]} to {root} while this one was at work "
                 "on it. The set is as that process left it. Run this change again to replace its values."
             )
-        kept = [group for group in later if not contents(group) <= hidden]
+        kept = [without_fields(root, folder, one, dropped) for one in later if not contents(one) <= hidden]
         for group in groups:
             kept = with_patch(root, folder, kept, group)
         return replace(fragment, groups=(first, *kept))

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from wdsgen.codecs.fields import Field, merge_fields
 from wdsgen.format import format_1
 from wdsgen.format.fragments import Fragment, FragmentList
-from wdsgen.format.producers import FUNCTION, ROLE_KEYS, SOURCE_KEYS, Producer, model_producer
+from wdsgen.format.producers import FUNCTION, ROLE_KEYS, SOURCE_KEYS, Producer, model_producer, unknown_models
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import DamagedError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
@@ -170,7 +170,7 @@ def _from_json(body: dict[str, Any]) -> Manifest:
 def producers_of(manifest: Manifest, split: str) -> dict[str, Producer]:
     """All that has made values in a split, by key. A producer comes after those whose output it reads."""
     own = manifest.splits[split]
-    found = {
+    found = unknown_models(own.fields) | {
         ROLE_KEYS[role]: model_producer(role, about, own.fields)
         for role, about in manifest.models.items()
         if role in ROLE_KEYS and any(one.key == ROLE_KEYS[role] for one in own.fields)

@@ -1,6 +1,6 @@
 """Patches: column groups with entries for only some rows, so that a small change writes little."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wdsgen.codecs.fields import in_member_order, merge_fields
+from wdsgen.format.catalog import HAS
 from wdsgen.format.fragments import ColumnGroup, Layout
 from wdsgen.format.location_rows import PAGE_ROWS, encode_rows, location_dtype
 from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes, write_side_file
@@ -54,20 +55,44 @@ def _joined(root: Location, folder: str, patches: Sequence[ColumnGroup]) -> Colu
         parts.append(_locations(root, one, layout))
         parts[-1]["shard"] += first_shard
         first_shard += len(one.shards)
-    data = encode_rows(np.concatenate(parts), 0)
-    page = PAGE_ROWS * location_dtype(layout).itemsize
-    locations = write_side_file(root, folder, "locations.bin", lambda opened: opened.write(data), page)
+    locations = _write_locations(root, folder, np.concatenate(parts))
     return replace(group, locations=locations, shards=tuple(shard for one in patches for shard in one.shards))
 
 
-def _locations(root: Location, patch: ColumnGroup, layout: Layout) -> np.ndarray:
-    """The patch's location rows, in a layout that has all its fields and perhaps more."""
-    stored = np.frombuffer(_read(root, patch.locations), location_dtype(patch.layout))
+def without_fields(root: Location, folder: str, group: ColumnGroup, keys: Collection[str]) -> ColumnGroup:
+    """The group without these fields and their variants. Their bytes stay in its tars."""
+    before = group.layout
+    fields = tuple(one for one, key in zip(before.fields, before.plain_keys, strict=True) if key not in keys)
+    if fields == before.fields:
+        return group
+    kept = {one.key for one in fields}
+    columns = tuple(
+        name for name in before.columns or () if not name.startswith(HAS) or name[len(HAS) :] in kept
+    )
+    layout = replace(
+        before, fields=fields, columns=columns, partial=tuple(one for one in before.partial if one in kept)
+    )
+    return replace(
+        group, layout=layout, locations=_write_locations(root, folder, _locations(root, group, layout))
+    )
+
+
+def _write_locations(root: Location, folder: str, rows: np.ndarray) -> SideFile:
+    data = encode_rows(rows, 0)
+    return write_side_file(
+        root, folder, "locations.bin", lambda file: file.write(data), PAGE_ROWS * rows.itemsize
+    )
+
+
+def _locations(root: Location, group: ColumnGroup, layout: Layout) -> np.ndarray:
+    """The group's location rows, in a layout that has more fields or fewer."""
+    stored = np.frombuffer(_read(root, group.locations), location_dtype(group.layout))
     rows = np.zeros(len(stored), location_dtype(layout))
-    places = [layout.keys.index(key) for key in patch.layout.keys]
+    shared = [key for key in group.layout.keys if key in layout.keys]
+    old, new = ([one.keys.index(key) for key in shared] for one in (group.layout, layout))
     for name in stored.dtype.names or ():
         if name in _PER_FIELD:
-            rows[name][:, places] = stored[name]
+            rows[name][:, new] = stored[name][:, old]
         else:
             rows[name] = stored[name]
     return rows

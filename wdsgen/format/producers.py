@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsgen.codecs.fields import ALIGNED, REFERENCE, Field
+from wdsgen.codecs.fields import ALIGNED, REFERENCE, TENSOR, Field
 from wdsgen.codecs.optional import targets
+from wdsgen.codecs.tensor.codec import embedding_keys
+from wdsgen.codecs.variants import is_variant
 
 STALE = "stale:"
 """With a producer's key: 0 once its value is made. A changed input then changes it, and changing the input
@@ -17,6 +19,8 @@ BY = "by:"
 HAND, COMPUTED = 1, 2
 GIVEN = "given:"
 """With a value's name: a hash of what the source gave for it, or null if it gave nothing."""
+SPLIT = "split"
+"""The name under which those columns record a move to another split."""
 
 MODEL, FUNCTION, CAPTIONER = "model", "function", "captioner"
 ROLE_KEYS = {"vae": "latents", "text_encoder": "text", "teacher": "teacher"}
@@ -44,6 +48,10 @@ class Producer:
     replaces: bool = False
     """Whether its value takes the place of one that the source gave."""
 
+    @property
+    def is_unknown_model(self) -> bool:
+        return self.kind == MODEL and not self.name
+
     def condition(self, split: str) -> str | None:
         return self.scope.get(split, self.scope.get("*"))
 
@@ -60,3 +68,17 @@ def model_producer(role: str, about: Mapping[str, Any], fields: Iterable[Field])
         looks_at_pictures = "null_text" in outputs
         inputs = ["caption", "meta", *(inputs + further if looks_at_pictures else ())]
     return Producer(MODEL, role, inputs, outputs)
+
+
+def unknown_models(fields: Iterable[Field]) -> dict[str, Producer]:
+    """The models that must have made the cached tensors that came with the samples."""
+    keys = [one.key for one in fields if not is_variant(one.key)]
+    tensors = [one.key for one in fields if one.codec is TENSOR and one.key in keys]
+    found = {}
+    if "caption" in keys and (embeddings := sorted(embedding_keys(tensors), key=lambda key: key != "text")):
+        found[embeddings[0]] = Producer(
+            MODEL, "", ["caption"], [*embeddings, *{"mask"}.intersection(tensors)]
+        )
+    if "latents" in tensors and (pictures := sorted(targets(keys))):
+        found["latents"] = Producer(MODEL, "", pictures, ["latents", *{"latents_std"}.intersection(tensors)])
+    return found

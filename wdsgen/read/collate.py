@@ -35,6 +35,8 @@ class DecodeOptions:
     fps: float | None = None
     patch: int | None = None
     """In a pack, the side of a token, in latent cells."""
+    ignores_stored_crop: bool = False
+    """The stored size conditioning is that of the latents, and says nothing about the stored pictures."""
 
     def batch_key(self, key: str) -> str:
         """The batch key that a field goes into. With `frames`, pictures and videos go into `video`."""
@@ -83,6 +85,8 @@ class Collator:
     ) -> None:
         self._keys, self._options = keys, options
         self._names = {parse_field_name(name)[0]: name for name in names if options.wants_field(name)}
+        if options.ignores_stored_crop:
+            self._names = {key: name for key, name in self._names.items() if key not in SIZE_KEYS}
         text_length = options.text_length or longest_text
         for text, mask in MASKS.items():
             if text_length and text in self._names and parse_field_name(self._names[text])[1] is TENSOR:

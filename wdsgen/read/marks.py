@@ -80,7 +80,8 @@ class Marks:
     def _captions_replaced_unmarked(self) -> np.ndarray | None:
         """The rows whose caption was replaced after their text was made, in format 2, which has no marks."""
         manifest = self._manifest
-        if "caption" not in manifest.splits[self._split].added or "text" in manifest.producers:
+        is_encoded = "text_encoder" in manifest.models and "text" not in manifest.producers
+        if not is_encoded or "caption" not in manifest.splits[self._split].added:
             return None
         if not self._history_replaces_captions():
             return None

@@ -42,12 +42,13 @@ def has_value(table: Table, name: str) -> np.ndarray:
 def pending_samples(table: Table, key: str, seen: Collection[str] = ()) -> np.ndarray | None:
     """For each selected sample: whether the producer's value is pending. None if none is."""
     marks, producer = table.marks, table.marks.producers[key]
-    is_pending = np.zeros(len(table), bool)
+    parts = []
     if marks.stale(key) is not None or producer.condition(table.name) is not None:
-        is_pending = due(table, key)
+        parts.append(due(table, key))
     for maker in {*filter(None, map(marks.maker_of, producer.inputs))}.difference(seen, [key]):
         if (waiting := pending_samples(table, maker, [*seen, key])) is not None:
-            is_pending |= waiting & has_value(table, key) & ~table.selected(marks.is_by_hand(key))
+            parts.append(waiting & has_value(table, key) & ~table.selected(marks.is_by_hand(key)))
+    is_pending = np.logical_or.reduce(parts)
     return is_pending if is_pending.any() else None
 
 
@@ -120,6 +121,11 @@ def refusal(table: Table, key: str, samples: str) -> WdsgenError:
 
 
 def _cure(table: Table, producers: Mapping[str, Producer]) -> str:
+    if unknown := [one for one in producers.values() if one.is_unknown_model]:
+        return (
+            f"The set does not know the model that made its {unknown[0].outputs[0]}. Give those samples "
+            f"their {' and '.join(unknown[0].outputs)} with `wdsgen add`, or encode this set to a new one."
+        )
     words = [f"wdsgen update {shlex.quote(str(table.root))}"]
     kinds = {one.kind for one in producers.values()}
     if CAPTIONER in kinds:

@@ -7,6 +7,7 @@ from wdsgen.codecs.fields import Field
 from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, resolution_tag
 from wdsgen.codecs.video.codec import PAGES
 from wdsgen.format.manifest import Manifest
+from wdsgen.format.producers import MODEL
 
 
 class Schema:
@@ -20,6 +21,9 @@ class Schema:
         self._models = manifest.models
         self._stored = {field.key: field for field in manifest.splits[split].fields}
         self.resolution = resolution
+        latents = manifest.producers.get("latents")
+        self.uncropped = set(latents.inputs) if latents and latents.kind == MODEL else set()
+        """The batch keys of the pictures that were encoded in place, and so stay uncropped."""
 
     @cached_property
     def fields(self) -> dict[str, Field]:

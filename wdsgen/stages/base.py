@@ -8,6 +8,7 @@ import numpy as np
 
 from wdsgen.codecs.base import Allocate
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.codec import embedding_keys
 from wdsgen.plan.hashing import derive, uniform
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import to_tensors
@@ -209,16 +210,6 @@ def is_per_group(per: Any) -> bool:
 
 def is_floating_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and npy.is_floating(value.dtype)
-
-
-def embedding_keys(keys: Iterable[str]) -> list[str]:
-    """The batch keys of text embeddings: text and pooled, also with a suffix as in text_2."""
-    found = []
-    for key in keys:
-        words = key.split("_")
-        if words[0] in ("text", "pooled") and "mask" not in words and "ids" not in words:
-            found.append(key)
-    return found
 
 
 def agreed(tables: Sequence[Table], value_of: Callable[[Table], T], argument: str) -> T:

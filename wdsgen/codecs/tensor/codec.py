@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -208,3 +208,13 @@ class MaskColumn(TextColumn):
 
     def _takes_as_it_is(self, header: npy.Header) -> bool:
         return super()._takes_as_it_is(header) and header.dtype == bool
+
+
+def embedding_keys(keys: Iterable[str]) -> list[str]:
+    """The batch keys of text embeddings: text and pooled, also with a suffix as in text_2."""
+    found = []
+    for key in keys:
+        words = key.split("_")
+        if words[0] in ("text", "pooled") and "mask" not in words and "ids" not in words:
+            found.append(key)
+    return found

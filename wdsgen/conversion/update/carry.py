@@ -11,13 +11,15 @@ from wdsgen.codecs.fields import INTEGER, JSON, ROWS, TEXT, decode_value, parse_
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
 from wdsgen.conversion.hashes import SUBJECT
-from wdsgen.conversion.identity import given_number, subject_key
+from wdsgen.conversion.identity import given_number, plain_hash, subject_key
 from wdsgen.conversion.update.reuse import StoredRow
 from wdsgen.format.producers import BY, COMPUTED, GIVEN, HAND, MODEL, SOURCE_KEYS, STALE, UNKNOWN
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError
 from wdsgen.write.records import Record, make_record
 from wdsgen.write.sample import Sample
+
+_EMPTY = plain_hash("")
 
 
 class Predecessor:
@@ -44,7 +46,7 @@ class Predecessor:
         if not names:
             return
         if ROWS in sample.fields:
-            raise StorageError(
+            raise StorageError(  # which --on-error skip does not pass over
                 f"A sample of {table} has a {names[0]} of its own, which its stacked record cannot hold. "
                 "Run `wdsgen compact` first, which stores each sample by itself. The set is as it was."
             )
@@ -62,10 +64,21 @@ class Predecessor:
                 sample.notes.append(f"changed samples that need {key} added again")
                 sample.add_columns({BY + key: COMPUTED, STALE + key: UNKNOWN} if is_computed else {})
             elif member in stored:
+                if columns.get(GIVEN + key, _EMPTY) not in (_EMPTY, plain_hash(stored[member])):
+                    sample.add_columns(self._outdated_by(key, {*own, *columns}))
                 sample.fields.pop(own.get(key, ""), None)
                 sample.fields[member], own[key] = stored[member], member
                 sample.add_columns({BY + key: HAND} | self._state(key, BY, STALE))
         self._list_captions(sample, own, stored, caption, CAPTIONS in names)
+
+    def _outdated_by(self, key: str, given: Collection[str]) -> dict[str, int]:
+        """The marks of the source's values that were made from a field that is replaced."""
+        producers = self._table.marks.producers.items()
+        return {
+            STALE + name: UNKNOWN
+            for name, one in producers
+            if key in one.inputs and {name, SCORE + name} & {*given}
+        }
 
     def _list_captions(
         self,
@@ -118,15 +131,13 @@ class Predecessor:
             elif is_kept and key in table.schema.fields:
                 is_kept = not record.stacked and self._copy_fields(key, record)
             if is_kept:
-                own |= {BY + key: COMPUTED} | self._state(key, BY, STALE, GIVEN)
+                own |= {BY + key: COMPUTED} | ({STALE + key: 0} if STALE + key in columns else {})
+                own |= self._state(key, BY, STALE, GIVEN)
             elif value or self._read([key]):
                 record.notes.append(f"changed samples that need {key} added again")
                 own |= {STALE + key: UNKNOWN} if key in table.manifest.producers else {}
         if record.row_columns:
             record.row_columns = [own if i == number else row for i, row in enumerate(record.row_columns)]
-
-    def split_state(self) -> dict[str, Any]:
-        return self._state("split", BY, GIVEN)
 
     def _is_early(self, key: str) -> bool:
         table, by = self._table, self._cells.get(BY + key)

@@ -293,7 +293,7 @@ class Update:
                 self._want(
                     number,
                     record,
-                    Reuse("", record.split, (RowPlan("", 0, None, False),), {}, False, False),
+                    Reuse("", record.split, (RowPlan("", 0, None, False),), {}, None, False),
                     count,
                 )
 

@@ -13,13 +13,14 @@ from wdsgen.conversion.keys import key_of
 from wdsgen.conversion.update.matching import Known, match, removed_samples, stored_samples
 from wdsgen.conversion.update.reuse import Reuse, RowPlan
 from wdsgen.conversion.update.worker import Found
-from wdsgen.format.producers import BY, GIVEN, HAND
+from wdsgen.format.producers import BY, GIVEN, HAND, SPLIT
 from wdsgen.format.removed import Removed, key_hash
 from wdsgen.format.stacked import row_key
 from wdsgen.read.table import Table
 from wdsgen.write.sample import Sample
 
-SPLIT = "split"
+Chosen = tuple[str, int | None]
+"""A split, and `Reuse.moved_from`."""
 
 
 class Placing:
@@ -46,7 +47,8 @@ class Placing:
         self._tables, self._doubtful, self._removed = tables, doubtful, removed
         self._keeps_deal, self._restores = keeps_deal, restores
         self._is_unstacked = not any(table.schema.is_stacked for table in tables.values())
-        self._group_splits: dict[int, tuple[str, bool]] = {}
+        self._together: dict[int | str, Chosen] = {}
+        """Where each group lies, and each file that the source lists several times."""
         self._numbers: dict[tuple[str, str], np.ndarray] = {}
         self._taken: set[tuple[str | None, str]] = set()
         self._last_slots: dict[str, int] = {}
@@ -72,49 +74,58 @@ class Placing:
                 )
         kept_splits = [self._kept_split(*pair) for pair in zip(records, matches, strict=True)]
         for record, own, kept in zip(records, matches, kept_splits, strict=True):
-            split, is_by_hand = kept or self._split_of_new(record)
+            split, moved_from = kept or self._split_of_new(record)
             key = self._key(record, own, split)
             rows = self._rows(record, own, key)
             if any(not row.is_left_out for row in rows):
-                yield Reuse(key, split, rows, {}, is_by_hand, record.is_stacked and self._is_unstacked)
+                yield Reuse(key, split, rows, {}, moved_from, record.is_stacked and self._is_unstacked)
             else:
                 yield None
 
-    def _kept_split(self, record: Found, own: Sequence[Known | None]) -> tuple[str, bool] | None:
-        """The split that the set has the record in, if it stays there, and whether a person chose it."""
+    def _kept_split(self, record: Found, own: Sequence[Known | None]) -> Chosen | None:
         stored = next((one for one in own if one and one.row is not None), None)
-        if not stored:
-            return None
-        is_by_hand = self._number(stored, BY + SPLIT) == HAND and (
-            record.is_dealt or self._number(stored, GIVEN + SPLIT) == plain_hash(record.split)
+        chosen = (
+            self._staying(record, stored.split, stored.row) if stored and stored.row is not None else None
         )
-        if not (is_by_hand or (record.is_dealt and self._keeps_deal)):
-            return None
-        if record.group is not None:
-            self._group_splits.setdefault(record.group, (stored.split, is_by_hand))
-        return stored.split, is_by_hand
+        if chosen and (bond := _bond(record)) is not None:
+            self._together.setdefault(bond, chosen)
+        return chosen
 
-    def _split_of_new(self, record: Found) -> tuple[str, bool]:
+    def _staying(self, record: Found, split: str, row: int) -> Chosen | None:
+        """The split of a stored row, if a record that belongs with it is to lie there."""
+        moved_from = int(self._column(split, GIVEN + SPLIT)[row])
+        if self._column(split, BY + SPLIT)[row] == HAND and (
+            record.is_dealt or moved_from == plain_hash(record.split)
+        ):
+            return split, moved_from
+        return (split, None) if record.is_dealt and self._keeps_deal else None
+
+    def _split_of_new(self, record: Found) -> Chosen:
         """It joins the other samples of its group, or the other captions of its picture."""
-        if record.group in self._group_splits:
-            return self._group_splits[record.group]
-        is_listed = name_in(record.origins[0]) != record.origins[0]
-        if is_listed and record.is_dealt and self._keeps_deal and record.group is None:
-            for name, subjects in self._subjects.items():
-                place = np.searchsorted(subjects, np.uint64(record.subjects[0]))
-                if place < len(subjects) and subjects[place] == record.subjects[0]:
-                    return name, False
-        return record.split, False
+        if (bond := _bond(record)) is not None and bond in self._together:
+            return self._together[bond]
+        if record.group is None and name_in(record.origins[0]) != record.origins[0]:
+            subject = np.uint64(record.subjects[0])
+            for name, (subjects, rows) in self._by_subject.items():
+                place = np.searchsorted(subjects, subject)
+                if place < len(rows) and subjects[place] == subject:
+                    return self._staying(record, name, rows[place]) or (record.split, None)
+        return record.split, None
 
     @cached_property
-    def _subjects(self) -> dict[str, np.ndarray]:
-        return {name: np.sort(one.selected(one.marks.numbers(SUBJECT))) for name, one in self._tables.items()}
+    def _by_subject(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each split, its samples' subjects in ascending order, and their rows."""
+        found = {}
+        for name, table in self._tables.items():
+            subjects = table.selected(self._column(name, SUBJECT))
+            order = np.argsort(subjects)
+            found[name] = subjects[order], table.selected_rows()[order]
+        return found
 
-    def _number(self, stored: Known, column: str) -> int:
-        place = (stored.split, column)
-        if place not in self._numbers:
-            self._numbers[place] = self._tables[place[0]].marks.numbers(column)
-        return int(self._numbers[place][stored.row])
+    def _column(self, split: str, name: str) -> np.ndarray:
+        if (split, name) not in self._numbers:
+            self._numbers[split, name] = self._tables[split].marks.numbers(name)
+        return self._numbers[split, name]
 
     def _note_taken_keys(
         self, records: Sequence[Found], matches: Sequence[Sequence[Known | None]], gone: Sequence[Known]
@@ -173,6 +184,13 @@ class Placing:
         return key not in self._known_removals and any(
             key_hash(one, key) in self._removed.key_hashes for one in splits
         )
+
+
+def _bond(record: Found) -> int | str | None:
+    """What it shares with the records that must lie in its split."""
+    if record.group is not None:
+        return record.group
+    return None if record.has_own_key else name_in(record.origins[0])
 
 
 def _suffix(record: Found) -> str:

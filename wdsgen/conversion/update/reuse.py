@@ -37,7 +37,8 @@ class Reuse(NamedTuple):
     rows: tuple[RowPlan, ...]
     outputs: Mapping[str, StoredRow]
     """By role, a stored sample for which that model had the same input as the source gives."""
-    is_split_by_hand: bool
+    moved_from: int | None
+    """If a person chose its split: the hash of the split that it had then."""
     is_unstacked: bool
     """The source stacks its rows, and the set stores each by itself."""
 

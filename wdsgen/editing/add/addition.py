@@ -89,6 +89,11 @@ class Addition:
         splits, changed, names = {}, 0, self.names
         reads = {key for one in makers.values() for key in one.inputs}
         by_models = any(one.kind == MODEL for one in makers.values())
+        earlier = self._opened.manifest.producers
+        others = [
+            earlier[key] for key in makers if key in earlier and earlier[key].identity != makers[key].identity
+        ]
+        dropped = {name for one in others if by_models for name in one.outputs}
         for split, groups in self.groups.items():
             table, written = groups.table, groups.written
             if not by_models:
@@ -96,14 +101,14 @@ class Addition:
             changed += int(np.logical_or.reduce(list(written.values())).sum())
             added = {name: _inputs(table, name, groups.scores, makers) for name in written}
             if by_models:  # its fields are no addition to a set that was encoded as it was written
-                stored = table.schema.member_names
+                stored = {key for key in table.schema.member_names if key not in table.split.added}
                 added = {
                     key: added.get(key, [])
                     for key in groups.keys
                     if key not in stored and not is_caption_variant(key)
                 }
             mark(groups, makers, due[split] if due else {})
-            if edits := groups.edits(reads):
+            if edits := groups.edits(reads, dropped):
                 splits[split] = SplitChange(self.folder, edits=edits, added=added)
         if splits:
             counts = [one.class_count for one in self.groups.values() if one.class_count is not None]

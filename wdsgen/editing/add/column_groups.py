@@ -95,8 +95,8 @@ class NewGroups:
             self._open[1].add(shard, index.drop_columns(ROW))
             self._open[2].append(rows - self.table.catalog.starts[fragment])
 
-    def edits(self, reads: Collection[str]) -> dict[str, Edit]:
-        """Write the indexes. `reads` are the batch keys that the values were made from."""
+    def edits(self, reads: Collection[str], dropped: Collection[str]) -> dict[str, Edit]:
+        """Write the indexes. The arguments are those of `adding_groups`."""
         table = self.table
         self._finish_group()
         has_columns = np.logical_or.reduce([np.zeros(len(self.is_done), bool), *self.is_given.values()])
@@ -106,7 +106,13 @@ class NewGroups:
         renewed = [key for key, checksums in self.checksums.items() if checksums[live].all()]
         return {
             table.fragments[number].id: adding_groups(
-                table.root, self._folder, table.fragments[number], groups, reads=reads, renewed=renewed
+                table.root,
+                self._folder,
+                table.fragments[number],
+                groups,
+                reads=reads,
+                renewed=renewed,
+                dropped=dropped,
             )
             for number, groups in self._groups.items()
         }

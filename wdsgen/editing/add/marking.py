@@ -13,6 +13,9 @@ from wdsgen.format.producers import BY, COMPUTED, GIVEN, HAND, MODEL, SOURCE_KEY
 from wdsgen.read.pending import has_value
 from wdsgen.read.table import Table
 
+_NOTHING = np.array([0, xxh3_64_intdigest(b"")], np.uint64)
+"""The checksums of a member that is absent, and of an empty one."""
+
 
 def mark(groups: NewGroups, makers: Mapping[str, Producer], due: Mapping[str, np.ndarray]) -> None:
     """Add the columns that record the new values' state.
@@ -32,8 +35,10 @@ def mark(groups: NewGroups, makers: Mapping[str, Producer], due: Mapping[str, np
     changes = {key: _change(key, before[key], checksums) for key, checksums in groups.checksums.items()}
     for key, producer in table.marks.producers.items():
         if key not in makers:
-            _put_out_of_date(groups, key, producer, changes)
-            if key in written and STALE + key in {*table.catalog.names, *groups.is_given}:
+            _put_out_of_date(groups, key, producer, changes, before)
+            if key in written and (
+                producer.kind == MODEL or STALE + key in {*table.catalog.names, *groups.is_given}
+            ):
                 groups.set_column(STALE + key, written[key], 0)
     for key in makers:
         _bring_up_to_date(groups, key, groups.is_done & due.get(key, True), written.get(key))
@@ -71,14 +76,21 @@ def _note_source(groups: NewGroups, name: str, is_written: np.ndarray, checksums
 
 
 def _put_out_of_date(
-    groups: NewGroups, key: str, producer: Producer, changes: Mapping[str, np.ndarray]
+    groups: NewGroups,
+    key: str,
+    producer: Producer,
+    changes: Mapping[str, np.ndarray],
+    before: Mapping[str, np.ndarray],
 ) -> None:
     table, marks = groups.table, groups.table.marks
     if not (inputs := [changes[name] for name in producer.inputs if name in changes]):
         return
     change = np.bitwise_xor.reduce(inputs)
     is_made = marks.is_set(STALE + key)
-    if key not in SOURCE_KEYS:
+    if producer.is_unknown_model:  # its input was the source's value, if the source gave one
+        for name in changes.keys() & set(producer.inputs):
+            is_made |= ~marks.is_set(BY + name) & ~np.isin(before[name], _NOTHING)
+    elif key not in SOURCE_KEYS:
         is_made[table.selected_rows()[has_value(table, key)]] = True
     is_hit = (change != 0) & is_made & ~marks.is_by_hand(key)
     groups.set_column(STALE + key, is_hit, (marks.mark(key) ^ change)[is_hit])

@@ -12,7 +12,7 @@ from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.tensor.codec import latent_size
+from wdsgen.codecs.tensor.codec import embedding_keys, latent_size
 from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
 from wdsgen.codecs.video.codec import PAGES
 from wdsgen.conversion.hashes import value_hash
@@ -24,7 +24,6 @@ from wdsgen.encoding.prepare.pictures import Cropper
 from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.base import embedding_keys
 from wdsgen.write.sample import Sample
 
 _SMALLEST_MAP = 4
@@ -43,6 +42,8 @@ class Preparer:
 
     may_lack_caption = False
     """Whether a missing caption is an empty one, as it is in a source where other samples have captions."""
+    ignores_stored_crop = False
+    """Whether the samples' size conditioning is that of latents alone, as in a set encoded in place."""
 
     def __init__(self, options: EncodeOptions, stale: set[str], limits: Limits, multiple: int = 1) -> None:
         self._options, self._limits = options, limits
@@ -61,7 +62,10 @@ class Preparer:
     ) -> Input:
         """`crops` take the place of the buckets that the sample would choose."""
         reused = {} if crops else stored.by_role  # stored outputs may be of another crop
-        fields = SampleFields(sample.fields, self._limits)
+        given = sample.fields
+        if self.ignores_stored_crop and "latents" in self._dropped:
+            given = {name: value for name, value in given.items() if not name.startswith(SIZE_KEYS)}
+        fields = SampleFields(given, self._limits)
         own = [key for key in fields.names if self._is_carried(key)]
         carried = {fields.names[key]: fields.raw(key) for key in own}
         output = replace(sample, fields=carried, notes=list(sample.notes))

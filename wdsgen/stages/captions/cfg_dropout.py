@@ -7,13 +7,14 @@ import numpy as np
 
 from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.codec import embedding_keys
 from wdsgen.codecs.tensor.packs import edges_key
 from wdsgen.format.null import Null, check_null, make_null
 from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_probability
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context, Inputs, embedding_keys, is_per_group
+from wdsgen.stages.base import BatchStage, Context, Inputs, is_per_group
 from wdsgen.stages.captions.nulls import (
     cast_null,
     check_null_shape,

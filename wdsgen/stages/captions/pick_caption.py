@@ -8,10 +8,11 @@ import numpy as np
 from wdsgen.codecs.caption_lists import listed_captions
 from wdsgen.codecs.fields import parse_field_name
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.codec import embedding_keys
 from wdsgen.read.choices import Choices, with_drawn_captions
 from wdsgen.read.collate import DecodeOptions, collate
 from wdsgen.read.table import Table
-from wdsgen.stages.base import BatchStage, Context, Inputs, embedding_keys, is_floating_array
+from wdsgen.stages.base import BatchStage, Context, Inputs, is_floating_array
 from wdsgen.stages.order import Place
 from wdsgen.stages.samples import CAPTIONS, sample_facts
 

@@ -13,7 +13,6 @@ from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import FLIP, is_caption_variant, split_tags
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
-from wdsgen.format.producers import MODEL
 from wdsgen.read.choices import Choices, chosen_members
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.pending import require_complete
@@ -196,6 +195,8 @@ class decode(BatchStage):
         self.options = replace(
             self.options, left_out=_left_out(tables, keys).union(*map(self._uncropped, tables))
         )
+        if from_crops and any(table.schema.uncropped for table in tables):
+            self.options = replace(self.options, ignores_stored_crop=True)
         padded = [table for table in tables if table.schema.text_length]
         if padded and "text" in keys and not self.options.text_length:
             length = agreed(padded, lambda table: table.schema.text_length, "text_length")
@@ -203,16 +204,9 @@ class decode(BatchStage):
 
     def _uncropped(self, table: Table) -> set[str]:
         """The pictures beside latents that were encoded in place. They are decoded only on request."""
-        options, producer = self.options, table.manifest.producers.get("latents")
-        if (
-            not producer
-            or producer.kind != MODEL
-            or options.keys is not None
-            or options.size
-            or options.frames
-        ):
-            return set()
-        return set(producer.inputs)
+        options = self.options
+        is_requested = options.keys is not None or options.size or options.frames
+        return set() if is_requested else table.schema.uncropped
 
     def _check_pictures(self, decoded: Decoded) -> None:
         check_alignment(decoded, self._augmentation)
