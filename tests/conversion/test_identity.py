@@ -117,3 +117,11 @@ def test_a_noise_keeps_its_key_and_its_split_as_noises_and_prompts_come_and_go(t
     assert not {after[10 * p][0] for p in range(4)} & {key for key, _ in before.values()}
     assert all(after[10 * p][1] == after[10 * p + 3][1] for p in range(7))
     assert column(root, "stars", before[3][1]) == {before[3][0]: 5} and not wdsgen.verify(root).problems
+
+
+def test_another_model_is_noticed_though_the_source_is_unchanged(tmp_path):
+    sources.write(sources.folder, src := tmp_path / "src", ITEMS[1:4])
+    wdsgen.encode(src, root := tmp_path / "set", vae=sources.pooled, size=16)
+    assert wdsgen.update(root).version == wdsgen.update(root, vae=sources.pooled).version == 1
+    wdsgen.update(root, vae=lambda images: -sources.pooled(images))
+    assert sorted(map(sources.shade_of, Dataset(root))) == [-15, -10, -5]

@@ -7,6 +7,7 @@ import wdsgen
 from tests.editing import sources
 from tests.editing.sets import by_webdataset, column, keys, make
 from tests.editing.sources import Item
+from tests.sets import write
 from wdsgen import Dataset, Loader, WdsgenError, bucket_batch, decode
 
 
@@ -107,3 +108,11 @@ def test_a_revert_gives_other_readers_the_old_tars_again_and_outlives_a_prune(tm
     assert not wdsgen.verify(tmp_path).problems
     with pytest.raises(WdsgenError, match="was deleted"):
         wdsgen.revert(tmp_path, 2)
+
+
+@pytest.mark.parametrize("width", [8, 20_000])
+def test_a_replaced_tensor_reaches_the_batch_among_unchanged_ones(tmp_path, width):
+    write(tmp_path, [{"__key__": f"k{i}", "depth.npy": np.full(width, i, np.float32)} for i in range(20)])
+    wdsgen.edit(tmp_path, {f"k{i}": {"depth": np.full(width, -i, np.float32)} for i in (0, 7, 19)})
+    [batch] = Loader(tmp_path, bucket_batch(20), decode(), shuffle=False, threads=0)
+    assert batch["depth"].mean(1).tolist() == [-i if i in (7, 19) else i for i in range(20)]

@@ -18,6 +18,8 @@ from wdsgen.sources.kinds import KINDS, source_for
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
 
+_MAY_NAME_FILES = ("images", "references")
+
 
 @takes(declared(Settings), and_others=True)
 def convert(
@@ -75,7 +77,12 @@ def run_and_note(
     """Run a conversion, and keep on this machine where its source lies."""
 
     def note(conversion: Conversion) -> None:
-        remembered.note(src, conversion.full_options)
+        # Only an option, or a table or config that is SRC itself, leads a source out of its folder.
+        options = conversion.full_options
+        is_plain = (
+            source.kind == "folder" and listing.is_folder and not any(map(options.get, _MAY_NAME_FILES))
+        )
+        remembered.note(src, options, listing if is_plain else None)
 
     source, listing, settings = opened
     return run_conversion(source, listing, remembered.root, settings, progress, then=then, on_done=note)

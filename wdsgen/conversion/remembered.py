@@ -11,14 +11,16 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
+from wdsgen import __version__
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.versions import find_manifest, read_version
+from wdsgen.inputs.listing import Listing
 from wdsgen.jobs.receipts import digest
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import FUNCTION_GIVEN, flag
 from wdsgen.storage import urls
-from wdsgen.storage.location import Location, Url
+from wdsgen.storage.location import Location, Options, Url
 from wdsgen.write.destination import read_json
 
 
@@ -76,6 +78,7 @@ class Remembered:
         stored = {name: with_short_paths(one) if "://" in str(one) else one for name, one in stored.items()}
         self.options: dict[str, Any] = stored | provenance.get("tolerance", {}) | note.get("options", {})
         self.source: list[str] | None = note.get("source")
+        self._listed = note.get("listed")
 
     def fill(self, kind: Any, given: dict[str, Any]) -> None:
         """Add to `given` the remembered value of each option of this dataclass that it lacks."""
@@ -89,11 +92,22 @@ class Remembered:
                     "Give it again, to `convert --update` or `encode --update`."
                 )
 
-    def note(self, src: Url | Sequence[Url], options: Mapping[str, Any]) -> None:
-        """After a conversion: keep the paths that its manifest leaves out."""
+    def is_unchanged(self, storage_options: Options) -> bool:
+        """Whether the listing alone shows that the source is as the last conversion found it."""
+        if not (self.source and self._listed):
+            return False
+        return bool(self._listed == [__version__, Listing(self.source, storage_options, [self.root]).digest])
+
+    def note(self, src: Url | Sequence[Url], options: Mapping[str, Any], listing: Listing | None) -> None:
+        """After a conversion: keep the paths that its manifest leaves out.
+
+        Args:
+            listing: The source's files, if the conversion can have read no others.
+        """
         places = [place_of(one) for one in ([src] if isinstance(src, str | os.PathLike) else src)]
         paths = {name: value for name, value in options.items() if value != with_short_paths(value)}
-        values = {"source": places if all(places) else None, "options": paths}
+        values: dict[str, Any] = {"source": places if all(places) else None, "options": paths}
+        values["listed"] = listing and [__version__, listing.digest]
         fingerprint = find_manifest(self.root).provenance.get("fingerprint")
         for name in ((self.root.address, fingerprint), fingerprint):  # the second serves a set that has moved
             write_note(name, values)

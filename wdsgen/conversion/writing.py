@@ -202,7 +202,8 @@ class Conversion:
                 # A job that has only a part of a chunk cannot tell how many samples all of it has.
                 receipt.result = list(map(counts.get, own, receipt.result))
                 builder.add(receipt, own, None if keeps_hashes else [self.hashes[number] for number in own])
-        self._require_unchanged_source()
+        if chunks:
+            self._require_unchanged_source()
         builder.hide(folders_above([source.root, *map(Location, paths_in(self.full_options))]))
         fragments = {}
         for split in _in_order(builder.indexes):

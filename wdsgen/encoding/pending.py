@@ -112,9 +112,29 @@ class Catching:
             for split, own in rows.items()
         }
 
+    def needs_source(self) -> bool:
+        """Whether a model that ran as the set was written has changed, or must see the source's pictures."""
+        producers = all_producers(self._opened)
+        own = {
+            key: one for key, one in producers.items() if one.kind == MODEL and one.name and not one.options
+        }
+        if not own:
+            return False
+        if "text" in own and "null_text" in own["text"].outputs and self._runnable(own):
+            return True
+        return not self._models(own)[0].bases.kept >= {one.name for one in own.values()}
+
     def _run_models(self, producers: Mapping[str, Producer]) -> None:
-        if not (rows := self._runnable(producers)):
-            return
+        if rows := self._runnable(producers):
+            models, options = self._models(producers)
+            by_role = {
+                split: {producers[key].name: one for key, one in own.items()} for split, own in rows.items()
+            }
+            self.computed += models.update(by_role, self._progress)
+            note_models(options, self._opened.manifest)
+
+    def _models(self, producers: Mapping[str, Producer]) -> tuple[InPlace, dict[str, Any]]:
+        """These producers' models, which load only when they run, and their options."""
         opened, stored = self._opened, next(iter(producers.values())).options
         roles = [one.name for one in producers.values()]
         if not stored:  # they ran as the set, or a set that it was made from, was written
@@ -128,12 +148,7 @@ class Catching:
             **{item.name: options[item.name] for item in fields(EncodeOptions) if item.name in options}
         )
         settings = placed_for(options, replace(self._settings, dtype=stored.get("dtype")))
-        by_role = {
-            split: {producers[key].name: one for key, one in own_rows.items()}
-            for split, own_rows in rows.items()
-        }
-        self.computed += InPlace(opened, own, settings).update(by_role, self._progress)
-        note_models(options, opened.manifest)
+        return InPlace(opened, own, settings), options
 
     def _run_captioner(self, producer: Producer) -> None:
         if self._given.captioning.get("endpoint") and (rows := self._runnable({"caption": producer})):

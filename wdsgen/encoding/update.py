@@ -50,11 +50,19 @@ def update(
     opened, settings = OpenedSet(url, storage_options), Settings(**common)
     _require_known(options, opened)
     given, remembered = Given(models, options, captioning), Remembered(opened.root, is_update=True)
-    source = source or _source_of(opened, remembered)
+    catching = Catching(opened, given, settings, progress)
+    if source is None and (source := _source_of(opened, remembered)):
+        is_plain = not settings.restore_removed and remembered.is_unchanged(storage_options)
+        if is_plain and not settings.dry_run and not catching.needs_source():
+            catching.run()
+            unchanged = sum(split.samples for split in opened.manifest.splits.values())
+            changes = {"added": 0, "replaced": 0, "removed": 0, "unchanged": unchanged}
+            return opened.finish(
+                "update", changes | ({"computed": catching.computed} if catching.computed else {})
+            )
     if source is None and settings.dry_run:
         return replace(opened.dry_report("update", {}), pending=pending_counts(opened.tables().values()))
     if source is None:
-        catching = Catching(opened, given, settings, progress)
         catching.run()
         return opened.finish("update", {"computed": catching.computed})
     then, common = catching_up(given, settings, progress), common | {"update": True}

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
+
+from xxhash import xxh3_64_hexdigest
 
 from wdsgen.format.paths import HOME
 from wdsgen.inputs.archives import as_folder
@@ -81,6 +84,13 @@ class Listing:
     @cached_property
     def roles(self) -> Roles:
         return Roles(self.files)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the files' names, sizes and times."""
+        return xxh3_64_hexdigest(
+            "\0".join(map(str, chain.from_iterable(self.files))).encode(errors="backslashreplace")
+        )
 
     def changed_files(self) -> list[Entry]:
         """The listed files that have been changed or removed since they were listed."""
