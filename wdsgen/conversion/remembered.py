@@ -15,7 +15,7 @@ from wdsgen import __version__
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.versions import find_manifest, read_version
-from wdsgen.inputs.listing import Listing
+from wdsgen.inputs.listing import Listing, files_digest, folder_digest
 from wdsgen.jobs.receipts import digest
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.runtime.options import FUNCTION_GIVEN, flag
@@ -46,6 +46,10 @@ def place_of(given: Url) -> str | None:
     if "://" not in text:
         return os.path.abspath(os.path.expanduser(text))
     return text if urls.redact(text) == text else None
+
+
+def is_pattern(place: str) -> bool:
+    return not {*"*?[{"}.isdisjoint(place)
 
 
 def in_format_2(root: Location, manifest: Manifest) -> Manifest | None:
@@ -94,9 +98,10 @@ class Remembered:
 
     def is_unchanged(self, storage_options: Options) -> bool:
         """Whether the listing alone shows that the source is as the last conversion found it."""
-        if not (self.source and self._listed):
+        if not (self.source and self._listed) or len(self.source) > 1 or is_pattern(self.source[0]):
             return False
-        return bool(self._listed == [__version__, Listing(self.source, storage_options, [self.root]).digest])
+        folder = Location(self.source[0], storage_options)
+        return not folder.entry() and self._listed == [__version__, folder_digest(folder, self.root)]
 
     def note(self, src: Url | Sequence[Url], options: Mapping[str, Any], listing: Listing | None) -> None:
         """After a conversion: keep the paths that its manifest leaves out.
@@ -107,7 +112,7 @@ class Remembered:
         places = [place_of(one) for one in ([src] if isinstance(src, str | os.PathLike) else src)]
         paths = {name: value for name, value in options.items() if value != with_short_paths(value)}
         values: dict[str, Any] = {"source": places if all(places) else None, "options": paths}
-        values["listed"] = listing and [__version__, listing.digest]
+        values["listed"] = listing and [__version__, files_digest(listing.files)]
         fingerprint = find_manifest(self.root).provenance.get("fingerprint")
         for name in ((self.root.address, fingerprint), fingerprint):  # the second serves a set that has moved
             write_note(name, values)

@@ -7,7 +7,7 @@ from typing import Any
 
 from wdsgen.conversion.convert import convert_source
 from wdsgen.conversion.identity import name_in
-from wdsgen.conversion.remembered import Remembered, in_format_2
+from wdsgen.conversion.remembered import Remembered, in_format_2, is_pattern
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.encoding.encode import catching_up, encode_source
@@ -91,7 +91,7 @@ def _source_of(opened: OpenedSet, remembered: Remembered) -> list[str] | None:
     if provenance.get("command") not in ("convert", "encode") or "fingerprint" not in provenance:
         return None
     places = remembered.source or _folder_in_format_2(opened)
-    if places and all("://" in one or os.path.exists(one) or {*one} & {*"*?[{"} for one in places):
+    if places and all("://" in one or os.path.exists(one) or is_pattern(one) for one in places):
         return places
     fault = f"{', '.join(places)} is gone" if places else "this machine does not know where it is"
     warn(f"The source of {opened.root} was not read: {fault}. To follow it, give it once with --source.")

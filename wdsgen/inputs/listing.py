@@ -1,22 +1,21 @@
 """The files that a source consists of."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_intdigest
 
 from wdsgen.format.paths import HOME
 from wdsgen.inputs.archives import as_folder
 from wdsgen.inputs.roles import Role, Roles, role_by_name
 from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.storage import urls
-from wdsgen.storage.folders import SPECIAL, is_special
+from wdsgen.storage.folders import SPECIAL, is_special, walk
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.storage.patterns import expand
 
-_LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "$RECYCLE.BIN", "@eaDir")
+_LITTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "$RECYCLE.BIN", "@eaDir"}
 
 
 class Listing:
@@ -68,14 +67,14 @@ class Listing:
                     continue
                 if file.stamp == SPECIAL and role_by_name(file.name) is not Role.OTHER:
                     require_regular(place / file.name)
-                path = f"{name}/{file.name}" if name else file.name
-                found[path] = file._replace(name=path)
+                entry = file._replace(name=f"{name}/{file.name}") if name else file
+                found[entry.name] = entry
         unwanted = [inner for place in exclude if (inner := place.name_within(self.root))]
         folders = tuple(f"{name}/" for name in unwanted)
         self.sets = sorted(name for name in sets if not f"{name}/".startswith(folders))
-        self.files = sorted(
-            entry for name, entry in found.items() if name not in unwanted and not name.startswith(folders)
-        )
+        self.files = [
+            found[name] for name in sorted(found) if name not in unwanted and not name.startswith(folders)
+        ]
 
     @cached_property
     def by_name(self) -> dict[str, Entry]:
@@ -84,13 +83,6 @@ class Listing:
     @cached_property
     def roles(self) -> Roles:
         return Roles(self.files)
-
-    @property
-    def digest(self) -> str:
-        """A hash of the files' names, sizes and times."""
-        return xxh3_64_hexdigest(
-            "\0".join(map(str, chain.from_iterable(self.files))).encode(errors="backslashreplace")
-        )
 
     def changed_files(self) -> list[Entry]:
         """The listed files that have been changed or removed since they were listed."""
@@ -106,6 +98,19 @@ class Listing:
     def ending(self, *suffixes: str) -> list[Entry]:
         """The files with one of these lower-case suffixes, in any letter case."""
         return [entry for entry in self.files if entry.name.lower().endswith(suffixes)]
+
+
+def files_digest(files: Iterable[Entry]) -> int:
+    """A hash of these files' names, sizes and times, in any order."""
+    texts = (f"{name}\0{size}\0{stamp}".encode(errors="backslashreplace") for name, size, stamp in files)
+    return sum(map(xxh3_64_intdigest, texts))
+
+
+def folder_digest(folder: Location, excluded: Location) -> int:
+    """The `files_digest` of a folder's listing, in half the time that a `Listing` takes."""
+    files = walk(folder.url) if folder.is_local else folder.files()
+    inner = f"{excluded.name_within(folder) or ''}/"
+    return files_digest(one for one in files if not (is_litter(one.name) or one.name.startswith(inner)))
 
 
 def require_regular(location: Location) -> None:
@@ -135,7 +140,8 @@ def _inside_zip(archive: Location) -> tuple[Location, Entry | list[Entry]]:
 
 def is_litter(name: str) -> bool:
     """Whether a path is hidden, or is something that an operating system or an editor leaves behind."""
-    return any(part.startswith((".", "~$")) or part in _LITTER for part in name.split("/"))
+    path = f"/{name}"
+    return "/." in path or "/~$" in path or not _LITTER.isdisjoint(name.split("/"))
 
 
 def _name_within(place: Location, folder: Location) -> str:

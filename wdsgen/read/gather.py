@@ -48,9 +48,7 @@ class _Member(NamedTuple):
     key: str
     number: int | None
     span: slice | None
-    """Where the member lies within a range, if that is the same in every range that has it."""
-    is_everywhere: bool
-    """False if some ranges lack it, or a later record replaces it."""
+    """Where the member lies within a range, if that is the same in every range."""
 
 
 class _Route(NamedTuple):
@@ -114,19 +112,16 @@ class Gatherer:
         if len(self._scratch) < max(largest, _PART):
             self._scratch = np.empty(max(largest, _PART), np.uint8)
         members = [
-            _member(key, number, ranges, reads) for key, number in reads.members.items() if sink.wants(key)
+            _Member(key, number, None if reads.stacked else _common_span(ranges, number))
+            for key, number in reads.members.items()
+            if sink.wants(key)
         ]
-        if largest < LARGE_RECORD or len(ranges) == 1 or reads.stacked:
+        if largest >= LARGE_RECORD and len(ranges) > 1 and not reads.stacked:
+            # The first sample shows the tensors' shapes.
+            self._read_in_parts(ranges[:1], places[:1], members, sink, rows)
+            self._read_directly(ranges[1:], places[1:], members, sink, rows)
+        else:
             self._read_in_parts(ranges, places, members, sink, rows)
-            return
-        # The first sample shows the tensors' shapes, and no tensor that is replaced may go into the batch.
-        is_direct = np.arange(len(ranges)) > 0
-        for member in members:
-            if member.span and not member.is_everywhere:
-                is_direct &= ranges["start"][:, member.number] > 0
-        self._read_in_parts(ranges[~is_direct], places[~is_direct], members, sink, rows)
-        if is_direct.any():
-            self._read_directly(ranges[is_direct], places[is_direct], members, sink, rows)
 
     def _read_in_parts(
         self, ranges: np.ndarray, places: np.ndarray, members: list[_Member], sink: Sink, rows: np.ndarray
@@ -182,12 +177,9 @@ class Gatherer:
                 buffers = [buffers[owner] for owner in owners.tolist()]
                 block = block[owners] if stride < LARGE_RECORD else block[:0]
             for member in members:
-                if not (member.span and len(block)):
-                    sink.add(member.key, targets[wanted], _slices(member, buffers, ranges[wanted]))
-                elif member.is_everywhere or (has_it := ranges["start"][wanted, member.number] > 0).all():
-                    sink.add(member.key, targets[wanted], block[:, member.span])
-                elif has_it.any():
-                    sink.add(member.key, targets[wanted][has_it], block[has_it, member.span])
+                is_matrix = member.span and len(block)
+                values = block[:, member.span] if is_matrix else _slices(member, buffers, ranges[wanted])
+                sink.add(member.key, targets[wanted], values)
 
     def _read_directly(
         self, ranges: np.ndarray, places: np.ndarray, members: list[_Member], sink: Sink, rows: np.ndarray
@@ -301,19 +293,13 @@ class _Unstacker:
         return metas
 
 
-def _member(key: str, number: int | None, ranges: np.ndarray, reads: Reads) -> _Member:
-    if reads.stacked:
-        return _Member(key, number, None, is_everywhere=True)
+def _common_span(ranges: np.ndarray, number: int | None) -> slice | None:
     if number is None:
         size = int(ranges["size"][0])
-        span = slice(0, size) if size and (ranges["size"] == size).all() else None
-        return _Member(key, number, span, is_everywhere=True)
+        return slice(0, size) if size and (ranges["size"] == size).all() else None
     starts, sizes = ranges["start"][:, number], ranges["bytes"][:, number]
-    if not (is_everywhere := bool(starts.all())):
-        starts, sizes = starts[starts > 0], sizes[starts > 0]
-    is_common = len(starts) and (starts == starts[0]).all() and (sizes == sizes[0]).all()
-    span = slice(int(starts[0]), int(starts[0] + sizes[0])) if is_common else None
-    return _Member(key, number, span, is_everywhere)
+    start, size = int(starts[0]), int(sizes[0])
+    return slice(start, start + size) if start and (starts == start).all() and (sizes == size).all() else None
 
 
 def _slices(member: _Member, buffers: Sequence[memoryview], ranges: np.ndarray) -> list[memoryview | None]:

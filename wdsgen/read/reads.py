@@ -9,6 +9,7 @@ from wdsgen.codecs.video.codec import PAGE_SIZE, PAGES, VIDEO_KEYS
 from wdsgen.format.locations import Records
 
 _LONG_VIDEO = 8 * PAGE_SIZE
+_FEW = 4
 _RANGE = [("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u8")]
 _BARE_RANGE = np.dtype(_RANGE)
 
@@ -145,6 +146,12 @@ def _reads_of(records: Records, members: dict[str, int], least_saving: int) -> l
                 for (key, i), own in zip(members.items(), is_present.T, strict=True)
                 if own.any()
             ]
+    # Records with the same members are copied as one matrix. A few edited samples must not prevent that.
+    if not is_present.all() and 0 < (is_odd := ~is_present.all(axis=1)).sum() < len(places) / _FEW:
+        return [
+            Reads(places[own], locations.take(np.flatnonzero(own)), dict(members))
+            for own in (~is_odd, is_odd)
+        ]
     return [Reads(places, locations, dict(members))]
 
 

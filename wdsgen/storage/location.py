@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import IO, Any
 
 from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
@@ -175,7 +176,7 @@ class Location:
         """Every file below this folder, sorted by name. A missing folder has none."""
         with suppress(MissingError), self.explaining("list"):
             if self.is_local:
-                return sorted(walk(self.url))
+                return sorted(walk(self.url), key=attrgetter("name"))
             if urls.is_http(self.url):
                 return sorted(self._linked_files())
             found = self._list(lambda fs, path: fs.find(path, detail=True).values())
