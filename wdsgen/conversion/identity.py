@@ -25,6 +25,7 @@ from wdsgen.write.sample import Sample
 
 _COUNTED = re.compile(r", (line|row|item|entry|image) \d+(,|$)")
 _COPY = re.compile(r", copy \d+$")
+_SPELLED = (str, int, np.integer)
 
 
 def name_in(origin: str) -> str | None:
@@ -39,15 +40,15 @@ def subject_key(keys: Collection[str]) -> str | None:
 
 def plain_hash(value: Any) -> int:
     """For bytes, text and whole numbers, it is also the checksum of a member that holds the value."""
-    if isinstance(value, str | int | np.integer):
-        value = str(value).encode(errors="backslashreplace")
+    if isinstance(value, _SPELLED):
+        return xxh3_64_intdigest(str(value).encode("utf-8", "backslashreplace"))
     return xxh3_64_intdigest(value) if isinstance(value, npy.Buffer) else value_hash("", value)
 
 
 def add_identity(sample: Sample) -> None:
     """Give a source's sample the columns by which an update knows it and tells what the source changed."""
     fields = sample.fields
-    names, subject = _hashed_names(tuple(name for name, value in fields.items() if value is not None))
+    names, subject = _hashed_names(tuple([name for name in fields if fields[name] is not None]))
     columns = {column: plain_hash(fields[name]) for name, column in names.items()}
     if isinstance(meta := fields.get("json"), dict) and CAPTIONS in meta:
         columns[GIVEN + CAPTIONS] = plain_hash(listed_captions(meta))
@@ -60,7 +61,9 @@ def add_identity(sample: Sample) -> None:
             for i, own in enumerate(stored)
         ]
         return
-    sample.columns = _as_source(sample.columns, subject and parse_field_name(subject)[0]) | columns
+    if sample.columns:
+        columns = _as_source(sample.columns, subject and parse_field_name(subject)[0]) | columns
+    sample.columns = columns
     if SUBJECT not in sample.columns:
         value = fields[subject] if subject else fields
         sample.columns[SUBJECT] = columns[names[subject]] if subject in names else plain_hash(value)
@@ -68,8 +71,6 @@ def add_identity(sample: Sample) -> None:
 
 def _as_source(columns: Any, subject: str | None) -> dict[str, Any]:
     """Without another set's record of its source and edits, as all its values are this set's source's."""
-    if not columns:
-        return {}
     own = {name: value for name, value in columns.items() if not name.startswith((BY, GIVEN))}
     if f"{BY}{subject}" in columns:
         own.pop(SUBJECT, None)
