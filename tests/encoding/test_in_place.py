@@ -118,3 +118,12 @@ def test_pictures_that_are_asked_for_have_the_conditioning_of_their_own_crop(roo
     before = crops()
     wdsgen.encode(root, vae=pooled, size=16)
     assert crops() == before
+
+
+def test_an_update_refuses_a_model_that_did_not_make_the_set(root):
+    wdsgen.encode(root, vae=pooled, size=16)
+    with pytest.raises(WdsgenError, match="not the one"):
+        wdsgen.update(root, vae=lambda images: -pooled(images))
+    with pytest.raises(WdsgenError, match="has no text encoder"):
+        wdsgen.update(root, text_encoder=embed)
+    assert wdsgen.update(root, vae=pooled).version == 2

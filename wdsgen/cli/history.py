@@ -36,6 +36,9 @@ def history(
 def _change_in_words(version: dict[str, Any]) -> str:
     changes = dict(version["changes"])
     text = " ".join([version["command"], ", ".join(changes.pop("fields", ()))]).strip()
+    if "to" in changes:
+        text += f" to version {changes.pop('to')}"
+    changes.pop("unchanged", None)
     counts = ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
     if counts:
         text += f": {counts}"

@@ -17,7 +17,7 @@ from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.versions import find_manifest, read_version
 from wdsgen.inputs.listing import Listing, files_digest, folder_digest
 from wdsgen.jobs.receipts import digest
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.runtime.options import FUNCTION_GIVEN, flag
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location, Options, Url
@@ -52,14 +52,20 @@ def is_pattern(place: str) -> bool:
     return not {*"*?[{"}.isdisjoint(place)
 
 
+def last_in_format_2(root: Location, manifest: Manifest) -> Manifest | None:
+    """The set's last version that has its paths in full, if it began in an earlier format."""
+    if manifest.format_version <= 2:
+        return manifest
+    with suppress(MissingError, DamagedError):
+        if read_version(root, 1).format_version <= 2:
+            versions = (read_version(root, number) for number in range(manifest.version, 0, -1))
+            return next(one for one in versions if one.format_version <= 2)
+    return None
+
+
 def in_format_2(root: Location, manifest: Manifest) -> Manifest | None:
-    """The version in which the set was last converted, if that has its paths in full."""
-    fingerprint = manifest.provenance.get("fingerprint")
-    while manifest.format_version > 2 and manifest.provenance.get("fingerprint") == fingerprint:
-        if manifest.version == 1 or "tolerance" in manifest.provenance:
-            return None
-        manifest = read_version(root, manifest.version - 1)
-    return manifest if manifest.provenance.get("fingerprint") == fingerprint else None
+    """That version, unless the set has been converted since."""
+    return None if "tolerance" in manifest.provenance else last_in_format_2(root, manifest)
 
 
 class Remembered:

@@ -13,7 +13,7 @@ from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import Choice
 from wdsgen.encoding.in_place import InPlace
 from wdsgen.encoding.options import IN_PLACE, EncodeOptions
-from wdsgen.encoding.pending import Catching, Given
+from wdsgen.encoding.pending import Given, PendingWork
 from wdsgen.encoding.remembered import MODEL_OPTIONS, note_models, placed_for, with_remembered
 from wdsgen.encoding.source import Encoded
 from wdsgen.format.draft import Draft
@@ -53,7 +53,7 @@ def encode(
     remembered = Remembered(Confined(dest, storage_options), bool(options.get("update")))
     given = Given({name: options[name] for name in MODEL_OPTIONS if name in options})
     running = Settings(**{one.name: options[one.name] for one in IN_PLACE if one.name in options})
-    then = catching_up(given, running, progress, only_own_models=True)
+    then = computing_pending(given, running, progress, only_own_models=True)
     return encode_source(src, remembered, kind, storage_options, progress, options, then)
 
 
@@ -87,16 +87,16 @@ def encode_source(
     return report
 
 
-def catching_up(
+def computing_pending(
     given: Given, settings: Settings, progress: Progress | None, only_own_models: bool = False
 ) -> Then:
     """What computes the pending values, once an update has read the source."""
 
     def then(draft: Draft) -> tuple[int, list[Runner]]:
         opened = OpenedSet.of_draft(draft)
-        catching = Catching(opened, given, settings, progress)
-        catching.run(only_own_models)
-        return catching.computed, opened.runners
+        work = PendingWork(opened, given, settings, progress)
+        work.run(only_own_models)
+        return work.computed, opened.runners
 
     return then
 

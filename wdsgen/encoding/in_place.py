@@ -137,11 +137,13 @@ class InPlace:
         """Make the pending values. Returns for how many samples."""
         opened = self._opened
         roles = {role for own in due.values() for role, is_due in own.items() if is_due.any()}
-        if others := sorted(roles - self.bases.kept):
+        if others := sorted(self._encoded.models.keys() - self.bases.kept):
             raise WdsgenError(
                 f"The {others[0].replace('_', ' ')} is not the one that made the other samples' values in "
                 f"{opened.root}. Give that one, or encode the set again with this one."
             )
+        if not roles:
+            return 0
         addition, _ = self._run(due, progress, is_new=False)
         makers = {
             key: producer

@@ -48,7 +48,7 @@ def is_named(name: str, key: str, producer: Producer) -> bool:
     return producer.kind == FUNCTION and name in (key, producer.name.rpartition(".")[2])
 
 
-class Catching:
+class PendingWork:
     """Adds to a set's next version all the pending values that it can make.
 
     Attributes:
@@ -76,10 +76,10 @@ class Catching:
                 self._run_models(siblings)
             elif producer.kind == CAPTIONER:
                 self._run_captioner(producer)
-            elif key == next(iter(siblings)):
-                self._run_function(siblings if producer.identity else {key: producer})
             elif not producer.identity:
                 self._run_function({key: producer})
+            elif key == next(iter(siblings)):
+                self._run_function(siblings)
 
     def _runnable(self, producers: Mapping[str, Producer], is_replaced: bool = False) -> Rows:
         """`is_replaced` takes every value that they have made for out of date."""
@@ -90,9 +90,9 @@ class Catching:
                     continue
                 is_due = due(table, key)
                 if is_replaced:
-                    is_made = table.selected(table.marks.is_set(STALE + key)) | (
-                        has_value(table, key) & (key not in SOURCE_KEYS)
-                    )
+                    is_made = table.selected(table.marks.is_set(STALE + key))
+                    if key not in SOURCE_KEYS:
+                        is_made |= has_value(table, key)
                     is_due |= is_made & ~table.selected(table.marks.is_by_hand(key))
                 for maker in filter(None, map(table.marks.maker_of, producers[key].inputs)):
                     if maker != key and (waiting := pending_samples(table, maker)) is not None:
@@ -125,7 +125,10 @@ class Catching:
         return not self._models(own)[0].bases.kept >= {one.name for one in own.values()}
 
     def _run_models(self, producers: Mapping[str, Producer]) -> None:
-        if rows := self._runnable(producers):
+        rows = self._runnable(producers)
+        if rows or any(
+            one.name in self._given.models or "model" in self._given.models for one in producers.values()
+        ):
             models, options = self._models(producers)
             by_role = {
                 split: {producers[key].name: one for key, one in own.items()} for split, own in rows.items()

@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from wdsgen.conversion.remembered import in_format_2, place_of, read_note, write_note
+from wdsgen.conversion.remembered import last_in_format_2, place_of, read_note, write_note
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.pretrained import is_name
 from wdsgen.format.manifest import Manifest
+from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.producers import ROLE_KEYS
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 from wdsgen.storage.location import Location
@@ -76,7 +77,7 @@ def _models(
             )
         option = "model" if is_part else role
         if option not in note and "callable" not in about:
-            note = _named_in_set(option, role, stored, (in_format_2(root, manifest) or manifest).models)
+            note = _named_in_set(option, role, root, manifest, stored)
         if option in note and all(map(_is_at_hand, note.values())):
             models |= note
         else:
@@ -85,10 +86,15 @@ def _models(
 
 
 def _named_in_set(
-    option: str, role: str, stored: Mapping[str, Any], models: Mapping[str, Mapping[str, Any]]
+    option: str, role: str, root: Location, manifest: Manifest, stored: Mapping[str, Any]
 ) -> dict[str, str]:
-    about = models.get(role, {})
-    names = {option: stored["model"] if option == "model" else about.get("name")}
+    """A model's hub name, or its path if an earlier format has kept that."""
+    about, earlier = manifest.models[role], last_in_format_2(root, manifest)
+    if earlier and with_short_paths(earlier.models.get(role, {}).get("name")) == with_short_paths(
+        about.get("name")
+    ):
+        about, stored = earlier.models[role], earlier.provenance.get("options", stored)
+    names = {option: stored.get("model") if option == "model" else about.get("name")}
     if option == "text_encoder" and about.get("tokenizer"):
         names["tokenizer"] = about["tokenizer"]
     return {name: str(value) for name, value in names.items()}

@@ -10,10 +10,10 @@ from wdsgen.conversion.identity import name_in
 from wdsgen.conversion.remembered import Remembered, in_format_2, is_pattern
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.opened import OpenedSet
-from wdsgen.encoding.encode import catching_up, encode_source
+from wdsgen.encoding.encode import computing_pending, encode_source
 from wdsgen.encoding.options import UPDATE, UPDATE_CAPTIONS, UPDATE_MODELS
-from wdsgen.encoding.pending import Catching, Given, all_producers, is_named
-from wdsgen.format.producers import FUNCTION
+from wdsgen.encoding.pending import Given, PendingWork, all_producers, is_named
+from wdsgen.format.producers import FUNCTION, ROLE_KEYS
 from wdsgen.jobs.report import Progress, Report
 from wdsgen.read.pending import pending_counts
 from wdsgen.runtime.errors import WdsgenError, warn
@@ -49,23 +49,23 @@ def update(
     models, captioning, common = taken(UPDATE_MODELS), taken(UPDATE_CAPTIONS), taken(UPDATE)
     opened, settings = OpenedSet(url, storage_options), Settings(**common)
     _require_known(options, opened)
+    if absent := sorted(models.keys() & ROLE_KEYS.keys() - opened.manifest.models.keys()):
+        raise WdsgenError(f"{opened.root} has no {absent[0].replace('_', ' ')}. `wdsgen encode` adds one.")
     given, remembered = Given(models, options, captioning), Remembered(opened.root, is_update=True)
-    catching = Catching(opened, given, settings, progress)
+    work = PendingWork(opened, given, settings, progress)
     if source is None and (source := _source_of(opened, remembered)):
         is_plain = not settings.restore_removed and remembered.is_unchanged(storage_options)
-        if is_plain and not settings.dry_run and not catching.needs_source():
-            catching.run()
+        if is_plain and not settings.dry_run and not work.needs_source():
+            work.run()
             unchanged = sum(split.samples for split in opened.manifest.splits.values())
             changes = {"added": 0, "replaced": 0, "removed": 0, "unchanged": unchanged}
-            return opened.finish(
-                "update", changes | ({"computed": catching.computed} if catching.computed else {})
-            )
+            return opened.finish("update", changes | ({"computed": work.computed} if work.computed else {}))
     if source is None and settings.dry_run:
         return replace(opened.dry_report("update", {}), pending=pending_counts(opened.tables().values()))
     if source is None:
-        catching.run()
-        return opened.finish("update", {"computed": catching.computed})
-    then, common = catching_up(given, settings, progress), common | {"update": True}
+        work.run()
+        return opened.finish("update", {"computed": work.computed})
+    then, common = computing_pending(given, settings, progress), common | {"update": True}
     if opened.manifest.provenance.get("command") != "encode":
         return convert_source(source, remembered, None, storage_options, progress, common, then)
     in_place = {one.name for one in opened.manifest.producers.values()}

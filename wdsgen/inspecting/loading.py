@@ -169,7 +169,8 @@ def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
         source, keywords = f"wdsgen.Dataset({opening})", []
     arguments = [source, *(f"wdsgen.{stage}" for stage in stages), *keywords]
     decode = next(stage for stage in stages if stage.name == "decode")
-    keys = [*dict(decode.keywords).get("fields", dataset.fields)]
+    left_out = set() if {"size", "frames"} & dict(decode.keywords).keys() else table.schema.uncropped
+    keys = [*dict(decode.keywords).get("fields", [key for key in dataset.fields if key not in left_out])]
     is_clips = "frames" in dict(decode.keywords)
     keys = list(dict.fromkeys("video" if is_clips and key in CLIP_KEYS else key for key in keys))
     # sample_latents takes the std away, and a batch may have no second reference.
@@ -184,6 +185,8 @@ def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
 
 def _needs_a_size(dataset: Dataset) -> bool:
     """Whether images need a crop to share a batch. Beside latents, only if a grid has several image sizes."""
+    if table_of(dataset).schema.uncropped:
+        return False
     if "latents" not in dataset.fields:
         return bool(dataset.fields.keys() & {"image", "loss_mask"})
     if "image" not in dataset.fields or table_of(dataset).index.latent_grids() is None:

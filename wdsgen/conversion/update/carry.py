@@ -50,10 +50,8 @@ class Predecessor:
                 f"A sample of {table} has a {names[0]} of its own, which its stacked record cannot hold. "
                 "Run `wdsgen compact` first, which stores each sample by itself. The set is as it was."
             )
-        stored, own = (
-            self._read([*names, "meta", "caption"]),
-            {parse_field_name(name)[0]: name for name in sample.fields},
-        )
+        stored = self._read([*names, "meta", "caption"])
+        own = {parse_field_name(name)[0]: name for name in sample.fields}
         caption = self._decoded(sample.fields, own.get("caption"))
         for key in names:
             if key == CAPTIONS:

@@ -5,24 +5,23 @@ read. A sample whose content the set has is not written. A model does not run on
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 
 from wdsgen import __version__
 from wdsgen.conversion.cutting import cut_jobs
-from wdsgen.conversion.hashes import CHUNK, CHUNK_SAMPLES, CONTENT
 from wdsgen.conversion.model_source import ModelSource, input_column
 from wdsgen.conversion.update.placing import Placing
 from wdsgen.conversion.update.reuse import Reuse, RowPlan, StoredRow
+from wdsgen.conversion.update.stored import StoredSplit
 from wdsgen.conversion.update.worker import Found, Hashing, HashJob
 from wdsgen.conversion.workspace import Workspace
 from wdsgen.conversion.writing import OWN_NULL, Conversion, Selection, Written
 from wdsgen.format.catalog import Catalog
-from wdsgen.format.change import Change, Edit, SplitChange, adding_groups, deleting_moved
+from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.draft import Draft
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.manifest import differing_models
@@ -36,88 +35,10 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, announce
 from wdsgen.sources.base import SetInfo
-from wdsgen.sources.sets.union import WRITERS_ORIGIN
 from wdsgen.write.destination import Destination
-from wdsgen.write.index_writer import write_columns
 
 _WORTH_A_VERSION = 1000
 """With fewer touched files than this and no other change, reading them again next time is cheap enough."""
-
-
-class _StoredSplit:
-    """One split of the set, and what the update finds out about its rows."""
-
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.chunks, self.chunk_samples = self.hashes(CHUNK), self.hashes(CHUNK_SAMPLES).astype(np.int32)
-        self.is_restamped = np.zeros(table.split.rows, bool)
-        self.origins: dict[int, str] = {}
-        """The rows that stay, and that are now at another place in the source."""
-        self.is_doubtful = np.zeros(table.split.rows, bool)
-        """The rows that came from the source, and are not known to be unchanged."""
-        live = table.selected_rows()
-        self.is_doubtful[live] = True
-        if not self.chunks[live].all():  # of format 1, or else from a Writer, whose samples are left alone
-            is_written = np.array(
-                [bool(WRITERS_ORIGIN.fullmatch(origin)) for origin in table.catalog.column("origin")]
-            )
-            self.is_doubtful &= (self.chunks != 0) | ~is_written
-        self.from_source = int(self.is_doubtful.sum())
-
-    def hashes(self, name: str) -> np.ndarray:
-        return self.table.marks.numbers(name)
-
-    @cached_property
-    def contents(self) -> np.ndarray:
-        return self.hashes(CONTENT)
-
-    @cached_property
-    def stored_origins(self) -> list[str]:
-        origins: list[str] = self.table.catalog.arrow("origin").to_pylist()
-        return origins
-
-    @cached_property
-    def is_due(self) -> np.ndarray:
-        """The rows with text that is out of date, and was made from pictures that only the source has."""
-        marks = self.table.marks
-        needs_source = "text" in marks.producers and "null_text" in marks.producers["text"].outputs
-        stale = marks.stale("text") if needs_source and "text" not in self.table.manifest.producers else None
-        return np.zeros(len(self.chunks), bool) if stale is None else stale
-
-    def keep(self, row: int, origin: str, stamp: int, count: int) -> None:
-        """The row stays, and belongs to the chunk that has this hash and so many samples."""
-        self.is_restamped[row] = self.chunks[row] != stamp or self.chunk_samples[row] != count
-        self.is_doubtful[row], self.chunks[row], self.chunk_samples[row] = False, stamp, count
-        if self.stored_origins[row] != origin:
-            self.origins[row] = self.stored_origins[row] = origin
-            self.is_restamped[row] = True
-
-    def edits(self, folder: str) -> dict[str, Edit]:
-        """Delete the rows that are still in doubt, and record where those that stay now come from."""
-        root, starts = self.table.root, self.table.catalog.starts
-        edits: dict[str, Edit] = {}
-        for fragment, start, stop in zip(self.table.fragments, starts, starts[1:], strict=False):
-            own, steps = slice(start, stop), list[Edit]()
-            if len(rows := np.flatnonzero(self.is_doubtful[own])):
-                steps.append(deleting_moved(root, folder, fragment, rows))
-            if self.is_restamped[own].any():
-                columns = {
-                    CHUNK: pa.array(self.chunks[own]),
-                    CHUNK_SAMPLES: pa.array(self.chunk_samples[own]),
-                }
-                if self.origins:
-                    columns["origin"] = pa.array(self.stored_origins[own])
-                steps.append(adding_groups(root, folder, fragment, [write_columns(root, folder, columns)]))
-            if steps:
-                edits[fragment.id] = partial(_in_turn, steps)
-        return edits
-
-
-def _in_turn(edits: Sequence[Edit], fragment: Fragment) -> Fragment | None:
-    edited: Fragment | None = fragment
-    for edit in edits:
-        edited = edited and edit(edited)
-    return edited
 
 
 class Update:
@@ -138,7 +59,7 @@ class Update:
             )
         if isinstance(conversion.source, ModelSource):
             conversion.source.remember(base, read_null(root, base))
-        self._stored = {name: _StoredSplit(Table(root, base, name)) for name in base.splits}
+        self._stored = {name: StoredSplit(Table(root, base, name)) for name in base.splits}
         self._selection = Selection(tables={name: one.table for name, one in self._stored.items()})
         self._restores = conversion.settings.restore_removed and bool(base.removed)
         self._written: Counter[str] = Counter()

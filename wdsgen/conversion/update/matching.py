@@ -8,6 +8,7 @@ import numpy as np
 
 from wdsgen.conversion.hashes import SUBJECT
 from wdsgen.conversion.identity import identities, name_in
+from wdsgen.conversion.model_source import input_column
 from wdsgen.conversion.update.worker import Found
 from wdsgen.format.removed import Removed, key_hash
 from wdsgen.read.table import Table
@@ -25,6 +26,8 @@ class Known(NamedTuple):
     """Where the set stores it. None for a sample that was removed, or that is the source's."""
     is_exact: bool = True
     """False if its subject's hash is only that of the stored bytes."""
+    vae_input: int = 0
+    """In an encoded set of format 2, this is all that is known of its picture."""
 
 
 _SIGNS: list[Callable[[Known], Hashable | None]] = [
@@ -34,6 +37,8 @@ _SIGNS: list[Callable[[Known], Hashable | None]] = [
     lambda one: one.subject and (one.subject, one.origin),
     lambda one: one.subject and (one.subject, name_in(one.origin)),
     lambda one: one.subject,
+    lambda one: one.vae_input and (one.vae_input, one.origin),
+    lambda one: one.vae_input,
     lambda one: name_in(one.origin) and one.origin,
     lambda one: name_in(one.origin),
 ]
@@ -46,7 +51,9 @@ def stored_samples(table: Table, rows: np.ndarray) -> list[Known]:
         return []
     rows = rows[np.argsort(table.catalog.column("position")[rows], kind="stable")]
     columns = identities(table, rows).to_pydict().values()
-    return list(map(Known, *columns, rows.tolist(), table.marks.is_set(SUBJECT)[rows].tolist()))
+    is_exact, vae_inputs = table.marks.is_set(SUBJECT)[rows], table.marks.numbers(input_column("vae"))[rows]
+    vae_inputs[is_exact] = 0
+    return list(map(Known, *columns, rows.tolist(), is_exact.tolist(), vae_inputs.tolist()))
 
 
 def removed_samples(removed: Removed, tables: Iterable[Table]) -> list[Known]:
@@ -62,7 +69,9 @@ def removed_samples(removed: Removed, tables: Iterable[Table]) -> list[Known]:
 def match(records: Sequence[Found], candidates: Sequence[Known]) -> list[list[Known | None]]:
     """For each row of each record, the candidate that it is. No candidate is taken twice."""
     found = [
-        Known(key, origin, record.content, subject, record.split)
+        Known(
+            key, origin, record.content, subject, record.split, vae_input=(record.inputs or {}).get("vae", 0)
+        )
         for record in records
         for key, origin, subject in zip(record.keys, record.origins, record.subjects, strict=True)
     ]
