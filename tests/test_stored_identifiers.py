@@ -164,3 +164,21 @@ def draws():
 
 def test_each_stage_draws_what_it_drew_and_saves_the_same_state():
     assert json.loads(json.dumps(draws())) == json.loads((FROZEN / "draws.json").read_text())
+
+
+@pytest.mark.parametrize(("name", "pending"), [("recaptioned", 1), ("recaptioned and compacted", 4)])
+def test_text_that_was_encoded_before_its_caption_was_replaced_is_pending(name, pending, sources, tmp_path):
+    root = frozen_set(name, tmp_path)
+    assert wdsgen.Dataset(root).pending["text"] == pending
+    report = run("encoded kohya", sources, root, update=True)
+    assert (report.changes["computed"], report.pending, set(models.calls)) == (pending, {}, {"text_encoder"})
+    assert "by hand" in [one["caption"] for one in wdsgen.Dataset(root)]
+
+
+def test_a_renamed_picture_keeps_its_key_and_its_latents(tmp_path):
+    changed, root = sources_at(tmp_path / "sources", MADE_AT), frozen_set("encoded", tmp_path)
+    keys = {row["origin"]: row["key"] for row in wdsgen.ls(root)}
+    for suffix in ("jpg", "txt"):
+        (changed / f"captioned/1.{suffix}").rename(changed / f"captioned/renamed.{suffix}")
+    run("encoded", changed, root, update=True)
+    assert wdsgen.Dataset(root).origin(keys["1.jpg"]) == "renamed.jpg" and not models.calls

@@ -17,7 +17,9 @@ from tests.sources.binary_layouts import (
 )
 from wdsgen import WdsgenError
 from wdsgen.conversion.convert import open_source
+from wdsgen.conversion.remembered import Remembered
 from wdsgen.sources import latent_shards
+from wdsgen.storage.location import Location
 
 FIELDS = {"latents": "latents.npy", "text_embeddings": "text.npy", "teacher_features": "teacher.npy"}
 
@@ -150,7 +152,7 @@ def resident_bytes_of(path):
 def test_rows_that_were_read_do_not_stay_in_memory(src, tmp_path, monkeypatch):
     monkeypatch.setattr(latent_shards, "_WINDOW", 1 << 20)
     torch.save(latent_shard(32, latents=(1, 1, 1)) | {"latents": torch.ones(32, 1, 512, 512)}, src / "a.pt")
-    source, listing, _, _ = open_source(src, tmp_path / "set", None, None, {})
+    source, listing, _ = open_source(src, Remembered(Location(tmp_path / "set"), False), None, None, {})
     resident = []
     for lead in source.samples(list(source.chunks(listing, 1 << 30))):
         assert lead.load().fields["latents.npy"].sum() == 512 * 512

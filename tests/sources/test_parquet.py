@@ -17,6 +17,8 @@ from tests.sources.binary_layouts import (
 )
 from wdsgen import WdsgenError
 from wdsgen.conversion.convert import open_source
+from wdsgen.conversion.remembered import Remembered
+from wdsgen.storage.location import Location
 
 JPEGS = [image_bytes(number, "JPEG") for number in range(12)]
 
@@ -195,7 +197,9 @@ def test_a_large_row_group_is_streamed(tmp_path):
     options = {"compression": "none", "use_dictionary": False, "write_batch_size": 4}
     pq.write_table(table, tmp_path / "src/a.parquet", **options)
     del table
-    source, listing, _, _ = open_source(tmp_path / "src", tmp_path / "set", None, None, {})
+    source, listing, _ = open_source(
+        tmp_path / "src", Remembered(Location(tmp_path / "set"), False), None, None, {}
+    )
     before, held = pa.total_allocated_bytes(), []
     for row, lead in enumerate(source.samples(list(source.chunks(listing, 1 << 20)))):
         assert lead.load().fields["jpg"][-1] == row % 256

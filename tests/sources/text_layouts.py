@@ -13,6 +13,8 @@ from PIL import Image
 from tests.sources.tars import members_by_key
 from wdsgen import WdsgenWarning
 from wdsgen.conversion.convert import open_source
+from wdsgen.conversion.remembered import Remembered
+from wdsgen.storage.location import Location
 
 # How editors, Windows and shells save the same text.
 SAVINGS = {
@@ -138,7 +140,7 @@ def as_dict(sample):
 def read(src, kind=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        source, listing, _, _ = open_source(src, f"{src}-set", kind, None, options)
+        source, listing, _ = open_source(src, Remembered(Location(f"{src}-set"), False), kind, None, options)
         chunks = list(source.chunks(listing, 1 << 20))
     samples = {
         lazy.origin: as_dict(lazy.load()) | {"split": chunk.split or "train"}
