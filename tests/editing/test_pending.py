@@ -212,3 +212,12 @@ def test_values_made_while_their_input_changes_are_not_committed(root):
 
     with pytest.raises(ConflictError, match="caption"):
         wdsgen.add(root, edits, fields=["caption"])
+
+
+def test_a_hand_caption_is_rewritten_once(src, tmp_path):
+    wdsgen.encode(src, root := tmp_path / "set", text_encoder=embed, replace={"cat": "red cat"})
+    wdsgen.edit(root, {key_of(root, "1.png"): {"caption": "a cat"}})
+    for shade in (1, 2):
+        wdsgen.update(root, text_encoder=embed)
+        assert ("a red cat", "a red cat") in pairs(root)
+        (src / "1.png").write_bytes(png(shade))

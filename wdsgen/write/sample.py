@@ -25,6 +25,8 @@ class Sample:
     """What the summary should count about it."""
     is_left_out: bool = False
     """It is sound and yet not wanted. Only its notes are used."""
+    is_caption_rewritten: bool = False
+    """Its caption comes from the set that is being updated, where `encode` has rewritten it once."""
     hash_order: str = "*"
     """What goes into the hash of its content, in order. Sets hold such hashes, so a source never changes it.
 

@@ -64,6 +64,9 @@ class Predecessor:
             elif member in stored:
                 if columns.get(GIVEN + key, _EMPTY) not in (_EMPTY, plain_hash(stored[member])):
                     sample.add_columns(self._outdated_by(key, {*own, *columns}))
+                if key == "caption" and self._cells.get(STALE + "text") == 0:
+                    options = table.manifest.provenance.get("options", {})
+                    sample.is_caption_rewritten = bool(options.get("replace"))
                 sample.fields.pop(own.get(key, ""), None)
                 sample.fields[member], own[key] = stored[member], member
                 sample.add_columns({BY + key: HAND} | self._state(key, BY, STALE))

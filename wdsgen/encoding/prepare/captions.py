@@ -19,10 +19,11 @@ class Captions:
         self._count, self._kept_tags = options.caption_variants, options.keep_tags
         self.rewrite = rewrite_captions(lower=options.lower, replace=options.replacements).rewrite
 
-    def to_embed(self, caption: str, meta: Any) -> list[str]:
+    def to_embed(self, caption: str, meta: Any, is_rewritten: bool = False) -> list[str]:
         """Distinct texts. The sample's own caption is first, unless it is empty and others are listed."""
         given = [text for text in (caption, *listed_captions(meta)) if text] or [""]
-        return list(dict.fromkeys(order for text in given for order in self._orders(self.rewrite(text))))
+        texts = [text if is_rewritten and text == caption else self.rewrite(text) for text in given]
+        return list(dict.fromkeys(order for text in texts for order in self._orders(text)))
 
     def rewritten_meta(self, meta: Any) -> Any:
         """The metadata with its listed captions rewritten, or None if that changes nothing."""

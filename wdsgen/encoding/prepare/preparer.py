@@ -126,7 +126,8 @@ class Preparer:
             raise WdsgenError("it has no caption for the text encoder")
         if not isinstance(caption, str | None):
             raise WdsgenError(f"its caption is a {type(caption).__name__}, not text")
-        return self._captions.to_embed(caption or "", fields.decoded("meta") if runs_text else None)
+        meta = fields.decoded("meta") if runs_text else None
+        return self._captions.to_embed(caption or "", meta, sample.is_caption_rewritten)
 
     def _embedded(
         self, stored: dict[str, Any], input_hash: int | None, model_hash: str
