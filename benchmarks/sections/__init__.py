@@ -35,6 +35,10 @@ HEADLINES = {
     "waiting": ("Time waiting for 410 KB samples, batch 32",),
     "processes": ("500×375 JPEG, gain from processes",),
     "changes": ("An update of 100,000 JPEGs with nothing changed",),
+    "edits": (
+        "One edit with its update, 100,000 samples from a folder",
+        "Reading 100,000 samples after 1,000 single edits",
+    ),
     "conversion": ("A folder of 12,000 JPEGs, each checked",),
     "scale": (
         "1,000,000,000 samples, latent buckets, time to a batch",

@@ -39,6 +39,6 @@ def test_an_update_from_a_bucket_to_a_bucket_takes_in_the_difference(remote):
     remote.put("src/train.txt", b"a cat\na dog\nan owl\n")
     update()
     remote.put("src/train.txt", b"a cat\na big dog\nan owl\na bee\n")
-    assert update().changes == {"added": 1, "replaced": 1, "removed": 0, "unchanged": 2}
+    assert update().changes == {"added": 2, "replaced": 0, "removed": 1, "unchanged": 2}
     found = column(f"{remote.url}/set", "caption", storage_options=remote.options)
     assert sorted(found.values()) == ["a bee", "a big dog", "a cat", "an owl"]

@@ -26,7 +26,7 @@ from wdsgen.encoding.models.text.lone_encoder import TextEncoder
 from wdsgen.encoding.models.text.pipeline_encoders import PipelineText
 from wdsgen.encoding.models.text.with_pictures import EditText
 from wdsgen.encoding.models.vae.encoder import Vae
-from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.options import OWN_VAE, EncodeOptions
 from wdsgen.encoding.prepare.fields import Input
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, make_null
@@ -149,7 +149,8 @@ class Models:
             fields = self._fields[Vae.option]
             fields = fields | _latents_keys(self._images, fields & set(Vae.replaces))
             models[Vae.option] |= {"fields": sorted(fields), "images": sorted(self._images)}
-        return replace(info, models=models)
+        is_own = self._options.model is not None and self._options.vae is not None
+        return replace(info, models=models, provenance=info.provenance | ({OWN_VAE: True} if is_own else {}))
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Input], remembers: bool) -> list[Arrays]:

@@ -22,7 +22,7 @@ from wdsgen.editing.add.worker import Adding, AddJob, Values
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import Choice
 from wdsgen.editing.rewriting import set_source
-from wdsgen.encoding.options import EncodeOptions
+from wdsgen.encoding.options import OWN_VAE, EncodeOptions
 from wdsgen.encoding.source import Encoded
 from wdsgen.format.null import read_null, write_null
 from wdsgen.format.privacy import with_short_paths
@@ -175,7 +175,9 @@ class InPlace:
             for name, value in self._encoded.option_values().items()
             if name in vars(self._options)
         }
-        options = with_short_paths(plain_values(options | {"dtype": self._settings.dtype}))
+        options = with_short_paths(
+            plain_values(options | {"dtype": self._settings.dtype, OWN_VAE: OWN_VAE in info.provenance})
+        )
         makers: dict[str, Producer] = {}
         for role in self._encoded.models:
             producer = model_producer(role, models[role], next(iter(tables.values())).split.fields)

@@ -18,6 +18,8 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import declared, flag, option
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
+OWN_VAE = "own_vae"
+"""In a manifest: the VAE was given beside a pipeline, and is not the pipeline's."""
 _BATCH_SIZE = 16
 _BATCH_PIXELS = 4 * 1024 * 1024
 _LONE_ENCODER_OPTIONS = ("text_encoder", "tokenizer", "trim_text", "mask_padding")

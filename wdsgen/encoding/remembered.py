@@ -10,6 +10,7 @@ from wdsgen.conversion.remembered import last_in_format_2, place_of, read_note, 
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.pretrained import is_name
+from wdsgen.encoding.options import OWN_VAE
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.format.producers import ROLE_KEYS
@@ -70,11 +71,8 @@ def _models(
     for role, about in described.items():
         note = read_note((role, about["identity"])) if about.get("identity") else {}
         is_part = stored.get("model") is not None and role != "teacher"
-        if is_part and role == "vae" and "model" not in note:
-            is_part = (
-                "vae" not in note
-                and str(about.get("name")).removesuffix("/vae").rpartition("/")[2] in stored["model"]
-            )
+        if is_part and role == "vae":
+            is_part = not _has_own_vae(stored, manifest, about)
         option = "model" if is_part else role
         if option not in note and "callable" not in about:
             note = _named_in_set(option, role, root, manifest, stored)
@@ -83,6 +81,16 @@ def _models(
         else:
             models.setdefault(option, Absent(described if is_part else about))
     return models
+
+
+def _has_own_vae(stored: Mapping[str, Any], manifest: Manifest, about: Mapping[str, Any]) -> bool:
+    """Whether a VAE was given beside the pipeline. Format 2 tells that only by its name."""
+    if about.get("identity") or "callable" in about:
+        return bool(stored.get(OWN_VAE) or manifest.provenance.get(OWN_VAE))
+    return str(about.get("name")).removesuffix("/vae").rpartition("/")[2] not in (
+        *stored["model"].split("/"),
+        "...",
+    )
 
 
 def _named_in_set(
