@@ -80,3 +80,13 @@ def test_a_stopped_run_goes_on(tmp_path):
         wdsgen.caption(root, endpoint=server.url, model=MODEL, concurrency=1)
     assert len(server.requests) - asked == 4
     assert captions(root) == [f"colour {5 * i} {5 * i} {5 * i}" for i in range(20)]
+
+
+def test_a_hand_caption_stays_one_in_a_merged_set(root, tmp_path):
+    wdsgen.edit(root, {key_of(root, "c.png"): {"caption": "by hand"}})
+    with caption_server() as server:
+        wdsgen.caption(root, endpoint=server.url, model=MODEL, existing="replace")
+        merged = tmp_path / "merged"
+        assert not wdsgen.merge([root], merged).pending
+        wdsgen.caption(merged, endpoint=server.url, model=MODEL, existing="replace", trigger="ohwx")
+    assert captions(merged) == ["ohwx, colour 10 10 10", "ohwx, colour 20 20 20", "by hand"]

@@ -45,8 +45,12 @@ def plain_hash(value: Any) -> int:
     return xxh3_64_intdigest(value) if isinstance(value, npy.Buffer) else value_hash("", value)
 
 
-def add_identity(sample: Sample) -> None:
-    """Give a source's sample the columns by which an update knows it and tells what the source changed."""
+def add_identity(sample: Sample, keeps_authors: bool = False) -> None:
+    """Give a source's sample the columns by which an update knows it and tells what the source changed.
+
+    Args:
+        keeps_authors: A hand value in a set that is the source stays one.
+    """
     fields = sample.fields
     names, subject = _hashed_names(tuple([name for name in fields if fields[name] is not None]))
     columns = {column: plain_hash(fields[name]) for name, column in names.items()}
@@ -57,21 +61,24 @@ def add_identity(sample: Sample) -> None:
         stored = sample.row_columns or [sample.columns] * len(rows)
         sample.columns = {}
         sample.row_columns = [
-            _as_source(own, None) | columns | {SUBJECT: plain_hash(rows[i, ...])}
+            _as_source(own, None, keeps_authors) | columns | {SUBJECT: plain_hash(rows[i, ...])}
             for i, own in enumerate(stored)
         ]
         return
     if sample.columns:
-        columns = _as_source(sample.columns, subject and parse_field_name(subject)[0]) | columns
+        columns = (
+            _as_source(sample.columns, subject and parse_field_name(subject)[0], keeps_authors) | columns
+        )
     sample.columns = columns
     if SUBJECT not in sample.columns:
         value = fields[subject] if subject else fields
         sample.columns[SUBJECT] = columns[names[subject]] if subject in names else plain_hash(value)
 
 
-def _as_source(columns: Any, subject: str | None) -> dict[str, Any]:
+def _as_source(columns: Any, subject: str | None, keeps_authors: bool) -> dict[str, Any]:
     """Without another set's record of its source and edits, as all its values are this set's source's."""
-    own = {name: value for name, value in columns.items() if not name.startswith((BY, GIVEN))}
+    dropped = (GIVEN,) if keeps_authors else (BY, GIVEN)
+    own = {name: value for name, value in columns.items() if not name.startswith(dropped)}
     if f"{BY}{subject}" in columns:
         own.pop(SUBJECT, None)
     return own

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from wdsgen.codecs.image import images
 from wdsgen.codecs.limits import Limits
@@ -73,6 +73,9 @@ class Settings:
     max_pixels: int = option(Limits.max_pixels, "The largest image to accept.", affects="nothing")
     max_line_size: Any = option("64MB", "The longest line of text to accept.", affects="nothing")
     max_array_size: Any = option("2GB", "The largest field of one sample to accept.", affects="nothing")
+
+    keeps_authors: ClassVar[bool] = False
+    """Whether the hand values of a set that is the source stay hand values."""
 
     def __post_init__(self) -> None:
         for name in ("shard_size", "max_line_size", "max_array_size"):

@@ -109,7 +109,7 @@ class RecordMaker:
         if self.content_basis is None:
             return sample
         hashes = {CONTENT: content_hash(self.content_basis, sample)}
-        add_identity(sample)
+        add_identity(sample, self.settings.keeps_authors)
         if reuse:
             sample = arranged(sample, reuse, row)
             for plan in [row] if row else reuse.live:

@@ -15,6 +15,8 @@ from wdsgen.storage.location import Location
 class _AsStored(Settings):
     """Takes each sample as its set has it. The settings that sets' hashes record stay at their defaults."""
 
+    keeps_authors = True
+
     @property
     def reading(self) -> ReadOptions:
         return ReadOptions(ANY_STORED)
