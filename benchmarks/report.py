@@ -67,10 +67,10 @@ def read_results(out: Path) -> Results:
 def write_results(out: Path, results: Results) -> None:
     """Write results.json, and fill the places that the pages in `out` mark for full tables or the summary."""
     out.mkdir(parents=True, exist_ok=True)
+    results = {name: results[name] for name in SECTIONS if name in results}
     stored = {
-        name: asdict(results[name]) | {"rows": [asdict(row) | {"met": row.met} for row in results[name].rows]}
-        for name in SECTIONS
-        if name in results
+        name: asdict(result) | {"rows": [asdict(row) | {"met": row.met} for row in result.rows]}
+        for name, result in results.items()
     }
     (out / "results.json").write_text(json.dumps(stored, indent=1, ensure_ascii=False) + "\n")
     if not (out / "benchmarks.md").exists():
