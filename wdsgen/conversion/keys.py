@@ -43,9 +43,7 @@ def row_origins(sample: Sample, origin: str) -> Sequence[str]:
     """The origin of each row of a stacked record. Any other sample has only `origin`."""
     if ROWS not in sample.fields:
         return [origin]
-    return sample.row_origins or [
-        f"{origin}, row {row}" for row in range(len(stacked_values(sample.fields)[1]))
-    ]
+    return sample.origins(origin, len(stacked_values(sample.fields)[1]))
 
 
 def group_of(sample: Sample) -> int | None:

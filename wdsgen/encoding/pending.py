@@ -94,8 +94,8 @@ class PendingWork:
                     if key not in SOURCE_KEYS:
                         is_made |= has_value(table, key)
                     is_due |= is_made & ~table.selected(table.marks.is_by_hand(key))
-                for maker in filter(None, map(table.marks.maker_of, producers[key].inputs)):
-                    if maker != key and (waiting := pending_samples(table, maker)) is not None:
+                for maker in table.marks.upstream(key):
+                    if (waiting := pending_samples(table, maker)) is not None:
                         is_due &= ~waiting
                 if is_due.any():
                     rows = found.setdefault(split, {})[key] = np.zeros(table.split.rows, bool)

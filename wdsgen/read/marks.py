@@ -31,6 +31,11 @@ class Marks:
         """The key of the producer that makes this field or score."""
         return next((key for key, one in self.producers.items() if name in one.outputs), None)
 
+    def upstream(self, key: str) -> list[str]:
+        """The keys of the other producers whose values this one reads."""
+        makers = map(self.maker_of, self.producers[key].inputs)
+        return list(dict.fromkeys(maker for maker in makers if maker and maker != key))
+
     def numbers(self, column: str) -> np.ndarray:
         """A column as uint64, with 0 where a row has no value."""
         if column not in self._catalog.names:
@@ -65,8 +70,7 @@ class Marks:
     def _find_stale(self, key: str) -> np.ndarray | None:
         if key not in self.producers:
             return None
-        makers = filter(None, map(self.maker_of, self.producers[key].inputs))
-        parts = [rows for maker in makers if (rows := self.stale(maker)) is not None]
+        parts = [rows for maker in self.upstream(key) if (rows := self.stale(maker)) is not None]
         if STALE + key in self._catalog.names or (
             key == "text" and self._captions_replaced_unmarked is not None
         ):

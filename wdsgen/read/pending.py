@@ -45,7 +45,7 @@ def pending_samples(table: Table, key: str, seen: Collection[str] = ()) -> np.nd
     parts = []
     if marks.stale(key) is not None or producer.condition(table.name) is not None:
         parts.append(due(table, key))
-    for maker in {*filter(None, map(marks.maker_of, producer.inputs))}.difference(seen, [key]):
+    for maker in set(marks.upstream(key)).difference(seen):
         if (waiting := pending_samples(table, maker, [*seen, key])) is not None:
             parts.append(waiting & has_value(table, key) & ~table.selected(marks.is_by_hand(key)))
     is_pending = np.logical_or.reduce(parts)
@@ -111,7 +111,7 @@ def refusal(table: Table, key: str, samples: str) -> WdsgenError:
     marks = table.marks
     upstream = {
         maker: marks.producers[maker]
-        for maker in filter(None, map(marks.maker_of, marks.producers[key].inputs))
+        for maker in marks.upstream(key)
         if pending_samples(table, maker) is not None
     }
     return WdsgenError(

@@ -84,7 +84,7 @@ def make_record(sample: Sample, key: str, origin: str, options: StoreOptions) ->
         raise WdsgenError("the sample has no fields")
     if ROWS in values:
         record.stacked, rows, _ = stacked_values(values)
-        record.origins = sample.row_origins or [f"{origin}, row {i}" for i in range(len(rows))]
+        record.origins = sample.origins(origin, len(rows))
     for given, name, batch_key, codec in _members(tuple(values), options.image_format, options.in_place):
         value = values[given]
         if isinstance(value, Buffer):

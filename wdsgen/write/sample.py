@@ -34,6 +34,10 @@ class Sample:
     stand for `name`, `key`, `group` and the columns.
     """
 
+    def origins(self, origin: str, rows: int) -> Sequence[str]:
+        """In a stacked record that came from `origin`: the origin of each of its rows."""
+        return self.row_origins or [f"{origin}, row {row}" for row in range(rows)]
+
     def add_columns(self, columns: Mapping[str, Any]) -> None:
         """Set these values in the index, for each of its rows if it is stacked."""
         if self.row_columns:

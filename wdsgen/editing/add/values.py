@@ -21,6 +21,7 @@ from wdsgen.format.producers import BY, HAND
 from wdsgen.read.columns import INDEX_COLUMNS
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.sources.trainers.subset import MOST_REPEATS
 from wdsgen.write.sample import Sample
 
 _WHOLE_NAMES = ("cls", "txt", "json", *SUFFIXES)
@@ -29,7 +30,6 @@ _SUFFIXES = ("npy", "pt", "pth", "id", "gz", *_WHOLE_NAMES)
 _PAIRS = (("text", "mask"), ("latents", "latents_std"))
 """The two of a pair must agree in shape."""
 REPEATS = "repeats"
-_MOST_REPEATS = 1_000_000
 LISTING = "\0metadata"
 """Among a sample's values: its metadata with its new list of captions."""
 
@@ -97,8 +97,8 @@ def _caption_list(value: Any) -> list[str]:
 
 def _repeats(value: Any) -> int:
     number = None if isinstance(value, bool) else as_score(REPEATS, value)
-    if number is None or number % 1 or not 0 <= number <= _MOST_REPEATS:
-        raise WdsgenError(f"repeats must be a whole number from 0 to {_MOST_REPEATS:,}, not {value!r:.100}")
+    if number is None or number % 1 or not 0 <= number <= MOST_REPEATS:
+        raise WdsgenError(f"repeats must be a whole number from 0 to {MOST_REPEATS:,}, not {value!r:.100}")
     return int(number)
 
 

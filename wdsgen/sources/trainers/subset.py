@@ -9,7 +9,7 @@ from wdsgen.inputs.roles import Role
 from wdsgen.inputs.vocabulary import IMAGE_COLUMNS
 from wdsgen.runtime.errors import WdsgenError
 
-_MOST_REPEATS = 1_000_000
+MOST_REPEATS = 1_000_000
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -99,9 +99,9 @@ def split_settings(
 
 
 def check_repeats(repeats: float, where: str) -> None:
-    if not 0 <= repeats <= _MOST_REPEATS:
+    if not 0 <= repeats <= MOST_REPEATS:
         raise WdsgenError(
-            f"{where}: repeats must be from 0 to {_MOST_REPEATS:,}, not {repeats:,}. Fix the number."
+            f"{where}: repeats must be from 0 to {MOST_REPEATS:,}, not {repeats:,}. Fix the number."
         )
 
 
