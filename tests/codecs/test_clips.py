@@ -11,13 +11,19 @@ from tests.videos import all_frames, numbered_video, numbers_in, video_of
 from wdsgen import WdsgenError
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.video.clips import check_video, clip_lengths, measure_video, read_clip
+from wdsgen.codecs.video import clips
+from wdsgen.codecs.video.facts import Video, clip_lengths
+from wdsgen.codecs.video.scan import measure_video, scan_video
 
 SUFFIXES = ["mp4", "webm", "mov", "mkv"]
 
 
 def checked(data):
-    return check_video(data, Limits(), [])
+    return scan_video(data, Limits(), []).facts
+
+
+def read_clip(data, *arguments, facts=None, **options):
+    return clips.read_clip(Video(data, facts or measure_video(data)), *arguments, **options)
 
 
 def shown_at(data, times):

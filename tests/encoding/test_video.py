@@ -17,6 +17,7 @@ from tests.encoding.direct import assert_close, shrink
 from tests.encoding.pipelines import VIDEO_BUILDERS, build
 from tests.videos import all_frames, numbered_video, numbers_in, video_of
 from wdsgen.codecs.video import clips
+from wdsgen.codecs.video import codec as video_codec
 from wdsgen.encoding import source
 from wdsgen.encoding.models.vae.decoder import LatentDecoder
 from wdsgen.encoding.options import EncodeOptions
@@ -61,7 +62,7 @@ def case(request, tmp_path_factory):
     for weights in folder.glob("model/transformer*/*.safetensors"):
         weights.unlink()
     video = video_of(grey_noise(FRAMES + 2), RATES[request.param])
-    pixels = clips.read_clip(video, FRAMES, None, None, exact=True)
+    pixels = clips.read_clip(video_codec.video_of(video), FRAMES, None, None, exact=True)
     frames = np.stack([frame for _, frame in all_frames(video)[:FRAMES]])
     assert np.abs(pixels.transpose(1, 2, 3, 0) - frames.astype(int)).max() <= 2
     first = Image.fromarray(pixels[:, 0].transpose(1, 2, 0))

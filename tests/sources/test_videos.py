@@ -15,7 +15,7 @@ import wdsgen
 from tests.sources.text_layouts import images, jsonl, picture, read, skipped, stored, write
 from tests.videos import numbered_video
 from wdsgen import WdsgenError
-from wdsgen.codecs.video import clips
+from wdsgen.codecs.video import container
 from wdsgen.read.columns import Columns
 from wdsgen.read.dataset import table_of
 
@@ -167,7 +167,7 @@ def test_a_thumbnail_beside_its_video_draws_a_warning_that_says_how_to_leave_it_
     "table", [{}, {"metadata.jsonl": jsonl({"file_name": name, "text": "t"} for name in MIXED)}]
 )
 def test_without_pyav_videos_are_left_out_with_a_warning_or_else_are_an_error(reading, monkeypatch, table):
-    monkeypatch.setattr(clips, "has_av", lambda: False)
+    monkeypatch.setattr(container, "has_av", lambda: False)
     found = reading(MIXED | CAPTIONS | table)
     assert list(found.samples) == ["e.jpg"] and "wdsgen[video]" in found.warnings
     assert found.counts["videos ignored"] == 4

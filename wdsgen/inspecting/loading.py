@@ -8,8 +8,8 @@ import numpy as np
 import wdsgen
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.codecs.variants import FLIP
-from wdsgen.codecs.video.clips import clip_lengths
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.codecs.video.facts import clip_lengths
 from wdsgen.editing.pairs import has_pairs
 from wdsgen.encoding.options import parse_buckets
 from wdsgen.format import format_1

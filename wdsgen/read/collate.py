@@ -14,7 +14,8 @@ from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import is_variant
-from wdsgen.codecs.video.codec import CLIP_KEYS, PAGES, ClipColumn
+from wdsgen.codecs.video.codec import CLIP_KEYS, PAGES
+from wdsgen.codecs.video.column import ClipColumn
 from wdsgen.read.gather import Members
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError

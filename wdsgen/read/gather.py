@@ -10,7 +10,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from wdsgen.codecs.base import Target
 from wdsgen.codecs.tensor import npy
-from wdsgen.codecs.video.codec import Unread
+from wdsgen.codecs.video.pages import Unread
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.fetched import Fetched
 from wdsgen.read.open_files import OpenFiles
@@ -103,7 +103,7 @@ class Gatherer:
 
             return file.read_checked(offset + start, offset + stop, check)
 
-        return Unread(int(member["size"]), read)
+        return Unread(int(member["size"]), read, int(member["checksum"]))
 
     def _gather(self, reads: Reads, sink: Sink, rows: np.ndarray) -> None:
         order = np.lexsort((reads.ranges["offset"], reads.ranges["shard"]))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs.video.codec import PAGE_SIZE, PAGES, VIDEO_KEYS
+from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS
+from wdsgen.codecs.video.pages import PAGE_SIZE
 from wdsgen.format.locations import Records
 
 _LONG_VIDEO = 8 * PAGE_SIZE

@@ -19,8 +19,8 @@ from wdsgen.codecs.image.further import aligned_name, check_image_name, referenc
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor import npy
-from wdsgen.codecs.video.clips import require_av
 from wdsgen.codecs.video.codec import PAGES
+from wdsgen.codecs.video.container import require_av
 from wdsgen.format.fragments import Shard
 from wdsgen.format.null import check_null, make_null
 from wdsgen.format.paths import check_split_name

@@ -10,7 +10,7 @@ from PIL import Image
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import View, fit_image
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.video.clips import VideoFacts
+from wdsgen.codecs.video.facts import VideoFacts
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from wdsgen.codecs.fields import decode_value, parse_field_name
-from wdsgen.codecs.video.clips import require_av
-from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.codecs.video.codec import VIDEO_KEYS, video_of
+from wdsgen.codecs.video.container import require_av
 from wdsgen.editing.captioning.answers import Refusal, final_caption
 from wdsgen.editing.captioning.endpoint import Endpoint, ServerFacts
 from wdsgen.editing.captioning.options import CaptionOptions
@@ -126,7 +126,7 @@ class Captioner:
             require_av()
         try:
             if video:
-                return frame_jpegs(subject.fields[video], options.frames, options.image_size)
+                return frame_jpegs(video_of(subject.fields[video]), options.frames, options.image_size)
             if "image" in names:
                 return [picture_jpeg(_decoded(subject, names["image"]), options.image_size)]
         except WdsgenError as error:

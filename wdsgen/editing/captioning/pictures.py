@@ -7,7 +7,8 @@ from PIL import Image
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.image.images import encode_image, measure_image, shrunk_size, stretched
 from wdsgen.codecs.limits import ANY_STORED
-from wdsgen.codecs.video.clips import measure_video, read_clip
+from wdsgen.codecs.video.clips import read_clip
+from wdsgen.codecs.video.facts import Video
 
 
 def picture_jpeg(picture: Any, longest_side: int) -> bytes:
@@ -15,14 +16,14 @@ def picture_jpeg(picture: Any, longest_side: int) -> bytes:
     return encode_image(stretched(picture, size, ANY_STORED).convert("RGB"), "jpg")
 
 
-def frame_jpegs(video: bytes, count: int, longest_side: int) -> list[bytes]:
+def frame_jpegs(video: Video, count: int, longest_side: int) -> list[bytes]:
     """The middle frame of each of `count` equal parts of the video, or every frame if it has fewer."""
-    facts = measure_video(video)
+    facts = video.facts
     size, count = shrunk_size(facts.size, longest_side), min(count, facts.frames)
     jpegs = []
     for part in range(count):
         # Each frame is read as a clip of length 1, so that what lies between the frames is not decoded.
-        clip = read_clip(video, 1, None, size, View(start=(part + 0.5) / count), facts=facts)  # [3,1,H,W]
+        clip = read_clip(video, 1, None, size, View(start=(part + 0.5) / count))  # [3,1,H,W]
         jpegs.append(encode_image(Image.fromarray(clip[:, 0].transpose(1, 2, 0)), "jpg"))
     return jpegs
 

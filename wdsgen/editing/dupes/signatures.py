@@ -12,8 +12,10 @@ from wdsgen.codecs.fields import ALIGNED, REFERENCE
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.optional import targets
-from wdsgen.codecs.video import clips
-from wdsgen.codecs.video.codec import is_video_key
+from wdsgen.codecs.video import container
+from wdsgen.codecs.video.clips import read_clip
+from wdsgen.codecs.video.codec import is_video_key, video_of
+from wdsgen.codecs.video.facts import VideoFacts
 from wdsgen.conversion.hashes import value_hash
 from wdsgen.editing.dupes.near_hashes import distances
 from wdsgen.editing.pairs import other_halves
@@ -70,7 +72,7 @@ def files_of(table: Table, rows: np.ndarray, keys: Collection[str]) -> list[tupl
 
     def files(row: int) -> list[File]:
         sample = samples.get(row, {})
-        return [File(key, bytes(sample[name])) for key, name in names.items() if len(sample.get(name, b""))]
+        return [File(key, sample[name]) for key, name in names.items() if len(sample.get(name, b""))]
 
     pairs = zip(rows.tolist(), losers.tolist(), strict=True)
     return [(samples[row]["__key__"], files(row) + files(loser)) for row, loser in pairs]
@@ -78,7 +80,7 @@ def files_of(table: Table, rows: np.ndarray, keys: Collection[str]) -> list[tupl
 
 def signature(key: str, files: list[File], by_look: bool) -> tuple[object, ...]:
     exact = value_hash("", [file.data for file in files] or key)
-    if not by_look or not files or (is_video_key(files[0].key) and not clips.has_av()):
+    if not by_look or not files or (is_video_key(files[0].key) and not container.has_av()):
         return exact, exact, (1, 1), 0, 0, 0, 0, 0
     first, *others = (look for file in files for look in _looks(key, file))
     near = reduce(xor, (look.bits for look in others), np.uint64(0))
@@ -104,11 +106,12 @@ def are_alike(signatures: np.ndarray, distance: int) -> np.ndarray:
     return is_alike
 
 
-def frames_at(data: bytes, moments: Iterable[float], side: int) -> tuple[clips.VideoFacts, list[Image.Image]]:
+def frames_at(data: bytes, moments: Iterable[float], side: int) -> tuple[VideoFacts, list[Image.Image]]:
     """A video's frames at these shares of its length, shrunk to fit a square."""
-    facts = clips.measure_video(data)
+    video = video_of(data)
+    facts = video.facts
     size = images.shrunk_size(facts.size, side)
-    found = (clips.read_clip(data, 1, None, size, View(start=start), facts=facts) for start in moments)
+    found = (read_clip(video, 1, None, size, View(start=start)) for start in moments)
     return facts, [Image.fromarray(clip[:, 0].transpose(1, 2, 0)) for clip in found]
 
 

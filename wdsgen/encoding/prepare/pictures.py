@@ -18,7 +18,9 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.variants import FLIP
 from wdsgen.codecs.video import clips
 from wdsgen.codecs.video.animations import Animation, is_animation
-from wdsgen.codecs.video.codec import PAGES, facts_of
+from wdsgen.codecs.video.codec import PAGES, video_of
+from wdsgen.codecs.video.facts import Video, VideoFacts, clip_lengths, too_short
+from wdsgen.codecs.video.scan import scan_video
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
 from wdsgen.encoding.prepare.fields import Input, SampleFields
@@ -57,12 +59,12 @@ class _Clip:
     turn = 1
 
     def __init__(
-        self, what: str, facts: clips.VideoFacts, read: _ReadClip, options: EncodeOptions, notes: list[str]
+        self, what: str, facts: VideoFacts, read: _ReadClip, options: EncodeOptions, notes: list[str]
     ) -> None:
         self.what, self._read, self._fps = what, read, options.fps
-        self._length = int(clips.clip_lengths(facts.frames, facts.duration, options.frames, self._fps))
+        self._length = int(clip_lengths(facts.frames, facts.duration, options.frames, self._fps))
         if not self._length:
-            raise clips.too_short(facts, min(set(options.frames) - {1}), self._fps, what)
+            raise too_short(facts, min(set(options.frames) - {1}), self._fps, what)
         notes.append(f"clips of {counted(self._length, 'frame')}")
         if self._length > 1 and self._fps and facts.fps < 0.99 * self._fps:
             notes.append(f"{what}s slower than --fps, whose frames repeat")
@@ -134,11 +136,10 @@ class Cropper:
             raise WdsgenError("it is a video, and encode has no clip length. Give --frames, such as 1,17,33")
         data, pages = fields.raw(key), fields.raw(PAGES)
         if pages is None and isinstance(data, bytes):
-            facts = clips.check_video(data, self._limits, notes)
+            video = Video(data, scan_video(data, self._limits, notes).facts)
         else:
-            facts = facts_of(data, pages)
-        read = partial(clips.read_clip, data, exact=True, facts=facts)
-        return _Clip("video", facts, read, self._options, notes)
+            video = video_of(data, pages)
+        return _Clip("video", video.facts, partial(clips.read_clip, video, exact=True), self._options, notes)
 
     def _fit_target(
         self, fields: SampleFields, item: Input, target: _Picture | _Clip, crops: dict[str, Size], flips: bool

@@ -10,8 +10,8 @@ import numpy as np
 from wdsgen.codecs.fields import REFERENCE, TENSOR, Field
 from wdsgen.codecs.image.further import is_further_reference, reference_size
 from wdsgen.codecs.variants import split_tags
-from wdsgen.codecs.video.clips import clip_lengths
 from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.codecs.video.facts import clip_lengths
 from wdsgen.format import format_1
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Sequence
 
-from wdsgen.codecs.video import clips
+from wdsgen.codecs.video import container
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import NEEDS_PYAV, is_video_name
 from wdsgen.inputs.roles import Role
@@ -24,7 +24,7 @@ def why_no_videos(listing: Listing, suffixes: Sequence[str]) -> str:
         return ""
     if suffixes and not is_asked_for:
         return "--extensions does not name their suffix."
-    if not clips.has_av():
+    if not container.has_av():
         if is_asked_for or not images:
             raise WdsgenError(f"{listing.root} has videos, such as {videos[0].name}. {NEEDS_PYAV}")
         return NEEDS_PYAV
@@ -44,7 +44,7 @@ def why_no_videos(listing: Listing, suffixes: Sequence[str]) -> str:
 def without_unreadable_videos(source: Source, listed: list[Listed]) -> list[Listed]:
     """A table's rows, less those that list a video if PyAV is missing."""
     videos = {one.row.origin for one in listed if is_video_name(one.row.path.strip())}
-    if not videos or clips.has_av():
+    if not videos or container.has_av():
         return listed
     if len(videos) == len(listed):
         raise WdsgenError(f"{source.root / listed[0].table.name} lists videos. {NEEDS_PYAV}")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from wdsgen.codecs.image.alignment import can_be_aligned
 from wdsgen.codecs.image.further import aligned_name, check_image_name, first_of, reference_name
 from wdsgen.codecs.image.images import measure_image
-from wdsgen.codecs.video.clips import measure_video
+from wdsgen.codecs.video.scan import measure_video
 from wdsgen.inputs.media import member_for
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag, option

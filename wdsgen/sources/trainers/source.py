@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
-from wdsgen.codecs.video import clips
+from wdsgen.codecs.video import container
 from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import NEEDS_PYAV, is_video_name
 from wdsgen.inputs.paths import Finder
@@ -74,7 +74,7 @@ class Trainer(Pictures):
         )
 
         pictures = pictures_in(chunks)
-        if not clips.has_av() and any(is_video_name(picture.image.name) for picture in pictures):
+        if not container.has_av() and any(is_video_name(picture.image.name) for picture in pictures):
             raise WdsgenError(f"The config in {self.root} names videos. {NEEDS_PYAV}")
         controls.choose_field(pictures)
         has_masks = any(picture.mask or settings_of(picture).alpha_mask for picture in pictures)

@@ -7,8 +7,8 @@ from wdsgen.codecs.image.further import reference_size
 from wdsgen.codecs.image.images import measure_image
 from wdsgen.codecs.tensor.codec import latent_size
 from wdsgen.codecs.variants import split_tags
-from wdsgen.codecs.video.clips import VideoFacts, clip_lengths
-from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, facts_of
+from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
+from wdsgen.codecs.video.facts import VideoFacts, clip_lengths
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
@@ -84,4 +84,4 @@ def _clip_length(sample: RawSample, decoding: DecodeOptions) -> int:
 
 def _video_facts(sample: RawSample) -> VideoFacts | None:
     keys = VIDEO_KEYS.intersection(sample)
-    return facts_of(sample[min(keys)], sample.get(PAGES)) if keys else None
+    return video_of(sample[min(keys)], sample.get(PAGES)).facts if keys else None

@@ -1,0 +1,52 @@
+"""The batch key `video`: a clip of each sample."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wdsgen.codecs.base import ArrayColumn, BatchOptions, Column, RowError
+from wdsgen.codecs.image.crops import fit_image
+from wdsgen.codecs.video.clips import read_clip
+from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
+from wdsgen.codecs.video.facts import clip_lengths, too_short
+from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
+
+
+class ClipColumn(ArrayColumn):
+    """Makes `video`, from whichever of `CLIP_KEYS` a sample has. A picture is a clip of one frame."""
+
+    cure = "Clips of different shapes need bucket_batch right before decode, and a size or an aspect"
+
+    def __init__(self, key: str, batch: BatchOptions) -> None:
+        super().__init__(key, batch)
+        self._members: dict[int, dict[str, Any]] = {}
+
+    def put_member(self, key: str, row: int, value: Any) -> None:
+        self._members.setdefault(row, {})["video" if key in VIDEO_KEYS else key] = value
+
+    def finish(self, columns: Mapping[str, Column]) -> np.ndarray:
+        for row in sorted(self._members):
+            try:
+                self._decode(row, self._members.pop(row))
+            except (StorageError, DamagedError):
+                raise
+            except WdsgenError as error:
+                raise RowError(row, error) from None
+        return self.values
+
+    def _decode(self, row: int, members: dict[str, Any]) -> None:
+        batch, view, video = self.batch, self.batch.view(row), members.get("video")
+        if video is None:
+            self.put(row, fit_image(members.get("image"), batch.size, view, batch.exact).pixels[:, None])
+            return
+        video = video_of(video, members.get(PAGES))
+        facts = video.facts
+        length = int(clip_lengths(facts.frames, facts.duration, batch.frames, batch.fps))
+        if not length:
+            raise too_short(facts, min(set(batch.frames) - {1}), batch.fps)
+        width, height = batch.size or facts.size
+        shape, dtype = (3, length, height, width), np.dtype(np.uint8)
+        out = self.array(shape, dtype)[row]
+        self.check_fit(np.broadcast_to(np.uint8(0), shape), out)
+        read_clip(video, length, batch.fps, batch.size, view, batch.exact, out=out)
