@@ -5,6 +5,7 @@ import json
 import random
 import struct
 import tarfile
+import tracemalloc
 from fractions import Fraction
 
 import av
@@ -17,6 +18,7 @@ import wdsgen
 from tests.pictures import encoded, scene
 from tests.videos import CODECS, all_frames, numbered_frame, numbered_video
 from wdsgen.codecs.tags.strip import STRIPPED, strip_picture, strip_video
+from wdsgen.storage.large import LargeBytes, joined
 
 OWNER = "Ada Lovelace"
 SECRET = OWNER.encode()
@@ -261,6 +263,30 @@ def test_a_video_loses_its_tags_and_keeps_every_packet(tmp_path, suffix, audio, 
         assert not {"location", "artist", "title"} & set(map(str.lower, container.metadata))
     assert packets_of(stored[suffix]) == packets_of(data) and len(all_frames(stored[suffix])) == 8
     assert strip_video(stored[suffix], []) is stored[suffix]
+
+
+@pytest.mark.parametrize(("suffix", "audio", "options"), VIDEOS)
+def test_large_bytes_lose_the_same_tags_in_few_reads(suffix, audio, options):
+    data, reads, rng = tagged_video(suffix, audio, **options), [], random.Random(0)
+    large = LargeBytes(len(data), lambda start, stop: reads.append(start) or data[start:stop])
+    stripped, expected = strip_video(large, []), strip_video(data, [])
+    assert isinstance(stripped, LargeBytes) and len(reads) < 10
+    assert bytes(stripped) == expected and strip_video(stripped, []) is stripped
+    for start in rng.sample(range(len(data)), 500):
+        assert stripped[start : start + 300] == expected[start : start + 300]
+
+
+def test_a_video_of_over_4_gib_loses_its_tags_in_little_memory():
+    small = tagged_video("mp4", "aac")
+    size = 5 << 30
+    unused = LargeBytes(size, lambda start, stop: b"x" * (stop - start))
+    data = joined([small, struct.pack(">I4sQ", 1, b"mdat", size + 16), unused, box(b"udta", SECRET)])
+    tracemalloc.start()
+    stripped = strip_video(data, [])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20 and len(stripped) == len(data) and stripped[: len(small)] == strip_video(small, [])
+    assert stripped[-100:] == bytes(92 - len(SECRET)) + box(b"free", bytes(len(SECRET)))
 
 
 def test_a_matroska_file_whose_clusters_have_no_size_loses_the_tags_after_them():

@@ -23,7 +23,7 @@ class BytesCodec(Codec):
             if options.strips_tags and suffix in _PICTURE_SUFFIXES:
                 return strip_picture(value, about.notes)
             if options.strips_tags and suffix in _VIDEO_SUFFIXES:
-                return strip_video(value, about.notes) or value
+                return bytes(strip_video(value, about.notes) or value)
             return value
         if isinstance(value, str):
             return utf8(name, value)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from wdsgen.codecs.tags.overwrite import Overwriter
+from wdsgen.storage.large import BLOCK, AnyBytes
 
 START = b"\x1a\x45\xdf\xa3"
 
@@ -45,10 +46,11 @@ class _Element(NamedTuple):
     stop: int
 
 
-def strip(data: bytes) -> bytes:
+def strip(original: AnyBytes) -> AnyBytes:
     """The file without its tags. The same object if it has none. It raises if the elements do not parse."""
-    out, position = Overwriter(data), 0
-    while data.startswith(START, position):
+    out = Overwriter(original)
+    data, position = out.data, 0
+    while data[position : position + 4] == START:
         header = _element_at(data, position, len(data))
         segment = _element_at(data, header.stop, len(data))
         while segment.id == _VOID:
@@ -57,7 +59,8 @@ def strip(data: bytes) -> bytes:
             raise ValueError("no segment")
         _Cleaner(out, segment).clean(segment)
         position = segment.stop
-    if data.find(_CLUSTER.to_bytes(4, "big"), position) >= 0:
+    cluster = _CLUSTER.to_bytes(4, "big")
+    if any(cluster in data[start : start + BLOCK + 3] for start in range(position, len(data), BLOCK)):
         raise ValueError("frames follow the segment")
     out.zero(position, len(data))
     return out.result()
@@ -112,18 +115,17 @@ class _Cleaner:
     def _empty_block(self, block: _Element) -> None:
         flags = _number_at(self._data, block.body)[1] + 2  # after the track's number and the timestamp
         # It becomes one frame, without lacing. FFmpeg needs two line ends at the start of a WebVTT cue.
-        blank = bytes([self._data[flags] & ~0x06]) + b"\n\n".ljust(block.stop - flags)
-        self._out.write(flags, blank[: max(block.stop - flags, 0)])
+        self._out.write(flags, bytes([_byte_at(self._data, flags) & ~0x06]) + b"\n\n", block.stop, b" ")
 
     def _void(self, element: _Element) -> None:
         size = element.stop - element.start
         length = (0x80 | size - 2).to_bytes(1, "big") if size < 9 else (1 << 56 | size - 9).to_bytes(8, "big")
-        self._out.write(element.start, (bytes([_VOID]) + length).ljust(size, b"\0"))
+        self._out.write(element.start, bytes([_VOID]) + length, element.stop)
 
     def _children(self, parent: _Element) -> Iterator[_Element]:
         position = parent.body
         while position < parent.stop:
-            if not self._data[position] and self._out.is_zero(position, parent.stop):
+            if not _byte_at(self._data, position) and self._out.is_zero(position, parent.stop):
                 return
             element = _element_at(self._data, position, parent.stop)
             if parent.id == _SEGMENT and element.id not in (*_IN_SEGMENT, _VOID, _CHECKSUM):
@@ -140,7 +142,7 @@ class _Cleaner:
         return int.from_bytes(self._content(parent, child), "big")
 
 
-def _element_at(data: bytes, start: int, limit: int) -> _Element:
+def _element_at(data: AnyBytes, start: int, limit: int) -> _Element:
     """A cut element ends at `limit`."""
     after_id = _number_at(data, start)[1]
     kind = int.from_bytes(data[start:after_id], "big")
@@ -150,15 +152,21 @@ def _element_at(data: bytes, start: int, limit: int) -> _Element:
     is_open = size == (1 << 7 * (body - after_id)) - 1  # as a live recording leaves its sizes
     if is_open and kind == _CLUSTER:
         stop = body
-        while stop < limit and not 0x10 <= data[stop] <= 0x1F:  # only a segment's children have such ids
+        while (
+            stop < limit and not 0x10 <= _byte_at(data, stop) <= 0x1F
+        ):  # only a segment's children have such ids
             stop = _element_at(data, stop, limit).stop
         return _Element(kind, start, body, stop)
     return _Element(kind, start, body, limit if is_open else min(body + size, limit))
 
 
-def _number_at(data: bytes, start: int) -> tuple[int, int]:
+def _number_at(data: AnyBytes, start: int) -> tuple[int, int]:
     """A number whose leading zero bits give its length, and where it ends."""
-    length = 9 - data[start].bit_length()
+    length = 9 - _byte_at(data, start).bit_length()
     if length > 8:
         raise ValueError("no number")
     return int.from_bytes(data[start : start + length], "big") & ~(1 << 7 * length), start + length
+
+
+def _byte_at(data: AnyBytes, position: int) -> int:
+    return data[position : position + 1][0]

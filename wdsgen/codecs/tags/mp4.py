@@ -9,6 +9,7 @@ from bisect import bisect_right
 from wdsgen.codecs.tags import mp4_boxes
 from wdsgen.codecs.tags.mp4_boxes import Box, Range, children, find
 from wdsgen.codecs.tags.overwrite import Overwriter
+from wdsgen.storage.large import AnyBytes
 
 _FILE = b"file"
 _KEPT_IN = {
@@ -26,6 +27,7 @@ _KEPT_IN = {
 }
 _PADDING = (b"free", b"skip", b"wide")
 _MUXERS_NOTE = re.compile(rb"IsoMedia File Produced with GPAC[ -~]{0,80}\0*")
+_LONGEST_NOTE = 128
 _SPHERICAL = bytes.fromhex("ffcc8263f8554a938814587a02521fdd")
 """The id of the `uuid` box that says how a 360° video is projected."""
 _KEPT_TRACKS = (b"vide", b"auxv", b"soun", b"tmcd")
@@ -37,9 +39,10 @@ _KEPT_KEYS = re.compile(
 )
 
 
-def strip(data: bytes) -> bytes:
+def strip(original: AnyBytes) -> AnyBytes:
     """The file without its tags. The same object if it has none. It raises if the boxes do not parse."""
-    out, file = Overwriter(data), Box(_FILE, 0, 0, len(data))
+    out = Overwriter(original)
+    data, file = out.data, Box(_FILE, 0, 0, len(original))
     tracks = find(data, file, b"moov", b"trak")
     kept = [track for track in tracks if mp4_boxes.handler(data, track) in _KEPT_TRACKS]
     if not kept:
@@ -48,14 +51,11 @@ def strip(data: bytes) -> bytes:
     removed = set() if find(data, file, b"moov", b"mvex") else set(tracks) - set(kept)
     _clean(out, file, removed)
     if not out.writes and kept == tracks:
-        return data
+        return original
     # Whatever no kept track points to goes too: other tracks' samples, and the logs of dashboard cameras.
     for box in find(data, file, b"mdat"):
         out.zero(box.body, box.stop)
-    view = memoryview(data)
-    for start, stop in _sample_ranges(data, file, tracks, set(kept)):
-        out.write(start, view[start:stop])
-    return out.result()
+    return out.result(_sample_ranges(data, file, tracks, set(kept)))
 
 
 def _clean(out: Overwriter, parent: Box, removed_tracks: set[Box]) -> None:
@@ -75,7 +75,7 @@ def _clean(out: Overwriter, parent: Box, removed_tracks: set[Box]) -> None:
 
 def _is_kept(out: Overwriter, parent: Box, box: Box) -> bool:
     if box.kind == b"uuid":
-        return out.data.startswith(_SPHERICAL, box.body)
+        return out.data[box.body : box.body + len(_SPHERICAL)] == _SPHERICAL
     if box.kind in (b"udta", b"meta", *_PADDING):
         return _is_impersonal(out, box)
     return box.kind in _KEPT_IN[parent.kind]
@@ -85,7 +85,9 @@ def _is_impersonal(out: Overwriter, box: Box) -> bool:
     """Whether a box of tags holds nothing but facts such as the encoder's name."""
     data = out.data
     if box.kind in _PADDING:
-        return out.is_zero(box.body, box.stop) or bool(_MUXERS_NOTE.fullmatch(data, box.body, box.stop))
+        end = min(box.body + _LONGEST_NOTE, box.stop)
+        is_note = _MUXERS_NOTE.fullmatch(data[box.body : end])
+        return out.is_zero(end if is_note else box.body, box.stop)
     if box.kind not in (b"udta", b"meta", b"ilst"):
         return box.kind in _KEPT_ITEMS
     if box.kind == b"meta" and data[box.body + 4 : box.body + 8] != b"hdlr":
@@ -98,7 +100,7 @@ def _is_impersonal(out: Overwriter, box: Box) -> bool:
         key for one in find(data, box, b"keys") for key in children(data, one._replace(body=one.body + 8))
     ]
     if keys:
-        if not all(_KEPT_KEYS.fullmatch(data, key.body, key.stop) for key in keys):
+        if not all(_KEPT_KEYS.fullmatch(data[key.body : key.stop]) for key in keys):
             return False
         values = find(data, box, b"ilst")
         numbers = [int.from_bytes(item.kind, "big") for one in values for item in children(data, one)]
@@ -107,7 +109,7 @@ def _is_impersonal(out: Overwriter, box: Box) -> bool:
     return all(_is_impersonal(out, item) for item in items)
 
 
-def _sample_ranges(data: bytes, file: Box, tracks: list[Box], kept: set[Box]) -> list[Range]:
+def _sample_ranges(data: AnyBytes, file: Box, tracks: list[Box], kept: set[Box]) -> list[Range]:
     """Where the kept tracks' samples lie, in order and without overlap."""
     chunks = {track: mp4_boxes.chunk_ranges(data, track) for track in tracks}
     edges = {start for found in chunks.values() for start, _ in found}

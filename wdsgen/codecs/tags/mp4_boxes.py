@@ -2,9 +2,11 @@
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from wdsgen.storage.large import AnyBytes
 
 Range = tuple[int, int]
 
@@ -17,14 +19,14 @@ class Box(NamedTuple):
     stop: int
 
 
-def children(data: bytes, parent: Box) -> list[Box]:
+def children(data: AnyBytes, parent: Box) -> list[Box]:
     """The boxes in `parent`, up to the first that has no valid size. A cut box ends where its parent does."""
     found, position = [], parent.body
     while position + 8 <= parent.stop:
-        size, kind = struct.unpack_from(">I4s", data, position)
+        size, kind = _unpack(">I4s", data, position)
         body = position + 8
         if size == 1 and body + 8 <= parent.stop:
-            size, body = struct.unpack_from(">Q", data, body)[0], body + 8
+            size, body = _unpack(">Q", data, body)[0], body + 8
         stop = min(position + size, parent.stop) if size else parent.stop
         if stop < body or not any(data[position:body]):
             break
@@ -33,7 +35,7 @@ def children(data: bytes, parent: Box) -> list[Box]:
     return found
 
 
-def find(data: bytes, parent: Box, *path: bytes) -> list[Box]:
+def find(data: AnyBytes, parent: Box, *path: bytes) -> list[Box]:
     """The boxes at a path of kinds below `parent`."""
     found = [parent]
     for kind in path:
@@ -41,23 +43,27 @@ def find(data: bytes, parent: Box, *path: bytes) -> list[Box]:
     return found
 
 
-def number(data: bytes, position: int) -> int:
-    return struct.unpack_from(">I", data, position)[0]
+def _unpack(layout: str, data: AnyBytes, position: int) -> tuple[Any, ...]:
+    return struct.unpack(layout, data[position : position + struct.calcsize(layout)])
 
 
-def track_id(data: bytes, track: Box) -> int:
+def number(data: AnyBytes, position: int) -> int:
+    return _unpack(">I", data, position)[0]
+
+
+def track_id(data: AnyBytes, track: Box) -> int:
     header = find(data, track, b"tkhd")[0]
-    has_long_times = data[header.body] == 1
+    has_long_times = _unpack("B", data, header.body)[0] == 1
     return number(data, header.body + (20 if has_long_times else 12))
 
 
-def handler(data: bytes, track: Box) -> bytes:
+def handler(data: AnyBytes, track: Box) -> bytes:
     """The kind of track, such as b"vide"."""
     box = find(data, track, b"mdia", b"hdlr")[0]
     return data[box.body + 8 : box.body + 12]
 
 
-def chunk_ranges(data: bytes, track: Box) -> list[tuple[int, int | None]]:
+def chunk_ranges(data: AnyBytes, track: Box) -> list[tuple[int, int | None]]:
     """Where each of a track's chunks starts and stops. The stop is None where its table does not tell."""
     tables = {box.kind: box for box in children(data, find(data, track, b"mdia", b"minf", b"stbl")[0])}
     if b"co64" in tables:
@@ -80,13 +86,13 @@ def chunk_ranges(data: bytes, track: Box) -> list[tuple[int, int | None]]:
     return list(zip(starts.tolist(), (starts + sizes).tolist(), strict=True))
 
 
-def _table(data: bytes, box: Box, count_at: int, dtype: str, columns: int = 1) -> np.ndarray:
+def _table(data: AnyBytes, box: Box, count_at: int, dtype: str, columns: int = 1) -> np.ndarray:
     """The numbers that follow a count, which lies `count_at` bytes into the box's content."""
     count = number(data, box.body + count_at) * columns
     return np.frombuffer(data[box.body + count_at + 4 : box.stop], dtype, count).astype(np.int64)
 
 
-def fragment_ranges(data: bytes, file: Box) -> Iterator[tuple[int, Range]]:
+def fragment_ranges(data: AnyBytes, file: Box) -> Iterator[tuple[int, Range]]:
     """For each run of samples in a fragmented file, its track's id and where it lies."""
     defaults = find(data, file, b"moov", b"mvex", b"trex")
     default_sizes = {number(data, box.body + 4): number(data, box.body + 16) for box in defaults}
@@ -94,10 +100,10 @@ def fragment_ranges(data: bytes, file: Box) -> Iterator[tuple[int, Range]]:
         position = fragment.start
         for part in find(data, fragment, b"traf"):
             header = find(data, part, b"tfhd")[0]
-            flags, track = struct.unpack_from(">II", data, header.body)
+            flags, track = _unpack(">II", data, header.body)
             base, at = position, header.body + 8
             if flags & 0x1:  # it states a base offset
-                base, at = struct.unpack_from(">Q", data, at)[0], at + 8
+                base, at = _unpack(">Q", data, at)[0], at + 8
             elif flags & 0x20000:  # the base is the fragment
                 base = fragment.start
             at += 4 * (flags & 0xA).bit_count()  # past a description's index and a duration
@@ -110,10 +116,10 @@ def fragment_ranges(data: bytes, file: Box) -> Iterator[tuple[int, Range]]:
                 yield track, (start, position)
 
 
-def _run_extent(data: bytes, run: Box, default_size: int) -> tuple[int | None, int]:
+def _run_extent(data: AnyBytes, run: Box, default_size: int) -> tuple[int | None, int]:
     """A run's offset from its base, if it states one, and the size of its samples together."""
-    flags, count = struct.unpack_from(">II", data, run.body)
-    offset = struct.unpack_from(">i", data, run.body + 8)[0] if flags & 0x1 else None
+    flags, count = _unpack(">II", data, run.body)
+    offset = _unpack(">i", data, run.body + 8)[0] if flags & 0x1 else None
     if not flags & 0x200:  # no size for each sample
         return offset, count * default_size
     start = run.body + 8 + 4 * (flags & 0x5).bit_count()

@@ -3,6 +3,7 @@
 import struct
 
 from wdsgen.codecs.tags import jpeg, matroska, mp4, png, webp
+from wdsgen.storage.large import AnyBytes
 
 STRIPPED = "pictures and videos stripped of tags"
 """What a summary counts."""
@@ -19,13 +20,18 @@ def strip_picture(data: bytes, notes: list[str]) -> bytes:
     return data
 
 
-def strip_video(data: bytes, notes: list[str]) -> bytes | None:
-    """An MP4, MOV or Matroska file without its tags, which is noted in `notes`. None if it does not parse."""
+def strip_video(data: AnyBytes, notes: list[str]) -> AnyBytes | None:
+    """An MP4, MOV or Matroska file without its tags, which is noted in `notes`. None if it does not parse.
+
+    The result is of the same type as `data`, and is the same object if there are no tags.
+    """
     try:
-        stripped = matroska.strip(data) if data.startswith(matroska.START) else mp4.strip(data)
+        stripped = matroska.strip(data) if data[:4] == matroska.START else mp4.strip(data)
     except (ValueError, LookupError, struct.error, RecursionError):
         return None
-    return _noted(data, stripped, notes)
+    if stripped is not data:
+        notes.append(STRIPPED)
+    return stripped
 
 
 def _noted(data: bytes, stripped: bytes, notes: list[str]) -> bytes:
