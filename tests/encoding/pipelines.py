@@ -241,12 +241,12 @@ def lumina2():
     return diffusers.Lumina2Pipeline(transformer, flow(), vae(**EVERY_NUMBER), gemma(), tokenizer())
 
 
-def wan_i2v():
+def wan_i2v(**denoiser):
     """Wan 2.1's, which shows the first frame to CLIP too."""
     sides = {"hidden_size": 8, "intermediate_size": 8, "image_size": 16, "patch_size": 8}
     config = transformers.CLIPVisionConfig(num_hidden_layers=2, num_attention_heads=1, **sides)
     return diffusers.WanImageToVideoPipeline(
-        **tiny_pipelines.wan_parts(in_channels=12, image_dim=8, added_kv_proj_dim=12),
+        **tiny_pipelines.wan_parts(in_channels=12, image_dim=8, added_kv_proj_dim=12, **denoiser),
         image_encoder=transformers.CLIPVisionModel(config),
         image_processor=transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
     )

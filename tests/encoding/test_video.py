@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import json
 import weakref
 from types import SimpleNamespace
 
@@ -270,14 +269,6 @@ def test_a_vae_for_pictures_takes_first_frames_only_when_told(numbered, pipeline
 def test_wrong_options_for_clips_are_refused(numbered, tmp_path, options, message):
     with pytest.raises(wdsgen.WdsgenError, match=message):
         wdsgen.encode(numbered, tmp_path / "set", size=16, **options)
-
-
-def test_a_first_and_last_frame_model_is_refused(numbered, tmp_path):
-    build("wan_a14b").save_pretrained(tmp_path / "model")
-    config = tmp_path / "model/transformer/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"pos_embed_seq_len": 514}))
-    with pytest.raises(wdsgen.WdsgenError, match="takes a first and a last frame"):
-        wdsgen.encode(numbered, tmp_path / "set", model=tmp_path / "model")
 
 
 def test_decoded_clips_take_no_more_memory_than_allowed(tmp_path, monkeypatch):

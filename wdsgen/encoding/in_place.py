@@ -173,7 +173,7 @@ class InPlace:
         options = {
             name: value
             for name, value in self._encoded.option_values().items()
-            if name in vars(self._options)
+            if name in vars(self._options) and not (name == "last_frame" and value is None)
         }
         options = with_short_paths(
             plain_values(options | {"dtype": self._settings.dtype, OWN_VAE: OWN_VAE in info.provenance})

@@ -56,6 +56,9 @@ class EncodeOptions:
     fps: float | None = option(
         None, "The clips' frames a second. Default: the --model's, or each video's own."
     )
+    last_frame: bool | None = option(
+        None, "Condition on each clip's last frame as well as its first. Default: if the --model needs it."
+    )
     flip: bool = option(False, "Also encode the mirrored picture, for decode(flip=True) to draw between.")
     caption_variants: int = option(1, "Embed this many orders of each caption's tags, its own among them.")
     keep_tags: int = option(1, "How many tags at a caption's start stay in place in those orders.")
@@ -150,6 +153,8 @@ class EncodeOptions:
         self.frames = _parse_numbers("A clip length", self.frames, 1) or (usual and [usual.frames])
         if not self.runs_vae and (self.frames or self.fps is not None):
             raise WdsgenError("--frames and --fps choose the clips for a VAE, and none runs. Leave them out.")
+        if self.last_frame and not self.runs_vae:
+            raise WdsgenError("--last-frame is for the VAE of a video --model, and none runs. Leave it out.")
         if self.fps is None:
             self.fps = usual and float(usual.fps)
         elif isinstance(self.fps, bool) or not isinstance(self.fps, Real) or not 0 < self.fps < math.inf:

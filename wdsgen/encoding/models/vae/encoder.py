@@ -12,7 +12,7 @@ from torch.nn.functional import pixel_unshuffle
 from wdsgen.encoding.models.base import Model
 from wdsgen.encoding.models.pretrained import Pretrained, library
 from wdsgen.encoding.models.vae import scaling
-from wdsgen.encoding.models.vae.first_frame import FirstFrame
+from wdsgen.encoding.models.vae.conditions import Conditions, takes_last_frame
 from wdsgen.encoding.models.vae.strides import frame_factor, vae_factor
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.references import SIDE
@@ -55,9 +55,10 @@ class Vae(Model):
         for size in options.sizes:
             self._check_size(size, factor or 1)
         self._check_frames(options.frames or ())
-        self._first_frame = None
+        has_last_frame = not self.absent and takes_last_frame(options)
+        self._conditions = None
         if self._family and (self._family.takes_first_frame or options.model.is_wan_5b) and not self.absent:
-            self._first_frame = FirstFrame(options, options.model, self._frame_factor or 1)
+            self._conditions = Conditions(options, options.model, self._frame_factor or 1, has_last_frame)
 
     def _check_frames(self, lengths: Sequence[int]) -> None:
         if self._gives_clips and self.config and not self._frame_factor:
@@ -99,7 +100,7 @@ class Vae(Model):
         if side := self.config.get("encoder_input_size"):  # an RAE resizes every image to it
             return (side // self.config["encoder_patch_size"]) ** 2 * self.config["encoder_hidden_size"]
         frames, cells = self._latent_frames(max(self.options.frames or [1])), math.prod(self.grid(size))
-        conditions = self._first_frame.values(self._channels, frames, cells) if self._first_frame else 0
+        conditions = self._conditions.values(self._channels, frames, cells) if self._conditions else 0
         return self._values(frames * cells) + conditions
 
     def further_values(self, size: Size) -> int:
@@ -124,14 +125,16 @@ class Vae(Model):
         about = super().describe()
         if self._family:
             about["family"] = self._family.name
-        given = {name: getattr(self.options, name) for name in ("frames", "fps", "reference_size")}
+        given = {
+            name: getattr(self.options, name) for name in ("frames", "fps", "reference_size", "last_frame")
+        }
         about |= self.options.describe_crops() | {name: value for name, value in given.items() if value}
-        if self._first_frame:
-            about |= self._first_frame.describe()
+        if self._conditions:
+            about |= self._conditions.describe()
         return about
 
     def _contents(self) -> list[Any]:
-        return super()._contents() + (self._first_frame.contents() if self._first_frame else [])
+        return super()._contents() + (self._conditions.contents() if self._conditions else [])
 
     def scaling(self) -> tuple[scaling.Factor, scaling.Factor]:
         """The scale and shift with which (latents − shift) × scale is what the denoiser takes."""
@@ -150,8 +153,8 @@ class Vae(Model):
         pixels = self._shaped(pixels)
         images = self._scaled(pixels)
         output = self._latents(images)
-        if self._first_frame:
-            output |= self._first_frame(pixels, images, self._normalised_mean)
+        if self._conditions:
+            output |= self._conditions(pixels, images, self._normalised_mean)
         if self._family and self._family.takes_frame_rate:
             output["frame_rate"] = torch.full((len(pixels),), self.options.fps or 0, dtype=torch.float32)
         return output

@@ -1,4 +1,4 @@
-"""The conditions that Wan's image-to-video models get from a clip's first frame."""
+"""The conditions that Wan's image-to-video models get from a clip's first frame, and from its last."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -15,22 +15,46 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import WdsgenError
 
 
-class FirstFrame:
+def takes_last_frame(options: EncodeOptions) -> bool:
+    """Whether a clip's last frame is a condition too. A choice that the model cannot follow is refused."""
+    pipeline, is_asked_for = options.model, options.last_frame
+    # Wan 2.1 FLF2V has a position embedding for the tokens of two pictures.
+    if pipeline and pipeline.denoiser.get("pos_embed_seq_len"):
+        if is_asked_for is False:
+            raise WdsgenError(f"--model {pipeline} always takes a last frame too. Pass --last-frame.")
+        return True
+    if not is_asked_for:
+        return False
+    # The 5B model's pipeline ignores a last frame, and Wan 2.1's other denoisers fail on its embedding.
+    is_image_to_video = pipeline and pipeline.family.takes_first_frame and not pipeline.is_wan_5b
+    if not is_image_to_video or _has_image_encoder(pipeline):
+        what = f"--model {pipeline}" if pipeline else "--vae alone"
+        raise WdsgenError(
+            f"{what} takes no last frame. Pass --no-last-frame, or give Wan 2.1 FLF2V or "
+            "Wan 2.2 A14B image-to-video as --model."
+        )
+    return True
+
+
+def _has_image_encoder(pipeline: Pipeline) -> bool:
+    return bool(pipeline.denoiser.get("image_dim", pipeline.has("image_encoder")))
+
+
+class Conditions:
     """Makes `condition`, and for Wan 2.1 `image_embeds`, as `WanImageToVideoPipeline` does."""
 
-    def __init__(self, options: EncodeOptions, pipeline: Pipeline, frame_factor: int) -> None:
-        if pipeline.denoiser.get("pos_embed_seq_len"):
-            raise WdsgenError(
-                f"--model {pipeline} takes a first and a last frame, and wdsgen makes conditions from the "
-                "first alone. Name its parts with --vae and --text-encoder, and make them in the trainer."
-            )
+    def __init__(
+        self, options: EncodeOptions, pipeline: Pipeline, frame_factor: int, has_last_frame: bool
+    ) -> None:
+        self._has_last_frame = has_last_frame
         self._is_single_frame = pipeline.is_wan_5b
         self._mask_channels = 0 if self._is_single_frame else frame_factor
-        has_image_encoder = pipeline.denoiser.get("image_dim", pipeline.has("image_encoder"))
-        self._image_encoder = _ImageEncoder(options, pipeline) if has_image_encoder else None
+        self._image_encoder = _ImageEncoder(options, pipeline) if _has_image_encoder(pipeline) else None
 
     def describe(self) -> dict[str, Any]:
         about: dict[str, Any] = {"condition": "first frame" if self._is_single_frame else "masked clip"}
+        if self._has_last_frame:
+            about["last_frame"] = True
         if self._image_encoder:
             about["image_encoder"] = self._image_encoder.describe()
         return about
@@ -42,7 +66,8 @@ class FirstFrame:
     def values(self, channels: int, frames: int, cells: int) -> int:
         """Roughly how many numbers the conditions take, beside latents of this shape."""
         condition = (channels + self._mask_channels) * (1 if self._is_single_frame else frames) * cells
-        return condition + (self._image_encoder.values() if self._image_encoder else 0)
+        pictures = 2 if self._has_last_frame else 1
+        return condition + (pictures * self._image_encoder.values() if self._image_encoder else 0)
 
     def __call__(
         self, pixels: torch.Tensor, clips: torch.Tensor, encode: Callable[[torch.Tensor], torch.Tensor]
@@ -60,13 +85,20 @@ class FirstFrame:
             # The VAE carries the first frame into the grey frames, so the target's latents cannot be reused.
             held = torch.zeros_like(clips)
             held[:, :, 0] = clips[:, :, 0]
+            if self._has_last_frame:
+                held[:, :, -1] = clips[:, :, -1]
             latents = encode(held)
             mask = latents.new_zeros(len(latents), self._mask_channels, *latents.shape[2:])
             mask[:, :, 0] = 1
+            if self._has_last_frame:  # each channel stands for one of the frames that a latent frame covers
+                mask[:, -1, -1] = 1
             condition = torch.cat([mask, latents], dim=1)
         conditions = {"condition": condition}
         if self._image_encoder:
-            conditions["image_embeds"] = self._image_encoder(pixels[:, :, 0])
+            embeds = self._image_encoder(pixels[:, :, 0])
+            if self._has_last_frame:
+                embeds = torch.stack([embeds, self._image_encoder(pixels[:, :, -1])], dim=1)
+            conditions["image_embeds"] = embeds
         return conditions
 
 
