@@ -1,0 +1,130 @@
+"""Finding a video's shots, its black and frozen stretches and its motion, while it is decoded."""
+
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wdsgen.codecs.video.cuts import REACH, Pictures, find_cuts
+from wdsgen.codecs.video.thumbnails import BLACK, CELLS, COLUMNS, ROWS, WHITE, Sampler
+
+_BATCH = 128
+_FROZEN_SECONDS = 1.0
+
+
+class Shots(NamedTuple):
+    """Every frame number is in exactly one range of `usable`, `black` and `frozen`."""
+
+    usable: list[range]
+    """In order. No range crosses a cut, or has a black or frozen stretch."""
+    black: list[range]
+    frozen: list[range]
+    motion: np.ndarray
+    """For each frame, its change from the frame before, as float32. It is 0 at the first frame and at cuts."""
+
+
+class ShotFinder:
+    """Is shown each frame of one video in order, and keeps a few bytes for each."""
+
+    def __init__(self) -> None:
+        self._sample = Sampler()
+        size = _BATCH + 2 * REACH + 1
+        self._points = np.empty((size, ROWS, COLUMNS), np.uint8)
+        self._colour = np.empty((size, 2, *CELLS), np.uint8)
+        self._slots = [
+            (y.ravel(), u.ravel(), v.ravel()) for y, (u, v) in zip(self._points, self._colour, strict=True)
+        ]
+        self._is_key = np.zeros(size, bool)
+        # Of the frames that are held, the first few are judged already, and stay as neighbours.
+        self._held = self._judged = 0
+        self._still = np.zeros((ROWS, COLUMNS), np.int16)
+        self._change = array("f")
+        self._is_cut, self._is_black, self._has_moved = bytearray(), bytearray(), bytearray()
+
+    def watch(self, frame: Any) -> None:
+        """Take the next frame, as PyAV decodes it."""
+        self._sample(frame, *self._slots[self._held])
+        self._is_key[self._held] = frame.key_frame
+        self._held += 1
+        if self._held == len(self._slots):
+            self._judge(self._held - REACH)
+            self._held, self._judged = 2 * REACH + 1, REACH + 1
+            for values in (self._points, self._colour, self._is_key):
+                values[: self._held] = values[-self._held :]
+
+    def finish(self, times: np.ndarray) -> Shots:
+        """`times` has the time in seconds of each frame that was watched."""
+        if not self._held:
+            return Shots([], [], [], np.zeros(0, np.float32))
+        self._judge(self._held)
+        is_cut, is_black, has_moved = (
+            np.frombuffer(flags, bool) for flags in (self._is_cut, self._is_black, self._has_moved)
+        )
+        step = float(np.median(np.diff(times))) if len(times) > 1 else 0
+        edges = np.append(times, times[-1] + step)
+
+        starts = is_cut | _differs(is_black)
+        bounds = _bounds(starts | has_moved)
+        # At a very low frame rate, a frame that is shown for a second is no freeze.
+        is_long = np.diff(edges[bounds]) >= max(_FROZEN_SECONDS, 3 * step) - step / 2
+        is_frozen = np.repeat(is_long & (step > 0), np.diff(bounds)) & ~is_black
+        bounds = _bounds(starts | _differs(is_frozen)).tolist()
+        usable = [
+            range(a, b)
+            for a, b in zip(bounds[:-1], bounds[1:], strict=True)
+            if not (is_black[a] or is_frozen[a])
+        ]
+
+        motion = np.array(self._change, np.float32) * (100 / (WHITE - BLACK))
+        motion[1:] /= np.maximum(np.diff(times), max(step / 2, 1e-3))
+        motion[starts] = 0
+        return Shots(usable, _stretches(is_black), _stretches(is_frozen), motion)
+
+    def _judge(self, stop: int) -> None:
+        """Record what is known of the frames that are held, from the first new one up to `stop`."""
+        pictures = Pictures.of(self._points[: self._held], self._colour[: self._held])
+        new, cells = slice(self._judged, stop), pictures.cells
+        change = np.zeros((self._held, 3), np.float32)
+        change[1:] = np.abs(cells[1:] - cells[:-1]).mean((2, 3))
+        is_cut = np.zeros(self._held, bool)
+        is_cut[find_cuts(pictures, change.sum(1), range(self._judged, stop))] = True
+        self._is_cut += is_cut[new].tobytes()
+        self._change.frombytes(change[new, 0].tobytes())
+        self._is_black += _are_black(cells[new]).tobytes()
+        self._has_moved += self._movements(change.sum(1), stop).tobytes()
+
+    def _movements(self, change: np.ndarray, stop: int) -> np.ndarray:
+        """Whether each new frame differs from the last one that did, so that a slow drift adds up."""
+        has_moved = change[:stop] > 3
+        for frame in (self._judged + np.flatnonzero(~has_moved[self._judged :])).tolist():
+            if frame and has_moved[frame - 1]:
+                self._still[:] = self._points[frame - 1]
+            if self._is_key[frame]:
+                self._still[:] = self._points[frame]
+            has_moved[frame] = np.abs(self._points[frame] - self._still).max() > 16
+        if has_moved[-1]:
+            self._still[:] = self._points[stop - 1]
+        return has_moved[self._judged :]
+
+
+def _are_black(cells: np.ndarray) -> np.ndarray:
+    """Whether nothing can be seen in each frame. Black from a tape or a camera is a little above 0."""
+    brightest, darkest = cells[:, 0].max((1, 2)), cells[:, 0].min((1, 2))
+    is_dark = (brightest < 6) | ((brightest < 18) & (brightest - darkest < 4))
+    is_dark[is_dark] = np.abs(cells[is_dark, 1:]).mean((1, 2, 3)) < 5
+    return is_dark
+
+
+def _differs(flags: np.ndarray) -> np.ndarray:
+    """Whether each flag differs from the one before. The first one does."""
+    return np.append(True, flags[1:] != flags[:-1])
+
+
+def _bounds(starts: np.ndarray) -> np.ndarray:
+    """The frames at which a stretch starts, and the end of the last."""
+    return np.flatnonzero(np.append(starts, True))
+
+
+def _stretches(flags: np.ndarray) -> list[range]:
+    bounds = _bounds(_differs(flags)).tolist()
+    return [range(a, b) for a, b in zip(bounds[:-1], bounds[1:], strict=True) if flags[a]]
