@@ -9,6 +9,7 @@ import numpy as np
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.video.films import FilmFile
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 
@@ -30,6 +31,9 @@ class StoreOptions:
     """Decode and index each video. Otherwise its bytes are stored unchecked."""
     keep_metadata: bool = False
     """Leave position and owner tags in the pictures and videos that are stored without re-encoding."""
+
+    stores_films: bool = False
+    """Whether the caller stores a record's `films`. Otherwise a span is refused."""
 
     @property
     def strips_tags(self) -> bool:
@@ -57,6 +61,8 @@ class Description:
     """What a summary should count about the record."""
     further_members: dict[str, bytes] = field(default_factory=dict)
     """By name, what the codecs want stored beside the fields that they were given."""
+    films: list[FilmFile] = field(default_factory=list)
+    """The video files that its spans are parts of."""
 
 
 class BatchOptions(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from wdsgen.codecs.video.container import require_av
 from wdsgen.conversion.driver import Then, run_conversion
 from wdsgen.conversion.remembered import Remembered
 from wdsgen.conversion.settings import Settings
@@ -14,6 +15,7 @@ from wdsgen.jobs.report import Progress, Report
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import declared, flag, take, takes
 from wdsgen.sources.base import Source
+from wdsgen.sources.cutter import Cutter
 from wdsgen.sources.kinds import KINDS, source_for
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
@@ -116,4 +118,12 @@ def open_source(
             f"The source is {source.kind}, which has no option {' or '.join(map(flag, options))}. "
             + (f"Besides the common options it has {known}." if known else "It has only the common options.")
         )
-    return Opened(source(listing, own, settings.reading), listing, settings)
+    made = source(listing, own, settings.reading)
+    if settings.clips:
+        require_av()
+        made.cutter = Cutter(settings.clips, settings.reading.limits)
+        if settings.dry_run:
+            made.note(
+                "Each video counts as one sample here, since only decoding it tells how many clips it has."
+            )
+    return Opened(made, listing, settings)

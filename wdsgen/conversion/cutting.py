@@ -58,7 +58,7 @@ def cut_jobs(chunks: Sequence[AnyChunk], settings: Settings) -> Iterator[tuple[C
         check_split_name(split)
         if is_shuffled(split, settings):
             # By name, so that fixing or removing one file leaves the jobs before it as they were.
-            numbers.sort(key=lambda n: derive(settings.seed, ascii(chunks[n].name), chunks[n].start))
+            numbers.sort(key=lambda n: _draw(chunks[n], settings.seed))
         for chosen, size in filled(numbers, chunks, settings.shard_size):
             shards = max(round(size / settings.shard_size), 1)
             yield ChunkRun(split, shards, [chunks[number] for number in chosen]), chosen
@@ -80,6 +80,14 @@ def filled(
     yield sorted(chosen), size
 
 
+def _draw(chunk: AnyChunk, seed: int) -> int:
+    return (
+        derive(seed, ascii(chunk.shared), 0) if chunk.shared else derive(seed, ascii(chunk.name), chunk.start)
+    )
+
+
 def _are_tied(one: AnyChunk, other: AnyChunk) -> bool:
-    """Whether they are parts that a group would be parted between."""
+    """Whether they share a file, or are parts that a group would be parted between."""
+    if one.shared:
+        return one.shared == other.shared
     return isinstance(other.data, Part) and (one.name, one.start) == (other.name, other.start)

@@ -23,7 +23,7 @@ from wdsgen.format.publish import publish, remove_files
 from wdsgen.format.versions import newest_since
 from wdsgen.inputs.listing import Listing
 from wdsgen.jobs.receipts import SUFFIX, read_receipt
-from wdsgen.jobs.report import Progress, Report, report_of, with_pending
+from wdsgen.jobs.report import Progress, Report, report_of, with_footage, with_pending
 from wdsgen.jobs.runner import Runner, UnfinishedError
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import ConflictError, StorageError, WdsgenError, warn
@@ -80,7 +80,8 @@ def run_conversion(
             "To train on animations as clips, run `wdsgen encode --frames` on the original files. "
             "For decode(frames=), convert them to mp4 first, with ffmpeg for example."
         )
-    return replace(report, notes=source.notes, seconds=round(time.monotonic() - started, 2))
+    report = replace(report, notes=source.notes, seconds=round(time.monotonic() - started, 2))
+    return with_footage(report, dest) if report.version else report
 
 
 def _earlier(destination: Destination, settings: Settings) -> Earlier:

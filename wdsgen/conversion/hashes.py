@@ -14,6 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from wdsgen.codecs.tensor import npy
 from wdsgen.format.producers import BY, GIVEN
 from wdsgen.sources.base import InputChunk
+from wdsgen.storage.large import LargeBytes, blocks
 from wdsgen.write.sample import Sample
 from wdsgen.write.shard import SOURCE_POSITION
 
@@ -27,11 +28,13 @@ SUBJECT = "hash:subject"
 """A hash of the sample's picture as the source gave it, or else of its latents, or else of its text."""
 _NOT_CONTENT = (CHUNK, CHUNK_SAMPLES, CONTENT, SUBJECT, SOURCE_POSITION, BY, GIVEN)
 """The columns, by name or prefix, that tell about a sample's past and not about the sample."""
+_HASHED_OF_A_CHUNK = 8
+"""The later fields of a chunk only say which job it goes to."""
 _PLAIN = {str, int, float, bool, type(None)}
 
 
 def chunk_hash(basis: str, chunk: InputChunk[Any]) -> int:
-    return xxh3_64_intdigest(f"{basis}{tuple(chunk)!a}".encode())
+    return xxh3_64_intdigest(f"{basis}{chunk[:_HASHED_OF_A_CHUNK]!a}".encode())
 
 
 def content_hash(basis: str, sample: Sample) -> int:
@@ -91,6 +94,10 @@ def _feed(digest: xxh3_64, value: Any) -> None:
     elif isinstance(value, npy.Buffer):
         digest.update(b"%d:" % len(value))
         digest.update(value)
+    elif isinstance(value, LargeBytes):
+        digest.update(b"%d:" % len(value))
+        for block in blocks(value):
+            digest.update(block)
     elif isinstance(value, list | tuple):
         digest.update(b"[")
         for item in value:

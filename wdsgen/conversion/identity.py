@@ -15,12 +15,14 @@ from wdsgen.codecs.metadata import META, SCORE
 from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import is_variant
+from wdsgen.codecs.video.spans import without_span
 from wdsgen.conversion.hashes import CONTENT, SUBJECT, value_hash
 from wdsgen.format.producers import BY, GIVEN
 from wdsgen.format.removed import IDENTITY
 from wdsgen.format.stacked import stacked_values
 from wdsgen.read.table import Table
 from wdsgen.sources.sets.union import WRITERS_ORIGIN
+from wdsgen.storage.large import LargeBytes
 from wdsgen.write.sample import Sample
 
 _COUNTED = re.compile(r", (line|row|item|entry|image) \d+(,|$)")
@@ -33,6 +35,12 @@ def name_in(origin: str) -> str | None:
     return None if _COUNTED.search(origin) or WRITERS_ORIGIN.fullmatch(origin) else _COPY.sub("", origin)
 
 
+def file_in(origin: str) -> str | None:
+    """As `name_in`, but equal for all spans of one video, which must not be dealt to different splits."""
+    whole = without_span(origin)
+    return name_in(whole) or (whole if whole != origin else None)
+
+
 def subject_key(keys: Collection[str]) -> str | None:
     """The batch key of what such samples are about: their picture, else their latents, else their text."""
     return next((key for key in (*sorted(targets(keys)), "latents", "caption", "text") if key in keys), None)
@@ -42,7 +50,9 @@ def plain_hash(value: Any) -> int:
     """For bytes, text and whole numbers, it is also the checksum of a member that holds the value."""
     if isinstance(value, _SPELLED):
         return xxh3_64_intdigest(str(value).encode("utf-8", "backslashreplace"))
-    return xxh3_64_intdigest(value) if isinstance(value, npy.Buffer) else value_hash("", value)
+    if isinstance(value, npy.Buffer):
+        return xxh3_64_intdigest(value)
+    return value.checksum if isinstance(value, LargeBytes) else value_hash("", value)
 
 
 def add_identity(sample: Sample, keeps_authors: bool = False) -> None:

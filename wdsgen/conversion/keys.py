@@ -10,7 +10,7 @@ from xxhash import xxh3_128_intdigest
 
 from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.codecs.integer import GROUP, group_id
-from wdsgen.conversion.identity import name_in
+from wdsgen.conversion.identity import file_in
 from wdsgen.format.stacked import row_key, stacked_values
 from wdsgen.jobs.samples import valid_text
 from wdsgen.plan.hashing import derive
@@ -64,6 +64,6 @@ def split_for(
     if not shares or own != "train":
         return own
     names = sorted(name for name in shares if shares[name])
-    known_by = name_in(valid_text(origin)) or subject or valid_text(origin)
+    known_by = file_in(valid_text(origin)) or subject or valid_text(origin)
     draw = derive("split", known_by if group is None else group) / 2**64
     return names[min(bisect(list(accumulate(shares[name] for name in names)), draw), len(names) - 1)]

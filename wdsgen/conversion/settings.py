@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from wdsgen.jobs.runner import Part
 from wdsgen.runtime.arguments import check_choice, check_int, parse_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import option
+from wdsgen.sources.cutter import SCENES
 
 
 @dataclass
@@ -68,6 +70,9 @@ class Settings:
     )
     image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
     max_side: int | None = option(None, "Shrink images that have a longer side.")
+    clips: Any = option(
+        None, "Cut videos into clips: scenes for one of each shot, or a number of seconds for even parts."
+    )
     keep_metadata: bool = option(False, "Keep the position and owner tags of pictures and videos.")
     encoding: str | None = option(None, "Of text files, such as cp1252. Default: UTF-8 or UTF-16.")
     max_pixels: int = option(Limits.max_pixels, "The largest image to accept.", affects="nothing")
@@ -91,6 +96,7 @@ class Settings:
         if self.update and self.overwrite:
             raise WdsgenError("--update keeps what has not changed, and --overwrite nothing. Give only one.")
         self.part = None if self.part is None else _part(self.part)
+        self.clips = None if self.clips is None else _clips(self.clips)
         self.split = None if self.split is None else _shares(self.split)
         self.dtype = None if self.dtype is None else npy.float_name(self.dtype)
         check_choice("on_error", self.on_error, ("stop", "skip"))
@@ -136,6 +142,15 @@ def _shares(given: Any) -> dict[str, float]:
     except (ValueError, TypeError, AttributeError):
         pass
     raise WdsgenError(f"split must give shares that add up to 1, such as train=0.9,val=0.1, not {given!r}.")
+
+
+def _clips(given: Any) -> str | float:
+    if given == SCENES:
+        return SCENES
+    with suppress(ValueError, TypeError):
+        if not isinstance(given, bool) and 0 < float(given) < math.inf:
+            return float(given)
+    raise WdsgenError(f"clips must be {SCENES!r} or a number of seconds above 0, not {given!r}.")
 
 
 def _part(given: Any) -> Part:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from wdsgen.codecs.tensor.codec import latent_size
 from wdsgen.jobs.samples import Position
 from wdsgen.plan.hashing import derive
+from wdsgen.storage.large import AnyBytes, LargeBytes
 from wdsgen.storage.scratch import Scratch, ScratchRange
 from wdsgen.write.records import Record
 from wdsgen.write.shard import IndexRows
@@ -14,7 +15,9 @@ from wdsgen.write.shard import IndexRows
 
 class _Entry(NamedTuple):
     position: Position
-    span: ScratchRange
+    data: ScratchRange | LargeBytes
+    """A long video is on disk already, and is not copied."""
+    size: int
     bucket: tuple[Any, ...]
     rows: IndexRows
 
@@ -27,11 +30,12 @@ class Spool:
         # A group is one item, and so is a sample without a group.
         self._items: dict[str, dict[int | str, list[_Entry]]] = {}
 
-    def add(self, split: str, record: Record, position: Position, data: bytes, rows: IndexRows) -> None:
+    def add(self, split: str, record: Record, position: Position, data: AnyBytes, rows: IndexRows) -> None:
         # Images lie in order of aspect ratio, which leaves runs under any later choice of buckets.
         width, height = record.image_size or (1, 1)
         bucket = (_latent_shapes(tuple(record.tensors.items())), width / height)
-        entry = _Entry(position, self._scratch.append(data), bucket, rows)
+        kept = data if isinstance(data, LargeBytes) else self._scratch.append(data)
+        entry = _Entry(position, kept, len(data), bucket, rows)
         name = record.key if record.group is None else record.group
         self._items.setdefault(split, {}).setdefault(name, []).append(entry)
 
@@ -43,26 +47,29 @@ class Spool:
 
     def shards(
         self, split: str, most: int, size: int, seed: int | None
-    ) -> Iterator[Iterator[tuple[bytes, IndexRows]]]:
+    ) -> Iterator[Iterator[tuple[AnyBytes, IndexRows]]]:
         """The records of up to `most` shards of about `size`: shuffled by `seed`, or in source order."""
         named = list(self._items[split].items())
         for _, entries in named:
-            entries.sort()
+            entries.sort(key=lambda entry: entry.position)
         if seed is None:
             named.sort(key=lambda item: item[1][0].position)
         else:
             named.sort(key=lambda item: derive(seed, item[0]))
-        total = sum(entry.span.size for _, entries in named for entry in entries)
+        total = sum(entry.size for _, entries in named for entry in entries)
         count = min(max(round(total / size), 1), most)
         shards: dict[int, list[list[_Entry]]] = {}
         before = 0
         for _, entries in named:
             shards.setdefault(before * count // total, []).append(entries)
-            before += sum(entry.span.size for entry in entries)
+            before += sum(entry.size for entry in entries)
         for items in shards.values():
             if seed is not None:
                 items.sort(key=lambda entries: entries[0].bucket)
-            yield ((self._scratch.read(entry.span), entry.rows) for entries in items for entry in entries)
+            yield ((self._read(entry), entry.rows) for entries in items for entry in entries)
+
+    def _read(self, entry: _Entry) -> AnyBytes:
+        return entry.data if isinstance(entry.data, LargeBytes) else self._scratch.read(entry.data)
 
 
 @lru_cache(4096)

@@ -1,5 +1,6 @@
 """What a worker of a conversion does: look at a split's first sample, and write a job's shards."""
 
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from wdsgen.conversion.spool import Spool
 from wdsgen.conversion.update.carry import Predecessor
 from wdsgen.conversion.update.reuse import Reuse, RowPlan, arranged, stored_outputs
 from wdsgen.conversion.workspace import Workspace
+from wdsgen.format.films import FilmWriter
 from wdsgen.format.paths import HOME
 from wdsgen.format.producers import BY, GIVEN, HAND, ROLE_KEYS, SPLIT, STALE
 from wdsgen.jobs.receipts import ListedShard, Receipt
@@ -73,6 +75,7 @@ class RecordMaker:
             settings.max_side,
             settings.reading.limits,
             keep_metadata=settings.keep_metadata,
+            stores_films=True,
         )
 
         def record_of(lazy: LazySample, sample: Sample) -> Record | LeftOut:
@@ -106,7 +109,7 @@ class RecordMaker:
         self, load: Callable[[], Sample], reuse: Reuse | None = None, row: RowPlan | None = None
     ) -> Sample:
         sample = load()
-        if self.content_basis is None:
+        if self.content_basis is None or sample.is_left_out:
             return sample
         hashes = {CONTENT: content_hash(self.content_basis, sample)}
         add_identity(sample, self.settings.keeps_authors)
@@ -174,7 +177,9 @@ class ShardJob(NamedTuple):
             for split, field_check in sorted(self._fill(spool, maker, receipt, slot).items()):
                 receipt.fields[split] = list(field_check.seen.values())
                 seed = settings.seed if is_shuffled(split, settings) else None
-                for records in spool.shards(split, self.chunks.shards, settings.shard_size, seed):
+                # How many clips a video gives was not known when the jobs were cut.
+                most = sys.maxsize if settings.clips else self.chunks.shards
+                for records in spool.shards(split, most, settings.shard_size, seed):
                     shard, rows = write_shard(
                         workspace.root, workspace.folders[split], field_check.keys, records
                     )
@@ -189,7 +194,7 @@ class ShardJob(NamedTuple):
         records = maker.records(
             run.chunks, self.wanted, self._thread_count(maker.source, slot), run.sample_size
         )
-        samples = max(run.samples, 1)
+        samples, films = max(run.samples, 1), FilmWriter(maker.workspace.root)
         with closing(records):
             for done, (lazy, record) in enumerate(records):
                 slot.note(done / samples)
@@ -216,12 +221,15 @@ class ShardJob(NamedTuple):
                     receipt.skipped.append(skip(lazy, error, settings.on_error))
                     continue
                 field_checks[split] = field_check
+                if record.films:
+                    films.add(record.films)
                 spool.add(split, record, lazy.position, data, rows)
                 if record.notes:
                     receipt.counts.update(record.notes)
                 pair = record.group if PREFERRED in record.columns else None
                 if pair is not None and not halves.pop(pair, None):
                     halves[pair] = (split, lazy)
+        receipt.other_files = films.files
         # A trainer can do nothing with half of a preference pair.
         for pair, (split, lazy) in halves.items():
             spool.discard(split, pair)

@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 
-from wdsgen.format.paths import DATA, HOME, WORK
+from wdsgen.format.films import film_paths
+from wdsgen.format.paths import DATA, HOME, VIDEOS, WORK
 from wdsgen.format.publish import files_of, remove_files
 from wdsgen.format.versions import find_manifest, read_version
 from wdsgen.storage.location import Location
@@ -20,12 +21,13 @@ def remove_orphans(root: Location) -> int:
     for number in range(newest.oldest, newest.version + 1):
         manifest = newest if number == newest.version else read_version(root, number)
         for split in manifest.splits.values():
-            split.fragments(root)  # which raises for a damaged list, whose files would seem to be orphans
+            # This raises for a damaged list, whose files would seem to be orphans.
+            named |= film_paths(root, split.fragments(root))
         named |= files_of(root, manifest)
 
     by_writer = defaultdict(list)
     for path in found:
-        if path.startswith((f"{DATA}/", f"{WORK}/")) and path not in named:
+        if path.startswith((f"{DATA}/", f"{WORK}/", f"{VIDEOS}/")) and path not in named:
             by_writer[path.rpartition("/")[0]].append(path)
         elif path.endswith(".partial"):
             by_writer[path].append(path)

@@ -18,7 +18,7 @@ from wdsgen.encoding.remembered import MODEL_OPTIONS, note_models, placed_for, w
 from wdsgen.encoding.source import Encoded
 from wdsgen.format.draft import Draft
 from wdsgen.format.versions import find_manifest
-from wdsgen.jobs.report import Progress, Report
+from wdsgen.jobs.report import Progress, Report, with_footage
 from wdsgen.jobs.runner import Runner, UnfinishedError
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import declared, flag, take, takes
@@ -121,4 +121,4 @@ def _encode_in_place(
     if settings.dry_run:
         return opened.dry_report("encode", {"changed": changed})
     note_models(given, opened.manifest)
-    return opened.finish("encode", {"changed": changed})
+    return with_footage(opened.finish("encode", {"changed": changed}), opened.root)

@@ -30,6 +30,7 @@ from wdsgen.format.producers import MODEL, ROLE_KEYS, Producer, model_producer
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress
 from wdsgen.jobs.samples import LazySample, Position, Skip, load_or_skip
+from wdsgen.read.footage import CLIP_DURATION
 from wdsgen.read.pending import due, has_value, require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -77,7 +78,8 @@ class ModelValues(NamedTuple):
             key, inputs, hashes = given.pop(lazy.position.row)
             running = roles[lazy.position.row]
             fields = {name: one for name, one in sample.fields.items() if _is_output(name, inputs, running)}
-            yield rows[lazy.position.row], key, Sample(fields, columns=hashes, notes=sample.notes)
+            columns = hashes | {name: one for name, one in sample.columns.items() if name == CLIP_DURATION}
+            yield rows[lazy.position.row], key, Sample(fields, columns=columns, notes=sample.notes)
 
     def _samples(self, table: Table, rows: list[int], roles: list[set[str]]) -> Iterator[LazySample]:
         for first in range(0, len(rows), _READ_AT_ONCE):

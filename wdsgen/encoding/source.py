@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -52,6 +52,8 @@ class Encoded(ModelSource):
         self._prepare = Preparer(options, self._models.stale, inner.reading.limits, self._models.multiple)
         if isinstance(inner, WdsgenSet):
             self._prepare.ignores_stored_crop = any(table.schema.uncropped for table in inner.union.tables)
+        if inner.cutter and options.runs_vae:
+            inner.cutter = replace(inner.cutter, lengths=options.frames or (), fps=options.fps)
         self._take_from_inner()
         self.models, self.identities = self._models.described, self._models.identities
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
@@ -158,7 +160,9 @@ class Encoded(ModelSource):
         """What the models add to a sample, going by how many captions and pictures the first samples have."""
         counts = []
         with warnings.catch_warnings(action="ignore"), suppress(WdsgenError):  # the run reports all faults
-            for lazy in islice(self._inner.samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
+            uncut = copy(self._inner)
+            uncut.cutter = None  # which would decode whole films
+            for lazy in islice(uncut.samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
                 sample = lazy.load()
                 captions = len(self._prepare.captions(sample)) if self._runs_text else 1
                 counts.append(
@@ -170,7 +174,8 @@ class Encoded(ModelSource):
         return chunk.samples * added + chunk.size * self._keeps_input
 
     def _job_size(self, chunk: AnyChunk) -> int:
-        return max(self._size(chunk, self._added), chunk.samples * self._least)
+        size = max(self._size(chunk, self._added), chunk.samples * self._least)
+        return max(size, chunk.size) if self._inner.cutter else size  # a longer video has more clips
 
     def _inputs(
         self,
@@ -183,7 +188,9 @@ class Encoded(ModelSource):
 
         def prepared(
             lazy: LazySample, sample: Sample, crops: dict[str, Size] | None = None
-        ) -> tuple[Sample, Input]:
+        ) -> tuple[Sample, Input | None]:
+            if sample.is_left_out:
+                return sample, None
             text_model = self._model_hashes.get("text_encoder", "")
             return sample, self._prepare(lazy, sample, stored(lazy.position, sample), text_model, crops)
 
@@ -191,15 +198,17 @@ class Encoded(ModelSource):
         pair, crops = None, dict[str, Size]()
         with closing(results):
             for lazy, result in results:
-                if not isinstance(result, Skip) and result[1].pair is not None:
-                    sample, item = result
+                if not isinstance(result, Skip) and (item := result[1]) and item.pair is not None:
                     # A preference pair must fit one batch, so the loser takes the buckets of its winner.
                     if item.pair != pair:
                         pair, crops = item.pair, item.crops
                     elif item.crops != crops:
-                        again = lazy._replace(load=partial(replace, sample))
+                        again = lazy._replace(load=partial(replace, result[0]))
                         [(_, result)] = load_or_skip([again], partial(prepared, crops=crops), "skip")
-                yield lazy._replace(load=unusable(result.cause)) if isinstance(result, Skip) else result[1]
+                if isinstance(result, Skip):
+                    yield lazy._replace(load=unusable(result.cause))
+                else:
+                    yield result[1] or lazy._replace(load=partial(replace, result[0]))
 
     def _batches(
         self, inputs: Iterable[Input | LazySample], size: int, remembers: bool

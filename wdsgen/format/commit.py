@@ -2,11 +2,12 @@
 
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 
 from wdsgen.format import format_1
 from wdsgen.format.change import Change, apply_change
+from wdsgen.format.films import films_in, paths_of, size_of
 from wdsgen.format.manifest import Manifest, encode_manifest
 from wdsgen.format.paths import DATA, version_name
 from wdsgen.format.publish import files_of, publish, remove_files
@@ -106,6 +107,12 @@ def _require_files(root: Location, change: Change) -> None:
             *((shard.name, shard.size) for shard in fragment.shards if shard.is_hidden),
         ]
     }
+    new = [fragment for step in change.steps for one in step.splits.values() for fragment in one.new]
+    _require_sizes(root, wanted)
+    _require_sizes(root, {paths_of(name)[0]: size_of(name) for name in films_in(root, new)})
+
+
+def _require_sizes(root: Location, wanted: Mapping[str, int]) -> None:
     folders = {path.rpartition("/")[0] for path in wanted}
     found = {f"{folder}/{entry.name}": entry.size for folder in folders for entry in (root / folder).files()}
     if lost := sorted(path for path, size in wanted.items() if found.get(path) != size):

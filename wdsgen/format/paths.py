@@ -16,6 +16,8 @@ RETIRED = f"{HOME}/retired"
 """Has the tars that only older versions use, out of other readers' sight."""
 WORK = f"{HOME}/work"
 """Has what a rerun needs to go on with unfinished work."""
+VIDEOS = f"{HOME}/videos"
+"""Has the video files that samples are spans of."""
 SKIPPED_LIST = f"{HOME}/skipped.jsonl"
 
 _SPLIT = r"[A-Za-z0-9][A-Za-z0-9_-]*"

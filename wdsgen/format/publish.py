@@ -13,8 +13,9 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from wdsgen.format.films import film_paths
 from wdsgen.format.fragments import Fragment, FragmentList, Shard
-from wdsgen.format.manifest import Manifest, encode_manifest
+from wdsgen.format.manifest import Manifest, encode_manifest, read_lists
 from wdsgen.format.paths import HEAD, HOME, RETIRED, SHARD_NAME, SKIPPED_LIST, wids_name
 from wdsgen.format.shard_file import own_paths
 from wdsgen.format.sidefiles import SideFileReader
@@ -87,17 +88,25 @@ def _prune(root: Location, head: Manifest, oldest: int) -> None:
     # A file that a version has dropped never returns, so the oldest kept version names all that must stay.
     kept = read_version(root, oldest)
     seen, unwanted, lists = set(_lists(kept)), set[str](), set[str]()
+    films: set[str] = set()
     for manifest in chain([head], _versions(root, range(head.oldest, oldest))):
         fresh = {name: one for name, one in _lists(manifest).items() if name not in seen}
         seen.update(fresh)
         lists.update(fresh)
         unwanted |= files_of(root, manifest, fresh.values())
+        for fragment in _fragments(root, fresh.values()):
+            with suppress(MissingError, DamagedError):
+                films |= film_paths(root, [fragment])
     # Strictly, for if a later prune has taken these lists, they would seem to name nothing.
     for one in _lists(kept).values():
         one.read(root)
     unwanted -= files_of(root, kept)
     if (newest := newest_since(root, kept)) is not kept:  # which may have used their names again
         unwanted -= files_of(root, newest)
+    # Unlike other files, a film can return, so every kept version has a say.
+    for manifest in (kept, *_versions(root, range(oldest + 1, newest.version + 1))) if films else ():
+        films -= film_paths(root, read_lists(_lists(manifest).values(), root))
+    remove_files(root, films)
     if head.foreign or kept.foreign or newest.foreign:  # whatever an earlier version says of those tars
         unwanted = {path for path in unwanted if path.startswith(f"{HOME}/")}
     remove_files(root, unwanted - lists)

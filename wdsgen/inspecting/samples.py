@@ -16,7 +16,7 @@ from wdsgen.runtime.arguments import check_int
 from wdsgen.sources.base import PREFERRED
 from wdsgen.storage.location import Options, Url
 
-_USUAL_COLUMNS = ("width", "height", "frames", "fps", "duration", "cls", PREFERRED)
+_USUAL_COLUMNS = ("width", "height", "frames", "fps", "duration", "motion", "cls", PREFERRED)
 _ROWS_AT_ONCE = 4096
 
 

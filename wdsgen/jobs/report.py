@@ -4,7 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.format.films import films_size
 from wdsgen.format.manifest import Manifest, producers_of
+from wdsgen.format.versions import read_manifest
+from wdsgen.read.footage import footage_of
 from wdsgen.read.pending import pending_counts, pending_note
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import warn
@@ -34,7 +38,7 @@ class Report:
     shards: int
     """How many tars the set has."""
     size: int
-    """The total size of the shards, in bytes."""
+    """The total size of the shards, and of the video files that samples are spans of, in bytes."""
     skipped: int = 0
     """Unusable samples that were left out. `.wdsgen/skipped.jsonl` lists them."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -63,7 +67,7 @@ def report_of(
         dest=str(root),
         samples={name: split.samples for name, split in chosen.items()},
         shards=sum(split.shards for split in chosen.values()),
-        size=sum(split.size for split in chosen.values()),
+        size=sum(split.size for split in chosen.values()) + films_size(root, chosen.values()),
         version=manifest.version,
         **rest,
     )
@@ -75,3 +79,23 @@ def with_pending(report: Report, root: Location, manifest: Manifest) -> Report:
     if note := pending_note(tables):
         warn(note)
     return replace(report, pending=pending_counts(tables) if note else {})
+
+
+def with_footage(report: Report, root: Location) -> Report:
+    """The report with the share of the videos that is used. If whole videos are mostly unused, it warns."""
+    manifest = read_manifest(root, report.version)
+    has_videos = "vae" in manifest.models or any(
+        one.key in VIDEO_KEYS for split in manifest.splits.values() for one in split.fields
+    )
+    footage = footage_of([Table(root, manifest, name) for name in manifest.splits]) if has_videos else None
+    if not footage:
+        return report
+    note = str(footage)
+    if footage.used < footage.total / 2 and "vae" in manifest.models:
+        note += (
+            " Each sample gives one clip, from its start. To use more, write a set with --clips SECONDS, "
+            "which cuts the videos into several samples."
+        )
+        if not footage.is_cut:
+            warn(note)
+    return replace(report, notes=[*report.notes, note])

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from wdsgen.codecs.base import Target
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.pages import Unread
+from wdsgen.format.films import SetFilms
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.fetched import Fetched
 from wdsgen.read.open_files import OpenFiles
@@ -291,6 +292,19 @@ class _Unstacker:
                 unused.update(enumerate(json.loads(bytes(data))))
             metas.append(unused.pop(number, None))
         return metas
+
+
+class WithFilms:
+    """Wraps a sink, and ties each span that it is given to its film."""
+
+    def __init__(self, sink: Sink, keys: Collection[str], films: SetFilms) -> None:
+        self._sink, self._keys, self._films = sink, keys, films
+        self.wants, self.target, self.mark_filled = sink.wants, sink.target, sink.mark_filled
+
+    def add(self, key: str, rows: np.ndarray, members: Members) -> None:
+        if key in self._keys:
+            members = [None if member is None else self._films.span(bytes(member)) for member in members]
+        self._sink.add(key, rows, members)
 
 
 def _common_span(ranges: np.ndarray, number: int | None) -> slice | None:

@@ -9,13 +9,15 @@ import numpy as np
 
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.codecs.variants import is_variant
+from wdsgen.codecs.video.spans import is_span_name
+from wdsgen.format.films import SetFilms
 from wdsgen.format.locations import Locator
 from wdsgen.format.manifest import Split
 from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.choices import Choices, choose_variants
 from wdsgen.read.collate import Collator, DecodeOptions, RawSamples
 from wdsgen.read.fetched import Fetched, fetch_ranges
-from wdsgen.read.gather import Gatherer
+from wdsgen.read.gather import Gatherer, WithFilms
 from wdsgen.read.open_files import OpenFiles
 from wdsgen.read.reads import Located, choose_reads
 from wdsgen.read.schema import Schema
@@ -45,12 +47,15 @@ class SampleReader:
         locator: Locator,
         shard_file: Callable[[int], ShardFile],
         is_local: bool,
+        films: SetFilms,
     ) -> None:
         self._split, self._schema, self._selection, self._locator = split, schema, selection, locator
         self.shard_file, self._is_local = shard_file, is_local
         self._open_files = OpenFiles(shard_file) if is_local else None
         self._saving = _LOCAL_SAVING if is_local else _REMOTE_SAVING
         self._thread = threading.local()
+        self._films = films
+        self._span_keys = {key for key, name in schema.member_names.items() if is_span_name(name)}
 
     @property
     def shard_sizes(self) -> list[int]:
@@ -109,7 +114,8 @@ class SampleReader:
         sink.use_names(self._schema.member_names)
         if not hasattr(self._thread, "gatherer"):
             self._thread.gatherer = Gatherer(self.shard_file, self._open_files)
-        self._thread.gatherer.gather(located, sink, rows, fetched)
+        target = WithFilms(sink, self._span_keys, self._films) if self._span_keys else sink
+        self._thread.gatherer.gather(located, target, rows, fetched)
 
     def read_raw(
         self, rows: np.ndarray, keys: Collection[str] | None = None, *, sparing: bool = False

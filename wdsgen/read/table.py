@@ -9,6 +9,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from wdsgen.format.catalog import Catalog
+from wdsgen.format.films import SetFilms
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.locations import Access, Locator
 from wdsgen.format.manifest import Manifest
@@ -182,7 +183,15 @@ class Table:
                 number, ShardFile(root, manifest, locator.shards[number], cache)
             )
 
-        return SampleReader(self.split, self.schema, self._selection, locator, shard_file, self.is_local)
+        return SampleReader(
+            self.split,
+            self.schema,
+            self._selection,
+            locator,
+            shard_file,
+            self.is_local,
+            SetFilms(root, cache),
+        )
 
 
 def _refuse_lost_where(table: Table) -> np.ndarray:

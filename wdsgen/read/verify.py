@@ -11,6 +11,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from wdsgen.codecs.fields import decode_value, parse_field_name
 from wdsgen.codecs.limits import ANY_STORED
 from wdsgen.format import format_1
+from wdsgen.format.films import check_film, films_in, size_of
 from wdsgen.format.fragments import ColumnGroup, Fragment, Shard
 from wdsgen.format.location_rows import location_dtype
 from wdsgen.format.manifest import Manifest, decode_manifest
@@ -87,13 +88,20 @@ def verify(
         return None
 
     sizes = [group.shards[number].size for group, number, _ in jobs]
-    threads, done, total = min(cpu_count(), 8), 0, sum(sizes)
+    films = sorted(films_in(root, (one for one in fragments if faults.keys().isdisjoint(one.side_files()))))
+    threads, done, total = min(cpu_count(), 8), 0, sum(sizes) + sum(map(size_of, films))
     for size, problem in zip(sizes, ordered_map(check, jobs, threads=threads, ahead=threads), strict=True):
         if problem:
             verdict.problems.append(problem)
         verdict.shards += 1
         done += size
         progress(done, total)
+    for name in films:
+        try:
+            check_film(root, name)
+        except WdsgenError as error:
+            verdict.problems.append(str(error))
+        progress(done := done + size_of(name), total)
     return verdict
 
 

@@ -14,6 +14,7 @@ from wdsgen.jobs.samples import LazySample, Position, unusable
 from wdsgen.runtime.errors import StorageError, WdsgenError, warn
 from wdsgen.runtime.options import Declared, declared
 from wdsgen.runtime.stable import stable_form
+from wdsgen.sources.cutter import Cutter
 
 T = TypeVar("T")
 
@@ -48,6 +49,8 @@ class InputChunk(NamedTuple, Generic[T]):
     is_coarse: bool = False
     """It is too large to shuffle well, and can only be read from its start. The converter then reads it once
     to divide it, so its samples' values must be bytes, arrays or JSON values."""
+    shared: str = ""
+    """A file that its neighbours read too. Such chunks go to one job, so that the file is decoded once."""
 
 
 AnyChunk = InputChunk[Any]
@@ -101,6 +104,8 @@ class Source(Generic[T]):
     """The options by which it deals samples to splits itself. While they stay, an update moves no sample."""
     runs_models: ClassVar[bool] = False
     """If so, it gets one worker for each GPU, or one for the whole CPU, and not one for each core."""
+    cutter: Cutter | None = None
+    """Under `--clips`, it cuts the videos that `read` gives."""
     basis: Any = None
     """What all samples depend on besides their chunks and the options, as JSON values: a label map, say."""
 
@@ -152,7 +157,8 @@ class Source(Generic[T]):
                 continue
             row = 0
             try:
-                for origin, load, _, offsets in self.read(chunk):
+                found = self.read(chunk)
+                for origin, load, _, offsets in self.cutter(found) if self.cutter else found:
                     yield LazySample(origin, load, Position(number, row), offsets)
                     row += 1
             except StorageError:

@@ -15,6 +15,7 @@ class ColumnOptions:
         (),
         "Columns of text or of lists of it, the preferred first. Default: caption, prompt, text, captions.",
     )
+    spans: bool = option(True, "Take only the part of a video that its row's start and end columns give.")
 
 
 @dataclass(frozen=True)

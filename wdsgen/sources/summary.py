@@ -8,6 +8,7 @@ from wdsgen.inputs.listing import Listing
 from wdsgen.inputs.media import example_name
 from wdsgen.inputs.paths import Finder, locate
 from wdsgen.inputs.roles import Role, Roles
+from wdsgen.inputs.tables.spans import SpanColumns
 from wdsgen.sources.base import Source
 from wdsgen.storage.location import Entry
 
@@ -109,3 +110,11 @@ def note_columns(source: Source, table: str, columns: Mapping[str, Iterable[str]
         if (found := ", ".join(dict.fromkeys(names)))
     ]
     source.note(f"{table} has {'; '.join(parts)}.")
+
+
+def note_spans(source: Source, columns: SpanColumns | None) -> None:
+    if columns:
+        source.note(
+            f"A row's video is the part that {' and '.join(columns.names)} give, in {columns.unit}. "
+            "Pass --no-spans for whole files."
+        )

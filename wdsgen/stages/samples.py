@@ -1,11 +1,16 @@
 """Raw samples, and the facts that stages attach to them for later stages."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wdsgen.codecs.fields import GROUP, decode_value, parse_field_name
 from wdsgen.codecs.integer import group_id
+from wdsgen.codecs.video.spans import SPAN, Span
+from wdsgen.format.films import SetFilms
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.storage.confined import Confined
+from wdsgen.storage.location import Location
 
 RawSample = dict[str, Any]
 """An undecoded sample: its members by their names in the tar, with `__key__` and perhaps `__url__`."""
@@ -81,3 +86,15 @@ def group_of(sample: RawSample) -> int:
 def sample_error(sample: RawSample, cause: Exception | str) -> WdsgenError:
     place = f"{sample['__url__']}, sample" if "__url__" in sample else "Sample"
     return WdsgenError(f"{place} {sample.get('__key__')!r}: {cause}.")
+
+
+def with_films(sample: RawSample) -> RawSample:
+    """A sample from another library's tar reader, with its spans tied to the films in the tar's set."""
+    if SPAN not in sample or isinstance(sample[SPAN], Span) or "__url__" not in sample:
+        return sample
+    return _films_beside(Location(sample["__url__"]).parent.url).with_spans(sample)
+
+
+@lru_cache(4)
+def _films_beside(split_folder: str) -> SetFilms:
+    return SetFilms(Confined(Location(split_folder).parent))

@@ -16,7 +16,7 @@ from wdsgen.storage.location import Location
 
 LARGE = 8 << 20
 """A file of more bytes than this is not read into memory."""
-BLOCK = 1 << 20
+BLOCK = 2 << 20
 
 
 class LargeBytes:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wdsgen.codecs.base import Codec, Description, StoreOptions
 from wdsgen.codecs.fields import (
@@ -26,6 +26,7 @@ from wdsgen.codecs.variants import split_tags
 from wdsgen.format import tar
 from wdsgen.format.stacked import stacked_values
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.storage.large import AnyBytes, joined
 from wdsgen.write.sample import Sample
 
 _KEY = re.compile(r"[!-\-0-\[\]-~]+(/[!-\-0-\[\]-~]+)*")
@@ -42,15 +43,16 @@ class Record(Description):
     key: str = ""
     origins: Sequence[str] = ()
     """One for each row."""
-    members: dict[str, bytes] = field(default_factory=dict)
+    members: dict[str, Any] = field(default_factory=dict)
+    """Each is `bytes`, but for a long video, which is `LargeBytes`."""
 
     @property
     def group(self) -> int | None:
         return self.columns.get("group")
 
-    def packed(self) -> tuple[bytes, dict[str, int]]:
+    def packed(self) -> tuple[AnyBytes, dict[str, int]]:
         """The record's part of a tar, and where each member's data starts in it."""
-        pieces: list[bytes] = []
+        pieces: list[AnyBytes] = []
         starts, position = {}, 0
         for name in _member_order(tuple(self.members), self.stacked):
             data = self.members[name]
@@ -62,7 +64,7 @@ class Record(Description):
             position += tar.BLOCK + len(data) + len(pieces[-1])
         if position > LARGEST_RECORD:
             raise WdsgenError("the sample takes over 4 GiB, which is the format's limit")
-        return b"".join(pieces), starts
+        return joined(pieces), starts
 
 
 def key_fault(key: str) -> str | None:

@@ -11,11 +11,13 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from wdsgen.codecs.fields import parse_field_name
 from wdsgen.codecs.metadata import META, SCORE
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.video.spans import FILM
 from wdsgen.format import tar
 from wdsgen.format.fragments import Shard
 from wdsgen.format.producers import GIVEN, STALE
 from wdsgen.format.stacked import row_key
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.storage.large import AnyBytes, LargeBytes, blocks, checksum
 from wdsgen.storage.location import Location
 from wdsgen.write.records import Record
 
@@ -47,7 +49,10 @@ _CATALOG_TYPES = {
     STALE: pa.uint64(),
     GIVEN: pa.uint64(),
     "fps": pa.float64(),
-    "duration": pa.float64(),
+    **dict.fromkeys(
+        ("duration", "start_time", "end_time", "motion", "file_duration", "clip_duration"), pa.float64()
+    ),
+    FILM: pa.string(),
 }
 """By name or prefix. Any other column is a size or a count, in int32."""
 _ABSENT = (0, 0, 0)
@@ -61,29 +66,33 @@ class IndexRows(NamedTuple):
 
 
 def index_rows(
-    record: Record, data: bytes, starts: Mapping[str, int], keys: Sequence[str], position: int
+    record: Record, data: AnyBytes, starts: Mapping[str, int], keys: Sequence[str], position: int
 ) -> IndexRows:
     """`data` is the record as it lies in the tar, and `keys` are the split's batch keys, in order."""
+    checksum_of: Any = checksum if isinstance(data, LargeBytes) else xxh3_64_intdigest
     members = {
-        parse_field_name(name)[0]: (starts[name], len(member), xxh3_64_intdigest(member))
+        parse_field_name(name)[0]: (starts[name], len(member), checksum_of(member))
         for name, member in record.members.items()
     }
     places = [number for key in keys for number in members.get(key, _ABSENT)]
     if not record.stacked:
-        row = (record.key, record.origins[0], position, len(data), xxh3_64_intdigest(data))
+        row = (record.key, record.origins[0], position, len(data), checksum_of(data))
         return IndexRows([(*row, None, None, None, None, *places)], [record.columns])
 
     # A row is read as two ranges, each with its checksum: all that precedes the first row, and itself.
     header = npy.read_header(record.members[record.stacked])
     if starts[record.stacked] != max(starts.values()) or header.fortran:
         raise WdsgenError(f"the stacked {record.stacked} must be its record's last member, and in C order")
-    view, shared = memoryview(data), starts[record.stacked] + header.length
-    size, checksum = (header.total - header.length) // header.shape[0], xxh3_64_intdigest(view[:shared])
+    view, shared = memoryview(bytes(data)), starts[record.stacked] + header.length
+    size, shared_checksum = (
+        (header.total - header.length) // header.shape[0],
+        xxh3_64_intdigest(view[:shared]),
+    )
     values = []
     for i, origin in enumerate(record.origins):
         start = shared + i * size
         own = (i, start, size, xxh3_64_intdigest(view[start : start + size]))
-        values.append((row_key(record.key, i), origin, position, shared, checksum, *own, *places))
+        values.append((row_key(record.key, i), origin, position, shared, shared_checksum, *own, *places))
     return IndexRows(values, [{**record.columns, **row} for row in record.row_columns or [{}] * len(values)])
 
 
@@ -144,9 +153,13 @@ class ShardWriter:
         self._open = ExitStack()
         self._new = self._open.enter_context((root / folder).new_file())
 
-    def add(self, data: bytes, rows: IndexRows) -> None:
+    def add(self, data: AnyBytes, rows: IndexRows) -> None:
         self._index.add(rows, self.size)
-        self._write(data)
+        if isinstance(data, LargeBytes):
+            for block in blocks(data):
+                self._write(block)
+        else:
+            self._write(data)
 
     def finish(self) -> tuple[Shard, pa.Table]:
         with self._open:
@@ -165,7 +178,7 @@ class ShardWriter:
 
 
 def write_shard(
-    root: Location, folder: str, keys: Sequence[str], records: Iterable[tuple[bytes, IndexRows]]
+    root: Location, folder: str, keys: Sequence[str], records: Iterable[tuple[AnyBytes, IndexRows]]
 ) -> tuple[Shard, pa.Table]:
     writer = ShardWriter(root, folder, keys)
     try:

@@ -21,6 +21,7 @@ from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.codec import PAGES
 from wdsgen.codecs.video.container import require_av
+from wdsgen.format.films import FilmWriter
 from wdsgen.format.fragments import Shard
 from wdsgen.format.null import check_null, make_null
 from wdsgen.format.paths import check_split_name
@@ -97,13 +98,14 @@ class Writer:
         )
         dtype = None if dtype is None else npy.float_name(dtype)
         self._options = StoreOptions(
-            dtype=dtype, limits=limits, checks_videos=video, keep_metadata=keep_metadata
+            dtype=dtype, limits=limits, checks_videos=video, keep_metadata=keep_metadata, stores_films=True
         )
         self._images = _declared(images)
         if video:
             require_av()
         self._null = {} if null is None else make_null(null)
         self._root = Confined(dest, storage_options)
+        self._films = FilmWriter(self._root)
         given = {
             "classes": None if classes is None else [str(name) for name in classes],
             "latent_scale": _numbers("latent_scale", latent_scale),
@@ -163,6 +165,8 @@ class Writer:
             raise WdsgenError(f"Sample {number}{named} cannot be written: {error}.") from None
         try:
             self._shard_for(record, field_check).add(data, rows)
+            if record.films:
+                self._films.add(record.films)
         except BaseException as error:  # the shard may hold a part of the record
             self._abandon(error)
             raise

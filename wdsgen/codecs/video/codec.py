@@ -9,15 +9,27 @@ import numpy as np
 from wdsgen.codecs.base import BatchOptions, Column, Description, StoreOptions
 from wdsgen.codecs.opaque import BytesCodec
 from wdsgen.codecs.tags.strip import strip_video
+from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.video import container
 from wdsgen.codecs.video.facts import Video, VideoFacts, facts_in
+from wdsgen.codecs.video.films import Film, without_tags
 from wdsgen.codecs.video.pages import PAGE_SIZE, Unread, checked, page_checksums
 from wdsgen.codecs.video.scan import measure_video, scan_video
+from wdsgen.codecs.video.spans import (
+    FILM,
+    SPAN,
+    Span,
+    describe_span,
+    film_of,
+    is_span_json,
+    is_span_name,
+    read_span,
+)
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.large import AnyBytes
 
 SUFFIXES = ("mp4", "webm", "mov", "mkv")
-VIDEO_KEYS = frozenset(f"{stem}{suffix}" for stem in ("", "video.") for suffix in SUFFIXES)
+VIDEO_KEYS = frozenset(f"{stem}{suffix}" for stem in ("", "video.") for suffix in SUFFIXES) | {SPAN}
 """A video's batch key is its member's name, under which it comes as bytes."""
 PAGES = "video.pages"
 """The member that describes a video, with a checksum for each page, so that a part can be checked alone."""
@@ -37,24 +49,30 @@ class VideoCodec(BytesCodec):
         name = f"{stem}.{suffix}".removeprefix(".")
         return name if name in VIDEO_KEYS else None
 
-    def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
-        if not isinstance(value, bytes):
+    def decode(self, name: str, data: Buffer) -> Any:
+        return data if isinstance(data, Span) else bytes(data)
+
+    def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> Any:
+        data: AnyBytes
+        if is_span_name(name):
+            data, facts = stored_span(key, value, about, options)
+            _note(facts, about)
+            return data
+        if not isinstance(value, AnyBytes):
             value = super().encode(name, key, value, about, options)
-        stripped = strip_video(value, about.notes) if options.strips_tags else value
-        data = value if stripped is None else stripped
-        if options.checks_videos and not container.has_av():
-            about.notes.append(UNCHECKED)
-        elif options.checks_videos:
-            facts = scan_video(data, options.limits, about.notes).facts
-            if stripped is None:
-                raise WdsgenError(
-                    "the video plays, but its container is too damaged to remove position and owner tags "
-                    "from; repair it with `ffmpeg -i IN -c copy OUT`, or pass --keep-metadata"
-                )
-            about.image_size = facts.size
-            about.columns.update(width=facts.size[0], height=facts.size[1], frames=facts.frames)
-            about.columns.update(fps=facts.fps, duration=facts.duration)
-            about.further_members[PAGES] = _describe(data, facts)
+        if not (options.checks_videos and container.has_av()):
+            if options.checks_videos:
+                about.notes.append(UNCHECKED)
+            return (strip_video(value, about.notes) if options.strips_tags else None) or value
+        if isinstance(value, Film):
+            data, facts = value.readable, value.examined(options.limits).scan.facts
+            about.notes += value.take_notes()
+        else:
+            data, facts = value, scan_video(value, options.limits, about.notes).facts
+        if options.strips_tags:
+            data = without_tags(data, about.notes)
+        _note(facts, about)
+        about.further_members[PAGES] = _describe(data, facts)
         return data
 
     def column(self, key: str, batch: BatchOptions) -> Column:
@@ -69,6 +87,24 @@ class _FileColumn(Column):
         return True
 
 
+def stored_span(key: str, span: Any, about: Description, options: StoreOptions) -> tuple[bytes, VideoFacts]:
+    """A span's member and its facts. Its film is noted in `about`, to be stored with the record."""
+    film, (_, facts) = film_of(span), read_span(span)
+    if not options.stores_films:
+        raise WdsgenError("it is a span of a video file, which only `convert` and a Writer can store")
+    file = film.file(options.strips_tags)
+    about.films.append(file)
+    about.notes += film.take_notes()
+    about.columns[FILM + key] = file.name
+    return describe_span(file.name, facts), facts
+
+
+def _note(facts: VideoFacts, about: Description) -> None:
+    about.image_size = facts.size
+    about.columns.update(width=facts.size[0], height=facts.size[1], frames=facts.frames)
+    about.columns.update(fps=facts.fps, duration=facts.duration)
+
+
 def _describe(data: AnyBytes, facts: VideoFacts) -> bytes:
     checksums = [f"{one:016x}" for one in page_checksums(data).tolist()]
     return json.dumps(facts._asdict() | {"page_size": PAGE_SIZE, "checksums": checksums}).encode()
@@ -76,6 +112,8 @@ def _describe(data: AnyBytes, facts: VideoFacts) -> bytes:
 
 def video_of(value: Any, pages: bytes | None = None) -> Video:
     """The video in a sample's member. `pages` is its `PAGES` member, without which it is measured now."""
+    if isinstance(value, Span) or is_span_json(value):
+        return Video(film_of(value).readable, read_span(value)[1])
     if pages is None:
         if not isinstance(value, AnyBytes):
             raise WdsgenError(f"a video must be its file's bytes, not {type(value).__name__}")

@@ -34,19 +34,21 @@ class _Pages:
 
     def __init__(self, video: Unread, size: int, checksums: Sequence[int] | np.ndarray) -> None:
         self._video, self._size, self._checksums = video, size, checksums
-        self._kept: list[tuple[int, bytes]] = []
+        self._kept: dict[int, bytes] = {}
 
     def read(self, start: int, stop: int) -> bytes:
-        size = self._size
+        size, pages = self._size, self._kept
         numbers = range(start // size, (stop - 1) // size + 1)
-        return b"".join(self._page(n)[max(start - n * size, 0) : stop - n * size] for n in numbers)
+        if missing := [number for number in numbers if number not in pages]:
+            pages = pages | self._fetch(range(missing[0], missing[-1] + 1))
+            self._kept = dict(list(pages.items())[-_KEPT_PAGES:])  # replaced whole, as threads share it
+        return b"".join(pages[n][max(start - n * size, 0) : stop - n * size] for n in numbers)
 
-    def _page(self, number: int) -> bytes:
-        kept = self._kept
-        if page := next((page for known, page in kept if known == number), None):
-            return page
-        start, checksum = number * self._size, int(self._checksums[number])
-        stop = min(start + self._size, self._video.size)
-        page = self._video.read(start, stop, lambda data: xxh3_64_intdigest(data) == checksum)
-        self._kept = [(number, page), *kept[: _KEPT_PAGES - 1]]
-        return page
+    def _fetch(self, numbers: range) -> dict[int, bytes]:
+        size, expected = self._size, [int(self._checksums[number]) for number in numbers]
+
+        def is_sound(data: bytes) -> bool:
+            return list(map(xxh3_64_intdigest, blocks(data, size))) == expected
+
+        data = self._video.read(numbers.start * size, min(numbers.stop * size, self._video.size), is_sound)
+        return dict(zip(numbers, blocks(data, size), strict=True))

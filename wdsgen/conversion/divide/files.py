@@ -1,6 +1,7 @@
 """The temporary files from which a job reads a few samples out of the middle of a coarse chunk.
 
 A part is a line of JSON that describes its samples, and then their large values. A value that can be read
+from wdsgen.storage.large import LargeBytes
 from the source by range is not copied: the JSON says where it lies. Nothing here is unpickled, since other
 people may be able to write to the destination.
 """

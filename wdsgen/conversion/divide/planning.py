@@ -92,6 +92,8 @@ class Division:
 
 
 def _is_worth_dividing(chunk: AnyChunk, split_size: int, settings: Settings) -> bool:
+    if settings.clips:  # a part cannot hold a span
+        return False
     if is_shuffled(split_of(chunk, settings), settings):
         return split_size > settings.shard_size  # or else one job shuffles all of it
     return chunk.size > max(2 * settings.shard_size, split_size // _FEWEST_JOBS)

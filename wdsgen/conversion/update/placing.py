@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsgen.conversion.hashes import SUBJECT
-from wdsgen.conversion.identity import name_in, plain_hash
+from wdsgen.conversion.identity import file_in, name_in, plain_hash
 from wdsgen.conversion.keys import key_of
 from wdsgen.conversion.update.matching import Known, match, removed_samples, stored_samples
 from wdsgen.conversion.update.reuse import Reuse, RowPlan
@@ -190,7 +190,7 @@ def _bond(record: Found) -> int | str | None:
     """What it shares with the records that must lie in its split."""
     if record.group is not None:
         return record.group
-    return None if record.has_own_key else name_in(record.origins[0])
+    return None if record.has_own_key else file_in(record.origins[0])
 
 
 def _suffix(record: Found) -> str:

@@ -198,7 +198,10 @@ class _Output:
                 self._keys.append(field.key)
             self._fields[field.key] = self._fields.get(field.key, field).merged(field)
         data, starts = record.packed()
-        self._records[row] = (self._scratch.append(data), index_rows(record, data, starts, self._keys, row))
+        self._records[row] = (
+            self._scratch.append(bytes(data)),
+            index_rows(record, data, starts, self._keys, row),
+        )
         self._receipt.counts.update(record.notes)
 
     def finish(self, folder: str) -> Receipt:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from wdsgen.codecs.video.spans import without_span
+
 BUILT_IN = ("caption", "name", "folder", "class")
 """Every other name in a prompt is a key of the metadata."""
 
@@ -33,6 +35,7 @@ class Template:
 
 def file_values(origin: str) -> dict[str, str]:
     """The {name} and {folder} of a sample. A sample that came from a row of a Parquet file has neither."""
+    origin = without_span(origin)
     if member := _IN_A_CONTAINER.fullmatch(origin):
         path = PurePosixPath(member["key"])
         return {"name": path.name, "folder": path.parent.name}

@@ -20,13 +20,17 @@ from wdsgen.codecs.video import clips
 from wdsgen.codecs.video.animations import Animation, is_animation
 from wdsgen.codecs.video.codec import PAGES, video_of
 from wdsgen.codecs.video.facts import Video, VideoFacts, clip_lengths, too_short
+from wdsgen.codecs.video.films import Film
 from wdsgen.codecs.video.scan import scan_video
+from wdsgen.codecs.video.spans import SPAN
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
 from wdsgen.encoding.prepare.fields import Input, SampleFields
+from wdsgen.read.footage import CLIP_DURATION
 from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
+from wdsgen.storage.large import AnyBytes
 
 _ReadClip = Callable[[int, float | None, Size], np.ndarray]
 """Takes a clip's length, frame rate and size, and gives its pixels."""
@@ -68,6 +72,7 @@ class _Clip:
         notes.append(f"clips of {counted(self._length, 'frame')}")
         if self._length > 1 and self._fps and facts.fps < 0.99 * self._fps:
             notes.append(f"{what}s slower than --fps, whose frames repeat")
+        self.duration = self._length / (self._fps or facts.fps)
         self.size = self.original = facts.size
         self.columns: dict[str, Any] = {"width": facts.size[0], "height": facts.size[1]}
         self.columns |= {"frames": facts.frames, "fps": facts.fps, "duration": facts.duration}
@@ -118,6 +123,8 @@ class Cropper:
                 item.carried.fields |= self._size_fields(fields, tag, target.original, target.size, crop)
         if "width" not in item.carried.columns:
             item.carried.add_columns(target.columns)
+        if isinstance(target, _Clip):
+            item.carried.add_columns({CLIP_DURATION: target.duration})
         return target.size, not all(same_proportions(target.size, crop) for crop in crops.values())
 
     def _picture(self, fields: SampleFields, notes: list[str]) -> _Picture | _Clip:
@@ -135,7 +142,9 @@ class Cropper:
         if not self._options.frames:
             raise WdsgenError("it is a video, and encode has no clip length. Give --frames, such as 1,17,33")
         data, pages = fields.raw(key), fields.raw(PAGES)
-        if pages is None and isinstance(data, bytes):
+        if isinstance(data, Film):
+            video = Video(data.readable, data.examined(self._limits).scan.facts)
+        elif pages is None and key != SPAN and isinstance(data, AnyBytes):
             video = Video(data, scan_video(data, self._limits, notes).facts)
         else:
             video = video_of(data, pages)

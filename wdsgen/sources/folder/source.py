@@ -237,13 +237,15 @@ class Folder(ListedPictures):
 
     def _with_suffixes(self, chunks: list[PictureChunk], suffixes: tuple[str, ...]) -> list[PictureChunk]:
         kept = [
-            one for one in chunks if isinstance(one.data, Unusable) or one.name.lower().endswith(suffixes)
+            one
+            for one in chunks
+            if isinstance(one.data, Unusable) or one.data.image.name.lower().endswith(suffixes)
         ]
         if not kept:
             raise WdsgenError(f"{self.root} has no {' or '.join(suffixes)} files. Check --extensions.")
         names = {chunk.name for chunk in kept}
         self.counts.update(
-            f"{media_word([chunk.name])}s with other suffixes ignored"
+            f"{media_word([chunk.shared or chunk.name])}s with other suffixes ignored"
             for chunk in chunks
             if chunk.name not in names
         )

@@ -15,6 +15,7 @@ from wdsgen.inputs.tables.columns import (
     target_column,
     usual_columns,
 )
+from wdsgen.inputs.tables.spans import SpanColumns
 from wdsgen.inputs.vocabulary import (
     CAPTION_COLUMNS,
     IMAGE_COLUMNS,
@@ -46,6 +47,7 @@ class Columns(NamedTuple):
     tensors: TensorColumns | None = None
     still: str | None = None
     """Where `image` holds videos: the column that gives a row without a video its picture."""
+    span: SpanColumns | None = None
 
     @property
     def target_word(self) -> str:
@@ -60,6 +62,8 @@ class Columns(NamedTuple):
     @property
     def names(self) -> list[str]:
         names = [*self.pictures, *self.captions, self.label]
+        if self.span:
+            names += self.span.names
         if self.pair:
             names += self.pair.verdict_names
         elif self.tensors:
@@ -200,12 +204,12 @@ def video_column(file: Any) -> str | None:
         # Beside a picture's bytes, the path of a video only says where the picture came from.
         if name != image and (is_bytes or not has_bytes):
             rows = first_rows(file, [name], 1) if is_bytes else file.read([name]).to_pylist()
-            if any(_is_video(row[name]) for row in rows):
+            if any(is_video_cell(row[name]) for row in rows):
                 return name
     return None
 
 
-def _is_video(cell: Any) -> bool:
+def is_video_cell(cell: Any) -> bool:
     data = cell.get("bytes") if isinstance(cell, dict) else cell
     return member_for(data) != "jpg" if isinstance(data, bytes) else names_a_video(cell)
 

@@ -2,17 +2,19 @@
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from wdsgen.codecs.fields import CAPTION
+from wdsgen.codecs.video.films import Film, Films
 from wdsgen.inputs.labels import LabelMap
-from wdsgen.inputs.media import media_word, member_for
+from wdsgen.inputs.media import is_video_name, media_word, member_for
 from wdsgen.inputs.paths import Finder, locate
 from wdsgen.inputs.sidecars import Sidecars, best_caption
+from wdsgen.inputs.tables.spans import bounds_of
 from wdsgen.inputs.text import ReadOptions, decode_text
 from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.errors import WdsgenError
@@ -21,8 +23,13 @@ from wdsgen.sources.further.columns import cells_at
 from wdsgen.sources.further.fields import FurtherField, Request, joined
 from wdsgen.sources.parquet.columns import Columns
 from wdsgen.sources.parquet.pairs import PairColumns, half_of_pair
-from wdsgen.storage.location import Location
+from wdsgen.sources.spans import listed_span, video_bytes
+from wdsgen.storage.large import AnyBytes
+from wdsgen.storage.location import Entry, Location
 from wdsgen.write.sample import Sample
+
+_START = 4096
+"""How many bytes tell a file's format."""
 
 Cell = Callable[[str], Any]
 """Gives one row's value in a column."""
@@ -61,6 +68,7 @@ class RowReader:
     has_several_captions: bool
     sidecars: Sidecars | None
     """Finds the caption file of a row that has no caption. None if the set has no captions."""
+    _films: Films = field(default_factory=partial(Films, 4))
 
     def samples(self, number: int, cell: Cell) -> list[LazySample]:
         """A row has one sample. In a table of preferences it has two, the winner first, or none."""
@@ -92,6 +100,11 @@ class RowReader:
         if isinstance(value, bytes):
             return value
         what = what or media_word([value])
+        file = self._file(value, what)
+        self.reading.limits.check_size(f"its {what}", file.size)
+        return locate(self.root, file.name).read()
+
+    def _file(self, value: str, what: str) -> Entry:
         if "://" in value:
             tool = "video2dataset" if what == "video" else "img2dataset"
             raise WdsgenError(
@@ -99,8 +112,19 @@ class RowReader:
             )
         if not (file := self.finder.file(value, posixpath.dirname(self.chunk.name), also_from_root=True)):
             raise WdsgenError(f"it has only its {what}'s path, and there is no file {value}")
-        self.reading.limits.check_size(f"its {what}", file.size)
-        return locate(self.root, file.name).read()
+        return file
+
+    def _video(self, path: str) -> AnyBytes:
+        """The video at a row's path. Rows that are spans of it share one `Film`."""
+        file = self._file(path, "video")
+
+        def read() -> AnyBytes:
+            return video_bytes(locate(self.root, file.name), file.size, self.reading.limits)
+
+        def film() -> Film:
+            return Film(data := read(), member_for(data[:_START]))
+
+        return self._films.get(file, film) if self.columns.span else read()
 
     def _sample(self, cell: Cell) -> Sample:
         columns = self.columns
@@ -109,10 +133,13 @@ class RowReader:
         value = _content(cell(columns.image or ""))
         if not value and columns.still:
             value = _content(cell(columns.still))
-        data = self.picture(value)
-        return self._described(
-            Sample({member_for(data): data}), cell, value if isinstance(value, str) else ""
-        )
+        path = value if isinstance(value, str) else ""
+        # A chunk that is divided holds its samples' bytes, and no files.
+        is_video = is_video_name(path.strip()) and not self.chunk.is_coarse
+        data = self._video(path) if is_video else self.picture(value)
+        sample = self._described(Sample({member_for(data[:_START]): data}), cell, path)
+        bounds = bounds_of({name: cell(name) for name in columns.span.names}) if columns.span else None
+        return listed_span(sample, bounds, self._films, self.reading.limits)
 
     def _caption_beside(self, path: str) -> list[str]:
         """The text of the caption file of the image or video at this path, if it has any."""
@@ -148,8 +175,8 @@ class RowReader:
                 sample.notes.append(f"test {'images' if 'jpg' in fields else 'videos'} without a label")
             else:
                 fields["cls"] = (self.labels or LabelMap([])).number(label)
-        for number, field in enumerate(self.fields):
-            fields |= field.members(self.further_pictures(cell, number))
+        for number, further in enumerate(self.fields):
+            fields |= further.members(self.further_pictures(cell, number))
         return sample
 
     def _texts(self, value: Any) -> Iterator[str]:

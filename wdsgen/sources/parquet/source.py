@@ -20,6 +20,7 @@ from wdsgen.inputs.sidecars import Sidecars
 from wdsgen.inputs.splits import splits_of
 from wdsgen.inputs.tables.columns import find_column
 from wdsgen.inputs.tables.parquet_file import open_parquet
+from wdsgen.inputs.tables.spans import span_columns
 from wdsgen.inputs.text import ReadOptions
 from wdsgen.inputs.vocabulary import MEDIA_SUFFIXES, PARQUET_SUFFIXES, SPLIT_COLUMN
 from wdsgen.jobs.samples import LazySample, unusable
@@ -45,13 +46,14 @@ from wdsgen.sources.parquet.columns import (
     first_rows,
     holds_images,
     is_list,
+    is_video_cell,
     paths_in,
     unused_pictures,
     video_column,
 )
 from wdsgen.sources.parquet.pairs import PairColumns
 from wdsgen.sources.parquet.rows import Cell, RowReader, rows_in
-from wdsgen.sources.summary import note_columns, note_outside, note_splits, note_unread
+from wdsgen.sources.summary import note_columns, note_outside, note_spans, note_splits, note_unread
 from wdsgen.storage.location import Entry, Location
 
 _PATHS_LOOKED_AT = 16
@@ -202,6 +204,9 @@ class Parquet(Source[_RowGroups | None]):
             self._labels = LabelMap(names)
         paths = self._first_paths(name, columns)
         what = media_word(paths) if paths else columns.target_word
+        if self.options.spans and (span := span_columns(schema.names)) and self._has_videos(name, columns):
+            columns = columns._replace(span=span)
+            note_spans(self, span)
         if columns.captions:
             self.optional = (CAPTION,)
             several = len(columns.captions) > 1 or is_list(schema.field(columns.captions[0]).type)
@@ -230,6 +235,12 @@ class Parquet(Source[_RowGroups | None]):
             if "binary" not in str(file.schema_arrow.field(columns.image).type):
                 return list(islice(paths_in(file, Columns(columns.image, ())), _PATHS_LOOKED_AT))
         return []
+
+    def _has_videos(self, name: str, columns: Columns) -> bool:
+        with suppress(WdsgenError), open_parquet(self.root / name) as file:  # `read` says what is wrong
+            rows = first_rows(file, [columns.image], _PATHS_LOOKED_AT) if columns.image else []
+            return any(is_video_cell(row[columns.image or ""]) for row in rows)
+        return False
 
     def _note_first_frames(self, name: str, columns: Columns) -> None:
         """Warn if the first rows have a picture beside their video, since only the video is stored."""
@@ -331,7 +342,7 @@ def _cut(file: _Chunk, metadata: Any, columns: Columns, chunk_size: int) -> Iter
         size += _USUAL_IMAGE * sum(_images_elsewhere(stored, one, group.num_rows) for one in columns.pictures)
         if rows and (size >= chunk_size or number == metadata.num_row_groups - 1):
             data = _RowGroups(range(first, number + 1), rows, columns)
-            is_coarse = rows > 1 and is_too_large(size, chunk_size)
+            is_coarse = rows > 1 and is_too_large(size, chunk_size) and not columns.span
             yield file._replace(size=size, samples=rows, start=start, data=data, is_coarse=is_coarse)
             first, start, rows, size = number + 1, start + rows, 0, 0
 

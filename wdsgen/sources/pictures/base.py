@@ -3,13 +3,17 @@
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
+from wdsgen.codecs.video.films import Film, Films
+from wdsgen.codecs.video.spans import span_origin
 from wdsgen.inputs.listing import Listing
-from wdsgen.inputs.media import media_word, member_named
+from wdsgen.inputs.media import is_video_name, media_word, member_named
 from wdsgen.inputs.paths import locate
+from wdsgen.inputs.tables.spans import Bounds
 from wdsgen.inputs.text import ReadOptions, decode_text, too_long
 from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.errors import MissingError, WdsgenError
@@ -17,6 +21,8 @@ from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import MEMBER_OVERHEAD, InputChunk, Source, Unusable
 from wdsgen.sources.further.fields import FurtherField
 from wdsgen.sources.pictures.settings import SampleSettings
+from wdsgen.sources.spans import listed_span, video_bytes
+from wdsgen.storage.large import AnyBytes
 from wdsgen.storage.location import Entry, Location
 from wdsgen.write.sample import Sample
 
@@ -47,6 +53,8 @@ class Picture(NamedTuple):
     """The folder of its table, from which the paths in `meta` start."""
     further: tuple[tuple[Partner, ...], ...] = ()
     """Its further images, for each field in `Pictures.further`."""
+    bounds: Bounds | None = None
+    """The part of its video that its row names."""
 
 
 PictureChunk = InputChunk[Picture] | InputChunk[Unusable]
@@ -60,16 +68,15 @@ class Pictures(Source[Picture]):
         self.further: list[FurtherField] = []
         self.elsewhere: dict[str, Location] = {}
         """The folders outside SRC that hold further images."""
+        self._films = Films(4)
 
     def read(self, chunk: InputChunk[Picture]) -> Iterator[LazySample]:
         yield LazySample(chunk.name, partial(self._sample, chunk.data))
 
     def file_bytes(self, entry: Entry, what: str = "the file", root: Location | None = None) -> bytes:
         self.reading.limits.check_size(what, entry.size)
-        try:
+        with _present(what):
             return locate(root or self.root, entry.name).read()
-        except MissingError:
-            raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
 
     def partner_bytes(self, partner: Partner) -> bytes:
         what = f"its further image {posixpath.join(partner.elsewhere, partner.file.name)}"
@@ -77,7 +84,10 @@ class Pictures(Source[Picture]):
 
     def _chunk(self, picture: Picture, split: str | None = None) -> PictureChunk:
         size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
-        return InputChunk(picture.image.name, size, split=split, data=picture)
+        name, bounds = picture.image.name, picture.bounds
+        if bounds:
+            return InputChunk(span_origin(name, *bounds[:2]), size, split=split, data=picture, shared=name)
+        return InputChunk(name, size, split=split, data=picture)
 
     def _unusable(self, origin: str, cause: str, split: str | None = None) -> PictureChunk:
         return InputChunk(origin, 0, split=split, data=Unusable(cause))
@@ -90,7 +100,7 @@ class Pictures(Source[Picture]):
             if seen[chunk.name] == 1:
                 yield chunk
             else:
-                self.counts[f"{media_word([chunk.name])}s listed again"] += 1
+                self.counts[f"{media_word([chunk.shared or chunk.name])}s listed again"] += 1
                 yield chunk._replace(name=f"{chunk.name}, copy {seen[chunk.name]}")
 
     def _warn_if_uncaptioned(self, pictures: Sequence[Picture], advice: str) -> None:
@@ -101,8 +111,9 @@ class Pictures(Source[Picture]):
     def _sample(self, picture: Picture) -> Sample:
         image, caption, mask = picture.image, picture.caption, picture.mask
         member = member_named(image.name)
-        fields = {
-            member: self.file_bytes(image, f"the {media_word([image.name])}"),
+        is_video = is_video_name(image.name)
+        fields: dict[str, Any] = {
+            member: self._video(picture, member) if is_video else self.file_bytes(image, "the image"),
             "cls": picture.cls,
             CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
             LOSS_MASK: mask and self.file_bytes(mask, f"its mask {mask.name}"),
@@ -110,7 +121,17 @@ class Pictures(Source[Picture]):
         }
         for field, partners in zip(self.further, picture.further, strict=True):
             fields |= field.members(list(map(self.partner_bytes, partners)))
-        return Sample(fields, name=posixpath.splitext(image.name)[0], hash_order="__key__ *")
+        sample = Sample(fields, name=posixpath.splitext(image.name)[0], hash_order="__key__ *")
+        return listed_span(sample, picture.bounds, self._films, self.reading.limits) if is_video else sample
+
+    def _video(self, picture: Picture, member: str) -> AnyBytes:
+        file, limits = picture.image, self.reading.limits
+
+        def read() -> AnyBytes:
+            with _present("the video"):
+                return video_bytes(locate(self.root, file.name), file.size, limits)
+
+        return self._films.get(file, lambda: Film(read(), member)) if picture.bounds else read()
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"
@@ -121,6 +142,26 @@ class Pictures(Source[Picture]):
             return decode_text(data, self.reading).strip()
         except WdsgenError as error:
             raise WdsgenError(f"{what} cannot be used: {error}") from None
+
+
+@contextmanager
+def _present(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MissingError:
+        raise WdsgenError(f"{what} is gone, or is a link that leads nowhere") from None
+
+
+def spans_together(chunks: list[PictureChunk]) -> list[PictureChunk]:
+    """The chunks, with all spans of a file where its first is. They share the file's size between them."""
+    counts = Counter(chunk.shared for chunk in chunks if chunk.shared)
+    if not counts:
+        return chunks
+    together: dict[str | int, list[PictureChunk]] = {}
+    for number, chunk in enumerate(chunks):
+        size = chunk.size // counts[chunk.shared] + 2 * MEMBER_OVERHEAD if chunk.shared else chunk.size
+        together.setdefault(chunk.shared or number, []).append(chunk._replace(size=size))
+    return [chunk for own in together.values() for chunk in own]
 
 
 def has_picture(chunk: PictureChunk) -> TypeGuard[InputChunk[Picture]]:

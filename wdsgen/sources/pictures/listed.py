@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 
 from wdsgen.inputs.labels import read_labels
 from wdsgen.inputs.listing import Listing
-from wdsgen.inputs.media import media_word
+from wdsgen.inputs.media import is_video_name, media_word
 from wdsgen.inputs.paths import Finder
 from wdsgen.inputs.sidecars import Sidecars, best_caption
 from wdsgen.inputs.splits import split_in, splits_of
 from wdsgen.inputs.tables import columns
 from wdsgen.inputs.tables.columns import find_column
+from wdsgen.inputs.tables.spans import bounds_of, span_columns
 from wdsgen.inputs.vocabulary import MASK_COLUMN, SPLIT_COLUMN
 from wdsgen.runtime.errors import StorageError, WdsgenError, errors_about
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.sources.further.fields import requests_of
-from wdsgen.sources.pictures.base import Picture, PictureChunk, Pictures
+from wdsgen.sources.pictures.base import Picture, PictureChunk, Pictures, spans_together
 from wdsgen.sources.pictures.tables import ImageTable, TableRow, columns_of, names_an_image, take_captions
 from wdsgen.sources.pictures.tree import Tree
-from wdsgen.sources.summary import examples, note_columns, note_splits
+from wdsgen.sources.summary import examples, note_columns, note_spans, note_splits
 from wdsgen.storage.location import Entry
 
 OUTSIDE_SPLITS = "it lies outside the train, val and test folders; --no-splits takes all files as train"
@@ -147,10 +148,12 @@ class ListedPictures(Pictures):
             else:
                 caption = None if texts is None else ""
             mask = mask or masks.get(image.name)
-            chunks.append(
-                self._chunk(Picture(image, label, caption, mask, meta, listed_in=table.folder), split)
-            )
-        return chunks
+            bounds = bounds_of(row.values) if self.options.spans and is_video_name(image.name) else None
+            picture = Picture(image, label, caption, mask, meta, listed_in=table.folder, bounds=bounds)
+            chunks.append(self._chunk(picture, split))
+        if first := next((one for one, chunk in zip(listed, chunks, strict=True) if chunk.shared), None):
+            note_spans(self, span_columns(first.row.values))
+        return spans_together(chunks)
 
     def _splits(self, listed: list[Listed], tables: list[ImageTable], tree: Tree) -> list[str | None]:
         """Each row's split: by a split column, or else its table's name, or else its image's folder."""

@@ -9,6 +9,7 @@ from wdsgen.read.collate import RawSamples
 from wdsgen.read.gather import LARGE_RECORD
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import DamagedError
+from wdsgen.storage.large import LARGE
 
 _BLOCK_BYTES = 2 << 20
 _BLOCK_SAMPLES = 512
@@ -29,7 +30,7 @@ class RawRows:
 
     def __init__(self, table: Table, rows: np.ndarray, sample_size: int) -> None:
         self._reader = table.reader
-        self._located = self._reader.locate(rows)
+        self._located = self._reader.locate(rows, by_page=table.is_local and sample_size > LARGE)
         self._fetched = self._reader.fetch(self._located)
         self.keys: list[str] = [key.decode() for key in self._located.keys.tolist()]
         self._is_small = sample_size < LARGE_RECORD

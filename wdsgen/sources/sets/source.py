@@ -21,6 +21,8 @@ from wdsgen.codecs.fields import (
 )
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
+from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
+from wdsgen.codecs.video.pages import Unread
 from wdsgen.format.paths import HEAD
 from wdsgen.format.stacked import stack_marker
 from wdsgen.format.versions import read_manifest
@@ -47,7 +49,7 @@ _LARGE_SAMPLE = 100_000
 _LARGEST_CHUNK = 32 << 20
 _MEASURED = (
     *("key", "origin", "shard", "position", "cls", "group", "caption", "text_length", "latent_width"),
-    *("latent_height", "shape", "has", "meta", "score"),
+    *("latent_height", "shape", "has", "meta", "score", "film"),
 )
 """The columns, by name or prefix, that are found again as a sample is written. Others are carried over."""
 
@@ -179,6 +181,9 @@ class WdsgenSet(Source[_Rows]):
         table, rows = self._tables[data.table], samples.read(places)
         fields = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
         key = fields.pop("__key__")
+        for member in VIDEO_KEYS.intersection(fields):
+            if isinstance(fields[member], Unread):
+                fields[member] = video_of(fields[member], fields[PAGES]).file
         sample = Sample(fields, key, hash_order=f"__key__ * __columns__ {ROWS} __stored_key__ __group__")
         if data.is_stacked:
             stacked = table.fragments[0].groups[0].layout.stacked or ""

@@ -34,6 +34,7 @@ from wdsgen.stages.samples import (
     member_names,
     sample_error,
     sample_facts,
+    with_films,
 )
 from wdsgen.stages.stream.batches import BatchStream
 
@@ -215,6 +216,8 @@ class decode(BatchStage):
 
     def _collate(self, samples: Sequence[RawSample], context: Context) -> dict[str, Any]:
         """A batch of arrays from raw samples."""
+        if self.options.frames:
+            samples = list(map(with_films, samples))
         facts = list(map(sample_facts, samples))
         groups = np.array(list(map(group_of, samples)), np.int64)
         context = context.of_length(len(samples))._replace(groups=groups)

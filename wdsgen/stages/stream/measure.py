@@ -9,6 +9,7 @@ from wdsgen.codecs.tensor.codec import latent_size
 from wdsgen.codecs.variants import split_tags
 from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
 from wdsgen.codecs.video.facts import VideoFacts, clip_lengths
+from wdsgen.codecs.video.spans import SPAN, read_span
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
@@ -83,5 +84,7 @@ def _clip_length(sample: RawSample, decoding: DecodeOptions) -> int:
 
 
 def _video_facts(sample: RawSample) -> VideoFacts | None:
+    if SPAN in sample:
+        return read_span(sample[SPAN])[1]
     keys = VIDEO_KEYS.intersection(sample)
     return video_of(sample[min(keys)], sample.get(PAGES)).facts if keys else None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.limits import Limits
+from wdsgen.format.films import SetFilms
 from wdsgen.format.tar import decompressed, read_records
 from wdsgen.read.choices import chosen_members
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, table_of
@@ -21,6 +22,7 @@ from wdsgen.stages.samples import FACTS, RawSample, SampleFacts
 from wdsgen.stages.stream.groups import marked_groups
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.cache import Cache
+from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
 from wdsgen.storage.patterns import expand
 
@@ -75,9 +77,9 @@ class read_shards(Stage):
 
     def _samples(self, location: Location) -> Iterator[RawSample]:
         with open_stream(location, self._cache) as stream:
-            name = str(location)
+            name, films = str(location), SetFilms(Confined(location.parent.parent), self._cache)
             for record in read_records(decompressed(stream), name, self._limits):
-                yield {"__key__": record.key, "__url__": name, **record.members}
+                yield {"__key__": record.key, "__url__": name, **films.with_spans(record.members)}
 
 
 def _joined(table: Table) -> Iterator[RawSample]:
