@@ -7,6 +7,7 @@ SECTIONS = (
     "cold",
     "images",
     "video",
+    "scenes",
     "packs",
     "waiting",
     "processes",

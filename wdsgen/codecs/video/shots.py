@@ -1,26 +1,36 @@
 """Finding a video's shots, its black and frozen stretches and its motion, while it is decoded."""
 
 from array import array
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs.video.cuts import REACH, Pictures, find_cuts
-from wdsgen.codecs.video.thumbnails import BLACK, CELLS, COLUMNS, ROWS, WHITE, Sampler
+from wdsgen.codecs.video.cuts import REACH, find_cuts
+from wdsgen.codecs.video.dissolves import DissolveFinder
+from wdsgen.codecs.video.thumbnails import BLACK, CELLS, COLUMNS, ROWS, WHITE, Pictures, Sampler
 
-_BATCH = 128
+_BATCH = 256
 _FROZEN_SECONDS = 1.0
+_NOISE = 16
+"""The most levels by which compression changes one point of a still picture, between key frames."""
+_SURELY_MOVED = 3
+"""A mean change of the cells, in levels, that no codec's noise reaches."""
 
 
 class Shots(NamedTuple):
-    """Every frame number is in exactly one range of `usable`, `black` and `frozen`."""
+    """Ranges of frame numbers, of which no two overlap. Only the frames of a dissolve are in none."""
 
     usable: list[range]
     """In order. No range crosses a cut, or has a black or frozen stretch."""
     black: list[range]
     frozen: list[range]
     motion: np.ndarray
-    """For each frame, its change from the frame before, as float32. It is 0 at the first frame and at cuts."""
+    """For each frame, its change from the frame before, as float32. It is 0 at the first frame and at cuts.
+
+    The unit is percent of the range from black to white, per second: the mean change of brightness in a grid
+    of 16×12 cells. A still scene has under 3, a talking head or a slow pan 5 to 25, and action 40 or more.
+    """
 
 
 class ShotFinder:
@@ -37,7 +47,8 @@ class ShotFinder:
         self._is_key = np.zeros(size, bool)
         # Of the frames that are held, the first few are judged already, and stay as neighbours.
         self._held = self._judged = 0
-        self._still = np.zeros((ROWS, COLUMNS), np.int16)
+        self._movement = _Movement()
+        self._dissolves = DissolveFinder()
         self._change = array("f")
         self._is_cut, self._is_black, self._has_moved = bytearray(), bytearray(), bytearray()
 
@@ -68,12 +79,11 @@ class ShotFinder:
         # At a very low frame rate, a frame that is shown for a second is no freeze.
         is_long = np.diff(edges[bounds]) >= max(_FROZEN_SECONDS, 3 * step) - step / 2
         is_frozen = np.repeat(is_long & (step > 0), np.diff(bounds)) & ~is_black
-        bounds = _bounds(starts | _differs(is_frozen)).tolist()
-        usable = [
-            range(a, b)
-            for a, b in zip(bounds[:-1], bounds[1:], strict=True)
-            if not (is_black[a] or is_frozen[a])
-        ]
+        is_usable = ~is_black & ~is_frozen
+        for dissolve in self._dissolves.found:
+            is_usable[dissolve.start : dissolve.stop] = False
+        bounds = _bounds(starts | _differs(is_usable)).tolist()
+        usable = [range(start, stop) for start, stop in pairwise(bounds) if is_usable[start]]
 
         motion = np.array(self._change, np.float32) * (100 / (WHITE - BLACK))
         motion[1:] /= np.maximum(np.diff(times), max(step / 2, 1e-3))
@@ -88,23 +98,45 @@ class ShotFinder:
         change[1:] = np.abs(cells[1:] - cells[:-1]).mean((2, 3))
         is_cut = np.zeros(self._held, bool)
         is_cut[find_cuts(pictures, change.sum(1), range(self._judged, stop))] = True
+        self._dissolves.add(cells[new, 0])
         self._is_cut += is_cut[new].tobytes()
         self._change.frombytes(change[new, 0].tobytes())
         self._is_black += _are_black(cells[new]).tobytes()
-        self._has_moved += self._movements(change.sum(1), stop).tobytes()
+        self._has_moved += self._movement.find(self._points, self._is_key, change.sum(1), new).tobytes()
 
-    def _movements(self, change: np.ndarray, stop: int) -> np.ndarray:
-        """Whether each new frame differs from the last one that did, so that a slow drift adds up."""
-        has_moved = change[:stop] > 3
-        for frame in (self._judged + np.flatnonzero(~has_moved[self._judged :])).tolist():
-            if frame and has_moved[frame - 1]:
-                self._still[:] = self._points[frame - 1]
-            if self._is_key[frame]:
-                self._still[:] = self._points[frame]
-            has_moved[frame] = np.abs(self._points[frame] - self._still).max() > 16
+
+class _Movement:
+    """Compares each frame with the last one in which something moved, so that a slow drift adds up."""
+
+    def __init__(self) -> None:
+        self._hold(np.zeros((ROWS, COLUMNS), np.uint8))
+
+    def find(self, points: np.ndarray, is_key: np.ndarray, change: np.ndarray, new: slice) -> np.ndarray:
+        """Whether something moved in each of the new frames."""
+        points, is_key = points[: new.stop], is_key[: new.stop]
+        # A key frame has fresh errors of compression, unless key frames are all there is.
+        is_fresh = is_key & (np.convolve(is_key, np.ones(REACH + 1))[: len(is_key)] == 1)
+        has_moved = change[: new.stop] > _SURELY_MOVED
+        has_moved[0] = True
+        # Most frames are settled here, all at once.
+        step = np.maximum(points[1:], points[:-1])
+        step -= np.minimum(points[1:], points[:-1])
+        has_moved[1:] |= (step.max((1, 2)) > _NOISE) & ~is_fresh[1:]
+        for frame in (new.start + np.flatnonzero(~has_moved[new])).tolist():
+            if has_moved[frame - 1]:
+                self._hold(points[frame - 1])
+            if is_fresh[frame]:
+                self._hold(points[frame])
+            else:
+                has_moved[frame] = np.abs(points[frame] - self._still).max() > self._noise
         if has_moved[-1]:
-            self._still[:] = self._points[stop - 1]
-        return has_moved[self._judged :]
+            self._hold(points[-1])
+        return has_moved[new]
+
+    def _hold(self, points: np.ndarray) -> None:
+        self._still = points.astype(np.int16)
+        # The errors of compression are smaller in a dark or pale picture, and so are its changes.
+        self._noise = min(4 + (int(points.max()) - int(points.min())) // 12, _NOISE)
 
 
 def _are_black(cells: np.ndarray) -> np.ndarray:
@@ -127,4 +159,4 @@ def _bounds(starts: np.ndarray) -> np.ndarray:
 
 def _stretches(flags: np.ndarray) -> list[range]:
     bounds = _bounds(_differs(flags)).tolist()
-    return [range(a, b) for a, b in zip(bounds[:-1], bounds[1:], strict=True) if flags[a]]
+    return [range(a, b) for a, b in pairwise(bounds) if flags[a]]

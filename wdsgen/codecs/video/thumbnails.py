@@ -1,6 +1,6 @@
 """A few thousand pixels of a decoded frame, which stand for it when frames are compared."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Sampler:
     def __call__(self, frame: Any, y: np.ndarray, u: np.ndarray, v: np.ndarray) -> None:
         """Fill three flat uint8 arrays."""
         name = frame.format.name
-        if not name.startswith("yuv") or "p" not in name or name.endswith("be"):
+        if not name.startswith("yuv") or "p" not in name or name.endswith(("be", "msble")):
             frame = self._reformat(
                 frame, COLUMNS, ROWS, "yuv444p", interpolation="POINT", dst_color_range=1, threads=1
             )
@@ -41,15 +41,16 @@ class Sampler:
         if layout != self._layout:
             self._layout = layout
             self._prepare(frame)
-        # With the default mode, numpy would copy the result once more.
         if self._levels:
             for plane, places, levels, out in zip(
                 planes, self._places, self._levels, (y, u, v), strict=False
             ):
                 levels.take(np.frombuffer(plane, self._type).take(places), out=out, mode="clip")
         else:
-            for plane, places, out in zip(planes, self._places, (y, u, v), strict=False):
-                np.frombuffer(plane, self._type).take(places, out=out, mode="clip")
+            # This is most of the cost for a small frame. In the default mode, numpy would copy once more.
+            np.frombuffer(planes[0], self._type).take(self._places[0], None, y, "wrap")
+            np.frombuffer(planes[1], self._type).take(self._places[1], None, u, "wrap")
+            np.frombuffer(planes[2], self._type).take(self._places[2], None, v, "wrap")
 
     def _prepare(self, frame: Any) -> None:
         bits = frame.format.components[0].bits
@@ -72,7 +73,61 @@ def _spread(count: int, length: int) -> np.ndarray:
     return (2 * np.arange(count) + 1) * length // (2 * count)
 
 
-def halved(pictures: np.ndarray) -> np.ndarray:
-    """The sums of each 2×2 values of pictures [T,H,W], as int16 [T,H/2,W/2]."""
-    rows = np.add(pictures[:, ::2], pictures[:, 1::2], dtype=np.int16)
-    return rows[:, :, ::2] + rows[:, :, 1::2]
+class Pictures(NamedTuple):
+    """Consecutive frames, in levels of 8-bit video."""
+
+    points: np.ndarray
+    """Brightness, uint8 [T,48,64]."""
+    cells: np.ndarray
+    """Mean brightness and the two colour differences, all 0 for black, float32 [T,3,12,16]."""
+
+    @classmethod
+    def of(cls, points: np.ndarray, colour: np.ndarray) -> Self:
+        cells = np.empty((len(points), 3, *CELLS), np.float32)
+        cells[:, 0], cells[:, 1:] = shrunk(points, 4), colour
+        cells -= np.array([BLACK, NO_COLOUR, NO_COLOUR], np.float32)[:, None, None]
+        return cls(points, cells)
+
+
+def shrunk(points: np.ndarray, factor: int) -> np.ndarray:
+    """The means of squares in pictures [T,H,W], as float32. Adding slices is far quicker than `mean`."""
+    rows = points[:, ::factor].astype(np.uint16)
+    for row in range(1, factor):
+        rows += points[:, row::factor]
+    flat = rows.reshape(-1)
+    sums = sum((flat[column::factor] for column in range(1, factor)), flat[::factor])
+    return (sums * np.float32(1 / factor**2)).reshape(len(rows), rows.shape[1], rows.shape[2] // factor)
+
+
+def likeness(before: np.ndarray, after: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The correlation of pairs of pictures [N,H,W] within a mask, which exposure does not change.
+
+    Two flat pictures are alike, and a flat picture is like no other.
+    """
+    weights = mask.astype(np.float32)
+    count = np.maximum(weights.sum((1, 2)), 1)
+
+    def mean(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.einsum("nij,nij->n", first, second) / count
+
+    before, after = ((one - mean(one, weights)[:, None, None]) * weights for one in (before, after))
+    return (mean(before, after) + 1) / np.sqrt((mean(before, before) + 1) * (mean(after, after) + 1))
+
+
+def inside_bars(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """For pairs of pictures [N,H,W], a mask without the bars that both have, and without the bars' edges."""
+    has_changed = np.abs(after - before) > 2
+
+    def inner(lines: np.ndarray) -> np.ndarray:
+        kept = lines.copy()
+        kept[:, 1:] &= lines[:, :-1]
+        kept[:, :-1] &= lines[:, 1:]
+        return kept
+
+    return inner(has_changed.any(2))[:, :, None] & inner(has_changed.any(1))[:, None]
+
+
+def contrast(points: np.ndarray) -> np.ndarray:
+    """The range of brightness within each cell of pictures [T,48,64], as uint8 [T,12,16]."""
+    by_cell = points.reshape(-1, CELLS[0], 4, CELLS[1], 4).transpose(2, 4, 0, 1, 3).reshape(16, -1, *CELLS)
+    return by_cell.max(0) - by_cell.min(0)
