@@ -173,7 +173,9 @@ def test_a_video_takes_the_longest_length_that_it_fills_and_is_never_padded():
 def test_a_frame_has_its_colour_up_to_its_edges(width, degrees):
     colour = np.array([200, 120, 40], np.uint8)
     pictures = [np.broadcast_to(colour, (32, width, 3))] * 2
-    data = video_of(pictures, prepare=lambda stream: stream.set_display_rotation(degrees))
+    data = video_of(
+        pictures, prepare=lambda stream: stream.set_display_rotation(degrees), colorspace="bt470bg"
+    )
     shown = measure_video(data).size
     for size in (None, (shown[0] // 8 * 8, shown[1]), (shown[0] // 2, shown[1] // 2)):
         for exact in (False, True):

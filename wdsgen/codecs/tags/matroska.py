@@ -5,22 +5,22 @@ An element that goes becomes a Void element full of zeros.
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from wdsgen.codecs.tags.matroska_elements import CLUSTER, SEGMENT, Element, byte_at, element_at, number_at
 from wdsgen.codecs.tags.overwrite import Overwriter
 from wdsgen.storage.large import BLOCK, AnyBytes
 
 START = b"\x1a\x45\xdf\xa3"
 
-_SEGMENT, _VOID, _CHECKSUM = 0x18538067, 0xEC, 0xBF
+_VOID, _CHECKSUM = 0xEC, 0xBF
 _SEEK_HEAD, _SEEK, _SEEK_ID = 0x114D9B74, 0x4DBB, 0x53AB
 _INFO, _CUES, _CHAPTERS, _ATTACHMENTS = 0x1549A966, 0x1C53BB6B, 0x1043A770, 0x1941A469
 _TRACKS, _TRACK, _TRACK_NUMBER, _TRACK_TYPE, _TRACK_NAME = 0x1654AE6B, 0xAE, 0xD7, 0x83, 0x536E
 _CODEC_PRIVATE, _CONTENT_ENCODINGS = 0x63A2, 0x6D80
-_CLUSTER, _SIMPLE_BLOCK, _BLOCK_GROUP, _BLOCK, _BLOCK_ADDITIONS = 0x1F43B675, 0xA3, 0xA0, 0xA1, 0x75A1
+_SIMPLE_BLOCK, _BLOCK_GROUP, _BLOCK, _BLOCK_ADDITIONS = 0xA3, 0xA0, 0xA1, 0x75A1
 _TAGS, _TAG, _TARGETS, _SIMPLE_TAG, _TAG_NAME = 0x1254C367, 0x7373, 0x63C0, 0x67C8, 0x45A3
 
-_IN_SEGMENT = (_SEEK_HEAD, _INFO, _TRACKS, _CLUSTER, _CUES, _TAGS, _CHAPTERS, _ATTACHMENTS)
+_IN_SEGMENT = (_SEEK_HEAD, _INFO, _TRACKS, CLUSTER, _CUES, _TAGS, _CHAPTERS, _ATTACHMENTS)
 _KEPT_IN = {
     # The timestamp scale, the duration, the date, the muxer's and the writer's names, and four ids.
     _INFO: (0x2AD7B1, 0x4489, 0x4461, 0x4D80, 0x5741, 0x73A4, 0x3CB923, 0x3EB923, 0x4444),
@@ -28,7 +28,7 @@ _KEPT_IN = {
     _TAGS: (_TAG,),
     _TAG: (_TARGETS, _SIMPLE_TAG),
 }
-_ENTERED = (_SEGMENT, _SEEK_HEAD, _INFO, _TRACKS, _TRACK, _TAGS, _TAG, _SIMPLE_TAG, _BLOCK_GROUP)
+_ENTERED = (SEGMENT, _SEEK_HEAD, _INFO, _TRACKS, _TRACK, _TAGS, _TAG, _SIMPLE_TAG, _BLOCK_GROUP)
 _KEPT_TAGS = re.compile(
     rb"(ENCODER|ENCODER_OPTIONS|DURATION|BPS|NUMBER_OF_(FRAMES|BYTES)|_STATISTICS_\w+|ALPHA_MODE|ROTATE"
     rb"|TIMECODE|CREATION_TIME|MAJOR_BRAND|MINOR_VERSION|COMPATIBLE_BRANDS|HANDLER_NAME|VENDOR_ID)\0*",
@@ -38,28 +38,20 @@ _VIDEO_AND_AUDIO = (1, 2, 3)
 """Track types. The third is both in one."""
 
 
-class _Element(NamedTuple):
-    id: int
-    start: int
-    body: int
-    """Where its content starts."""
-    stop: int
-
-
 def strip(original: AnyBytes) -> AnyBytes:
     """The file without its tags. The same object if it has none. It raises if the elements do not parse."""
     out = Overwriter(original)
     data, position = out.data, 0
     while data[position : position + 4] == START:
-        header = _element_at(data, position, len(data))
-        segment = _element_at(data, header.stop, len(data))
+        header = element_at(data, position, len(data))
+        segment = element_at(data, header.stop, len(data))
         while segment.id == _VOID:
-            segment = _element_at(data, segment.stop, len(data))
-        if segment.id != _SEGMENT:
+            segment = element_at(data, segment.stop, len(data))
+        if segment.id != SEGMENT:
             raise ValueError("no segment")
         _Cleaner(out, segment).clean(segment)
         position = segment.stop
-    cluster = _CLUSTER.to_bytes(4, "big")
+    cluster = CLUSTER.to_bytes(4, "big")
     if any(cluster in data[start : start + BLOCK + 3] for start in range(position, len(data), BLOCK)):
         raise ValueError("frames follow the segment")
     out.zero(position, len(data))
@@ -69,7 +61,7 @@ def strip(original: AnyBytes) -> AnyBytes:
 class _Cleaner:
     """Removes the tags of one segment."""
 
-    def __init__(self, out: Overwriter, segment: _Element) -> None:
+    def __init__(self, out: Overwriter, segment: Element) -> None:
         self._out, self._data = out, out.data
         lists = [element for element in self._children(segment) if element.id == _TRACKS]
         tracks = [track for one in lists for track in self._children(one) if track.id == _TRACK]
@@ -79,7 +71,7 @@ class _Cleaner:
         }
         self._emptied_numbers = {self._number(track, _TRACK_NUMBER) for track in self._emptied}
 
-    def clean(self, parent: _Element) -> None:
+    def clean(self, parent: Element) -> None:
         writes, checksum = self._out.writes, None
         for element in self._children(parent):
             if element.id == _CHECKSUM:
@@ -88,14 +80,14 @@ class _Cleaner:
                 self._out.zero(element.body, element.stop)
             elif not self._is_kept(parent, element):
                 self._void(element)
-            elif element.id in _ENTERED or (element.id == _CLUSTER and self._emptied):
+            elif element.id in _ENTERED or (element.id == CLUSTER and self._emptied):
                 self.clean(element)
             elif self._is_emptied_block(element):
                 self._empty_block(element)
         if checksum and self._out.writes > writes:
             self._void(checksum)
 
-    def _is_kept(self, parent: _Element, element: _Element) -> bool:
+    def _is_kept(self, parent: Element, element: Element) -> bool:
         if element.id == _SIMPLE_TAG:
             return bool(_KEPT_TAGS.fullmatch(self._content(element, _TAG_NAME)))
         if element.id == _SEEK:
@@ -108,65 +100,35 @@ class _Cleaner:
             return element.id in _KEPT_IN[parent.id]
         return element.id not in (_CHAPTERS, _ATTACHMENTS, _TRACK_NAME)
 
-    def _is_emptied_block(self, element: _Element) -> bool:
+    def _is_emptied_block(self, element: Element) -> bool:
         is_block = element.id in (_SIMPLE_BLOCK, _BLOCK)
-        return is_block and _number_at(self._data, element.body)[0] in self._emptied_numbers
+        return is_block and number_at(self._data, element.body)[0] in self._emptied_numbers
 
-    def _empty_block(self, block: _Element) -> None:
-        flags = _number_at(self._data, block.body)[1] + 2  # after the track's number and the timestamp
+    def _empty_block(self, block: Element) -> None:
+        flags = number_at(self._data, block.body)[1] + 2  # after the track's number and the timestamp
         # It becomes one frame, without lacing. FFmpeg needs two line ends at the start of a WebVTT cue.
-        self._out.write(flags, bytes([_byte_at(self._data, flags) & ~0x06]) + b"\n\n", block.stop, b" ")
+        self._out.write(flags, bytes([byte_at(self._data, flags) & ~0x06]) + b"\n\n", block.stop, b" ")
 
-    def _void(self, element: _Element) -> None:
+    def _void(self, element: Element) -> None:
         size = element.stop - element.start
         length = (0x80 | size - 2).to_bytes(1, "big") if size < 9 else (1 << 56 | size - 9).to_bytes(8, "big")
         self._out.write(element.start, bytes([_VOID]) + length, element.stop)
 
-    def _children(self, parent: _Element) -> Iterator[_Element]:
+    def _children(self, parent: Element) -> Iterator[Element]:
         position = parent.body
         while position < parent.stop:
-            if not _byte_at(self._data, position) and self._out.is_zero(position, parent.stop):
+            if not byte_at(self._data, position) and self._out.is_zero(position, parent.stop):
                 return
-            element = _element_at(self._data, position, parent.stop)
-            if parent.id == _SEGMENT and element.id not in (*_IN_SEGMENT, _VOID, _CHECKSUM):
+            element = element_at(self._data, position, parent.stop)
+            if parent.id == SEGMENT and element.id not in (*_IN_SEGMENT, _VOID, _CHECKSUM):
                 raise ValueError("an unknown element")
             yield element
             position = element.stop
 
-    def _content(self, parent: _Element, child: int) -> bytes:
+    def _content(self, parent: Element, child: int) -> bytes:
         return next(
             (self._data[one.body : one.stop] for one in self._children(parent) if one.id == child), b""
         )
 
-    def _number(self, parent: _Element, child: int) -> int:
+    def _number(self, parent: Element, child: int) -> int:
         return int.from_bytes(self._content(parent, child), "big")
-
-
-def _element_at(data: AnyBytes, start: int, limit: int) -> _Element:
-    """A cut element ends at `limit`."""
-    after_id = _number_at(data, start)[1]
-    kind = int.from_bytes(data[start:after_id], "big")
-    size, body = _number_at(data, after_id)
-    if body > limit:
-        raise ValueError("a cut header")
-    is_open = size == (1 << 7 * (body - after_id)) - 1  # as a live recording leaves its sizes
-    if is_open and kind == _CLUSTER:
-        stop = body
-        while (
-            stop < limit and not 0x10 <= _byte_at(data, stop) <= 0x1F
-        ):  # only a segment's children have such ids
-            stop = _element_at(data, stop, limit).stop
-        return _Element(kind, start, body, stop)
-    return _Element(kind, start, body, limit if is_open else min(body + size, limit))
-
-
-def _number_at(data: AnyBytes, start: int) -> tuple[int, int]:
-    """A number whose leading zero bits give its length, and where it ends."""
-    length = 9 - _byte_at(data, start).bit_length()
-    if length > 8:
-        raise ValueError("no number")
-    return int.from_bytes(data[start : start + length], "big") & ~(1 << 7 * length), start + length
-
-
-def _byte_at(data: AnyBytes, position: int) -> int:
-    return data[position : position + 1][0]

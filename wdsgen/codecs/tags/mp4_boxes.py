@@ -21,7 +21,12 @@ class Box(NamedTuple):
 
 def children(data: AnyBytes, parent: Box) -> list[Box]:
     """The boxes in `parent`, up to the first that has no valid size. A cut box ends where its parent does."""
-    found, position = [], parent.body
+    return list(each_child(data, parent))
+
+
+def each_child(data: AnyBytes, parent: Box) -> Iterator[Box]:
+    """The boxes that `children` lists, each read only when it is asked for."""
+    position = parent.body
     while position + 8 <= parent.stop:
         size, kind = _unpack(">I4s", data, position)
         body = position + 8
@@ -30,9 +35,8 @@ def children(data: AnyBytes, parent: Box) -> list[Box]:
         stop = min(position + size, parent.stop) if size else parent.stop
         if stop < body or not any(data[position:body]):
             break
-        found.append(Box(kind, position, body, stop))
+        yield Box(kind, position, body, stop)
         position = stop
-    return found
 
 
 def find(data: AnyBytes, parent: Box, *path: bytes) -> list[Box]:

@@ -1,6 +1,5 @@
 """Reading an animated GIF, WebP, PNG or AVIF as a video, with Pillow."""
 
-from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
@@ -11,14 +10,13 @@ from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import View, fit_image
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.video.facts import VideoFacts
+from wdsgen.codecs.video.timing import choose
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 
 _FORMATS = ("GIF", "WEBP", "PNG", "AVIF")
 _UNSET_DURATION = 100
 """In milliseconds. Browsers and FFmpeg show a frame for this long if its file gives it no real duration."""
-_ROUNDING = 1.5
-"""In milliseconds. A frame that starts this much too late is still on time."""
 
 
 def is_animation(image: Image.Image) -> bool:
@@ -43,18 +41,19 @@ class Animation:
                     raise WdsgenError(f"the animation changes its size at frame {number}")
                 image.load()
                 durations.append(_duration(image))
-        *self._starts, end = accumulate(durations, initial=0.0)
+        *starts, end = accumulate(durations, initial=0.0)
+        self.times = np.array(starts) / 1000
         self._turn, frames, seconds = turn, len(durations), end / 1000
         self.facts = VideoFacts(images.upright_size(size, turn), frames, frames / seconds, seconds)
 
     def read_clip(self, frames: int, fps: float | None, size: Size) -> np.ndarray:
-        """uint8 [3,T,H,W]: the frames that are on screen at even steps of 1/`fps`, composited on white."""
-        step = 1000 / (fps or self.facts.fps)
+        """uint8 [3,T,H,W]: what a player shows at even steps of 1/`fps`, composited on white."""
+        chosen = choose(self.times, 0, frames, 1 / (fps or self.facts.fps), self.facts.fps).frames
         clip = np.empty((3, frames, size[1], size[0]), np.uint8)
         with images.reading_image("the animation"):
             image = images.open_image(self._value, self._limits)
-            for i in range(frames):
-                image.seek(self._first + bisect_right(self._starts, i * step + _ROUNDING) - 1)
+            for i, number in enumerate(chosen.tolist()):
+                image.seek(self._first + number)
                 frame = images.normalised(image.copy(), self._turn)
                 frame.info = {}  # or the orientation and the colour profile would be applied again
                 clip[:, i] = fit_image(frame, size, View(), exact=True).pixels
