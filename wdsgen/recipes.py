@@ -262,6 +262,8 @@ def edit_pairs(
         further = [key for key in fields if key.endswith("_latents")]
     else:
         further = [key for key, field in fields.items() if field.kind in ("aligned", "reference")]
+        if any("@" in key for key in further):
+            raise WdsgenError(f"{datasets[0]!r} has control videos. Read it with recipes.video_clips.")
     if not further:
         raise WdsgenError(f"{datasets[0]!r} has no further images. Convert it with --images NAME=FOLDER.")
     stages = [*_bucketed(datasets, batch_size, aspect), *_dropout(dropout)]
@@ -374,7 +376,9 @@ def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
     fields = datasets[0].fields
     targets = {key for key, field in fields.items() if field.kind in ("image", "video")}
     pixels = {"video"} if are_clips else {"image", *_SIZE_KEYS}
-    shared = {key for key in fields if all(key in one.fields for one in datasets)}
+    # The clips of control@aligned.mp4 have the batch key `control`.
+    keys = [{key.partition("@")[0] if are_clips else key for key in one.fields} for one in datasets]
+    shared = set.intersection(*keys)
     return (shared - targets) | pixels
 
 

@@ -55,6 +55,8 @@ class Description:
     """The image's size before `--max-side` shrank it to `image_size`. None if it was not shrunk."""
     image_turn: int = 1
     """The EXIF orientation that the image came with."""
+    scan: Callable[[], Any] | None = None
+    """Gives the `Scan` of the sample's video. None if it has no video that is checked."""
     stacked: str | None = None
     """The name of the stacked tensor."""
     notes: list[str] = field(default_factory=list)

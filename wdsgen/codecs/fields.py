@@ -19,6 +19,7 @@ from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.text import CAPTION, TextCodec
 from wdsgen.codecs.variants import split_tags
 from wdsgen.codecs.video.codec import VideoCodec
+from wdsgen.codecs.video.controls import ControlCodec
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 __all__ = ["CAPTION", "GROUP", "KNOWN_SCORES", "LOSS_MASK", "scores_of"]
@@ -34,12 +35,13 @@ INTEGER = IntegerCodec()
 IMAGE = PictureCodec()
 VIDEO = VideoCodec()
 ALIGNED = AlignedCodec()
+CONTROL = ControlCodec()
 REFERENCE = ReferenceCodec()
 TEXT = TextCodec()
 JSON = JsonCodec()
 BYTES = BytesCodec()
 
-CODECS = (TENSOR, INTEGER, IMAGE, VIDEO, ALIGNED, REFERENCE, LossMaskCodec(), TEXT, JSON, BYTES)
+CODECS = (TENSOR, INTEGER, IMAGE, VIDEO, ALIGNED, CONTROL, REFERENCE, LossMaskCodec(), TEXT, JSON, BYTES)
 """In the order of a record's members. Tensors come first, so that their offsets are equal within a bucket."""
 
 
@@ -50,7 +52,7 @@ def parse_field_name(name: str) -> tuple[str, Codec]:
     stem, tags = split_tags(stem)
     for codec in CODECS:
         # A gzipped video is plain bytes, since it cannot be read in parts.
-        if (key := codec.batch_key(stem, suffix)) and (codec is not VIDEO or key == name):
+        if (key := codec.batch_key(stem, suffix)) and (codec not in (VIDEO, CONTROL) or key == name):
             return key + tags, codec
     return name, BYTES
 
@@ -67,7 +69,7 @@ class Field:
     def from_json(cls, values: Mapping[str, Any]) -> "Field":
         shape = values["shape"]
         field = cls(values["name"], values["dtype"], None if shape is None else tuple(shape))
-        kinds = (field.kind, BYTES.kind) if field.codec is VIDEO else (field.kind,)
+        kinds = (field.kind, BYTES.kind) if field.codec in (VIDEO, CONTROL) else (field.kind,)
         if values.get("kind", field.kind) not in kinds:
             raise WdsgenError(
                 f"The field {field.name} is of the kind {values['kind']!r}, "

@@ -15,6 +15,7 @@ import numpy as np
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.video.controls import is_control
 from wdsgen.conversion.bases import Bases
 from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import ModelSource, StoredOutputs
@@ -159,15 +160,17 @@ class Encoded(ModelSource):
     def _estimated_bytes(self) -> int:
         """What the models add to a sample, going by how many captions and pictures the first samples have."""
         counts = []
+        per_control = (
+            max(self._option_values["frames"] or [1]) // 4 + 1
+        )  # its latent frames, with the usual VAE
         with warnings.catch_warnings(action="ignore"), suppress(WdsgenError):  # the run reports all faults
             uncut = copy(self._inner)
             uncut.cutter = None  # which would decode whole films
             for lazy in islice(uncut.samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
                 sample = lazy.load()
                 captions = len(self._prepare.captions(sample)) if self._runs_text else 1
-                counts.append(
-                    (captions, len(SampleFields(sample.fields, self.reading.limits).further_images()))
-                )
+                further = SampleFields(sample.fields, self.reading.limits).further_images()
+                counts.append((captions, sum(per_control if is_control(key) else 1 for key in further)))
         return self._added_bytes(*np.mean(counts, axis=0).tolist()) if counts else self._added
 
     def _size(self, chunk: AnyChunk, added: int) -> int:

@@ -8,6 +8,7 @@ from wdsgen.codecs.fields import ALIGNED, REFERENCE, TENSOR, Field
 from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor.codec import embedding_keys
 from wdsgen.codecs.variants import is_variant
+from wdsgen.codecs.video.controls import is_control
 
 STALE = "stale:"
 """With a producer's key: 0 once its value is made. A changed input then changes it, and changing the input
@@ -60,7 +61,7 @@ def model_producer(role: str, about: Mapping[str, Any], fields: Iterable[Field])
     """`about` is the model's entry in a manifest, and `fields` are those of the samples."""
     outputs = list(dict.fromkeys([ROLE_KEYS[role], *about.get("fields", ())]))
     pictures = {one.key: one.codec for one in fields}
-    further = [key for key, codec in pictures.items() if codec in (ALIGNED, REFERENCE)]
+    further = [key for key, codec in pictures.items() if codec in (ALIGNED, REFERENCE) or is_control(key)]
     inputs = sorted(targets(pictures) or {"image"})
     if role == "vae":
         inputs += further

@@ -8,7 +8,8 @@ import numpy as np
 import wdsgen
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.codecs.variants import FLIP
-from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.codecs.video.controls import clip_key, is_control
 from wdsgen.codecs.video.facts import clip_lengths
 from wdsgen.editing.pairs import has_pairs
 from wdsgen.encoding.options import parse_buckets
@@ -103,7 +104,7 @@ def decoding(
         frames = _usual_clip(table, fps)
     if size is None and not is_cropped and (frames or _needs_a_size(dataset)):
         size = SIZE
-    kept = ("video" if frames and key in CLIP_KEYS else key for key in fields if key not in left_out)
+    kept = (clip_key(key) if frames else key for key in fields if key not in left_out)
     keys = list(dict.fromkeys(kept)) if left_out else None
     can_flip = "latents" in fields and all(
         key + FLIP in table.schema.member_names for key in _FOLLOW_THE_GRID if key in (keys or fields)
@@ -172,10 +173,11 @@ def python_lines(dataset: Dataset, stages: Sequence[Call]) -> str:
     left_out = set() if {"size", "frames"} & dict(decode.keywords).keys() else table.schema.uncropped
     keys = [*dict(decode.keywords).get("fields", [key for key in dataset.fields if key not in left_out])]
     is_clips = "frames" in dict(decode.keywords)
-    keys = list(dict.fromkeys("video" if is_clips and key in CLIP_KEYS else key for key in keys))
+    keys = list(dict.fromkeys(clip_key(key) if is_clips else key for key in keys))
     # sample_latents takes the std away, and a batch may have no second reference.
     keys = [key for key in keys if not (key.endswith("latents_std") and key.removesuffix("_std") in keys)]
-    keys = [key for key in keys if key == "video" or not may_be_absent(dataset.fields[key], dataset.fields)]
+    clips = {"video", *(clip_key(key) for key in dataset.fields if is_clips and is_control(key))}
+    keys = [key for key in keys if key in clips or not may_be_absent(dataset.fields[key], dataset.fields)]
     if stages[-1].name == "normalize_scores":
         keys.append("y")
     used = ", ".join(f"batch[{_literal(key)}]" for key in keys)

@@ -8,6 +8,7 @@ from typing import Any
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.codecs.video.controls import is_control
 from wdsgen.loader.prefetch.assembler import stamped
 from wdsgen.loader.schedule.base import Step
 from wdsgen.loader.schedule.shapes import wanted_shapes
@@ -115,6 +116,7 @@ def _common_keys(decoder: decode, tables: Sequence[Table]) -> set[str]:
         optional = {key for key in SIZE_KEYS if not decoder.names(key)} | VIDEO_KEYS
         fields = other.schema.fields | first.schema.fields
         optional |= {key for key, field in fields.items() if is_further_reference(key, field.codec, fields)}
+        optional.update(filter(is_control, fields))
         numbered |= decoder.batch_keys(other) & optional.difference(SIZE_KEYS)
         if different := sorted((keys ^ decoder.batch_keys(other)) - optional):
             common = sorted(keys & decoder.batch_keys(other))

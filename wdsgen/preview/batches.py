@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from wdsgen.codecs.fields import ALIGNED, REFERENCE, scores_of
+from wdsgen.codecs.video.controls import clip_key
 from wdsgen.preview.cards import Card, Row, strip
 from wdsgen.preview.false_colour import Colouring, fit_colours
 from wdsgen.preview.sheet import Bar, draw_sheet
@@ -44,7 +45,9 @@ def draw_batches(
     """
     origins = _origins(dataset, [key for batch in batches for key in batch["__key__"]])
     references = [key for key, field in dataset.fields.items() if field.codec is REFERENCE]
-    aligned = [key for key, field in dataset.fields.items() if field.codec is ALIGNED]
+    aligned = list(
+        {clip_key(key): None for key, field in dataset.fields.items() if field.kind == ALIGNED.kind}
+    )
     rows = rows_of(batches, dataset.classes, origins, decode, references + aligned, are_pairs)
     if row_title:
         rows = [row._replace(title=row_title) for row in rows]

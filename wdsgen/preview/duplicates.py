@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from wdsgen.codecs.image.crops import View, fit_image
-from wdsgen.codecs.video.codec import is_video_key
+from wdsgen.codecs.video.controls import clip_key, holds_video
 from wdsgen.editing.dupes.groups import Duplicate
 from wdsgen.editing.dupes.signatures import files_of, frames_at, keys_to_read
 from wdsgen.preview.cards import Card, strip
@@ -19,10 +19,10 @@ def duplicate_card(sample: Duplicate, role: str, table: Table) -> Card:
     views: dict[str, Image.Image] = {}
     spans, sizes = {}, []
     for key, data in files:
-        name = "video" if is_video_key(key) else key
+        name = clip_key(key) if holds_video(key) else key
         if name in views:  # the files of a preference pair come with the winner's first
             name = f"loser's {name}"
-        if is_video_key(key):
+        if holds_video(key):
             facts, frames = frames_at(data, (0, 0.33, 0.67, 1), _LONGEST_SIDE)
             views[name], spans[name] = strip(frames), len(frames)
             sizes.append(facts.size)

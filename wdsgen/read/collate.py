@@ -14,8 +14,9 @@ from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import is_variant
-from wdsgen.codecs.video.codec import CLIP_KEYS, PAGES
 from wdsgen.codecs.video.column import ClipColumn
+from wdsgen.codecs.video.control_column import ControlColumn
+from wdsgen.codecs.video.controls import clip_key, control_of, is_pages
 from wdsgen.read.gather import Members
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
@@ -41,11 +42,11 @@ class DecodeOptions:
 
     def batch_key(self, key: str) -> str:
         """The batch key that a field goes into. With `frames`, pictures and videos go into `video`."""
-        return "video" if self.frames and key in CLIP_KEYS else key
+        return clip_key(key) if self.frames else key
 
     def wants(self, key: str) -> bool:
         # Every batch gets its groups from the batching stage.
-        if key in ("group", "rows", PAGES) or is_variant(key) or key in self.left_out:
+        if key in ("group", "rows") or is_pages(key) or is_variant(key) or key in self.left_out:
             return False
         return self.keys is None or key in self.keys
 
@@ -95,10 +96,13 @@ class Collator:
         clip = (options.frames, options.fps, options.patch)
         batch = BatchOptions(len(keys), allocate, options.size, options.exact, views, text_length, *clip)
         self._columns: dict[str, Column] = {}
+        controls = set(map(control_of, self._names))
         for key, name in self._names.items():
             batch_key = options.batch_key(key)
             if batch_key not in self._columns:
                 make_column = parse_field_name(name)[1].column if batch_key == key else ClipColumn
+                if options.frames and batch_key in controls:
+                    make_column = ControlColumn
                 self._columns[batch_key] = make_column(batch_key, batch)
         self._is_filled = {key: np.zeros(len(keys), bool) for key in self._columns}
 

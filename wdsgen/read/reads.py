@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS
+from wdsgen.codecs.video.controls import holds_video, is_pages, pages_key
 from wdsgen.codecs.video.pages import PAGE_SIZE
+from wdsgen.codecs.video.spans import is_span_name
 from wdsgen.format.locations import Records
 
 _LONG_VIDEO = 8 * PAGE_SIZE
@@ -93,7 +94,7 @@ def choose_reads(
                 has_key = locations["start"][:, layout.keys.index(key)] > 0
                 values[places[has_key]] = locations[column][has_key]
         members = {key: i for i, key in enumerate(layout.keys) if keys is None or key in keys}
-        if by_page and PAGES in members:
+        if by_page and any(map(is_pages, members)):
             records, long = _without_long_videos(records, members)
             reads += long
         if members:
@@ -104,10 +105,16 @@ def choose_reads(
 def _without_long_videos(records: Records, members: dict[str, int]) -> tuple[Records, list[Reads]]:
     """The records that have no long video, and the reads for the other records."""
     layout, places, locations = records
-    videos = [i for key, i in members.items() if key in VIDEO_KEYS]
+    videos = [
+        i
+        for key, i in members.items()
+        if holds_video(key) and pages_key(key) in members and not is_span_name(key)
+    ]
     is_present = locations["start"] > 0
     is_long = (locations["bytes"] * is_present)[:, videos].sum(axis=1) > _LONG_VIDEO
-    is_long &= is_present[:, members[PAGES]]
+    for key, i in members.items():
+        if i in videos:
+            is_long &= is_present[:, members[pages_key(key)]] | ~is_present[:, i]
     reads = [
         Reads(places[own], _member(locations[own], i), {key: None}, stays_unread=i in videos)
         for key, i in members.items()

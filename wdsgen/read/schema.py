@@ -5,7 +5,7 @@ from functools import cached_property
 
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, resolution_tag
-from wdsgen.codecs.video.codec import PAGES
+from wdsgen.codecs.video.controls import is_pages
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.producers import MODEL
 
@@ -31,7 +31,7 @@ class Schema:
         return {
             key: replace(self._stored[self.stored_key(key)], name=field.name)
             for key, field in self._stored.items()
-            if key not in ("group", "rows", PAGES) and not is_variant(key)
+            if key not in ("group", "rows") and not is_pages(key) and not is_variant(key)
         }
 
     @cached_property

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.video.facts import ROUNDING, Scan, clip_lengths
+from wdsgen.codecs.video.facts import ROUNDING, Scan, clip_lengths, facts_of_frames
 from wdsgen.codecs.video.films import Films
 from wdsgen.codecs.video.spans import SPAN, read_span, span_origin
 from wdsgen.jobs.samples import LazySample, unusable
 from wdsgen.runtime.errors import StorageError, WdsgenError
-from wdsgen.sources.spans import edges_of, facts_of_frames, film_in, span_sample, video_member
+from wdsgen.sources.spans import edges_of, film_in, span_sample, video_member, with_control_films
 from wdsgen.write.sample import Sample
 
 SCENES = "scenes"
@@ -31,7 +31,7 @@ class Cutter:
     lengths: Sequence[int] = ()
     """Where a VAE runs, its clip lengths. A part that fills none of them is left out."""
     fps: float | None = None
-    _films: Films = field(default_factory=partial(Films, 1))
+    _films: Films = field(default_factory=partial(Films, 4))
 
     def __call__(self, samples: Iterable[LazySample]) -> Iterator[LazySample]:
         """It loads each sample, since only that tells how many clips it gives."""
@@ -62,6 +62,7 @@ class Cutter:
             first = int(np.searchsorted(scan.times, facts.first_time - ROUNDING))
             whole = range(first, first + facts.frames)
 
+        sample = with_control_films(sample, self._films)
         notes = list(sample.notes)
         notes += ["black stretches left out"] * len(_within(shots.black, whole))
         notes += ["frozen stretches left out"] * len(_within(shots.frozen, whole))

@@ -1,18 +1,20 @@
 """Samples that are spans of a video file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from wdsgen.codecs.limits import LARGEST_RECORD, Limits
-from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS
-from wdsgen.codecs.video.facts import ROUNDING, Scan, VideoFacts
+from wdsgen.codecs.video.codec import VIDEO_KEYS, scanned
+from wdsgen.codecs.video.controls import holds_video, is_pages
+from wdsgen.codecs.video.facts import ROUNDING, Scan, facts_of_frames, scan_of_frames
 from wdsgen.codecs.video.films import Film, Films
 from wdsgen.codecs.video.spans import SPAN, Span, describe_span
 from wdsgen.inputs.tables.spans import Bounds, moment_of
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.sources.control_spans import control_members, control_span
 from wdsgen.storage.large import LARGE, AnyBytes, large_file
 from wdsgen.storage.location import Location
 from wdsgen.write.sample import Sample
@@ -38,6 +40,10 @@ def fits_a_tar(size: int, limits: Limits) -> bool:
     return size <= min(max(limits.max_array_size, Limits.max_array_size), LARGEST_RECORD - _OTHER_MEMBERS)
 
 
+def _size(videos: Iterable[Any]) -> int:
+    return sum(len(video.film if isinstance(video, Span) else video) for video in videos)
+
+
 def video_member(fields: Mapping[str, Any]) -> str | None:
     return next((name for name, value in fields.items() if name in VIDEO_KEYS and value is not None), None)
 
@@ -51,32 +57,37 @@ def film_in(sample: Sample, member: str, films: Films) -> Film:
     return films.get(film.checksum, lambda: film)
 
 
+def with_control_films(sample: Sample, films: Films) -> Sample:
+    """The sample with each whole control video as a `Film`, so that it is decoded once for all its spans."""
+    whole = [name for name in control_members(sample.fields) if not isinstance(sample.fields[name], Span)]
+    return replace(sample, fields=sample.fields | {name: film_in(sample, name, films) for name in whole})
+
+
 def edges_of(scan: Scan) -> np.ndarray:
     """When each frame appears, and then when the last one ends, in seconds from the first."""
     return np.append(scan.times - scan.times[0], scan.facts.duration)
 
 
-def facts_of_frames(scan: Scan, frames: range) -> VideoFacts:
-    whole, count = scan.facts, len(frames)
-    if count == whole.frames:
-        return whole
-    start = float(scan.times[frames.start])
-    end = scan.times[frames.stop] if frames.stop < whole.frames else whole.first_time + whole.duration
-    duration = float(end - start)
-    if abs(count / whole.fps - duration) < ROUNDING or duration <= 0:
-        return whole._replace(frames=count, duration=count / whole.fps, first_time=start)
-    return whole._replace(frames=count, fps=count / duration, duration=duration, first_time=start)
+def span_sample(
+    sample: Sample, film: Film, frames: range, limits: Limits, *, is_listed: bool = False
+) -> Sample:
+    """The sample with only these frames of its video, which is `film`, and of its control videos.
 
-
-def span_sample(sample: Sample, film: Film, frames: range, limits: Limits) -> Sample:
-    """The sample with only these frames of its video, which is `film`."""
+    Args:
+        sample: It comes from `with_control_films`.
+        is_listed: A row names these frames, and so may name a control that has only them.
+    """
     _, scan, shots = film.examined(limits)
     facts = facts_of_frames(scan, frames)
-    is_whole = len(frames) == scan.facts.frames and fits_a_tar(len(film), limits)
-    video: dict[str, Any] = {film.suffix: film}
+    controls = {name: sample.fields[name] for name in control_members(sample.fields)}
+    is_whole = len(frames) == scan.facts.frames and fits_a_tar(_size([film, *controls.values()]), limits)
+    video: dict[str, Any] = {film.suffix: film} | controls
     if not is_whole:
         video = {SPAN: Span.of(describe_span(f"{film.checksum:016x}", facts), film)}
-    others = {name: value for name, value in sample.fields.items() if name not in VIDEO_KEYS | {PAGES}}
+        for name, control in controls.items():
+            given = scanned(sample.fields.get(SPAN, film), limits, [])[1]
+            video |= control_span(name, control, given, scan_of_frames(scan, frames), limits, is_listed)
+    others = {name: one for name, one in sample.fields.items() if not (holds_video(name) or is_pages(name))}
     start, motion = facts.first_time - scan.facts.first_time, shots.motion[frames.start + 1 : frames.stop]
     columns = {name: value for name, value in sample.columns.items() if name not in _OF_THE_WHOLE}
     columns |= {"start_time": round(start, 6), "end_time": round(start + facts.duration, 6)}
@@ -92,8 +103,12 @@ _OF_THE_WHOLE = ("width", "height", "frames", "fps", "duration", "clip_duration"
 def listed_span(sample: Sample, bounds: Bounds | None, films: Films, limits: Limits) -> Sample:
     """The part of the sample's video that its row names. A picture, or a row without bounds, stays whole."""
     member = video_member(sample.fields)
-    if not member or (not bounds and fits_a_tar(len(sample.fields[member]), limits)):
+    if not member:
         return sample
+    size = sum(len(sample.fields[name]) for name in (member, *control_members(sample.fields)))
+    if not bounds and fits_a_tar(size, limits):
+        return sample
+    sample = with_control_films(sample, films)
     film = film_in(sample, member, films)
     scan = film.examined(limits).scan
     frames, notes = range(scan.facts.frames), list[str]()
@@ -104,7 +119,9 @@ def listed_span(sample: Sample, bounds: Bounds | None, films: Films, limits: Lim
             raise WdsgenError(f"{error}. {_NO_SPANS}") from None
     else:
         notes.append("videos too large for a tar, stored beside the tars")
-    return span_sample(replace(sample, notes=[*sample.notes, *notes]), film, frames, limits)
+    return span_sample(
+        replace(sample, notes=[*sample.notes, *notes]), film, frames, limits, is_listed=bool(bounds)
+    )
 
 
 def _frames_within(scan: Scan, bounds: Bounds, notes: list[str]) -> range:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field, in_member_order
 from wdsgen.codecs.image.further import first_of
-from wdsgen.codecs.optional import comes_in_numbers, targets
+from wdsgen.codecs.optional import comes_in_numbers, forms_of, targets
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import is_caption_variant, split_tags
 from wdsgen.runtime.errors import WdsgenError
@@ -62,6 +62,9 @@ class FieldCheck:
 
     def _may_differ(self, field: Field, found: Collection[str]) -> bool:
         """Whether a record with the keys `found` may have this field where others lack it, or the reverse."""
+        own = forms_of(field, found)
+        if len(own) == 1 and forms_of(field, self._expected) - own:
+            return True
         is_only_target = self._has_one_target and len(targets(found)) == 1 and targets([field.key])
         return bool(is_only_target) or comes_in_numbers(field, self._expected)
 

@@ -23,6 +23,7 @@ from wdsgen.codecs.limits import LARGEST_RECORD
 from wdsgen.codecs.tensor.codec import check_pairs
 from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.variants import split_tags
+from wdsgen.codecs.video.controls import control_of, is_control
 from wdsgen.format import tar
 from wdsgen.format.stacked import stacked_values
 from wdsgen.runtime.errors import WdsgenError
@@ -140,6 +141,11 @@ def _members(names: tuple[str, ...], image_format: str | None, in_place: bool) -
             given if in_place else codec.stored_name(unpacked, key, StoreOptions(image_format=image_format))
         )
         members[key] = _Member(given, name, key, codec)
+    # With `frames`, a control video's batch key is its NAME.
+    claimed = {key: member.given for key, member in members.items()}
+    for control in filter(is_control, members):
+        if (other := claimed.setdefault(str(control_of(control)), control)) != control:
+            raise WdsgenError(f"{other} and {control} would both be {control_of(control)!r} in a batch")
     return sorted(members.values(), key=lambda member: CODECS.index(member.codec))
 
 

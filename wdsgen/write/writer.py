@@ -21,6 +21,7 @@ from wdsgen.codecs.optional import targets
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.codec import PAGES
 from wdsgen.codecs.video.container import require_av
+from wdsgen.codecs.video.controls import control_of, is_control
 from wdsgen.format.films import FilmWriter
 from wdsgen.format.fragments import Shard
 from wdsgen.format.null import check_null, make_null
@@ -56,7 +57,8 @@ class Writer:
         classes: The name of each class.
         latent_scale, latent_shift: For `sample_latents`: a number, or one for each channel.
         images: Further pictures, by name: {"source": "aligned", "style": "reference"}. A sample then has
-            "source.jpg" (or .png or .webp), and "style.jpg" with one picture or a list of them.
+            "source.jpg" (or .png or .webp, or beside a video "source.mp4"), and "style.jpg" with one picture
+            or a list of them.
         video: Check each "mp4", "webm", "mov" or "mkv" as a video, and index it, so that it gives clips.
         keep_metadata: Leave position and owner tags in pictures and videos. By default they are removed.
         overwrite: Replace the whole set at `dest`, which stays as it is until the new one commits.
@@ -210,7 +212,9 @@ class Writer:
             self._field_check = FieldCheck(split.fields, optional, is_foreign=base.foreign)
             further = [one for one in split.fields if one.codec in (ALIGNED, REFERENCE)]
             further = [one for one in further if one.key not in split.partial_keys]
-            self._images = {one.key: one.kind for one in further} | self._images
+            controls = {one.key for one in split.fields if is_control(one.key)} - split.added.keys()
+            known = {one.key: one.kind for one in further}
+            self._images = known | {str(control_of(key)): ALIGNED.kind for key in controls} | self._images
             if any(one.key == PAGES for one in split.fields):
                 self._options = replace(self._options, checks_videos=True)
             self._stacked = split.lists[-1].read(self._root)[-1].groups[0].layout.stacked
@@ -309,7 +313,11 @@ def _with_kinds(sample: Mapping[str, Any], images: Mapping[str, str]) -> dict[st
     named = {}
     for given, value in sample.items():
         name, _, suffix = given.rpartition(".")
-        if name not in images or suffix not in SUFFIXES:
+        if name in images and is_control(aligned_name(name, suffix)):
+            if images[name] != ALIGNED.kind:
+                raise WdsgenError(f'{given} is a video, which cannot be a reference. Declare it as "aligned"')
+            named[aligned_name(name, suffix)] = value
+        elif name not in images or suffix not in SUFFIXES:
             named[given] = value
         elif images[name] == ALIGNED.kind:
             named[aligned_name(name, suffix)] = value

@@ -1,6 +1,6 @@
 """Decoding a clip, and its sound, from a video."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -39,25 +39,55 @@ def read_clip(
     *,
     out: np.ndarray | None = None,
     sound: Sound | None = None,
+    times: list[float] | None = None,
 ) -> np.ndarray:
     """uint8 [3,T,H,W]: what a player shows at even steps of 1/`fps`, by default the video's own rate.
 
     Args:
         sound: Is given the clip's sound, from the same pass over the file.
+        times: Is given the timestamp of each frame of the clip.
     """
     size = size or video.facts.size
     out = np.empty((3, frames, size[1], size[0]), np.uint8) if out is None else out
     with opened_clip(video, frames, fps, view, sound is not None) as (file, window):
-        fit, earlier = Fitter(file, size, view, exact), None
-        for i, frame in enumerate(window.frames):
-            if frame is earlier:
-                out[:, i] = out[:, i - 1]
-            else:
-                out[0, i], out[1, i], out[2, i] = fit(frame)
-            earlier = frame
+        _draw(window, Fitter(file, size, view, exact), out)
+        if times is not None:
+            times += window.moments.tolist()
         if sound:
             _fill(sound, file, window, video.facts, fps)
     return out
+
+
+def read_frames(
+    video: Video,
+    moments: Sequence[float],
+    size: Size,
+    view: View,
+    exact: bool,
+    *,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """uint8 [3,T,H,W]: the frames that are on screen at these timestamps, which do not decrease.
+
+    They are cropped as if they had the size that the video's facts give.
+    """
+    count, facts = len(moments), video.facts
+    out = np.empty((3, count, size[1], size[0]), np.uint8) if out is None else out
+    step = (moments[-1] - moments[0]) / max(count - 1, 1)
+    with opened_file(video.file, keep=True) as file:
+        window = window_of(file, facts, moments[0], count, step, at=moments)
+        _draw(window, Fitter(file, size, view, exact, facts.size), out)
+    return out
+
+
+def _draw(window: Window, fit: Fitter, out: np.ndarray) -> None:
+    earlier = None
+    for i, frame in enumerate(window.frames):
+        if frame is earlier:
+            out[:, i] = out[:, i - 1]
+        else:
+            out[0, i], out[1, i], out[2, i] = fit(frame)
+        earlier = frame
 
 
 def read_sound(video: Video, frames: int, fps: float, rate: int, view: View = View()) -> Sound:  # noqa: B008

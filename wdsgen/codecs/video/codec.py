@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.base import BatchOptions, Column, Description, StoreOptions
+from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.opaque import BytesCodec
 from wdsgen.codecs.tags.strip import strip_video
 from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.video import container
-from wdsgen.codecs.video.facts import Video, VideoFacts, facts_in
+from wdsgen.codecs.video.facts import ROUNDING, Scan, Video, VideoFacts, facts_in, scan_of_frames
 from wdsgen.codecs.video.films import Film, without_tags
 from wdsgen.codecs.video.pages import PAGE_SIZE, Unread, checked, page_checksums
 from wdsgen.codecs.video.scan import measure_video, scan_video
@@ -57,6 +58,7 @@ class VideoCodec(BytesCodec):
         if is_span_name(name):
             data, facts = stored_span(key, value, about, options)
             _note(facts, about)
+            about.scan = lambda: scanned(value, options.limits, [])[1]
             return data
         if not isinstance(value, AnyBytes):
             value = super().encode(name, key, value, about, options)
@@ -64,11 +66,10 @@ class VideoCodec(BytesCodec):
             if options.checks_videos:
                 about.notes.append(UNCHECKED)
             return (strip_video(value, about.notes) if options.strips_tags else None) or value
+        (data, facts), scan = scanned(value, options.limits, about.notes)
+        about.scan = lambda: scan
         if isinstance(value, Film):
-            data, facts = value.readable, value.examined(options.limits).scan.facts
             about.notes += value.take_notes()
-        else:
-            data, facts = value, scan_video(value, options.limits, about.notes).facts
         if options.strips_tags:
             data = without_tags(data, about.notes)
         _note(facts, about)
@@ -108,6 +109,21 @@ def _note(facts: VideoFacts, about: Description) -> None:
 def _describe(data: AnyBytes, facts: VideoFacts) -> bytes:
     checksums = [f"{one:016x}" for one in page_checksums(data).tolist()]
     return json.dumps(facts._asdict() | {"page_size": PAGE_SIZE, "checksums": checksums}).encode()
+
+
+def scanned(value: Any, limits: Limits, notes: list[str]) -> tuple[Video, Scan]:
+    """The video in a sample's member, checked by decoding its whole file. A `Film` is decoded only once."""
+    if isinstance(value, Span) or is_span_json(value):
+        (file, whole, _), facts = film_of(value).examined(limits), read_span(value)[1]
+        first = int(np.searchsorted(whole.times, facts.first_time - ROUNDING))
+        return Video(file, facts), scan_of_frames(whole, range(first, first + facts.frames))
+    if isinstance(value, Film):
+        file, scan, _ = value.examined(limits)
+    elif isinstance(value, AnyBytes):
+        file, scan = value, scan_video(value, limits, notes)
+    else:
+        raise WdsgenError(f"a video must be its file's bytes, not {type(value).__name__}")
+    return Video(file, scan.facts), scan
 
 
 def video_of(value: Any, pages: bytes | None = None) -> Video:

@@ -1,7 +1,7 @@
 """The batch key `video`: a clip of each sample."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,16 @@ from wdsgen.codecs.image.crops import fit_image
 from wdsgen.codecs.video.clips import read_clip
 from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
 from wdsgen.codecs.video.facts import clip_lengths, too_short
+from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
+
+
+class Shown(NamedTuple):
+    """A sample's video member, the size of its frames, and the timestamp of each frame in its clip."""
+
+    member: Any
+    size: Size
+    times: list[float]
 
 
 class ClipColumn(ArrayColumn):
@@ -21,6 +30,7 @@ class ClipColumn(ArrayColumn):
     def __init__(self, key: str, batch: BatchOptions) -> None:
         super().__init__(key, batch)
         self._members: dict[int, dict[str, Any]] = {}
+        self.shown: dict[int, Shown] = {}
 
     def put_member(self, key: str, row: int, value: Any) -> None:
         self._members.setdefault(row, {})["video" if key in VIDEO_KEYS else key] = value
@@ -49,4 +59,5 @@ class ClipColumn(ArrayColumn):
         shape, dtype = (3, length, height, width), np.dtype(np.uint8)
         out = self.array(shape, dtype)[row]
         self.check_fit(np.broadcast_to(np.uint8(0), shape), out)
-        read_clip(video, length, batch.fps, batch.size, view, batch.exact, out=out)
+        self.shown[row] = shown = Shown(members["video"], facts.size, [])
+        read_clip(video, length, batch.fps, batch.size, view, batch.exact, out=out, times=shown.times)

@@ -49,6 +49,22 @@ def facts_in(described: Mapping[str, Any]) -> VideoFacts:
     return VideoFacts(**values)
 
 
+def facts_of_frames(scan: Scan, frames: range) -> VideoFacts:
+    whole, count = scan.facts, len(frames)
+    if count == whole.frames:
+        return whole
+    start = float(scan.times[frames.start])
+    end = scan.times[frames.stop] if frames.stop < whole.frames else whole.first_time + whole.duration
+    duration = float(end - start)
+    if abs(count / whole.fps - duration) < ROUNDING or duration <= 0:
+        return whole._replace(frames=count, duration=count / whole.fps, first_time=start)
+    return whole._replace(frames=count, fps=count / duration, duration=duration, first_time=start)
+
+
+def scan_of_frames(scan: Scan, frames: range) -> Scan:
+    return scan._replace(facts=facts_of_frames(scan, frames), times=scan.times[frames.start : frames.stop])
+
+
 def clip_lengths(frames: Any, durations: Any, lengths: Sequence[int], fps: float | None) -> np.ndarray:
     """The longest of `lengths` that each video fills at `fps` or at its own rate, or 0 if it fills none.
 

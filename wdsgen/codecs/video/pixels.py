@@ -58,14 +58,21 @@ def skips_edge(frame: Any) -> bool:
 
 
 class Fitter:
-    """Turns one video's frames upright and into the RGB of an SDR screen, and crops them to `target`."""
+    """Turns one video's frames upright and into the RGB of an SDR screen, and crops them to `target`.
 
-    def __init__(self, file: VideoFile, target: Size, view: View, exact: bool) -> None:
+    Args:
+        shown: Stretch the frames to this size before they are cropped.
+    """
+
+    def __init__(
+        self, file: VideoFile, target: Size, view: View, exact: bool, shown: Size | None = None
+    ) -> None:
         from av.video.reformatter import VideoReformatter
 
         # Each is set up again whenever it is asked for something else, so each has one job.
         self._scaler, self._unscaled, self._alpha = (VideoReformatter() for _ in range(3))
         self._file, self._target, self._view, self._exact = file, target, view, exact
+        self._shown = shown
         self._layout: tuple[Any, ...] = ()
 
     def __call__(self, frame: Any) -> list[np.ndarray]:
@@ -84,7 +91,7 @@ class Fitter:
             self._turn = turn_of(frame)
         self._matrix, self._has_alpha = matrix_of(frame), has_alpha(frame)
         self._light: Light | None = light_of(frame)
-        shown, target = shown_size(self._file, frame, self._turn), self._target
+        shown, target = self._shown or shown_size(self._file, frame, self._turn), self._target
         self._box = left, top, right, bottom = crop_box(shown, target, self._view)
         width, height = shown
         if not self._exact:

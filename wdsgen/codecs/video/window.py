@@ -1,6 +1,6 @@
 """Finding a clip in a file: its frames and the packets of its sound, in one pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -36,9 +36,20 @@ class Window(NamedTuple):
 
 
 def window_of(
-    file: VideoFile, facts: VideoFacts, start: float, count: int, step: float, with_sound: bool = False
+    file: VideoFile,
+    facts: VideoFacts,
+    start: float,
+    count: int,
+    step: float,
+    with_sound: bool = False,
+    *,
+    at: Sequence[float] = (),
 ) -> Window:
-    """The clip that begins with the frame that is on screen at `start`, within the frames of `facts`."""
+    """The clip that begins with the frame that is on screen at `start`, within the frames of `facts`.
+
+    Args:
+        at: Take the frames that are on screen at these times, and not those at even steps.
+    """
     with_sound = with_sound and file.sound is not None
     end = facts.first_time + facts.duration - min(ROUNDING, 0.25 / facts.fps)
     reach = timing.reach(count, step, facts.fps)
@@ -60,7 +71,10 @@ def window_of(
             continue
         times = read.times[(read.times > facts.first_time - _SAME_TIME) & (read.times < end)]
         times = times if len(times) else np.array([start])
-        choice = timing.choose(times, start, count, step, facts.fps)
+        if at:
+            choice = timing.Choice(np.maximum(np.searchsorted(times, at, "right") - 1, 0), step)
+        else:
+            choice = timing.choose(times, start, count, step, facts.fps)
         moments = times[choice.frames]
         frames = deinterlaced(shown_frames(file.stream, read.pictures(moments[0] if may_skip else None)))
         first, is_last_try = next(frames, None), place is None and not may_skip

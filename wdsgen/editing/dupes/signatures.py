@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from wdsgen.codecs.fields import ALIGNED, REFERENCE
+from wdsgen.codecs.fields import ALIGNED, CONTROL, REFERENCE
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.optional import targets
 from wdsgen.codecs.video import container
 from wdsgen.codecs.video.clips import read_clip
 from wdsgen.codecs.video.codec import is_video_key, video_of
+from wdsgen.codecs.video.controls import holds_video
 from wdsgen.codecs.video.facts import VideoFacts
 from wdsgen.conversion.hashes import value_hash
 from wdsgen.editing.dupes.near_hashes import distances
@@ -58,7 +59,7 @@ def keys_to_read(table: Table, compared: str) -> list[str]:
     """The batch keys to compare: the sample's picture or latents, and then its further images or latents."""
     fields = table.schema.fields
     if compared == "image":
-        further = (key for key, field in fields.items() if field.codec in (ALIGNED, REFERENCE))
+        further = (key for key, field in fields.items() if field.codec in (ALIGNED, CONTROL, REFERENCE))
         return [*sorted(targets(fields)), *sorted(further)]
     return [compared, *sorted(key for key in fields if compared == "latents" and key.endswith("_latents"))]
 
@@ -116,7 +117,7 @@ def frames_at(data: bytes, moments: Iterable[float], side: int) -> tuple[VideoFa
 
 
 def _looks(key: str, file: File) -> list[_Look]:
-    if is_video_key(file.key):
+    if holds_video(file.key):
         try:
             facts, frames = frames_at(file.data, _MOMENTS, 4 * _SIDE)
         except WdsgenError as error:

@@ -11,6 +11,7 @@ from wdsgen.codecs.fields import ALIGNED, REFERENCE, decode_value, parse_field_n
 from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.video.codec import is_video_key
+from wdsgen.codecs.video.controls import control_of, is_control
 from wdsgen.jobs.samples import Position
 from wdsgen.runtime.arguments import Size
 from wdsgen.sources.base import PREFERRED
@@ -31,7 +32,7 @@ class SampleFields:
         return decode_value(self.names[key], self.raw(key), self._limits) if key in self.names else None
 
     def is_aligned(self, key: str) -> bool:
-        return parse_field_name(self.names[key])[1] is ALIGNED
+        return parse_field_name(self.names[key])[1] is ALIGNED or is_control(key)
 
     def target(self, prefers_video: bool) -> str | None:
         """The batch key of its picture or its video."""
@@ -45,6 +46,8 @@ class SampleFields:
             codec, first = parse_field_name(name)[1], first_of(key)
             if codec in (ALIGNED, REFERENCE):
                 names[key] = first if codec is REFERENCE and first and first in self.names else key
+            elif is_control(key):
+                names[key] = str(control_of(key))
         return dict(sorted(names.items(), key=lambda pair: (pair[1], len(pair[0]), pair[0])))
 
 
@@ -67,7 +70,7 @@ class Input:
     image_names: set[str] = field(default_factory=set)
     """The names of its further images, without their numbers."""
     further: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
-    """By a further image's batch key and the tags of each variant, uint8 [3,H,W] for the VAE."""
+    """By a further image's batch key and the tags of each variant, uint8 [3,H,W] or [3,T,H,W] for the VAE."""
     shown: dict[str, list[Image.Image]] = field(default_factory=dict)
     """By tag, the pictures for a text model that looks at them."""
     captions: list[str] = field(default_factory=list)

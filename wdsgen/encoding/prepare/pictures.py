@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,15 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.variants import FLIP
 from wdsgen.codecs.video import clips
 from wdsgen.codecs.video.animations import Animation, is_animation
-from wdsgen.codecs.video.codec import PAGES, video_of
-from wdsgen.codecs.video.facts import Video, VideoFacts, clip_lengths, too_short
+from wdsgen.codecs.video.codec import PAGES, scanned, video_of
+from wdsgen.codecs.video.controls import (
+    BESIDE_A_PICTURE,
+    control_in,
+    is_control,
+    pages_key,
+)
+from wdsgen.codecs.video.facts import VideoFacts, clip_lengths, too_short
 from wdsgen.codecs.video.films import Film
-from wdsgen.codecs.video.scan import scan_video
 from wdsgen.codecs.video.spans import SPAN
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
@@ -30,7 +35,6 @@ from wdsgen.read.footage import CLIP_DURATION
 from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
-from wdsgen.storage.large import AnyBytes
 
 _ReadClip = Callable[[int, float | None, Size], np.ndarray]
 """Takes a clip's length, frame rate and size, and gives its pixels."""
@@ -79,6 +83,33 @@ class _Clip:
 
     def pixels(self, target: Size) -> np.ndarray:
         return self._read(self._length, self._fps, target)
+
+
+class _VideoClip(_Clip):
+    """A video's clip, which a control video can follow."""
+
+    def __init__(
+        self, fields: SampleFields, key: str, options: EncodeOptions, limits: Limits, notes: list[str]
+    ) -> None:
+        self._fields, self._limits, self._notes = fields, limits, notes
+        self._times: list[float] = []
+        data, pages = fields.raw(key), fields.raw(PAGES)
+        self._scanned = cache(partial(scanned, data, limits, notes if pages is None else []))
+        is_described = (pages is not None or key == SPAN) and not isinstance(data, Film)
+        self._video = video_of(data, pages) if is_described else self._scanned()[0]
+        super().__init__("video", self._video.facts, self._read_clip, options, notes)
+
+    def _read_clip(self, length: int, fps: float | None, size: Size) -> np.ndarray:
+        self._times = []
+        return clips.read_clip(self._video, length, fps, size, exact=True, times=self._times)
+
+    def control_pixels(self, key: str, crops: dict[str, Size]) -> dict[str, np.ndarray]:
+        """By resolution, a control video's clip. The target's `pixels` have chosen the moments."""
+        data, pages = self._fields.raw(key), self._fields.raw(pages_key(key))
+        control = control_in(data, pages, lambda: self._scanned()[1], self._limits, self._notes)
+        return {
+            tag: control.read_clip(self.size, self._times, one, View(), True) for tag, one in crops.items()
+        }
 
 
 class Cropper:
@@ -141,14 +172,7 @@ class Cropper:
     def _video(self, fields: SampleFields, key: str, notes: list[str]) -> _Clip:
         if not self._options.frames:
             raise WdsgenError("it is a video, and encode has no clip length. Give --frames, such as 1,17,33")
-        data, pages = fields.raw(key), fields.raw(PAGES)
-        if isinstance(data, Film):
-            video = Video(data.readable, data.examined(self._limits).scan.facts)
-        elif pages is None and key != SPAN and isinstance(data, AnyBytes):
-            video = Video(data, scan_video(data, self._limits, notes).facts)
-        else:
-            video = video_of(data, pages)
-        return _Clip("video", video.facts, partial(clips.read_clip, video, exact=True), self._options, notes)
+        return _VideoClip(fields, key, self._options, self._limits, notes)
 
     def _fit_target(
         self, fields: SampleFields, item: Input, target: _Picture | _Clip, crops: dict[str, Size], flips: bool
@@ -206,6 +230,14 @@ class Cropper:
                 item.carried.fields.pop(fields.names[key], None)
             if not (is_wanted or is_kept or is_shown):
                 continue
+            if is_control(key):
+                with _naming(names[key]):
+                    if not isinstance(target, _VideoClip):
+                        raise WdsgenError(BESIDE_A_PICTURE)
+                    if is_shown:
+                        raise WdsgenError(f"it is a video, and {self._family.name} looks at pictures")
+                    item.further |= _further_sides(names[key], target.control_pixels(key, crops), flips)
+                continue
             with _naming(key):
                 picture = _Picture(fields.decoded(key), self._limits)
                 # A picture that is carried over unchanged is counted when it is stored.
@@ -223,10 +255,7 @@ class Cropper:
                     if is_kept:
                         item.carried.fields[fields.names[key]] = _as_image(fitted[""])
                     if is_wanted:
-                        for tag, pixels in fitted.items():
-                            item.further |= {
-                                (key, tags): one for tags, one in _sides(tag, pixels, flips).items()
-                            }
+                        item.further |= _further_sides(key, fitted, flips)
                 if is_shown:
                     self._show(item, picture, crops.get("") if is_aligned else None, flips)
 
@@ -300,6 +329,10 @@ def _crop(choices: Size | aspect_buckets, target: _Picture | _Clip, notes: list[
 
 def _sides(tag: str, pixels: np.ndarray, flips: bool) -> dict[str, np.ndarray]:
     return {tag: pixels} | ({tag + FLIP: pixels[..., ::-1]} if flips else {})
+
+
+def _further_sides(key: str, fitted: dict[str, np.ndarray], flips: bool) -> dict[tuple[str, str], np.ndarray]:
+    return {(key, tags): one for tag in fitted for tags, one in _sides(tag, fitted[tag], flips).items()}
 
 
 def _as_image(pixels: np.ndarray) -> Image.Image:

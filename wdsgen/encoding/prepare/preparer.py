@@ -14,7 +14,7 @@ from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor.codec import embedding_keys, latent_size
 from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
-from wdsgen.codecs.video.codec import PAGES
+from wdsgen.codecs.video.controls import is_pages
 from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import StoredOutputs
 from wdsgen.encoding.options import EncodeOptions
@@ -47,7 +47,7 @@ class Preparer:
 
     def __init__(self, options: EncodeOptions, stale: set[str], limits: Limits, multiple: int = 1) -> None:
         self._options, self._limits = options, limits
-        self._dropped = {*stale, PAGES} if options.keep_images else {*stale, PAGES, "image"}
+        self._dropped = set(stale) if options.keep_images else {*stale, "image"}
         self._captions = Captions(options)
         self._crop = Cropper(options, limits, multiple)
         self._warned_of: set[str] = set()
@@ -116,7 +116,7 @@ class Preparer:
             plain in ("loss_mask", *SIZE_KEYS) and "latents" in self._dropped
         )
         is_dropped = plain in self._dropped or is_further_reference(plain, TENSOR, self._dropped)
-        return not is_dropped and not (tags and is_made_again)
+        return not (is_dropped or is_pages(key)) and not (tags and is_made_again)
 
     def captions(self, sample: Sample) -> list[str]:
         """Every text to embed. The first is stored as the sample's caption."""

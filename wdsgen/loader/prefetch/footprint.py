@@ -7,6 +7,7 @@ import numpy as np
 
 from wdsgen.codecs.fields import ALIGNED, REFERENCE, TENSOR
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.video.controls import control_of
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule.base import Schedule, Step
 from wdsgen.loader.schedule.items import Items
@@ -34,6 +35,7 @@ class Footprint:
         pictures = codecs.count(ALIGNED) + codecs.count(REFERENCE)
         if "image" in program.keys:
             pictures += 1
+        self._clips = 1 + len(set(map(control_of, fields)).intersection(program.keys))
         self._planes = 3 * pictures  # bytes for each pixel
         if "loss_mask" in program.keys:
             self._planes += 4
@@ -41,7 +43,7 @@ class Footprint:
         self.stored = max(items.sample_bytes for items in sets)
         self._unshaped = max(items.sample_bytes - _mean_shaped(items) for items in sets)
         if program.wanted.has_clips:
-            self._unshaped = min(self._unshaped, _CLIP_BYTES)
+            self._unshaped = min(self._unshaped, self._clips * _CLIP_BYTES)
         self._frame: float | None = None
         sizes = schedule.batch_sizes()
         self._per_sample = {key: self._sample(key) for key in sizes}
@@ -63,7 +65,8 @@ class Footprint:
             return stored
         size = key.crop or decoder.options.size
         if key.clip:
-            return stored + (math.prod(size) if size else self._mean_frame()) * (self._planes + 3 * key.clip)
+            planes = self._planes + 3 * key.clip * self._clips
+            return stored + (math.prod(size) if size else self._mean_frame()) * planes
         return stored + (math.prod(size) if size else _PIXELS_PER_BYTE * stored) * self._planes
 
     def _mean_frame(self) -> float:

@@ -53,9 +53,10 @@ def _is_target(name: str) -> bool:
 
 def _pairs_up(name: str, candidates: Sequence[str], files: Sequence[Entry]) -> bool:
     folder = folders_named(files, name)
-    if not folder or all(
-        is_video_name(file.name) for file in folder.stems
-    ):  # a further image cannot be a video
+    if not folder:
         return False
-    folder.match([file.name for file in files if set(candidates).isdisjoint(file.name.split("/")[:-1])])
+    targets = [file.name for file in files if set(candidates).isdisjoint(file.name.split("/")[:-1])]
+    if all(is_video_name(file.name) for file in folder.stems):  # a video can only go with a video
+        targets = list(filter(is_video_name, targets))
+    folder.match(targets)
     return 2 * len(folder.used) > len(folder.stems)

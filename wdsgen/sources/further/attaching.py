@@ -24,6 +24,7 @@ from wdsgen.sources.pictures.base import (
 )
 from wdsgen.sources.pictures.tables import ImageTable, columns_of, names_a_video, names_an_image
 from wdsgen.sources.summary import examples
+from wdsgen.storage.large import AnyBytes
 
 _ROWS_LOOKED_AT = 20
 
@@ -139,7 +140,10 @@ class Partners:
             for row in table.rows[:_ROWS_LOOKED_AT]:
                 for key in row.values.keys() - taken - {find_column(row.values, MASK_COLUMN)}:
                     with suppress(WdsgenError):
-                        paths = filter(names_an_image, cells_at(((None, key),), row.values.get))
+                        cells = cells_at(((None, key),), row.values.get)
+                        paths = list(filter(names_an_image, cells))
+                        if names_a_video(row.path):
+                            paths += filter(names_a_video, cells)
                         files = [self._peek(path, table.folder) for path in paths]
                         if any(files) and self._find(row.path, table.folder) not in files:
                             unused[key] = None
@@ -175,10 +179,13 @@ def with_partners(chunk: InputChunk[Picture], further: Sequence[Sequence[Partner
 def choose_fields(source: Pictures, requests: Sequence[Request], pictures: Sequence[Picture]) -> None:
     """Set the source's further fields, from pictures that have their partners."""
 
-    def pairs(request: int) -> Iterator[tuple[bytes, bytes]]:
+    def pairs(request: int) -> Iterator[tuple[AnyBytes, AnyBytes]]:
         for picture in pictures:
             with suppress(WdsgenError):  # the conversion names the file
-                yield source.file_bytes(picture.image), source.partner_bytes(picture.further[request][0])
+                yield (
+                    source.partner_bytes(Partner(picture.image)),
+                    source.partner_bytes(picture.further[request][0]),
+                )
 
     source.further = [
         choose_field(source, request, any(len(one.further[i]) > 1 for one in pictures), pairs(i))

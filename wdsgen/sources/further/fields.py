@@ -14,14 +14,17 @@ from wdsgen.codecs.image.alignment import can_be_aligned
 from wdsgen.codecs.image.further import aligned_name, check_image_name, first_of, reference_name
 from wdsgen.codecs.image.images import measure_image
 from wdsgen.codecs.video.scan import measure_video
-from wdsgen.inputs.media import member_for
+from wdsgen.inputs.media import member_for, member_named
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import flag, option
 from wdsgen.sources.base import Source
+from wdsgen.storage.large import AnyBytes
 
 T = TypeVar("T")
 
 PAIRS_LOOKED_AT = 16
+_START = 64
+"""How many bytes tell a file's format."""
 _BYTES_LOOKED_AT = 256 << 20
 
 
@@ -80,7 +83,16 @@ class FurtherField(NamedTuple):
     is_reference: bool
     suffix: str
 
-    def members(self, pictures: Sequence[bytes]) -> dict[str, bytes]:
+    def members(self, pictures: Sequence[AnyBytes], file_names: Sequence[str] = ()) -> dict[str, AnyBytes]:
+        """A sample's members for this field. Without `file_names`, a video is told by its content."""
+        kinds = list(map(member_named, file_names)) or [member_for(one[:_START]) for one in pictures]
+        if set(kinds) != {"jpg"}:
+            if self.is_reference or len(kinds) > 1:
+                raise WdsgenError(
+                    f"its {self.name} has a video, which must be aligned and the only file of that name. "
+                    "Give each video a name of its own in --images"
+                )
+            return {aligned_name(self.name, kinds[0]): pictures[0]}
         if self.is_reference:
             numbered = enumerate(pictures, 1)
             return {reference_name(self.name, number, self.suffix): data for number, data in numbered}
@@ -90,7 +102,7 @@ class FurtherField(NamedTuple):
 
 
 def choose_field(
-    source: Source, request: Request, is_several: bool, pairs: Iterable[tuple[bytes, bytes]]
+    source: Source, request: Request, is_several: bool, pairs: Iterable[tuple[AnyBytes, AnyBytes]]
 ) -> FurtherField:
     """Choose between an aligned field, which is the default, and references. The summary says why.
 
@@ -101,10 +113,15 @@ def choose_field(
     fits, formats, size = list[bool](), Counter[str](), 0
     limits = source.reading.limits
     for target, partner in islice(pairs, PAIRS_LOOKED_AT):
+        if not isinstance(partner, bytes) or member_for(partner) != "jpg":
+            source.note(f"{request.name} is read from {', '.join(request.places)}, and has control videos.")
+            return FurtherField(request.name, request.is_reference, "png")
         formats[_format_to_store(partner)] += 1
         with suppress(WdsgenError):  # the conversion names a damaged file
             whole = (
-                measure_image(target, limits) if member_for(target) == "jpg" else measure_video(target).size
+                measure_image(target, limits)
+                if member_for(target[:_START]) == "jpg"
+                else measure_video(target).size
             )
             fits.append(can_be_aligned(measure_image(partner, limits), whole))
         if (size := size + len(target) + len(partner)) > _BYTES_LOOKED_AT:

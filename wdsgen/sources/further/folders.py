@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 from wdsgen.inputs.listing import Listing
-from wdsgen.inputs.media import is_video_name
 from wdsgen.inputs.paths import Finder, locate, plain_path
 from wdsgen.inputs.roles import Role, role_by_name
 from wdsgen.runtime.errors import WdsgenError
@@ -73,10 +72,6 @@ class PartnerFolder:
         for files in found.values():
             if len(files) > 1:
                 raise WdsgenError(f"both {self.label(files[0])} and {self.label(files[1])} match it")
-            if is_video_name(files[0].name):
-                raise WdsgenError(
-                    f"{self.label(files[0])} is a video, and only a picture can go with a sample"
-                )
         numbers = [number for number in found if number is not None]
         if numbers and None in self._files.get(following := f"{key}_{max(numbers) + 1}", {}):
             file, rival = self._files[following][None][0], self._targets[following][0]
@@ -137,7 +132,7 @@ def folders_named(files: Iterable[Entry], name: str) -> PartnerFolder | None:
 
 
 def _is_picture(name: str) -> bool:
-    """Videos count too, so that a video in such a folder does not become a sample."""
+    """Whether a file can be a further image or a control video."""
     return role_by_name(name) in (Role.IMAGE, Role.VIDEO, Role.CONTROL, Role.MASK)
 
 

@@ -23,6 +23,7 @@ from wdsgen.sources.further.columns import cells_at
 from wdsgen.sources.further.fields import FurtherField, Request, joined
 from wdsgen.sources.parquet.columns import Columns
 from wdsgen.sources.parquet.pairs import PairColumns, half_of_pair
+from wdsgen.sources.pictures.tables import names_a_video
 from wdsgen.sources.spans import listed_span, video_bytes
 from wdsgen.storage.large import AnyBytes
 from wdsgen.storage.location import Entry, Location
@@ -68,7 +69,7 @@ class RowReader:
     has_several_captions: bool
     sidecars: Sidecars | None
     """Finds the caption file of a row that has no caption. None if the set has no captions."""
-    _films: Films = field(default_factory=partial(Films, 4))
+    _films: Films = field(default_factory=partial(Films, 8))
 
     def samples(self, number: int, cell: Cell) -> list[LazySample]:
         """A row has one sample. In a table of preferences it has two, the winner first, or none."""
@@ -87,10 +88,16 @@ class RowReader:
             for one in (winner, 1 - winner)
         ]
 
-    def further_pictures(self, cell: Cell, request: int) -> list[bytes]:
+    def further_pictures(self, cell: Cell, request: int) -> list[AnyBytes]:
         wanted, places = self.requests[request], self.columns.further[request]
         values = joined(wanted, [cells_at(place, cell) for place in places])
-        return [self.picture(value, wanted.name) for value in values]
+        # A chunk that is divided holds its samples' bytes, and no files.
+        return [
+            self._video(one)
+            if names_a_video(one) and not self.chunk.is_coarse
+            else self.picture(one, wanted.name)
+            for one in values
+        ]
 
     def picture(self, value: Any, what: str = "") -> bytes:
         """The file that a cell holds or names."""

@@ -54,6 +54,7 @@ from wdsgen.sources.parquet.columns import (
 from wdsgen.sources.parquet.pairs import PairColumns
 from wdsgen.sources.parquet.rows import Cell, RowReader, rows_in
 from wdsgen.sources.summary import note_columns, note_outside, note_spans, note_splits, note_unread
+from wdsgen.storage.large import AnyBytes
 from wdsgen.storage.location import Entry, Location
 
 _PATHS_LOOKED_AT = 16
@@ -279,7 +280,7 @@ class Parquet(Source[_RowGroups | None]):
             for batch in islice(file.iter_batches(PAIRS_LOOKED_AT, columns=columns.pictures), 1):
                 rows += rows_in(batch)
 
-        def pairs(request: int) -> Iterator[tuple[bytes, bytes]]:
+        def pairs(request: int) -> Iterator[tuple[bytes, AnyBytes]]:
             for cell in rows:
                 with suppress(WdsgenError):
                     yield reader.picture(cell(columns.pictures[0])), reader.further_pictures(cell, request)[0]

@@ -68,7 +68,7 @@ class Pictures(Source[Picture]):
         self.further: list[FurtherField] = []
         self.elsewhere: dict[str, Location] = {}
         """The folders outside SRC that hold further images."""
-        self._films = Films(4)
+        self._films = Films(8)
 
     def read(self, chunk: InputChunk[Picture]) -> Iterator[LazySample]:
         yield LazySample(chunk.name, partial(self._sample, chunk.data))
@@ -77,10 +77,6 @@ class Pictures(Source[Picture]):
         self.reading.limits.check_size(what, entry.size)
         with _present(what):
             return locate(root or self.root, entry.name).read()
-
-    def partner_bytes(self, partner: Partner) -> bytes:
-        what = f"its further image {posixpath.join(partner.elsewhere, partner.file.name)}"
-        return self.file_bytes(partner.file, what, self.elsewhere.get(partner.elsewhere))
 
     def _chunk(self, picture: Picture, split: str | None = None) -> PictureChunk:
         size = picture.image.size + 2 * MEMBER_OVERHEAD + (picture.mask.size if picture.mask else 0)
@@ -113,25 +109,38 @@ class Pictures(Source[Picture]):
         member = member_named(image.name)
         is_video = is_video_name(image.name)
         fields: dict[str, Any] = {
-            member: self._video(picture, member) if is_video else self.file_bytes(image, "the image"),
+            member: self._video(Partner(image), "the video", bool(picture.bounds))
+            if is_video
+            else self.file_bytes(image, "the image"),
             "cls": picture.cls,
             CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
             LOSS_MASK: mask and self.file_bytes(mask, f"its mask {mask.name}"),
             "json": picture.meta,
         }
         for field, partners in zip(self.further, picture.further, strict=True):
-            fields |= field.members(list(map(self.partner_bytes, partners)))
+            names = [partner.file.name for partner in partners]
+            fields |= field.members(
+                [self.partner_bytes(one, bool(picture.bounds)) for one in partners], names
+            )
         sample = Sample(fields, name=posixpath.splitext(image.name)[0], hash_order="__key__ *")
         return listed_span(sample, picture.bounds, self._films, self.reading.limits) if is_video else sample
 
-    def _video(self, picture: Picture, member: str) -> AnyBytes:
-        file, limits = picture.image, self.reading.limits
+    def partner_bytes(self, partner: Partner, is_shared: bool = False) -> AnyBytes:
+        """The bytes of a further image or a control video."""
+        if is_video_name(partner.file.name):
+            return self._video(partner, f"its control video {partner.file.name}", is_shared)
+        what = f"its further image {posixpath.join(partner.elsewhere, partner.file.name)}"
+        return self.file_bytes(partner.file, what, self.elsewhere.get(partner.elsewhere))
+
+    def _video(self, place: Partner, what: str, is_shared: bool) -> AnyBytes:
+        """`is_shared` says that other samples may be spans of the same file."""
+        file, root = place.file, self.elsewhere.get(place.elsewhere, self.root)
 
         def read() -> AnyBytes:
-            with _present("the video"):
-                return video_bytes(locate(self.root, file.name), file.size, limits)
+            with _present(what):
+                return video_bytes(locate(root, file.name), file.size, self.reading.limits)
 
-        return self._films.get(file, lambda: Film(read(), member)) if picture.bounds else read()
+        return self._films.get(place, lambda: Film(read(), member_named(file.name))) if is_shared else read()
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"

@@ -21,7 +21,8 @@ from wdsgen.codecs.fields import (
 )
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.variants import split_tags
-from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
+from wdsgen.codecs.video.codec import video_of
+from wdsgen.codecs.video.controls import pages_key
 from wdsgen.codecs.video.pages import Unread
 from wdsgen.format.paths import HEAD
 from wdsgen.format.stacked import stack_marker
@@ -181,9 +182,9 @@ class WdsgenSet(Source[_Rows]):
         table, rows = self._tables[data.table], samples.read(places)
         fields = {self._lossless_names.get(name, name): value for name, value in rows[0].items()}
         key = fields.pop("__key__")
-        for member in VIDEO_KEYS.intersection(fields):
-            if isinstance(fields[member], Unread):
-                fields[member] = video_of(fields[member], fields[PAGES]).file
+        for member, value in fields.items():
+            if isinstance(value, Unread):
+                fields[member] = video_of(value, fields[pages_key(member)]).file
         sample = Sample(fields, key, hash_order=f"__key__ * __columns__ {ROWS} __stored_key__ __group__")
         if data.is_stacked:
             stacked = table.fragments[0].groups[0].layout.stacked or ""

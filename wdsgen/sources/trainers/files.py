@@ -9,7 +9,6 @@ from typing import Any
 
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.inputs.listing import Listing, is_litter, require_regular
-from wdsgen.inputs.media import is_video_name
 from wdsgen.inputs.paths import Finder, OutsideSource, entry_at, locate, plain_path
 from wdsgen.inputs.roles import Role, Roles, role_by_name
 from wdsgen.inputs.text import read_document
@@ -181,8 +180,6 @@ class SubsetFiles:
                 continue
             if not isinstance(path, str):
                 raise WdsgenError(f"its {key} must be text, not {type(path).__name__}")
-            if is_video_name(path):
-                raise WdsgenError(f"its {key} is a video, and only a picture can go with a sample")
             if not (file := self._listed_file(path, subset)):
                 raise WdsgenError(f"its {key} is {with_short_paths(path)!r}, and there is no such image")
             partners.append(Partner(file))

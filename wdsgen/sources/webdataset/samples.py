@@ -13,6 +13,7 @@ from typing import NamedTuple
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK, Field, parse_field_name
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.optional import comes_in_numbers, targets
+from wdsgen.codecs.video.controls import control_of, is_pages
 from wdsgen.format.tar import NotAdjacentError, TarRecord, decompressed, read_records
 from wdsgen.inputs.vocabulary import TAR_SUFFIXES
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
@@ -63,7 +64,8 @@ class InferredSchema(NamedTuple):
             )
         if not self.fits(record):
             target = min(targets(self.names), default="")
-            keys = (key if key in self.names else target for key in sorted(self.keys or self.names))
+            stored = {control_of(key) or key: key for key in self.names if not is_pages(key)}
+            keys = (stored.get(key, target) for key in sorted(self.keys or self.names))
             usual = ", ".join(self.names[key] for key in keys)
             raise WdsgenError(f"it has {', '.join(record.members)} where other samples have {usual}")
 
@@ -157,5 +159,6 @@ def _needed(record: TarRecord) -> frozenset[str]:
 def _needed_among(members: tuple[str, ...]) -> frozenset[str]:
     fields = {field.key: field for field in map(Field, members)}
     keys = {key for key, field in fields.items() if not comes_in_numbers(field, fields)} - _OPTIONAL
+    keys = {control_of(key) or key for key in keys}
     own = targets(keys)
     return frozenset(keys - own | {"image"} if len(own) == 1 else keys)

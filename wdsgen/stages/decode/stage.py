@@ -13,6 +13,7 @@ from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import FLIP, is_caption_variant, split_tags
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
+from wdsgen.codecs.video.controls import is_control
 from wdsgen.read.choices import Choices, chosen_members
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.pending import require_complete
@@ -253,7 +254,7 @@ def _left_out(tables: Sequence[Table], keys: Collection[str]) -> frozenset[str]:
     for table in tables:
         mixes_in_videos = "image" in table.split.partial_keys and "image" not in table.split.added
         if mixes_in_videos and "image" in keys:
-            left_out.update(VIDEO_KEYS)
+            left_out.update(VIDEO_KEYS, filter(is_control, table.schema.fields))
     return frozenset(left_out)
 
 
