@@ -7,7 +7,16 @@ on to the others. Differences are in levels of 8-bit video.
 
 import numpy as np
 
-from wdsgen.codecs.video.thumbnails import BLACK, WHITE, Pictures, contrast, inside_bars, likeness, shrunk
+from wdsgen.codecs.video.thumbnails import (
+    BLACK,
+    WHITE,
+    Pictures,
+    contrast,
+    difference,
+    inside_bars,
+    likeness,
+    shrunk,
+)
 
 REACH = 6
 """How many frames before and after a frame bear on whether it starts a shot."""
@@ -75,7 +84,7 @@ def _shift(by: int, length: int) -> tuple[slice, slice]:
 
 def _are_recoloured(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Whether colour changed far more than brightness, or one plain tone gave way to another."""
-    change = np.abs(after - before).mean((2, 3))
+    change = difference(before, after)
     is_plain = np.maximum(before[:, 0].std((1, 2)), after[:, 0].std((1, 2))) < 3
     return (change[:, 1:].sum(1) > 4 + 2 * change[:, 0]) | (is_plain & (change.sum(1) > 20))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from wdsgen.codecs.video.cuts import REACH, find_cuts
 from wdsgen.codecs.video.dissolves import DissolveFinder
-from wdsgen.codecs.video.thumbnails import BLACK, CELLS, COLUMNS, ROWS, WHITE, Pictures, Sampler
+from wdsgen.codecs.video.thumbnails import BLACK, CELLS, COLUMNS, ROWS, WHITE, Pictures, Sampler, difference
 
 _BATCH = 256
 _FROZEN_SECONDS = 1.0
@@ -95,7 +95,7 @@ class ShotFinder:
         pictures = Pictures.of(self._points[: self._held], self._colour[: self._held])
         new, cells = slice(self._judged, stop), pictures.cells
         change = np.zeros((self._held, 3), np.float32)
-        change[1:] = np.abs(cells[1:] - cells[:-1]).mean((2, 3))
+        change[1:] = difference(cells[1:], cells[:-1])
         is_cut = np.zeros(self._held, bool)
         is_cut[find_cuts(pictures, change.sum(1), range(self._judged, stop))] = True
         self._dissolves.add(cells[new, 0])
@@ -119,9 +119,7 @@ class _Movement:
         has_moved = change[: new.stop] > _SURELY_MOVED
         has_moved[0] = True
         # Most frames are settled here, all at once.
-        step = np.maximum(points[1:], points[:-1])
-        step -= np.minimum(points[1:], points[:-1])
-        has_moved[1:] |= (step.max((1, 2)) > _NOISE) & ~is_fresh[1:]
+        has_moved[1:] |= (_largest_changes(points) > _NOISE) & ~is_fresh[1:]
         for frame in (new.start + np.flatnonzero(~has_moved[new])).tolist():
             if has_moved[frame - 1]:
                 self._hold(points[frame - 1])
@@ -137,6 +135,18 @@ class _Movement:
         self._still = points.astype(np.int16)
         # The errors of compression are smaller in a dark or pale picture, and so are its changes.
         self._noise = min(4 + (int(points.max()) - int(points.min())) // 12, _NOISE)
+
+
+def _largest_changes(points: np.ndarray) -> np.ndarray:
+    """For each frame after the first, the most by which one point differs from the frame before."""
+    largest = np.empty(len(points) - 1, np.uint8)
+    # Larger temporary arrays would come fresh from the system each time, which costs more than the work.
+    for start in range(0, len(largest), 32):
+        some = points[start : start + 33]
+        change = np.maximum(some[1:], some[:-1])
+        change -= np.minimum(some[1:], some[:-1])
+        largest[start : start + 32] = change.max((1, 2))
+    return largest
 
 
 def _are_black(cells: np.ndarray) -> np.ndarray:

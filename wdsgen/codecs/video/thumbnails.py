@@ -99,6 +99,12 @@ def shrunk(points: np.ndarray, factor: int) -> np.ndarray:
     return (sums * np.float32(1 / factor**2)).reshape(len(rows), rows.shape[1], rows.shape[2] // factor)
 
 
+def difference(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The mean absolute difference of pairs of pictures [...,H,W]."""
+    change = after - before
+    return np.einsum("...ij->...", np.abs(change, out=change)) / (change.shape[-2] * change.shape[-1])
+
+
 def likeness(before: np.ndarray, after: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """The correlation of pairs of pictures [N,H,W] within a mask, which exposure does not change.
 
