@@ -137,10 +137,8 @@ def test_a_tidy_folder_draws_no_warning(reading):
     assert "a.json" in found.notes and "README" not in found.notes
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("clip.AVI", "videos in formats"), ("c.CR2", "images in formats")]
-)
-def test_other_formats_of_video_and_raw_photographs_are_counted_with_a_warning(reading, name, count):
+def test_raw_photographs_are_counted_with_a_warning(reading):
+    name, count = "c.CR2", "images in formats"
     found = reading(CAPTIONED | {name: b"x"})
     assert name in found.warnings and next(iter(found.counts)).startswith(count)
     with pytest.raises(WdsgenError, match=f"no known layout. It has {count}.*{name}"):

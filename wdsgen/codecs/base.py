@@ -65,6 +65,8 @@ class Description:
     """By name, what the codecs want stored beside the fields that they were given."""
     films: list[FilmFile] = field(default_factory=list)
     """The video files that its spans are parts of."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """By a field's name, the name to store it under, where that follows from its content."""
 
 
 class BatchOptions(NamedTuple):

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
-from wdsgen.inputs.vocabulary import VIDEO_SUFFIXES
+from wdsgen.codecs.video.signatures import TRANSPORT_PACKET_SIZES, stored_suffix
+from wdsgen.inputs.vocabulary import OTHER_VIDEO_SUFFIXES, VIDEO_SUFFIXES
+from wdsgen.storage.large import AnyBytes
+from wdsgen.storage.location import Entry
 
 NEEDS_PYAV = "Video needs PyAV: pip install 'wdsgen[video]'."
 
-_MATROSKA = b"\x1a\x45\xdf\xa3"
-_PICTURE_BRANDS = (b"avif", b"avis", b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_LONGEST_SOURCE = 1 << 18
 
 
 def is_video_name(name: str) -> bool:
@@ -25,15 +27,21 @@ def example_name(names: Iterable[str]) -> str:
     return "a.mp4" if media_word(names) == "video" else "a.jpg"
 
 
-def member_named(name: str) -> str:
-    """The member that a sample's file of this name becomes."""
+def member_named(name: str, data: AnyBytes) -> str:
+    """The member that a sample's file of this name and content becomes."""
+    if name.lower().endswith(OTHER_VIDEO_SUFFIXES):
+        return stored_suffix(data) or "mkv"
     return name.rpartition(".")[2].lower().replace("m4v", "mp4") if is_video_name(name) else "jpg"
 
 
-def member_for(data: bytes) -> str:
+def member_for(data: AnyBytes) -> str:
     """The member that a file becomes, told from its content. A file in a table's cell has no name."""
-    if data.startswith(_MATROSKA):
-        return "webm" if b"webm" in data[:64] else "mkv"
-    if data[4:8] == b"ftyp" and not any(brand in data[8:40] for brand in _PICTURE_BRANDS):
-        return "mov" if data[8:10] == b"qt" else "mp4"
-    return "jpg"
+    return stored_suffix(data) or "jpg"
+
+
+def is_typescript(file: Entry) -> bool:
+    """Whether a .ts or .mts file is a program's source. A video is large, or is made of whole packets."""
+    if not file.name.endswith((".ts", ".mts")):
+        return False
+    is_packets = any(file.size % size == 0 for size in TRANSPORT_PACKET_SIZES)
+    return file.name.endswith((".d.ts", ".d.mts")) or (file.size < _LONGEST_SOURCE and not is_packets)

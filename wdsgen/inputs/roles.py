@@ -9,7 +9,7 @@ from enum import Enum
 from functools import lru_cache
 
 from wdsgen.inputs import vocabulary as names
-from wdsgen.inputs.media import media_word
+from wdsgen.inputs.media import is_typescript, media_word
 from wdsgen.storage.location import Entry
 
 
@@ -28,7 +28,6 @@ class Role(Enum):
     ARCHIVE = "archives"
     VIDEO = "videos"
     UNREADABLE_IMAGE = "images in formats that cannot be read"
-    UNREADABLE_VIDEO = "videos in formats that cannot be read"
     OTHER = "other files"
 
     def called(self, file_names: Iterable[str]) -> str:
@@ -49,7 +48,6 @@ _BY_SUFFIX = {
         Role.CONFIG: (".toml",),
         Role.VIDEO: names.VIDEO_SUFFIXES,
         Role.UNREADABLE_IMAGE: names.UNREADABLE_IMAGE_SUFFIXES,
-        Role.UNREADABLE_VIDEO: names.UNREADABLE_VIDEO_SUFFIXES,
     }.items()
     for suffix in suffixes
 }
@@ -69,6 +67,11 @@ def role_by_name(name: str) -> Role:
         word = (match[1] or match[3]).lower()
         return Role.MASK if word == "masklabel" else Role.CACHE if word.endswith("cache") else Role.CONTROL
     return role
+
+
+def _role_of(file: Entry) -> Role:
+    role = role_by_name(file.name)
+    return Role.OTHER if role is Role.VIDEO and is_typescript(file) else role
 
 
 class Roles:
@@ -96,8 +99,7 @@ class Roles:
         as_images = tuple(set(image_suffixes) - usual if side_images else set(image_suffixes) | usual)
         as_images = tuple(set(as_images).difference(names.VIDEO_SUFFIXES))
         self._roles = {
-            file: Role.IMAGE if file.name.lower().endswith(as_images) else role_by_name(file.name)
-            for file in files
+            file: Role.IMAGE if file.name.lower().endswith(as_images) else _role_of(file) for file in files
         }
         self.captions: dict[str, list[Entry]] = {}
         self.masks: dict[str, Entry] = {}
@@ -118,7 +120,7 @@ class Roles:
             self._find_companions()
 
     def __getitem__(self, file: Entry) -> Role:
-        return self._roles.get(file) or role_by_name(file.name)
+        return self._roles.get(file) or _role_of(file)
 
     def having(self, *roles: Role) -> list[Entry]:
         return [file for file, role in self._roles.items() if role in roles]

@@ -30,8 +30,27 @@ UNREADABLE_IMAGE_SUFFIXES = (
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
     *(".psd", ".xcf", ".svg", ".eps", ".exr", ".hdr", ".tga", ".dds", ".dcm"),
 )
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
-UNREADABLE_VIDEO_SUFFIXES = (".avi", ".mpg", ".mpeg", ".wmv", ".flv")
+OTHER_VIDEO_SUFFIXES = (
+    *(
+        ".avi",
+        ".divx",
+        ".mpg",
+        ".mpeg",
+        ".m2v",
+        ".vob",
+        ".ts",
+        ".mts",
+        ".m2ts",
+        ".m2t",
+        ".wmv",
+        ".asf",
+        ".flv",
+    ),
+    *(".f4v", ".3gp", ".3g2", ".ogv", ".mxf", ".dv", ".ivf", ".y4m"),
+    *(".h264", ".264", ".h265", ".265", ".hevc"),
+)
+"""Videos that are stored under another suffix, which follows from their content."""
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", *OTHER_VIDEO_SUFFIXES)
 MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 CAPTION_SUFFIXES = (".txt", ".caption")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -45,7 +45,6 @@ KINDS: dict[str, type[Source]] = {
 
 _CURES = {
     Role.ARCHIVE: "Unpack them, or give one .zip or .tar as SRC.",
-    Role.UNREADABLE_VIDEO: "Convert them to mp4, for example with ffmpeg.",
     Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
     Role.MASK: "To take them as pictures, pass --from folder --side-images samples.",
     Role.CONTROL: "To take them as pictures, pass --from folder --side-images samples.",

@@ -25,10 +25,9 @@ _CURES = {
     Role.CONFIG: "To read a config of kohya, musubi-tuner or diffusion-pipe, give it as SRC.",
     Role.ARCHIVE: "Unpack them, or give one as SRC.",
     Role.VIDEO: "Pass --from folder to take the video files in their place.",
-    Role.UNREADABLE_VIDEO: "Convert them to mp4, with ffmpeg say.",
     Role.UNREADABLE_IMAGE: "Export them as PNG or JPEG.",
 }
-_ALWAYS_SUSPECT = (Role.VIDEO, Role.UNREADABLE_IMAGE, Role.UNREADABLE_VIDEO)
+_ALWAYS_SUSPECT = (Role.VIDEO, Role.UNREADABLE_IMAGE)
 _COUNTED_APART = (Role.MASK, Role.CONTROL, Role.CACHE, *_ALWAYS_SUSPECT)
 
 

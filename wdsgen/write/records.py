@@ -93,7 +93,7 @@ def make_record(sample: Sample, key: str, origin: str, options: StoreOptions) ->
         if isinstance(value, Buffer):
             options.limits.check_size(name, len(value))
         data = codec.encode(name, batch_key, decode_value(given, value, options.limits), record, options)
-        record.members[name] = value if options.in_place else data
+        record.members[record.renamed.get(name, name)] = value if options.in_place else data
     if record.further_members and not options.in_place:
         record.members.update(record.further_members)
     if len(record.tensors) > 1:

@@ -5,6 +5,7 @@ An element that goes becomes a Void element full of zeros.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from wdsgen.codecs.tags.matroska_elements import CLUSTER, SEGMENT, Element, byte_at, element_at, number_at
 from wdsgen.codecs.tags.overwrite import Overwriter
@@ -34,6 +35,7 @@ _KEPT_TAGS = re.compile(
     rb"|TIMECODE|CREATION_TIME|MAJOR_BRAND|MINOR_VERSION|COMPATIBLE_BRANDS|HANDLER_NAME|VENDOR_ID)\0*",
     re.IGNORECASE,
 )
+_BEYOND_ANY_FILE = 1 << 62
 _VIDEO_AND_AUDIO = (1, 2, 3)
 """Track types. The third is both in one."""
 
@@ -56,6 +58,25 @@ def strip(original: AnyBytes) -> AnyBytes:
         raise ValueError("frames follow the segment")
     out.zero(position, len(data))
     return out.result()
+
+
+def lacks_cues(data: AnyBytes) -> bool:
+    """Whether the file has no index for seeking, and is not known to be cut or damaged."""
+    with suppress(ValueError, LookupError, RecursionError):
+        out = Overwriter(data)
+        segment = element_at(out.data, element_at(out.data, 0, len(data)).stop, _BEYOND_ANY_FILE)
+        if segment.id != SEGMENT or len(data) < segment.stop < _BEYOND_ANY_FILE:
+            return False
+        position, cues = segment.body, _CUES.to_bytes(4, "big")
+        while position < min(segment.stop, len(data)):
+            element = element_at(out.data, position, len(data))
+            if element.id == _CUES or (
+                element.id == _SEEK_HEAD and cues in data[element.body : element.stop]
+            ):
+                return False
+            position = element.stop
+        return True
+    return False
 
 
 class _Cleaner:

@@ -15,7 +15,9 @@ from wdsgen.codecs.video import container
 from wdsgen.codecs.video.facts import ROUNDING, Scan, Video, VideoFacts, facts_in, scan_of_frames
 from wdsgen.codecs.video.films import Film, without_tags
 from wdsgen.codecs.video.pages import PAGE_SIZE, Unread, checked, page_checksums
+from wdsgen.codecs.video.remux import playable
 from wdsgen.codecs.video.scan import measure_video, scan_video
+from wdsgen.codecs.video.signatures import stored_suffix
 from wdsgen.codecs.video.spans import (
     FILM,
     SPAN,
@@ -66,10 +68,13 @@ class VideoCodec(BytesCodec):
             if options.checks_videos:
                 about.notes.append(UNCHECKED)
             return (strip_video(value, about.notes) if options.strips_tags else None) or value
-        (data, facts), scan = scanned(value, options.limits, about.notes)
+        (data, facts), scan = scanned(value, options.limits, about.notes, is_stored=options.in_place)
         about.scan = lambda: scan
         if isinstance(value, Film):
             about.notes += value.take_notes()
+        is_copy = value.is_remuxed if isinstance(value, Film) else data is not value
+        if is_copy:
+            about.renamed[name] = f"{name.removesuffix(name.rpartition('.')[2])}{stored_suffix(data)}"
         if options.strips_tags:
             data = without_tags(data, about.notes)
         _note(facts, about)
@@ -111,8 +116,12 @@ def _describe(data: AnyBytes, facts: VideoFacts) -> bytes:
     return json.dumps(facts._asdict() | {"page_size": PAGE_SIZE, "checksums": checksums}).encode()
 
 
-def scanned(value: Any, limits: Limits, notes: list[str]) -> tuple[Video, Scan]:
-    """The video in a sample's member, checked by decoding its whole file. A `Film` is decoded only once."""
+def scanned(value: Any, limits: Limits, notes: list[str], is_stored: bool = False) -> tuple[Video, Scan]:
+    """The video in a sample's member, checked by decoding its whole file. A `Film` is decoded only once.
+
+    Args:
+        is_stored: The file must stay as it is. Otherwise it is copied into a seekable container if need be.
+    """
     if isinstance(value, Span) or is_span_json(value):
         (file, whole, _), facts = film_of(value).examined(limits), read_span(value)[1]
         first = int(np.searchsorted(whole.times, facts.first_time - ROUNDING))
@@ -120,7 +129,8 @@ def scanned(value: Any, limits: Limits, notes: list[str]) -> tuple[Video, Scan]:
     if isinstance(value, Film):
         file, scan, _ = value.examined(limits)
     elif isinstance(value, AnyBytes):
-        file, scan = value, scan_video(value, limits, notes)
+        file = value if is_stored else playable(value, limits, notes)
+        scan = scan_video(file, limits, notes)
     else:
         raise WdsgenError(f"a video must be its file's bytes, not {type(value).__name__}")
     return Video(file, scan.facts), scan

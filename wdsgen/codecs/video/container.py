@@ -45,15 +45,15 @@ class VideoFile:
         weight: While it is kept, about how many bytes its index and its decoder's frames take.
     """
 
-    def __init__(self, reader: "_Reader") -> None:
-        self.reader, self.weight = reader, 0
+    def __init__(self, reader: "_Reader", options: dict[str, str]) -> None:
+        self.reader, self.weight, self._options = reader, 0, options
         self._open()
         self.margins = margins_of(reader.data, self.stream)
 
     def _open(self) -> None:
         import av
 
-        options = {"format_whitelist": _DEMUXERS}
+        options = {"format_whitelist": _DEMUXERS} | self._options
         self.container = av.open(
             self.reader.file(), "r", container_options=options, metadata_errors="replace"
         )
@@ -103,18 +103,21 @@ class _Reader:
 
 
 @contextmanager
-def opened(video: AnyBytes) -> Iterator[Any]:
+def opened(video: AnyBytes, options: dict[str, str] | None = None) -> Iterator[Any]:
     """The file's video stream. Whatever PyAV raises in the block becomes a `WdsgenError`."""
-    with opened_file(video) as file:
+    with opened_file(video, options=options) as file:
         yield file.stream
 
 
 @contextmanager
-def opened_file(video: AnyBytes, keep: bool = False) -> Iterator[VideoFile]:
+def opened_file(
+    video: AnyBytes, keep: bool = False, options: dict[str, str] | None = None
+) -> Iterator[VideoFile]:
     """Whatever PyAV raises in the block becomes a `WdsgenError`.
 
     Args:
         keep: If the file is long, take it from those that are kept open, and keep it if all goes well.
+        options: Further options for FFmpeg's demuxer.
     """
     require_av()
     import av
@@ -126,12 +129,14 @@ def opened_file(video: AnyBytes, keep: bool = False) -> Iterator[VideoFile]:
     reader = file.reader if file else _Reader(video)
     reader.data = video
     try:
-        file = file or VideoFile(reader)
+        file = file or VideoFile(reader, options or {})
         yield file
         is_kept = bool(identity and not reader.fault and _is_long(file.stream))
     except (av.FFmpegError, EOFError) as error:
         cause = getattr(error, "strerror", None) or cause_of(error)
-        raise WdsgenError(f"the video is cut or damaged, or is no MP4, MOV or Matroska ({cause})") from None
+        raise WdsgenError(
+            f"the video is cut or damaged, or is in no known video container ({cause})"
+        ) from None
     finally:
         fault, reader.data = reader.fault, b""
         if file and is_kept:

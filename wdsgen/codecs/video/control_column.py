@@ -55,7 +55,7 @@ class ControlColumn(ArrayColumn):
         control = control_in(
             members["video"],
             members.get("pages"),
-            lambda: scanned(shown.member, ANY_STORED, [])[1],
+            lambda: scanned(shown.member, ANY_STORED, [], is_stored=True)[1],
             ANY_STORED,
             [],
         )

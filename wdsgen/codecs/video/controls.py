@@ -66,7 +66,7 @@ class ControlCodec(VideoCodec):
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> Any:
         if is_pages(key):
             return value
-        own = Description(notes=about.notes, films=about.films)
+        own = Description(notes=about.notes, films=about.films, renamed=about.renamed)
         try:
             if about.image_size and not about.scan:
                 raise WdsgenError(BESIDE_A_PICTURE)

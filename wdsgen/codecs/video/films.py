@@ -12,8 +12,10 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tags.strip import strip_video
 from wdsgen.codecs.video.facts import Scan
 from wdsgen.codecs.video.pages import page_checksums
+from wdsgen.codecs.video.remux import playable
 from wdsgen.codecs.video.scan import scan_video
 from wdsgen.codecs.video.shots import ShotFinder, Shots
+from wdsgen.codecs.video.signatures import stored_suffix
 from wdsgen.runtime.errors import StorageError, WdsgenError
 from wdsgen.storage.large import AnyBytes, LargeBytes
 
@@ -43,7 +45,7 @@ class Film(LargeBytes):
     """A video file's bytes as they were given, with what has been found out about them. Safe for threads.
 
     Args:
-        suffix: That of its container once it is stored, such as "mp4".
+        suffix: That of its container once it is stored, such as "mp4", unless a copy needs another.
         stored: Where the film lies in a set, if it was read from one.
     """
 
@@ -63,14 +65,21 @@ class Film(LargeBytes):
         """The bytes to read clips from. The film must come from a set, or have been examined."""
         return self._examined.file if isinstance(self._examined, Examined) else self._data
 
+    @property
+    def is_remuxed(self) -> bool:
+        """Whether examining the film has copied it into another container."""
+        return self.readable is not self._data
+
     def examined(self, limits: Limits) -> Examined:
         """Decode the whole film, the first time that this is called."""
         with self._lock:
             if self._examined is None:
                 try:
                     finder = ShotFinder()
-                    scan = scan_video(self._data, limits, self._notes, finder.watch)
-                    self._examined = Examined(self._data, scan, finder.finish(scan.times))
+                    # The times of a set's spans are those of the film as it is stored.
+                    data = self._data if self._stored else playable(self._data, limits, self._notes)
+                    scan = scan_video(data, limits, self._notes, finder.watch)
+                    self._examined = Examined(data, scan, finder.finish(scan.times))
                 except StorageError:
                     raise
                 except WdsgenError as error:
@@ -90,7 +99,8 @@ class Film(LargeBytes):
             if strips_tags not in self._files:
                 data = without_tags(self.readable, self._notes) if strips_tags else self.readable
                 is_as_stored = self._stored and data is self._data
-                self._files[strips_tags] = (is_as_stored and self._stored) or _named(data, self.suffix)
+                suffix = str(stored_suffix(data)) if self.is_remuxed else self.suffix
+                self._files[strips_tags] = (is_as_stored and self._stored) or _named(data, suffix)
             return self._files[strips_tags]
 
     def _slice(self, start: int, stop: int) -> bytes:

@@ -55,9 +55,7 @@ def is_packed_folder(tar: Location) -> bool:
         _pairs_across_letter_case(roles),
         len(tree.classes()) > 1 and not _has_texts(roles),
         len({tree.place(image.name)[0] for image in images}) > 1,
-        has_folder_entries
-        and roles.having(Role.IMAGE)
-        and roles.having(Role.OTHER, Role.VIDEO, Role.UNREADABLE_VIDEO),
+        has_folder_entries and roles.having(Role.IMAGE) and roles.having(Role.OTHER, Role.VIDEO),
         any(
             posixpath.dirname(texts[0].name) != posixpath.dirname(name)
             for name, texts in roles.captions.items()

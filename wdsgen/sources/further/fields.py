@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from wdsgen.codecs.image.alignment import can_be_aligned
 from wdsgen.codecs.image.further import aligned_name, check_image_name, first_of, reference_name
 from wdsgen.codecs.image.images import measure_image
+from wdsgen.codecs.video.remux import playable
 from wdsgen.codecs.video.scan import measure_video
 from wdsgen.inputs.media import member_for, member_named
 from wdsgen.runtime.errors import WdsgenError
@@ -23,8 +24,6 @@ from wdsgen.storage.large import AnyBytes
 T = TypeVar("T")
 
 PAIRS_LOOKED_AT = 16
-_START = 64
-"""How many bytes tell a file's format."""
 _BYTES_LOOKED_AT = 256 << 20
 
 
@@ -85,7 +84,7 @@ class FurtherField(NamedTuple):
 
     def members(self, pictures: Sequence[AnyBytes], file_names: Sequence[str] = ()) -> dict[str, AnyBytes]:
         """A sample's members for this field. Without `file_names`, a video is told by its content."""
-        kinds = list(map(member_named, file_names)) or [member_for(one[:_START]) for one in pictures]
+        kinds = list(map(member_named, file_names, pictures)) or [member_for(one) for one in pictures]
         if set(kinds) != {"jpg"}:
             if self.is_reference or len(kinds) > 1:
                 raise WdsgenError(
@@ -120,8 +119,8 @@ def choose_field(
         with suppress(WdsgenError):  # the conversion names a damaged file
             whole = (
                 measure_image(target, limits)
-                if member_for(target[:_START]) == "jpg"
-                else measure_video(target).size
+                if member_for(target) == "jpg"
+                else measure_video(playable(target, limits, [])).size
             )
             fits.append(can_be_aligned(measure_image(partner, limits), whole))
         if (size := size + len(target) + len(partner)) > _BYTES_LOOKED_AT:

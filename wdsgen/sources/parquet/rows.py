@@ -29,9 +29,6 @@ from wdsgen.storage.large import AnyBytes
 from wdsgen.storage.location import Entry, Location
 from wdsgen.write.sample import Sample
 
-_START = 4096
-"""How many bytes tell a file's format."""
-
 Cell = Callable[[str], Any]
 """Gives one row's value in a column."""
 
@@ -129,7 +126,7 @@ class RowReader:
             return video_bytes(locate(self.root, file.name), file.size, self.reading.limits)
 
         def film() -> Film:
-            return Film(data := read(), member_for(data[:_START]))
+            return Film(data := read(), member_for(data))
 
         return self._films.get(file, film) if self.columns.span else read()
 
@@ -144,7 +141,7 @@ class RowReader:
         # A chunk that is divided holds its samples' bytes, and no files.
         is_video = is_video_name(path.strip()) and not self.chunk.is_coarse
         data = self._video(path) if is_video else self.picture(value)
-        sample = self._described(Sample({member_for(data[:_START]): data}), cell, path)
+        sample = self._described(Sample({member_for(data): data}), cell, path)
         bounds = bounds_of({name: cell(name) for name in columns.span.names}) if columns.span else None
         return listed_span(sample, bounds, self._films, self.reading.limits)
 

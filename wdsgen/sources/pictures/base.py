@@ -106,12 +106,13 @@ class Pictures(Source[Picture]):
 
     def _sample(self, picture: Picture) -> Sample:
         image, caption, mask = picture.image, picture.caption, picture.mask
-        member = member_named(image.name)
         is_video = is_video_name(image.name)
+        if is_video:
+            data = self._video(Partner(image), "the video", bool(picture.bounds))
+        else:
+            data = self.file_bytes(image, "the image")
         fields: dict[str, Any] = {
-            member: self._video(Partner(image), "the video", bool(picture.bounds))
-            if is_video
-            else self.file_bytes(image, "the image"),
+            member_named(image.name, data): data,
             "cls": picture.cls,
             CAPTION: self._text(caption) if isinstance(caption, Entry) else caption,
             LOSS_MASK: mask and self.file_bytes(mask, f"its mask {mask.name}"),
@@ -140,7 +141,10 @@ class Pictures(Source[Picture]):
             with _present(what):
                 return video_bytes(locate(root, file.name), file.size, self.reading.limits)
 
-        return self._films.get(place, lambda: Film(read(), member_named(file.name))) if is_shared else read()
+        def film() -> Film:
+            return Film(data := read(), member_named(file.name, data))
+
+        return self._films.get(place, film) if is_shared else read()
 
     def _text(self, entry: Entry) -> str:
         what = f"its caption {entry.name}"

@@ -8,10 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from wdsgen.codecs.fields import parse_field_name
+from wdsgen.codecs.optional import targets
+from wdsgen.codecs.video.signatures import stored_suffix
 from wdsgen.format.tar import TarRecord
 from wdsgen.inputs.sidecars import is_blank
 from wdsgen.inputs.text import ReadOptions
-from wdsgen.inputs.vocabulary import CAPTION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES
+from wdsgen.inputs.vocabulary import CAPTION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, OTHER_VIDEO_SUFFIXES
 
 _FIELDS = ("", "image", "video", "loss_mask")
 
@@ -69,8 +71,10 @@ def _has_caption(record: TarRecord, stem: str) -> bool:
 
 
 def _image_stems(record: TarRecord) -> set[str]:
-    stems = {member.rpartition(".")[0] for member in record.members if member.endswith(MEDIA_SUFFIXES)}
-    return stems.difference(_FIELDS)
+    files = [member for member in record.members if member.endswith(MEDIA_SUFFIXES)]
+    if _has_plain_member(record):  # then a.times.ts is a field of some other kind
+        files = [member for member in files if not member.endswith(OTHER_VIDEO_SUFFIXES)]
+    return {member.rpartition(".")[0] for member in files}.difference(_FIELDS)
 
 
 def _has_plain_member(record: TarRecord) -> bool:
@@ -95,7 +99,7 @@ def _is_plain_file(member: str) -> bool:
 
 
 def _with_field_names(members: dict[str, bytes]) -> dict[str, bytes]:
-    """Renames a caption such as jpg.txt to txt, and an image in another format, such as bmp, to jpg."""
+    """Renames a caption such as jpg.txt to txt, an image such as bmp to jpg, and an avi video to mkv."""
     keys = {parse_field_name(name)[0] for name in members}
     files = [name for name in members if _is_plain_file(name)]
     images = [name for name in files if f".{name}" in IMAGE_SUFFIXES]
@@ -108,6 +112,10 @@ def _with_field_names(members: dict[str, bytes]) -> dict[str, bytes]:
     renamed = {}
     if len(images) == 1 and "image" not in keys:
         renamed[images[0]] = "jpg"
+    videos = [name for name in members if f".{name.removeprefix('video.')}" in OTHER_VIDEO_SUFFIXES]
+    is_only_target = len(videos) == 1 and not images and not targets(keys) and "latents" not in keys
+    if is_only_target and (suffix := stored_suffix(members[videos[0]])):
+        renamed[videos[0]] = suffix
     if not {"txt", "caption.txt"} & members.keys():
         renamed |= dict.fromkeys([name for name in texts if name in members][:1], "txt")
     return {renamed.get(name, name): data for name, data in members.items()}

@@ -26,7 +26,7 @@ SUFFIXES = TAR_SUFFIXES
 _OPTIONAL = {parse_field_name(name)[0] for name in (CAPTION, LOSS_MASK)}
 _PEEKED_RECORDS = 256
 _PEEKED_BYTES = 8 << 20
-_KEPT_BYTES = 128
+_KEPT_BYTES = 1024
 _TRIAL_BYTES = 1 << 18
 
 
@@ -147,7 +147,7 @@ def _first_records(tars: Sequence[Location], limits: Limits) -> tuple[list[TarRe
 
 
 def _first_bytes(record: TarRecord) -> dict[str, bytes]:
-    """Enough of each member to tell a blank caption from a full one."""
+    """Enough of each member to tell a blank caption from a full one, and a video's container."""
     return {name: bytes(data[:_KEPT_BYTES]) for name, data in record.members.items()}
 
 
