@@ -243,6 +243,15 @@ def test_spans_are_read_from_the_copy(made, tmp_path):
     assert len(list(folder.rglob("*.mkv"))) == 1
 
 
+def test_a_control_video_is_stored_under_the_suffix_of_its_copy(made, tmp_path):
+    (tmp_path / "depth").mkdir()
+    (tmp_path / "depth" / "a.avi").write_bytes(made("wide.avi"))
+    folder = converted(tmp_path, {"a.wmv": made("wide.wmv")}, images={"depth": tmp_path / "depth"})
+    assert {"mov", "depth@aligned.mov"} <= wdsgen.Dataset(folder).fields.keys()
+    [batch] = wdsgen.Loader(folder, wdsgen.bucket_batch(1), wdsgen.decode(frames=9))
+    assert numbers_in(batch["depth"][0]) == numbers_in(batch["video"][0]) == list(range(9))
+
+
 def test_a_large_file_goes_through_a_temporary_file_to_the_same_bytes(made, tmp_path, monkeypatch):
     data, notes = made("h264.avi"), []
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

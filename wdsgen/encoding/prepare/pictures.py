@@ -94,8 +94,10 @@ class _VideoClip(_Clip):
         self._fields, self._limits, self._notes = fields, limits, notes
         self._times: list[float] = []
         data, pages = fields.raw(key), fields.raw(PAGES)
-        self._scanned = cache(partial(scanned, data, limits, notes if pages is None else []))
         is_described = (pages is not None or key == SPAN) and not isinstance(data, Film)
+        # A kept video is counted when it is stored.
+        counted_in = notes if pages is None and not options.keep_images else []
+        self._scanned = cache(partial(scanned, data, limits, counted_in, is_stored=is_described))
         self._video = video_of(data, pages) if is_described else self._scanned()[0]
         super().__init__("video", self._video.facts, self._read_clip, options, notes)
 
