@@ -321,6 +321,7 @@ def test_latents_come_from_the_same_clip_in_every_variant(mixed, tmp_path, start
             assert not any("aligned" in name for name in sample)
 
 
+@pytest.mark.filterwarnings("ignore:The clips use")
 def test_kept_controls_are_encoded_again_when_they_change(mixed, tmp_path):
     options = {"vae": unchanged, "frames": [1, 5], "size": (64, 48)}
     wdsgen.encode(mixed, tmp_path / "set", images={"control": "control/"}, keep_images=True, **options)

@@ -123,7 +123,7 @@ def test_a_name_that_is_given_several_folders_takes_them_in_order(reading):
         ({"c1/b_0.png": B, "c1/b_2.png": B}, "c1/b_2.png, and no number 1"),
         ({"c1/b_1.png": B}, "c1/b_1.png, and no number 0"),
         ({"c1/b.png": B[:-30]}, "source: .*(cut|damaged|truncated)"),
-        ({"c1/b.mp4": b"x"}, "source: it is a video, and its target is a picture"),
+        ({"c1/b.mp4": b"x"}, "its source has a video, which must be aligned"),
     ],
 )
 def test_a_missing_or_doubtful_partner_costs_its_own_sample_and_shifts_no_other(convert, files, cause):

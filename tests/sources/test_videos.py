@@ -129,7 +129,7 @@ def test_a_video_gets_its_caption_as_a_picture_does(reading, captions):
 def test_a_control_video_is_named_and_is_no_sample(reading, side):
     found = reading({"videos/a.mp4": MP4, "videos/a.txt": "one", side: MP4})
     assert found.column("caption.txt") == {"videos/a.mp4": "one"}
-    assert side in found.warnings and "--images" not in found.warnings
+    assert side in found.warnings and ("--images" in found.warnings) == side.endswith("/a.mp4")
 
 
 def test_fastvideos_table_as_src_finds_its_videos_folder(reading):
