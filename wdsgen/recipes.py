@@ -304,6 +304,7 @@ def video_clips(
     *,
     frames: int | Iterable[int] | None = None,
     fps: float | None = None,
+    audio: int | None = None,
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
     null: Any = None,
@@ -316,11 +317,14 @@ def video_clips(
     Args:
         batch_size: Clips for each rank. It may map frames to a size, as in {1: 32, 17: 4}.
         frames, fps: As in `decode`, with 17 frames by default. Leave them out for latents.
+        audio: As in `decode`: the sample rate at which batches get `audio` and `has_audio`. It needs `fps`.
     """
     datasets = _opened(data, options)
-    clips: dict[str, Any] = {"frames": frames or 17, "fps": fps, "clip": "random"}
+    clips: dict[str, Any] = {"frames": frames or 17, "fps": fps, "audio": audio, "clip": "random"}
     if "latents" in datasets[0].fields and (frames or fps):
         raise WdsgenError(f"{datasets[0]!r} has latents, whose clips are fixed. Leave out frames and fps.")
+    if "latents" in datasets[0].fields and audio is not None:
+        raise WdsgenError(f"{datasets[0]!r} has latents, which come without sound. Leave out audio.")
     stages = [*_bucketed(datasets, batch_size, aspect, **clips), *_dropout(dropout, null)]
     return Loader(data, *stages, **options)
 

@@ -133,8 +133,6 @@ def test_a_video_that_is_cut_anywhere_is_refused(suffix, tmp_path):
     assert checked(data).frames == 30
     with av.open(io.BytesIO(data)) as container:
         starts = [packet.pos for packet in container.demux() if packet.size]
-    # Matroska states only a duration, so a last few frames that are shown early can go unnoticed.
-    starts = starts[:-3] if suffix == "mkv" else starts
     for end in [0, 20, *starts, *(start + 7 for start in starts)]:
         with pytest.raises(WdsgenError, match=r"cut|no frames"):
             checked(data[:end])

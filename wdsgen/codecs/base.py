@@ -84,6 +84,8 @@ class BatchOptions(NamedTuple):
     fps: float | None = None
     patch: int | None = None
     """In a pack, the side of a token, in latent cells."""
+    audio: int | None = None
+    """The sample rate of the clips' sound. None if it is not decoded."""
 
     def view(self, row: int) -> View:
         return self.views[row] if self.views else View()

@@ -33,6 +33,9 @@ class AddOptions:
         "Give the function videos as clips of these lengths, such as 17 or 17,33, and not as their bytes.",
     )
     fps: float | None = option(None, "The clips' frame rate. Default: that of each video.")
+    audio: int | None = option(
+        None, "Give the function the clips' sound too, at this sample rate. Needs fps."
+    )
     batch_size: int = option(32, "The most samples that the function gets at once.")
     workers: int | None = option(
         None, "Run the function in so many processes, with a GPU each if there are any. Default: in this one."

@@ -39,6 +39,8 @@ class DecodeOptions:
     """In a pack, the side of a token, in latent cells."""
     ignores_stored_crop: bool = False
     """The stored size conditioning is that of the latents, and says nothing about the stored pictures."""
+    audio: int | None = None
+    """The sample rate of the clips' sound. None if it is not decoded."""
 
     def batch_key(self, key: str) -> str:
         """The batch key that a field goes into. With `frames`, pictures and videos go into `video`."""
@@ -93,7 +95,7 @@ class Collator:
         for text, mask in MASKS.items():
             if text_length and text in self._names and parse_field_name(self._names[text])[1] is TENSOR:
                 self._names.setdefault(mask, f"{mask}.npy")
-        clip = (options.frames, options.fps, options.patch)
+        clip = (options.frames, options.fps, options.patch, options.audio)
         batch = BatchOptions(len(keys), allocate, options.size, options.exact, views, text_length, *clip)
         self._columns: dict[str, Column] = {}
         controls = set(map(control_of, self._names))
@@ -150,7 +152,7 @@ class Collator:
             raise self._error(error.row, error) from None
         options = self._options
         # Pictures that are not cropped get size conditioning only if it is asked for by name.
-        if options.size or options.keys or options.patch:
+        if options.size or options.keys or options.patch or options.audio:
             for column in self._columns.values():
                 for key, value in column.further_keys(batch).items():
                     if key not in SIZE_KEYS or options.wants(key):

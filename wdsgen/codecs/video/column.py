@@ -7,9 +7,10 @@ import numpy as np
 
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Column, RowError
 from wdsgen.codecs.image.crops import fit_image
-from wdsgen.codecs.video.clips import read_clip
+from wdsgen.codecs.video.clips import Sound, read_clip
 from wdsgen.codecs.video.codec import PAGES, VIDEO_KEYS, video_of
 from wdsgen.codecs.video.facts import clip_lengths, too_short
+from wdsgen.codecs.video.sound import AUDIO, CHANNELS, HAS_AUDIO, sample_count
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import DamagedError, StorageError, WdsgenError
 
@@ -31,6 +32,8 @@ class ClipColumn(ArrayColumn):
         super().__init__(key, batch)
         self._members: dict[int, dict[str, Any]] = {}
         self.shown: dict[int, Shown] = {}
+        self._sounds: dict[int, Sound] = {}
+        self._audio: np.ndarray | None = None
 
     def put_member(self, key: str, row: int, value: Any) -> None:
         self._members.setdefault(row, {})["video" if key in VIDEO_KEYS else key] = value
@@ -45,10 +48,29 @@ class ClipColumn(ArrayColumn):
                 raise RowError(row, error) from None
         return self.values
 
+    def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if self._audio is None:
+            return {}
+        is_present = [self._sounds[row].is_present for row in range(self.batch.samples)]
+        return {AUDIO: self._audio, HAS_AUDIO: np.array(is_present)}
+
+    def _sound(self, row: int, length: int) -> Sound | None:
+        """The row's sound, as yet silent. None if the batch has no sound."""
+        batch = self.batch
+        if not (batch.audio and batch.fps):
+            return None
+        if self._audio is None:
+            shape = (batch.samples, CHANNELS, sample_count(length, batch.fps, batch.audio))
+            self._audio = batch.allocate(shape, np.dtype(np.float32))
+        self._audio[row] = 0
+        self._sounds[row] = Sound(batch.audio, self._audio[row])
+        return self._sounds[row]
+
     def _decode(self, row: int, members: dict[str, Any]) -> None:
         batch, view, video = self.batch, self.batch.view(row), members.get("video")
         if video is None:
             self.put(row, fit_image(members.get("image"), batch.size, view, batch.exact).pixels[:, None])
+            self._sound(row, 1)
             return
         video = video_of(video, members.get(PAGES))
         facts = video.facts
@@ -60,4 +82,7 @@ class ClipColumn(ArrayColumn):
         out = self.array(shape, dtype)[row]
         self.check_fit(np.broadcast_to(np.uint8(0), shape), out)
         self.shown[row] = shown = Shown(members["video"], facts.size, [])
-        read_clip(video, length, batch.fps, batch.size, view, batch.exact, out=out, times=shown.times)
+        sound = self._sound(row, length)
+        read_clip(
+            video, length, batch.fps, batch.size, view, batch.exact, out=out, times=shown.times, sound=sound
+        )

@@ -1,12 +1,15 @@
 """Decoding a stretch of a sound track to stereo samples."""
 
 from collections.abc import Iterable, Iterator
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from wdsgen.codecs.video.filters import filtered
 
+AUDIO, HAS_AUDIO = SOUND_KEYS = ("audio", "has_audio")
+"""The batch keys of the clips' sound."""
 CHANNELS = 2
 _JITTER = 0.015
 """In seconds. A packet that is stamped this near to the end of the one before follows it without a gap."""
@@ -38,23 +41,26 @@ def _runs(track: Any, packets: Iterable[Any]) -> Iterator[tuple[float, list[Any]
 
     decoder, unit = _decoder(track), float(track.time_base)
     run: list[Any] = []
-    start, end, layout = 0.0, 0.0, None
+    starts: list[float] = []  # as each frame's stamp has it, since one alone can be rounded or wrong
+    length, layout = 0.0, None
     for packet in packets:
         try:
             frames = decoder.decode(packet)
         except av.FFmpegError:  # a player is silent for a damaged packet, and plays on
             continue
         for number, frame in enumerate(() if packet.is_discard else frames):
+            end = (starts[0] if starts else 0) + length
             time = end if number or frame.pts is None else frame.pts * unit
             own = frame.sample_rate, frame.format.name, frame.layout.name
             if own != layout or abs(time - end) > _JITTER:
                 if run:
-                    yield start, run
-                run, start, end, layout = [], time, time, own
+                    yield median(starts), run
+                run, starts, length, layout = [], [], 0.0, own
             run.append(frame)
-            end += frame.samples / frame.sample_rate
+            starts.append(time - length)
+            length += frame.samples / frame.sample_rate
     if run:
-        yield start, run
+        yield median(starts), run
 
 
 def _decoder(track: Any) -> Any:

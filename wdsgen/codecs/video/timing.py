@@ -41,12 +41,12 @@ def choose(times: np.ndarray, start: float, count: int, step: float, fps: float)
     first = max(int(np.searchsorted(times, start + ROUNDING, "right")) - 1, 0)
     stop = max(int(np.searchsorted(times, start + reach(count, step, fps), "right")), first + 1)
     own = times[first:stop] - times[first]
-    beat = _beat(own, step, fps) if count > 1 and len(own) > 1 else None
+    beat = _beat(own, step, fps) if count > 1 else None
     if beat:
         places, pace, period = beat
         ticks = np.arange(count) * pace + min(pace, 1) / 4
         lacking = int(ticks[-1] - places[-1])
-        if lacking > 0 and first and stop == len(times):
+        if 0 < lacking <= 2 * pace + NEAR * ticks[-1] + 1 and first and stop == len(times):
             earlier = max(first - lacking, 0)
             if times[first] - times[earlier] < (lacking + 1) * period:
                 return _moved(choose(times[earlier:], times[earlier], count, step, fps), earlier)
@@ -67,7 +67,7 @@ def _moved(choice: Choice, frames: int) -> Choice:
 def _beat(times: np.ndarray, step: float, fps: float) -> tuple[np.ndarray, float, float] | None:
     """Each frame's place in beats, the beats in a step, and a beat's seconds. None if no near beat fits."""
     waits = np.diff(times)
-    usual = waits[waits < 2.5 * np.median(waits)].mean()
+    usual = waits[waits < 2.5 * np.median(waits)].mean() if len(waits) else 1 / fps
     # The whole video's rate is the surer guide, unless it has gaps or changes its rate.
     for guess in dict.fromkeys(_pace(step * rate) for rate in (fps, 1 / usual)):
         for longest in _GAPS:
@@ -88,10 +88,8 @@ def _pace(frames: float) -> float:
 def _period(runs: list[np.ndarray], wanted: float, average: float) -> float | None:
     """The seconds between frames, near `wanted`, that explain these runs of times. None if none do."""
     longest = max(runs, key=len)
-    if len(longest) < 2:
-        return None
     beats = np.arange(len(longest)) - (len(longest) - 1) / 2
-    fitted = float(beats @ longest / (beats @ beats))
+    fitted = float(beats @ longest / (beats @ beats)) if len(longest) > 1 else average
 
     def wander(period: float) -> float:
         return max(float(np.ptp(run - np.arange(len(run)) * period)) for run in runs)
@@ -99,4 +97,5 @@ def _period(runs: list[np.ndarray], wanted: float, average: float) -> float | No
     near = [period for period in (wanted, average, fitted) if abs(period / wanted - 1) <= NEAR]
     period = min(near, key=wander)
     # A steady rate that is not near also stays in the band for a while, but its own period fits far better.
-    return period if wander(period) < min(_WANDER * period, 2 * wander(fitted) + ROUNDING) else None
+    is_near = average in near or (len(longest) > 2 and wander(period) < 2 * wander(fitted) + ROUNDING)
+    return period if is_near and wander(period) < _WANDER * period else None

@@ -57,7 +57,7 @@ def window_of(
     beginning = float((file.stream.start_time or 0) * file.stream.time_base)
     back = _RUN_UP if with_sound else 0.0
     if count > 1 and start + reach > end and start > facts.first_time:
-        back += 2 * step + 2 / facts.fps + timing.NEAR * reach  # even steps may have to begin earlier
+        back += 2 * step + 3 / facts.fps + timing.NEAR * reach  # even steps may have to begin earlier
     earliest, may_skip, awaits_sound = start - back, True, with_sound and is_matroska(file.stream)
     while True:
         place = None if start - back <= beginning and (back or not file.is_used) else start - back

@@ -103,6 +103,8 @@ def _call(
 ) -> dict[str, Producer]:
     """Collect a function's values. Returns the producer of each."""
     options = {name: getattr(own, name) for name in ("fields", "size", "frames", "fps", "batch_size")}
+    if own.audio is not None:  # or the options would differ from those stored without it
+        options["audio"] = own.audio
     identity = callable_identity(function)
     inputs = run_function(opened, addition, function, options, settings)
     outputs = [name for name in addition.names if name != "meta"]
@@ -129,7 +131,10 @@ def run_function(
     """
     if (settings.workers or 1) > 1 and settings.ray is None:
         _require_importable(function)
-    fields, decoding = options["fields"], {name: options[name] for name in ("size", "frames", "fps")}
+    fields, decoding = (
+        options["fields"],
+        {name: options.get(name) for name in ("size", "frames", "fps", "audio")},
+    )
     bound, inputs, jobs = {}, set[str](), list[AddJob]()
     for name, table in addition.tables.items():
         usual = map(decode(**decoding).options.batch_key, _usual_keys(table))

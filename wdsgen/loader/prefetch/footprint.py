@@ -8,6 +8,7 @@ import numpy as np
 from wdsgen.codecs.fields import ALIGNED, REFERENCE, TENSOR
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.controls import control_of
+from wdsgen.codecs.video.sound import CHANNELS, sample_count
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule.base import Schedule, Step
 from wdsgen.loader.schedule.items import Items
@@ -65,6 +66,8 @@ class Footprint:
             return stored
         size = key.crop or decoder.options.size
         if key.clip:
+            if decoder.options.audio and decoder.options.fps:
+                stored += 4 * CHANNELS * sample_count(key.clip, decoder.options.fps, decoder.options.audio)
             planes = self._planes + 3 * key.clip * self._clips
             return stored + (math.prod(size) if size else self._mean_frame()) * planes
         return stored + (math.prod(size) if size else _PIXELS_PER_BYTE * stored) * self._planes

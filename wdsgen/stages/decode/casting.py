@@ -8,6 +8,7 @@ import numpy as np
 from wdsgen.codecs.base import Allocate
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.packs import edges_key
+from wdsgen.codecs.video.sound import AUDIO, HAS_AUDIO
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import is_floating_array
 
@@ -15,6 +16,8 @@ from wdsgen.stages.base import is_floating_array
 def cast_batch(batch: dict[str, Any], dtype: str, sample_keys: Sequence[str], allocate: Allocate) -> None:
     """Cast the batch's floating arrays. An overflow is an error that names the sample."""
     for key, value in batch.items():
+        if key == AUDIO and HAS_AUDIO in batch:  # 16-bit floats would add audible noise
+            continue
         if is_floating_array(value):
             row_keys = sample_keys
             if len(value) != len(sample_keys) and edges_key(key) in batch:  # a pack has a row for each token

@@ -10,9 +10,12 @@ from wdsgen.codecs.fields import TENSOR, parse_field_name
 from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.variants import FLIP
 from wdsgen.codecs.video.codec import VIDEO_KEYS
+from wdsgen.codecs.video.sound import SOUND_KEYS
+from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 
+_LOWEST_RATE, _HIGHEST_RATE = 1000, 384000
 _IN_EVERY_BATCH = {"__key__", "valid", "group"}
 _CACHED = ("latents", "teacher")
 """The batch keys that a model computed from the picture."""
@@ -61,8 +64,41 @@ def check_fields(named: frozenset[str], present: Collection[str]) -> None:
     if absent := sorted(named - _IN_EVERY_BATCH - set(present)):
         found = ", ".join(sorted(set(present) - _IN_EVERY_BATCH - {"rows"}))
         cure = " For clips, pass frames=." if "video" in absent else ""
+        if set(absent) & set(SOUND_KEYS):
+            cure += " For the clips' sound, pass its sample rate, as in audio=16000."
         raise WdsgenError(
             f"decode was asked for {', '.join(absent)}, and the samples have only {found}.{cure}"
+        )
+
+
+def check_audio(options: DecodeOptions) -> None:
+    """Refuse options with which the clips' sound cannot be decoded."""
+    if not _LOWEST_RATE <= (options.audio or 0) <= _HIGHEST_RATE:
+        raise WdsgenError(
+            f"audio is the sound's sample rate, from {_LOWEST_RATE} to {_HIGHEST_RATE}, as in audio=16000, "
+            f"and not {options.audio}."
+        )
+    if not options.frames:
+        raise WdsgenError(
+            "audio is the sound of clips, so give their length and rate too: frames=17, fps=16."
+        )
+    if not options.fps:
+        raise WdsgenError(
+            "At each video's own frame rate, the sounds of a batch would differ in length. "
+            "With audio, give fps too, as in fps=24."
+        )
+
+
+def check_sound_keys(options: DecodeOptions, keys: Collection[str]) -> None:
+    """Refuse `audio` for samples whose fields give these batch keys, if they have no clips or its names."""
+    if not options.audio:
+        return
+    if "video" not in keys:
+        raise WdsgenError("audio is the sound of video files, and the samples have none. Leave it out.")
+    if taken := [key for key in SOUND_KEYS if key in keys]:
+        raise WdsgenError(
+            f"The samples have a field {taken[0]}, which the clips' sound would replace. "
+            "Leave out audio, or list the other fields in decode's fields."
         )
 
 

@@ -14,6 +14,7 @@ from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import FLIP, is_caption_variant, split_tags
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.codecs.video.controls import is_control
+from wdsgen.codecs.video.sound import SOUND_KEYS
 from wdsgen.read.choices import Choices, chosen_members
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.pending import require_complete
@@ -23,7 +24,15 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context, agreed, is_per_group
 from wdsgen.stages.batching.buckets import is_latents
 from wdsgen.stages.decode.casting import cast_batch
-from wdsgen.stages.decode.checks import Augmentation, Decoded, check_alignment, check_fields, picture_warnings
+from wdsgen.stages.decode.checks import (
+    Augmentation,
+    Decoded,
+    check_alignment,
+    check_audio,
+    check_fields,
+    check_sound_keys,
+    picture_warnings,
+)
 from wdsgen.stages.order import Place, wrong_order
 from wdsgen.stages.samples import (
     CAPTIONS,
@@ -54,6 +63,8 @@ class decode(BatchStage):
         frames: Decode videos to clips of this many frames, under `video`. Given a list, each video takes the
             longest length that it can fill. A picture is a clip of one frame.
         fps: The clips' frame rate. By default, each video keeps its frame rate.
+        audio: Decode each clip's sound at this many samples a second, to `audio`, float32 [B,2,samples]
+            whatever `dtype` is. `has_audio` is False for pictures and silent files. It needs `fps`.
         clip: Whether a clip begins at its video's "start", or at a "random" place.
         crop: "center" or "random".
         flip: Mirror half of the samples. Latents can follow only if `encode --flip` has stored both sides.
@@ -75,6 +86,7 @@ class decode(BatchStage):
         text_length: int | None = None,
         frames: int | Iterable[int] | None = None,
         fps: float | None = None,
+        audio: int | None = None,
         clip: str = "start",
         crop: str = "center",
         flip: bool = False,
@@ -87,6 +99,8 @@ class decode(BatchStage):
         keys = None
         if fields is not None:
             self._named = frozenset(map(_batch_key, [fields] if isinstance(fields, str) else fields))
+            if audio is not None:  # the sound comes with the clip, and is no field
+                self._named = self._named.difference(SOUND_KEYS) | {"video"}
             keys = self._named.union(*map(_companions, self._named))
         self.options = DecodeOptions(
             None if size is None else parse_size("size", size),
@@ -95,6 +109,7 @@ class decode(BatchStage):
             exact,
             frames=parse_frames(frames),
             fps=None if fps is None else check_positive("fps", fps),
+            audio=None if audio is None else check_int("audio", audio),
         )
         self._augmentation = Augmentation(
             random_crop=check_choice("crop", crop, ("center", "random")) == "random",
@@ -105,6 +120,8 @@ class decode(BatchStage):
             raise WdsgenError(
                 "fps and clip describe clips, so give decode their length too, as in frames=17."
             )
+        if audio is not None:
+            check_audio(self.options)
         if frames and (replaced := sorted(self._named & CLIP_KEYS)):
             raise WdsgenError(f'With frames, {replaced[0]} is decoded to "video". Ask for that in fields.')
         self.draws_by_group = is_per_group(per)
@@ -176,6 +193,9 @@ class decode(BatchStage):
         arrays = self._collate(samples, context)
         names = member_names(samples[0])
         check_fields(self._named, {*arrays, *names})
+        check_sound_keys(
+            self.options, [key for key in map(self.options.batch_key, names) if self.options.wants(key)]
+        )
         if not self._is_bound:
             self._check_pictures(Decoded.of_batch(arrays, names))
         tensors = to_tensors(arrays)
@@ -191,6 +211,7 @@ class decode(BatchStage):
         for table in tables:
             check_fields(self._named, {*table.schema.fields, *self.batch_keys(table), *from_crops})
             require_complete(table, keys)
+            check_sound_keys(self.options, self.batch_keys(table))
         decoded = Decoded.of_sets(tables, keys)
         self._check_pictures(decoded)
         self._loader_mirrors = self._augmentation.flip and bool(decoded.mirrored)
