@@ -47,6 +47,29 @@ def looped(video: bytes, seconds: int, times: int) -> bytes:
     return file.getvalue()
 
 
+def with_sound(video: bytes, seconds: int) -> bytes:
+    """The same packets, with a track of AAC: `tone` in stereo at 48 kHz, and a little noise."""
+    file, rate = io.BytesIO(), 48000
+    with av.open(file, "w", format="mp4") as output, av.open(io.BytesIO(video)) as source:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        track = output.add_stream("aac", rate, layout="stereo")
+        samples = tone(seconds * rate, rate) + np.random.default_rng(0).normal(0, 0.01, (2, seconds * rate))
+        frame = av.AudioFrame.from_ndarray(samples.astype(np.float32), "fltp", "stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        for packet in source.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                output.mux(packet)
+        output.mux([*track.encode(frame), *track.encode()])
+    return file.getvalue()
+
+
+def tone(samples: int, rate: int) -> np.ndarray:
+    """It rises, so that it matches itself at no other time."""
+    times = np.arange(samples) / rate
+    return np.sin(2 * np.pi * (200 * times + 75 * times**2)) / 2
+
+
 def clip(video: bytes, frames: int, stride: int, size: pictures.Size) -> np.ndarray:
     """uint8 [3,T,H,W], from the start. FFmpeg scales each frame and makes it RGB in one pass."""
     out, reformat = np.empty((3, frames, size[1], size[0]), np.uint8), VideoReformatter().reformat

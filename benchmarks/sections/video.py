@@ -3,9 +3,10 @@
 The videos are H.264 of 640×360 at 24 frames a second, with a key frame every two seconds, and pan across a
 picture. A clip takes every second frame, at 512×288, and a batch has 4. Every contender scales and converts
 with FFmpeg's bicubic filter, and the loaders' clips must match those of the bare loop. That loop runs on
-every core, has the files in memory and makes no batch.
+every core, has the files in memory and makes no batch. With sound, the same videos have a stereo AAC track at
+48 kHz, which wdsgen gives at 16 kHz, and the bare loop still decodes only pictures.
 
-The 10-minute file is the 10-second file looped. Clips are taken from both with `clip="random"` and
+The 2-hour file is the 10-second file looped. Clips are taken from both with `clip="random"` and
 `threads=0`. For memory, the reader pauses so that reading ahead fills up, and the peak is measured as in the
 `memory` section.
 """
@@ -32,6 +33,7 @@ from benchmarks.timing import derived, percent, race, ratio, reading, repeating
 from benchmarks.workloads import MIN_SHARDS
 
 SIZE, STRIDE, BATCH = (512, 288), 2, 4
+SAMPLE_RATE = 16000
 MEMORY = 400
 """In MB."""
 _SAME = 50
@@ -46,7 +48,7 @@ def measure(run: Run) -> Iterator[Row]:
 
 
 def video_files(run: Run) -> Path:
-    """A folder of a few short videos, each named by its class, and of "ten-seconds" and "ten-minutes"."""
+    """A folder of a few short videos, each named by its class, and of "ten-seconds" and "two-hours"."""
     stills = pictures.encoded(pictures.LARGE_PICTURE, run.size(8, 2), run.photos)
 
     def make(folder: Path) -> None:
@@ -55,14 +57,16 @@ def video_files(run: Run) -> Path:
             (folder / f"{number}.mp4").write_bytes(videos.panning(still, run.size(4, 1)))
         seconds = run.size(10, 1)
         (folder / "ten-seconds.mp4").write_bytes(short := videos.panning(stills[0], seconds))
-        (folder / "ten-minutes.mp4").write_bytes(videos.looped(short, seconds, run.size(60, 3)))
+        (folder / "two-hours.mp4").write_bytes(videos.looped(short, seconds, run.size(720, 3)))
 
-    return run.kept(f"video-files-{xxh3_64_hexdigest(b''.join(stills))}", make)
+    return run.kept(f"video-files-2h-{xxh3_64_hexdigest(b''.join(stills))}", make)
 
 
-def clip_set(run: Run, files: Path) -> tuple[Path, int]:
+def clip_set(run: Run, files: Path, has_sound: bool = False) -> tuple[Path, int]:
     """The short videos recur, and a sample's class says which it is. Also gives the number of samples."""
     count, distinct = run.size(64, 8), _short_videos(files)
+    if has_sound:
+        distinct = [videos.with_sound(video, run.size(4, 1)) for video in distinct]
 
     def write(folder: Path) -> None:
         shard_size = sum(map(len, distinct)) * count // len(distinct) // MIN_SHARDS
@@ -70,7 +74,7 @@ def clip_set(run: Run, files: Path) -> tuple[Path, int]:
             for number in range(count):
                 writer.write({"mp4": distinct[number % len(distinct)], "cls": number % len(distinct)})
 
-    return run.kept(files.name.replace("files", f"set-{count}"), write), count
+    return run.kept(files.name.replace("files", f"{'sound' if has_sound else 'set'}-{count}"), write), count
 
 
 def set_of_one(run: Run, files: Path, name: str) -> Path:
@@ -105,6 +109,12 @@ def _rates(run: Run, files: Path, frames: int) -> Iterator[Row]:
         for found, cls in zip(batch["video"], batch["cls"].tolist(), strict=True):
             require(_is_same(found, references[cls]), "A clip is not the one that PyAV alone gives.")
 
+    def check_sound(batch: dict[str, Any]) -> None:
+        check(batch)
+        heard = batch["audio"].numpy()
+        error = np.abs(heard - videos.tone(heard.shape[-1], SAMPLE_RATE)).mean()
+        require(error < 0.05, "A clip's sound is not that of its video.")
+
     def bare(pool: Executor) -> int:
         return sum(pool.map(partial(_bare_clip, files, frames), range(count)))
 
@@ -113,12 +123,18 @@ def _rates(run: Run, files: Path, frames: int) -> Iterator[Row]:
         ProcessPoolExecutor(CORES, multiprocessing.get_context("fork")) as processes,
         ThreadPoolExecutor(CORES) as threads,
         wdsgen.Loader(folder, wdsgen.bucket_batch(BATCH), _decoding(frames)) as loader,
+        wdsgen.Loader(
+            clip_set(run, files, has_sound=True)[0],
+            wdsgen.bucket_batch(BATCH),
+            _decoding(frames, audio=SAMPLE_RATE),
+        ) as sounding,
     ):
         pools = {f"{CORES} processes": processes, f"{CORES} threads": threads}
         field = {
             "a bare PyAV loop": {name: repeating(partial(bare, pool)) for name, pool in pools.items()},
             "webdataset with PyAV": contenders.webdataset(urls, BATCH, decoding, count, check),
             "wdsgen": reading(loader.__iter__, count, check),
+            "wdsgen with sound": reading(sounding.__iter__, count, check_sound),
         }
         rates = race(field, run.effort)
     for rival, compare, unit, least in (
@@ -127,6 +143,9 @@ def _rates(run: Run, files: Path, frames: int) -> Iterator[Row]:
     ):
         work, figures = f"Clips of {frames} frames, against {rival}", pair(rates, rival)
         yield Row(work, figures, "clips/s", compare(*figures.values()), unit, least=least)
+    figures = {name: rates[name] for name in ("wdsgen with sound", "a bare PyAV loop")}
+    work = f"Clips of {frames} frames with their sound, against a bare PyAV loop"
+    yield Row(work, figures, "clips/s", percent(*figures.values()), "%", least=80)
 
 
 def _bare_clip(files: Path, frames: int, number: int) -> int:
@@ -150,7 +169,7 @@ def _long_file(run: Run, files: Path, frames: int) -> Row:
         require(_is_same(found, every[:, numbers]), "A clip is not a run of its video's frames.")
 
     field = {}
-    for title, name in (("10 minutes", "ten-minutes"), ("10 seconds", "ten-seconds")):
+    for title, name in (("2 hours", "two-hours"), ("10 seconds", "ten-seconds")):
         stages = (wdsgen.bucket_batch(1), _decoding(frames, clip="random"))
         field[title] = reading(
             wdsgen.Loader(set_of_one(run, files, name), *stages, threads=0).__iter__, 1, check
@@ -158,7 +177,7 @@ def _long_file(run: Run, files: Path, frames: int) -> Row:
     times = {
         title: derived(lambda rate: 1000 / rate, rate) for title, rate in race(field, run.effort).items()
     }
-    return Row("A clip from a random place in a long file", times, "ms", ratio(*times.values()), most=2)
+    return Row("A clip from a random place in a long file", times, "ms", ratio(*times.values()), most=1.2)
 
 
 def _memory(run: Run, files: Path) -> Row:

@@ -108,7 +108,7 @@ def may_be_misread(
     """From the index's columns alone, which rows the release read wrongly or is likely to have.
 
     Those are the videos of HD size, those of a width whose edge was lost, and those whose steps were uneven.
-    The index does not tell of tags, alpha or a variable rate. A row without `file_fps` is a picture.
+    The index does not tell of tags, rotation, alpha or a variable rate. A picture has no `file_fps`.
 
     Args:
         clip_frames: The length of each row's clip.
@@ -119,8 +119,6 @@ def may_be_misread(
     width, height, frames, file_fps, duration, clip_frames = np.broadcast_arrays(*columns)
     is_video = (file_fps > 0) & (duration > 0) & (frames > 0)
     is_wrong = is_hd(width, height) | (is_edge_skipped(width) & (height % 2 == 0))
-    # A phone stores an upright video on its side, so the edge that was lost may be the index's height.
-    is_wrong |= (height > width) & is_edge_skipped(height) & (width % 2 == 0)
     is_wrong = np.array(is_wrong & is_video)
     if clip_fps:
         is_open = is_video & ~is_wrong & (clip_frames > 1)

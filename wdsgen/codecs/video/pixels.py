@@ -143,7 +143,7 @@ class Fitter:
         return plane[:, ::-1] if self._view.flip else plane
 
 
-def _rgb_planes(frame: Any, dtype: type) -> list[np.ndarray]:
+def _rgb_planes(frame: Any, dtype: type[np.integer]) -> list[np.ndarray]:
     """Views of the red, green and blue of a frame in planar RGB."""
     green, blue, red = (np.frombuffer(plane, dtype).reshape(frame.height, -1) for plane in frame.planes)
     return [plane[:, : frame.width] for plane in (red, green, blue)]

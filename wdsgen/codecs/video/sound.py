@@ -1,6 +1,6 @@
 """Decoding a stretch of a sound track to stereo samples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
@@ -11,6 +11,10 @@ from wdsgen.codecs.video.filters import filtered
 AUDIO, HAS_AUDIO = SOUND_KEYS = ("audio", "has_audio")
 """The batch keys of the clips' sound."""
 CHANNELS = 2
+RUN_UP = 0.3
+"""In seconds. A decoder needs what comes before a packet to give that packet right."""
+_RUN_OUT = 0.02
+"""In seconds. The resampler looks a little ahead."""
 _JITTER = 0.015
 """In seconds. A packet that is stamped this near to the end of the one before follows it without a gap."""
 _NOISY_CODECS = ("aac", "ac3", "eac3")
@@ -22,10 +26,11 @@ def sample_count(frames: int, fps: float, rate: int) -> int:
     return round(frames / fps * rate)
 
 
-def decode_sound(track: Any, packets: Iterable[Any], start: float, rate: int, out: np.ndarray) -> None:
+def decode_sound(track: Any, packets: Sequence[Any], start: float, rate: int, out: np.ndarray) -> None:
     """Fill float32 [2,N] with the sound from `start`, in seconds. Where the track has none, it is zero."""
     out[...] = 0
-    for time, frames in _runs(track, packets):
+    needed = _between(packets, start - RUN_UP, start + out.shape[1] / rate + _RUN_OUT, float(track.time_base))
+    for time, frames in _runs(track, needed):
         samples = _resampled(frames, rate)
         offset = round((time - start) * rate)
         first, stop = max(offset, 0), min(offset + samples.shape[1], out.shape[1])
@@ -33,6 +38,13 @@ def decode_sound(track: Any, packets: Iterable[Any], start: float, rate: int, ou
             out[:, first:stop] = samples[:, first - offset : stop - offset]
     np.nan_to_num(out, copy=False, posinf=0, neginf=0)  # a damaged packet can decode to anything
     np.clip(out, -1, 1, out=out)
+
+
+def _between(packets: Sequence[Any], start: float, stop: float, unit: float) -> Sequence[Any]:
+    """The packets that have the sound between two times."""
+    times = [(number, packet.pts * unit) for number, packet in enumerate(packets) if packet.pts is not None]
+    first = max((number for number, time in times if time <= start), default=0)
+    return packets[first : next((number for number, time in times if time > stop), None)]
 
 
 def _runs(track: Any, packets: Iterable[Any]) -> Iterator[tuple[float, list[Any]]]:
@@ -77,15 +89,18 @@ def _decoder(track: Any) -> Any:
 
 def _resampled(frames: list[Any], rate: int) -> np.ndarray:
     """float32 [1,N] for mono, which is to be doubled at its full level, and otherwise [2,N]."""
-    first = frames[0]
+    import av
+
+    first, joined = frames[0], av.AudioFifo()
     source = (
         f"sample_rate={first.sample_rate}:sample_fmt={first.format.name}:channel_layout={first.layout.name}"
     )
     layout = "mono" if first.layout.nb_channels == 1 else "stereo"
     for frame in frames:
         frame.pts = None
+        joined.write(frame)
     # Surround is mixed down to a level at which it cannot clip.
     resample = f"osr={rate}:osf=fltp:ochl={layout}:rematrix_maxval=1"
-    pieces = filtered(frames, ("abuffer", source), ("aresample", resample), ("abuffersink", ""))
+    pieces = filtered([joined.read()], ("abuffer", source), ("aresample", resample), ("abuffersink", ""))
     arrays = [piece.to_ndarray() for piece in pieces]
     return np.concatenate(arrays, axis=1) if arrays else np.zeros((1, 0), np.float32)

@@ -10,12 +10,11 @@ from wdsgen.codecs.video import timing
 from wdsgen.codecs.video.container import VideoFile
 from wdsgen.codecs.video.facts import ROUNDING, VideoFacts
 from wdsgen.codecs.video.frames import deinterlaced, shown_frames, stamp_of
+from wdsgen.codecs.video.sound import RUN_UP
 from wdsgen.codecs.video.structure import is_matroska
 from wdsgen.runtime.errors import WdsgenError
 
 _SAME_TIME = 1e-4
-_RUN_UP = 0.3
-"""In seconds. A sound's decoder needs what comes before a packet to give that packet right."""
 _MOST_APART = 10
 """In seconds. Muxers write sound at most this far from the pictures that it goes with."""
 _MOST_HELD = 32 << 20
@@ -53,16 +52,16 @@ def window_of(
     with_sound = with_sound and file.sound is not None
     end = facts.first_time + facts.duration - min(ROUNDING, 0.25 / facts.fps)
     reach = timing.reach(count, step, facts.fps)
-    sound_until = start + reach + step + _RUN_UP if with_sound else None
+    sound_until = start + reach + 2 * step if with_sound else None
     beginning = float((file.stream.start_time or 0) * file.stream.time_base)
-    back = _RUN_UP if with_sound else 0.0
+    back = RUN_UP if with_sound else 0.0
     if count > 1 and start + reach > end and start > facts.first_time:
         back += 2 * step + 3 / facts.fps + timing.NEAR * reach  # even steps may have to begin earlier
     earliest, may_skip, awaits_sound = start - back, True, with_sound and is_matroska(file.stream)
     while True:
         place = None if start - back <= beginning and (back or not file.is_used) else start - back
         read = _Packets(file, place, min(start + reach, end), sound_until)
-        if place is not None and awaits_sound and not read.has_sound_at(start - _RUN_UP / 2):
+        if place is not None and awaits_sound and not read.has_sound_at(start - RUN_UP / 2):
             back, awaits_sound = back + _MOST_APART, False
             continue
         back = 2 * back + 0.25

@@ -131,10 +131,8 @@ def run_function(
     """
     if (settings.workers or 1) > 1 and settings.ray is None:
         _require_importable(function)
-    fields, decoding = (
-        options["fields"],
-        {name: options.get(name) for name in ("size", "frames", "fps", "audio")},
-    )
+    fields = options["fields"]
+    decoding = {name: options[name] for name in ("size", "frames", "fps", "audio") if name in options}
     bound, inputs, jobs = {}, set[str](), list[AddJob]()
     for name, table in addition.tables.items():
         usual = map(decode(**decoding).options.batch_key, _usual_keys(table))
