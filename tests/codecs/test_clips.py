@@ -138,6 +138,17 @@ def test_a_video_that_is_cut_anywhere_is_refused(suffix, tmp_path):
             checked(data[:end])
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize("number", [0, 12])
+def test_a_damaged_key_frame_is_refused_also_if_it_is_the_first(suffix, number):
+    data = bytearray(video_of([np.asarray(scene(96, 64, seed)) for seed in range(20)], 24, suffix))
+    with av.open(io.BytesIO(data)) as container:
+        packet = next(one for one in list(container.demux())[number:] if one.is_keyframe)
+    data[packet.pos + packet.size - 200 : packet.pos + packet.size] = bytes(200)
+    with pytest.raises(WdsgenError, match="damaged"):
+        checked(bytes(data))
+
+
 def test_a_file_without_frames_is_refused():
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as output:
@@ -152,7 +163,7 @@ def test_a_file_without_frames_is_refused():
 def test_a_playlist_named_as_a_video_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.mp4").write_bytes(numbered_video(3))
-    with pytest.raises(WdsgenError, match="is no MP4"):
+    with pytest.raises(WdsgenError, match="no known video container"):
         checked(b"ffconcat version 1.0\nfile other.mp4\n")
 
 

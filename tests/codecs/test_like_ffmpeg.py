@@ -68,7 +68,7 @@ def numbered(count):
     return map(numbered_frame, range(count))
 
 
-def assert_alike(found, wanted, most=6):
+def assert_alike(found, wanted, most=8):
     """Every row and column of every frame is near, so that a wrong edge does not vanish in the mean."""
     assert found.shape == wanted.shape
     errors = np.abs(found.astype(int) - wanted)

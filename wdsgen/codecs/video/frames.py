@@ -34,19 +34,23 @@ def shown_frames(stream: Any, packets: Iterable[Any], is_strict: bool = False) -
     # H.264's decoder marks the frames that it conceals, and would also stop at harmless faults.
     if is_strict and decoder.name != "h264":
         decoder.options = {"err_detect": "explode"}
-    first, last, count, has_key = None, None, 0, False
+    first, last, count = None, None, 0
+    key = None  # the first key frame's stamp
     for packet in packets:
-        has_key = has_key or packet.is_keyframe
         stamp = stamps.add(packet)
+        if key is None and packet.is_keyframe:
+            key = packet.pts or 0
         try:
             frames = decoder.decode(packet)
         except av.FFmpegError:
-            if first is None or (stamp is not None and stamp < first):
+            is_leading = first is None or (stamp is not None and stamp < first)
+            if is_leading and (key is None or (stamp is not None and stamp < key) or not is_strict):
                 continue
             raise
         stamps.correct(frames, decoder.reorder_depth, is_flushed=not packet.size)
         for frame in frames:
-            if first is None and (frame.is_corrupt or not (has_key or frame.pict_type == _INTRA_PICTURE)):
+            is_guessed = frame.is_corrupt or key is None
+            if first is None and is_guessed and frame.pict_type != _INTRA_PICTURE:
                 continue
             if is_strict and (packet.is_corrupt or frame.is_corrupt):
                 raise WdsgenError(f"the video is cut or damaged at frame {count}")
