@@ -148,7 +148,8 @@ def opened_file(
 
 
 def _is_long(stream: Any) -> bool:
-    return (stream.container.duration or 0) / 1e6 >= _LONG
+    """A live recording states no duration and has no index, so FFmpeg builds one as it reads."""
+    return not stream.container.duration or stream.container.duration / 1e6 >= _LONG
 
 
 def _take(identity: Hashable) -> VideoFile | None:
