@@ -311,17 +311,21 @@ def test_encode_says_how_much_footage_it_uses_and_cuts_as_convert_does():
     with pytest.warns(UserWarning, match="17% of their videos' footage.*--clips"):
         wdsgen.encode("src", "one", **options)
     report = wdsgen.encode("src", "direct", clips="scenes", **options)
-    assert report.counts["clips too short for --frames left out"] == 1
+    assert report.counts["videos too short for --frames left out"] == 1
     assert "33% of their videos' footage" in report.notes[-1]
     assert not stored_films("direct")
 
     wdsgen.convert("src", "set", clips="scenes", workers=1)
-    assert "footage" in wdsgen.encode("set", where="duration > 2", **options).notes[-1]
-    wdsgen.encode("set", "later", where="duration > 2", **options)
+    wdsgen.encode("set", "later", **options)
+    assert "33% of their videos' footage" in wdsgen.encode("set", **options).notes[-1]
+    assert wdsgen.encode("set", **options).changes == {"changed": 0}
+    assert not Dataset("set").pending
+    assert Loader("set", bucket_batch(1), decode()).summary().too_short == 1
+    assert wdsgen.update("direct", vae=vae, workers=1).changes["added"] == 0
     decoding = decode(size=(48, 32), frames=21, fps=12, exact=True, fields=["video"])
     pixels = [batch["video"] for batch in Loader("set", bucket_batch(1), decoding)]
     expected = sorted(float(vae(clip / 127.5 - 1).sum()) for clip in pixels)
-    for dataset in Dataset("direct"), Dataset("later"), Dataset("set", where="duration > 2"):
+    for dataset in Dataset("direct"), Dataset("later"), Dataset("set"):
         latents = [batch["latents"] for batch in Loader(dataset, bucket_batch(1), decode(fields=["latents"]))]
         assert sorted(float(one.sum()) for one in latents) == pytest.approx(expected, abs=0.01)
 

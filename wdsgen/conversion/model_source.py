@@ -18,6 +18,8 @@ class StoredOutputs(NamedTuple):
     """The fields that each model has already made from the same input."""
     replaced_text: tuple[dict[str, Any], int | None] | None = None
     """If its captions changed: the stored captions with their embeddings, and the hash of their input."""
+    has_unchecked_clip: bool = False
+    """The stored latents are of a clip that wdsgen 0.2 read, perhaps wrongly."""
 
 
 def input_column(role: str) -> str:

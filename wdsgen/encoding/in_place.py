@@ -23,14 +23,13 @@ from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import Choice
 from wdsgen.editing.rewriting import set_source
 from wdsgen.encoding.options import OWN_VAE, EncodeOptions
-from wdsgen.encoding.source import Encoded
+from wdsgen.encoding.source import TOO_SHORT, Encoded
 from wdsgen.format.null import read_null, write_null
 from wdsgen.format.privacy import with_short_paths
-from wdsgen.format.producers import MODEL, ROLE_KEYS, Producer, model_producer
+from wdsgen.format.producers import CLIP_DURATION, MODEL, ROLE_KEYS, Producer, model_producer
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress
 from wdsgen.jobs.samples import LazySample, Position, Skip, load_or_skip
-from wdsgen.read.footage import CLIP_DURATION
 from wdsgen.read.pending import due, has_value, require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -91,7 +90,18 @@ class ModelValues(NamedTuple):
                 unwanted = ("latents", "latents_std") if "vae" in roles[number] else ()
                 fields = {name: value for name, value in raw.items() if _plain_key(name) not in unwanted}
                 origin = table.catalog.cell("origin", rows[number])
-                yield LazySample(origin, partial(Sample, fields, key=key), Position(0, number))
+                load = partial(self._loaded, Sample(fields, key=key), roles[number])
+                yield LazySample(origin, load, Position(0, number))
+
+    def _loaded(self, sample: Sample, roles: set[str]) -> Sample:
+        """A video that fills no clip stays in the set without latents, and a Loader leaves it out."""
+        if "vae" not in roles or not self.encoded.is_too_short(sample):
+            return sample
+        roles.remove("vae")
+        fields = {
+            name: value for name, value in sample.fields.items() if _plain_key(name) in ("caption", "meta")
+        }
+        return Sample(fields, key=sample.key, columns={CLIP_DURATION: 0.0}, notes=[TOO_SHORT])
 
     def _inputs(self, table: Table, running: Collection[str]) -> list[str]:
         if set(running) == {"text_encoder"} and not self.shows_pictures:
@@ -224,7 +234,8 @@ class InPlace:
     def _lacking(self, table: Table, role: str) -> np.ndarray:
         key, is_due = ROLE_KEYS[role], np.zeros(table.split.rows, bool)
         is_current = role in self.bases.kept and key in table.marks.producers and key in table.schema.fields
-        is_due[table.selected_rows()] = ~has_value(table, key) | due(table, key) if is_current else True
+        is_lacking = is_current and ~(has_value(table, key) | table.index.lacks_clip(key))
+        is_due[table.selected_rows()] = is_lacking | due(table, key) if is_current else True
         return is_due
 
     def _run(self, due: Due, progress: Progress | None, *, is_new: bool) -> tuple[Addition, SetInfo]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs.optional import targets
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.add.addition import Addition
 from wdsgen.editing.add.command import run_function
@@ -88,6 +89,8 @@ class PendingWork:
             for key in producers.keys() & table.marks.producers.keys():
                 if not is_replaced and pending_samples(table, key) is None:
                     continue
+                if key == "latents" and not targets(table.schema.fields):
+                    continue  # only the source has the pictures
                 is_due = due(table, key)
                 if is_replaced:
                     is_made = table.selected(table.marks.is_set(STALE + key))
@@ -120,6 +123,8 @@ class PendingWork:
         }
         if not own:
             return False
+        if any(one.selected(one.marks.unchecked_clips).any() for one in self._opened.tables().values()):
+            return True
         if "text" in own and "null_text" in own["text"].outputs and self._runnable(own):
             return True
         return not self._models(own)[0].bases.kept >= {one.name for one in own.values()}

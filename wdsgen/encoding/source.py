@@ -37,6 +37,8 @@ from wdsgen.sources.base import AnyChunk, SetInfo, Source
 from wdsgen.sources.sets.source import WdsgenSet
 from wdsgen.write.sample import Sample
 
+TOO_SHORT = "videos too short for --frames left out"
+
 _JOB_SAMPLES = 1024
 """The most in a job of the usual size. A kill loses a job, and small latents cost much for their bytes."""
 _USUAL_SHARD = 256_000_000
@@ -54,7 +56,7 @@ class Encoded(ModelSource):
         if isinstance(inner, WdsgenSet):
             self._prepare.ignores_stored_crop = any(table.schema.uncropped for table in inner.union.tables)
         if inner.cutter and options.runs_vae:
-            inner.cutter = replace(inner.cutter, lengths=options.frames or (), fps=options.fps)
+            inner.cutter = replace(inner.cutter, replaces_latents=True)
         self._take_from_inner()
         self.models, self.identities = self._models.described, self._models.identities
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
@@ -68,7 +70,7 @@ class Encoded(ModelSource):
         self._other_bytes = (pixels // 2 if options.keep_images else 0) + 8192
         # Jobs are cut without a look at the captions, so that editing one does not move the cuts.
         self._added = self._added_bytes(options.caption_variants)
-        self._runs_text = options.runs_text
+        self._runs_text, self._has_clips = options.runs_text, bool(options.frames)
         frames = max(options.frames or [1])
         self._largest_input = max(3 * pixels * frames * len(options.targets), 1)
         self._first_chunks: Sequence[AnyChunk] = ()
@@ -98,7 +100,21 @@ class Encoded(ModelSource):
         return self._size(chunk.data, self._estimated_bytes)
 
     def samples(self, chunks: Sequence[AnyChunk]) -> Iterator[LazySample]:
-        return self._inner.samples([chunk.data for chunk in chunks])
+        samples = self._inner.samples([chunk.data for chunk in chunks])
+        if not self._has_clips:
+            return samples
+        return (lazy._replace(load=partial(self._unless_too_short, lazy.load)) for lazy in samples)
+
+    def _unless_too_short(self, load: Callable[[], Sample]) -> Sample:
+        """A span that fills no clip is no fault of its file, so it is left out."""
+        sample = load()
+        if "start_time" in sample.columns and self.is_too_short(sample):
+            return Sample({}, notes=[*sample.notes, TOO_SHORT], is_left_out=True)
+        return sample
+
+    def is_too_short(self, sample: Sample) -> bool:
+        """Whether it has a video that fills none of the clip lengths."""
+        return self._has_clips and self._prepare.is_too_short(sample)
 
     def input_hashes(self, sample: Sample) -> dict[str, int]:
         inputs = self._prepare.model_inputs(sample)

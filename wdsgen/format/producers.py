@@ -20,6 +20,8 @@ BY = "by:"
 HAND, COMPUTED = 1, 2
 GIVEN = "given:"
 """With a value's name: a hash of what the source gave for it, or null if it gave nothing."""
+CLIP_DURATION = "clip_duration"
+"""How many seconds of its video a sample's latents were made from. 0 if it was too short to get any."""
 SPLIT = "split"
 """The name under which those columns record a move to another split."""
 

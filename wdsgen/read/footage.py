@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsgen.format.producers import CLIP_DURATION
 from wdsgen.read.table import Table
-
-CLIP_DURATION = "clip_duration"
-"""The column of how many seconds of its video a sample's latents were made from."""
 
 
 class Footage(NamedTuple):

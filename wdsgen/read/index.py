@@ -15,6 +15,7 @@ from wdsgen.codecs.variants import chosen_key
 from wdsgen.format.catalog import HAS, Catalog, Constant
 from wdsgen.format.fragments import ColumnGroup, Fragment
 from wdsgen.format.manifest import Split
+from wdsgen.format.producers import CLIP_DURATION
 from wdsgen.read.marks import Marks
 from wdsgen.read.schema import Schema
 from wdsgen.read.selection import Selection
@@ -64,6 +65,11 @@ class Index:
     def all_have(self, key: str) -> bool:
         """Whether every sample has a field. The manifest often tells, and then no column is read."""
         return key not in self._split.partial_keys or bool(self.has(key).all())
+
+    def lacks_clip(self, key: str) -> np.ndarray:
+        """Whether each sample lacks this output of the VAE because its video was too short for a clip."""
+        durations = self.column(CLIP_DURATION) if self._marks.maker_of(key) == "latents" else None
+        return np.zeros(self._selection.samples, bool) if durations is None else np.equal(durations, 0)
 
     def stacked_rows(self) -> np.ndarray:
         """In a stacked split, each sample's number within its record."""

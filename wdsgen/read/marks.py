@@ -10,6 +10,7 @@ from wdsgen.format.fragments import Fragment
 from wdsgen.format.manifest import Manifest, producers_of
 from wdsgen.format.producers import BY, HAND, MODEL, STALE, UNKNOWN, Producer
 from wdsgen.format.versions import read_version
+from wdsgen.read.misread_clips import suspect_clips, unchecked_clips
 from wdsgen.storage.location import Location
 
 
@@ -56,9 +57,26 @@ class Marks:
     def mark(self, key: str) -> np.ndarray:
         """A producer's `STALE` column."""
         marks = self.numbers(STALE + key)
-        if key == "text" and (replaced := self._captions_replaced_unmarked) is not None:
-            marks[replaced & ~self.is_set(STALE + key)] = UNKNOWN
+        if (unmarked := self._unmarked(key)) is not None:
+            marks[unmarked & ~self.is_set(STALE + key) if key == "text" else unmarked] = UNKNOWN
         return marks
+
+    @cached_property
+    def unchecked_clips(self) -> np.ndarray:
+        """The rows whose latents are of a clip that wdsgen 0.2 read, and that no update has looked at."""
+        return unchecked_clips(self._manifest, self._catalog)
+
+    def _unmarked(self, key: str) -> np.ndarray | None:
+        """The rows whose value is out of date, in a set from a release that could not mark them."""
+        if key == "latents":
+            return self._suspect_clips
+        return self._captions_replaced_unmarked if key == "text" else None
+
+    @cached_property
+    def _suspect_clips(self) -> np.ndarray | None:
+        if "frames" not in self._manifest.models.get("vae", {}) or not self.unchecked_clips.any():
+            return None
+        return self.unchecked_clips & suspect_clips(self._manifest, self._catalog)
 
     def stale(self, key: str) -> np.ndarray | None:
         """Whether a producer's value is out of date, or made from one that is. None if no row's is."""
@@ -71,9 +89,7 @@ class Marks:
         if key not in self.producers:
             return None
         parts = [rows for maker in self.upstream(key) if (rows := self.stale(maker)) is not None]
-        if STALE + key in self._catalog.names or (
-            key == "text" and self._captions_replaced_unmarked is not None
-        ):
+        if STALE + key in self._catalog.names or self._unmarked(key) is not None:
             parts.append(self.mark(key) != 0)
         if not parts:
             return None

@@ -1,13 +1,13 @@
 """`--clips`: cutting each of a source's videos into several samples."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.video.facts import ROUNDING, Scan, clip_lengths, facts_of_frames
+from wdsgen.codecs.video.facts import ROUNDING, Scan
 from wdsgen.codecs.video.films import Films
 from wdsgen.codecs.video.spans import SPAN, read_span, span_origin
 from wdsgen.jobs.samples import LazySample, unusable
@@ -28,9 +28,8 @@ class Cutter:
     clips: str | float
     """`SCENES` for a clip of each shot, or the length in seconds of the clips that each shot is cut into."""
     limits: Limits
-    lengths: Sequence[int] = ()
-    """Where a VAE runs, its clip lengths. A part that fills none of them is left out."""
-    fps: float | None = None
+    replaces_latents: bool = False
+    """Whether a VAE runs on the clips."""
     _films: Films = field(default_factory=partial(Films, 4))
 
     def __call__(self, samples: Iterable[LazySample]) -> Iterator[LazySample]:
@@ -47,7 +46,7 @@ class Cutter:
         if not (member := video_member(sample.fields)):
             yield LazySample(origin, partial(replace, sample))
             return
-        if "latents.npy" in sample.fields and not self.lengths:
+        if "latents.npy" in sample.fields and not self.replaces_latents:
             raise WdsgenError(
                 "it has latents of its whole video, which would not fit its clips. Cut it first"
             )
@@ -82,7 +81,7 @@ class Cutter:
                 span_origin(origin, start, end), partial(span_sample, part, film, frames, self.limits)
             )
 
-    def _clips(self, scan: Scan, edges: np.ndarray, shot: range, notes: list[str]) -> Iterator[range]:
+    def _clips(self, scan: Scan, edges: np.ndarray, shot: range, notes: list[str]) -> list[range]:
         if isinstance(self.clips, str):
             is_long_enough = (
                 len(shot) > 1 and edges[shot.stop] - edges[shot.start] >= _SHORTEST_SCENE - ROUNDING
@@ -92,12 +91,7 @@ class Cutter:
             parts = list(_even_parts(edges, shot, self.clips, 0.5 / scan.facts.fps))
         if not parts:
             notes.append("shots too short for a clip left out")
-        for part in parts:
-            facts = facts_of_frames(scan, part)
-            if not self.lengths or clip_lengths(facts.frames, facts.duration, self.lengths, self.fps):
-                yield part
-            else:
-                notes.append("clips too short for --frames left out")
+        return parts
 
 
 def _even_parts(edges: np.ndarray, shot: range, seconds: float, slack: float) -> Iterator[range]:

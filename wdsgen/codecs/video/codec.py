@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.base import BatchOptions, Column, Description, StoreOptions
-from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.limits import ANY_STORED, Limits
 from wdsgen.codecs.opaque import BytesCodec
 from wdsgen.codecs.tags.strip import strip_video
 from wdsgen.codecs.tensor.npy import Buffer
@@ -140,6 +140,9 @@ def video_of(value: Any, pages: bytes | None = None) -> Video:
     """The video in a sample's member. `pages` is its `PAGES` member, without which it is measured now."""
     if isinstance(value, Span) or is_span_json(value):
         return Video(film_of(value).readable, read_span(value)[1])
+    if isinstance(value, Film):
+        file, scan, _ = value.examined(ANY_STORED)
+        return Video(file, scan.facts)
     if pages is None:
         if not isinstance(value, AnyBytes):
             raise WdsgenError(f"a video must be its file's bytes, not {type(value).__name__}")

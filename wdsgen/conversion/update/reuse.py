@@ -67,7 +67,7 @@ def arranged(sample: Sample, reuse: Reuse, row: RowPlan | None) -> Sample:
 
 def stored_outputs(reuse: Reuse, sample: Sample, tables: Mapping[str, Table]) -> StoredOutputs:
     """The stored outputs of the models that need not run on a sample, which has its inputs' hashes."""
-    by_role, replaces = {}, reuse.live[0].replaces
+    by_role, replaces, is_unchecked = {}, reuse.live[0].replaces, False
     hashes = sample.row_columns[0] if sample.row_columns else sample.columns
     for role, about in next(iter(tables.values())).manifest.models.items():
         column = input_column(role)
@@ -78,9 +78,10 @@ def stored_outputs(reuse: Reuse, sample: Sample, tables: Mapping[str, Table]) ->
             [cells] = table.index.cells([column], np.array([row]))
             if cells.get(column) == hashes[column] and about.get("fields"):
                 by_role[role] = _stored(table, row, about["fields"])
+                is_unchecked |= role == "vae" and bool(table.marks.unchecked_clips[row])
     if replaces and "text_encoder" not in by_role:
-        return StoredOutputs(by_role, _replaced_text(tables[replaces[0]], replaces[1]))
-    return StoredOutputs(by_role)
+        return StoredOutputs(by_role, _replaced_text(tables[replaces[0]], replaces[1]), is_unchecked)
+    return StoredOutputs(by_role, None, is_unchecked)
 
 
 def _stored(table: Table, row: int, fields: Collection[str]) -> dict[str, Any]:

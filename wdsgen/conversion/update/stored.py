@@ -48,11 +48,12 @@ class StoredSplit:
 
     @cached_property
     def is_due(self) -> np.ndarray:
-        """The rows with text that is out of date, and was made from pictures that only the source has."""
+        """The rows with values that are in doubt, and were made from pictures that only the source has."""
         marks = self.table.marks
         needs_source = "text" in marks.producers and "null_text" in marks.producers["text"].outputs
         stale = marks.stale("text") if needs_source and "text" not in self.table.manifest.producers else None
-        return np.zeros(len(self.chunks), bool) if stale is None else stale
+        is_due = marks.unchecked_clips & (self.table.manifest.provenance.get("command") == "encode")
+        return is_due if stale is None else is_due | stale
 
     def keep(self, row: int, origin: str, stamp: int, count: int) -> None:
         """The row stays, and belongs to the chunk that has this hash and so many samples."""

@@ -31,7 +31,7 @@ from wdsgen.codecs.video.spans import SPAN
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
 from wdsgen.encoding.prepare.fields import Input, SampleFields
-from wdsgen.read.footage import CLIP_DURATION
+from wdsgen.format.producers import CLIP_DURATION
 from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets

@@ -14,7 +14,10 @@ from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor.codec import embedding_keys, latent_size
 from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
+from wdsgen.codecs.video.codec import PAGES, is_video_key, video_of
 from wdsgen.codecs.video.controls import is_pages
+from wdsgen.codecs.video.facts import Video, clip_lengths
+from wdsgen.codecs.video.misread import was_misread
 from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import StoredOutputs
 from wdsgen.encoding.options import EncodeOptions
@@ -62,6 +65,9 @@ class Preparer:
     ) -> Input:
         """`crops` take the place of the buckets that the sample would choose."""
         reused = {} if crops else stored.by_role  # stored outputs may be of another crop
+        if stored.has_unchecked_clip and self._was_misread(sample):
+            reused = {role: outputs for role, outputs in reused.items() if role != "vae"}
+            sample = replace(sample, notes=[*sample.notes, "clips encoded again, as their frames were wrong"])
         given = sample.fields
         if self.ignores_stored_crop and "latents" in self._dropped:
             given = {name: value for name, value in given.items() if not name.startswith(SIZE_KEYS)}
@@ -88,6 +94,23 @@ class Preparer:
             if (latents := kept.decoded(f"latents{tags}")) is not None:
                 item.grids[tags] = latent_size(latents.shape)
         return item
+
+    def is_too_short(self, sample: Sample) -> bool:
+        video = self._video(sample)
+        return video is not None and not self._clip_length(video)
+
+    def _was_misread(self, sample: Sample) -> bool:
+        video = self._video(sample)
+        return video is not None and was_misread(video, self._clip_length(video), self._options.fps)
+
+    def _video(self, sample: Sample) -> Video | None:
+        fields = SampleFields(sample.fields, self._limits)
+        key = fields.target(prefers_video=True)
+        return video_of(fields.raw(key), fields.raw(PAGES)) if key and is_video_key(key) else None
+
+    def _clip_length(self, video: Video) -> int:
+        facts, options = video.facts, self._options
+        return int(clip_lengths(facts.frames, facts.duration, options.frames or [1], options.fps))
 
     def model_inputs(self, sample: Sample) -> dict[str, Any]:
         """By role, all of a sample that decides that model's output. No picture is decoded for it."""

@@ -43,6 +43,7 @@ class Wanted(NamedTuple):
     decoding: DecodeOptions
     has_clips: bool
     has_pictures: bool
+    has_latents: bool
 
 
 def wanted_shapes(
@@ -72,7 +73,14 @@ def wanted_shapes(
     options = decoding or DecodeOptions()
     is_plain = not (references or options.frames or batching.patch)
     clips = bool(options.frames) and "video" in keys
-    return Wanted(varying, references, DecodeOptions() if is_plain else options, clips, "image" in keys)
+    return Wanted(
+        varying,
+        references,
+        DecodeOptions() if is_plain else options,
+        clips,
+        "image" in keys,
+        "latents" in keys,
+    )
 
 
 class Shapes:
@@ -80,7 +88,9 @@ class Shapes:
 
     def __init__(self, table: Table, batching: Batching, wanted: Wanted) -> None:
         self._table, self._aspect, self._wanted = table, batching.aspect, wanted
-        self._has_grid = "latents" in table.schema.fields and table.index.all_have("latents")
+        self._has_grid = "latents" in table.schema.fields and (
+            wanted.has_latents or table.index.all_have("latents")
+        )
         self._dimensions = [("latents", -1), ("latents", -2)] if self._has_grid else []
         self._dimensions += [(field.key, axis) for field, axes in wanted.tensors for axis in axes]
         self._has_text = (
@@ -126,6 +136,8 @@ class Shapes:
         """The bucket of samples with these values, or why they are left out."""
         rest, wanted = iter(values), self._wanted
         grid = (next(rest), next(rest)) if self._has_grid else None
+        if grid == (0, 0):  # decode refuses any other sample without latents
+            return TOO_SHORT
         shapes = []
         for field, axes in wanted.tensors:
             shape = [next(rest) if axis in axes else size for axis, size in enumerate(field.shape or ())]

@@ -62,5 +62,5 @@ def shaping_keys(tensors: Collection[str]) -> list[str]:
 def warn_of_short_videos(count: int, example: str) -> None:
     warn(
         f"Too short for a clip, and left out: {counted(count, 'video')}, such as {example}. "
-        "Add a shorter length to decode's frames."
+        "Add a shorter length to frames."
     )
