@@ -33,6 +33,7 @@ HEADLINES = {
         "1536×1024 JPEG, PSNR on 24 photographs",
     ),
     "video": ("Clips of 17 frames, against a bare PyAV loop",),
+    "scenes": ("Finding the shots of a 1920×1080 video, time against decoding it once",),
     "waiting": ("Time waiting for 410 KB samples, batch 32",),
     "processes": ("500×375 JPEG, gain from processes",),
     "changes": ("An update of 100,000 JPEGs with nothing changed",),

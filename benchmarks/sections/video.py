@@ -12,6 +12,7 @@ The 2-hour file is the 10-second file looped. Clips are taken from both with `cl
 """
 
 import multiprocessing
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -45,6 +46,7 @@ def measure(run: Run) -> Iterator[Row]:
     yield from _rates(run, files, frames)
     yield _long_file(run, files, frames)
     yield _memory(run, files)
+    yield _conversion_memory(run, files)
 
 
 def video_files(run: Run) -> Path:
@@ -200,3 +202,22 @@ def _load(folder: Path, frames: int, pause: float, options: dict[str, Any]) -> N
         for step, batch in enumerate(islice(loader, 16)):
             require(batch["video"].shape == (1, 3, frames, *SIZE[::-1]), "A clip has the wrong shape.")
             time.sleep(pause * (step % 8 == 7))
+
+
+def _conversion_memory(run: Run, files: Path) -> Row:
+    """Both files are the short one, looped, and are converted by one worker."""
+    short, peaks = (files / "ten-seconds.mp4").read_bytes(), {}
+    for loops in (run.size(120, 4), run.size(12, 2)):
+        with tempfile.TemporaryDirectory(dir=files.parent) as folder:
+            (film := Path(folder, "film.mp4")).write_bytes(videos.looped(short, run.size(10, 1), loops))
+            name = f"{film.stat().st_size / 1e6:,.1f} MB of video"
+            peaks[name] = in_fresh_process(_convert, film)[1].total
+    return Row("Converting a video, memory for 10× the length", peaks, "MB", ratio(*peaks.values()), most=1.2)
+
+
+def _convert(film: Path) -> None:
+    film.with_suffix(".txt").write_text("a film")
+    require(
+        wdsgen.convert(film, film.parent / "set", workers=1).size > film.stat().st_size,
+        "The video is missing.",
+    )

@@ -65,6 +65,9 @@ class Cutter:
         notes = list(sample.notes)
         notes += ["black stretches left out"] * len(_within(shots.black, whole))
         notes += ["frozen stretches left out"] * len(_within(shots.frozen, whole))
+        in_stretches = sum(map(len, _within([*shots.usable, *shots.black, *shots.frozen], whole)))
+        if in_stretches < len(whole):
+            notes.append("videos with dissolves left out")
         clips = [
             one for shot in _within(shots.usable, whole) for one in self._clips(scan, edges, shot, notes)
         ]
