@@ -10,6 +10,7 @@ import numpy as np
 import wdsgen
 from wdsgen.codecs.optional import targets
 from wdsgen.editing.pairs import has_pairs
+from wdsgen.format.films import films_size
 from wdsgen.inspecting import loading
 from wdsgen.read.dataset import Dataset, stale_note, table_of
 from wdsgen.read.pending import pending_counts, pending_note
@@ -99,7 +100,7 @@ def _split_facts(split: Table) -> dict[str, Any]:
     return {
         "samples": len(split),
         "shards": split.split.shards,
-        "size": split.split.size,
+        "size": split.split.size + films_size(split.root, [split.split]),
         "flat": split.split.is_flat,
         "fields": {key: asdict(field) for key, field in split.schema.fields.items()},
         "buckets": loading.commonest_sizes(split),
@@ -121,5 +122,5 @@ def _video_facts(split: Table) -> dict[str, Any] | None:
 def _missing(split: Table) -> dict[str, int]:
     """For each field that `add` gave to only some samples, how many samples lack it."""
     keys = sorted(split.split.partial_keys & split.split.added.keys())
-    counts = {key: len(split) - int(split.index.has(key).sum()) for key in keys}
+    counts = {key: split.index.count_missing(key) for key in keys}
     return {key: count for key, count in counts.items() if count}

@@ -95,7 +95,7 @@ def decoding(
     if not format_1.buckets_by_grid_alone(table.manifest.format_version):
         left_out = {key for key in left_out if not key.endswith(_MAKE_BUCKETS)}
     left_out |= {
-        key for key in table.split.partial_keys & table.split.added.keys() if not table.index.has(key).all()
+        key for key in table.split.partial_keys & table.split.added.keys() if table.index.count_missing(key)
     }
     videos = VIDEO_KEYS.intersection(fields)
     if (frames or fps) and not videos:

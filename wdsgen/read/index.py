@@ -66,6 +66,10 @@ class Index:
         """Whether every sample has a field. The manifest often tells, and then no column is read."""
         return key not in self._split.partial_keys or bool(self.has(key).all())
 
+    def count_missing(self, key: str) -> int:
+        """How many samples lack a field, apart from the videos that are too short to get it."""
+        return self._selection.samples - int((self.has(key) | self.lacks_clip(key)).sum())
+
     def lacks_clip(self, key: str) -> np.ndarray:
         """Whether each sample lacks this output of the VAE because its video was too short for a clip."""
         durations = self.column(CLIP_DURATION) if self._marks.maker_of(key) == "latents" else None

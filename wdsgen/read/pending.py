@@ -99,9 +99,7 @@ def require_complete(table: Table, keys: Collection[str]) -> None:
     """Refuse to decode a field that is pending, or that only some of the selected samples were given."""
     require_current(table, keys)
     for key in sorted(table.split.partial_keys.intersection(keys, table.split.added)):
-        if key in _HAVE_DEFAULTS:
-            continue
-        if missing := len(table) - int((table.index.has(key) | table.index.lacks_clip(key)).sum()):
+        if key not in _HAVE_DEFAULTS and (missing := table.index.count_missing(key)):
             raise WdsgenError(
                 f"{missing:,} of the {len(table):,} samples of {table} have no {key}. Add it to them, "
                 "leave it out of decode's fields, or select the others with "

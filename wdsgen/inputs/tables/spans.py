@@ -22,7 +22,7 @@ _NAMES = {
 _FORMS = [*((form, unit) for unit, forms in _NAMES.items() for form in forms), ("{}", SECONDS)]
 """The preferred first. A bare `start` comes last, as it says least about its unit."""
 _LISTED = ("timestamp", "timestamps")
-_NUMBER = r"\d{1,12}(?:[.,]\d*)?|\.\d+"
+_NUMBER = r"(?:\d{1,12}(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?0?\d)?"
 _CLOCK = re.compile(rf"(?:(?:(\d{{1,4}}):)?(\d{{1,4}}):)?({_NUMBER}) ?s?", re.ASCII)
 _SMPTE = re.compile(r"(\d\d?):(\d\d):(\d\d)([:;])(\d{2,3})", re.ASCII)
 
