@@ -71,7 +71,7 @@ def test_a_mixture_resumes_at_its_epoch_and_step_in_the_current_order():
     with pytest.warns(wdsgen.WdsgenWarning, match="epoch 2, step 1 in the current order"):
         resumed.load_state_dict(mixture_state())
     fresh.set_epoch(2)
-    assert resumed.state_dict() == fresh.state_dict() | {"step": 1}
+    assert resumed.state_dict() == fresh.state_dict() | {"step": 1, "total_steps": 2 * len(fresh) + 1}
     assert list(map(described, resumed)) == list(map(described, fresh))[1:]
 
 

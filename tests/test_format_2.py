@@ -25,7 +25,12 @@ KEPT = [i for i in range(18) if i not in (3, 13)]
 
 LOADERS = {
     "buckets": lambda _: (CHANGED, bucket_batch(2), decode(), cfg_dropout(0.5)),
-    "an earlier version": lambda _: (CHANGED, bucket_batch(2), decode(), cfg_dropout(0.5, keys=["text"])),
+    "an earlier version": lambda _: (
+        Dataset(CHANGED, version=2),
+        bucket_batch(2),
+        decode(),
+        cfg_dropout(0.5, keys=["text"]),
+    ),
     "a selection": lambda _: (Dataset(CHANGED, where=lambda s: s.score > 2), bucket_batch(1), decode()),
     "mixture": lambda _: (Mixture([CHANGED, CHANGED], weights=[3, 1], samples=12), bucket_batch(1), decode()),
     "packs": lambda _: (CHANGED, pack_batch(12, patch=1), decode()),

@@ -84,7 +84,6 @@ def test_the_sampler_starts_a_pass_afresh_but_spares_a_restore(folder):
         ({"seed": 1}, "seed"),
         ({"shuffle": "full"}, "shuffle"),
         ({"tail": "drop"}, "batching"),
-        ({"rank": 0, "world_size": 2}, "global_batch_size"),
     ],
 )
 def test_a_state_of_another_order_is_refused(folder, change, name):

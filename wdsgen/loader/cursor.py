@@ -15,11 +15,22 @@ class Cursor:
     """
 
     def __init__(self, planner: Planner, position: Position) -> None:
-        self._planner, self.position = planner, position
+        self._planner, self._position = planner, position
+
+    @property
+    def position(self) -> Position:
+        if self._position.restored and (again := self._planner.restore_again()):
+            self._position = replace(again, chosen=self._position.chosen)
+        return self._position
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        self._position = position
 
     @property
     def epoch_length(self) -> int:
-        return len(self._planner.schedule())
+        """The steps of the current epoch. A resumed epoch can have a few more than the others."""
+        return self._planner.course.length(self.position.epoch)
 
     @property
     def epoch_and_step(self) -> tuple[int, int]:
@@ -38,7 +49,11 @@ class Cursor:
         return self.position.epoch // repetitions if repetitions > 0 else 0
 
     def seek(self, epoch: int, step: int = 0) -> None:
-        self.position = checked(epoch, step, self.epoch_length)
+        course = self._planner.course
+        if (epoch, step) != (self.position.epoch, self.position.step):
+            course = course.seeking(check_int("epoch", epoch, 0), check_int("step", step, 0))
+        self.position = checked(epoch, step, course.length(epoch))
+        self._planner.use_course(course)
 
     def choose_pass(self, number: int, repetitions: int) -> None:
         """Go to the start of another pass. Choosing the current pass keeps the step."""
@@ -69,6 +84,11 @@ class Cursor:
         if self._is_past_its_epoch:
             self.next_epoch()
 
+    def begin_epoch(self) -> None:
+        """Before an epoch's first batch, a Loader that follows its sets goes to their newest versions."""
+        if not self.position.step:
+            self._planner.follow(self.position.epoch)
+
     def deliver(self, step: Step, is_held: bool) -> None:
         self.position = Position(step.epoch, step.number + 1, delivered=True, held=is_held)
 
@@ -76,7 +96,7 @@ class Cursor:
         return self.position.epoch == step.epoch and self.position.step == step.number + 1
 
     def next_epoch(self) -> None:
-        self.position = Position(self.position.epoch + 1)
+        self.seek(self.position.epoch + 1)
 
     @property
     def _is_past_its_epoch(self) -> bool:

@@ -8,18 +8,19 @@ from typing import Any, NoReturn, Self
 import torch
 import webdataset as wds
 
+from wdsgen.loader.course import Order
 from wdsgen.loader.device import checked_device
 from wdsgen.loader.frameworks.indexed import IndexedLoader
-from wdsgen.loader.mixture import Mixture, warn_of_other_models
+from wdsgen.loader.mixture import Mixture
 from wdsgen.loader.passes import Passes, Sampler
-from wdsgen.loader.planner import Order, Planner
+from wdsgen.loader.planner import Planner
 from wdsgen.loader.position import Position
 from wdsgen.loader.prefetch.prefetcher import Resources
 from wdsgen.loader.prefetch.skipping import Losses
+from wdsgen.loader.resume.restore import Opened
 from wdsgen.loader.schedule.base import Skipped
 from wdsgen.loader.schedule.summary import Summary
 from wdsgen.loader.supply import Supply
-from wdsgen.loader.versions import VersionAgreement
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, check_probability, parse_bytes
@@ -36,7 +37,7 @@ class Loader(wds.DataPipeline):
     >>> batch = next(iter(loader))
 
     It prefetches by itself, and needs no `DataLoader`. It has one position: a finished pass moves it to
-    the next epoch, and a pass after `break` goes on from it. It stays on the version that it opened.
+    the next epoch, and a pass after `break` goes on from it.
 
     Args:
         source: A set's folder or fsspec URL, a `Dataset`, or a `Mixture`.
@@ -44,6 +45,8 @@ class Loader(wds.DataPipeline):
             batch that it takes.
         shuffle: True reads in blocks of a few MB, "full" is a uniform permutation at the price of random
             reads, and False is the source's order.
+        follow: Start each epoch on the newest version that has nothing pending, the same on all ranks.
+            By default the Loader stays on the version that it opened.
         rank, world_size: By default `torch.distributed`'s, or else the launcher's.
         group: The data-parallel process group or one-dimensional `DeviceMesh`, in place of `rank` and
             `world_size`.
@@ -69,6 +72,7 @@ class Loader(wds.DataPipeline):
         split: str = "train",
         seed: int = 0,
         shuffle: bool | str = True,
+        follow: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -106,10 +110,9 @@ class Loader(wds.DataPipeline):
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         sources = source.datasets if isinstance(source, Mixture) else [source]
         tables = [_opened(given, split, storage_options, cache) for given in sources]
-        agreement = VersionAgreement([isinstance(given, Dataset) and is_pinned(given) for given in sources])
-        planner = Planner(tables, self.pipeline, order, agreement)
-        warn_of_other_models(tables)
-        planner.schedule()  # so that a plan that cannot be made is refused here
+        opened = Opened(tables, [isinstance(given, Dataset) and is_pinned(given) for given in sources])
+        planner = Planner(opened, self.pipeline, order, bool(follow))
+        planner.schedule()  # so that the ranks agree on the versions now, if they can
         self._passes = Passes(planner, Position(), supply, losses)
 
     def __len__(self) -> int:
@@ -162,12 +165,13 @@ class Loader(wds.DataPipeline):
     def state_dict(self) -> dict[str, Any]:
         """The position and what it depends on, as a few JSON values that are the same on every rank."""
         position = self._passes.cursor.position
-        return self._passes.planner.identity() | {"epoch": position.epoch, "step": position.used}
+        return self._passes.planner.course.state(position.epoch, position.used)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position, in the version of the set that it was saved on.
+        """Go on from a saved state: the rest of its epoch is what the saved run had not seen.
 
-        The world size may differ, as long as the global batch size does not.
+        The batch size, the world size, a mixture's weights and sets, and a Dataset's `version` may differ.
+        Where no version is named, the saved version is read, less the samples that were removed since.
         """
         planner = self._passes.planner
         before = planner.schedule()
@@ -205,7 +209,6 @@ class Loader(wds.DataPipeline):
         other = copy.copy(self)
         other.pipeline.extend(stages)
         other._passes.planner.use_stages(other.pipeline)
-        other._passes.planner.schedule()  # so that a plan that cannot be made is refused here
         return other
 
     def repeat(self, nepochs: int = -1, nbatches: int = -1) -> Self:

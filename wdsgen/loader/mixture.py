@@ -1,17 +1,23 @@
 """Reading several sets together, in chosen proportions."""
 
+import json
 import math
 import numbers
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from wdsgen.format.manifest import differing_models
+from wdsgen.format.producers import ROLE_KEYS
+from wdsgen.plan.hashing import derive
 from wdsgen.plan.shares import apportion
 from wdsgen.read.dataset import Dataset
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Url
 
 _MOST_PASSES = 1000
@@ -27,7 +33,8 @@ class Mixture:
 
     Args:
         datasets: For each set, its folder or fsspec URL, or a `Dataset`.
-        weights: Each set's share of an epoch.
+        weights: Each set's share of an epoch. For a schedule, map steps of the run to the weights that hold
+            from then on: {0: [1, 1], 5000: [3, 1]}.
         repeats: In place of weights, how many times an epoch goes through each set, such as [1, 10].
             A fraction such as 0.5 takes part of a set.
         samples: With weights, how many samples an epoch has. By default, as many as the sets have together.
@@ -37,7 +44,7 @@ class Mixture:
         self,
         datasets: Sequence[Url | Dataset],
         *,
-        weights: Sequence[float] | None = None,
+        weights: Sequence[float] | Mapping[int, Sequence[float]] | None = None,
         repeats: Sequence[float] | None = None,
         samples: int | None = None,
     ) -> None:
@@ -46,6 +53,9 @@ class Mixture:
         if repeats is not None and (weights is not None or samples is not None):
             raise WdsgenError("A Mixture takes either repeats, or weights and samples.")
         self.datasets = list(datasets)
+        self._schedule = _schedule(weights, len(datasets)) if isinstance(weights, Mapping) else {}
+        if self._schedule:  # their mean plans an epoch that has every bucket that any of them has
+            weights = np.mean([np.divide(one, sum(one)) for one in self._schedule.values()], axis=0).tolist()
         self._weights = _factors("weights", weights, len(datasets))
         self._repeats = _factors("repeats", repeats, len(datasets))
         self._samples = None if samples is None else min(check_int("samples", samples), 2**62)
@@ -66,16 +76,59 @@ class Mixture:
                 raise WdsgenError(f"Set {number} of the mixture would give no sample. Raise its share.")
         return counts
 
+    def shares(self, count: int, sizes: Sequence[int]) -> list[int]:
+        """So many items, divided among the sets by their weights."""
+        return apportion(
+            count, [weight * bool(size) for weight, size in zip(self._weights or sizes, sizes, strict=True)]
+        )
 
-def warn_of_other_models(tables: Sequence[Table]) -> None:
-    for first, other in combinations([table for table in tables if table.manifest.models], 2):
-        if differences := differing_models(first.manifest.models, other.manifest.models):
-            warn(
+    @property
+    def is_weighted(self) -> bool:
+        """Whether an epoch has shares of the sets, rather than passes through them."""
+        return bool(self._weights or self._samples)
+
+    @property
+    def has_fixed_length(self) -> bool:
+        return self._samples is not None
+
+    @property
+    def changes(self) -> list[int]:
+        """The steps of a run at which the weights change, from 0. Empty without a schedule."""
+        return list(self._schedule)
+
+    def at(self, step: int) -> "Mixture":
+        """With the weights that hold after so many steps of a run."""
+        weights = self._schedule[self.changes[max(bisect_right(self.changes, step) - 1, 0)]]
+        return Mixture(self.datasets, weights=weights, samples=self._samples)
+
+    def identity(self) -> str:
+        """For saved states: a hash of what it was given, apart from the sets."""
+        weights = [f"{one / sum(self._weights):.9g}" for one in self._weights] if self._weights else None
+        given = [len(self.datasets), weights, self._repeats, self._samples, list(self._schedule.items())]
+        return f"{derive(json.dumps(given)):016x}"[:8]
+
+
+def require_same_models(tables: Sequence[Table], keys: Collection[str]) -> None:
+    """Refuse to put the outputs of different models in one batch. `keys` are decoded, or empty for all."""
+    roles = [role for role, key in ROLE_KEYS.items() if key in keys or not keys]
+    sets = {(table.root.url, table.manifest.version): table for table in tables}.values()
+    for first, other in combinations(sets, 2):
+        a, b = (
+            {role: one.manifest.models[role] for role in roles if role in one.manifest.models}
+            for one in (first, other)
+        )
+        if differences := differing_models(a, b):
+            raise WdsgenError(
                 f"{first} and {other} were encoded with different models: {'; '.join(differences)}. "
-                "Their tensors mean different things, unless those are copies of one model. "
-                "Encode both with the same models."
+                "Their tensors mean different things. Encode both with the same models."
             )
-            return
+
+
+def _schedule(given: Mapping[int, Any], count: int) -> dict[int, list[float]]:
+    steps = sorted(check_int("A step of weights", step, 0) for step in given)
+    if steps[:1] != [0]:
+        raise WdsgenError("A schedule of weights must start at step 0, as in {0: [1, 1], 5000: [3, 1]}.")
+    return {step: _factors("weights", given[step], count) or [1.0] * count for step in steps}
 
 
 def _factors(name: str, given: Any, count: int) -> list[float] | None:

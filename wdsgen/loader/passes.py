@@ -77,19 +77,19 @@ class Passes:
         planner, cursor = self.planner, self.cursor
         planner.warn_if_ranks_may_differ()
         planner.use_stages(loader.pipeline)
-        prefetcher = self.supply.prefetcher(planner)
-        process, tables = os.getpid(), planner.tables
-        rest = planner.steps(cursor.position.epoch, cursor.position.step)
-        following = planner.steps(cursor.position.epoch + 1, 0)
-        with naming_lost_versions(tables), closing(prefetcher.batches(rest, following)) as pairs:
-            for step, batch in on_device(planner.program.finish(pairs, loader.invoke), self.supply.device):
+        cursor.begin_epoch()
+        position, course = cursor.position, planner.course
+        prefetcher, process = self.supply.prefetcher(course), os.getpid()
+        rest, following = planner.steps(position.epoch, position.step)
+        with naming_lost_versions(course.tables), closing(prefetcher.batches(rest, following)) as pairs:
+            for step, batch in on_device(course.program.finish(pairs, loader.invoke), self.supply.device):
                 if step.skipped:
-                    self.losses.add(step, planner.schedule().samples)
+                    self.losses.add(step, course.schedule.samples)
                 self.last_step = step
                 cursor.deliver(step, is_held)
                 yield batch
                 # A forked child has none of the threads that were making the next batches.
-                if not cursor.is_just_after(step) or planner.tables is not tables or os.getpid() != process:
+                if not cursor.is_just_after(step) or not planner.is_on(course) or os.getpid() != process:
                     return False
                 is_held = is_held or cursor.position.held
         return True

@@ -1,51 +1,41 @@
-"""Which batches a Loader gives: its sets at their versions, its stages, and the schedule that follows."""
+"""Keeping a Loader's course current as its world size, its stages and its sets' versions change."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from wdsgen.loader.mixture import Mixture
-from wdsgen.loader.position import Position, has_sorted_blocks, restored, saved_versions
-from wdsgen.loader.program import Program
+from wdsgen.loader.course import Course, Order
+from wdsgen.loader.position import Position, checked
+from wdsgen.loader.resume.restore import Opened, restore
 from wdsgen.loader.schedule.base import Schedule, Step
-from wdsgen.loader.schedule.buckets import BucketSchedule
-from wdsgen.loader.schedule.items import Items
-from wdsgen.loader.schedule.packs import PackSchedule
-from wdsgen.loader.versions import VersionAgreement, at_version
-from wdsgen.read.table import Table
+from wdsgen.loader.state import checked_state
+from wdsgen.loader.versions import VersionAgreement, newest_complete, newest_versions
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.ranks import find_rank
-
-
-class Order(NamedTuple):
-    """The Loader's arguments that decide the order of its batches, apart from its sets and stages."""
-
-    seed: int
-    shuffle: bool | str
-    mixture: Mixture | None
-    rank: int | None
-    world_size: int | None
+from wdsgen.runtime.ranks import find_rank, shared_store
 
 
 class Planner:
-    """Keeps the schedule current when the world size, the stages or a set's version changes.
+    """Holds the course, and replaces it.
 
-    Attributes:
-        tables: Each set, at the version that is being read.
-        sets: The samples of each set, sorted into buckets.
-        program: The stages, bound to those sets.
+    Args:
+        follows: Whether each epoch starts on the sets' newest versions.
     """
 
-    tables: Sequence[Table]
-    sets: list[Items]
-    program: Program
-    _schedule: Schedule | None
-
-    def __init__(
-        self, tables: Sequence[Table], stages: Sequence[Any], order: Order, agreement: VersionAgreement
-    ) -> None:
-        self._order, self._agreement, self._sorts_blocks = order, agreement, False
-        self._open(tables, stages)
+    def __init__(self, opened: Opened, stages: Sequence[Any], order: Order, follows: bool) -> None:
+        if follows and all(opened.is_pinned):
+            raise WdsgenError(
+                "follow=True reads the newest version, and the Dataset names one. Leave one out."
+            )
+        self._opened, self._order, self._follows = opened, order, follows
+        self._agreement = VersionAgreement(opened.is_pinned)
+        self._followed: int | None = None
+        """The epoch that the versions were last chosen for."""
+        self._restored: tuple[dict[str, Any], Schedule] | None = None
+        """The state that was loaded last, and the schedule that it was loaded for."""
+        tables = list(opened.tables)
+        if follows:
+            tables = self._newest([table.manifest.version for table in tables])
+        self._course = Course(tables, stages, order, self._world_size)
 
     def copy(self) -> Self:
         """A planner that can change without changing this one."""
@@ -53,104 +43,86 @@ class Planner:
         other._agreement = copy.copy(self._agreement)
         return other
 
-    def schedule(self) -> Schedule:
+    @property
+    def course(self) -> Course:
         # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.
-        order = self._order
-        world_size = find_rank(order.rank, order.world_size, guess=True)[1]
-        if world_size > 1 and (tables := self._agreement.agree(self.tables)):
-            self._open(tables, self.program.stages)
-        if self._schedule is None or self._schedule.world_size != world_size:
-            kind = PackSchedule if self.program.batching.patch else BucketSchedule
-            self._schedule = kind(
-                self.sets,
-                order.mixture,
-                self.program.batching,
-                world_size=world_size,
-                seed=order.seed,
-                shuffle=order.shuffle,
-                sorts_blocks=self._sorts_blocks,
-            )
-            for table in self.tables:
-                table.expect(self._schedule.access)
-        return self._schedule
+        world_size = self._world_size
+        if world_size > 1 and not self._follows and (tables := self._agreement.agree(self._course.tables)):
+            self._opened, self._course = self._opened._replace(tables=tables), self._course.on(tables)
+        if self._course.schedule.world_size != world_size:
+            self._course = self._course.on(self._course.tables, world_size=world_size)
+        return self._course
 
-    def steps(self, epoch: int, start: int) -> Iterator[Step]:
-        """This rank's steps of an epoch, from step `start` on."""
-        rank, _ = find_rank(self._order.rank, self._order.world_size)
-        return self.schedule().steps(rank, epoch, start)
+    def is_on(self, course: Course) -> bool:
+        """Whether nothing has replaced this course."""
+        return self._course is course
+
+    def schedule(self) -> Schedule:
+        return self.course.schedule
+
+    def steps(self, epoch: int, start: int) -> tuple[Iterator[Step], Iterator[Step]]:
+        """This rank's steps of an epoch from step `start` on, and those of the epoch after it."""
+        rank, course = find_rank(self._order.rank, self._order.world_size)[0], self.course
+
+        def following() -> Iterator[Step]:
+            yield from course.epoch(epoch + 1).steps(rank, 0)
+
+        return course.begin(epoch).steps(rank, start), following()
 
     def use_stages(self, stages: Sequence[Any]) -> None:
         """Take up any change to the Loader's stages, such as by `append`."""
-        if list(stages) == self.program.stages:
+        course = self.course
+        if list(stages) == course.program.stages:
             return
-        if list(stages[:1]) != self.program.stages[:1]:
+        if list(stages[:1]) != course.program.stages[:1]:
             raise WdsgenError("A Loader's batching stage cannot be changed. Make a new Loader.")
-        program = Program(stages, self.tables)
-        if program.wanted == self.program.wanted:
-            self.program = program
-        else:
-            self._open(self.tables, stages)
+        self._course = course.on(course.tables, stages)
 
     def warn_if_ranks_may_differ(self) -> None:
-        if self.schedule().world_size > 1:
-            self._agreement.warn_if_unsettled(self.tables)
+        if self._world_size > 1 and not self._follows:
+            self._agreement.warn_if_unsettled(self.course.tables)
 
-    def identity(self) -> dict[str, Any]:
-        """All of a saved state but its position."""
-        identity, versions = self.schedule().identity(), self._versions
-        return identity | {"version": versions if self._order.mixture else versions[0]}
+    def use_course(self, course: Course) -> None:
+        """Take a course that was made from the current one."""
+        self._course = course
 
-    def restore(self, state: Mapping[str, Any]) -> Position:
-        """Go back to the plan and the versions of a saved state, and return its position.
+    def follow(self, epoch: int) -> None:
+        """At the start of an epoch: go to the newest versions, if the Loader follows its sets."""
+        course = self.course
+        if not self._follows or self._followed == epoch:
+            return
+        if self._world_size > 1 and shared_store() is None:
+            raise WdsgenError(
+                "With follow=True the ranks agree on each epoch's version through torch.distributed, which "
+                "is not initialised. Initialise it before the first batch, or leave follow out."
+            )
+        tables = self._newest(newest_versions(self._opened.tables, self._world_size > 1, "follow"))
+        moved = course.on(tables, sorts_blocks=False, small_blocks=None)
+        self._course = moved.counting_from(course.total_steps(epoch, 0), epoch, 0)
+        self._followed, self._restored = epoch, None
 
-        A state that is refused changes nothing.
-        """
-        target, position = self._in_block_order_of(state)._restored(state)
-        self.tables, self.sets, self.program = target.tables, target.sets, target.program
-        self._sorts_blocks, self._schedule = target._sorts_blocks, target._schedule
-        self._agreement = self._agreement.settled()
+    def restore(self, given: Mapping[str, Any]) -> Position:
+        """Go on from a saved state, and return the position. A state that is refused changes nothing."""
+        state, course = checked_state(given), self.course
+        newest = newest_versions(self._opened.tables, self._world_size > 1, "restore")
+        course = course.on(course.tables, small_blocks=None)
+        course, step = restore(course, self._opened, newest, state)
+        position = checked(state["epoch"], step, course.length(state["epoch"]), restored=True)
+        self._course, self._agreement = course, self._agreement.settled()
+        self._restored = state, course.schedule
+        self._followed = state["epoch"] if step or not course.epoch(state["epoch"]).is_plain else None
         return position
 
+    def restore_again(self) -> Position | None:
+        """If the world size or the stages have changed since a restore, do it again for those."""
+        if self._restored is None or self._restored[1] is self.schedule():
+            return None
+        return self.restore(self._restored[0])
+
     @property
-    def _versions(self) -> list[int]:
-        return [table.manifest.version for table in self.tables]
+    def _world_size(self) -> int:
+        return find_rank(self._order.rank, self._order.world_size, guess=True)[1]
 
-    def _open(self, tables: Sequence[Table], stages: Sequence[Any]) -> None:
-        """Bind the stages to these sets, and sort their samples into buckets."""
-        program = Program(stages, tables)
-        in_order = not self._order.shuffle
-        self.sets = [Items(table, program.batching, program.wanted, in_order) for table in tables]
-        self.tables, self.program, self._schedule = tables, program, None
-
-    def _position_in(self, state: Mapping[str, Any]) -> Position:
-        schedule = self.schedule()
-        return restored(state, schedule.identity(), len(schedule))
-
-    def _restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
-        """A planner at the state's versions, and the state's position in its schedule."""
-        data = self.schedule().identity()["data"]
-        versions = saved_versions(state, len(self.tables))
-        if versions and versions != self._versions:
-            try:
-                other = self._at_versions(versions)
-                return other, other._position_in(state)
-            except WdsgenError:
-                # A copy of a set may have the same samples under another version number.
-                if state.get("data") != data:
-                    raise
-        return self, self._position_in(state)
-
-    def _in_block_order_of(self, state: Any) -> Self:
-        """A huge set's blocks have two orders, sorted and computed. A state keeps its saved order."""
-        sorts_blocks = has_sorted_blocks(state)
-        if self._order.mixture or sorts_blocks == has_sorted_blocks(self.schedule().identity()):
-            return self
-        other = self.copy()
-        other._sorts_blocks, other._schedule = sorts_blocks, None
-        return other
-
-    def _at_versions(self, versions: Sequence[int]) -> Self:
-        other = self.copy()
-        tables = [at_version(table, number) for table, number in zip(self.tables, versions, strict=True)]
-        other._open(tables, self.program.stages)
-        return other
+    def _newest(self, versions: Sequence[int]) -> list[Any]:
+        sets = zip(self._opened.tables, self._opened.is_pinned, versions, strict=True)
+        return [table if is_pinned else newest_complete(table, version) for table, is_pinned, version in sets]

@@ -36,6 +36,7 @@ class Program:
         early: The stages after `decode` that run in advance, on arrays.
         mapping: The stages that run in advance after those, on tensors. The first is a `map_batch`.
         keys: The batch keys that decoding gives.
+        decoding: The options of the `decode` stage, wherever it runs.
         wanted: What must be alike within a batch.
         choosers: The stages that draw among stored variants, wherever they run.
         index_scores: The scores that its stages need from the index.
@@ -67,8 +68,8 @@ class Program:
         ours = [stage for stage in bound if isinstance(stage, BatchStage)]
         self.choosers = [stage for stage in ours if stage.chooses_variants]
         self.index_scores = sorted({name for stage in ours for name in stage.index_scores})
-        decoding = next((stage.options for stage in ours if isinstance(stage, decode)), None)
-        self.wanted = wanted_shapes(tables, self.batching, decoding, self.keys)
+        self.decoding = next((stage.options for stage in ours if isinstance(stage, decode)), None)
+        self.wanted = wanted_shapes(tables, self.batching, self.decoding, self.keys)
 
     def finish(self, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         """Run the stages that are left. `invoke(stage, batches)` is webdataset's way to start one."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from wdsgen.loader.planner import Planner
+from wdsgen.loader.course import Course
 from wdsgen.loader.prefetch.prefetcher import Prefetcher, Resources
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule.base import Schedule
@@ -35,11 +35,11 @@ class Supply:
             self._resources = replace(self._resources, pin_memory=True)
             self._prefetcher = None
 
-    def prefetcher(self, planner: Planner) -> Prefetcher:
-        schedule = planner.schedule()
-        if self._prefetcher is None or self._made_for != (planner.program, schedule):
-            self._prefetcher = Prefetcher(planner.sets, planner.program, schedule, self._resources)
-            self._made_for = planner.program, schedule
+    def prefetcher(self, course: Course) -> Prefetcher:
+        if self._prefetcher is None or self._made_for != (course.program, course.schedule):
+            self.stop()
+            self._prefetcher = Prefetcher(course.sets, course.program, course.schedule, self._resources)
+            self._made_for = course.program, course.schedule
         return self._prefetcher
 
     def stop(self) -> None:

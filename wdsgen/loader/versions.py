@@ -1,14 +1,18 @@
-"""Keeping the ranks of a job on one version of each set, though they open it a moment apart."""
+"""Which version of each set a Loader reads. Ranks agree on that, though they look a moment apart."""
 
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from wdsgen.format.paths import version_name
-from wdsgen.format.versions import read_manifest, require_kept
+from wdsgen.format.versions import newest_since, read_manifest, require_kept
 from wdsgen.plan.hashing import derive
+from wdsgen.plan.ranges import Ranges
+from wdsgen.read.lineage import lineage
+from wdsgen.read.pending import pending_counts
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import MissingError, warn
 from wdsgen.runtime.ranks import shared_store
@@ -17,7 +21,7 @@ _RECENT_SECONDS = 600
 """Ranks are taken to open a set within this time of each other."""
 
 _openings: Counter[str] = Counter()
-"""How many Loaders this process has opened on each split. Ranks match their Loaders by this count."""
+"""How often this process has asked about each split, for each purpose. Ranks match their questions by it."""
 
 
 def at_version(table: Table, version: int) -> Table:
@@ -32,6 +36,68 @@ def at_version(table: Table, version: int) -> Table:
         table.select,
         table.schema.resolution,
     )
+
+
+def without_removed(table: Table, version: int) -> Table:
+    """The table less the samples that this later version lacks, in place of what `table.less` lacks."""
+    if version == (table.less or table.manifest.version):
+        return table
+    if table.less:
+        table = Table(
+            table.root, table.manifest, table.name, table.cache, table.select, table.schema.resolution
+        )
+    later = read_manifest(table.root, version)
+    if table.name not in later.splits:
+        return table.without(Ranges.below(table.split.rows), version)
+    if later.splits[table.name].changed <= table.manifest.version:
+        return table
+    return table.without(lineage(table, Table(table.root, later, table.name, table.cache)).gone, version)
+
+
+def newest_complete(table: Table, newest: int) -> Table:
+    """The last version up to `newest` in which nothing is pending, less the samples removed since."""
+    latest = at_version(table, newest)
+    for version in range(newest, latest.manifest.oldest - 1, -1):
+        if table.name not in read_manifest(table.root, version).splits:
+            break
+        if not pending_counts([found := at_version(latest, version)]):
+            return without_removed(found, newest)
+    return latest  # whose reader refuses the pending values, with the cure
+
+
+def described(table: Table) -> dict[str, Any]:
+    """What a saved state keeps of a set: all that `as_described` needs, and a hash of the result."""
+    description = {
+        "version": table.manifest.version,
+        "data": table.whole_fingerprint[:6] + table.fingerprint[:8],
+    }
+    return description | ({"less": table.less} if table.less else {})
+
+
+def as_described(table: Table, description: Mapping[str, Any]) -> Table:
+    """The same split and `where` as a saved run read them."""
+    table = at_version(table, description["version"])
+    return without_removed(table, description["less"]) if "less" in description else table
+
+
+def newest_versions(tables: Sequence[Table], has_ranks: bool, purpose: str) -> list[int]:
+    """Each set's newest version, as the first rank to ask for this purpose has found it."""
+    found: dict[str, int] = {}
+    for table in tables:
+        if table.root.url not in found:
+            version = newest_since(table.root, table.manifest).version
+            found[table.root.url] = _agreed(table, purpose, version) if has_ranks else version
+    return [found[table.root.url] for table in tables]
+
+
+def _agreed(table: Table, purpose: str, version: int) -> int:
+    """Without torch.distributed, this rank's own version."""
+    if (store := shared_store()) is None:
+        return version
+    name = f"{derive(ascii(str(table.root)), table.name, purpose):x}"
+    _openings[name] += 1
+    key = f"wdsgen/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_openings[name]}"
+    return int(store.compare_set(key, "", str(version)))
 
 
 @contextmanager
@@ -62,16 +128,11 @@ class VersionAgreement:
 
     def agree(self, tables: Sequence[Table]) -> list[Table] | None:
         """Take the versions of whichever rank came first. Returns the new tables, or None if none changed."""
-        if all(self._is_settled) or (store := shared_store()) is None:
+        if all(self._is_settled) or shared_store() is None:
             return None
         agreed = []
         for table, is_settled in zip(tables, self._is_settled, strict=True):
-            version = table.manifest.version
-            if not is_settled:
-                name = f"{derive(ascii(str(table.root)), table.name):x}"
-                _openings[name] += 1
-                key = f"wdsgen/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_openings[name]}"
-                version = int(store.compare_set(key, "", str(version)))
+            version = table.manifest.version if is_settled else _agreed(table, "open", table.manifest.version)
             if version != table.manifest.version:
                 warn(
                     f"This rank opened version {table.manifest.version} of {table.root}, and another rank "

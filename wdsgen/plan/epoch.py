@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -11,8 +11,18 @@ import numpy as np
 
 from wdsgen.plan.hashing import derive, permutation_from
 from wdsgen.plan.lanes import CELL, MOST_SORTED_BLOCKS, BlockOrder, InOrder, Lanes
-from wdsgen.plan.sequences import Computed, Numbers, chained, interleaved, written_out
-from wdsgen.plan.shares import Share, cycle_key, epochs_counts
+from wdsgen.plan.ranges import Ranges
+from wdsgen.plan.sequences import (
+    Computed,
+    Numbers,
+    Runs,
+    chained,
+    chained_places,
+    interleaved,
+    interleaved_places,
+    written_out,
+)
+from wdsgen.plan.shares import Members, Share, cycle_key, epochs_counts
 
 _FEW_BLOCKS = 1 << 10
 _MOST_EPOCHS = 1 << 16
@@ -48,6 +58,15 @@ class _Piece(NamedTuple):
     batch: int
     number: int
     pieces: int
+
+
+class _Dealt(NamedTuple):
+    """A bucket's order in one epoch."""
+
+    lanes: Lanes
+    parts: list[Members]
+    places_in_parts: Callable[[Ranges], list[Ranges]]
+    """From places in the lanes' sequence to those in each part."""
 
 
 class Plan:
@@ -116,12 +135,33 @@ class Plan:
             else:
                 yield number, lanes[number].take(turn - added[number])
 
+    def members(self, epoch: int) -> list[Members]:
+        """What each share gives to this epoch."""
+        return [one for number in range(len(self.buckets)) for one in self._members(number, epoch)]
+
+    def used(self, epoch: int, steps: int) -> Iterator[tuple[Share, Ranges]]:
+        """For each share, the places among its items that the epoch's first steps take."""
+        splits, counts = self._splits(self._counted(epoch))
+        dealt = [self._dealt(number, epoch) for number in range(len(self.buckets))]
+        taken, _ = self._turns(epoch, [one.lanes for one in dealt], counts, steps)
+        for (lanes, parts, places_in_parts), pieces, turns in zip(dealt, splits, taken, strict=True):
+            if not turns:
+                continue
+            if turns < len(pieces):
+                batch, piece, count = pieces[turns]
+                begun = np.array_split(lanes.places(batch), count)[:piece]
+                places = Ranges.sum([lanes.used(batch), *map(Ranges.each, begun)])
+            else:
+                places = lanes.used(turns - len(pieces) + len({piece.batch for piece in pieces}))
+            for part, own in zip(parts, places_in_parts(places), strict=True):
+                yield part.share, part.image(own)
+
     def _counted(self, epoch: int) -> int:
         """The epoch number under which to look up this epoch's counts."""
         return epoch if self._is_exact else epoch % self._epochs
 
     def _all_lanes(self, epoch: int) -> list[Lanes]:
-        return [self._lanes(number, epoch, self._counted(epoch)) for number in range(len(self.buckets))]
+        return [self._dealt(number, epoch).lanes for number in range(len(self.buckets))]
 
     def _batches(self, count: Any, slots: int) -> Any:
         return count // slots if self._drop else -(-count // slots)
@@ -168,9 +208,9 @@ class Plan:
             np.searchsorted(edges[1:], part, "right").tolist() for part in parts
         )
 
-    def _lanes(self, number: int, epoch: int, counted: int) -> Lanes:
-        bucket, key = self.buckets[number], derive(self._seed, epoch, "bucket", number)
-        parts = [
+    def _members(self, number: int, epoch: int) -> list[Members]:
+        bucket, counted = self.buckets[number], self._counted(epoch)
+        return [
             share.members(
                 counted,
                 self.span,
@@ -179,19 +219,41 @@ class Plan:
                 ascending=not self._shuffle,
             )
             for i, share in enumerate(bucket.shares)
-            if share.count(counted)
         ]
-        if not (self._shuffle and parts):
-            items = parts[0] if len(parts) == 1 else np.sort(written_out(chained(parts)))
-            return InOrder(items, bucket.slots)
 
-        def in_blocks(part: Numbers, key: int) -> Numbers:
-            is_computed = self._computes_blocks and len(part) > _FEW_BLOCKS * bucket.block
-            order = BlockOrder(len(part), bucket.block, key, is_computed)
-            return Computed(len(part), lambda places: part[order.at(places)])
+    def _dealt(self, number: int, epoch: int) -> _Dealt:
+        bucket, key = self.buckets[number], derive(self._seed, epoch, "bucket", number)
+        parts = [one for one in self._members(number, epoch) if len(one)]
+        sizes = list(map(len, parts))
+        if not self._shuffle and len(parts) > 1:
+            items = written_out(chained(parts))
+            return _Dealt(
+                InOrder(np.sort(items), bucket.slots),
+                parts,
+                lambda places: chained_places(Runs.of(np.argsort(items)).image(places), sizes),
+            )
+        if not (self._shuffle and parts):
+            only = parts[0] if parts else np.empty(0, np.int64)
+            return _Dealt(InOrder(only, bucket.slots), parts, lambda places: [places][: len(parts)])
+
+        def order_of(count: int, key: int) -> BlockOrder:
+            return BlockOrder(
+                count, bucket.block, key, self._computes_blocks and count > _FEW_BLOCKS * bucket.block
+            )
 
         if len(parts) == 1 or bucket.block == 1:
-            return Lanes(in_blocks(chained(parts), key), bucket.slots, bucket.cell, key)
+            order = order_of(sum(sizes), key)
+            lanes = Lanes(_in_order(chained(parts), order), bucket.slots, bucket.cell, key)
+            return _Dealt(lanes, parts, lambda places: chained_places(order.image(places), sizes))
         # A block holds items of one set, so a small set would come in bursts. Each lane alternates the sets.
-        mixed = interleaved([in_blocks(part, derive(key, i)) for i, part in enumerate(parts)])
-        return Lanes(mixed, bucket.slots, bucket.cell, key, staggered=True)
+        orders = [order_of(size, derive(key, i)) for i, size in enumerate(sizes)]
+        mixed = interleaved(list(map(_in_order, parts, orders)))
+        return _Dealt(
+            Lanes(mixed, bucket.slots, bucket.cell, key, staggered=True),
+            parts,
+            lambda places: list(map(BlockOrder.image, orders, interleaved_places(places, sizes))),
+        )
+
+
+def _in_order(items: Numbers, order: BlockOrder) -> Numbers:
+    return Computed(len(items), lambda places: items[order.at(places)])

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from wdsgen.plan.hashing import bits, derive, permutation, permuted
+from wdsgen.plan.ranges import NOTHING, Ranges
 from wdsgen.plan.sequences import Numbers
 
 CELL = 16
@@ -52,6 +53,19 @@ class BlockOrder:
         block, within = np.divmod(positions + self._gap * (positions >= after_short_block), self._block)
         return (order(block) * self._block + within + self._turn) % self._count
 
+    def image(self, positions: Ranges) -> Ranges:
+        """The numbers at these positions."""
+        if not positions:
+            return NOTHING
+        order, after_short_block = self._order
+        later = positions.within(after_short_block, self._count).shifted(after_short_block + self._gap)
+        starts, lengths = (positions.within(0, after_short_block) + later).cut_every(self._block)
+        block, within = np.divmod(starts, self._block)
+        firsts = (order(block) * self._block + within + self._turn) % self._count
+        ends = firsts + lengths
+        beyond = ends[ends > self._count] - self._count
+        return Ranges.of(np.append(firsts, 0 * beyond), np.append(np.minimum(ends, self._count), beyond))
+
     @cached_property
     def _order(self) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
         """The block at each place, and the position after the one block that is short."""
@@ -86,15 +100,38 @@ class Lanes:
             return self._items[np.arange(self._length * self.slots, len(self._items))]
         number = step // self._steps
         if self._cell[0] != number:
-            steps = np.arange(number * self._steps, min((number + 1) * self._steps, self._length))
-            starts = np.arange(self.slots) * self._length
-            # [steps, slots]
-            shuffled = steps[0] + np.argsort(bits(derive(self._key, "cell"), steps[:, None] + starts), axis=0)
-            if self._shifts is not None:
-                shuffled = (shuffled + self._shifts) % self._length
             # Lane by lane, since neighbouring places are looked up several times as fast.
-            self._cell = (number, self._items[np.ascontiguousarray((starts + shuffled).T)].T)
+            self._cell = (number, self._items[np.ascontiguousarray(self._places_in(number).T)].T)
         return self._cell[1][step % self._steps]
+
+    def places(self, step: int) -> np.ndarray:
+        """Where the sequence has the items that `take` gives."""
+        if step == self._length:
+            return np.arange(self._length * self.slots, len(self._items))
+        return self._places_in(step // self._steps)[step % self._steps]
+
+    def used(self, steps: int) -> Ranges:
+        """Where the sequence has the first steps' items: the start of each lane, and a part of a cell."""
+        if steps >= self._length:
+            return Ranges.below(len(self._items) if steps > self._length else self._length * self.slots)
+        cells, rest = divmod(steps, self._steps)
+        lanes = np.arange(self.slots) * self._length
+        starts = (
+            np.zeros_like(lanes) if self._shifts is None else self._shifts.astype(np.int64) % self._length
+        )
+        stops = starts + cells * self._steps
+        whole = Ranges.of(lanes + starts, lanes + np.minimum(stops, self._length))
+        wrapped = Ranges.of(lanes, lanes + np.maximum(stops - self._length, 0))
+        return Ranges.sum([whole, wrapped, Ranges.each(self._places_in(cells)[:rest])])
+
+    def _places_in(self, cell: int) -> np.ndarray:
+        """[steps, slots]"""
+        steps = np.arange(cell * self._steps, min((cell + 1) * self._steps, self._length))
+        starts = np.arange(self.slots) * self._length
+        shuffled = steps[0] + np.argsort(bits(derive(self._key, "cell"), steps[:, None] + starts), axis=0)
+        if self._shifts is not None:
+            shuffled = (shuffled + self._shifts) % self._length
+        return starts + shuffled
 
     def firsts(self, count: int) -> np.ndarray:
         """The first item of each of `count` steps, if the items were taken in order."""
@@ -108,4 +145,10 @@ class InOrder(Lanes):
         super().__init__(items, slots, 1, 0)
 
     def take(self, step: int) -> np.ndarray:
-        return self._items[np.arange(step * self.slots, min((step + 1) * self.slots, len(self._items)))]
+        return self._items[self.places(step)]
+
+    def places(self, step: int) -> np.ndarray:
+        return np.arange(step * self.slots, min((step + 1) * self.slots, len(self._items)))
+
+    def used(self, steps: int) -> Ranges:
+        return Ranges.below(min(steps * self.slots, len(self._items)))

@@ -16,8 +16,9 @@ import numpy as np
 from wdsgen.plan.hashing import derive, permutation
 from wdsgen.plan.lanes import MOST_SORTED_BLOCKS, BlockOrder
 from wdsgen.plan.packing import balanced, pack, spread
-from wdsgen.plan.sequences import chained
-from wdsgen.plan.shares import Share, cycle_key, epochs_counts
+from wdsgen.plan.ranges import Ranges
+from wdsgen.plan.sequences import chained, chained_places
+from wdsgen.plan.shares import Members, Share, cycle_key, epochs_counts
 from wdsgen.runtime.errors import WdsgenError
 
 _SAMPLE = 30_000
@@ -72,14 +73,8 @@ class PackPlan:
 
     def walk(self, epoch: int, start: int = 0) -> Iterator[list[np.ndarray]]:
         """Each rank's items, for each step from `start` on. Only at an epoch's end can a rank have none."""
-        forms, uses = self._layout_of(epoch)
-        turns = np.repeat(np.arange(len(forms)), uses)
-        if self._shuffle:  # the step that is not full stays the last
-            turns[:-1] = turns[permutation(derive(self._seed, epoch, "turns"), len(turns) - 1)]
-        flat = [np.array([number for one in form for number in one], np.int64) for form in forms]
-        taken = np.zeros(len(self.classes), np.int64)
-        for number, times in enumerate(np.bincount(turns[:start], minlength=len(forms)).tolist()):
-            np.add.at(taken, flat[number], times)
+        forms, flat, turns = self._turns(epoch)
+        taken = self._taken(flat, turns[:start])
         dealers: dict[int, Callable[[np.ndarray], np.ndarray]] = {}
         for turn in map(int, turns[start:]):
             items = np.empty(len(flat[turn]), np.int64)
@@ -90,10 +85,43 @@ class PackPlan:
                 taken[number] += len(places)
             yield np.split(items, np.cumsum([len(one) for one in forms[turn][:-1]], dtype=np.int64))
 
+    def members(self, epoch: int) -> list[Members]:
+        """What each share gives to this epoch."""
+        return [one for number in range(len(self.classes)) for one in self._members(number, epoch)]
+
+    def used(self, epoch: int, steps: int) -> Iterator[tuple[Share, Ranges]]:
+        """For each share, the places among its items that the epoch's first steps take."""
+        _, flat, turns = self._turns(epoch)
+        for number, count in enumerate(self._taken(flat, turns[:steps]).tolist()):
+            if count:
+                parts, order = self._order(number, epoch)
+                places = order.image(Ranges.below(count)) if order else Ranges.below(count)
+                for part, own in zip(parts, chained_places(places, list(map(len, parts))), strict=True):
+                    yield part.share, part.image(own)
+
     def empty_packs(self, epoch: int = 0) -> int:
         return sum(
             uses * sum(not one for one in form) for form, uses in zip(*self._layout_of(epoch), strict=True)
         )
+
+    def _turns(self, epoch: int) -> tuple[list[_Form], list[np.ndarray], np.ndarray]:
+        """The epoch's forms, the classes of each for all ranks together, and the form of each step."""
+        forms, uses = self._layout_of(epoch)
+        turns = np.repeat(np.arange(len(forms)), uses)
+        if self._shuffle:  # the step that is not full stays the last
+            turns[:-1] = turns[permutation(derive(self._seed, epoch, "turns"), len(turns) - 1)]
+        return (
+            forms,
+            [np.array([number for one in form for number in one], np.int64) for form in forms],
+            turns,
+        )
+
+    def _taken(self, flat: Sequence[np.ndarray], turns: np.ndarray) -> np.ndarray:
+        """How many items of each class these steps have."""
+        taken = np.zeros(len(self.classes), np.int64)
+        for number, times in enumerate(np.bincount(turns, minlength=len(flat)).tolist()):
+            np.add.at(taken, flat[number], times)
+        return taken
 
     def _counts(self, epoch: int) -> np.ndarray:
         return np.array([sum(share.count(epoch) for share in one.shares) for one in self.classes])
@@ -160,15 +188,18 @@ class PackPlan:
 
     def _dealer(self, number: int, epoch: int) -> Callable[[np.ndarray], np.ndarray]:
         """A function that gives a class's items at these places of the epoch's order."""
-        members = chained(
-            [
-                share.members(epoch, self._span, 1, cycle_key(self._seed, number, i), ascending=False)
-                for i, share in enumerate(self.classes[number].shares)
-                if share.count(epoch)
-            ]
-        )
-        if not self._shuffle:
-            return members.__getitem__
-        key = derive(self._seed, epoch, "class", number)
-        order = BlockOrder(len(members), 1, key, len(members) > MOST_SORTED_BLOCKS)
-        return lambda places: members[order.at(places)]
+        parts, order = self._order(number, epoch)
+        members = chained(parts)
+        return (lambda places: members[order.at(places)]) if order else members.__getitem__
+
+    def _members(self, number: int, epoch: int) -> list[Members]:
+        return [
+            share.members(epoch, self._span, 1, cycle_key(self._seed, number, i), ascending=False)
+            for i, share in enumerate(self.classes[number].shares)
+        ]
+
+    def _order(self, number: int, epoch: int) -> tuple[list[Members], BlockOrder | None]:
+        """A class's items by share, and the order in which the epoch deals the chain of those."""
+        parts = [one for one in self._members(number, epoch) if len(one)]
+        count, key = sum(map(len, parts)), derive(self._seed, epoch, "class", number)
+        return parts, BlockOrder(count, 1, key, count > MOST_SORTED_BLOCKS) if self._shuffle else None

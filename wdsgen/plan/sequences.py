@@ -1,9 +1,12 @@
 """Long sequences of item numbers that are computed where they are asked for, and never written out."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
+
+from wdsgen.plan.ranges import Ranges
 
 
 class Numbers(Protocol):
@@ -45,10 +48,28 @@ class Runs:
         self._shifts = firsts - (self._ends - lengths)
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return int(self._ends[-1]) if len(self._ends) else 0
 
     def __getitem__(self, places: np.ndarray) -> np.ndarray:
         return places + self._shifts[np.searchsorted(self._ends, places, "right")]
+
+    @classmethod
+    def of(cls, numbers: Numbers) -> "Runs":
+        if isinstance(numbers, Runs):
+            return numbers
+        values = written_out(numbers).astype(np.int64)
+        firsts = np.flatnonzero(np.diff(values, prepend=values[:1] - 2) != 1)
+        return cls(values[firsts], np.diff(firsts, append=len(values)))
+
+    def image(self, places: Ranges) -> Ranges:
+        """The numbers at these places."""
+        return places.moved(np.append(0, self._ends[:-1]), self._ends, self._shifts)
+
+    def places_of(self, numbers: Ranges) -> Ranges:
+        """Where it has any of these numbers. Its runs must be ascending."""
+        return numbers.moved(
+            np.append(0, self._ends[:-1]) + self._shifts, self._ends + self._shifts, -self._shifts
+        )
 
 
 def chained(parts: Sequence[Numbers]) -> Numbers:
@@ -64,6 +85,18 @@ def chained(parts: Sequence[Numbers]) -> Numbers:
         return found
 
     return Computed(int(starts[-1]), at)
+
+
+def chained_places(places: Ranges, sizes: Sequence[int]) -> list[Ranges]:
+    """For each part of a chain, which of its own places these are."""
+    edges = np.cumsum([0, *sizes]).tolist()
+    return [places] if len(sizes) == 1 else [places.within(*pair) for pair in pairwise(edges)]
+
+
+def interleaved_places(places: Ranges, sizes: Sequence[int]) -> list[Ranges]:
+    """For each part of an interleaving, which of its own places these are."""
+    starts, stops = (taken_of_each(sizes, edges).T for edges in (places.starts, places.stops))
+    return list(map(Ranges.of, starts, stops))
 
 
 def interleaved(parts: Sequence[Numbers]) -> Numbers:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wdsgen.plan.ranges import Ranges
+from wdsgen.plan.sequences import Runs
+
 
 @dataclass
 class Kept:
@@ -27,6 +30,12 @@ class Kept:
 
     def identity(self) -> bytes:
         return self.rows.astype("<i8").tobytes()
+
+    def runs(self) -> Runs:
+        return Runs.of(self.rows)
+
+    def without(self, rows: Ranges) -> "Kept":
+        return Kept(self.rows[rows.times(self.rows) == 0])
 
 
 @dataclass
@@ -57,6 +66,13 @@ class AllBut:
 
     def identity(self) -> bytes:
         return (~self.deleted).astype("<i8").tobytes()
+
+    def runs(self) -> Runs:
+        kept = Ranges.below(self.total) - Ranges.each(self.deleted)
+        return Runs(kept.starts, np.subtract(kept.stops, kept.starts))
+
+    def without(self, rows: Ranges) -> "AllBut":
+        return AllBut(self.total, np.union1d(self.deleted, rows.written_out()))
 
 
 Selection = AllBut | Kept

@@ -15,6 +15,8 @@ from wdsgen.format.locations import Access, Locator
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, read_null
 from wdsgen.format.shard_file import ShardFile
+from wdsgen.plan.ranges import Ranges
+from wdsgen.plan.sequences import Runs
 from wdsgen.read.index import Index
 from wdsgen.read.marks import Marks
 from wdsgen.read.reader import SampleReader
@@ -24,7 +26,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
-_PICKLED = ("root", "manifest", "name", "cache", "split", "schema", "_selection", "_access")
+_PICKLED = ("root", "manifest", "name", "cache", "split", "schema", "_selection", "_access", "less")
 
 
 class Table:
@@ -69,6 +71,8 @@ class Table:
         )
         self._selection: Selection = AllBut(self.split.rows, deleted)
         self._access = Access()
+        self.less: int | None = None
+        """A later version, if the samples that it lacks are left out."""
         self._readers: dict[int, SampleReader] = {}
         if select and not (mask := select(self)).all():
             self._selection = Kept(self.rows_of(np.flatnonzero(mask)))
@@ -90,6 +94,16 @@ class Table:
         """A copy with those of the selected samples for which `is_kept` is true."""
         other = self.with_cache(self.cache)
         other._selection = Kept(self.rows_of(np.flatnonzero(is_kept)))
+        vars(other).update(fragments=self.fragments, catalog=self.catalog, marks=self.marks)
+        return other
+
+    def without(self, rows: Ranges, version: int) -> "Table":
+        """A copy without these rows, which that later version lacks. Itself if it has none of them."""
+        selection = self._selection.without(rows)
+        if selection.samples == len(self):
+            return self
+        other = self.with_cache(self.cache)
+        other._selection, other.less = selection, version
         vars(other).update(fragments=self.fragments, catalog=self.catalog, marks=self.marks)
         return other
 
@@ -143,14 +157,14 @@ class Table:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the selected samples by their content, wherever the set is stored."""
-        digest = xxh3_64(self.schema.resolution_tag.encode())
-        for fragment in self.fragments:
-            for group in fragment.groups:
-                digest.update((group.locations or group.catalog).checksums.encode())
-                if group.rows:
-                    digest.update(group.rows.checksums.encode())
+        digest = self._digest_of_fragments()
         digest.update(self._selection.identity())
         return digest.hexdigest()
+
+    @cached_property
+    def whole_fingerprint(self) -> str:
+        """Identifies the stored samples, whichever of them are selected."""
+        return self._digest_of_fragments().hexdigest()
 
     @cached_property
     def train_stats(self) -> dict[str, dict[str, float]]:
@@ -166,12 +180,25 @@ class Table:
         """The rows of the samples with these numbers."""
         return self._selection.rows_of(numbers)
 
+    def row_runs(self) -> Runs:
+        """The selected rows, without a value for each."""
+        return self._selection.runs()
+
     def selected_rows(self) -> np.ndarray:
         return self.rows_of(np.arange(len(self)))
 
     def selected(self, column: np.ndarray) -> np.ndarray:
         """The selected samples' values, out of a column with a value for every row."""
         return self._selection.of(column)
+
+    def _digest_of_fragments(self) -> xxh3_64:
+        digest = xxh3_64(self.schema.resolution_tag.encode())
+        for fragment in self.fragments:
+            for group in fragment.groups:
+                digest.update((group.locations or group.catalog).checksums.encode())
+                if group.rows:
+                    digest.update(group.rows.checksums.encode())
+        return digest
 
     def _new_reader(self) -> SampleReader:
         root, manifest, cache = self.root, self.manifest, self.cache

@@ -53,6 +53,10 @@ class Footprint:
     def __call__(self, step: Step) -> float:
         if self._program.batching.patch:  # packs are about equally large, however many samples they have
             return self.largest_batch
+        if (
+            step.bucket_key not in self._per_sample
+        ):  # the rest of an epoch can have one that no whole epoch has
+            self._per_sample[step.bucket_key] = self._sample(step.bucket_key)
         return len(step.rows) * self._per_sample[step.bucket_key]
 
     def _sample(self, key: BucketKey) -> float:

@@ -191,7 +191,7 @@ class Prefetcher:
             task.append(step)
             step_size = self._footprint(step)
             size += step_size
-            if size + step_size > room or (step.number + 1) % CELL == 0:
+            if size + step_size > room or (step.number - step.first + 1) % CELL == 0:
                 yield task
                 task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
         if task:

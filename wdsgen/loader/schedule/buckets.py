@@ -3,15 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from wdsgen.format import format_1
 from wdsgen.format.locations import Access
-from wdsgen.loader.position import SORTED_BLOCKS
+from wdsgen.loader.schedule.absent import OTHER_BUCKETS
 from wdsgen.loader.schedule.base import Schedule
 from wdsgen.loader.schedule.summary import BucketSummary
+from wdsgen.loader.state import SORTED_BLOCKS
 from wdsgen.plan.epoch import Bucket, Plan, is_huge
 from wdsgen.plan.lanes import block_length, cell_length
 from wdsgen.plan.sequences import mean_run
@@ -23,10 +25,13 @@ from wdsgen.stages.batching.base import Batching
 from wdsgen.stages.batching.buckets import BucketKey
 
 _LARGEST_BATCH = 1 << 22
+_MIXED_LANES = 64
+"""In a set in class order, a lane's cell is cut into blocks until a step draws from about this many."""
 
 
 class BucketSchedule(Schedule):
     _batching: Batching
+    _plan: Plan
 
     def batch_sizes(self) -> dict[BucketKey, float]:
         per_slot = self._batching.copies * max(one.samples_per_item for one in self._sets) / self.world_size
@@ -46,24 +51,29 @@ class BucketSchedule(Schedule):
         )
         return Access(math.inf, 1) if self._shuffle == "full" else Access(max(lanes, 1), float(run))
 
-    def identity(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         sizes = [bucket.slots * self._batching.copies for bucket in self._plan.buckets]
         global_batch_size = sizes[0] if len(set(sizes)) == 1 else " ".join(map(str, sizes))
-        identity = super().identity() | {"global_batch_size": global_batch_size}
+        settings = super().settings() | {"global_batch_size": global_batch_size}
         if not (self._is_mixture or self._computes_blocks):
-            identity["plan_version"] = SORTED_BLOCKS
-        return identity
+            settings["plan_version"] = SORTED_BLOCKS
+        return settings | ({"small_blocks": True} if self._has_small_blocks else {})
 
     @property
     def _must_sort_blocks(self) -> bool:
+        if self._is_mixture:
+            return False
         is_always_sorted = format_1.sorts_blocks(self._sets[0].table.manifest.format_version)
-        return not self._is_mixture and (self._sorts_blocks or is_always_sorted)
+        return self.terms.sorts_blocks or (is_always_sorted and not self._has_small_blocks)
 
     def _make_plan(self) -> int:
         shares = self._shares()
         self._bucket_keys = list(shares)
         self._sizes = Counter(key._replace(shapes=()) for key in shares)
-        buckets = [self._bucket(*item) for item in shares.items()]
+        buckets = list(map(self._bucket, shares.values(), self._slots()))
+        small = [replace(one, block=min(one.block, max(one.slots // _MIXED_LANES, 1))) for one in buckets]
+        self._has_small_blocks = self._wants_small_blocks(buckets, small)
+        buckets = small if self._has_small_blocks else buckets
         self._computes_blocks = bool(self._shuffle) and is_huge(buckets) and not self._must_sort_blocks
         self._plan = Plan(
             buckets,
@@ -73,8 +83,29 @@ class BucketSchedule(Schedule):
             drop=self._batching.tail == "drop",
             computes_blocks=self._computes_blocks,
         )
-        self._check()
         return len(self._plan)
+
+    def _wants_small_blocks(self, buckets: list[Bucket], small: list[Bucket]) -> bool:
+        """A block of a set in class order has one class, and a lane stays on it for many steps."""
+        if self.terms.small_blocks is not None:
+            return self.terms.small_blocks
+        would_differ = any(one.block != other.block for one, other in zip(buckets, small, strict=True))
+        return bool(self._shuffle) and would_differ and any(items.is_in_class_order for items in self._sets)
+
+    def _slots(self) -> list[int]:
+        """For each bucket, the items in a global batch."""
+        batching, keys = self._batching, self._bucket_keys
+        if self.terms.saved is None:
+            slots = [batching.slots(key, self.world_size) for key in keys]
+            if max(slots) * batching.copies // self.world_size > _LARGEST_BATCH:
+                raise WdsgenError(
+                    f"A batch may have up to {_LARGEST_BATCH:,} samples for each rank. Lower its size."
+                )
+            return slots
+        sizes = [int(size) // batching.copies for size in str(self.terms.saved["global_batch_size"]).split()]
+        if len(sizes) not in (1, len(keys)):
+            raise WdsgenError(OTHER_BUCKETS)
+        return sizes * (len(keys) // len(sizes))
 
     def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
         batching = self._batching
@@ -114,21 +145,15 @@ class BucketSchedule(Schedule):
         plain = key._replace(shapes=())
         return str(key if self._sizes[plain] > 1 else plain)
 
-    def _bucket(self, bucket_key: BucketKey, shares: list[Share]) -> Bucket:
-        slots = self._batching.slots(bucket_key, self.world_size)
-        if slots * self._batching.copies // self.world_size > _LARGEST_BATCH:
-            raise WdsgenError(
-                f"A batch may have up to {_LARGEST_BATCH:,} samples for each rank. Lower its size."
-            )
+    def _bucket(self, shares: list[Share], slots: int) -> Bucket:
         # The rows of a stacked group lie together, so a block of them would be a batch of one prompt.
-        has_rows = self._batching.unit == "samples" and any(s.table.schema.is_stacked for s in self._sets)
-        if self._shuffle == "full" or has_rows:
+        if self._shuffle == "full" or any(items.has_rows for items in self._sets):
             return Bucket(shares, slots)
-        item_bytes = max(items.sample_bytes * items.samples_per_item for items in self._sets)
+        item_bytes = max(items.item_bytes for items in self._sets)
         block = block_length(sum(share.count(0) for share in shares), slots, item_bytes)
         return Bucket(shares, slots, block, cell_length(item_bytes))
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Refuse an empty epoch, and warn of buckets that cannot fill a global batch."""
         batching, unit = self._batching, self._batching.unit
         pairs = zip(self._bucket_keys, self._plan.buckets, strict=True)

@@ -1,17 +1,23 @@
 """What a plan orders: the samples or prompt groups of the sets, sorted into buckets on the index alone."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from wdsgen.loader.schedule.shapes import CHUNK, TOO_SHORT, UNASKED, Shapes, Wanted
+from wdsgen.loader.schedule.shapes import CHUNK, OUTLIER, TOO_SHORT, UNASKED, Shapes, Wanted
+from wdsgen.plan.hashing import derive, uniform
+from wdsgen.plan.ranges import Ranges
 from wdsgen.plan.sequences import Numbers, Runs
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.stages.batching.base import Batching
 from wdsgen.stages.batching.buckets import BucketKey, warn_of_short_videos
+
+_SPOTS, _LAG = 16, 16
+"""To tell whether a set is in class order, it is looked at in so many places, at samples so far apart."""
 
 
 class Items:
@@ -25,15 +31,16 @@ class Items:
     def __init__(self, table: Table, batching: Batching, wanted: Wanted, in_source_order: bool) -> None:
         if not len(table):
             raise WdsgenError(f"{table} has no samples that pass its `where`. Loosen the condition.")
-        self.table = table
+        self.table, self.wanted = table, wanted
+        self._takes_whole_groups, self._unit = batching.takes_whole_groups, batching.unit
         self.left_out: Counter[str] = Counter()
         self._firsts: np.ndarray | None = None
         """The number of each item's first sample, or None where the items are just the samples."""
         self._counts: np.ndarray | None = None
+        """How many samples each item's group has, where the items are groups."""
         if batching.unit == "prompts" and (groups := table.index.column("group")) is not None:
-            self._firsts, counts = _runs(groups)
-            self._counts = counts if batching.takes_whole_groups else None
-            if len(np.unique(groups[self._firsts])) < len(counts):
+            self._firsts, self._counts = _runs(groups)
+            if len(np.unique(groups[self._firsts])) < len(self._firsts):
                 raise WdsgenError(
                     f"The samples of a prompt group lie apart in {table}. "
                     "Write each group's samples together, in one shard."
@@ -46,6 +53,11 @@ class Items:
         self.buckets = self._sorted_into_buckets(batching, Shapes(table, batching, wanted))
 
     @property
+    def size(self) -> int:
+        """How many items are in buckets."""
+        return self.count - self.left_out.total()
+
+    @cached_property
     def sample_bytes(self) -> float:
         """The mean bytes read for a sample. A stacked row also needs the fields that its group shares."""
         if self.table.schema.is_stacked:
@@ -54,11 +66,63 @@ class Items:
 
     @property
     def samples_per_item(self) -> float:
-        return 1 if self._counts is None else int(self._counts.sum()) / self.count
+        if self._counts is None or not self._takes_whole_groups:
+            return 1
+        return int(self._counts.sum()) / self.count
+
+    @property
+    def item_bytes(self) -> float:
+        return self.sample_bytes * self.samples_per_item
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the items are the rows of stacked records, so that neighbours have one prompt."""
+        return self._unit == "samples" and self.table.schema.is_stacked
+
+    @cached_property
+    def is_in_class_order(self) -> bool:
+        """Whether neighbours have one class far more often than others do, going by a few places."""
+        table = self.table
+        is_shuffled = table.manifest.provenance.get("options", {}).get("shuffle") and table.name == "train"
+        if "cls" not in table.schema.fields or (is_shuffled and len(table.fragments) == 1):
+            return False
+        spots = (np.arange(_SPOTS) + uniform(derive("spots"), np.arange(_SPOTS))) * self.count / _SPOTS
+        items = (spots.astype(np.int64)[:, None] + np.arange(2 * _LAG)) % self.count
+        classes = table.reader.locate(self.rows(items.ravel()), ["cls"]).classes.reshape(items.shape)
+        near = np.mean(classes[:, :_LAG] == classes[:, _LAG:])
+        far = np.mean([classes == np.roll(classes, shift, axis=0) for shift in range(1, _SPOTS)])
+        return bool(near - far > (1 - far) / 2 > 0)
 
     def sizes(self, items: np.ndarray) -> np.ndarray:
         """How many samples each item has."""
-        return np.ones(len(items), np.int64) if self._counts is None else self._counts[items]
+        if self._counts is None or not self._takes_whole_groups:
+            return np.ones(len(items), np.int64)
+        return self._counts[items]
+
+    def rows_at(self, places: Mapping[BucketKey, Ranges]) -> Ranges:
+        """The rows of the items at these places of their buckets. A prompt has all rows of its group."""
+        samples = Ranges.sum(Runs.of(self.buckets[key]).image(own) for key, own in places.items() if own)
+        if self._firsts is not None:
+            items = samples.written_out()
+            firsts = self._firsts[items]
+            samples = Ranges.of(firsts, firsts + (1 if self._counts is None else self._counts[items]))
+        return self.table.row_runs().image(samples)
+
+    def places_of(self, rows: Ranges) -> dict[BucketKey, Ranges]:
+        """By bucket, the places of the items that have these rows. A sample's repeats share its times."""
+        items = self.table.row_runs().places_of(rows)
+        if items and self._firsts is not None:
+            times = items.times(np.arange(len(self.table)))
+            distinct, owners, repeats = np.unique(self._firsts, return_inverse=True, return_counts=True)
+            order = np.argsort(owners, kind="stable")
+            turns = np.empty(self.count, np.int64)
+            turns[order] = np.arange(self.count) - np.repeat(np.cumsum(repeats) - repeats, repeats)
+            times = times[distinct] if self._counts is None else np.maximum.reduceat(times, distinct)
+            own = (times[owners] - turns + repeats[owners] - 1) // repeats[owners]
+            items = Ranges.each(np.repeat(np.arange(self.count), own))
+        return (
+            {key: Runs.of(members).places_of(items) for key, members in self.buckets.items()} if items else {}
+        )
 
     def rows(self, items: np.ndarray, within: np.ndarray | int = 0) -> np.ndarray:
         """The index's row for the sample `within` each item."""
@@ -105,6 +169,14 @@ class Items:
             if count := int(is_outlier.sum()):
                 batching.aspect.warn_of_outliers(count, self.origin(int(is_outlier.argmax())))
         return buckets
+
+
+def require_samples(sets: Sequence[Items]) -> None:
+    if not any(one.size for one in sets):
+        cause = "every video is too short. Lower decode's frames"
+        if any(OUTLIER in one.left_out for one in sets):
+            cause = "no sample fits an aspect bucket. Add buckets"
+        raise WdsgenError(f"An epoch would have no batches: {cause}.")
 
 
 def _places_of_each(codes: np.ndarray, numbers: np.ndarray) -> dict[int, list[np.ndarray]]:

@@ -50,6 +50,10 @@ class Batching(Stage):
         """All that decides the batches, except their size. Saved states hold this text."""
         return f"{self.stored_name} tail={self.tail}"
 
+    def is_like(self, identity: str) -> bool:
+        """Whether the stage of a saved state differs from this one in the size of its batches at most."""
+        return identity == self.identity()
+
     def _batches(
         self, samples: Iterator[RawSample], decoding: DecodeOptions | None
     ) -> Iterator[list[RawSample]]:

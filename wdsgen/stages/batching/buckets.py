@@ -1,7 +1,7 @@
 """What makes a bucket. A Loader reads these facts from the index, and a plain pipeline from each sample."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wdsgen.codecs.tensor.codec import PADDED
 from wdsgen.codecs.variants import is_variant
@@ -64,3 +64,8 @@ def warn_of_short_videos(count: int, example: str) -> None:
         f"Too short for a clip, and left out: {counted(count, 'video')}, such as {example}. "
         "Add a shorter length to frames."
     )
+
+
+def bucket_order(key: BucketKey) -> tuple[Any, ...]:
+    """Sorts the buckets of a plan. Saved states depend on it."""
+    return key.crop or (0, 0), key.grid or (0, 0), key.shapes, key.clip or 0

@@ -51,6 +51,9 @@ class pack_batch(Batching):
     def identity(self) -> str:
         return f"pack_batch tokens={self.tokens} patch={self.patch} text={self.counts_text}"
 
+    def is_like(self, identity: str) -> bool:
+        return identity.split()[2:4] == self.identity().split()[2:4]
+
     def cost_of(self, tokens: int) -> float:
         cost = float(self._cost(tokens)) if self._cost else tokens
         if not 0 <= cost < math.inf:
