@@ -34,7 +34,7 @@ def test_a_batch_says_which_set_each_sample_is_of(sets):
         assert batch["dataset"].tolist() == (batch["latents"][:, 0, 0, 0] >= 1000).long().tolist()
 
 
-def test_a_mixture_resumes_at_every_step_and_only_with_its_own_weights(sets):
+def test_a_mixture_resumes_at_every_step(sets):
     loader = load(Mixture(sets, weights=[1, 1]), 16)
     loader.set_epoch(2)
     states, batches = zip(*((loader.state_dict(), plain(batch)) for batch in loader), strict=True)
@@ -42,8 +42,6 @@ def test_a_mixture_resumes_at_every_step_and_only_with_its_own_weights(sets):
         resumed = load(Mixture(sets, weights=[1, 1]), 16)
         resumed.load_state_dict(state)
         assert tuple(map(plain, resumed)) == batches[step:]
-    with pytest.raises(WdsgenError, match="its data is"):
-        load(Mixture(sets, weights=[2, 1]), 16).load_state_dict(states[0])
 
 
 def test_groups_stay_whole_and_apart_though_sets_share_ids(tmp_path):

@@ -104,7 +104,7 @@ class Course:
         if resumed is None or (resumed.number == epoch and step >= max(resumed.start, 1)):
             return self
         other = copy.copy(self)
-        other._resumed = None
+        other._resumed = other._latest = None
         return other
 
     def length(self, epoch: int) -> int:

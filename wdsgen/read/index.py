@@ -123,8 +123,10 @@ class Index:
         return side("width"), side("height")
 
     def latent_grids(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The latents' widths and heights, if every sample has latents."""
-        if "latents" not in self._schema.fields or not self.all_have("latents"):
+        """The latents' widths and heights, unless some are missing. They are 0 for a video that is too short."""
+        if "latents" not in self._schema.fields:
+            return None
+        if not self.all_have("latents") and self.count_missing("latents"):
             return None
         return self.dimension("latents", -1), self.dimension("latents", -2)
 

@@ -38,7 +38,7 @@ def restore(
     if "sets" not in state:
         described_state |= _sets_of_a_plain_state(course, saved_sets, len(opened.tables), state)
     records = segments_in(described_state)
-    found = saved_sets.match(records[-1]["sets"])
+    found = saved_sets.match(records[-1]["sets"], is_needed=True)
     if not any(found):
         require_same(state, {"data": course.schedule.identity()["data"]})
         raise WdsgenError("The state was saved with another order of batches: it has none of these sets.")

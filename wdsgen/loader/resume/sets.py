@@ -22,8 +22,14 @@ class SavedSets:
         self.opened = opened
         self._tables: dict[tuple[int, str], Table | WdsgenError] = {}
 
-    def match(self, saved: Sequence[Mapping[str, Any]]) -> list[tuple[int, Table] | None]:
-        """For each description: which of the Loader's sets it is, and that set as it was then."""
+    def match(
+        self, saved: Sequence[Mapping[str, Any]], *, is_needed: bool = False
+    ) -> list[tuple[int, Table] | None]:
+        """For each description: which of the Loader's sets it is, and that set as it was then.
+
+        Args:
+            is_needed: If none is found because of its version, raise that as the cause.
+        """
         found: list[tuple[int, Table] | None] = [None] * len(saved)
         free = list(range(len(self.opened)))
         for only_in_place in (True, False):
@@ -36,7 +42,7 @@ class SavedSets:
                         break
         for description in (one for one, match in zip(saved, found, strict=True) if not match):
             for number in free:
-                self._require_other(number, description, is_alone=not any(found))
+                self._require_other(number, description, is_alone=is_needed and not any(found))
         return found
 
     def at(self, number: int, description: Mapping[str, Any]) -> Table | WdsgenError:
