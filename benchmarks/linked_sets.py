@@ -25,6 +25,7 @@ from wdsgen.storage.location import Location
 from wdsgen.write.field_check import FieldCheck, fields_of
 from wdsgen.write.index_writer import IndexWriter
 from wdsgen.write.records import make_record
+from wdsgen.write.sample import Sample
 from wdsgen.write.shard import index_rows, write_shard
 
 _MOST_LINKS = 1000
@@ -41,7 +42,7 @@ def write_buckets(shards: int, per_shard: int, folder: Path, has_pictures: bool 
         if has_pictures:
             Image.new("RGB", (width, height), "teal").save(file := io.BytesIO(), "JPEG")
             sample["jpg"] = file.getvalue()
-        records.append(make_record(sample, f"{place:09d}", "", StoreOptions()))
+        records.append(make_record(Sample(sample), f"{place:09d}", "", StoreOptions()))
     schema, packed = FieldCheck(fields_of(records[0])), []
     for place, record in enumerate(records):
         schema.admit(record)

@@ -10,6 +10,9 @@ index. The resume is at 90% of the second epoch, and must give the same batch as
 peak memory includes the workers and whatever has been prefetched. Steady reading is four seconds after four
 of warm-up, against ten links to the same fragment.
 
+For segments, the run changes its batch size twice in one epoch, at about a third and at two thirds of it. A
+fresh process resumes in the middle of the third segment, and in another row with yet another batch size.
+
 In the set of 100,000 fragments, opening reads one manifest. The first sample, a Loader and an append's check
 for repeated keys also read every list of fragments.
 
@@ -107,10 +110,55 @@ def _billion(run: Run) -> Iterator[Row]:
     rates = medians({name: partial(steady, name) for name in jobs}, run.long_effort.rounds)
     yield Row(f"{title}, steady reading", rates, RATE, percent(*rates.values()), "%")
     yield Row(f"{title}, peak memory in steady reading", peaks, "MB", peaks[title], " MB", most=1000)
+    yield from _segments(run, f"{title}, three segments", jobs[title])
 
 
-def _steady_rate(job: Job, warm_up: float, seconds: float) -> float:
+def _segments(run: Run, title: str, job: Job) -> Iterator[Row]:
+    state = None
+    for size, share in ((job.batch_size, 3), (2 * job.batch_size, 2), (job.batch_size, 2)):
+        with job._replace(batch_size=size).loader() as loader:
+            if state:
+                loader.load_state_dict(state)
+            loader.seek(0, loader.step + (len(loader) - loader.step) // share)
+            state, following = loader.state_dict(), next(iter(loader))["__key__"]
+    require(bool(state) and len(state["segments"]) == 3, "The state does not have three segments.")
+
+    def start(own: Job) -> dict[str, float]:
+        found, usage = in_fresh_process(_start, own, state)
+        require(
+            own != job or found.keys == following, "A resume gave another batch than the run that went on."
+        )
+        return {"s": found.seconds, "MB": usage.total}
+
+    starts = {
+        "resume": partial(start, job),
+        "with a further change": partial(start, job._replace(batch_size=3)),
+    }
+    found = medians_by_figure(starts, run.long_effort.rounds)
+    yield Row(f"{title}, time to a batch", found["s"], "s", derived(max, *found["s"].values()), " s", most=5)
+    yield Row(
+        f"{title}, peak memory with torch",
+        found["MB"],
+        "MB",
+        derived(max, *found["MB"].values()),
+        " MB",
+        most=1000,
+    )
+
+    def steady(state: dict[str, Any] | None) -> float:
+        return float(
+            in_fresh_process(_steady_rate, job, run.effort.warm_up, 4 * run.effort.seconds, state)[0]
+        )
+
+    field = {"the third segment": partial(steady, state), "the first": partial(steady, None)}
+    rates = medians(field, run.effort.rounds)
+    yield Row(f"{title}, steady reading", rates, RATE, percent(*rates.values()), "%", least=90)
+
+
+def _steady_rate(job: Job, warm_up: float, seconds: float, state: dict[str, Any] | None = None) -> float:
     with job.loader() as loader:
+        if state:
+            loader.load_state_dict(state)
         batches = iter(loader.repeat())
         for duration in (warm_up, seconds):
             start, samples = time.perf_counter(), 0

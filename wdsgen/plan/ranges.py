@@ -21,7 +21,7 @@ class Ranges:
     @classmethod
     def of(cls, starts: Any, stops: Any) -> "Ranges":
         """A number is in it as many times as there are more starts than stops at or before it, if any."""
-        starts, stops = (np.sort(np.asarray(edges, np.int64), axis=None) for edges in (starts, stops))
+        starts, stops = _ascending(starts), _ascending(stops)
         is_kept = starts < stops
         starts, stops = starts[is_kept], stops[is_kept]
         is_apart = np.append(True, starts[1:] != stops[:-1])[: len(starts)]
@@ -122,3 +122,8 @@ def spread(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarra
     lengths = np.maximum(stops - starts, 0)
     owners = np.repeat(np.arange(len(starts)), lengths)
     return owners, np.arange(len(owners)) + (starts - np.cumsum(lengths) + lengths)[owners]
+
+
+def _ascending(edges: Any) -> np.ndarray:
+    flat = np.asarray(edges, np.int64).ravel()
+    return flat if np.all(flat[1:] >= flat[:-1]) else np.sort(flat)

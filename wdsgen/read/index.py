@@ -123,7 +123,7 @@ class Index:
         return side("width"), side("height")
 
     def latent_grids(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The latents' widths and heights, unless some are missing. They are 0 for a video that is too short."""
+        """The latents' widths and heights, unless some are missing. A video that is too short has 0."""
         if "latents" not in self._schema.fields:
             return None
         if not self.all_have("latents") and self.count_missing("latents"):
