@@ -24,6 +24,7 @@ Constant = Callable[[ColumnGroup], Any]
 """Gives the value of a column for all rows of a group, where its layout tells that, or None."""
 
 _KEPT_BYTES = 32 << 20
+_KEPT_COLUMN_BYTES = 256 << 20
 
 
 class Catalog:
@@ -36,6 +37,13 @@ class Catalog:
         self._small_files: dict[str, bytes] = {}
         self._room = _KEPT_BYTES
         self._cells: tuple[tuple[str, int, int] | None, Any] = (None, None)
+        self.keeps_columns = False
+        """Whether the columns that are read stay in memory, since many views will ask for the same."""
+        self.forget_columns()
+
+    def forget_columns(self) -> None:
+        self._columns: dict[tuple[str, str], list[pa.Array]] = {}
+        self._column_room = _KEPT_COLUMN_BYTES
 
     @cached_property
     def names(self) -> list[str]:
@@ -123,15 +131,39 @@ class Catalog:
                 return [repeated(value, rows)]
             if name not in self._names_in(group):
                 return None
-            file = self._open(group)
             if group.rows:
-                values = file.read([name], use_threads=False)[name]
-                return _spread(values, group.patched_rows(self._root, self._cache), rows).chunks
-            tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
-            return (chunk for table in tables for chunk in table[name].chunks)
+                values = pa.chunked_array(list(self._chunks(group, name)))
+                return _spread(values, self._patched_rows(group), rows).chunks
+            return self._chunks(group, name)
 
         for parts in self._map(parts_of, self._fragments):
             yield from parts
+
+    def _chunks(self, group: ColumnGroup, name: str) -> Iterable[pa.Array]:
+        def read() -> Iterable[pa.Array]:
+            file = self._open(group)
+            tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
+            return (chunk for table in tables for chunk in table[name].chunks)
+
+        return self._kept((group.catalog.name, name), read)
+
+    def _patched_rows(self, group: ColumnGroup) -> np.ndarray:
+        def read() -> list[pa.Array]:
+            rows = group.patched_rows(self._root, self._cache)
+            return [pa.Array.from_buffers(pa.uint32(), len(rows), [None, pa.py_buffer(rows)])]
+
+        [rows] = self._kept((group.rows.name if group.rows else "", ""), read)
+        return _as_numpy(rows)
+
+    def _kept(self, key: tuple[str, str], read: Callable[[], Iterable[pa.Array]]) -> Iterable[pa.Array]:
+        """`key` is the names of a file and of a column in it."""
+        if (chunks := self._columns.get(key)) is not None:
+            return chunks
+        if not self.keeps_columns or self._column_room <= 0:
+            return read()
+        chunks = self._columns[key] = list(read())
+        self._column_room -= sum(chunk.nbytes for chunk in chunks)
+        return chunks
 
     def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         threads = 0 if self._root.is_local or len(items) < 2 else 16

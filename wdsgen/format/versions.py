@@ -36,9 +36,10 @@ def find_manifest(root: Location) -> Manifest:
     return newest_since(root, read_head(root))
 
 
-def read_manifest(root: Location, version: int | None = None) -> Manifest:
-    """A version that can be read. By default, the newest."""
-    newest = find_manifest(root)
+def read_manifest(root: Location, version: int | None = None, newest: Manifest | None = None) -> Manifest:
+    """A version that can be read. By default, the newest, which the caller may have read a moment ago."""
+    if newest is None or (version is not None and check_int("version", version) > newest.version):
+        newest = find_manifest(root)
     if not newest.version:
         raise _no_set(root)
     if version is None or check_int("version", version) == newest.version:

@@ -150,8 +150,10 @@ class Course:
         terms = replace(self._terms, counts=counts, mixture=mixture.identity() if mixture else None)
         self.schedule = schedule_for(self.sets, self.program.batching, terms)
         self.schedule.check()
+        access = self.schedule.access
         for table in self.tables:
-            table.expect(self.schedule.access)
+            table.expect(access)
+            table.shared.forget_columns()
         self._resumed = self._latest = None
 
     def _epoch(

@@ -22,6 +22,8 @@ from wdsgen.loader.schedule.base import Skipped
 from wdsgen.loader.schedule.summary import Summary
 from wdsgen.loader.supply import Supply
 from wdsgen.read.dataset import CACHE_SIZE, Dataset, is_pinned, table_of
+from wdsgen.read.open_shards import ShardPool
+from wdsgen.read.shared import opening_together
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_int, check_probability, parse_bytes
 from wdsgen.runtime.errors import WdsgenError, warn
@@ -109,7 +111,9 @@ class Loader(wds.DataPipeline):
         losses = Losses(check_probability("max_errors", max_errors))
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         sources = source.datasets if isinstance(source, Mixture) else [source]
-        tables = [_opened(given, split, storage_options, cache) for given in sources]
+        pool = ShardPool()
+        with opening_together():
+            tables = [_opened(given, split, storage_options, cache, pool) for given in sources]
         opened = Opened(tables, [isinstance(given, Dataset) and is_pinned(given) for given in sources])
         planner = Planner(opened, self.pipeline, order, bool(follow))
         planner.schedule()  # so that the ranks agree on the versions now, if they can
@@ -236,10 +240,12 @@ class Loader(wds.DataPipeline):
         self._passes.supply.stop()
 
 
-def _opened(source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None) -> Table:
+def _opened(
+    source: Url | Dataset, split: str, storage_options: Options, cache: Cache | None, pool: ShardPool
+) -> Table:
     if not isinstance(source, Dataset):
         source = Dataset(source, split, storage_options=storage_options)
     elif split not in ("train", source.split) or storage_options not in (None, table_of(source).root.options):
         raise WdsgenError(f"{source!r} is open already. Give split and storage_options to Dataset.")
     # A copy, so that the Loader's open files and cached pages go when it does.
-    return table_of(source).with_cache(cache or table_of(source).cache)
+    return table_of(source).with_cache(cache or table_of(source).cache, pool)

@@ -10,6 +10,7 @@ from wdsgen.loader.resume.restore import Opened, restore
 from wdsgen.loader.schedule.base import Schedule, Step
 from wdsgen.loader.state import checked_state
 from wdsgen.loader.versions import VersionAgreement, newest_complete, newest_versions
+from wdsgen.read.shared import opening_together
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.ranks import find_rank, shared_store
 
@@ -101,6 +102,7 @@ class Planner:
         self._course = moved.counting_from(course.total_steps(epoch, 0), epoch, 0)
         self._followed, self._restored = epoch, None
 
+    @opening_together()
     def restore(self, given: Mapping[str, Any]) -> Position:
         """Go on from a saved state, and return the position. A state that is refused changes nothing."""
         state, course = checked_state(given), self.course
@@ -123,6 +125,7 @@ class Planner:
     def _world_size(self) -> int:
         return find_rank(self._order.rank, self._order.world_size, guess=True)[1]
 
+    @opening_together()
     def _newest(self, versions: Sequence[int]) -> list[Any]:
         sets = zip(self._opened.tables, self._opened.is_pinned, versions, strict=True)
         return [table if is_pinned else newest_complete(table, version) for table, is_pinned, version in sets]

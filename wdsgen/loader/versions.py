@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from wdsgen.format.paths import version_name
-from wdsgen.format.versions import newest_since, read_manifest, require_kept
+from wdsgen.format.versions import newest_since, require_kept
 from wdsgen.plan.hashing import derive
 from wdsgen.plan.ranges import Ranges
 from wdsgen.read.lineage import lineage
 from wdsgen.read.pending import pending_counts
+from wdsgen.read.shared import manifest_of, once, opening_together
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import MissingError, warn
 from wdsgen.runtime.ranks import shared_store
@@ -26,16 +27,7 @@ _openings: Counter[str] = Counter()
 
 def at_version(table: Table, version: int) -> Table:
     """The table of the same split and `where`, at another version of the set."""
-    if version == table.manifest.version:
-        return table
-    return Table(
-        table.root,
-        read_manifest(table.root, version),
-        table.name,
-        table.cache,
-        table.select,
-        table.schema.resolution,
-    )
+    return table if version == table.manifest.version else table.at(version)
 
 
 def without_removed(table: Table, version: int) -> Table:
@@ -43,22 +35,21 @@ def without_removed(table: Table, version: int) -> Table:
     if version == (table.less or table.manifest.version):
         return table
     if table.less:
-        table = Table(
-            table.root, table.manifest, table.name, table.cache, table.select, table.schema.resolution
-        )
-    later = read_manifest(table.root, version)
+        table = table.at(table.manifest.version)
+    later = manifest_of(table.root, version)
     if table.name not in later.splits:
         return table.without(Ranges.below(table.split.rows), version)
     if later.splits[table.name].changed <= table.manifest.version:
         return table
-    return table.without(lineage(table, Table(table.root, later, table.name, table.cache)).gone, version)
+    gone = once((table.shared, version), lambda: lineage(table, table.whole(version)).gone)
+    return table.without(gone, version)
 
 
 def newest_complete(table: Table, newest: int) -> Table:
     """The last version up to `newest` in which nothing is pending, less the samples removed since."""
     latest = at_version(table, newest)
     for version in range(newest, latest.manifest.oldest - 1, -1):
-        if table.name not in read_manifest(table.root, version).splits:
+        if table.name not in manifest_of(table.root, version).splits:
             break
         if not pending_counts([found := at_version(latest, version)]):
             return without_removed(found, newest)
@@ -100,6 +91,16 @@ def _agreed(table: Table, purpose: str, version: int) -> int:
     return int(store.compare_set(key, "", str(version)))
 
 
+def _as_first_opened(table: Table) -> Table:
+    version = _agreed(table, "open", table.manifest.version)
+    if version != table.manifest.version:
+        warn(
+            f"This rank opened version {table.manifest.version} of {table.root}, and another rank "
+            f"version {version}. All of them train on version {version}."
+        )
+    return at_version(table, version)
+
+
 @contextmanager
 def naming_lost_versions(tables: Sequence[Table]) -> Iterator[None]:
     """Where a file is missing because its version has been deleted, say that."""
@@ -130,24 +131,22 @@ class VersionAgreement:
         """Take the versions of whichever rank came first. Returns the new tables, or None if none changed."""
         if all(self._is_settled) or shared_store() is None:
             return None
-        agreed = []
-        for table, is_settled in zip(tables, self._is_settled, strict=True):
-            version = table.manifest.version if is_settled else _agreed(table, "open", table.manifest.version)
-            if version != table.manifest.version:
-                warn(
-                    f"This rank opened version {table.manifest.version} of {table.root}, and another rank "
-                    f"version {version}. All of them train on version {version}."
-                )
-            agreed.append(at_version(table, version))
+        with opening_together():
+            pairs = zip(tables, self._is_settled, strict=True)
+            agreed = [table if is_settled else _as_first_opened(table) for table, is_settled in pairs]
         self._is_settled = [True] * len(tables)
         return None if agreed == list(tables) else agreed
 
     def warn_if_unsettled(self, tables: Sequence[Table]) -> None:
         """Without torch.distributed, ranks cannot compare versions, so warn if a version is very new."""
+        asked = set()
         for table, is_settled in zip(tables, self._is_settled, strict=True):
             manifest = table.manifest
             if is_settled or table.split.changed == manifest.written[table.name]:
                 continue
+            if table.shared in asked:
+                continue
+            asked.add(table.shared)
             committed = (table.root / version_name(table.split.changed)).modified()
             if committed is None or time.time() - committed < _RECENT_SECONDS:
                 warn(

@@ -10,11 +10,13 @@ from wdsgen.codecs.fields import Field
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import FLIP, is_caption_variant
 from wdsgen.format.shard_file import ShardFile
-from wdsgen.format.versions import read_head, read_manifest
+from wdsgen.format.versions import read_head
 from wdsgen.read.collate import DecodeOptions, only_sample, to_tensors
 from wdsgen.read.columns import Where, selection
 from wdsgen.read.expression import parse_where
+from wdsgen.read.open_shards import ShardPool
 from wdsgen.read.pending import has_value, pending_counts, pending_samples, refusal, require_current
+from wdsgen.read.shared import open_split
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 CACHE_SIZE = "100GB"
 
+_POOL = ShardPool()
+
 
 class MissingKeyError(WdsgenError, KeyError):
     """No sample has the key."""
@@ -36,7 +40,8 @@ class MissingKeyError(WdsgenError, KeyError):
 class Dataset:
     """One version of one split: its length, its samples by number or key, and what is known about it.
 
-    It stays on the version that it opened, whatever is committed later.
+    It stays on the version that it opened, whatever is committed later. Datasets of one version share its
+    index and its open files, so a further `where` costs little.
 
     Args:
         url: The set's folder or fsspec URL.
@@ -63,7 +68,7 @@ class Dataset:
         root = Confined(url, storage_options)
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         select = selection(parse_where(where) if isinstance(where, str) else where)
-        self._table = Table(root, read_manifest(root, version), split, cache, select, resolution)
+        self._table = Table.view(open_split(root, version, split, cache), cache, _POOL, select, resolution)
         self._is_pinned = version is not None
 
     def __len__(self) -> int:
@@ -106,7 +111,7 @@ class Dataset:
         It is refused while they lack a change to the set, or hold a value that is out of date.
         """
         table = self._table
-        whole = Table(table.root, table.manifest, table.name, table.cache) if table.select else table
+        whole = table.whole() if table.select else table
         require_current(whole, whole.schema.fields, if_stored=True)
         if not all(fragment.is_whole for fragment in table.fragments):
             raise WdsgenError(stale_note(table))

@@ -78,17 +78,18 @@ class Marks:
             return None
         return self.unchecked_clips & suspect_clips(self._manifest, self._catalog)
 
-    def stale(self, key: str) -> np.ndarray | None:
+    def stale(self, key: str, seen: tuple[str, ...] = ()) -> np.ndarray | None:
         """Whether a producer's value is out of date, or made from one that is. None if no row's is."""
+        if key in seen:  # so that two functions of each other's values come to an end
+            return None
         if key not in self._stale:
-            self._stale[key] = None  # so that two functions of each other's values come to an end
-            self._stale[key] = self._find_stale(key)
+            self._stale[key] = self._find_stale(key, (*seen, key))
         return self._stale[key]
 
-    def _find_stale(self, key: str) -> np.ndarray | None:
+    def _find_stale(self, key: str, seen: tuple[str, ...]) -> np.ndarray | None:
         if key not in self.producers:
             return None
-        parts = [rows for maker in self.upstream(key) if (rows := self.stale(maker)) is not None]
+        parts = [rows for maker in self.upstream(key) if (rows := self.stale(maker, seen)) is not None]
         if STALE + key in self._catalog.names or self._unmarked(key) is not None:
             parts.append(self.mark(key) != 0)
         if not parts:

@@ -1,7 +1,6 @@
 """Reading a split's samples: locate their bytes, fetch them if they are remote, and gather them."""
 
-import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +9,12 @@ import numpy as np
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.codecs.variants import is_variant
 from wdsgen.codecs.video.spans import is_span_name
-from wdsgen.format.films import SetFilms
-from wdsgen.format.locations import Locator
 from wdsgen.format.manifest import Split
-from wdsgen.format.shard_file import ShardFile
 from wdsgen.read.choices import Choices, choose_variants
 from wdsgen.read.collate import Collator, DecodeOptions, RawSamples
 from wdsgen.read.fetched import Fetched, fetch_ranges
-from wdsgen.read.gather import Gatherer, WithFilms
-from wdsgen.read.open_files import OpenFiles
+from wdsgen.read.gather import WithFilms
+from wdsgen.read.open_shards import OpenShards
 from wdsgen.read.reads import Located, choose_reads
 from wdsgen.read.schema import Schema
 from wdsgen.read.selection import Selection
@@ -33,28 +29,12 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 class SampleReader:
-    """Reads samples by row. Threads may share it, but it has locks and open files, so processes may not.
+    """Reads samples by row. Threads may share it, but it has locks and open files, so processes may not."""
 
-    Args:
-        shard_file: Gives a shard's file, by the number that the locator has for it.
-    """
-
-    def __init__(
-        self,
-        split: Split,
-        schema: Schema,
-        selection: Selection,
-        locator: Locator,
-        shard_file: Callable[[int], ShardFile],
-        is_local: bool,
-        films: SetFilms,
-    ) -> None:
-        self._split, self._schema, self._selection, self._locator = split, schema, selection, locator
-        self.shard_file, self._is_local = shard_file, is_local
-        self._open_files = OpenFiles(shard_file) if is_local else None
-        self._saving = _LOCAL_SAVING if is_local else _REMOTE_SAVING
-        self._thread = threading.local()
-        self._films = films
+    def __init__(self, split: Split, schema: Schema, selection: Selection, shards: OpenShards) -> None:
+        self._split, self._schema, self._selection, self._shards = split, schema, selection, shards
+        self._locator, self.shard_file, self._is_local = shards.locator, shards.shard_file, shards.is_local
+        self._saving = _LOCAL_SAVING if shards.is_local else _REMOTE_SAVING
         self._span_keys = {key for key, name in schema.member_names.items() if is_span_name(name)}
 
     @property
@@ -112,10 +92,8 @@ class SampleReader:
     ) -> None:
         """Read the located samples into the sink's `rows`."""
         sink.use_names(self._schema.member_names)
-        if not hasattr(self._thread, "gatherer"):
-            self._thread.gatherer = Gatherer(self.shard_file, self._open_files)
-        target = WithFilms(sink, self._span_keys, self._films) if self._span_keys else sink
-        self._thread.gatherer.gather(located, target, rows, fetched)
+        target = WithFilms(sink, self._span_keys, self._shards.films) if self._span_keys else sink
+        self._shards.gatherer.gather(located, target, rows, fetched)
 
     def read_raw(
         self, rows: np.ndarray, keys: Collection[str] | None = None, *, sparing: bool = False
@@ -142,10 +120,12 @@ class SampleReader:
         self.gather(located, collator, np.arange(len(rows)), self.fetch(located))
         return {"__key__": keys, "group": located.groups, **collator.finish()}
 
-    def scan(self, keys: Collection[str] | None = None) -> Iterator[dict[str, Any]]:
-        """Every selected sample, undecoded, in stored order."""
-        samples = self._selection.samples
+    def scan(
+        self, keys: Collection[str] | None = None, part: range | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Every selected sample, or those with the numbers in `part`, undecoded and in stored order."""
+        start, stop = (0, self._selection.samples) if part is None else (part.start, part.stop)
         step = min(max(_SCAN_BYTES * self._split.rows // self._split.size, 1), 8192)
-        for first in range(0, samples, step):
-            numbers = np.arange(first, min(first + step, samples))
+        for first in range(start, stop, step):
+            numbers = np.arange(first, min(first + step, stop))
             yield from self.read_raw(self._selection.rows_of(numbers), keys)

@@ -9,31 +9,44 @@ import numpy as np
 from xxhash import xxh3_64
 
 from wdsgen.format.catalog import Catalog
-from wdsgen.format.films import SetFilms
 from wdsgen.format.fragments import Fragment
-from wdsgen.format.locations import Access, Locator
+from wdsgen.format.locations import Access
 from wdsgen.format.manifest import Manifest
-from wdsgen.format.null import Null, read_null
-from wdsgen.format.shard_file import ShardFile
+from wdsgen.format.null import Null
 from wdsgen.plan.ranges import Ranges
 from wdsgen.plan.sequences import Runs
 from wdsgen.read.index import Index
 from wdsgen.read.marks import Marks
+from wdsgen.read.open_shards import ShardPool
 from wdsgen.read.reader import SampleReader
 from wdsgen.read.schema import Schema
-from wdsgen.read.selection import AllBut, Kept, Selection
+from wdsgen.read.selection import Kept, Selection
+from wdsgen.read.shared import SharedSplit, open_split
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
-_PICKLED = ("root", "manifest", "name", "cache", "split", "schema", "_selection", "_access", "less")
+_PICKLED = (
+    "root",
+    "manifest",
+    "name",
+    "cache",
+    "split",
+    "schema",
+    "_selection",
+    "_access",
+    "less",
+    "shared",
+    "_pool",
+)
 
 
 class Table:
     """Where a split is stored, and which of its rows are selected.
 
     Three parts do the rest: `schema` lists the fields, `index` answers from the catalog, and `reader` reads
-    samples. No part refers back to the table, so dropping a table closes its files at once.
+    samples. No part refers back to the table, so dropping a table closes its files at once. Tables that
+    differ only in their selection are *views*, and have one index in `shared`.
 
     A *row* is a number among all the split's stored samples. A *sample's number* counts only selected rows.
     A table is safe for threads and across forks, and reads the index only as far as it is asked to.
@@ -41,6 +54,7 @@ class Table:
     Args:
         select: Takes the table of all samples that are not deleted, and gives a mask of the samples to keep.
         resolution: Which of the resolutions that `encode` stored to read. By default, the largest.
+        shared, pool: What it has in common with other views. By default it shares nothing.
     """
 
     def __init__(
@@ -51,11 +65,11 @@ class Table:
         cache: Cache | None = None,
         select: "Callable[[Table], np.ndarray] | None" = None,
         resolution: int | None = None,
+        *,
+        shared: SharedSplit | None = None,
+        pool: ShardPool | None = None,
     ) -> None:
-        if split not in manifest.splits:
-            raise WdsgenError(
-                f"{root} has no split {split!r}. Pass one that it has: {', '.join(manifest.splits)}."
-            )
+        self.shared, self._pool = shared or SharedSplit(root, manifest, split, cache), pool or ShardPool()
         self.root, self.manifest, self.name, self.cache = root, manifest, split, cache
         self.split = manifest.splits[split]
         self.select = select
@@ -66,19 +80,32 @@ class Table:
                 f"Pass one that it has: {stored}" if stored else "`wdsgen encode --resolutions` stores them"
             )
             raise WdsgenError(f"{root} has no resolution {resolution!r}. {cure}.")
-        deleted = (
-            self.catalog.deleted_rows() if self.split.samples < self.split.rows else np.empty(0, np.int64)
-        )
-        self._selection: Selection = AllBut(self.split.rows, deleted)
+        self._selection: Selection = self.shared.live
         self._access = Access()
         self.less: int | None = None
         """A later version, if the samples that it lacks are left out."""
         self._readers: dict[int, SampleReader] = {}
+        if select:
+            self.shared.expect_where()
         if select and not (mask := select(self)).all():
             self._selection = Kept(self.rows_of(np.flatnonzero(mask)))
             # The parts that `select` used were made for the wider selection.
             vars(self).pop("index", None)
             self._readers = {}
+
+    @classmethod
+    def view(
+        cls,
+        shared: SharedSplit,
+        cache: Cache | None,
+        pool: ShardPool,
+        select: "Callable[[Table], np.ndarray] | None" = None,
+        resolution: int | None = None,
+    ) -> "Table":
+        """A table that shares its index, and its open shards with the other tables of `pool`."""
+        return cls(
+            shared.root, shared.manifest, shared.name, cache, select, resolution, shared=shared, pool=pool
+        )
 
     def __len__(self) -> int:
         return self._selection.samples
@@ -94,7 +121,6 @@ class Table:
         """A copy with those of the selected samples for which `is_kept` is true."""
         other = self.with_cache(self.cache)
         other._selection = Kept(self.rows_of(np.flatnonzero(is_kept)))
-        vars(other).update(fragments=self.fragments, catalog=self.catalog, marks=self.marks)
         return other
 
     def without(self, rows: Ranges, version: int) -> "Table":
@@ -104,30 +130,42 @@ class Table:
             return self
         other = self.with_cache(self.cache)
         other._selection, other.less = selection, version
-        vars(other).update(fragments=self.fragments, catalog=self.catalog, marks=self.marks)
         return other
 
-    def with_cache(self, cache: Cache | None) -> "Table":
-        """A copy that reads through this cache."""
+    def at(self, version: int) -> "Table":
+        """The same split, `where` and resolution at a version of the set, with no later removal applied."""
+        shared = self.shared
+        if version != self.manifest.version:
+            shared = open_split(self.root, version, self.name, self.cache)
+        return Table.view(shared, self.cache, self._pool, self.select, self.schema.resolution)
+
+    def whole(self, version: int | None = None) -> "Table":
+        """The split without any `where`, at this version or at the table's own."""
+        shared = self.shared if version is None else open_split(self.root, version, self.name, self.cache)
+        return Table.view(shared, self.cache, self._pool)
+
+    def with_cache(self, cache: Cache | None, pool: ShardPool | None = None) -> "Table":
+        """A copy that reads through this cache, and that keeps its open shards in `pool` if one is given."""
         other = object.__new__(Table)
         vars(other).update(self.__getstate__(), cache=cache, select=self.select)
+        other.shared, other._pool = self.shared.with_cache(cache), pool or self._pool
         return other
 
-    @cached_property
+    @property
     def fragments(self) -> list[Fragment]:
-        return self.split.fragments(self.root, self.cache)
+        return self.shared.fragments
 
-    @cached_property
+    @property
     def catalog(self) -> Catalog:
-        return Catalog(self.root, self.fragments, self.cache)
+        return self.shared.catalog
 
     @cached_property
     def index(self) -> Index:
         return Index(self.split, self.fragments, self.catalog, self.schema, self._selection, self.marks)
 
-    @cached_property
+    @property
     def marks(self) -> Marks:
-        return Marks(self.root, self.manifest, self.name, self.fragments, self.catalog)
+        return self.shared.marks
 
     @property
     def reader(self) -> SampleReader:
@@ -141,18 +179,13 @@ class Table:
             self._access = access
             self._readers = {}
 
-    @cached_property
+    @property
     def is_local(self) -> bool:
-        elsewhere = self.manifest.shard_root
-        return self.root.is_local and (not elsewhere or Location(elsewhere).is_local)
+        return self.shared.is_local
 
-    @cached_property
+    @property
     def null(self) -> Null:
-        """The values for `cfg_dropout`. The null class is the number of classes, unless the set has one."""
-        null = read_null(self.root, self.manifest, self.cache)
-        if self.manifest.class_count is not None:
-            null.setdefault("cls", np.array(max(len(self.manifest.classes or ()), self.manifest.class_count)))
-        return null
+        return self.shared.null
 
     @cached_property
     def fingerprint(self) -> str:
@@ -166,11 +199,13 @@ class Table:
         """Identifies the stored samples, whichever of them are selected."""
         return self._digest_of_fragments().hexdigest()
 
-    @cached_property
+    @property
     def train_stats(self) -> dict[str, dict[str, float]]:
         """The scores' statistics over the whole train split, or over this split in a set without one."""
-        name = "train" if "train" in self.manifest.splits else self.name
-        return Table(self.root, self.manifest, name, self.cache).index.stats
+        if self.shared.train_stats is None:
+            name = "train" if "train" in self.manifest.splits else self.name
+            self.shared.train_stats = Table(self.root, self.manifest, name, self.cache).index.stats
+        return self.shared.train_stats
 
     @property
     def has_every_row(self) -> bool:
@@ -201,24 +236,8 @@ class Table:
         return digest
 
     def _new_reader(self) -> SampleReader:
-        root, manifest, cache = self.root, self.manifest, self.cache
-        locator = Locator(root, self.fragments, cache, self._access)
-        files: dict[int, ShardFile] = {}
-
-        def shard_file(number: int) -> ShardFile:  # it must not refer to `self`: see the class's docstring
-            return files.get(number) or files.setdefault(
-                number, ShardFile(root, manifest, locator.shards[number], cache)
-            )
-
-        return SampleReader(
-            self.split,
-            self.schema,
-            self._selection,
-            locator,
-            shard_file,
-            self.is_local,
-            SetFilms(root, cache),
-        )
+        shards = self._pool.shards(self.shared, self.cache, self._access)
+        return SampleReader(self.split, self.schema, self._selection, shards)
 
 
 def _refuse_lost_where(table: Table) -> np.ndarray:

@@ -38,7 +38,7 @@ class Cache:
     def __init__(self, folder: Url, limit: int | str, began: int | None = None) -> None:
         if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
             raise WdsgenError("cache_dir must be the path of a local folder.")
-        self._folder = os.path.abspath(os.path.expanduser(folder))
+        self.folder = os.path.abspath(os.path.expanduser(folder))
         self._limit = parse_bytes("cache_size", limit)
         self._began = time.time_ns() if began is None else began
         self._full_until = 0.0
@@ -47,7 +47,7 @@ class Cache:
         self._warned = False
 
     def __reduce__(self) -> tuple[type["Cache"], tuple[str, int, int]]:
-        return Cache, (self._folder, self._limit, self._began)
+        return Cache, (self.folder, self._limit, self._began)
 
     def read(
         self, content: str, size: int, start: int, stop: int, fetch: Callable[[int, int], bytes]
@@ -74,7 +74,7 @@ class Cache:
             os.remove(self._path(content))
 
     def _path(self, content: str) -> str:
-        return os.path.join(self._folder, xxh3_128_hexdigest(content.encode()) + _SUFFIX)
+        return os.path.join(self.folder, xxh3_128_hexdigest(content.encode()) + _SUFFIX)
 
     def _load(self, content: str, size: int, first: int, last: int) -> dict[int, memoryview]:
         try:
@@ -126,7 +126,7 @@ class Cache:
             if not self._warned:
                 self._warned = True
                 cause = cause_of(error)
-                warn(f"Cannot write to the cache in {self._folder}: {cause}. Reading goes on without it.")
+                warn(f"Cannot write to the cache in {self.folder}: {cause}. Reading goes on without it.")
 
     def _make_room(self, count: int) -> bool:
         count += _OVERHEAD
@@ -152,9 +152,9 @@ class Cache:
 
     def _entries(self) -> list[tuple[int, int, str]]:
         """Each entry's time of last use, bytes on disk, and path."""
-        os.makedirs(self._folder, exist_ok=True)
+        os.makedirs(self.folder, exist_ok=True)
         entries = []
-        with os.scandir(self._folder) as scan:
+        with os.scandir(self.folder) as scan:
             for entry in scan:
                 with suppress(FileNotFoundError):
                     if entry.name.endswith(_SUFFIX):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsgen.codecs.base import Allocate
-from wdsgen.loader.prefetch.task import Task, locate
+from wdsgen.loader.prefetch.task import Task, first_views, locate
 from wdsgen.loader.schedule.base import Step
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.plan.slices import padding_group
@@ -62,6 +62,7 @@ class Assembler:
     ) -> None:
         self.tables, self._decoder, self._stages, self._scores = tables, decoder, stages, scores
         self._choosers, self._patch = choosers, patch
+        self.first_views = first_views(tables)
         # Classes come from the index, since parsing a class takes longer than reading a small sample.
         names = {key: name for table in reversed(tables) for key, name in table.schema.member_names.items()}
         self._keys = decoder.options.stored_keys(names.values()) if decoder else None
@@ -78,12 +79,12 @@ class Assembler:
 
     def locate(self, steps: Sequence[Step]) -> Task:
         by_page = bool(self._decoder and self._decoder.options.frames)
-        return locate(self.tables, steps, self._keys, self._choices(steps), by_page)
+        return locate(self.tables, self.first_views, steps, self._keys, self._choices(steps), by_page)
 
     def _choices(self, steps: Sequence[Step]) -> Choices:
         contexts, choices = [step.context for step in steps], Choices()
         if any(stage.draws_by_group for stage in self._choosers):
-            contexts = _contexts(locate(self.tables, steps, (), Choices()))
+            contexts = _contexts(locate(self.tables, self.first_views, steps, (), Choices()))
         for stage in self._choosers:
             choices = stage.choices(contexts, choices)
         return choices

@@ -89,7 +89,10 @@ class Fetcher:
     def __init__(self, assembler: Assembler, pool: Executor, allocate: Allocate, memory: int) -> None:
         self._assembler, self._tables = assembler, assembler.tables
         self._pool, self._allocate, self._memory = pool, allocate, memory
-        sizes = [table.reader.shard_sizes for table in self._tables]
+        firsts = enumerate(assembler.first_views.tolist())
+        sizes: list[list[int]] = [
+            self._tables[first].reader.shard_sizes if first == number else [] for number, first in firsts
+        ]
         self._shards = [(number, shard) for number, own in enumerate(sizes) for shard in range(len(own))]
         self._firsts = np.cumsum([0, *map(len, sizes)])
         # Shards are numbered too far apart for a range to join two of them.

@@ -1,6 +1,6 @@
 """A few steps that are made together, and where their samples lie."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,9 +14,10 @@ from wdsgen.read.table import Table
 
 
 class Part(NamedTuple):
-    """The samples that one set gives to a task."""
+    """The samples that one set gives to a task. Views of one split give one part together."""
 
     set: int
+    """The number of the set, or of the first of those views."""
     places: np.ndarray
     """The places of these samples among all of the task's samples."""
     located: Located
@@ -67,21 +68,34 @@ class Task(NamedTuple):
         return Task([self.steps[i] for i in chosen], parts, self.fetched)
 
 
+def first_views(tables: Sequence[Table]) -> np.ndarray:
+    """For each set, the number of the first set that reads the same rows from the same bytes."""
+    firsts: dict[Hashable, int] = {}
+    return np.array(
+        [firsts.setdefault((one.shared, one.schema.resolution_tag), n) for n, one in enumerate(tables)]
+    )
+
+
 def locate(
     tables: Sequence[Table],
+    firsts: np.ndarray,
     steps: Sequence[Step],
     keys: Collection[str] | None,
     choices: Choices,
     by_page: bool = False,
 ) -> Task:
-    """Look up what these steps must read for the batch `keys`. None means all keys."""
+    """Look up what these steps must read for the batch `keys`. None means all keys.
+
+    Args:
+        firsts: From `first_views`.
+    """
     rows = np.concatenate([step.rows for step in steps])
     if steps[0].sets is None:
         return Task(
             steps,
             [Part(0, np.arange(len(rows)), tables[0].reader.locate(rows, keys, choices, by_page=by_page))],
         )
-    sets = np.concatenate([step.sets for step in steps])
+    sets = firsts[np.concatenate([step.sets for step in steps])]
     places = {number: np.flatnonzero(sets == number) for number in set(sets.tolist())}
     return Task(
         steps,

@@ -1,0 +1,151 @@
+"""What the views of one split have in common, and how a new view finds it.
+
+Nothing here has a lock, which a forked child could find held. Threads that race make a part twice.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from wdsgen.format.catalog import Catalog
+from wdsgen.format.fragments import Fragment
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.null import Null, read_null
+from wdsgen.format.versions import read_manifest
+from wdsgen.read.marks import Marks
+from wdsgen.read.selection import AllBut
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.storage.cache import Cache
+from wdsgen.storage.location import Location
+
+T = TypeVar("T")
+
+_in_use: "WeakValueDictionary[Hashable, SharedSplit]" = WeakValueDictionary()
+_answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
+
+
+class SharedSplit:
+    """One split at one version: all that no `where` changes. It lasts as long as any table of it.
+
+    Args:
+        newest: The set's newest version when it was opened. A split is not shared across a commit.
+    """
+
+    def __init__(
+        self, root: Location, manifest: Manifest, name: str, cache: Cache | None, newest: int = 0
+    ) -> None:
+        if name not in manifest.splits:
+            raise WdsgenError(
+                f"{root} has no split {name!r}. Pass one that it has: {', '.join(manifest.splits)}."
+            )
+        self.root, self.manifest, self.name, self.cache, self.newest = root, manifest, name, cache, newest
+        self.train_stats: dict[str, dict[str, float]] | None = None
+        self._has_where = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedSplit, (self.root, self.manifest, self.name, self.cache, self.newest)
+
+    @cached_property
+    def fragments(self) -> list[Fragment]:
+        return self.manifest.splits[self.name].fragments(self.root, self.cache)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(self.root, self.fragments, self.cache)
+
+    @cached_property
+    def marks(self) -> Marks:
+        return Marks(self.root, self.manifest, self.name, self.fragments, self.catalog)
+
+    @cached_property
+    def is_local(self) -> bool:
+        elsewhere = self.manifest.shard_root
+        return self.root.is_local and (not elsewhere or Location(elsewhere).is_local)
+
+    @cached_property
+    def live(self) -> AllBut:
+        """The rows that are not deleted."""
+        split = self.manifest.splits[self.name]
+        deleted = self.catalog.deleted_rows() if split.samples < split.rows else np.empty(0, np.int64)
+        return AllBut(split.rows, deleted)
+
+    @cached_property
+    def null(self) -> Null:
+        """The values for `cfg_dropout`. The null class is the number of classes, unless the set has one."""
+        null = read_null(self.root, self.manifest, self.cache)
+        if self.manifest.class_count is not None:
+            null.setdefault("cls", np.array(max(len(self.manifest.classes or ()), self.manifest.class_count)))
+        return null
+
+    def expect_where(self) -> None:
+        """Say that a view is about to select. From the second on, the columns that they read are kept."""
+        if self._has_where:
+            self.catalog.keeps_columns = True
+        self._has_where = True
+
+    def forget_columns(self) -> None:
+        """Give back the memory of the columns that were kept for further views."""
+        if "catalog" in vars(self):
+            self.catalog.forget_columns()
+
+    def with_cache(self, cache: Cache | None) -> "SharedSplit":
+        if folder_of(cache) == folder_of(self.cache):
+            return self
+        return _first_alike(SharedSplit(self.root, self.manifest, self.name, cache, self.newest))
+
+
+def open_split(root: Location, version: int | None, name: str, cache: Cache | None) -> SharedSplit:
+    """A split at this version, or at the newest. If any table has it open, the two share it."""
+    with opening_together():
+        manifest, newest = manifest_of(root, version), manifest_of(root).version
+        return _first_alike(SharedSplit(root, manifest, name, cache, newest))
+
+
+def manifest_of(root: Location, version: int | None = None) -> Manifest:
+    """Like `read_manifest`, with one reading for all the views that are opened together."""
+    if version is None:
+        return once((_place(root), None), lambda: read_manifest(root))
+    return once((_place(root), repr(version)), lambda: read_manifest(root, version, manifest_of(root)))
+
+
+@contextmanager
+def opening_together() -> Iterator[None]:
+    """Within the block, many views ask storage each question once. Outside it, every answer is fresh."""
+    answers = _answers.get()
+    previous = _answers.set({} if answers is None else answers)
+    try:
+        yield
+    finally:
+        _answers.reset(previous)
+
+
+def once(question: Hashable, find: Callable[[], T]) -> T:
+    """The result of `find`, which is kept for as long as views are being opened together."""
+    answers = _answers.get()
+    if answers is None:
+        return find()
+    if question not in answers:
+        answers[question] = find()
+    return answers[question]
+
+
+def folder_of(cache: Cache | None) -> str | None:
+    return cache.folder if cache else None
+
+
+def _first_alike(new: SharedSplit) -> SharedSplit:
+    key = (_place(new.root), new.manifest.version, new.newest, new.name, folder_of(new.cache))
+    found = _in_use.get(key)
+    # A set that was deleted and made again has the same version numbers.
+    if found is None or found.manifest != new.manifest:
+        found = _in_use[key] = new
+    return once(found, lambda: found)  # so that it outlasts a view that is only tried
+
+
+def _place(root: Location) -> Hashable:
+    return root.url, str(root), repr(root.options)
