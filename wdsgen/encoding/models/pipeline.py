@@ -2,6 +2,7 @@
 
 import copy
 import math
+import posixpath
 from typing import Any
 
 from wdsgen.encoding.models.absent import Absent
@@ -14,14 +15,10 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
 INDEX = "model_index.json"
+_MODULAR_INDEX = "modular_model_index.json"
 
 _DENOISERS = ("transformer", "unet", "transformer_2")
 _PICTURE_PARTS = ("vae", "image_encoder", "image_processor")
-_CONFIG_FILES = {
-    "tokenizer": "tokenizer_config.json",
-    "processor": "tokenizer_config.json",
-    "image_processor": "preprocessor_config.json",
-}
 _BUCKET_STEP = 64
 
 
@@ -30,19 +27,25 @@ class Pipeline:
 
     def __init__(self, given: Any) -> None:
         self.text_side: Any = None
-        """A shallow copy of a loaded pipeline with only its text encoders and tokenizers, or else None."""
+        """A shallow copy of a loaded classic pipeline with only its text encoders and tokenizers."""
+        self._loaded_parts: dict[str, Any] | None = None
+        """The parts of a loaded pipeline, without its denoiser."""
         self.index: dict[str, Any]
         """The content of model_index.json: the class of each part, and the pipeline's settings."""
         if is_name(given):
-            files = Pretrained.find("--model", given, ["."], INDEX)
+            files = find_index("--model", given)
             self.name, self.index = str(files), files.config
             self.family = self._family(self.index.get("_class_name"))
             denoiser = Pretrained.find_or_none("--model", self.name, list(_DENOISERS))
         elif hasattr(given, "components"):
-            self.name, self.index = str(given.name_or_path or type(given).__name__), dict(given.config)
-            self.family = self._family(type(given).__name__)
-            self.text_side, parts = _text_side(given, self.family), given.components
-            self._picture_parts = {name: parts.get(name) for name in _PICTURE_PARTS}
+            name = getattr(given, "name_or_path", None) or type(given).__name__
+            self.name, self.index = str(name), dict(given.config)
+            self.family = family = self._family(type(given).__name__)
+            parts = given.components
+            wanted = (*_PICTURE_PARTS, *family.encoders, *family.tokenizers)
+            self._loaded_parts = {name: parts.get(name) for name in wanted}
+            if hasattr(given, "encode_prompt"):
+                self.text_side = _text_side(given, family)
             denoiser = next((parts[name] for name in _DENOISERS if parts.get(name) is not None), None)
         else:
             raise WdsgenError(
@@ -74,13 +77,11 @@ class Pipeline:
     def has(self, name: str) -> bool:
         """Whether the index lists this part. diffusers writes an absent part as [null, null]."""
         listed = self.index.get(name)
-        if not listed:
-            return False
-        return None not in listed
+        return bool(listed) and (None not in self.index[name][:2] or bool(self._elsewhere(name)))
 
     def class_of(self, name: str) -> Any:
         """The class in transformers that loads a part's files."""
-        package, class_name = self.index[name]
+        package, class_name = self._loading(name).get("type_hint") or self.index[name][:2]
         kind = getattr(library("transformers"), class_name, None) if package == "transformers" else None
         if kind is None:
             raise WdsgenError(
@@ -92,18 +93,32 @@ class Pipeline:
     def part(self, name: str) -> Any:
         """A part such as "vae" or "tokenizer_2": its `Pretrained` files, or the loaded object."""
         lacks = f"--model {self} lacks its {name}, which {self.family.name} needs"
-        if self.text_side is not None:
-            part = self._picture_parts[name] if name in _PICTURE_PARTS else getattr(self.text_side, name)
+        if self._loaded_parts is not None:
+            part = self._loaded_parts[name]
             if part is None:
                 raise WdsgenError(f"{lacks}. Load the pipeline with it.")
             return part
         if not self.has(name):
             raise WdsgenError(f"{lacks}: {INDEX} lists none. Give a pipeline that was saved with it.")
-        file = _CONFIG_FILES.get(name.rstrip("_23"), "config.json")
+        file = "tokenizer_config.json" if name in self.family.tokenizers else "config.json"
+        file = "preprocessor_config.json" if name == "image_processor" else file
         try:
+            if elsewhere := self._elsewhere(name):
+                here = Pretrained.find_or_none("--model", self.name, [name], file)
+                return here or Pretrained.find("--model", elsewhere, ["."], file)
             return Pretrained.find("--model", self.name, [name], file)
         except WdsgenError as error:
             raise WdsgenError(f"{lacks}. {error}") from None
+
+    def _loading(self, name: str) -> dict[str, Any]:
+        """How a modular pipeline's index says that a part is loaded. It is empty in a classic index."""
+        return next(iter(self.index[name][2:]), None) or {}
+
+    def _elsewhere(self, name: str) -> str | None:
+        """The folder or repository, with its subfolder, that a modular pipeline's index names for a part."""
+        loading = self._loading(name)
+        root = loading.get("pretrained_model_name_or_path") or loading.get("repo")
+        return posixpath.join(root, loading.get("subfolder") or "") if root else None
 
     def default_buckets(self, vae: Any = None, side: int | None = None) -> aspect_buckets:
         """Aspect buckets with ratios from 1:4 to 4:1.
@@ -158,6 +173,16 @@ class AbsentPipeline(Pipeline):
         if name not in self._models:
             raise WdsgenError(f"The set has nothing from the {name} of {self}. Give it again with --model.")
         return Absent(self._models[name])
+
+
+def find_index(flag: str, name: Any) -> Pretrained:
+    """A pipeline's index. A repository with both kinds keeps the same parts in both."""
+    try:
+        return Pretrained.find(flag, name, ["."], INDEX)
+    except WdsgenError:
+        if modular := Pretrained.find_or_none(flag, name, ["."], _MODULAR_INDEX):
+            return modular
+        raise
 
 
 def _text_side(pipeline: Any, family: Family) -> Any:

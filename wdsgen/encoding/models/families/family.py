@@ -1,7 +1,8 @@
 """The record that says how a family's pipeline feeds its denoiser."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.prepare import references
@@ -24,13 +25,23 @@ class Family:
     """Shown in messages. It also goes into stored hashes, so changing it would re-encode users' sets."""
     pipeline: str
     """The name of the pipeline's class in diffusers."""
-    outputs: tuple[str, ...]
+    twins: tuple[str, ...] = ()
+    """Other pipeline classes with the same parts and the same denoiser's input, such as the modular one."""
+    outputs: tuple[str, ...] = ()
     """What the pipeline's `encode_prompt` returns, in order: batch keys, with null_ in front for the
     unconditional branch. Anything after these is ignored."""
+    block_outputs: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """For a modular `pipeline`, in place of `outputs`: by batch key, the name of its text block's output."""
+    finish_text: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
+    """Takes the pipeline and those outputs, and gives what is stored, by batch key."""
+    takes_one_caption: bool = False
+    """The pipeline takes no list of captions, or would give a caption other values in a list."""
     normalise: scaling.Scaling
     """Gives the scale and shift that the pipeline applies to its VAE's latents."""
     encoders: tuple[str, ...] = ("text_encoder",)
     """The pipeline's text encoders. The encoder that reads the most tokens of a caption comes last."""
+    other_tokenizers: tuple[str, ...] = ()
+    """The tokenizers and processors that belong to none of the encoders by name."""
     ignores_padding: bool = False
     """The denoiser never sees padded text positions, or sees zeros there, so they need not be stored."""
     pads_to_length: bool = False
@@ -67,4 +78,4 @@ class Family:
     @property
     def tokenizers(self) -> tuple[str, ...]:
         names = tuple(name.replace("text_encoder", "tokenizer") for name in self.encoders)
-        return ("processor", *names) if self.shows else names
+        return (*self.other_tokenizers, *(["processor"] if self.shows else []), *names)

@@ -6,6 +6,7 @@ from wdsgen.encoding.models.vae import scaling
 LUMINA2 = Family(
     name="Lumina 2",
     pipeline="Lumina2Pipeline",
+    twins=("Lumina2Text2ImgPipeline",),
     outputs=("text", "mask", "null_text", "null_mask"),
     normalise=scaling.scale_and_shift,
     ignores_padding=True,

@@ -36,10 +36,7 @@ FAMILIES = (
     LTX_VIDEO,
 )
 
-_FORMER_NAMES = {"Lumina2Text2ImgPipeline": "Lumina2Pipeline"}
-
 
 def family_of(class_name: object) -> Family | None:
     """The family of a pipeline class. None for any other class, even a subclass or an inpainting variant."""
-    name = _FORMER_NAMES.get(str(class_name), class_name)
-    return next((family for family in FAMILIES if family.pipeline == name), None)
+    return next((family for family in FAMILIES if class_name in (family.pipeline, *family.twins)), None)

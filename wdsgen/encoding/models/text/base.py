@@ -19,6 +19,8 @@ class TextModel(Model):
 
     trims: bool
     """Whether the positions that the mask hides are left out of what is stored."""
+    takes_one_caption = False
+    """Whether a caption's values would depend on the others in its batch, or the model refuses a batch."""
 
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
         """The captions' embeddings, and for each caption whether it was cut."""

@@ -31,7 +31,8 @@ class PipelineText(TextModel):
         self._parts = {name: pipeline.part(name) for name in self._family.encoders + self._family.tokenizers}
         super().__init__(options, self._parts[self._family.encoders[-1]], self._family.text_dtype)
         self.trims = self._family.ignores_padding
-        self._settings = _inference_settings(pipeline.kind)
+        self.takes_one_caption = self._family.takes_one_caption
+        self._settings = self._inference_settings()
         if options.text_length:
             if _LENGTH not in self._settings:
                 raise WdsgenError(f"The text of {self._family.name} has one length. Leave out --text-length.")
@@ -97,13 +98,16 @@ class PipelineText(TextModel):
         return dict(zip(self._family.outputs, output, strict=False))
 
     def _embeddings(self, output: dict[str, Any]) -> Embeddings:
+        if self._family.finish_text:
+            output = self._family.finish_text(self.loaded, output)
         text, mask = output["text"], output.get("mask")
         if isinstance(text, list):  # Z-Image gives a tensor for each caption
             mask = pad_sequence([torch.ones(len(tokens)) for tokens in text], batch_first=True)
             text = pad_sequence(text, batch_first=True)
         elif self._family.zeroes_padding:
             mask = (text != 0).any(dim=2)
-        return self._checked((text, mask, output.get("pooled")), len(text))
+        stored = {key: value for key, value in output.items() if not key.startswith("null_")}
+        return self._checked(stored | {"text": text, "mask": mask}, len(text))
 
     def _were_cut(self, captions: list[str], mask: torch.Tensor) -> list[bool]:
         if self.trims:
@@ -125,8 +129,7 @@ class PipelineText(TextModel):
 
     def _assemble(self) -> Any:
         """A pipeline that has None for every part but the text encoders and tokenizers."""
-        # Tokenizers first, so that a faulty tokenizer shows before gigabytes of weights are fetched.
-        arguments = {name: self._load_part(name) for name in self._family.tokenizers + self._family.encoders}
+        arguments = self._loaded_parts()
         for name, parameter in inspect.signature(self._pipeline.kind).parameters.items():
             listed = self._pipeline.index.get(name)
             if isinstance(listed, list) or parameter.default is parameter.empty:
@@ -136,8 +139,14 @@ class PipelineText(TextModel):
         with quiet():
             return self._pipeline.kind(**arguments)
 
+    def _loaded_parts(self) -> dict[str, Any]:
+        # Tokenizers first, so that a faulty tokenizer shows before gigabytes of weights are fetched.
+        return {name: self._load_part(name) for name in self._family.tokenizers + self._family.encoders}
+
     def _load_part(self, name: str) -> Any:
-        files: Pretrained = self._parts[name]
+        files = self._parts[name]
+        if not isinstance(files, Pretrained):
+            return files
         kind = self._pipeline.class_of(name)
         if name in self._family.tokenizers:
             return files.load_tokenizer(kind)
@@ -149,14 +158,14 @@ class PipelineText(TextModel):
         for name in packages:
             library(name)
 
-
-def _inference_settings(kind: Any) -> dict[str, Any]:
-    """The defaults that a pipeline's `__call__` passes to `encode_prompt`, which has other defaults."""
-    taken = inspect.signature(kind.encode_prompt).parameters
-    return {
-        name: parameter.default
-        for name, parameter in inspect.signature(kind.__call__).parameters.items()
-        if name in taken
-        and name not in ("num_images_per_prompt", "num_videos_per_prompt")
-        and parameter.default not in (None, parameter.empty)
-    }
+    def _inference_settings(self) -> dict[str, Any]:
+        """The defaults that a pipeline's `__call__` passes to `encode_prompt`, which has other defaults."""
+        kind = self._pipeline.kind
+        taken = inspect.signature(kind.encode_prompt).parameters
+        return {
+            name: parameter.default
+            for name, parameter in inspect.signature(kind.__call__).parameters.items()
+            if name in taken
+            and name not in ("num_images_per_prompt", "num_videos_per_prompt")
+            and parameter.default not in (None, parameter.empty)
+        }
