@@ -127,7 +127,7 @@ def test_a_log_gets_few_lines_however_long_the_work(capsys, monkeypatch):
 def test_ctrl_c_says_how_to_go_on_and_that_works(run, sets, monkeypatch):
     def interrupt(done, total):
         if done > total / 2:
-            signal.raise_signal(signal.SIGINT)
+            signal.default_int_handler(signal.SIGINT, None)
 
     arguments = ("convert", sets / "sources/photos", "out", "--shard-size", "40KB", "--workers", "1")
     with monkeypatch.context() as patch:

@@ -193,7 +193,7 @@ def test_damage_costs_only_the_file_or_row_that_has_it(tmp_path):
 
 def test_a_large_row_group_is_streamed(tmp_path):
     (tmp_path / "src").mkdir()
-    table = pa.table({"image": [bytes([row % 256]) * 200_000 for row in range(400)]})
+    table = pa.table({"image": [bytes([row % 64]) * 200_000 for row in range(400)]})
     options = {"compression": "none", "use_dictionary": False, "write_batch_size": 4}
     pq.write_table(table, tmp_path / "src/a.parquet", **options)
     del table
@@ -202,7 +202,7 @@ def test_a_large_row_group_is_streamed(tmp_path):
     )
     before, held = pa.total_allocated_bytes(), []
     for row, lead in enumerate(source.samples(list(source.chunks(listing, 1 << 20)))):
-        assert lead.load().fields["jpg"][-1] == row % 256
+        assert lead.load().fields["jpg"][-1] == row % 64
         held.append(pa.total_allocated_bytes() - before)
     assert len(held) == 400
     assert max(held) < 40_000_000

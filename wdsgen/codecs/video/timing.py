@@ -10,6 +10,8 @@ NEAR = 0.01
 """A rate within this share of the video's, or of a whole fraction or multiple of it, is taken to be that."""
 _WANDER = 0.95
 """In frames. Times that stay in so wide a band around an even beat are taken to be that beat."""
+_LONGEST_WANDER = 0.07
+"""In seconds. No camera's clock is so far off: a frame that is held longer was meant to be."""
 _GAPS = (1.9, 1.5)
 """In frames. A longer wait is a gap. The second is tried too, since wandering times can shorten a gap."""
 _FEWEST = 12
@@ -98,4 +100,4 @@ def _period(runs: list[np.ndarray], wanted: float, average: float) -> float | No
     period = min(near, key=wander)
     # A steady rate that is not near also stays in the band for a while, but its own period fits far better.
     is_near = average in near or (len(longest) > 2 and wander(period) < 2 * wander(fitted) + ROUNDING)
-    return period if is_near and wander(period) < _WANDER * period else None
+    return period if is_near and wander(period) < min(_WANDER * period, _LONGEST_WANDER) else None
