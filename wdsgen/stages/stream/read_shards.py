@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -16,9 +17,11 @@ from wdsgen.read.dataset import CACHE_SIZE, Dataset, table_of
 from wdsgen.read.pending import require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import parse_bytes
+from wdsgen.runtime.ranks import find_rank, shared_store
 from wdsgen.stages.base import Stage
 from wdsgen.stages.order import Place, wrong_order
 from wdsgen.stages.samples import FACTS, RawSample, SampleFacts
+from wdsgen.stages.stream.division import Division
 from wdsgen.stages.stream.groups import marked_groups
 from wdsgen.storage.blob import open_stream
 from wdsgen.storage.cache import Cache
@@ -33,8 +36,12 @@ class read_shards(Stage):
     It yields what webdataset's `tarfile_to_samples` does. It also raises on a cut or malformed tar,
     continues from the same byte after a network fault, and never hands a URL to a shell. Given a `Dataset` in
     place of a URL, it streams that version, with its `where` and `resolution`, and checks every checksum.
+    Each rank and worker then reads one run of its samples, with whole groups.
 
     Args:
+        divide: Whether to divide a Dataset among ranks or workers for which none of webdataset's splitters
+            comes straight before this stage. Pass False if each has data of its own, or must read all of it.
+            By default a plain list is divided with a warning, and the output of any other stage is refused.
         cache_dir, cache_size: A local folder that keeps what is fetched from remote storage, and its limit.
         max_array_size: The largest tar member to accept.
     """
@@ -45,16 +52,23 @@ class read_shards(Stage):
     def __init__(
         self,
         *,
+        divide: bool | None = None,
         storage_options: Options = None,
         cache_dir: Url | None = None,
         cache_size: int | str = CACHE_SIZE,
         max_array_size: int | str = Limits.max_array_size,
     ) -> None:
         super().__init__()
-        self._options = storage_options
+        self._divide, self._options = None if divide is None else bool(divide), storage_options
+        self._rank: tuple[int, int] | None = None
+        """The rank and world size of the process that pickled it."""
         self._cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         largest = parse_bytes("max_array_size", max_array_size)
         self._limits = Limits(max_line_size=largest, max_array_size=largest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no torch.distributed, and its launcher may have set no variables.
+        return vars(self) | {"_rank": find_rank(None, None) if shared_store() is not None else self._rank}
 
     def __call__(self, shards: Iterable[Any] | None = None) -> Iterator[RawSample]:
         if shards is None:
@@ -62,15 +76,16 @@ class read_shards(Stage):
                 "read_shards needs URLs before it, such as from wds.SimpleShardList(dataset.urls)"
             )
         numbers = count()
-        for shard in [shards] if isinstance(shards, str | os.PathLike | Dataset) else shards:
-            for stream in self._streams(shard.get("url") if isinstance(shard, Mapping) else shard):
+        division = Division(shards, self._divide, self._rank if _is_spawned_worker() else None)
+        for shard in division.shards():
+            for stream in self._streams(shard, division):
                 yield from marked_groups(stream, numbers)
 
-    def _streams(self, url: Any) -> Iterator[Iterator[RawSample]]:
+    def _streams(self, url: Any, division: Division) -> Iterator[Iterator[RawSample]]:
         """The samples of each tar that a URL names, or of a Dataset."""
         if isinstance(url, Dataset):
-            table = table_of(url)
-            return iter([_joined(table.with_cache(self._cache) if self._cache else table)])
+            table = table_of(url).with_cache(self._cache or table_of(url).cache)
+            return iter([_joined(table, division.share(table))])
         if not isinstance(url, str | os.PathLike):
             raise wrong_order("read_shards takes URLs, so it comes straight after the list of shards")
         return map(self._samples, expand(url, self._options))
@@ -82,11 +97,16 @@ class read_shards(Stage):
                 yield {"__key__": record.key, "__url__": name, **films.with_spans(record.members)}
 
 
-def _joined(table: Table) -> Iterator[RawSample]:
-    """The selected samples of one version, with the fields of all column groups."""
+def _is_spawned_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info()) and shared_store() is None
+
+
+def _joined(table: Table, part: range) -> Iterator[RawSample]:
+    """The selected samples with these numbers, with the fields of all column groups."""
     require_current(table, table.schema.fields, if_stored=True)
     scores, url = table.index.added_scores, str(table.root)
-    for number, sample in enumerate(table.reader.scan()):
+    for number, sample in enumerate(table.reader.scan(part=part), part.start):
         sample = chosen_members(sample, table.schema.resolution_tag)
         sample["__url__"] = url
         found = {}
