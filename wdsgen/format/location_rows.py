@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from wdsgen.format.fragments import Layout
 from wdsgen.format.sidefiles import SideFileReader
+from wdsgen.storage import traffic
 
 PAGE_ROWS = 1024
 """The rows that each of the manifest's checksums covers."""
@@ -54,6 +55,7 @@ def read_rows(file: SideFileReader, dtype: np.dtype, runs: Sequence[range]) -> b
     if file.location.is_local:
         with suppress(OSError), open(file.location.url, "rb", buffering=0) as local:
             data = b"".join(os.pread(local.fileno(), len(run) * size, run.start * size) for run in runs)
+            traffic.count(len(data))
             if is_sound(data, runs):
                 return data
     # This way tries again, and explains a failure.

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 import webdataset as wds
 
+from wdsgen.loader.counters import Counters
 from wdsgen.loader.course import Order
 from wdsgen.loader.device import checked_device
 from wdsgen.loader.frameworks.indexed import IndexedLoader
@@ -30,6 +31,7 @@ from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.ranks import rank_in
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Options, Url
+from wdsgen.storage.traffic import counting
 
 
 class Loader(wds.DataPipeline):
@@ -111,13 +113,15 @@ class Loader(wds.DataPipeline):
         losses = Losses(check_probability("max_errors", max_errors))
         cache = None if cache_dir is None else Cache(cache_dir, cache_size)
         sources = source.datasets if isinstance(source, Mixture) else [source]
-        pool = ShardPool()
-        with opening_together():
-            tables = [_opened(given, split, storage_options, cache, pool) for given in sources]
-        opened = Opened(tables, [isinstance(given, Dataset) and is_pinned(given) for given in sources])
-        planner = Planner(opened, self.pipeline, order, bool(follow))
-        planner.schedule()  # so that the ranks agree on the versions now, if they can
-        self._passes = Passes(planner, Position(), supply, losses)
+        counters = Counters(len(sources))
+        with counting(counters.traffic):
+            pool = ShardPool()
+            with opening_together():
+                tables = [_opened(given, split, storage_options, cache, pool) for given in sources]
+            opened = Opened(tables, [isinstance(given, Dataset) and is_pinned(given) for given in sources])
+            planner = Planner(opened, self.pipeline, order, bool(follow))
+            planner.schedule()  # so that the ranks agree on the versions now, if they can
+        self._passes = Passes(planner, Position(), supply, losses, counters)
 
     def __len__(self) -> int:
         """The number of steps in a pass, which is the same on every rank."""
@@ -179,13 +183,24 @@ class Loader(wds.DataPipeline):
         """
         planner = self._passes.planner
         before = planner.schedule()
-        self._passes.cursor.position = planner.restore(state)
+        with counting(self._passes.counters.traffic):
+            self._passes.cursor.position = planner.restore(state)
         if planner.schedule() is not before:
             self.close()
 
     def summary(self) -> Summary:
         """For each bucket: its samples, its steps, and how many samples are padded or dropped."""
         return self._passes.planner.schedule().summary(self.epoch)
+
+    def counters(self) -> dict[str, int | float]:
+        """What this Loader has done on this rank since it was made, as flat numbers for any logger.
+
+        "steps", "samples", "padding" and "skipped" count what was delivered. "samples_by_set/0" and keys such
+        as "samples_by_bucket/64x64_latents" divide the samples. "bytes" is what its threads and workers have
+        read from storage, with the index and what is prefetched, and without what `cache_dir` served.
+        "requests" went to remote storage, retries included. "seconds_waited" is the time spent in `next`.
+        """
+        return self._passes.counters.values(self._passes.planner.course)
 
     @property
     def sampler(self) -> Sampler:

@@ -8,6 +8,7 @@ from typing import Any
 
 from webdataset import DataPipeline
 
+from wdsgen.loader.counters import Counters
 from wdsgen.loader.cursor import Cursor
 from wdsgen.loader.device import on_device
 from wdsgen.loader.frameworks.lightning import LightningLink
@@ -30,7 +31,10 @@ class Passes:
         last_step: The step of the batch that was delivered last.
     """
 
-    def __init__(self, planner: Planner, position: Position, supply: Supply, losses: Losses) -> None:
+    def __init__(
+        self, planner: Planner, position: Position, supply: Supply, losses: Losses, counters: Counters
+    ) -> None:
+        self.counters = counters
         self.planner, self.supply, self.losses = planner, supply, losses
         self.cursor = Cursor(planner, position)
         self.last_step: Step | None = None
@@ -39,14 +43,18 @@ class Passes:
     def copy(self) -> "Passes":
         """For another Loader, which starts at the same position and moves by itself."""
         return Passes(
-            self.planner.copy(), self.cursor.position, copy.copy(self.supply), copy.deepcopy(self.losses)
+            self.planner.copy(),
+            self.cursor.position,
+            copy.copy(self.supply),
+            copy.deepcopy(self.losses),
+            self.counters.anew(),
         )
 
     def start(self, loader: DataPipeline) -> Generator[Any, None, None]:
         """One pass. It reads the position at its first batch, since frameworks set that after `iter()`."""
         if loader.repetitions < 0:
             self._lightning.connect(loader)
-        return self._run(loader)
+        return self.counters.watching(self._run(loader))
 
     def restart(self, loader: DataPipeline, number: int) -> None:
         """Start a pass afresh for a framework. Lightning may have fetched the pass's first batch already."""
@@ -86,6 +94,7 @@ class Passes:
                 if step.skipped:
                     self.losses.add(step, course.schedule.samples)
                 self.last_step = step
+                self.counters.add(step)
                 cursor.deliver(step, is_held)
                 yield batch
                 # A forked child has none of the threads that were making the next batches.

@@ -17,6 +17,7 @@ from wdsgen.read.fetched import Fetched
 from wdsgen.read.open_files import OpenFiles
 from wdsgen.read.reads import Located, Reads
 from wdsgen.runtime.errors import DamagedError
+from wdsgen.storage import traffic
 from wdsgen.storage.location import Location
 from wdsgen.storage.ranges import plan_ranges
 
@@ -79,6 +80,8 @@ class Gatherer:
         self._scratch = np.empty(0, np.uint8)
         self._fetched: Fetched | None = None
         self._keys = np.empty(0, "S1")
+        self._uncounted = 0
+        """The bytes read from open files. For speed, they are counted once for a whole gather."""
 
     def gather(self, located: Located, sink: Sink, rows: np.ndarray, fetched: Fetched | None = None) -> None:
         """Put the located samples in the sink's `rows`. Ranges that `fetched` lacks are read now."""
@@ -92,7 +95,8 @@ class Gatherer:
                 else:
                     self._gather(reads, stacks.of(reads, rows) if reads.stacked else sink, rows)
         finally:
-            self._fetched = None
+            traffic.count(self._uncounted)
+            self._fetched, self._uncounted = None, 0
 
     def _unread(self, member: np.void, place: int) -> Unread:
         file, offset, key = self._shard_file(int(member["shard"])), int(member["offset"]), self._keys[place]
@@ -227,6 +231,7 @@ class Gatherer:
         try:
             file = None if self._files is None else self._files[shard]
             if file and os.preadv(file.descriptor, buffers, offset) == size:
+                self._uncounted += size
                 return
         except OSError:
             pass

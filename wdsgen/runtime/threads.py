@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import copy_context
 from itertools import islice, repeat, takewhile
 from typing import Any, TypeVar
 
@@ -32,7 +33,13 @@ getattr(threading, "_register_atexit", atexit.register)(_exiting.set)
 
 
 class _Pool(ThreadPoolExecutor):
-    """A pool that goes on with the threads that it has if the system refuses to start more."""
+    """A pool that goes on with the threads that it has if the system refuses to start more.
+
+    A job sees the context variables of the code that submitted it.
+    """
+
+    def submit(self, function: Callable[..., R], /, *arguments: Any, **keywords: Any) -> Future[R]:
+        return super().submit(copy_context().run, function, *arguments, **keywords)
 
     def _adjust_thread_count(self) -> None:
         try:
@@ -150,7 +157,7 @@ def interruptible(function: Callable[[], R]) -> R:
 
     check_cancelled()
     try:
-        threading.Thread(target=run, name="wdsgen-request", daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[run], name="wdsgen-request", daemon=True).start()
     except RuntimeError:  # the process may have no more threads
         return function()
     return _result_of(future)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from wdsgen.runtime.errors import warn
 from wdsgen.runtime.threads import interruptible
-from wdsgen.storage import urls
+from wdsgen.storage import traffic, urls
 from wdsgen.storage.clients import Client, GcsClient
 from wdsgen.storage.error_kinds import StatusError, is_lapsed_login, is_untrusted, status_of
 from wdsgen.storage.filesystems import allows_plain_get, kind_of, route
@@ -93,6 +93,7 @@ class Backend:
     def read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
         def advance(piece: bytes) -> None:
             nonlocal start
+            traffic.count(len(piece))
             write(piece)
             start += len(piece)
 
@@ -102,6 +103,7 @@ class Backend:
             except Exception as error:
                 if not interruptible(partial(client.readdress, url, version.content, error)):
                     raise
+                traffic.count(requests=1)
                 self._http.read(client.address(url, version.content), start, stop, version, advance)
 
         if self._direct:
@@ -114,7 +116,7 @@ class Backend:
                     raise
         # Fall back on the store's library, which knows its special rules and which certificates to trust.
         by_library = partial(_read_by_library, url, start, stop, version)
-        write(interruptible(lambda: self._retried(by_library)))
+        advance(interruptible(lambda: self._retried(by_library)))
         self._direct = False
 
     def upload(self, url: str, local: str) -> None:
@@ -153,6 +155,7 @@ class Backend:
     def _retried(self, action: Callable[[Client], T], position: Callable[[], int] = lambda: 0) -> T:
         def attempt() -> T:
             client = self.client
+            traffic.count(requests=1)
             try:
                 return action(client)
             except Exception as error:
@@ -172,10 +175,12 @@ def _read_by_library(url: str, start: int, stop: int | None, version: Version, c
     size = info["size"]
     version.expect(size, stamp_of(info))
     if size is None:
+        traffic.count(requests=1)
         return client.call(url, lambda fs, path: fs.cat_file(path))[start:stop]
     stop = size if stop is None else min(stop, size)
     if stop <= start:
         return b""
+    traffic.count(requests=1)
     data = client.call(url, lambda fs, path: fs.cat_file(path, start=start, end=stop))
     return data[start:stop] if len(data) == size else data  # fsspec does not notice an ignored Range
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
-from wdsgen.storage import disk, urls
+from wdsgen.storage import disk, traffic, urls
 from wdsgen.storage.backend import Backend, backend_for, stamp_of
 from wdsgen.storage.folders import Entry, is_page, linked_children, walk
 from wdsgen.storage.http import Version, Write
@@ -137,7 +137,9 @@ class Location:
                     status = os.fstat(file.fileno())
                     version.expect(status.st_size, str(status.st_mtime_ns))
                     file.seek(start)
-                    write(file.read(-1 if stop is None else max(min(stop, status.st_size) - start, 0)))
+                    data = file.read(-1 if stop is None else max(min(stop, status.st_size) - start, 0))
+                    traffic.count(len(data))
+                    write(data)
         except DamagedError as error:
             raise DamagedError(f"{self}: {error}. Restore the file and run again.") from None
 

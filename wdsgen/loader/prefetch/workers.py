@@ -22,6 +22,7 @@ from wdsgen.loader.prefetch.memory import MemoryPool
 from wdsgen.loader.prefetch.task import Task
 from wdsgen.runtime.errors import cause_of, warn
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
+from wdsgen.storage.traffic import Traffic, count, counting
 
 _RESTED_SECONDS = 0.02
 _PATIENCE_SECONDS = 2
@@ -48,7 +49,9 @@ class _Service:
         self._sender.blocks.release(released)
         # A user's function may keep its input, so the input must not lie in memory that is used again.
         allocate: Allocate = np.empty if isinstance(self._assemble, Mapped) else self._sender.allocate
-        shared = self._sender.pack(self._assemble(task, allocate))
+        with counting(Traffic()) as traffic:
+            result = self._assemble(task, allocate)
+        shared = self._sender.pack((result, traffic.bytes, traffic.requests))
         self._finished = time.perf_counter()
         return shared
 
@@ -65,7 +68,9 @@ class _WorkerProcess:
             os.close(descriptor)
 
     def __call__(self, task: Task) -> Result:
-        return self._receiver.unpack(self.process((task, self._receiver.returned())))
+        result, size, requests = self._receiver.unpack(self.process((task, self._receiver.returned())))
+        count(size, requests)
+        return result
 
 
 class WorkerPool:
