@@ -9,12 +9,14 @@ Args:
     aspect: The aspect buckets for pictures; by default, `aspect_buckets()`. Latents keep their stored sizes.
     dropout: The probability for `cfg_dropout`. With 0, the set needs no null.
     null: A null to use in place of the set's null.
+    spatial: As in `decode`: for fields of your own, whether each lies over the picture.
     options: Keywords for the `Loader`: `seed`, `device`, `storage_options` and so on.
 """
 
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from wdsgen import (
@@ -55,6 +57,7 @@ _Url = str | os.PathLike[str]
 _Data = _Url | Dataset | Mixture
 _Size = int | tuple[int, int]
 _BatchSize = int | Mapping[Any, int] | Callable[[tuple[int, int]], int]
+_Spatial = Mapping[str, bool] | Iterable[str] | None
 _SIZE_KEYS = ("original_size", "crop_top_left", "target_size")
 _NO_PAIRS = "are not all in groups of two. A `where` must keep both samples of a pair, or neither."
 
@@ -72,11 +75,19 @@ class PromptLoaders(NamedTuple):
 
 
 def latent_text_to_image(
-    data: _Data, batch_size: _BatchSize, *, dropout: float = 0.1, null: Any = None, **options: Any
+    data: _Data,
+    batch_size: _BatchSize,
+    *,
+    dropout: float = 0.1,
+    null: Any = None,
+    spatial: _Spatial = None,
+    **options: Any,
 ) -> Loader:
     """Batches of `latents`, sampled and scaled, with `text`, `mask`, and any `pooled` or `teacher`."""
-    stages = [bucket_batch(batch_size), decode(), sample_latents(), *_dropout(dropout, null)]
-    return Loader(data, *stages, **options)
+    datasets = _opened(data, options)
+    fields = _cached_keys(datasets) if _classes_differ(datasets) else None
+    stages = [decode(fields=fields, spatial=spatial), _sampling(datasets), *_dropout(dropout, null)]
+    return Loader(data, bucket_batch(batch_size), *stages, **options)
 
 
 def noise_scores(
@@ -161,6 +172,7 @@ def captioned_images(
     eos_id: int | None = None,
     any_caption: bool = False,
     dropout: float = 0.0,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """Batches of `image`, `caption`, `text_ids` and `text_valid`.
@@ -170,7 +182,8 @@ def captioned_images(
         any_caption: Draw among an image's captions, where it has several.
     """
     tokens = tokenize(tokenizer, block_size=block_size, max_tokens=max_tokens, eos_id=eos_id)
-    stages = [bucket_batch(batch_size), decode(size=size)]
+    fields = _pixel_keys(_opened(data, options), False) if isinstance(data, Mixture) else None
+    stages = [bucket_batch(batch_size), decode(size=size, fields=fields, spatial=spatial)]
     if any_caption:
         stages.append(pick_caption())
     return Loader(data, *stages, *_dropout(dropout), tokens, **options)
@@ -184,6 +197,7 @@ def labelled_images(
     crop: str = "center",
     flip: bool = False,
     dropout: float = 0.0,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """Batches of `image` and `cls`. A dropped sample's class is the number of classes.
@@ -191,7 +205,11 @@ def labelled_images(
     Args:
         crop, flip: As in `decode`.
     """
-    stages = [bucket_batch(batch_size), decode(size=size, crop=crop, flip=flip), *_dropout(dropout)]
+    stages = [
+        bucket_batch(batch_size),
+        decode(size=size, crop=crop, flip=flip, spatial=spatial),
+        *_dropout(dropout),
+    ]
     return Loader(data, *stages, **options)
 
 
@@ -203,6 +221,7 @@ def images_with_latents(
     scale: Any = None,
     shift: Any = None,
     dropout: float = 0.0,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """Batches of `image`, `cls`, and `latents` that are sampled anew from the cached mean and std.
@@ -210,7 +229,11 @@ def images_with_latents(
     Args:
         scale, shift: As in `sample_latents`.
     """
-    stages = [decode(size=size), sample_latents(scale=scale, shift=shift), *_dropout(dropout)]
+    stages = [
+        decode(size=size, spatial=spatial),
+        _sampling(_opened(data, options), scale=scale, shift=shift),
+        *_dropout(dropout),
+    ]
     return Loader(data, bucket_batch(batch_size), *stages, **options)
 
 
@@ -222,6 +245,7 @@ def lora(
     lower: bool = False,
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """For fine-tuning: batches of `caption`, any `loss_mask`, and either `image` or `latents`.
@@ -234,7 +258,7 @@ def lora(
         replace, lower: As in `rewrite_captions`. For stored embeddings, give them to `encode` instead.
     """
     datasets = _opened(data, options)
-    stages = _bucketed(datasets, batch_size, aspect)
+    stages = _bucketed(datasets, batch_size, aspect, spatial)
     captions = [rewrite_captions(lower=lower, replace=replace), *_dropout(dropout)]
     return Loader(data, *stages, *captions, **options)
 
@@ -246,6 +270,7 @@ def edit_pairs(
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
     image_dropout: float = 0.0,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """Batches of a target and its further images: `image` and each `NAME`, or `latents` and `NAME_latents`.
@@ -266,14 +291,20 @@ def edit_pairs(
             raise WdsgenError(f"{datasets[0]!r} has control videos. Read it with recipes.video_clips.")
     if not further:
         raise WdsgenError(f"{datasets[0]!r} has no further images. Convert it with --images NAME=FOLDER.")
-    stages = [*_bucketed(datasets, batch_size, aspect), *_dropout(dropout)]
+    stages = [*_bucketed(datasets, batch_size, aspect, spatial), *_dropout(dropout)]
     if image_dropout:
         stages.append(cfg_dropout(image_dropout, keys=_first_references(further)))
     return Loader(data, *stages, **options)
 
 
 def preference_pairs(
-    data: _Data, pairs_per_batch: int, *, size: _Size = 512, dropout: float = 0.0, **options: Any
+    data: _Data,
+    pairs_per_batch: int,
+    *,
+    size: _Size = 512,
+    dropout: float = 0.0,
+    spatial: _Spatial = None,
+    **options: Any,
 ) -> Loader:
     """For DPO. A batch has the winners of its pairs first, and then their losers in the same order.
 
@@ -285,9 +316,9 @@ def preference_pairs(
     """
     datasets = _opened(data, options)
     if "latents" in datasets[0].fields:
-        stages = _cached(datasets, per="group")
+        stages = _cached(datasets, spatial, per="group")
     else:
-        stages = [decode(size=size, crop="random", flip=True, per="group")]
+        stages = [decode(size=size, crop="random", flip=True, spatial=spatial, per="group")]
     if dropout:
         stages.append(cfg_dropout(dropout, per="group"))
     loader = Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
@@ -308,6 +339,7 @@ def video_clips(
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
     null: Any = None,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """Batches of `caption`, and either `video` or, from a set that `wdsgen encode` made, `latents`.
@@ -325,7 +357,7 @@ def video_clips(
         raise WdsgenError(f"{datasets[0]!r} has latents, whose clips are fixed. Leave out frames and fps.")
     if "latents" in datasets[0].fields and audio is not None:
         raise WdsgenError(f"{datasets[0]!r} has latents, which come without sound. Leave out audio.")
-    stages = [*_bucketed(datasets, batch_size, aspect, **clips), *_dropout(dropout, null)]
+    stages = [*_bucketed(datasets, batch_size, aspect, spatial, **clips), *_dropout(dropout, null)]
     return Loader(data, *stages, **options)
 
 
@@ -337,6 +369,7 @@ def packed_latents(
     text: bool = False,
     dropout: float = 0.0,
     null: Any = None,
+    spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
     """Packs of `latents` with their `cu_seqlens`, `grids` and `positions`, and any `text` and `mask`.
@@ -347,7 +380,7 @@ def packed_latents(
     datasets = _opened(data, options)
     if "latents" not in datasets[0].fields:
         raise WdsgenError(f"{datasets[0]!r} has no latents to pack. Make them with wdsgen encode.")
-    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(datasets)]
+    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(datasets, spatial)]
     return Loader(data, *stages, *_dropout(dropout, null), **options)
 
 
@@ -360,22 +393,26 @@ def _opened(data: _Data, options: Mapping[str, Any]) -> list[Dataset]:
 
 
 def _bucketed(
-    datasets: list[Dataset], batch_size: Any, aspect: Iterable[Any] | None, **clips: Any
+    datasets: list[Dataset], batch_size: Any, aspect: Iterable[Any] | None, spatial: _Spatial, **clips: Any
 ) -> list[Any]:
     """The stages that give latents if the sets have them, and otherwise pixels in aspect buckets."""
     if "latents" not in datasets[0].fields:
         batching = bucket_batch(batch_size, aspect=aspect_buckets() if aspect is None else aspect)
-        return [batching, decode(fields=_pixel_keys(datasets, bool(clips)), **clips), *_any_caption(datasets)]
+        return [
+            batching,
+            decode(fields=_pixel_keys(datasets, bool(clips)), spatial=spatial, **clips),
+            *_any_caption(datasets),
+        ]
     if aspect is not None:
         raise WdsgenError(
             f"{datasets[0]!r} has latents, whose sizes are fixed. Leave out aspect, or encode again."
         )
-    return [bucket_batch(batch_size), *_cached(datasets)]
+    return [bucket_batch(batch_size), *_cached(datasets, spatial)]
 
 
 def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
-    """The batch keys to decode, or None for all. If only some sets have `meta`, the keys that all share."""
-    if len({"meta" in one.fields for one in datasets}) == 1:
+    """The batch keys to decode: None for all or, if the sets differ in `meta` or `cls`, the shared keys."""
+    if len({"meta" in one.fields for one in datasets}) == 1 and not _classes_differ(datasets):
         return None
     fields = datasets[0].fields
     targets = {key for key, field in fields.items() if field.kind in ("image", "video")}
@@ -383,21 +420,48 @@ def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
     # The clips of control@aligned.mp4 have the batch key `control`.
     keys = [{key.partition("@")[0] if are_clips else key for key in one.fields} for one in datasets]
     shared = set.intersection(*keys)
-    return (shared - targets) | pixels
+    return (shared - targets - _unshared(datasets)) | pixels
 
 
-def _cached(datasets: list[Dataset], per: str = "sample") -> list[Any]:
+def _cached(datasets: list[Dataset], spatial: _Spatial, per: str = "sample") -> list[Any]:
     """The stages that decode what `encode` stored, except the pictures, and draw among its variants."""
-    fields = datasets[0].fields
-    left_out = {
-        key for key, field in fields.items() if field.kind in ("image", "video", "aligned", "reference")
-    }
-    left_out |= {key for key in (*_SIZE_KEYS, "meta") if any(key not in one.fields for one in datasets)}
     flip = all(one.variants["flip"] for one in datasets)
-    stages: list[Any] = [decode(fields=fields.keys() - left_out, flip=flip, per=per), sample_latents()]
+    stages: list[Any] = [
+        decode(fields=_cached_keys(datasets), flip=flip, spatial=spatial, per=per),
+        _sampling(datasets),
+    ]
     if per == "sample":  # the samples of a group must keep the same caption
         stages += _any_caption(datasets)
     return stages
+
+
+def _cached_keys(datasets: list[Dataset]) -> set[str]:
+    """The batch keys of what `encode` stored, except the pictures."""
+    pictures = ("image", "video", "aligned", "reference")
+    return {key for key, field in datasets[0].fields.items() if field.kind not in pictures} - _unshared(
+        datasets
+    )
+
+
+def _unshared(datasets: list[Dataset]) -> set[str]:
+    """The batch keys that no recipe for captions needs, and that the sets cannot share."""
+    keys = {key for key in (*_SIZE_KEYS, "meta") if any(key not in one.fields for one in datasets)}
+    return keys | {"cls"} if _classes_differ(datasets) else keys
+
+
+def _classes_differ(datasets: list[Dataset]) -> bool:
+    """Whether the sets have captions, and give one class number different names, as their folders may."""
+    by_number = zip_longest(*(one.classes or () for one in datasets))
+    return "caption" in datasets[0].fields and any(len(set(names) - {None}) > 1 for names in by_number)
+
+
+def _sampling(datasets: list[Dataset], **scaling: Any) -> sample_latents:
+    """Each `NAME_latents` with the channels of `latents` is taken for a further image's."""
+    shapes = {key: field.shape or () for key, field in datasets[0].fields.items()}
+    target = shapes.get("latents", ())
+    alike = [key for key, shape in shapes.items() if len(shape) > 2 and shape[:1] == target[:1]]
+    names = [key.removesuffix("_latents") for key in _first_references(alike) if key.endswith("_latents")]
+    return sample_latents(images=names, **scaling)
 
 
 def _any_caption(datasets: list[Dataset]) -> list[pick_caption]:

@@ -11,7 +11,7 @@ import wdsgen
 from tests.editing.sets import column, keys, make
 from tests.pictures import scene
 from tests.sets import plain, write
-from wdsgen import Dataset, Loader, Mixture, WdsgenError, WdsgenWarning, bucket_batch, decode, merge
+from wdsgen import Dataset, WdsgenError, WdsgenWarning, merge
 
 SHARED = {"latent_scale": 0.13, "latent_shift": [1, 2], "null": torch.ones(2, 4)}
 
@@ -64,7 +64,7 @@ def test_sets_on_different_storages_merge_split_by_split(tmp_path):
     assert [one["__key__"] for one in Dataset(tmp_path / "out")] == [f"k00{i}" for i in (3, 4, 5, 0, 1, 2)]
 
 
-def test_sets_of_other_models_are_refused_and_a_mixture_of_them_warns(tmp_path):
+def test_sets_of_other_models_are_refused(tmp_path):
     def first(images):
         return images[:, :, ::8, ::8]
 
@@ -77,8 +77,6 @@ def test_sets_of_other_models_are_refused_and_a_mixture_of_them_warns(tmp_path):
     with pytest.raises(WdsgenError, match=r"the vae is .*first in one and .*second in the other"):
         merge([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    with pytest.warns(WdsgenWarning, match="different models"):
-        Loader(Mixture([tmp_path / "a", tmp_path / "b"]), bucket_batch(1), decode())
 
 
 @pytest.mark.parametrize(

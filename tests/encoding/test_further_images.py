@@ -155,24 +155,3 @@ def test_an_update_runs_only_the_models_whose_input_changed(pairs, tmp_path, cha
     assert updated["2"].keys() == fresh["2"].keys()
     for key in (key for key in fresh["2"] if key.endswith(("latents", "text", "teacher"))):
         assert_close(updated["2"][key], fresh["2"][key])
-
-
-@pytest.mark.parametrize(
-    ("options", "change"),
-    [({"size": 32}, "crop"), ({"size": (48, 32), "flip": True}, "flip"), ({"size": (48, 32)}, None)],
-)
-def test_a_field_that_cannot_follow_a_crop_or_flip_is_warned_of_and_counted(
-    tmp_path, recwarn, options, change
-):
-    own = {
-        "depth.npy": np.ones((1, 8, 12)),
-        "flow.npy": np.ones((64, 96, 2)),
-        "edges.png": noise((96, 64), 0),
-    }
-    others = {"pose.npy": np.ones((17, 3)), "camera.npy": np.ones((2, 3)), "text_2.npy": np.ones((8, 12))}
-    write(tmp_path / "own", [{"png": noise((96, 64), 0)} | own | others] * 2, images=None)
-    report = wdsgen.encode(tmp_path / "own", tmp_path / "set", vae=pixels, **options)
-    counts = {note: count for note, count in report.counts.items() if "does not follow" in note}
-    assert counts == {f"samples whose {name} does not follow the {change}": 2 for name in own if change}
-    warned = [str(one.message) for one in recwarn if "does not follow" in str(one.message)]
-    assert len(warned) == len(counts) and all("further image" in message for message in warned)

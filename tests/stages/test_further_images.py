@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 import wdsgen
 from tests.pictures import as_a_camera_stores, encoded, psnr
-from tests.stages.helpers import keys, numbered, picture, pixels, randn, rows, write
-from wdsgen import WdsgenError, WdsgenWarning, bucket_batch, cfg_dropout, decode, recipes, sample_latents
+from tests.stages.helpers import keys, numbered, picture, pixels, rows, write
+from wdsgen import WdsgenError, bucket_batch, cfg_dropout, decode, recipes, sample_latents
 from wdsgen.read.dataset import table_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:A bucket that")
@@ -99,15 +99,6 @@ def test_appending_keeps_the_kinds_and_may_add_references(tmp_path):
     assert not wdsgen.verify(tmp_path).problems
 
 
-def test_what_cannot_follow_a_flip_is_named(tmp_path, run):
-    file = io.BytesIO()
-    picture(0, 8, 8).save(file, "JPEG")
-    fields = {"depth.npy": randn(0, 8, 8), "edges.jpg": file.getvalue(), "text.npy": randn(0, 3, 4)}
-    dataset = write(tmp_path, [{"png": picture(0, 8, 8), "clip.npy": randn(0, 5), **fields}])
-    with pytest.warns(WdsgenWarning, match=r"does not move depth, edges\.jpg, so"):
-        list(run(dataset, bucket_batch(1), decode(flip=True)))
-
-
 @pytest.fixture(scope="module")
 def cached(tmp_path_factory):
     samples = [
@@ -134,9 +125,10 @@ def test_the_latents_of_further_images_are_sampled_and_scaled(cached, run):
     assert not any("source_latents_std" in row for row in found)
 
 
-def test_a_users_own_latents_are_left_alone_but_not_in_silence(cached, run):
-    with pytest.warns(WdsgenWarning, match=r"images=\['source'\]"):
-        batch = next(iter(run(cached, bucket_batch(8), decode(), sample_latents(scale=2))))
+def test_a_users_own_latents_are_refused_until_the_user_says_what_they_are(cached, run):
+    with pytest.raises(WdsgenError, match=r"images=\['source'\]"):
+        next(iter(run(cached, bucket_batch(8), decode(), sample_latents(scale=2))))
+    batch = next(iter(run(cached, bucket_batch(8), decode(), sample_latents(scale=2, images=[]))))
     assert (batch["source_latents"] == 5).all()
 
 

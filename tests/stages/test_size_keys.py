@@ -90,13 +90,15 @@ def test_uncropped_pictures_tell_their_sizes_when_asked(source, run):
 
 
 @pytest.mark.parametrize("run", [in_a_loader, in_a_plain_pipeline])
-def test_latents_bring_their_std_and_a_size_for_them_warns_once(source, tmp_path, run):
+def test_latents_bring_their_std_and_another_size_for_them_is_refused(source, tmp_path, run):
     wdsgen.encode(source, tmp_path / "set", vae=vae, size=32)
-    with pytest.warns(WdsgenWarning, match="does nothing here") as caught:
-        batches = list(
-            run(wdsgen.Dataset(tmp_path / "set"), bucket_batch(4), decode(size=16, fields=["latents"]))
-        )
-    assert len(caught) == 1 and batches[0]["latents_std"].shape == (4, 3, 4, 4)
+    dataset = wdsgen.Dataset(tmp_path / "set")
+    with pytest.raises(wdsgen.WdsgenError, match="cannot give the size 16×16"):
+        list(run(dataset, bucket_batch(4), decode(size=16, fields=["latents"])))
+    batches = list(run(dataset, bucket_batch(4), decode(size=32, fields=["latents"])))
+    assert batches[0]["latents_std"].shape == (4, 3, 4, 4)
+    with pytest.warns(WdsgenWarning, match="does nothing here"):
+        list(run(dataset, bucket_batch(4), decode(size=16, fields=["cls"])))
 
 
 @pytest.mark.parametrize("name, value", [("original_size.json", [7, 9]), ("target_size.npy", np.ones(3))])

@@ -140,6 +140,10 @@ class Column:
         """The batch's value. Every row has been put or filled."""
         return self.values
 
+    def source_size(self, row: int) -> Size:
+        """In a finished column of pictures or clips: the width and height that a row was cropped from."""
+        raise NotImplementedError
+
     def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """What else the field tells about the finished batch, by batch key."""
         return {}

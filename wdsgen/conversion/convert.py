@@ -17,6 +17,8 @@ from wdsgen.runtime.options import declared, flag, take, takes
 from wdsgen.sources.base import Source
 from wdsgen.sources.cutter import Cutter
 from wdsgen.sources.kinds import KINDS, source_for
+from wdsgen.sources.sets.chosen_tars import owners_of
+from wdsgen.sources.webdataset.source import Webdataset
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Location, Options, Url
 
@@ -103,7 +105,11 @@ def open_source(
     settings = take(Settings, options)
     null = [Location(settings.null, storage_options)] if isinstance(settings.null, str | os.PathLike) else []
     listing = Listing(src, storage_options, exclude=[remembered.root, *null])
-    if kind is None and earlier_kind and listing.is_folder and not listing.sets:
+    if kind is None and earlier_kind is Webdataset and (owners := owners_of(listing)):
+        # Reading through the index would give every sample another key, which is needless until it differs.
+        is_current = all(one is None or one.split.is_whole[one.number] for one in owners.values())
+        kind = Webdataset.kind if is_current else None
+    elif kind is None and earlier_kind and listing.is_folder and not listing.sets:
         is_known = earlier_kind.recognises(listing) or not any(
             one.recognises(listing) for one in KINDS.values()
         )

@@ -36,6 +36,10 @@ class AddOptions:
     audio: int | None = option(
         None, "Give the function the clips' sound too, at this sample rate. Needs fps."
     )
+    spatial: Sequence[str] | None = option(
+        None,
+        "A field of your own that lies over the picture, and gets its crop. NAME=no says that it does not.",
+    )
     batch_size: int = option(32, "The most samples that the function gets at once.")
     workers: int | None = option(
         None, "Run the function in so many processes, with a GPU each if there are any. Default: in this one."

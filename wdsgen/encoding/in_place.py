@@ -137,7 +137,7 @@ class InPlace:
         source.optional = (
             ["caption.txt"] if any("caption" in one.schema.fields for one in source.union.tables) else []
         )
-        self._encoded = encoded = Encoded(source, options, settings)
+        self._encoded = encoded = Encoded(source, options, settings, is_in_place=True)
         earlier = Earlier(manifest.models, manifest.provenance)
         self.bases = Bases(
             {"dtype": settings.dtype}, (), plain_values(encoded.models), encoded.identities, (), earlier
@@ -185,7 +185,7 @@ class InPlace:
         options = {
             name: value
             for name, value in self._encoded.option_values().items()
-            if name in vars(self._options) and not (name == "last_frame" and value is None)
+            if name in vars(self._options) and not (name in ("last_frame", "spatial") and value is None)
         }
         options = with_short_paths(
             plain_values(options | {"dtype": self._settings.dtype, OWN_VAE: OWN_VAE in info.provenance})

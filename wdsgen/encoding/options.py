@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from wdsgen.codecs.spatial.telling import parse_spatial
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import resolution_tag
 from wdsgen.conversion.settings import Settings
@@ -60,6 +61,10 @@ class EncodeOptions:
         None, "Condition on each clip's last frame as well as its first. Default: if the --model needs it."
     )
     flip: bool = option(False, "Also encode the mirrored picture, for decode(flip=True) to draw between.")
+    spatial: Sequence[str] | None = option(
+        None,
+        "A field of your own that lies over the picture, and gets its crop. NAME=no says that it does not.",
+    )
     caption_variants: int = option(1, "Embed this many orders of each caption's tags, its own among them.")
     keep_tags: int = option(1, "How many tags at a caption's start stay in place in those orders.")
     batch_size: int | None = option(
@@ -103,6 +108,7 @@ class EncodeOptions:
             raise WdsgenError(
                 "--caption-variants needs a text model. Without one, use the shuffle_tags stage."
             )
+        self.spatial = parse_spatial(self.spatial) or None  # type: ignore[assignment]
         self.flip = bool(self.flip)
         if self.flip and not self.runs_vae:
             raise WdsgenError(

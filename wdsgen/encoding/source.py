@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from wdsgen.codecs.fields import CAPTION, LOSS_MASK
+from wdsgen.codecs.spatial.telling import parse_spatial, require_known
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.controls import is_control
 from wdsgen.conversion.bases import Bases
@@ -48,13 +49,21 @@ _SAMPLES_FOR_ESTIMATE = 16
 
 
 class Encoded(ModelSource):
-    def __init__(self, inner: Source, options: EncodeOptions, settings: Settings) -> None:
+    def __init__(
+        self, inner: Source, options: EncodeOptions, settings: Settings, is_in_place: bool = False
+    ) -> None:
         self._inner, self._batch_size = inner, options.samples_at_once
         self._models = Models(options, inner.info().models if isinstance(inner, WdsgenSet) else None)
         self._resolution_tags = list(options.targets)
         self._prepare = Preparer(options, self._models.stale, inner.reading.limits, self._models.multiple)
+        spatial = parse_spatial(options.spatial)
         if isinstance(inner, WdsgenSet):
+            require_known(spatial, {key for table in inner.union.tables for key in table.schema.fields})
+            for table in inner.union.tables:
+                spatial = table.schema.spatial | spatial
             self._prepare.ignores_stored_crop = any(table.schema.uncropped for table in inner.union.tables)
+        # In place, the user's fields stay whole like the picture, and `decode` crops them to the latents.
+        self._prepare.spatial = None if is_in_place else spatial
         if inner.cutter and options.runs_vae:
             inner.cutter = replace(inner.cutter, replaces_latents=True)
         self._take_from_inner()
@@ -62,6 +71,7 @@ class Encoded(ModelSource):
         names = {role: about.get("callable") or about["name"] for role, about in self.models.items()}
         tokenizer = self.models.get("text_encoder", {}).get("tokenizer")
         self._option_values = inner.option_values() | vars(options) | names | {"tokenizer": tokenizer}
+        self._option_values["spatial"] = spatial or None
         self._model_hashes: dict[str, str] = {}
 
         # What a sample will take, of its own and as a share of what it took in the source.

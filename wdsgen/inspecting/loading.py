@@ -18,6 +18,7 @@ from wdsgen.format.versions import read_manifest
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.decode.spatial import undeclared
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url
 from wdsgen.storage.urls import redact
@@ -104,6 +105,8 @@ def decoding(
         frames = _usual_clip(table, fps)
     if size is None and not is_cropped and (frames or _needs_a_size(dataset)):
         size = SIZE
+    if size or is_cropped or frames or table.schema.uncropped or dataset.variants["flip"]:
+        left_out |= undeclared(table)  # only the user knows if these should follow a crop or a flip
     kept = (clip_key(key) if frames else key for key in fields if key not in left_out)
     keys = list(dict.fromkeys(kept)) if left_out else None
     can_flip = "latents" in fields and all(

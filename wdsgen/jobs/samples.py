@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 from wdsgen.format.paths import SKIPPED_LIST
 from wdsgen.format.sidefiles import SideFile, write_side_bytes
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import OptionNeededError, StorageError, WdsgenError
 from wdsgen.runtime.threads import batched, ordered_map
 from wdsgen.storage import urls
 from wdsgen.storage.location import Location
@@ -99,6 +99,8 @@ def load_or_skip(
             return lazy, use(lazy, lazy.load())
         except StorageError:
             raise
+        except OptionNeededError as error:
+            raise OptionNeededError(f"{valid_text(lazy.origin)}: {str(error).rstrip('.')}.") from None
         except WdsgenError as error:
             return lazy, skip(lazy, error, on_error)
 

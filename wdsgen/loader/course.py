@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from wdsgen.loader.mixture import Mixture, require_same_models
+from wdsgen.loader.mixture import Mixture
 from wdsgen.loader.program import Program
 from wdsgen.loader.schedule.base import Terms
 from wdsgen.loader.schedule.items import Items, require_samples
@@ -139,7 +139,6 @@ class Course:
 
     def _open(self, tables: Sequence[Table], stages: Sequence[Any]) -> None:
         program = Program(stages, tables)
-        require_same_models(tables, program.keys)
         self.sets = self.items_of(tables, program)
         self.tables, self.program = list(tables), program
 

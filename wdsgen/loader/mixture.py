@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.format.manifest import differing_models
-from wdsgen.format.producers import ROLE_KEYS
+from wdsgen.format.meaning import Meaning, require_mixable
 from wdsgen.plan.hashing import derive
 from wdsgen.plan.shares import apportion
 from wdsgen.read.dataset import Dataset
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_int
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.sample_latents import sample_latents
 from wdsgen.storage.location import Url
 
 _MOST_PASSES = 1000
@@ -108,20 +108,13 @@ class Mixture:
         return f"{derive(json.dumps(given)):016x}"[:8]
 
 
-def require_same_models(tables: Sequence[Table], keys: Collection[str]) -> None:
-    """Refuse to put the outputs of different models in one batch. `keys` are decoded, or empty for all."""
-    roles = [role for role, key in ROLE_KEYS.items() if key in keys or not keys]
-    sets = {(table.root.url, table.manifest.version): table for table in tables}.values()
-    for first, other in combinations(sets, 2):
-        a, b = (
-            {role: one.manifest.models[role] for role in roles if role in one.manifest.models}
-            for one in (first, other)
-        )
-        if differences := differing_models(a, b):
-            raise WdsgenError(
-                f"{first} and {other} were encoded with different models: {'; '.join(differences)}. "
-                "Their tensors mean different things. Encode both with the same models."
-            )
+def require_one_meaning(tables: Sequence[Table], keys: Collection[str] | None, stages: Sequence[Any]) -> None:
+    """Refuse sets whose values mean different things. `keys` are decoded, or None for raw samples."""
+    given = {name for stage in stages if isinstance(stage, sample_latents) for name in stage.given}
+    sets = {(table.root.url, table.manifest.version, table.name): table for table in tables}.values()
+    meanings = [Meaning.of(table, table.manifest, table.schema.fields) for table in sets]
+    for first, other in combinations(meanings, 2):
+        require_mixable(first, other, keys, given)
 
 
 def _schedule(given: Mapping[int, Any], count: int) -> dict[int, list[float]]:

@@ -9,6 +9,7 @@ from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.video.codec import VIDEO_KEYS
 from wdsgen.codecs.video.controls import is_control
+from wdsgen.loader.mixture import require_one_meaning
 from wdsgen.loader.prefetch.assembler import stamped
 from wdsgen.loader.schedule.base import Step
 from wdsgen.loader.schedule.shapes import wanted_shapes
@@ -48,11 +49,13 @@ class Program:
         self.batching: Batching = stages[0]
         decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
         self.keys = _common_keys(decoder, tables) if decoder else set()
+        require_one_meaning(tables, self.keys if decoder else None, stages)
         if not decoder:
             for table in tables:
                 require_current(table, table.schema.fields, if_stored=True)
         if decoder and self.batching.aspect:
-            decoder.options_for(self.batching.aspect[0])  # refuses a size beside aspect buckets
+            bucketed = decoder.in_buckets(self.batching.aspect)
+            stages = [bucketed if stage is decoder else stage for stage in stages]
         seen: Counter[type] = Counter()
         bound = []
         for stage in stages[1:]:

@@ -11,6 +11,7 @@ from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
+from wdsgen.codecs.spatial.column import Overlay, SpatialColumn
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import is_variant
@@ -41,6 +42,12 @@ class DecodeOptions:
     """The stored size conditioning is that of the latents, and says nothing about the stored pictures."""
     audio: int | None = None
     """The sample rate of the clips' sound. None if it is not decoded."""
+    overlays: tuple[tuple[str, Overlay], ...] = ()
+    """The user's own fields that move with the picture, by batch key."""
+
+    def refits(self, key: str, is_cropped: bool) -> bool:
+        """Whether this field takes its size from a crop, so that its stored shape makes no buckets."""
+        return any(key == own and (is_cropped or one.follows_latents) for own, one in self.overlays)
 
     def batch_key(self, key: str) -> str:
         """The batch key that a field goes into. With `frames`, pictures and videos go into `video`."""
@@ -101,7 +108,9 @@ class Collator:
         controls = set(map(control_of, self._names))
         for key, name in self._names.items():
             batch_key = options.batch_key(key)
-            if batch_key not in self._columns:
+            if overlay := dict(options.overlays).get(key):
+                self._columns[key] = SpatialColumn(key, batch, overlay)
+            elif batch_key not in self._columns:
                 make_column = parse_field_name(name)[1].column if batch_key == key else ClipColumn
                 if options.frames and batch_key in controls:
                     make_column = ControlColumn

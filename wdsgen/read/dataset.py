@@ -37,6 +37,10 @@ class MissingKeyError(WdsgenError, KeyError):
     __str__ = Exception.__str__  # a KeyError would quote its message
 
 
+class PinnedUrl(str):
+    """A tar of a version that the user has named, which `read_shards` reads without later changes."""
+
+
 class Dataset:
     """One version of one split: its length, its samples by number or key, and what is known about it.
 
@@ -118,7 +122,8 @@ class Dataset:
         shards = [shard for fragment in table.fragments for shard in fragment.groups[0].shards]
         files = [ShardFile(table.root, table.manifest, shard, None) for shard in shards]
         is_in_place = read_head(table.root).version == self.version
-        return [(file.blob.location if is_in_place else file.find()).url for file in files]
+        urls = [(file.blob.location if is_in_place else file.find()).url for file in files]
+        return [PinnedUrl(url) for url in urls] if self._is_pinned else urls
 
     @property
     def splits(self) -> list[str]:

@@ -10,6 +10,12 @@ from wdsgen.format.manifest import Manifest
 from wdsgen.format.producers import MODEL
 
 
+def recorded_spatial(manifest: Manifest) -> dict[str, bool]:
+    made_with = [manifest.provenance.get(name) or {} for name in ("encoded_with", "options")]
+    made_with += [one.options for one in manifest.producers.values() if one.kind == MODEL]
+    return {name: answer for one in made_with for name, answer in (one.get("spatial") or {}).items()}
+
+
 class Schema:
     """Which fields a split has, and which stored member stands for each. It reads no file.
 
@@ -21,6 +27,8 @@ class Schema:
         self._models = manifest.models
         self._stored = {field.key: field for field in manifest.splits[split].fields}
         self.resolution = resolution
+        self.spatial = recorded_spatial(manifest)
+        """What `encode` was told of the user's own fields: by name, whether each lies over the picture."""
         latents = manifest.producers.get("latents")
         self.uncropped = set(latents.inputs) if latents and latents.kind == MODEL else set()
         """The batch keys of the pictures that were encoded in place, and so stay uncropped."""

@@ -123,6 +123,13 @@ class Table:
         other._selection = Kept(self.rows_of(np.flatnonzero(is_kept)))
         return other
 
+    def among(self, rows: np.ndarray) -> "Table":
+        """A copy with the selected samples that have these rows, which ascend."""
+        numbers = self._selection.count_before(rows)
+        other = self.with_cache(self.cache)
+        other._selection = Kept(rows[self._selection.count_before(rows + 1) > numbers])
+        return other
+
     def without(self, rows: Ranges, version: int) -> "Table":
         """A copy without these rows, which that later version lacks. Itself if it has none of them."""
         selection = self._selection.without(rows)

@@ -26,6 +26,10 @@ class StorageUnavailable(StorageError):
     """An outage, or a lapse of the credentials, has outlasted the wait. It says nothing about the file."""
 
 
+class OptionNeededError(WdsgenError):
+    """A sound sample cannot be handled with the given options, so `--on-error skip` never hides it."""
+
+
 class ConflictError(WdsgenError):
     """Another process has changed the set in a way that conflicts with this change."""
 

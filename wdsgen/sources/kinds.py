@@ -62,6 +62,7 @@ def source_for(listing: Listing, kind: str | None) -> type[Source]:
     if (
         is_one_tar
         and named is not Webdataset
+        and not (named in (None, WdsgenSet) and WdsgenSet.recognises(listing))
         and (named or is_packed_folder(listing.root / listing.files[0].name))
     ):
         listing.enter_archive()

@@ -11,8 +11,8 @@ from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.packs import edges_key
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import WdsgenError, warn
-from wdsgen.stages.base import BatchStage, Context, Inputs, agreed
+from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.base import BatchStage, Context, Inputs
 from wdsgen.stages.order import Place
 
 
@@ -24,8 +24,8 @@ class sample_latents(BatchStage):
     Args:
         scale, shift: A number, or one for each channel. A Loader takes them from the set.
         images: The names of further images whose `NAME_latents` get the same treatment. A Loader takes the
-            names that `encode` recorded. Other latents stay unchanged, with a warning that `images=[]`
-            silences.
+            names that `encode` recorded. Batches with any other `NAME_latents` are refused until this
+            is given, and `images=[]` leaves those unchanged.
     """
 
     stored_name = "sample_latents"
@@ -37,38 +37,38 @@ class sample_latents(BatchStage):
     ) -> None:
         super().__init__(seed)
         self._scale, self._shift = _factors("scale", scale), _factors("shift", shift)
-        self._images: list[str] | None = None
-        if images is not None:
-            self._images = [images] if isinstance(images, str) else list(images)
-        self._named_keys = [f"{name}_latents" for name in self._images or ()]
+        self.given = {name for name, value in (("scale", scale), ("shift", shift)) if value is not None}
+        """Which of "scale" and "shift" the user has given."""
+        self._images = [images] if isinstance(images, str) else list(images or ())
+        self._are_images_given = images is not None
+        self._named_keys = [f"{name}_latents" for name in self._images]
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
-        if self._images is None:
-            recorded = [table.manifest.models.get("vae", {}).get("images", ()) for table in tables]
-            self._images = [name for names in recorded for name in names] or None
+        manifests = [table.manifest for table in tables]
+        if not self._are_images_given:
+            self._images = [name for one in manifests for name in one.models.get("vae", {}).get("images", ())]
+        # The Loader has refused sets that disagree.
         if self._scale is None:
-            self._scale = _factors(
-                "scale", agreed(tables, lambda table: table.manifest.latent_scale, "scale")
-            )
+            self._scale = _factors("scale", next(filter(None, (one.latent_scale for one in manifests)), None))
         if self._shift is None:
-            self._shift = _factors(
-                "shift", agreed(tables, lambda table: table.manifest.latent_shift, "shift")
-            )
+            self._shift = _factors("shift", next(filter(None, (one.latent_shift for one in manifests)), None))
 
     def _check(self, inputs: Inputs) -> None:
         super()._check(inputs)
         for key in self._named_keys:
             if first_of(key) not in inputs.keys:  # a bucket may have fewer references than the set
                 self._require(key, inputs.keys)
-        if self._images is not None:
+        if self._are_images_given:
             return
-        if found := sorted(key for key in inputs.keys if key.endswith("_latents")):
-            self._images = []  # so that this warns once
-            name = (first_of(found[0]) or found[0]).removesuffix("_latents")
-            warn(
-                f"sample_latents leaves {', '.join(found)} unchanged. If the same VAE made them, "
-                f"pass images=[{name!r}] to sample and scale them with the latents. If not, pass images=[]."
-            )
+        is_scaled = self._scale is not None or self._shift is not None
+        for key in sorted(key for key in inputs.keys if key.endswith("_latents")):
+            names = [one.removesuffix("_latents") for one in (key, first_of(key) or key)]
+            if set(names).isdisjoint(self._images) and (is_scaled or f"{key}_std" in inputs.keys):
+                raise WdsgenError(
+                    f"sample_latents does not know if the VAE of the latents made {key} too. If it did, pass "
+                    f"images={[*self._images, names[1]]} to sample and scale them alike. "
+                    f"If not, pass images={self._images}."
+                )
 
     def _apply(self, batch: Mapping[str, Any], context: Context) -> dict[str, Any]:
         changes = self._sampled("latents", batch, context)

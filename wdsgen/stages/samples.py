@@ -47,6 +47,12 @@ class SampleFacts(NamedTuple):
     """In a pack, the side of a token in latent cells. 0 outside a pack."""
     mirrored: bool = False
     """Whether a Loader has read the sample's mirrored variants in place of its plain fields."""
+    meaning: str = ""
+    """In a plain pipeline, the `Meaning` of the sample's set, and of sets before it, each as a line."""
+    spatial: str = ""
+    """In a plain pipeline, what `encode` was told of the user's own fields, as JSON."""
+    is_uncropped: bool = False
+    """In a plain pipeline, whether the sample's picture was encoded in place, and so stayed whole."""
 
 
 _NO_FACTS = SampleFacts()

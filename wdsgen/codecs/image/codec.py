@@ -56,6 +56,9 @@ class PictureColumn(ArrayColumn):
         super().put(row, pixels)
         self._sizes[row] = (original, size)
 
+    def source_size(self, row: int) -> Size:
+        return self._sizes[row][1]
+
     def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The size conditioning of these crops. A batch with latents keeps the stored values."""
         stored = [batch[key] for key in SIZE_KEYS if key in batch]

@@ -123,7 +123,7 @@ def is_plain(image: Image.Image) -> bool:
 
 def normalised(image: Image.Image, turn: int) -> Image.Image:
     """Upright, in 8-bit sRGB or grey, with any transparency composited on white."""
-    return _upright(_on_white(profiles.to_srgb(_in_8_bits(image))), turn)
+    return upright(_on_white(profiles.to_srgb(_in_8_bits(image))), turn)
 
 
 def split_alpha(data: bytes, limits: Limits) -> tuple[Any, Image.Image | None]:
@@ -136,12 +136,12 @@ def split_alpha(data: bytes, limits: Limits) -> tuple[Any, Image.Image | None]:
         if not image.has_transparency_data:
             return data, None
         turn = orientation(image)
-        rgba = _upright(profiles.to_srgb(_in_8_bits(image)).convert("RGBA"), turn)
+        rgba = upright(profiles.to_srgb(_in_8_bits(image)).convert("RGBA"), turn)
         rgba.info = {}  # or the orientation would be applied again
         return rgba.convert("RGB"), rgba.getchannel("A")
 
 
-def _upright(image: Image.Image, turn: int) -> Image.Image:
+def upright(image: Image.Image, turn: int) -> Image.Image:
     return image.transpose(_TURNS[turn]) if turn != 1 else image
 
 
@@ -284,7 +284,7 @@ def store_mask(
         ):
             turn = image_turn
         # Its values are weights, so no colour profile applies to them.
-        mask = _upright(_on_white(_in_8_bits(mask)), turn).convert("L")
+        mask = upright(_on_white(_in_8_bits(mask)), turn).convert("L")
         if image_size and mask.size != image_size:
             width, height = given_size or image_size
             if not (same_proportions(mask.size, image_size) or can_be_aligned(mask.size, (width, height))):

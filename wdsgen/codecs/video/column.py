@@ -32,6 +32,7 @@ class ClipColumn(ArrayColumn):
         super().__init__(key, batch)
         self._members: dict[int, dict[str, Any]] = {}
         self.shown: dict[int, Shown] = {}
+        self._picture_sizes: dict[int, Size] = {}
         self._sounds: dict[int, Sound] = {}
         self._audio: np.ndarray | None = None
 
@@ -47,6 +48,9 @@ class ClipColumn(ArrayColumn):
             except WdsgenError as error:
                 raise RowError(row, error) from None
         return self.values
+
+    def source_size(self, row: int) -> Size:
+        return self.shown[row].size if row in self.shown else self._picture_sizes[row]
 
     def further_keys(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if self._audio is None:
@@ -69,7 +73,10 @@ class ClipColumn(ArrayColumn):
     def _decode(self, row: int, members: dict[str, Any]) -> None:
         batch, view, video = self.batch, self.batch.view(row), members.get("video")
         if video is None:
-            self.put(row, fit_image(members.get("image"), batch.size, view, batch.exact).pixels[:, None])
+            pixels, self._picture_sizes[row], _ = fit_image(
+                members.get("image"), batch.size, view, batch.exact
+            )
+            self.put(row, pixels[:, None])
             self._sound(row, 1)
             return
         video = video_of(video, members.get(PAGES))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsgen.codecs.spatial.telling import by_key, parse_spatial
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.add.addition import Addition, placement_of, scope_of
 from wdsgen.editing.add.cutting import function_jobs, table_jobs
@@ -26,6 +27,7 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.identity import callable_identity, callable_name
 from wdsgen.runtime.options import take, takes
+from wdsgen.stages.decode.spatial import undeclared
 from wdsgen.stages.decode.stage import decode
 from wdsgen.storage.location import Location, Options, Url
 
@@ -105,6 +107,8 @@ def _call(
     options = {name: getattr(own, name) for name in ("fields", "size", "frames", "fps", "batch_size")}
     if own.audio is not None:  # or the options would differ from those stored without it
         options["audio"] = own.audio
+    if own.spatial:
+        options["spatial"] = parse_spatial(own.spatial)
     identity = callable_identity(function)
     inputs = run_function(opened, addition, function, options, settings)
     outputs = [name for name in addition.names if name != "meta"]
@@ -132,10 +136,17 @@ def run_function(
     if (settings.workers or 1) > 1 and settings.ray is None:
         _require_importable(function)
     fields = options["fields"]
-    decoding = {name: options[name] for name in ("size", "frames", "fps", "audio") if name in options}
+    decoding = {
+        name: options[name] for name in ("size", "frames", "fps", "audio", "spatial") if name in options
+    }
     bound, inputs, jobs = {}, set[str](), list[AddJob]()
     for name, table in addition.tables.items():
-        usual = map(decode(**decoding).options.batch_key, _usual_keys(table))
+        usual = set(map(decode(**decoding).options.batch_key, _usual_keys(table)))
+        if wanted is not None and (options["size"] or options["frames"]):
+            # The function was accepted without these fields, which the set must have gained since.
+            usual -= undeclared(table).difference(
+                by_key(decoding.get("spatial", {}), table.schema.member_names)
+            )
         decoder = decode(fields=usual if fields is None else fields, **decoding)
         keys = decoder.batch_keys(table)
         bound[name] = decoder.bound([table], sorted(keys)).options

@@ -128,8 +128,8 @@ class Cropper:
         roles = {"vae": options.runs_vae, "teacher": options.teacher is not None}
         self._image_roles = {role for role, runs in roles.items() if runs}
 
-    def __call__(self, fields: SampleFields, item: Input, keeps_latents: bool) -> tuple[Size, bool] | None:
-        """If a picture or video was fitted, returns its size and whether a part of it is cut off."""
+    def __call__(self, fields: SampleFields, item: Input, keeps_latents: bool) -> tuple[int, int, int] | None:
+        """If a picture or video was fitted, returns its width and height, and its frames or else 0."""
         key = fields.target(prefers_video=bool(self._options.frames))
         # What is added to kept latents must have every side that they have.
         flips = f"latents{FLIP}" in fields.names if keeps_latents else self._options.flip
@@ -158,7 +158,7 @@ class Cropper:
             item.carried.add_columns(target.columns)
         if isinstance(target, _Clip):
             item.carried.add_columns({CLIP_DURATION: target.duration})
-        return target.size, not all(same_proportions(target.size, crop) for crop in crops.values())
+        return *target.size, target.columns.get("frames", 0)
 
     def _picture(self, fields: SampleFields, notes: list[str]) -> _Picture | _Clip:
         """An animation is a clip if the VAE is to encode clips."""

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs.fields import BYTES, TENSOR, parse_field_name
+from wdsgen.codecs.fields import TENSOR
 from wdsgen.codecs.image import images
-from wdsgen.codecs.image.alignment import same_proportions
-from wdsgen.codecs.image.codec import SUFFIXES
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.tensor.codec import embedding_keys, latent_size
+from wdsgen.codecs.tensor.codec import latent_size
 from wdsgen.codecs.variants import FLIP, caption_tag, split_tags
 from wdsgen.codecs.video.codec import PAGES, is_video_key, video_of
 from wdsgen.codecs.video.controls import is_pages
@@ -24,13 +22,11 @@ from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.captions import Captions
 from wdsgen.encoding.prepare.fields import Input, SampleFields
 from wdsgen.encoding.prepare.pictures import Cropper
+from wdsgen.encoding.prepare.spatial import crop_spatial_fields
 from wdsgen.jobs.samples import LazySample
 from wdsgen.runtime.arguments import Size
-from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.errors import WdsgenError
 from wdsgen.write.sample import Sample
-
-_SMALLEST_MAP = 4
-"""A tensor with a shorter side is taken for something else than a map of the picture, such as a matrix."""
 
 
 class Preparer:
@@ -47,13 +43,14 @@ class Preparer:
     """Whether a missing caption is an empty one, as it is in a source where other samples have captions."""
     ignores_stored_crop = False
     """Whether the samples' size conditioning is that of latents alone, as in a set encoded in place."""
+    spatial: dict[str, bool] | None = None
+    """What the user has said of their own fields. None if those are not stored again."""
 
     def __init__(self, options: EncodeOptions, stale: set[str], limits: Limits, multiple: int = 1) -> None:
         self._options, self._limits = options, limits
         self._dropped = set(stale) if options.keep_images else {*stale, "image"}
         self._captions = Captions(options)
         self._crop = Cropper(options, limits, multiple)
-        self._warned_of: set[str] = set()
 
     def __call__(
         self,
@@ -87,8 +84,10 @@ class Preparer:
         if meta := self._captions.rewritten_meta(fields.decoded("meta")):
             del carried[fields.names["meta"]]
             carried["json"] = meta
-        if fitted := self._crop(fields, item, keeps_latents="latents" in own):
-            self._note_what_cannot_follow(fields, own, item, *fitted)
+        if picture := self._crop(fields, item, keeps_latents="latents" in own):
+            self._require_mirrored_text(own)
+            if self.spatial is not None:
+                crop_spatial_fields(fields, item, picture, self.spatial, self._options, self._limits)
         kept = SampleFields(carried, self._limits)
         for tags in item.pixels:
             if (latents := kept.decoded(f"latents{tags}")) is not None:
@@ -169,43 +168,9 @@ class Preparer:
         embedded = {variant.pop("caption", ""): variant for variant in ordered}
         return embedded if value_hash(model_hash, list(embedded)) == input_hash else {}
 
-    def _note_what_cannot_follow(
-        self, fields: SampleFields, own: list[str], item: Input, size: Size, is_cut: bool
-    ) -> None:
-        """Count and warn of the carried fields that look laid out like the picture, which has `size`."""
-        flips = self._options.flip
-        if flips and "null_text" in own and f"null_text{FLIP}" not in own:
+    def _require_mirrored_text(self, own: list[str]) -> None:
+        if self._options.flip and "null_text" in own and f"null_text{FLIP}" not in own:
             raise WdsgenError(
                 "its text was made from its unmirrored pictures, and would not fit the mirrored latents. "
                 "Encode the latents first, with --keep-images, and the text after them"
             )
-        for key in own:
-            changes = ["crop"] if is_cut else []
-            if flips and key + FLIP not in own:
-                changes.append("flip")
-            if not changes or split_tags(key)[1] or not _is_spatial(fields, key, size):
-                continue
-            name, change = fields.names[key], " or ".join(changes)
-            item.carried.notes.append(f"samples whose {name} does not follow the {change}")
-            if name not in self._warned_of:
-                self._warned_of.add(name)
-                warn(
-                    f"{item.origin}: {name} is stored as it is, and does not follow the picture's {change}. "
-                    "If it must, give it as a further image (--images, or images= of a Writer), "
-                    "or make it afterwards with wdsgen.add."
-                )
-
-
-def _is_spatial(fields: SampleFields, key: str, size: Size) -> bool:
-    """Whether it is an undeclared picture, or a tensor with two sides in the proportions of `size`."""
-    name = fields.names[key]
-    codec = parse_field_name(name)[1]
-    if codec is not TENSOR:
-        return codec is BYTES and name.rpartition(".")[2] in SUFFIXES
-    # Kept latents and their like describe an earlier crop, and are not the user's own.
-    is_encoded = key in ("teacher", "null_text") or key.removesuffix("_std") == "latents"
-    if is_encoded or embedding_keys([key]):
-        return False
-    shape = fields.decoded(key).shape
-    planes = [plane for plane in (shape[-2:], shape[-3:-1]) if len(plane) == 2]
-    return any(min(one) >= _SMALLEST_MAP and same_proportions(one[::-1], size) for one in planes)

@@ -54,6 +54,9 @@ def wanted_shapes(
     references = sorted(key for key, field in fields.items() if field.codec is REFERENCE and key in keys)
     tensors = shaping_keys([key for key, field in fields.items() if field.codec is TENSOR])
     tensors = [key for key in tensors if key in (keys if decoding else ["latents"])]
+    if decoding:
+        is_cropped = bool(decoding.size or batching.aspect) and ("image" in keys or "video" in keys)
+        tensors = [key for key in tensors if not decoding.refits(key, is_cropped)]
     if isinstance(batching, pack_batch):
         tensors, references = list(filter(is_latents, tensors)), []
     elif all(format_1.buckets_by_grid_alone(table.manifest.format_version) for table in tables):

@@ -37,6 +37,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import FUNCTION_GIVEN, option
 from wdsgen.runtime.stable import stable_form
 from wdsgen.sources.base import InputChunk, SetInfo, Source
+from wdsgen.sources.sets.chosen_tars import chosen_tables, owners_of
 from wdsgen.sources.sets.raw_rows import RawRows
 from wdsgen.sources.sets.union import Renaming, SetUnion
 from wdsgen.sources.webdataset.samples import stored_format
@@ -82,19 +83,22 @@ class WdsgenSet(Source[_Rows]):
     ) -> None:
         """`tables` has the splits to read of each set. By default, all of every set in the listing."""
         super().__init__(listing, options, reading)
+        self._chosen_tars = {} if tables else owners_of(listing)
         if not tables:
-            names = [""] if "" in listing.sets or not listing.sets else listing.sets
-            roots = [Confined(self.root / name if name else self.root) for name in names]
-            manifests, where = map(read_manifest, roots), options.where
+            where = options.where
             select = selection(parse_where(where) if isinstance(where, str) else where)
-            tables = [
-                [
-                    table
-                    for split in manifest.splits
-                    if len(table := Table(root, manifest, split, select=select))
+            if self._chosen_tars:
+                chosen = chosen_tables(listing, self._chosen_tars)
+                tables = [[one.narrowed(select(one)) if select else one for one in own] for own in chosen]
+                self.note(f"The tars belong to {chosen[0][0].root}, and are read through its index.")
+            else:
+                names = [""] if "" in listing.sets or not listing.sets else listing.sets
+                roots = [Confined(self.root / name if name else self.root) for name in names]
+                tables = [
+                    [Table(root, manifest, split, select=select) for split in manifest.splits]
+                    for root, manifest in zip(roots, map(read_manifest, roots), strict=True)
                 ]
-                for root, manifest in zip(roots, manifests, strict=True)
-            ]
+            tables = [list(filter(len, own)) for own in tables]
             if not (tables := list(filter(None, tables))):
                 raise WdsgenError(f"No sample of {self.root} passes --where, which says what to take.")
         self.union = SetUnion(tables)
@@ -109,13 +113,15 @@ class WdsgenSet(Source[_Rows]):
 
     @classmethod
     def recognises(cls, listing: Listing) -> bool:
+        if not listing.sets:
+            return bool(owners_of(listing))
         # An unfinished set counts too, or its tars would pass for all of its data. But a set that was
         # made inside a folder of pictures does not hide them.
         inside = _files_in_sets(listing)
         others = [
             entry for entry in listing.files if not entry.name.lower().endswith((".md", ".json", ".log"))
         ]
-        return "" in listing.sets or (bool(listing.sets) and len(others) - inside <= inside // 2)
+        return "" in listing.sets or len(others) - inside <= inside // 2
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterator[InputChunk[_Rows]]:
         shards = {
@@ -125,6 +131,7 @@ class WdsgenSet(Source[_Rows]):
             for shard in one.shards
         }
         strays = [entry.name for entry in listing.files if (self.root / entry.name).url not in shards]
+        strays = [name for name in strays if name not in self._chosen_tars]
         self.counts["files outside the set ignored"] += len(strays)
         if (
             listing.sets

@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wdsgen.codecs.fields import merge_fields
 from wdsgen.codecs.optional import may_be_absent
-from wdsgen.format.manifest import differing_models
-from wdsgen.format.null import read_null, same_null
+from wdsgen.format.meaning import Meaning, nulls_agree, require_same_tensors
+from wdsgen.format.null import read_null
 from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, warn
@@ -56,10 +57,8 @@ class SetUnion:
     def __init__(self, sets: Sequence[Sequence[Table]]) -> None:
         self.sets, self.refuses_repeats = sets, False
         self.tables = [table for tables in sets for table in tables]
-        firsts = [tables[0] for tables in sets]
-        for i, first in enumerate(firsts):
-            for other in firsts[i + 1 :]:
-                _require_alike(first, other)
+        for first, other in combinations(sets, 2):
+            _require_alike(first, other)
         for name in dict.fromkeys(table.name for table in self.tables):
             _require_same_fields([table for table in self.tables if table.name == name])
         self._classes = _joined_classes(sets)
@@ -221,18 +220,18 @@ def _is_same_sample(a: Table, b: Table, key: str) -> bool:
     return bool(checksums[0] == checksums[1])
 
 
-def _require_alike(a: Table, b: Table) -> None:
-    faults = differing_models(a.manifest.models, b.manifest.models)
-    for name in ("latent_scale", "latent_shift"):
-        values = [getattr(one.manifest, name) for one in (a, b)]
-        if None not in values and values[0] != values[1]:
-            faults.append(f"the {name} is {values[0]} in one and {values[1]} in the other")
-    nulls = [read_null(one.root, one.manifest) for one in (a, b)]
-    if all(nulls) and not same_null(*nulls):
-        faults.append("their nulls differ")
-    if faults:
+def _require_alike(a: Sequence[Table], b: Sequence[Table]) -> None:
+    """`a` and `b` are the splits of two sets."""
+    first, other = (
+        Meaning.of(one[0].root, one[0].manifest, {key for table in one for key in table.schema.fields})
+        for one in (a, b)
+    )
+    require_same_tensors(first, other, "one set")
+    nulls = [read_null(one[0].root, one[0].manifest) for one in (a, b)]
+    if all(nulls) and not nulls_agree(*nulls):
         raise WdsgenError(
-            f"{a.root} and {b.root} cannot be one set: {'; '.join(faults)}. Encode both with the same models."
+            f"{first.name} and {other.name} cannot be one set: their nulls differ. "
+            "Encode both with the same models."
         )
 
 

@@ -73,7 +73,7 @@ class cfg_dropout(BatchStage):
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         has_embeddings = self._zeros or bool(self._null.keys() - {"cls"})
-        stored = {} if has_embeddings else stored_embeddings(tables)
+        stored = {} if has_embeddings else stored_embeddings(tables, keys)
         self._null = stored_class(tables) | stored | self._null
         self._cast_nulls = {}
         if "text" in keys and (shape := tables[0].schema.fields["text"].shape):

@@ -1,21 +1,23 @@
 """The null of CFG dropout: taking it from a Loader's sets, and writing it into a batch's arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from wdsgen.codecs.tensor import npy
-from wdsgen.format.null import Null, same_null
+from wdsgen.format.meaning import nulls_agree
+from wdsgen.format.null import Null
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import Context
 
 
-def stored_embeddings(tables: Sequence[Table]) -> Null:
-    """The sets' null without its class. The sets that have a null must agree."""
+def stored_embeddings(tables: Sequence[Table], keys: Collection[str]) -> Null:
+    """The sets' null without its class. The sets that have a null must agree, if batches hold its keys."""
     nulls = [{key: value for key, value in table.null.items() if key != "cls"} for table in tables]
     nulls = [null for null in nulls if null]
-    if not all(same_null(nulls[0], other) for other in nulls[1:]):
+    is_used = any(key in keys for null in nulls for key in null)
+    if is_used and not all(nulls_agree(nulls[0], other) for other in nulls[1:]):
         raise WdsgenError("The sets of the mixture have different nulls. Pass null= to cfg_dropout.")
     return nulls[0] if nulls else {}
 

@@ -1,19 +1,19 @@
 """What `decode` refuses and warns of, whether a Loader's sets or a raw sample tell what is stored."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from wdsgen.codecs.fields import TENSOR, parse_field_name
-from wdsgen.codecs.image.codec import SUFFIXES
+from wdsgen.codecs.fields import decode_value
+from wdsgen.codecs.spatial.telling import Spatial
 from wdsgen.codecs.variants import FLIP
 from wdsgen.codecs.video.codec import VIDEO_KEYS
 from wdsgen.codecs.video.sound import SOUND_KEYS
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table
+from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.stages.batching.buckets import is_latents
+from wdsgen.stages.samples import RawSample, member_names
 
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 384000
 _IN_EVERY_BATCH = {"__key__", "valid", "group"}
@@ -24,31 +24,31 @@ _CACHED = ("latents", "teacher")
 class Decoded(NamedTuple):
     """How the decoded fields are stored."""
 
-    dimensions: dict[str, int]
-    """For each batch key, the number of dimensions of its stored tensor, or 0 if it is not a tensor."""
+    keys: Collection[str]
+    """The batch keys."""
     mirrored: list[str]
     """The batch keys that have a mirrored variant."""
+    encoded_sizes: set[Size]
+    """The sizes that the latents were encoded at, as far as they are recorded."""
 
     @classmethod
     def of_sets(cls, tables: Sequence[Table], keys: Collection[str]) -> "Decoded":
-        stored = {
-            key: len(field.shape or ()) for table in tables for key, field in table.schema.fields.items()
-        }
         mirrored = []
         for key in keys:
             holders = [table for table in tables if key in table.schema.fields]
             if holders and all(key + FLIP in table.schema.member_names for table in holders):
                 mirrored.append(key)
-        return cls({key: stored.get(key, 0) for key in keys}, mirrored)
+        sizes = (size for table in tables for size in table.manifest.models.get("vae", {}).get("sizes", ()))
+        return cls(keys, mirrored, {(width, height) for width, height in sizes})
 
     @classmethod
-    def of_batch(cls, batch: Mapping[str, Any], names: Mapping[str, str]) -> "Decoded":
-        """`names` has the member names of one of the batch's raw samples, by batch key."""
-        dimensions = dict.fromkeys(batch, 0)
-        for key in batch:
-            if key in names and parse_field_name(names[key])[1] is TENSOR:
-                dimensions[key] = np.ndim(batch[key][0])
-        return cls(dimensions, [key for key in batch if key + FLIP in names])
+    def of_batch(cls, batch: Mapping[str, Any], sample: RawSample) -> "Decoded":
+        """`sample` is one of the batch's raw samples."""
+        names, sizes = member_names(sample), set()
+        if names.get("target_size") == "target_size.npy":
+            sides = decode_value("target_size.npy", sample["target_size.npy"])
+            sizes = {(int(sides[1]), int(sides[0]))} if sides.shape == (2,) else set()
+        return cls(list(batch), [key for key in batch if key + FLIP in names], sizes)
 
 
 class Augmentation(NamedTuple):
@@ -102,51 +102,47 @@ def check_sound_keys(options: DecodeOptions, keys: Collection[str]) -> None:
         )
 
 
-def check_alignment(decoded: Decoded, augmentation: Augmentation) -> None:
+def check_alignment(decoded: Decoded, augmentation: Augmentation, spatial: Spatial) -> None:
     """Refuse a random change that the cached latents or features cannot follow."""
-    if any(key in _CACHED for key in _without_a_variant(decoded, augmentation)):
+    unmoved = _without_a_variant(decoded, augmentation)
+    if any(key in _CACHED for key in unmoved):
         raise WdsgenError(
             "A random crop or flip would put images and loss masks out of line with the stored latents. "
             "Leave out the crop and the flip, or leave the latents out of decode's fields. "
             "For flips, `wdsgen encode --flip` stores the mirrored latents too."
         )
-    if augmentation.random_start and "latents" in decoded.dimensions:
+    if further := [key for key in unmoved if is_latents(key) and spatial.get(key) is not False]:
+        raise WdsgenError(
+            f"A random crop or flip would put the picture out of line with {further[0]}. Leave out the crop "
+            f"and the flip or, if those latents do not lie over the picture, "
+            f"pass spatial={{{further[0]!r}: False}}."
+        )
+    if augmentation.random_start and "latents" in decoded.keys:
         raise WdsgenError('Stored latents were encoded from a fixed clip. Leave out clip="random".')
 
 
-def picture_warnings(decoded: Decoded, augmentation: Augmentation, *, has_size: bool) -> Iterator[str]:
-    """Messages about fields that a crop, a flip or a size seems meant for, and does not change."""
-    keys = decoded.dimensions.keys()
-    unmoved = _without_a_variant(decoded, augmentation)
-    if spatial := sorted(key for key in unmoved if _looks_spatial(key, decoded.dimensions[key])):
-        yield (
-            f"A random crop or flip does not move {', '.join(spatial)}, so that data no longer lines up with "
-            "the picture. Store it as a further image (`convert --images`, or a Writer's images=), or leave "
-            "it out of decode's fields."
-        )
+def check_size(decoded: Decoded, size: Size | None) -> str | None:
+    """Refuse a size that the batches' latents do not have. Returns a warning if it merely has no use."""
+    keys = set(decoded.keys)
     crops_a_mask = "loss_mask" in keys and keys.isdisjoint(_CACHED)
-    if has_size and not ("image" in keys or "video" in keys or crops_a_mask):
-        if VIDEO_KEYS & keys:
-            cure = "For clips of videos, pass frames= too."
-        else:
-            cure = (
-                "Cached latents keep the size that they were encoded at: see `wdsgen encode --resolutions`."
+    if not size or "image" in keys or "video" in keys or crops_a_mask:
+        return None
+    fixed = "Cached latents keep the size that they were encoded at"
+    if "latents" in keys and decoded.encoded_sizes:
+        if others := sorted(decoded.encoded_sizes - {size}):
+            raise WdsgenError(
+                f"decode cannot give the size {size[0]}×{size[1]}. {fixed}, such as "
+                f"{others[0][0]}×{others[0][1]}. Leave out size, or see `wdsgen encode --resolutions`."
             )
-        yield f"decode(size=...) does nothing here, as it crops pictures and the batches have none. {cure}"
+        return None
+    cure = "For clips of videos, pass frames= too" if VIDEO_KEYS & keys else fixed
+    return f"decode(size=...) does nothing here, as it crops pictures and the batches have none. {cure}."
 
 
 def _without_a_variant(decoded: Decoded, augmentation: Augmentation) -> list[str]:
     """The batch keys for which no stored variant matches the random crop or flip."""
     if augmentation.random_crop:
-        return list(decoded.dimensions)
+        return list(decoded.keys)
     if augmentation.flip:
-        return [key for key in decoded.dimensions if key not in decoded.mirrored]
+        return [key for key in decoded.keys if key not in decoded.mirrored]
     return []
-
-
-def _looks_spatial(key: str, dimensions: int) -> bool:
-    """Whether a field that no codec can crop is a picture, or a tensor that seems to have sides."""
-    words = set(re.split(r"[_.]", key))
-    is_text = key in ("mask", "null_mask") or "text" in words or "pooled" in words
-    is_picture = "." in key and key.rpartition(".")[2] in (*SUFFIXES, "tif", "tiff")
-    return is_picture or (dimensions >= 2 and not is_text)

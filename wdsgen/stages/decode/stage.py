@@ -1,20 +1,24 @@
 """Raw samples to tensors."""
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from wdsgen.codecs.fields import ROWS, parse_field_name
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
+from wdsgen.codecs.spatial.column import Overlay
+from wdsgen.codecs.spatial.telling import parse_spatial, require_known
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import MASKS
 from wdsgen.codecs.variants import FLIP, is_caption_variant, split_tags
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.codecs.video.controls import is_control
 from wdsgen.codecs.video.sound import SOUND_KEYS
+from wdsgen.format.meaning import SCALING, Meaning, require_mixable
 from wdsgen.read.choices import Choices, chosen_members
 from wdsgen.read.collate import DecodeOptions, collate, only_sample, to_tensors
 from wdsgen.read.pending import require_complete
@@ -22,6 +26,7 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import Size, check_choice, check_int, check_positive, parse_frames, parse_size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context, agreed, is_per_group
+from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 from wdsgen.stages.batching.buckets import is_latents
 from wdsgen.stages.decode.casting import cast_batch
 from wdsgen.stages.decode.checks import (
@@ -30,9 +35,10 @@ from wdsgen.stages.decode.checks import (
     check_alignment,
     check_audio,
     check_fields,
+    check_size,
     check_sound_keys,
-    picture_warnings,
 )
+from wdsgen.stages.decode.spatial import survey_samples, survey_set, with_overlays
 from wdsgen.stages.order import Place, wrong_order
 from wdsgen.stages.samples import (
     CAPTIONS,
@@ -68,6 +74,9 @@ class decode(BatchStage):
         clip: Whether a clip begins at its video's "start", or at a "random" place.
         crop: "center" or "random".
         flip: Mirror half of the samples. Latents can follow only if `encode --flip` has stored both sides.
+        spatial: For fields of your own, whether each lies over the picture: {"depth": True, "pose": False}.
+            Those that do get its crop and flip. A field that looks as if it does is refused until it is
+            named here, if the picture is cut or flipped.
         exact: Give exactly the pixels of a full decode and Pillow's bicubic resize, which is slower.
         per: With "group", the samples of a group get the same crop, flip and start.
         seed: Seeds the random crops, flips and starts.
@@ -90,12 +99,17 @@ class decode(BatchStage):
         clip: str = "start",
         crop: str = "center",
         flip: bool = False,
+        spatial: Mapping[str, bool] | Iterable[str] | None = None,
         exact: bool = False,
         per: str = "sample",
         seed: int = 0,
     ) -> None:
         super().__init__(seed)
         self._named: frozenset[str] = frozenset()
+        self._spatial = parse_spatial(spatial)
+        self._aspect: aspect_buckets | None = None
+        self._met: tuple[int, dict[str, Meaning]] = (0, {})
+        """In a plain pipeline: the key of the current pass, and the sets that it has met."""
         keys = None
         if fields is not None:
             self._named = frozenset(map(_batch_key, [fields] if isinstance(fields, str) else fields))
@@ -110,6 +124,7 @@ class decode(BatchStage):
             frames=parse_frames(frames),
             fps=None if fps is None else check_positive("fps", fps),
             audio=None if audio is None else check_int("audio", audio),
+            overlays=tuple((key, Overlay()) for key, answer in self._spatial.items() if answer),
         )
         self._augmentation = Augmentation(
             random_crop=check_choice("crop", crop, ("center", "random")) == "random",
@@ -148,6 +163,13 @@ class decode(BatchStage):
         if not self._loader_mirrors:
             return so_far
         return so_far._replace(flips=np.array([view.flip for view in self.views(contexts) or ()]))
+
+    def in_buckets(self, aspect: aspect_buckets) -> Self:
+        """A copy for a Loader that crops the pictures to these aspect buckets."""
+        self.options_for(aspect[0])  # refuses a size beside them
+        stage = copy.copy(self)
+        stage._aspect = aspect
+        return stage
 
     def options_for(self, crop: Size | None, patch: int | None = None) -> DecodeOptions:
         """The options for a bucket whose images are cropped to this size, or for a pack with this patch."""
@@ -190,6 +212,8 @@ class decode(BatchStage):
                 raise sample_error(
                     sample, "it stacks a prompt group. Put bucket_batch or group_by_prompt before decode"
                 )
+        if not self._is_bound:
+            self._check_sets(samples, context)
         arrays = self._collate(samples, context)
         names = member_names(samples[0])
         check_fields(self._named, {*arrays, *names})
@@ -197,7 +221,7 @@ class decode(BatchStage):
             self.options, [key for key in map(self.options.batch_key, names) if self.options.wants(key)]
         )
         if not self._is_bound:
-            self._check_pictures(Decoded.of_batch(arrays, names))
+            self._check_pictures(Decoded.of_batch(arrays, samples[0]))
         tensors = to_tensors(arrays)
         if not is_lone:
             return tensors
@@ -214,6 +238,13 @@ class decode(BatchStage):
             check_sound_keys(self.options, self.batch_keys(table))
         decoded = Decoded.of_sets(tables, keys)
         self._check_pictures(decoded)
+        require_known(self._spatial, {key for table in tables for key in table.schema.fields})
+        surveys = [
+            survey_set(table, keys, self._spatial, self.options, self._aspect)
+            for table in tables
+            if self._may_move(table)
+        ]
+        self.options = with_overlays(self.options, surveys, self._augmentation.flip)
         self._loader_mirrors = self._augmentation.flip and bool(decoded.mirrored)
         self.options = replace(
             self.options, left_out=_left_out(tables, keys).union(*map(self._uncropped, tables))
@@ -231,10 +262,34 @@ class decode(BatchStage):
         is_requested = options.keys is not None or options.size or options.frames
         return set() if is_requested else table.schema.uncropped
 
+    def _may_move(self, table: Table | None = None) -> bool:
+        """Whether a spatial field could be cropped or flipped, going by the options and this set."""
+        options = self.options
+        is_changed = options.size or options.frames or self._aspect or self._augmentation.flip
+        return bool(
+            is_changed
+            or self._spatial
+            or (table is not None and (table.schema.uncropped or table.schema.spatial))
+        )
+
     def _check_pictures(self, decoded: Decoded) -> None:
-        check_alignment(decoded, self._augmentation)
-        for message in picture_warnings(decoded, self._augmentation, has_size=bool(self.options.size)):
-            self._warn_once(message)
+        check_alignment(decoded, self._augmentation, self._spatial)
+        if warning := check_size(decoded, self.options.size):
+            self._warn_once(warning)
+
+    def _check_sets(self, samples: Sequence[RawSample], context: Context) -> None:
+        """In a plain pipeline, refuse a set whose values mean something else than an earlier set's."""
+        if self._met[0] != context.epoch_key:
+            self._met = context.epoch_key, {}
+        met = self._met[1]
+        lines = dict.fromkeys(sample_facts(sample).meaning for sample in samples)
+        for text in (text for own in lines for text in own.splitlines()):
+            if text not in met:
+                meaning = Meaning.from_text(text)
+                for earlier in met.values():
+                    # There, sample_latents knows no scale and shift but those that it is given.
+                    require_mixable(earlier, meaning, self.options.keys, given=SCALING)
+                met[text] = meaning
 
     def _collate(self, samples: Sequence[RawSample], context: Context) -> dict[str, Any]:
         """A batch of arrays from raw samples."""
@@ -249,6 +304,12 @@ class decode(BatchStage):
         )
         if first.text_length and not options.text_length:
             options = replace(options, text_length=first.text_length)
+        if not self._is_bound and (
+            self._may_move() or first.crop or any(one.spatial or one.is_uncropped for one in facts)
+        ):
+            require_known(self._spatial, {key for sample in samples for key in member_names(sample)})
+            survey = survey_samples(samples, self._spatial, options)
+            options = with_overlays(options, [survey], self._augmentation.flip)
         views = self.views([context])
         if views and self._augmentation.flip:
             samples = list(samples)

@@ -32,7 +32,10 @@ def bucket_of(sample: RawSample, crop: Size | None, decoding: DecodeOptions | No
     target = crop or (decoding.size if decoding else None)
     grid = clip = None
     try:
-        shapes = {key: shape_of(key) for key in shaping_keys(tensors) if is_wanted(key)}
+        shaping = [
+            key for key in shaping_keys(tensors) if not (decoding and decoding.refits(key, bool(target)))
+        ]
+        shapes = {key: shape_of(key) for key in shaping if is_wanted(key)}
         if "latents" in tensors:
             grid = latent_size(shapes.get("latents") or shape_of("latents"))
         for key in filter(is_wanted, references):
@@ -53,7 +56,7 @@ def image_size(sample: RawSample) -> Size:
         for name, value in sample.items():
             if parse_field_name(name)[0] == "image":
                 return measure_image(decode_value(name, value))
-        if video := _video_facts(sample):
+        if video := video_facts(sample):
             return video.size
     except WdsgenError as error:
         raise sample_error(sample, error) from None
@@ -77,13 +80,13 @@ def packed_shapes(
 
 
 def _clip_length(sample: RawSample, decoding: DecodeOptions) -> int:
-    video = _video_facts(sample)
+    video = video_facts(sample)
     if video is None:
         return 1  # a picture is a clip of one frame
     return int(clip_lengths(video.frames, video.duration, decoding.frames, decoding.fps))
 
 
-def _video_facts(sample: RawSample) -> VideoFacts | None:
+def video_facts(sample: RawSample) -> VideoFacts | None:
     if SPAN in sample:
         return read_span(sample[SPAN])[1]
     keys = VIDEO_KEYS.intersection(sample)

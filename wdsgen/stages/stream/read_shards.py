@@ -1,5 +1,6 @@
 """URLs to raw samples."""
 
+import json
 import math
 import os
 import sys
@@ -11,16 +12,18 @@ import numpy as np
 
 from wdsgen.codecs.limits import Limits
 from wdsgen.format.films import SetFilms
+from wdsgen.format.meaning import Meaning, are_mixable
 from wdsgen.format.tar import decompressed, read_records
 from wdsgen.read.choices import chosen_members
-from wdsgen.read.dataset import CACHE_SIZE, Dataset, table_of
+from wdsgen.read.dataset import CACHE_SIZE, Dataset, PinnedUrl, table_of
+from wdsgen.read.owners import Owners
 from wdsgen.read.pending import require_current
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import parse_bytes
 from wdsgen.runtime.ranks import find_rank, shared_store
 from wdsgen.stages.base import Stage
 from wdsgen.stages.order import Place, wrong_order
-from wdsgen.stages.samples import FACTS, RawSample, SampleFacts
+from wdsgen.stages.samples import FACTS, RawSample, SampleFacts, with_facts
 from wdsgen.stages.stream.division import Division
 from wdsgen.stages.stream.groups import marked_groups
 from wdsgen.storage.blob import open_stream
@@ -36,7 +39,8 @@ class read_shards(Stage):
     It yields what webdataset's `tarfile_to_samples` does. It also raises on a cut or malformed tar,
     continues from the same byte after a network fault, and never hands a URL to a shell. Given a `Dataset` in
     place of a URL, it streams that version, with its `where` and `resolution`, and checks every checksum.
-    Each rank and worker then reads one run of its samples, with whole groups.
+    Each rank and worker then reads one run of its samples, with whole groups. A tar whose set has since
+    removed samples from it or added values is read through the set's index, so those changes apply.
 
     Args:
         divide: Whether to divide a Dataset among ranks or workers for which none of webdataset's splitters
@@ -75,26 +79,53 @@ class read_shards(Stage):
             raise wrong_order(
                 "read_shards needs URLs before it, such as from wds.SimpleShardList(dataset.urls)"
             )
-        numbers = count()
+        numbers, sets = count(), _SetsOfTars(self._cache)
         division = Division(shards, self._divide, self._rank if _is_spawned_worker() else None)
         for shard in division.shards():
-            for stream in self._streams(shard, division):
+            for stream in self._streams(shard, division, sets):
                 yield from marked_groups(stream, numbers)
 
-    def _streams(self, url: Any, division: Division) -> Iterator[Iterator[RawSample]]:
+    def _streams(self, url: Any, division: Division, sets: "_SetsOfTars") -> Iterator[Iterator[RawSample]]:
         """The samples of each tar that a URL names, or of a Dataset."""
         if isinstance(url, Dataset):
             table = table_of(url).with_cache(self._cache or table_of(url).cache)
             return iter([_joined(table, division.share(table))])
         if not isinstance(url, str | os.PathLike):
             raise wrong_order("read_shards takes URLs, so it comes straight after the list of shards")
-        return map(self._samples, expand(url, self._options))
+        tars = expand(url, self._options)
+        if isinstance(url, PinnedUrl):
+            return map(self._samples, tars)
+        return (sets.current(tar, self._samples(tar)) for tar in tars)
 
     def _samples(self, location: Location) -> Iterator[RawSample]:
         with open_stream(location, self._cache) as stream:
             name, films = str(location), SetFilms(Confined(location.parent.parent), self._cache)
             for record in read_records(decompressed(stream), name, self._limits):
                 yield {"__key__": record.key, "__url__": name, **films.with_spans(record.members)}
+
+
+class _SetsOfTars:
+    """Heeds the sets that the tars of one pass belong to."""
+
+    def __init__(self, cache: Cache | None) -> None:
+        self._owners = Owners(cache)
+        self._met: list[Meaning] = []
+
+    def current(self, tar: Location, stored: Iterator[RawSample]) -> Iterator[RawSample]:
+        """The tar's samples as its set has them now, which are mostly the `stored` samples."""
+        if (owner := self._owners.of(tar)) is None:
+            return stored
+        split, number = owner
+        if not split.is_whole[number]:
+            table = split.samples_in([number])
+            return (sample | {"__url__": str(tar)} for sample in _joined(table, range(len(table))))
+        if split.meaning not in self._met:
+            self._met.append(split.meaning)
+        # Only `decode` knows if the values are used. Samples stay as other readers give them where they can.
+        if others := [one for one in self._met if not are_mixable(one, split.meaning)]:
+            lines = "\n".join(one.to_text() for one in (*others, split.meaning))
+            return (with_facts(sample, meaning=lines) for sample in stored)
+        return stored
 
 
 def _is_spawned_worker() -> bool:
@@ -106,6 +137,14 @@ def _joined(table: Table, part: range) -> Iterator[RawSample]:
     """The selected samples with these numbers, with the fields of all column groups."""
     require_current(table, table.schema.fields, if_stored=True)
     scores, url = table.index.added_scores, str(table.root)
+    schema = table.schema
+    facts = SampleFacts(
+        text_length=schema.text_length or 0,
+        meaning=Meaning.of(table, table.manifest, schema.fields).to_text(),
+        spatial=json.dumps(schema.spatial) if schema.spatial else "",
+        is_uncropped=bool(schema.uncropped),
+    )
+    has_facts = bool(scores) or facts != SampleFacts()
     for number, sample in enumerate(table.reader.scan(part=part), part.start):
         sample = chosen_members(sample, table.schema.resolution_tag)
         sample["__url__"] = url
@@ -114,6 +153,6 @@ def _joined(table: Table, part: range) -> Iterator[RawSample]:
             # Every sample gets every score's name, so that stock stages can collate the samples.
             found = dict.fromkeys(scores, math.nan)
             found |= table.index.scores(scores, table.rows_of(np.array([number])))[0]
-        if found or table.schema.text_length:
-            sample[FACTS] = SampleFacts(text_length=table.schema.text_length or 0, scores=found)
+        if has_facts:
+            sample[FACTS] = facts._replace(scores=found)
         yield sample
