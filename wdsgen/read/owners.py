@@ -110,6 +110,6 @@ def _folders_around(place: Location) -> Iterator[Location]:
         place, levels = place.parent, levels + 1
         before, path, _ = urls.split(place.url)
         is_above_repository = before.endswith("hf://") and path.count("/") < 1 + path.startswith("datasets/")
-        if is_above_repository or not (path or urls.is_http(place.url)):  # no set lies above a bucket
+        if is_above_repository or not path:  # no set lies above a bucket or a host
             return
         yield place

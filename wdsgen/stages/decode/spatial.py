@@ -13,6 +13,7 @@ from wdsgen.codecs.spatial.column import Overlay
 from wdsgen.codecs.spatial.moving import require_sides
 from wdsgen.codecs.spatial.telling import Measured, Spatial, by_frame_fault, by_key, is_cut, is_own
 from wdsgen.codecs.variants import FLIP
+from wdsgen.codecs.video.codec import VIDEO_KEYS
 from wdsgen.read.collate import DecodeOptions
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError, errors_about
@@ -22,6 +23,8 @@ from wdsgen.stages.stream.measure import image_size, video_facts
 
 _MEASURED = 1 << 16
 """Of a larger set, this many evenly spread samples tell what a field is."""
+_READ = 4
+"""How many samples are read to measure videos that the index does not describe."""
 _CROP_KEYS = ("original_size", "target_size")
 
 
@@ -92,7 +95,7 @@ def survey_set(
     follows_latents = bool(schema.uncropped) and "latents" in keys and not has_pictures
     wanted = [key for key in _own_keys(table) if key in keys and said.get(key) is not False]
     wanted += [key for key in keys if said.get(key) and key not in wanted]
-    if not wanted:
+    if not (wanted and len(table)):
         return Survey([], said, mirrored, False, follows_latents)
     if not (has_pictures or "latents" in keys) and (options.size or aspect) and any(map(said.get, wanted)):
         raise _no_picture(next(filter(said.get, wanted)))
@@ -104,7 +107,7 @@ def survey_set(
         crops = np.array(list(aspect))[aspect.assign(*np.maximum(sizes, 1).T)[0]]
     elif has_pictures and options.size:
         crops = np.array([options.size])
-    cuts = crops is not None and (len(table) > _MEASURED or is_cut(sizes, crops))
+    cuts = crops is not None and (len(table) > len(sizes) or is_cut(sizes, crops))
     return Survey(fields, said, mirrored, cuts, follows_latents)
 
 
@@ -112,7 +115,11 @@ def undeclared(table: Table) -> set[str]:
     """The batch keys that look spatial, and of which the set does not record whether they are."""
     said = by_key(table.schema.spatial, table.schema.member_names)
     keys = [key for key in _own_keys(table) if key not in said]
-    return {one.key for one in _measure_set(table, keys)[1] if one.looks_spatial} if keys else set()
+    return (
+        {one.key for one in _measure_set(table, keys)[1] if one.looks_spatial}
+        if keys and len(table)
+        else set()
+    )
 
 
 def survey_samples(samples: Sequence[RawSample], spatial: Spatial, options: DecodeOptions) -> Survey:
@@ -173,6 +180,10 @@ def _latent_grids(table: Table) -> np.ndarray:
 def _measure_set(table: Table, keys: Sequence[str]) -> tuple[np.ndarray, list[Measured]]:
     """The pictures' sizes and frames, and these fields. Latents stand in for pictures that were not kept."""
     index, fields = table.index, []
+    if VIDEO_KEYS.intersection(table.schema.fields) and index.column("frames") is None:
+        samples = table.reader.read_raw(table.rows_of(np.arange(min(len(table), _READ))))
+        pictures, names = np.array(list(map(_picture, samples))).reshape(-1, 3), table.schema.member_names
+        return pictures, [Measured(key, _shapes(samples, key, names[key]), pictures) for key in keys]
     pictures = np.zeros((len(_thinned(table, np.broadcast_to(0, len(table)))), 3), np.int64)
     if sizes := index.image_sizes():
         pictures[:, :2] = np.column_stack([_thinned(table, side) for side in sizes])
