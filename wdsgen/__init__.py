@@ -70,7 +70,7 @@ if TYPE_CHECKING:
     from wdsgen.conversion.index.command import index
     from wdsgen.editing.add.command import add
     from wdsgen.editing.captioning.command import caption
-    from wdsgen.editing.compact import compact
+    from wdsgen.editing.compacting.command import compact
     from wdsgen.editing.edit import edit
     from wdsgen.editing.merge import merge
     from wdsgen.editing.remove import remove
@@ -117,7 +117,7 @@ else:
         "bucket_batch": "stages.batching.bucket_batch",
         "caption": "editing.captioning.command",
         "cfg_dropout": "stages.captions.cfg_dropout",
-        "compact": "editing.compact",
+        "compact": "editing.compacting.command",
         "convert": "conversion.convert",
         "decode": "stages.decode.stage",
         "denormalize": "stages.normalize_scores",

@@ -22,6 +22,8 @@ class ChunkRun:
     """The most shards that it makes for each split."""
     chunks: Sequence[AnyChunk]
     """The chunks, in the source's order."""
+    keeps_order: bool = False
+    """Its samples are not shuffled, whatever the settings say."""
 
     @property
     def size(self) -> int:

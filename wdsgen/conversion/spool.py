@@ -1,10 +1,12 @@
 """Putting a job's records in their order, on disk rather than in memory."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wdsgen.codecs.tensor.codec import latent_size
+from wdsgen.format.fragments import PLACE
 from wdsgen.jobs.samples import Position
 from wdsgen.plan.hashing import derive
 from wdsgen.storage.large import AnyBytes, LargeBytes
@@ -48,7 +50,10 @@ class Spool:
     def shards(
         self, split: str, most: int, size: int, seed: int | None
     ) -> Iterator[Iterator[tuple[AnyBytes, IndexRows]]]:
-        """The records of up to `most` shards of about `size`: shuffled by `seed`, or in source order."""
+        """The records of up to `most` shards of about `size`: shuffled by `seed`, or in source order.
+
+        Records that replace others come first, in the order of those, so that a plan's reads stay together.
+        """
         named = list(self._items[split].items())
         for _, entries in named:
             entries.sort(key=lambda entry: entry.position)
@@ -56,6 +61,7 @@ class Spool:
             named.sort(key=lambda item: item[1][0].position)
         else:
             named.sort(key=lambda item: derive(seed, item[0]))
+        named.sort(key=lambda item: _place(item[1]))
         total = sum(entry.size for _, entries in named for entry in entries)
         count = min(max(round(total / size), 1), most)
         shards: dict[int, list[list[_Entry]]] = {}
@@ -65,11 +71,15 @@ class Spool:
             before += sum(entry.size for entry in entries)
         for items in shards.values():
             if seed is not None:
-                items.sort(key=lambda entries: entries[0].bucket)
+                items.sort(key=lambda entries: (_place(entries), entries[0].bucket))
             yield ((self._read(entry), entry.rows) for entries in items for entry in entries)
 
     def _read(self, entry: _Entry) -> AnyBytes:
         return entry.data if isinstance(entry.data, LargeBytes) else self._scratch.read(entry.data)
+
+
+def _place(entries: list[_Entry]) -> float:
+    return float(entries[0].rows.columns[0].get(PLACE, math.inf))
 
 
 @lru_cache(4096)

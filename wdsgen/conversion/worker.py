@@ -23,6 +23,7 @@ from wdsgen.conversion.update.carry import Predecessor
 from wdsgen.conversion.update.reuse import Reuse, RowPlan, arranged, stored_outputs
 from wdsgen.conversion.workspace import Workspace
 from wdsgen.format.films import FilmWriter
+from wdsgen.format.fragments import PLACE, SOURCE_PLACE
 from wdsgen.format.paths import HOME
 from wdsgen.format.producers import BY, GIVEN, HAND, ROLE_KEYS, SPLIT, STALE
 from wdsgen.jobs.receipts import ListedShard, Receipt
@@ -132,6 +133,11 @@ class RecordMaker:
         for number, plan in enumerate(plans):
             if plan.replaces:
                 Predecessor(plan.replaces, self.old).give_rest(record, number, running)
+        places = [{PLACE: one.places[0], SOURCE_PLACE: one.places[1]} if one.places else {} for one in plans]
+        if record.row_columns:
+            record.row_columns = [{**row, **own} for row, own in zip(record.row_columns, places, strict=True)]
+        elif places:
+            record.columns |= places[0]
         if reuse.moved_from is not None:
             record.columns |= {BY + SPLIT: HAND, GIVEN + SPLIT: reuse.moved_from}
 
@@ -176,7 +182,7 @@ class ShardJob(NamedTuple):
             spool = Spool(scratch)
             for split, field_check in sorted(self._fill(spool, maker, receipt, slot).items()):
                 receipt.fields[split] = list(field_check.seen.values())
-                seed = settings.seed if is_shuffled(split, settings) else None
+                seed = settings.seed if is_shuffled(split, settings) and not self.chunks.keeps_order else None
                 # How many clips a video gives was not known when the jobs were cut.
                 most = sys.maxsize if settings.clips else self.chunks.shards
                 for records in spool.shards(split, most, settings.shard_size, seed):

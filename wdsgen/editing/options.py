@@ -59,7 +59,7 @@ class CompactOptions:
     prune: bool = option(False, "Delete the files of all earlier versions. Jobs that read one will fail.")
     shard_size: Any = option(
         None,
-        "About how large a shard is. If given, unchanged splits are rewritten too. Default: as converted.",
+        "About how large a shard is. If given, all shards are rewritten and shuffled. Default: as converted.",
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from wdsgen.format.fragments import ColumnGroup, Fragment
+from wdsgen.format.fragments import PLACE, SOURCE_PLACE, ColumnGroup, Fragment, first_places
 from wdsgen.format.runs import decode_runs
 from wdsgen.format.sidefiles import SideFileReader
 from wdsgen.runtime.threads import ordered_map
@@ -64,11 +64,34 @@ class Catalog:
         """A number that a row lacks is NaN, and anything else None."""
         # A part at a time, since Arrow's allocator is slow to give back what a whole column would take.
         column = joined(map(_as_numpy, self._parts(name, constant)), int(self.starts[-1]))
-        if name in ("position", "shard") and len(self._fragments) > 1:  # each fragment counts from 0
-            shards = np.cumsum([0, *(len(fragment.groups[0].shards) for fragment in self._fragments)])
-            firsts = self.starts if name == "position" else shards
+        if name == "position":
+            return self._placed(column, first_places(self._fragments), SOURCE_PLACE)
+        if name == "shard" and len(self._fragments) > 1:  # each fragment counts from 0
+            firsts = np.cumsum([0, *(len(fragment.groups[0].shards) for fragment in self._fragments)])
             column += np.repeat(firsts[:-1], np.diff(self.starts)).astype(column.dtype)
         return column
+
+    @cached_property
+    def has_places(self) -> bool:
+        """Whether the order that plans start from may differ from the stored order."""
+        return any(fragment.has_places for fragment in self._fragments)
+
+    def places(self) -> np.ndarray:
+        """Each row's place in that order. A sample that was written anew has its predecessor's."""
+        shifts = first_places(self._fragments) - self.starts[:-1]
+        return self._placed(np.arange(self.starts[-1]), shifts.tolist(), PLACE)
+
+    def _placed(self, numbers: np.ndarray, shifts: Sequence[int], name: str) -> np.ndarray:
+        """Shift each fragment's numbers, and replace those for which this column has a value."""
+        for fragment, start, shift in zip(self._fragments, self.starts, shifts, strict=False):
+            own = numbers[start : start + fragment.rows]
+            if shift:
+                own += shift
+            if fragment.has_places:
+                taken = self._open(fragment.groups[0]).read([name], use_threads=False)[name]
+                values = taken.fill_null(-1).to_numpy()
+                np.copyto(own, values, where=values >= 0)
+        return numbers
 
     def runs(self, columns: Mapping[str, Constant]) -> np.ndarray | None:
         """int32 [runs, 1 + columns], as `find_runs` gives them, if the manifest alone tells these columns."""

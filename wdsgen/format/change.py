@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from wdsgen.codecs.optional import may_be_absent
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList
 from wdsgen.format.manifest import FORMAT_VERSION, Manifest, Split, read_lists
+from wdsgen.format.order import keeping_places, planned_as
 from wdsgen.format.patches import with_patch, without_fields
 from wdsgen.format.paths import DATA, RETIRED, private_folder, shard_name
 from wdsgen.format.privacy import with_short_paths
@@ -38,6 +39,8 @@ class SplitChange:
     """The edit of each fragment that changes, by the fragment's id."""
     added: dict[str, list[str]] = field(default_factory=dict)
     """New entries for `Split.added`."""
+    is_planned_anew: bool = False
+    """Its samples get another order or quite another size, so `Split.planned_as` no longer holds."""
 
 
 @dataclass
@@ -236,12 +239,13 @@ def apply_step(root: Location, base: Manifest, head: Manifest, newest: Manifest,
         before = splits.get(name) or Split([], version)
         if name not in splits:
             written[name] = version
-        lists = _edited(root, newest, before.lists, one)
-        new = one.new
+        lists, new = _edited(root, newest, before.lists, one)
         if not is_foreign and _may_be_seen(_in_sight(root, lists) if one.edits else lists, new):
             new = _named(root, name, new, next_shard, used[name])
         split = Split(_extended(root, lists, new, one.folder), version, before.added | one.added)
         splits[name] = _checked(root, name, split)
+        if before.lists and not one.is_planned_anew:
+            splits[name] = replace(split, planned_as=planned_as(root, before, split))
 
     counts = [number for number in (start.class_count, change.class_count) if number is not None]
     removed: dict[str, Any] = {"removed": [*start.removed, change.removed]} if change.removed else {}
@@ -269,26 +273,27 @@ def _contents(null: Mapping[str, Any]) -> dict[str, str]:
 
 def _edited(
     root: Location, newest: Manifest, lists: list[FragmentList], change: SplitChange
-) -> list[FragmentList]:
+) -> tuple[list[FragmentList], list[Fragment]]:
+    """The lists after the change's edits, and its new fragments."""
     if not change.edits:
-        return lists
-    edited, left = [], set(change.edits)
-    for one in lists:
-        before = one.read(root)
-        left.difference_update(fragment.id for fragment in before)
-        after = [change.edits[item.id](item) if item.id in change.edits else item for item in before]
-        if after == list(before):
-            edited.append(one)
-        elif kept := [fragment for fragment in after if fragment]:
-            edited.append(FragmentList.write(kept, root, change.folder))
-    if left:
+        return lists, change.new
+    before = read_lists(lists, root)
+    after = [change.edits[item.id](item) if item.id in change.edits else item for item in before]
+    if change.edits.keys() - {item.id for item in before}:
         raise conflict(root, newest, "rewrote or removed samples that this change is about")
-    return edited
+    edited, rest = [], iter(keeping_places(before, after, change.new))
+    for one in lists:
+        own = list(islice(rest, one.fragments))
+        if own == list(one.read(root)):
+            edited.append(one)
+        elif kept := [fragment for fragment in own if fragment]:
+            edited.append(FragmentList.write(kept, root, change.folder))
+    return edited, list(filter(None, rest))
 
 
 def _in_sight(root: Location, lists: Sequence[FragmentList]) -> list[FragmentList]:
     """Without the fragments that other readers do not see, such as those appended during a compaction."""
-    fragments = [one for one in read_lists(lists, root) if not one.groups[0].shards[0].is_hidden]
+    fragments = [one for one in read_lists(lists, root) if not all(shard.is_hidden for shard in one.shards)]
     return [FragmentList.of(fragments, None)] if fragments else []
 
 
@@ -322,7 +327,10 @@ def _named(
     named = []
     for fragment in new:
         first, *others = fragment.groups
-        shards = tuple(replace(shard, name=free_name(), staged=shard.name) for shard in first.shards)
+        shards = tuple(  # a compaction keeps some tars, which have their names
+            replace(shard, name=free_name(), staged=shard.name) if shard.is_hidden else shard
+            for shard in first.shards
+        )
         named.append(replace(fragment, groups=(replace(first, shards=shards), *others)))
     return named
 

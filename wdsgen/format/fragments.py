@@ -16,6 +16,9 @@ from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
+PLACE, SOURCE_PLACE = "place:stored", "place:source"
+"""The columns in which a sample that is written anew has its predecessor's place and position."""
+
 
 @dataclass(frozen=True, slots=True)
 class Shard:
@@ -121,6 +124,8 @@ class Fragment:
     """Its least and greatest key, where known."""
     deleted: SideFile | None = None
     """The rows that this version leaves out, as ascending uint32."""
+    first_place: int | None = None
+    """The place of its first row, if that is not where the fragment before it ends."""
 
     @property
     def id(self) -> str:
@@ -146,6 +151,11 @@ class Fragment:
         return not self.deleted and not any(group.shards for group in self.groups[1:])
 
     @property
+    def has_places(self) -> bool:
+        """Whether some of its rows have taken the places of earlier rows."""
+        return PLACE in (self.groups[0].layout.columns or ())
+
+    @property
     def complete_keys(self) -> set[str]:
         """The batch keys that every one of its samples has."""
         return {key for one in self.groups for key in one.layout.keys if key not in one.layout.partial}
@@ -165,6 +175,15 @@ class Fragment:
         if len(deleted) == self.rows:
             return None
         return replace(self, deleted=write_side_bytes(root, folder, "deleted.bin", deleted.tobytes()))
+
+
+def first_places(fragments: Sequence[Fragment]) -> list[int]:
+    """The place in its split's order that each fragment's rows are counted from."""
+    firsts, end = [], 0
+    for fragment in fragments:
+        firsts.append(end if fragment.first_place is None else fragment.first_place)
+        end = firsts[-1] + fragment.rows
+    return firsts
 
 
 @dataclass
@@ -236,7 +255,8 @@ def _encode(fragments: Sequence[Fragment]) -> bytes:
     def plain(value: Any) -> Any:
         if isinstance(value, Layout):
             return layouts.setdefault(value, len(layouts))
-        return {name: getattr(value, name) for name in value.__slots__}
+        values = {name: getattr(value, name) for name in value.__slots__}
+        return {name: one for name, one in values.items() if name != "first_place" or one is not None}
 
     listed = json.dumps(fragments, default=plain, separators=(",", ":"))
     return f'{{"layouts":{json.dumps([one.to_json() for one in layouts])},"fragments":{listed}}}'.encode()
@@ -262,6 +282,7 @@ def _decode(data: bytes) -> list[Fragment]:
             tuple(map(group, values["groups"])),
             values["key_range"] and tuple(values["key_range"]),
             SideFile.from_json(values["deleted"]),
+            values.get("first_place"),
         )
         for values in body["fragments"]
     ]

@@ -22,12 +22,23 @@ FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
+class PlannedAs:
+    """What a plan's order depends on, as it was before a split's samples were corrected."""
+
+    sample_bytes: float
+    fragments: int
+    is_stacked: bool
+
+
+@dataclass(frozen=True)
 class Split:
     lists: list[FragmentList]
     changed: int
     """The last version that changed this split."""
     added: dict[str, list[str]] = field(default_factory=dict)
     """For each field and score that `add` made, the batch keys that it was made from."""
+    planned_as: PlannedAs | None = None
+    """None while the split itself tells."""
 
     @property
     def samples(self) -> int:
@@ -121,7 +132,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
                 "changed": value.changed,
                 "added": value.added,
                 "lists": value.lists,
-            }
+            } | ({"planned_as": asdict(value.planned_as)} if value.planned_as else {})
         if isinstance(value, FragmentList):
             return value.to_json()
         return asdict(value) if isinstance(value, SideFile | Producer) else str(value)
@@ -158,7 +169,12 @@ def _checksum(body: dict[str, Any]) -> str:
 
 def _from_json(body: dict[str, Any]) -> Manifest:
     splits = {
-        name: Split(list(map(FragmentList.from_json, values["lists"])), values["changed"], values["added"])
+        name: Split(
+            list(map(FragmentList.from_json, values["lists"])),
+            values["changed"],
+            values["added"],
+            PlannedAs(**values["planned_as"]) if "planned_as" in values else None,
+        )
         for name, values in body["splits"].items()
     }
     removed = [SideFile(**values) for values in body["removed"]]

@@ -13,7 +13,7 @@ from wdsgen.codecs.metadata import META, SCORE
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.spans import FILM
 from wdsgen.format import tar
-from wdsgen.format.fragments import Shard
+from wdsgen.format.fragments import PLACE, SOURCE_PLACE, Shard
 from wdsgen.format.producers import GIVEN, STALE
 from wdsgen.format.stacked import row_key
 from wdsgen.runtime.errors import WdsgenError
@@ -42,7 +42,7 @@ _CATALOG_TYPES = {
     "cls": pa.int64(),
     "group": pa.int64(),
     "caption": pa.string(),
-    SOURCE_POSITION: pa.int64(),
+    **dict.fromkeys((SOURCE_POSITION, PLACE, SOURCE_PLACE), pa.int64()),
     SCORE: pa.float64(),
     META: pa.float64(),
     "hash:": pa.uint64(),
@@ -98,7 +98,7 @@ def index_rows(
 
 def catalog_type(name: str) -> pa.DataType:
     prefix, colon, _ = name.partition(":")
-    return _CATALOG_TYPES.get(prefix + colon, pa.int32())
+    return _CATALOG_TYPES.get(name) or _CATALOG_TYPES.get(prefix + colon, pa.int32())
 
 
 class ShardIndex:

@@ -116,6 +116,7 @@ class Update:
                 key: one for split in base.splits.values() for key, one in split.added.items()
             }
             splits[name].added |= base.splits[name].added if name in base.splits else {}
+            splits[name].is_planned_anew = self._resizes(name, fragment)
         for name, added in written.info.added.items():
             splits.get(name, SplitChange(folder)).added.update(added)
         changed = {name: one for name, one in splits.items() if one.new or one.edits} or splits
@@ -142,6 +143,14 @@ class Update:
         return (
             replace(info, null=read_null(self._root, base)) if is_sets and not self._conversion.null else info
         )
+
+    def _resizes(self, name: str, fragment: Fragment) -> bool:
+        """Whether other options or models have more than doubled or halved the size of a split's samples."""
+        split = self._base.splits.get(name)
+        if not split or self._conversion.options == self._base.provenance.get("options"):
+            return False
+        before = split.planned_as.sample_bytes if split.planned_as else split.size / split.rows
+        return not 0.5 < sum(one.size for one in fragment.shards) / fragment.rows / before < 2
 
     def _without_gaps(self, split: str, fragment: Fragment, folder: str) -> Fragment:
         """Delete the rows of stacked records that only keep the other rows' numbers as they were."""
@@ -204,7 +213,8 @@ class Update:
             outputs = {
                 role: place for role, one in inputs.items() if (place := self._outputs.get((role, one)))
             }
-            self._want(number, record, plan._replace(outputs=outputs), count)
+            rows = tuple(self._with_places(row, plan.split) for row in plan.rows)
+            self._want(number, record, plan._replace(rows=rows, outputs=outputs), count)
             self._written[plan.split] += len(plan.live)
             self._model_runs.update({role: role not in outputs for role in inputs})
             self.changes["replaced"] += len(stored)
@@ -217,6 +227,11 @@ class Update:
                     Reuse("", record.split, (RowPlan("", 0, None, False),), {}, None, False),
                     count,
                 )
+
+    def _with_places(self, row: RowPlan, split: str) -> RowPlan:
+        if not row.replaces or row.replaces[0] != split:
+            return row
+        return row._replace(places=self._stored[split].places_of(row.replaces[1]))
 
     def _want(self, number: int, record: Found, plan: Reuse, count: int) -> None:
         self._selection.wanted.setdefault(number, {})[record.position.row] = plan

@@ -27,6 +27,8 @@ class RowPlan(NamedTuple):
     replaces: StoredRow | None
     is_left_out: bool
     """It was removed, or only fills a gap. In a stacked record it is written, and its row deleted."""
+    places: tuple[int, int] | None = None
+    """The place and the position of the row that it replaces, if that is of the same split."""
 
 
 class Reuse(NamedTuple):

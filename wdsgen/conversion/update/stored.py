@@ -41,6 +41,15 @@ class StoredSplit:
     def contents(self) -> np.ndarray:
         return self.hashes(CONTENT)
 
+    def places_of(self, row: int) -> tuple[int, int]:
+        """The row's place and its position, which the sample keeps if it is written anew."""
+        places, positions = self._places
+        return int(places[row]), int(positions[row])
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.table.catalog.places(), self.table.catalog.column("position")
+
     @cached_property
     def stored_origins(self) -> list[str]:
         origins: list[str] = self.table.catalog.arrow("origin").to_pylist()

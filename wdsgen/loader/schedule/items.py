@@ -21,7 +21,9 @@ _SPOTS, _LAG = 16, 16
 
 
 class Items:
-    """One set's items, numbered in stored order, or in the source's order if `in_source_order`.
+    """One set's items, numbered in the order of their places, or in the source's order if `in_source_order`.
+
+    A sample's place is its row, unless it was written anew and has that of its predecessor.
 
     Attributes:
         buckets: Each bucket's items, ascending.
@@ -47,6 +49,8 @@ class Items:
                 )
         if in_source_order and (positions := table.index.column("position")) is not None:
             self._rearrange(np.argsort(self._of_items(positions)))
+        elif table.catalog.has_places:
+            self._rearrange(np.argsort(self._of_items(table.selected(table.catalog.places())), kind="stable"))
         if (repeats := table.index.column("repeats")) is not None:
             self._rearrange(_passes(np.nan_to_num(self._of_items(repeats), nan=1).astype(np.int64)))
         self.count = len(table) if self._firsts is None else len(self._firsts)
@@ -72,19 +76,22 @@ class Items:
 
     @property
     def item_bytes(self) -> float:
-        return self.sample_bytes * self.samples_per_item
+        """The bytes that plans take an item to have. A correction of samples does not change them."""
+        planned = self.table.split.planned_as
+        return (planned.sample_bytes if planned else self.sample_bytes) * self.samples_per_item
 
     @property
     def has_rows(self) -> bool:
         """Whether the items are the rows of stacked records, so that neighbours have one prompt."""
-        return self._unit == "samples" and self.table.schema.is_stacked
+        return self._unit == "samples" and (self.table.split.planned_as or self.table.schema).is_stacked
 
     @cached_property
     def is_in_class_order(self) -> bool:
         """Whether neighbours have one class far more often than others do, going by a few places."""
         table = self.table
         is_shuffled = table.manifest.provenance.get("options", {}).get("shuffle") and table.name == "train"
-        if "cls" not in table.schema.fields or (is_shuffled and len(table.fragments) == 1):
+        fragments = table.split.planned_as.fragments if table.split.planned_as else len(table.fragments)
+        if "cls" not in table.schema.fields or (is_shuffled and fragments == 1):
             return False
         spots = (np.arange(_SPOTS) + uniform(derive("spots"), np.arange(_SPOTS))) * self.count / _SPOTS
         items = (spots.astype(np.int64)[:, None] + np.arange(2 * _LAG)) % self.count

@@ -24,6 +24,7 @@ from wdsgen.codecs.variants import split_tags
 from wdsgen.codecs.video.codec import video_of
 from wdsgen.codecs.video.controls import pages_key
 from wdsgen.codecs.video.pages import Unread
+from wdsgen.format.fragments import first_places
 from wdsgen.format.paths import HEAD
 from wdsgen.format.stacked import stack_marker
 from wdsgen.format.versions import read_manifest
@@ -49,9 +50,10 @@ _FEW_SAMPLES = 50_000
 _LARGE_SAMPLE = 100_000
 """A request for each sample costs little if a split has few samples, or large ones."""
 _LARGEST_CHUNK = 32 << 20
+_NO_RENAMING = Renaming({})
 _MEASURED = (
     *("key", "origin", "shard", "position", "cls", "group", "caption", "text_length", "latent_width"),
-    *("latent_height", "shape", "has", "meta", "score", "film"),
+    *("latent_height", "shape", "has", "meta", "score", "film", "place"),
 )
 """The columns, by name or prefix, that are found again as a sample is written. Others are carried over."""
 
@@ -144,31 +146,37 @@ class WdsgenSet(Source[_Rows]):
                     f"{self.root / loose[0]} is in none of the sets. Convert or index it first."
                 )
         first_position = 0
-        is_one_split = {table.name for table in self._tables} == {"train"}
         for number, (table, renaming) in enumerate(
             zip(self._tables, self.union.renamings(self.counts), strict=True)
         ):
-            size = max(table.split.size // table.split.rows, 1)
-            numbers, starts = _reading_order(table, size)
-            step = max(min(chunk_size, _LARGEST_CHUNK) // size, 1)
-            firsts = starts[np.unique(starts // step, return_index=True)[1]].tolist()
-            keys, origins, positions = (
-                table.selected(table.catalog.column(one)) for one in ("key", "origin", "position")
+            together = bonds(table)
+            parts = in_chunks(
+                table, reading_order(table, np.arange(len(table)), together), together, chunk_size
             )
-            is_stacked = self.union.stays_stacked(table.name)
-            name = (
-                table.name if not number or len(self.union.sets) == 1 else f"{table.name} of set {number + 1}"
-            )
-            for first, last in pairwise([*firsts, len(numbers)]):
-                part = numbers[first:last]
-                rows = table.rows_of(part)
-                places = (positions[part] + first_position).tolist()
-                data = _Rows(
-                    number, rows.tolist(), origins[part].tolist(), places, is_stacked, renaming.of(keys[part])
-                )
-                split = None if is_one_split else table.name
-                yield InputChunk(name, size * len(part), len(part), first, table.fingerprint, split, data)
-            first_position += table.split.rows
+            yield from self.chunks_of(number, parts, renaming, first_position)
+            first_position += first_places(table.fragments)[-1] + table.fragments[-1].rows
+
+    def chunks_of(
+        self,
+        number: int,
+        parts: Sequence[np.ndarray],
+        renaming: Renaming = _NO_RENAMING,
+        first_position: int = 0,
+    ) -> Iterator[InputChunk[_Rows]]:
+        """A chunk for each part, which has the numbers of some samples of this table."""
+        table, size, first = self._tables[number], _sample_size(self._tables[number]), 0
+        all_rows = table.rows_of(np.concatenate(parts))
+        keys, origins = (table.catalog.arrow(one).take(all_rows).to_numpy() for one in ("key", "origin"))
+        positions = table.catalog.column("position")[all_rows] + first_position
+        is_stacked = self.union.stays_stacked(table.name)
+        name = table.name if not number or len(self.union.sets) == 1 else f"{table.name} of set {number + 1}"
+        split = None if {one.name for one in self._tables} == {"train"} else table.name
+        for part in parts:
+            own = slice(first, first + len(part))
+            rows, names, places = (one[own].tolist() for one in (all_rows, origins, positions))
+            data = _Rows(number, rows, names, places, is_stacked, renaming.of(keys[own]))
+            yield InputChunk(name, size * len(part), len(part), first, table.fingerprint, split, data)
+            first += len(part)
 
     def read(self, chunk: InputChunk[_Rows]) -> Iterator[LazySample]:
         data = chunk.data
@@ -240,21 +248,39 @@ def _files_in_sets(listing: Listing) -> int:
     return sum(entry.name.startswith(folders) for entry in listing.files)
 
 
-def _reading_order(table: Table, sample_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples' numbers, and the places among them where a chunk may start.
+def bonds(table: Table) -> np.ndarray:
+    """For each sample, a number that it shares with the rest of its group or its stacked record."""
+    groups = table.index.column("group")
+    if groups is not None:
+        return groups
+    return np.cumsum(table.index.stacked_rows() == 0) if table.schema.is_stacked else np.arange(len(table))
 
-    The samples come in the order of the set's source where that is cheap, and otherwise as they are stored.
+
+def reading_order(table: Table, numbers: np.ndarray, together: np.ndarray) -> np.ndarray:
+    """These samples in the order of the set's source where that is cheap, and otherwise as they are stored.
+
+    Args:
+        together: The table's `bonds`. Samples that share a bond stay together.
     """
-    numbers = np.arange(len(table))
-    is_cheap = len(table) <= _FEW_SAMPLES or sample_size >= _LARGE_SAMPLE
-    rank = table.selected(table.catalog.column("position")) if is_cheap else numbers
-    together = table.index.column("group")
-    if together is None:
-        together = np.cumsum(table.index.stacked_rows() == 0) if table.schema.is_stacked else numbers
-    numbers = np.argsort(rank)
-    _, firsts, which = np.unique(together[numbers], return_index=True, return_inverse=True)
-    numbers = numbers[np.argsort(firsts[which], kind="stable")]
-    return numbers, np.flatnonzero(np.diff(together[numbers], prepend=-1))
+    if len(numbers) > _FEW_SAMPLES and _sample_size(table) < _LARGE_SAMPLE:
+        rank = np.arange(len(numbers))
+    else:
+        rank = np.argsort(table.selected(table.catalog.column("position"))[numbers], kind="stable")
+    ordered = numbers[rank]
+    _, firsts, which = np.unique(together[ordered], return_index=True, return_inverse=True)
+    # An update may store a group in another order than its positions, as when a pair's winner changes.
+    return ordered[np.lexsort((ordered, firsts[which]))]
+
+
+def in_chunks(table: Table, numbers: np.ndarray, together: np.ndarray, chunk_size: int) -> list[np.ndarray]:
+    """These samples in parts of about `chunk_size` bytes. Samples that share a bond stay in one part."""
+    starts = np.flatnonzero(np.diff(together[numbers], prepend=-1))
+    step = max(min(chunk_size, _LARGEST_CHUNK) // _sample_size(table), 1)
+    return np.split(numbers, starts[np.unique(starts // step, return_index=True)[1]][1:])
+
+
+def _sample_size(table: Table) -> int:
+    return max(table.split.size // table.split.rows, 1)
 
 
 def _carried_names(table: Table) -> list[str]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.workspace import Workspace
-from wdsgen.conversion.writing import Conversion
+from wdsgen.editing.compacting.layout import Compacted, lay_out
+from wdsgen.editing.compacting.writing import write_compacted
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import COMPACT, Choice, CompactOptions
 from wdsgen.editing.orphans import remove_orphans
@@ -32,10 +33,11 @@ from wdsgen.storage.location import Location, Options, Url
 def compact(
     url: Url, *, storage_options: Options = None, progress: Progress | None = None, **options: Any
 ) -> Report:
-    """Rewrite each changed split as whole samples in plain tars, which is what other readers need.
+    """Bring each changed split's plain tars up to date, which is what other readers need.
 
-    It keeps the samples that pass `where`, and any that are appended meanwhile. After an interruption,
-    the same call goes on.
+    It rewrites only the tars that differ, and keeps the order of a seed, except that many small appends are
+    shuffled together. It keeps the samples that pass `where`, and any that are appended meanwhile. After an
+    interruption, the same call goes on.
     """
     choice, compacting = take(Choice, options), take(CompactOptions, options)
     prune, shard_size = compacting.prune, compacting.shard_size
@@ -49,7 +51,7 @@ def compact(
     tables = [without_halves(one) for one in opened.tables(choice.split, choice.where).values()]
     tables = [one for one in tables if shard_size or not _is_compact(one)]
     changes = {
-        "rewritten": sum(map(len, tables)),
+        "rewritten": 0,
         "removed": sum(one.split.samples - len(one) for one in tables),
     }
     if changes["removed"] == sum(one.samples for one in manifest.splits.values()):
@@ -60,7 +62,7 @@ def compact(
     size = shard_size or manifest.provenance.get("options", {}).get("shard_size", Settings.shard_size)
     settings = unlimited(shard_size=size, **options)
     change = Change("compact --prune" if prune else "compact", {}, prunes=prune, summary=changes)
-    runner = _rewrite(root, tables, settings, change, progress)
+    runner = _rewrite(root, tables, settings, change, progress, is_anew=bool(shard_size))
     if changes["removed"]:
         rows = {table: _unselected(table) for table in tables}
         change.removed = opened.list_removed(rows, change.splits[tables[0].name].folder)
@@ -76,7 +78,7 @@ def compact(
 
 def _is_compact(table: Table) -> bool:
     is_fresh = len(table.fragments) == 1 and table.fragments[0].groups[0].layout.has_full_index
-    return is_fresh and table.split.is_flat and table.has_every_row
+    return is_fresh and table.split.is_flat and table.has_every_row and not table.catalog.has_places
 
 
 def _unselected(table: Table) -> np.ndarray:
@@ -84,20 +86,39 @@ def _unselected(table: Table) -> np.ndarray:
 
 
 def _rewrite(
-    root: Location, tables: Sequence[Table], settings: Settings, change: Change, progress: Progress | None
+    root: Location,
+    tables: Sequence[Table],
+    settings: Settings,
+    change: Change,
+    progress: Progress | None,
+    *,
+    is_anew: bool,
 ) -> Runner | None:
-    """Write the tables' samples into `change`. Returns the runner of the jobs, if there were any."""
-    runner, folder, new = None, private_folder(), {}
+    """Write the tables' samples into `change`. Returns the runner of the jobs, if there were any.
+
+    Args:
+        is_anew: Deal all samples to new tars, in place of keeping the tars and the order.
+    """
+    runner, folder, new = None, private_folder(), dict[str, Fragment]()
     if filled := [table for table in tables if len(table)]:
-        conversion = Conversion(*set_source([filled], settings), settings, "compact")
-        name = digest(conversion.fingerprint, [one.id for table in tables for one in table.fragments])
-        workspace = Workspace.named(root, f"compact-{name[:16]}", conversion.splits)
-        written = conversion.write(workspace, progress, keeps_hashes=True)
-        runner, folder, new = written.runner, next(iter(workspace.folders.values())), written.fragments
+        source, _ = set_source([filled], settings)
+        layouts = {}
+        for table in filled:
+            if is_anew:
+                layouts[table] = Compacted([], np.arange(len(table)))
+            else:
+                may_keep = not table.schema.is_stacked or source.union.stays_stacked(table.name)
+                layouts[table] = lay_out(table, settings.shard_size, may_keep=may_keep)
+        change.summary["rewritten"] = sum(one.rewritten for one in layouts.values())
+        read = [(table.fingerprint, [one.id for one in table.fragments]) for table in tables]
+        name = digest(read, settings.shard_size, settings.shuffle, settings.seed, is_anew)
+        workspace = Workspace.named(root, f"compact-{name[:16]}", [table.name for table in filled])
+        new, runner = write_compacted(source, layouts, settings, workspace, progress)
+        folder = workspace.folders[filled[0].name]
     for table in tables:
         edits = {one.id: partial(_dropped, root, one) for one in table.fragments}
         change.splits[table.name] = SplitChange(
-            folder, new=[new[table.name]] if len(table) else [], edits=dict(edits)
+            folder, new=[new[table.name]] if len(table) else [], edits=dict(edits), is_planned_anew=is_anew
         )
     return runner
 

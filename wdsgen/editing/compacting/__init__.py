@@ -1,0 +1,1 @@
+"""`compact`: choosing the tars that must be replaced, and writing them."""
