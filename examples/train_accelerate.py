@@ -24,18 +24,21 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters())
     model, optimizer, dataloader = accelerator.prepare(model, optimizer, loader.as_dataloader())
 
+    steps = 0
     if checkpoints := sorted(arguments.output.glob("step-*")):
         accelerator.load_state(checkpoints[-1])
+        steps = int(checkpoints[-1].name.removeprefix("step-"))
 
-    for epoch in range(loader.epoch, arguments.epochs):
+    for _ in range(loader.epoch, arguments.epochs):
         for batch in dataloader:
             value = loss(model, batch)
             optimizer.zero_grad()
             accelerator.backward(value)
             optimizer.step()
             log(accelerator.process_index, batch, value)
+            steps += 1
             if loader.step % arguments.save_every == 0 or loader.step == len(loader):
-                save(accelerator, arguments.output / f"step-{epoch * len(loader) + loader.step:09d}")
+                save(accelerator, arguments.output / f"step-{steps:09d}")
     accelerator.end_training()
 
 

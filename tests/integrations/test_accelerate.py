@@ -133,6 +133,25 @@ def test_a_loader_in_a_stock_dataloader_on_one_process_works_with_a_warning(fold
         assert run(dataloader) == expected[:STEPS]
 
 
+def test_a_state_that_would_miss_what_accelerate_read_ahead_is_refused(folder, accelerator):
+    accelerator.dataloader_config.dispatch_batches = False
+    loader = load(folder, 4)
+    batches = iter(accelerator.prepare(torch.utils.data.DataLoader(loader, batch_size=None)))
+    with pytest.warns(WdsgenWarning, match="is refused"):
+        next(batches)
+    with pytest.raises(WdsgenError, match=r"would miss them.*as_dataloader"):
+        loader.state_dict()
+    list(batches)
+    assert loader.state_dict()["epoch"] == 1
+
+
+def test_an_unchanged_run_skips_to_the_step_that_it_names(folder, accelerator, expected):
+    dataloader = accelerator.prepare(load(folder, 4).as_dataloader())
+    run(islice(dataloader, 5))
+    dataloader.load_state_dict(dataloader.state_dict())
+    assert run(accelerator.skip_first_batches(dataloader, 2)) == expected[2:STEPS]
+
+
 def test_without_accelerate_the_error_says_to_install_it(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
     with pytest.raises(WdsgenError, match="pip install accelerate"):

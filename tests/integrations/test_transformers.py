@@ -8,7 +8,7 @@ import torch
 import wdsgen
 from tests.integrations.runs import SAMPLES, STEPS, hugging_face, plain_run, seen
 from tests.loader.sets import load
-from wdsgen import WdsgenError, WdsgenWarning
+from wdsgen import WdsgenError
 
 pytestmark = pytest.mark.filterwarnings("ignore:A bucket that is smaller")
 SAVING = {"save_strategy": "steps", "save_steps": 1}
@@ -78,15 +78,32 @@ def test_other_datasets_are_handled_as_ever(tmp_path):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(5)
 
 
-def test_what_it_could_not_do_right_is_refused_or_warned_of(folder, tmp_path):
+def test_what_it_could_not_do_right_is_refused(folder, tmp_path):
     with pytest.raises(WdsgenError, match="data_collator would never be called"):
         train(load(folder, 4), tmp_path, data_collator=lambda samples: samples)
     with pytest.raises(WdsgenError, match="never end"):
         hugging_face(tmp_path).evaluate(load(folder, 4).repeat())
-    trainer = hugging_face(tmp_path, train_dataset=load(folder, 4))
-    trainer.model.forward = lambda latents: None
-    with pytest.warns(WdsgenWarning, match="no argument `valid`"):
-        trainer.get_train_dataloader()
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_padding_does_not_count_in_the_loss_of_a_model_that_takes_no_valid(folder, tmp_path, rank):
+    def run(takes_valid):
+        def plain(latents, cls=None):
+            values = latents[:, 0, 0, 0] * model.weight
+            return {"loss": values.mean(), "values": values}
+
+        def masked(latents, valid, cls=None):
+            values = latents[:, 0, 0, 0] * model.weight
+            return {"loss": (values * valid).sum() / valid.sum().clamp(min=1), "values": values}
+
+        loader = load(folder, 3, rank=rank, world_size=4)
+        trainer = hugging_face(tmp_path, train_dataset=loader, num_train_epochs=1, max_grad_norm=0)
+        model = trainer.model
+        model.forward = masked if takes_valid else plain
+        loss, results = trainer.train().training_loss, trainer.predict(loader)
+        return [loss, model.weight.item(), results.metrics["test_loss"], *results.predictions]
+
+    assert run(takes_valid=False) == pytest.approx(run(takes_valid=True))
 
 
 @pytest.mark.parametrize("batch_size", [1, 8])

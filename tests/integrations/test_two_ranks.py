@@ -55,6 +55,16 @@ def test_a_run_killed_in_its_second_epoch_resumes_with_the_next_batch(folder, re
     assert after == expected[STEPS + saved :]
 
 
+@pytest.mark.parametrize(("job", "saved"), [("skipping", 4), ("trainer", 4), ("epochs", 5)])
+def test_a_run_that_moves_to_one_process_and_back_has_every_sample_once_an_epoch(reported, job, saved):
+    lines = reported(f"{job}-alone", 0)
+    assert lines[-1][:2] == [2, 3]
+    for rank in (0, 1):
+        lines += reported(f"{job}-killed", rank)[: STEPS + saved] + reported(f"{job}-back", rank)
+    found = [(line[0], number) for line in lines if isinstance(line, list) for number in line[2]]
+    assert sorted(found) == [(epoch, number) for epoch in range(3) for number in range(SAMPLES)]
+
+
 @ranks
 @pytest.mark.parametrize(
     ("job", "unbroken"), [("accelerate", "accelerate"), ("skipping", "accelerate"), ("trainer", "trainer")]

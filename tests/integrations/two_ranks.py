@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import socket
 import sys
@@ -71,6 +72,12 @@ def with_lightning(folder, output, report):
     lightning_fit(
         load(folder, 2).repeat(), report, output, last, max_steps=3 * STEPS, devices=2, strategy="ddp"
     )
+
+
+def with_lightning_epochs(folder, output, report):
+    last = max(output.glob("*.ckpt"), key=lambda path: int(path.stem.partition("=")[2]), default=None)
+    devices = int(os.environ["WORLD_SIZE"])
+    lightning_fit(load(folder, 2), report, output, last, max_epochs=3, devices=devices, strategy="ddp")
 
 
 def example(module, folder, output, report):
@@ -189,14 +196,16 @@ def outcome(attempt):
     return "no error"
 
 
-def run(job, folder, output, name, kills=False):
+def run(job, folder, output, name, killed_at=None, world_size=2):
     def main(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
+        os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
         with open(output.parent / f"{name}.{rank}", "w", buffering=1) as file:
 
             def report(value):
-                if kills and value[:2] == KILLED_AT:
-                    dist.barrier()
+                if killed_at and value[:2] == killed_at:
+                    if world_size > 1:
+                        dist.barrier()
                     os.kill(os.getpid(), signal.SIGKILL)
                 print(json.dumps(value), file=file)
 
@@ -206,7 +215,8 @@ def run(job, folder, output, name, kills=False):
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    ranks = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in range(2)]
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=main, args=[rank]) for rank in range(world_size)]
     for process in ranks:
         process.start()
     deadline = time.monotonic() + 120
@@ -217,7 +227,7 @@ def run(job, folder, output, name, kills=False):
 
 if __name__ == "__main__":
     folder, examples_set, root = map(Path, sys.argv[1:])
-    os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
     torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports much of torch
     gc.freeze()  # or each fork would copy all that memory, when a framework collects garbage
@@ -230,11 +240,20 @@ if __name__ == "__main__":
     for name, job in trainers.items():
         if name in ("accelerate", "trainer"):
             run(job, folder, root / f"{name}-unbroken", f"{name}-unbroken")
-        run(job, folder, root / name, f"{name}-killed", kills=True)
+        run(job, folder, root / name, f"{name}-killed", KILLED_AT)
+        shutil.copytree(root / name, root / f"{name}-moved")
         run(job, folder, root / name, f"{name}-resumed")
+    run(with_lightning_epochs, folder, root / "epochs-moved", "epochs-killed", KILLED_AT)
+    for name, job in {
+        "skipping": trainers["skipping"],
+        "trainer": with_trainer,
+        "epochs": with_lightning_epochs,
+    }.items():
+        run(job, folder, root / f"{name}-moved", f"{name}-alone", killed_at=[2, 4], world_size=1)
+        run(job, folder, root / f"{name}-moved", f"{name}-back")
     for module in (train_accelerate, train_transformers):
         name, job = module.__name__.rpartition(".")[2], partial(example, module)
-        run(job, examples_set, root / name, f"{name}-killed", kills=True)
+        run(job, examples_set, root / name, f"{name}-killed", KILLED_AT)
         run(job, examples_set, root / name, f"{name}-resumed")
     for job in (metrics, workarounds, dispatched, groups):
         run(job, folder, root / job.__name__, job.__name__)

@@ -1,23 +1,24 @@
 """The Trainer of transformers, for Loaders."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from wdsgen.integrations.counting import STATE_NAME, CountingTrainer
+from wdsgen.integrations.padding import can_cut, with_padding, without_padding
 from wdsgen.loader.frameworks.dataloader import DataLoader
+from wdsgen.loader.frameworks.indexed import IndexedLoader
 from wdsgen.loader.loader import Loader
-from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.errors import WdsgenError
 
 __all__ = ["Trainer"]
 
-_STATE_NAME = "wdsgen_loader.json"
 
-
-class Trainer(transformers.Trainer):
+class Trainer(CountingTrainer):
     """Takes a `Loader`, or its `as_dataloader()`, wherever `transformers.Trainer` takes a dataset.
 
     The Loader decides the batches, so the arguments for batch sizes and workers do not apply to it. To use
@@ -25,10 +26,17 @@ class Trainer(transformers.Trainer):
     """
 
     _loss_is_next = False
+    _training: Any = None
+    """The dataloader of the Loader that `train` is running on."""
+    _evaluated: IndexedLoader | None = None
+    _only_padding: tuple[Any, ...] = ()
+    """The batches of this update that have no valid sample, for a model that cannot tell."""
 
     def get_train_dataloader(self) -> Any:
         loader = _loader_of(self.train_dataset)
-        return self._prepared(loader) if loader else super().get_train_dataloader()
+        if loader is None:
+            return super().get_train_dataloader()
+        return self._prepared(loader) if self._training is None else self.accelerator.prepare(self._training)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -53,29 +61,56 @@ class Trainer(transformers.Trainer):
             return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
 
         self.gather_function = gather  # the loop restores the stock function when it ends
-        return super().evaluation_loop(dataloader, *arguments, **keywords)
+        self._evaluated = dataloader.dataset.indexed_loader
+        try:
+            return super().evaluation_loop(dataloader, *arguments, **keywords)
+        finally:
+            self._evaluated = None
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        valid = self._evaluated.valid() if self._evaluated and self._hides_valid() else []
+        if is_cut := can_cut(inputs, valid):
+            inputs = without_padding(inputs, valid)
         results = super().prediction_step(model, self._for_the_model(inputs), *arguments, **keywords)
         self._loss_is_next = results[0] is not None
-        return results
+        return with_padding(results, valid) if is_cut else results
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any, **keywords: Any) -> Any:
+        self._only_padding = ()
+        if self._training is not None and self._hides_valid():
+            epoch_iterator = map(self._valid_part, epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, *arguments, **keywords)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        return super().training_step(model, self._for_the_model(inputs), *arguments, **keywords)
+        if not any(inputs is batch for batch in self._only_padding):
+            return super().training_step(model, self._for_the_model(inputs), *arguments, **keywords)
+        # The other ranks wait for this one's gradients, so the step is taken, with a loss of 0.
+        compute_loss = self.compute_loss  # type: ignore[has-type]
+        self.compute_loss = lambda *given, **named: compute_loss(*given, **named) * 0
+        try:
+            return super().training_step(model, self._for_the_model(inputs), *arguments, **keywords)
+        finally:
+            self.compute_loss = compute_loss
 
     def _inner_training_loop(self, *arguments: Any, **keywords: Any) -> Any:
-        if loader := _loader_of(self.train_dataset):
-            if (checkpoint := keywords.get("resume_from_checkpoint")) and not self.args.ignore_data_skip:
-                _restore(loader, Path(checkpoint) / _STATE_NAME)
-            loader.seek(0)  # the Trainer goes to the step, by set_epoch and skip_first_batches
-        return super()._inner_training_loop(*arguments, **keywords)
+        try:
+            if loader := _loader_of(self.train_dataset):
+                self._training = self._prepared(loader)
+                self._start_from(
+                    self._training.dataset.indexed_loader, keywords.get("resume_from_checkpoint")
+                )
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:
+            self._training = self._counted = None
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **keywords: Any) -> None:
         if (loader := _loader_of(self.train_dataset)) and self.args.should_save:
             # Written first, so that no checkpoint is finished or uploaded without it.
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / _STATE_NAME).write_text(json.dumps(loader.state_dict()))
+            (folder / STATE_NAME).write_text(
+                json.dumps((loader if self._training is None else self._training).state_dict())
+            )
         super()._save_checkpoint(model, trial, *arguments, **keywords)
 
     def _prepared(self, loader: Loader) -> Any:
@@ -86,13 +121,6 @@ class Trainer(transformers.Trainer):
                 "A Loader makes its batches itself, so data_collator would never be called. Leave it out, "
                 "and change batches with loader.compose(wds.map(function))."
             )
-        if self.args.remove_unused_columns and any(bucket.padded for bucket in loader.summary().buckets):
-            self._set_signature_columns_if_needed()
-            if "valid" not in self._signature_columns:
-                warn(
-                    "The model's forward has no argument `valid`, so the repeats that fill a bucket's last "
-                    'batch count in its loss. Add one, or give the batching stage tail="short".'
-                )
         return self.accelerator.prepare(loader.as_dataloader(self.accelerator))
 
     def _for_evaluation(self, loader: Loader) -> Any:
@@ -103,6 +131,18 @@ class Trainer(transformers.Trainer):
             loader = loader.compose()  # a copy, so that evaluating does not move the training
         loader.seek(0)
         return self._prepared(loader)
+
+    def _hides_valid(self) -> bool:
+        """Whether the model is not told which of a batch's rows are padding."""
+        self._set_signature_columns_if_needed()
+        return bool(self.args.remove_unused_columns and "valid" not in self._signature_columns)
+
+    def _valid_part(self, batch: Any) -> Any:
+        """The training batch that was read last, without its padding."""
+        valid = self._training.dataset.indexed_loader.valid()
+        if valid and not any(valid):
+            self._only_padding += (batch,)
+        return without_padding(batch, valid) if can_cut(batch, valid) else batch
 
     def _for_the_model(self, batch: Any) -> Any:
         """Keep only the keys that the model's `forward` names, if `remove_unused_columns` is on."""
@@ -115,16 +155,3 @@ class Trainer(transformers.Trainer):
 def _loader_of(dataset: Any) -> Loader | None:
     loader = dataset.loader if isinstance(dataset, DataLoader) else dataset
     return loader if isinstance(loader, Loader) else None
-
-
-def _restore(loader: Loader, path: Path) -> None:
-    """Go back to the saved version of the set, and refuse another order of batches."""
-    if not path.exists():
-        warn(f"{path} is missing, so it cannot be checked that the run goes on with the same batches.")
-        return
-    try:
-        loader.load_state_dict(json.loads(path.read_text()))
-    except (WdsgenError, ValueError) as error:
-        raise WdsgenError(
-            f"{path}: {error} With the Trainer, ignore_data_skip=True starts the epoch afresh on this Loader."
-        ) from error

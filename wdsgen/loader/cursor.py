@@ -48,6 +48,14 @@ class Cursor:
     def pass_number(self, repetitions: int) -> int:
         return self.position.epoch // repetitions if repetitions > 0 else 0
 
+    def pass_length(self, repetitions: int) -> int:
+        return self.epoch_length + (repetitions - 1) * len(self._planner.schedule())
+
+    def steps_left(self, repetitions: int) -> int:
+        """The steps from the position to the end of its pass."""
+        later_epochs = repetitions - 1 - self.position.epoch % repetitions
+        return self.epoch_length - self.position.step + later_epochs * len(self._planner.schedule())
+
     def seek(self, epoch: int, step: int = 0) -> None:
         course = self._planner.course
         if (epoch, step) != (self.position.epoch, self.position.step):

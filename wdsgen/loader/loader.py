@@ -12,6 +12,7 @@ from wdsgen.loader.counters import Counters
 from wdsgen.loader.course import Order
 from wdsgen.loader.device import checked_device
 from wdsgen.loader.frameworks.indexed import IndexedLoader
+from wdsgen.loader.frameworks.misuse import refuse_inexact_state
 from wdsgen.loader.mixture import Mixture
 from wdsgen.loader.passes import Passes, Sampler
 from wdsgen.loader.planner import Planner
@@ -127,7 +128,7 @@ class Loader(wds.DataPipeline):
         """The number of steps in a pass, which is the same on every rank."""
         if self.repetitions < 0:
             raise TypeError("A Loader that repeats without end has no length.")
-        return self._passes.cursor.epoch_length * self.repetitions
+        return self._passes.cursor.pass_length(self.repetitions)
 
     def __bool__(self) -> bool:
         return True
@@ -173,6 +174,8 @@ class Loader(wds.DataPipeline):
     def state_dict(self) -> dict[str, Any]:
         """The position and what it depends on, as a few JSON values that are the same on every rank."""
         position = self._passes.cursor.position
+        if self._passes.is_read_ahead and position.delivered:
+            refuse_inexact_state()
         return self._passes.planner.course.state(position.epoch, position.used)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

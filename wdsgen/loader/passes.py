@@ -12,7 +12,7 @@ from wdsgen.loader.counters import Counters
 from wdsgen.loader.cursor import Cursor
 from wdsgen.loader.device import on_device
 from wdsgen.loader.frameworks.lightning import LightningLink
-from wdsgen.loader.frameworks.misuse import refuse_second_division, refuse_worker
+from wdsgen.loader.frameworks.misuse import refuse_second_division, refuse_unknown_length, refuse_worker
 from wdsgen.loader.planner import Planner
 from wdsgen.loader.position import Position
 from wdsgen.loader.prefetch.skipping import Losses
@@ -29,6 +29,7 @@ class Passes:
 
     Attributes:
         last_step: The step of the batch that was delivered last.
+        is_read_ahead: Whether an ordinary dataloader of Accelerate's reads ahead of the latest pass.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Passes:
         self.planner, self.supply, self.losses = planner, supply, losses
         self.cursor = Cursor(planner, position)
         self.last_step: Step | None = None
+        self.is_read_ahead = False
         self._lightning = LightningLink()
 
     def copy(self) -> "Passes":
@@ -52,22 +54,32 @@ class Passes:
 
     def start(self, loader: DataPipeline) -> Generator[Any, None, None]:
         """One pass. It reads the position at its first batch, since frameworks set that after `iter()`."""
-        if loader.repetitions < 0:
+        # The search for Lightning's Trainer is slow, so it is left out where no run can be resuming.
+        if loader.repetitions < 0 or self.last_step is None or self.cursor.position.restored:
             self._lightning.connect(loader)
+            self._lightning.resume(loader, self.cursor)
         return self.counters.watching(self._run(loader))
 
     def restart(self, loader: DataPipeline, number: int) -> None:
         """Start a pass afresh for a framework. Lightning may have fetched the pass's first batch already."""
         self._lightning.connect(loader)
+        # A Trainer that was asked for its estimated_stepping_batches has started the pass before it resumed.
+        if (resumed := self._lightning.resume(loader, self.cursor, is_started=True)) is not None:
+            number = resumed
         if self._lightning.fetches_ahead(loader):
             self.cursor.hold_last_batch()
         self.cursor.restart_pass(number, loader.repetitions)
+        if loader.repetitions > 0 and self._lightning.is_connected:
+            refuse_unknown_length(loader, self.planner.follows)
+            self.cursor.begin_epoch()
+            self._lightning.measure(loader)
 
     def _run(self, loader: DataPipeline) -> Generator[Any, None, None]:
         cursor = self.cursor
         refuse_worker()
-        refuse_second_division(loader, self.planner.schedule().world_size)
-        # Lightning restores no loader from a checkpoint at the end of one of its epochs.
+        self.is_read_ahead = refuse_second_division(loader, self.planner.schedule().world_size)
+        self._lightning.restore_wrapper(loader)
+        # A wrapper that has no state leaves only Lightning's count of batches to go by.
         is_new_stream = loader.repetitions < 0 and not cursor.is_under_way
         if is_new_stream and (trained := self._lightning.batches_trained(loader)):
             cursor.seek(*divmod(trained, cursor.epoch_length))

@@ -20,6 +20,10 @@ class Planner:
 
     Args:
         follows: Whether each epoch starts on the sets' newest versions.
+
+    Attributes:
+        has_changed: Whether the state that was loaded last came from other settings or data, or went back to
+            such a state.
     """
 
     def __init__(self, opened: Opened, stages: Sequence[Any], order: Order, follows: bool) -> None:
@@ -27,7 +31,8 @@ class Planner:
             raise WdsgenError(
                 "follow=True reads the newest version, and the Dataset names one. Leave one out."
             )
-        self._opened, self._order, self._follows = opened, order, follows
+        self._opened, self._order, self.follows = opened, order, follows
+        self.has_changed = False
         self._agreement = VersionAgreement(opened.is_pinned)
         self._followed: int | None = None
         """The epoch that the versions were last chosen for."""
@@ -48,7 +53,7 @@ class Planner:
     def course(self) -> Course:
         # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.
         world_size = self._world_size
-        if world_size > 1 and not self._follows and (tables := self._agreement.agree(self._course.tables)):
+        if world_size > 1 and not self.follows and (tables := self._agreement.agree(self._course.tables)):
             self._opened, self._course = self._opened._replace(tables=tables), self._course.on(tables)
         if self._course.schedule.world_size != world_size:
             self._course = self._course.on(self._course.tables, world_size=world_size)
@@ -80,7 +85,7 @@ class Planner:
         self._course = course.on(course.tables, stages)
 
     def warn_if_ranks_may_differ(self) -> None:
-        if self._world_size > 1 and not self._follows:
+        if self._world_size > 1 and not self.follows:
             self._agreement.warn_if_unsettled(self.course.tables)
 
     def use_course(self, course: Course) -> None:
@@ -90,7 +95,7 @@ class Planner:
     def follow(self, epoch: int) -> None:
         """At the start of an epoch: go to the newest versions, if the Loader follows its sets."""
         course = self.course
-        if not self._follows or self._followed == epoch:
+        if not self.follows or self._followed == epoch:
             return
         if self._world_size > 1 and shared_store() is None:
             raise WdsgenError(
@@ -112,6 +117,8 @@ class Planner:
         position = checked(state["epoch"], step, course.length(state["epoch"]), restored=True)
         self._course, self._agreement = course, self._agreement.settled()
         self._restored = state, course.schedule
+        own = course.state(state["epoch"], step)
+        self.has_changed = "segments" in own or any(own.get(name) != value for name, value in state.items())
         self._followed = state["epoch"] if step or not course.epoch(state["epoch"]).is_plain else None
         return position
 

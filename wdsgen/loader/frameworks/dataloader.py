@@ -1,8 +1,8 @@
 """A Loader as one of Accelerate's prepared DataLoaders."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count
+from itertools import islice
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -11,10 +11,13 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderShard
 
 from wdsgen.loader.frameworks.accelerator import adapt, adapt_live_accelerators, prepare_loader
-from wdsgen.loader.frameworks.indexed import IndexedLoader
+from wdsgen.loader.frameworks.indexed import IndexedLoader, Place
 from wdsgen.loader.frameworks.lightning import is_read_by_lightning
 from wdsgen.loader.frameworks.misuse import USE_A_DATALOADER
 from wdsgen.runtime.errors import WdsgenError
+
+_MOST_SKIPPED = 20_000_000
+"""More batches than a loop skips. It ends the listing of a batch sampler that no dataloader reads from."""
 
 
 class DataLoader(DataLoaderShard):
@@ -47,19 +50,18 @@ class DataLoader(DataLoaderShard):
             if is_read_by_lightning(self):
                 raise WdsgenError("as_dataloader() is for Accelerate. Give Lightning the Loader itself.")
             adapt_live_accelerators()  # gather_for_metrics must leave out the padding all the same
-        indexed, length = self._indexed, self._indexed.length
-        number, done = indexed.start
-        end = None if length is None else (number + 1) * length
+        indexed = self._indexed
         self._running = running = object()
-        indexed.abandon_pass()
+        indexed.begin_pass()
+        number = indexed.next_pass
         self.end()
         self.begin()
         try:
-            for index in _indices(number, done, length):
-                self.end_of_dataloader = index + 1 == end
-                yield indexed.read(index)
-            if end is not None:
-                indexed.finish(end)
+            for place in indexed.places(*indexed.start):
+                batch = indexed.read(place)
+                self.end_of_dataloader = indexed.is_at_end
+                yield batch
+            indexed.finish(number)
         finally:
             if self._running is running:
                 indexed.abandon_pass()
@@ -97,7 +99,7 @@ class DataLoader(DataLoaderShard):
     @property
     def iteration(self) -> int:
         """Accelerate's name for the epoch of the next pass."""
-        return self._indexed.start[0]
+        return self._indexed.named_pass
 
     @iteration.setter
     def iteration(self, number: int) -> None:
@@ -111,10 +113,10 @@ class DataLoader(DataLoaderShard):
         self._indexed.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._indexed.loader.state_dict()
+        return self._indexed.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._indexed.loader.load_state_dict(state)
+        self._indexed.load_state_dict(state)
 
 
 class _Indices:
@@ -126,9 +128,23 @@ class _Indices:
     def __len__(self) -> int:
         return len(self._indexed.loader)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        self._indexed.abandon_pass()
-        return ([index] for index in _indices(self._indexed.start[0], 0, self._indexed.length))
+    def __iter__(self) -> Iterator[list["_Unread"]]:
+        indexed = self._indexed
+        ignores_counts = indexed.ignores_counts
+        indexed.begin_pass()
+        if not ignores_counts:
+            first = indexed.next_pass * max(indexed.loader.repetitions, 0)
+            yield from ([_Unread(indexed, place)] for place in indexed.places(first, 0))
+            return
+        # How many items are skipped is not known here, so the first is offered until the dataset gets it.
+        places = indexed.places(*indexed.start)
+        for place in islice(places, 1):
+            item = [_Unread(indexed, place)]
+            for _ in range(_MOST_SKIPPED):
+                yield item
+                if item[0].is_taken:
+                    break
+        yield from ([_Unread(indexed, place)] for place in places)
 
     @property
     def batch_size(self) -> int:
@@ -147,14 +163,15 @@ class _Batches:
         samples = sum(bucket.samples - bucket.dropped for bucket in loader.summary().buckets)
         return samples * max(loader.repetitions, 1)
 
-    def __getitems__(self, indices: list[int]) -> list["_Unread"]:
-        return [_Unread(self.indexed_loader, index) for index in indices]
+    def __getitems__(self, items: list["_Unread"]) -> list["_Unread"]:
+        items[0].is_taken = True
+        return items
 
     def set_epoch(self, epoch: int) -> None:
         self.indexed_loader.set_epoch(epoch)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Unread:
     """A batch that is read when it is sent to a device.
 
@@ -162,14 +179,11 @@ class _Unread:
     """
 
     indexed_loader: IndexedLoader
-    index: int
+    place: Place
+    is_taken: bool = False
 
     def to(self, device: Any, non_blocking: bool = False) -> Any:
         try:
-            return self.indexed_loader.read(self.index)
+            return self.indexed_loader.read(self.place)
         except TypeError as error:  # Accelerate would take it for a wrong argument, and call again
             raise WdsgenError(f"A stage of the Loader raised TypeError: {error}") from error
-
-
-def _indices(number: int, done: int, length: int | None) -> Iterable[int]:
-    return count(done) if length is None else range(number * length + done, (number + 1) * length)

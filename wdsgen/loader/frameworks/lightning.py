@@ -9,6 +9,8 @@ import sys
 import weakref
 from typing import Any
 
+from wdsgen.loader.cursor import Cursor
+from wdsgen.loader.frameworks import lightning_loops
 from wdsgen.loader.frameworks.instances import live_instances
 from wdsgen.runtime.errors import WdsgenError
 
@@ -35,6 +37,46 @@ class LightningLink:
         elif gc.get_freeze_count():
             _refuse_hidden_trainer(loader)
 
+    @property
+    def is_connected(self) -> bool:
+        return self._running_trainer() is not None
+
+    def resume(self, loader: Any, cursor: Cursor, is_started: bool = False) -> int | None:
+        """In a run from a checkpoint, restore the Loader if Lightning has not, and correct its counts.
+
+        Returns the epoch that Lightning goes on with, if the counts were set.
+        """
+        trainer = self._running_trainer()
+        if not (trainer and trainer.training and trainer.ckpt_path):
+            return None
+        loop = trainer.fit_loop
+        if not lightning_loops.places_in(loop, loader):
+            return None
+        if _load_states(loop, type(loader), has_epochs=loader.repetitions > 0) and is_started:
+            iter(loop._data_fetcher)  # which drops a batch that was fetched ahead
+        if loader.repetitions < 0 or not cursor.position.restored:
+            return None
+        lightning_loops.measure(trainer, loader)
+        if not lightning_loops.sets_the_pace(loop, loader):
+            if is_started and not loop.epoch_loop.restarting:  # a new epoch starts every loader afresh
+                cursor.seek(loop.epoch_progress.current.processed * loader.repetitions)
+            return None
+        number, left = cursor.pass_number(loader.repetitions), cursor.steps_left(loader.repetitions)
+        if lightning_loops.resume(trainer, number, len(loader), left):
+            number += 1
+            cursor.seek(number * loader.repetitions)
+        return number
+
+    def restore_wrapper(self, loader: Any) -> None:
+        """Load the state of a user's wrapper around an endless Loader, if Lightning has not."""
+        trainer = self._running_trainer()
+        if loader.repetitions < 0 and trainer is not None and _trains_on(trainer, loader):
+            _load_states(trainer.fit_loop, object, has_epochs=False)
+
+    def measure(self, loader: Any) -> None:
+        """Tell Lightning the length of the pass that the Loader is about to start."""
+        lightning_loops.measure(self._running_trainer(), loader)
+
     def fetches_ahead(self, loader: object) -> bool:
         """Whether Lightning always holds one batch of this Loader that it has not trained on."""
         trainer = self._running_trainer()
@@ -58,6 +100,23 @@ class LightningLink:
 def is_read_by_lightning(iterable: object) -> bool:
     """Whether one of Lightning's loops is iterating over this very object."""
     return any(_reads(fetcher, iterable) for fetcher in _instances("loops.fetchers", "_DataFetcher"))
+
+
+def _load_states(loop: Any, kind: type[Any], has_epochs: bool) -> bool:
+    """Load the states that Lightning has read from a checkpoint and not used, into loaders of this kind."""
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    stateful = [one for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+    if len(states) != len(stateful):
+        return False
+    try:
+        for one, state in zip(stateful, states, strict=True):
+            if isinstance(one, kind):
+                one.load_state_dict(state)
+    except WdsgenError:
+        # After a finished epoch nothing is owed, so a run may go on with any other data or order.
+        if not (has_epochs and loop.epoch_loop.batch_progress.is_last_batch):
+            raise
+    return bool(states)
 
 
 def _refuse_hidden_trainer(loader: Any) -> None:

@@ -1,7 +1,7 @@
 """Refusing a Loader inside an ordinary `DataLoader`, where its batches would be repeated or lost."""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
@@ -23,8 +23,28 @@ def refuse_worker() -> None:
         )
 
 
-def refuse_second_division(loader: object, world_size: int) -> None:
-    """Raise if Accelerate is about to treat one rank's batches as if they were the samples of all ranks."""
+def refuse_unknown_length(loader: Any, follows: bool) -> None:
+    """For a framework that must know the length of a pass when the pass starts."""
+    if follows and loader.repetitions > 1:
+        raise WdsgenError(
+            f"With follow=True, the length of repeat({loader.repetitions}) is not known in advance, and the "
+            "trainer needs it. Leave repeat out and train for more epochs, or train by steps on repeat()."
+        )
+
+
+def refuse_inexact_state() -> NoReturn:
+    raise WdsgenError(
+        "Accelerate has read batches of this Loader that are not trained on yet, and a resume from this "
+        f"state would miss them. Save between epochs, or change the dataloader. {USE_A_DATALOADER}"
+    )
+
+
+def refuse_second_division(loader: object, world_size: int) -> bool:
+    """Raise if Accelerate is about to treat one rank's batches as if they were the samples of all ranks.
+
+    Returns whether Accelerate reads ahead of the Loader.
+    """
+    reads_ahead = False
     for dataloader in _running_dataloaders():
         if not _is_fetching(dataloader):  # the Loader is used beside it, for example to validate
             continue
@@ -38,7 +58,12 @@ def refuse_second_division(loader: object, world_size: int) -> None:
             raise WdsgenError(
                 f"This Loader gives batches, and a DataLoader is taking each for a sample. {USE_A_DATALOADER}"
             )
-        warn(f"Accelerate reads ahead of this Loader, so a resume will not be exact. {USE_A_DATALOADER}")
+        warn(
+            "Accelerate reads ahead of this Loader, so a resume will not be exact from within an epoch, "
+            f"and state_dict() is refused there. {USE_A_DATALOADER}"
+        )
+        reads_ahead = True
+    return reads_ahead
 
 
 def _running_dataloaders() -> list[Any]:
