@@ -238,7 +238,10 @@ def test_removed_samples_stay_out_of_a_resumed_run(folder, tmp_path, framework, 
 
 
 @frameworks
-def test_a_mixture_goes_on_at_new_weights_and_another_batch_size(tmp_path, framework):
+@each("is_longer", [False, True], ids=["usual", "a rest that is longer than an epoch"])
+def test_a_mixture_goes_on_at_new_weights(tmp_path, monkeypatch, framework, is_longer):
+    if is_longer:  # few real sets give such a rest
+        monkeypatch.setattr("wdsgen.loader.resume.restore.quotas_for", lambda *_: [20, 30])
     sets = [write_set(tmp_path / str(first), [40, 3, 3], first=first) for first in (0, 100)]
 
     def loader(weights, size):
@@ -248,9 +251,14 @@ def test_a_mixture_goes_on_at_new_weights_and_another_batch_size(tmp_path, frame
     list(islice(plain, 1))
     changed = loader([1, 3], 5)
     changed.load_state_dict(plain.state_dict())
+    assert (len(changed) > len(loader([1, 3], 5))) == is_longer
     after = run_in(framework, loader([1, 3], 5), tmp_path, 1)
     assert after == [seen(batch) for _ in range(3) for batch in changed]
-    assert [len(set(numbers)) for _, numbers in epochs_of(before[:1] + after)] == [24] * 3
+    assert [len(set(numbers)) for _, numbers in epochs_of(before[:1] + after)] == [
+        52 if is_longer else 24,
+        24,
+        24,
+    ]
 
 
 @frameworks
