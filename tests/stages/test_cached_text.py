@@ -6,6 +6,7 @@ import torch
 from tests.stages.helpers import rows, write
 from wdsgen import (
     WdsgenError,
+    WdsgenWarning,
     bucket_batch,
     cfg_dropout,
     decode,
@@ -46,8 +47,9 @@ def test_embeddings_that_a_users_stage_made_count_as_cached(run, tmp_path):
 
 def test_pick_caption_draws_no_caption_that_lacks_its_embedding(run, tmp_path):
     dataset = cached(tmp_path)
-    with pytest.raises(WdsgenError, match="only the first caption's cached text"):
-        list(run(dataset, bucket_batch(4), decode(), pick_caption()))
+    with pytest.warns(WdsgenWarning, match="keeps a sample's first caption"):
+        found = rows(run(dataset, bucket_batch(4), decode(), pick_caption()))
+    assert {row["caption"] for row in found} == {"TOK, a"}
     found = rows(run(dataset, bucket_batch(4), decode(fields=["caption", "meta"]), pick_caption()))
     assert {row["caption"] for row in found} == {"TOK, a", "b"}
 

@@ -121,6 +121,7 @@ def test_a_map_that_is_only_scaled_still_covers_its_picture(tmp_path, run):
         ({"spatial": ["depth"], "fields": ["depth"], "size": 8}, "add image or video"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*does nothing here")
 def test_a_wrong_spatial_is_refused(maps, run, options, message):
     with pytest.raises(WdsgenError, match=message):
         list(run(Dataset(maps), bucket_batch(1), decode(**options)))

@@ -57,7 +57,7 @@ def test_a_shard_replaced_while_it_is_read_is_noticed(remote, shards, short_rang
     url = remote.put("a.tar", shards[0].read_bytes())
 
     def replace(request):
-        if len(remote.proxy.requests) == 2:
+        if sum(one.path.endswith("a.tar") for one in remote.proxy.requests) == 2:
             remote.put("a.tar", shards[0].read_bytes().replace(b"000000001.", b"000000002."))
 
     remote.proxy.faults = replace

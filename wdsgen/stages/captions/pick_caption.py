@@ -12,7 +12,6 @@ from wdsgen.codecs.tensor.codec import embedding_keys
 from wdsgen.read.choices import Choices, with_drawn_captions
 from wdsgen.read.collate import DecodeOptions, collate
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.base import BatchStage, Context, Inputs, is_floating_array
 from wdsgen.stages.order import Place
 from wdsgen.stages.samples import CAPTIONS, sample_facts
@@ -23,7 +22,7 @@ class pick_caption(BatchStage):
 
     If `encode` has embedded the captions, the embeddings follow the drawn caption. In any other set it draws
     among the texts under "captions" in `meta`, and a sample without that list keeps its caption.
-    It is refused if the batches hold cached embeddings of only the first caption.
+    So does a sample with only one cached embedding, with a warning.
     """
 
     stored_name = "pick_caption"
@@ -68,13 +67,11 @@ class pick_caption(BatchStage):
                 had_a_choice = had_a_choice or set(texts) != {batch["caption"][i]}
         cached = Inputs.of_batch(batch).embeddings
         if cached and had_a_choice:
-            fault = (
-                f"the set has only the first caption's cached {' and '.join(cached)}. Run `wdsgen encode` "
-                "again, which embeds every caption, or leave the cached fields out with decode(fields=...)."
+            self._warn_once(
+                f"pick_caption keeps a sample's first caption, since the set has only the first one's cached "
+                f"{' and '.join(cached)}. Run `wdsgen encode` again, which embeds every caption, or leave "
+                "the cached fields out with decode(fields=...)."
             )
-            if not any(self._is_embedded):
-                raise WdsgenError(f"pick_caption cannot draw a caption, since {fault}")
-            self._warn_once(f"pick_caption draws no caption in one set of the mixture, since {fault}")
         return {} if cached else {"caption": captions}
 
 
