@@ -18,7 +18,7 @@ from wdsgen.codecs.variants import is_variant
 from wdsgen.codecs.video.spans import without_span
 from wdsgen.conversion.hashes import CONTENT, SUBJECT, value_hash
 from wdsgen.format.producers import BY, GIVEN
-from wdsgen.format.removed import IDENTITY
+from wdsgen.format.removed import IDENTITY, veiled, veiled_key
 from wdsgen.format.stacked import stacked_values
 from wdsgen.read.table import Table
 from wdsgen.sources.sets.union import WRITERS_ORIGIN
@@ -111,6 +111,12 @@ def given_number(columns: Mapping[str, Any], name: str) -> int | None:
     """What a `GIVEN` column would hold for a source's score or other number, out of its sample's columns."""
     value = next((columns[one] for one in (SCORE + name, name, META + name) if one in columns), np.nan)
     return None if np.isnan(value) else int(np.float64(value).view(np.uint64))
+
+
+def veiled_identity(known: Mapping[str, Any]) -> dict[str, Any]:
+    """A row of `IDENTITY` with hashes in place of its texts. The origin has two: its own, and its name's."""
+    origin = f"{veiled(known['origin'])} {veiled(name_in(known['origin']) or '')}"
+    return {**known, "key": veiled_key(known["key"]), "origin": origin}
 
 
 def identities(table: Table, rows: np.ndarray) -> pa.Table:

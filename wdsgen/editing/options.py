@@ -55,6 +55,13 @@ class AddOptions:
 
 
 @dataclass
+class RemoveOptions:
+    erase: bool = option(
+        False, "Delete the samples' bytes and index entries from every version too. It cannot be undone."
+    )
+
+
+@dataclass
 class CompactOptions:
     prune: bool = option(False, "Delete the files of all earlier versions. Jobs that read one will fail.")
     shard_size: Any = option(
@@ -70,7 +77,7 @@ ADD = [
     *declared(AddOptions),
     *declared(Settings, "ray", "ray_gpus", "encoding", "dry_run"),
 ]
-REMOVE = [*declared(Choice), *declared(Settings, "dry_run")]
+REMOVE = [*declared(Choice), *declared(RemoveOptions), *declared(Settings, "dry_run")]
 MERGE = [*declared(Settings, "shard_size", "overwrite"), *_REWRITING]
 COMPACT = [*declared(Choice), *declared(CompactOptions), *_REWRITING]
 EDIT = declared(Settings, "dry_run")

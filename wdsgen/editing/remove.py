@@ -11,7 +11,8 @@ import pyarrow as pa
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.matching import by_fragment, match
 from wdsgen.editing.opened import OpenedSet
-from wdsgen.editing.options import REMOVE, Choice
+from wdsgen.editing.options import REMOVE, Choice, RemoveOptions
+from wdsgen.editing.erase.command import erase
 from wdsgen.editing.pairs import other_halves
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
@@ -26,10 +27,11 @@ from wdsgen.storage.location import Options, Url
 def remove(
     url: Url, *, keys: Iterable[str] | None = None, storage_options: Options = None, **options: Any
 ) -> Report:
-    """Make a version without some samples. It rewrites no tar, and earlier versions still have them.
+    """Make a version without some samples. Without `erase`, earlier versions still have them.
 
     An update does not bring them back from the set's source, unless it is given `restore_removed`.
-    A sample of a preference pair takes the other along.
+    A sample of a preference pair takes the other along. With `erase`, samples that were removed earlier
+    count too, and only the files that held them are rewritten. After an interruption, the same call finishes.
 
     Args:
         keys: In place of `where`, the keys of the samples to remove. Those that the set lacks are counted.
@@ -39,6 +41,8 @@ def remove(
     if (where is None) == (keys is None):
         raise WdsgenError("remove needs to know which samples. Give either where or keys.")
     opened = OpenedSet(url, storage_options)
+    if take(RemoveOptions, options).erase:
+        return erase(opened, None if keys is None else _distinct(keys).to_pylist(), choice, settings.dry_run)
     tables = opened.tables(split, where)
     rows = {name: table.selected_rows() if keys is None else np.arange(0) for name, table in tables.items()}
     if keys is not None and len(listed := _distinct(keys)):

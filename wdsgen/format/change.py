@@ -72,12 +72,22 @@ class Change:
     """It is about certain samples, and would miss them if another change had moved them."""
     restores: Manifest | None = None
     """An earlier version that the new one equals."""
+    erasure: str | None = None
+    """The folder in which it has prepared an erasure."""
     then: Sequence["Change"] = ()
     """Further changes in the same version, each made from the result of those before it."""
 
     @property
     def steps(self) -> list["Change"]:
         return [self, *self.then]
+
+    @property
+    def only_adds(self) -> bool:
+        """Whether it leaves the set's samples and its list of removals alone."""
+        return not any(
+            step.restores or "removed" in step.replaced or any(one.edits for one in step.splits.values())
+            for step in self.steps
+        )
 
     @property
     def folders(self) -> list[str]:
@@ -169,6 +179,8 @@ def check_conflicts(root: Location, base: Manifest, newest: Manifest, change: Ch
     """Raise if what was committed since `base` rules the change out."""
     if change.is_exclusive and newest.version != base.version:
         raise conflict(root, newest, "changed the set")
+    if newest.erasures > base.erasures and not change.only_adds:
+        raise conflict(root, newest, "erased samples")
     if change.names_rows and newest.moved > base.version:
         raise conflict(root, newest, "wrote samples anew")
     for key, producer in newest.producers.items():
@@ -216,7 +228,8 @@ def _restored(newest: Manifest, earlier: Manifest) -> Manifest:
     """The earlier version's contents, with the counters that must never go back."""
     version = newest.version + 1
     splits = {name: replace(split, changed=version) for name, split in earlier.splits.items()}
-    counters = {name: getattr(newest, name) for name in ("oldest", "written", "next_shard")}
+    names = ("oldest", "written", "next_shard", "erased", "erasures", "erasure")
+    counters = {name: getattr(newest, name) for name in names}
     return replace(earlier, splits=splits, moved=version, **counters)
 
 
@@ -261,6 +274,8 @@ def apply_step(root: Location, base: Manifest, head: Manifest, newest: Manifest,
         producers=values.producers | change.producers,
         moved=version if change.moves_rows else newest.moved,
         splits={name: _stored(root, split, change) for name, split in splits.items() if split.lists},
+        erasures=newest.erasures + bool(change.erasure),
+        erasure=change.erasure or newest.erasure,
         written=written,
         next_shard=next_shard,
         class_count=max(counts, default=None),

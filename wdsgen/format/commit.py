@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 
 from wdsgen.format import format_1
-from wdsgen.format.change import Change, apply_change
+from wdsgen.format.change import Change, apply_change, conflict
 from wdsgen.format.films import films_in, paths_of, size_of
 from wdsgen.format.manifest import Manifest, encode_manifest
-from wdsgen.format.paths import DATA, version_name
+from wdsgen.format.paths import DATA, WORK, version_name
 from wdsgen.format.publish import files_of, publish, remove_files
 from wdsgen.format.unique import UniqueCheck
 from wdsgen.format.versions import newest_since, read_head, read_version
@@ -49,6 +49,11 @@ def _create_version(root: Location, base: Manifest, change: Change) -> Manifest:
         if tried and newest.version >= tried.version and _is_stored(root, tried):
             return tried
         try:
+            if newest.erasures > head.erasures:  # it may delete files that this change has read or written
+                head = publish(root, head)
+                if not change.only_adds:
+                    raise conflict(root, newest, "erased samples")
+                continue
             manifest = apply_change(root, base, head, newest, change)
             unique.check(manifest)
             _require_files(root, change)
@@ -58,6 +63,8 @@ def _create_version(root: Location, base: Manifest, change: Change) -> Manifest:
             continue  # the version that we were reading has just been pruned, or a rival has cleaned up
         except ConflictError:
             clean_up_after_rivals(root, base, change)
+            if newest.erasures > base.erasures:
+                _discard(root, base, change)
             raise
         if (root / version_name(manifest.version)).write_if_absent(encode_manifest(manifest)):
             return manifest
@@ -85,6 +92,17 @@ def clean_up_after_rivals(root: Location, base: Manifest, change: Change) -> Non
             versions = (read_version(root, number) for number in count(base.version + 1))
             winner = next(later for later in versions if later.written.get(name) != base.written.get(name))
             _remove_unnamed(root, [one.folder], winner)
+
+
+def _discard(root: Location, base: Manifest, change: Change) -> None:
+    """Delete the files of a change that an erasure has ruled out, since they may hold the erased samples."""
+    newest = newest_since(root, base)
+    found = {f"{folder}/{entry.name}" for folder in change.folders for entry in (root / folder).files()}
+    for number in range(max(base.version, newest.oldest), newest.version + 1):
+        found -= files_of(root, read_version(root, number))
+    remove_files(root, found)
+    for folder in change.folders:
+        (root / WORK / folder.rpartition("/")[2]).remove_tree()
 
 
 def clean_up_after_kill(root: Location, manifest: Manifest) -> None:

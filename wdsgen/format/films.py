@@ -52,8 +52,9 @@ class SetFilms:
 class _Reader:
     def __init__(self, root: Location, name: str, cache: Cache | None) -> None:
         size, (film, pages) = size_of(name), paths_of(name)
-        self._name, self._film = name, Blob(root / film, size, name, cache)
-        self._pages = Blob(root / pages, 8 * -(-size // PAGE_SIZE), f"{name} pages", cache)
+        contents = film_contents(name)
+        self._name, self._film = name, Blob(root / film, size, contents[0], cache, owner=root)
+        self._pages = Blob(root / pages, 8 * -(-size // PAGE_SIZE), contents[1], cache, owner=root)
 
     def checksums(self) -> np.ndarray:
         def is_sound(data: bytes) -> bool:
@@ -91,14 +92,24 @@ def paths_of(name: str) -> tuple[str, str]:
     return f"{VIDEOS}/{name}", f"{VIDEOS}/{name}.pages"
 
 
-def films_in(root: Location, fragments: Iterable[Fragment]) -> set[str]:
-    """The names of the films that these fragments' rows use, deleted rows included."""
+def film_contents(name: str) -> tuple[str, str]:
+    """The ids in a cache of the film, and of the checksums of its pages."""
+    return name, f"{name} pages"
+
+
+def films_in(root: Location, fragments: Iterable[Fragment], is_chosen: np.ndarray | None = None) -> set[str]:
+    """The names of the films that these fragments' rows use, deleted rows included.
+
+    Args:
+        is_chosen: For one fragment, which of its rows count.
+    """
     names: set[str] = set()
     for fragment in fragments:
         for group in fragment.groups:
             for column in (name for name in group.layout.columns or () if name.startswith(FILM)):
-                catalog = Catalog(root, [Fragment(fragment.rows, (group,))])
-                names.update(filter(_NAME.fullmatch, catalog.arrow(column).drop_null().unique().to_pylist()))
+                values = Catalog(root, [Fragment(fragment.rows, (group,))]).arrow(column)
+                values = values if is_chosen is None else values.filter(is_chosen)
+                names.update(filter(_NAME.fullmatch, values.drop_null().unique().to_pylist()))
     return names
 
 

@@ -38,6 +38,11 @@ class Shard:
         """Whether it stays under `.wdsgen/`, where other readers do not look."""
         return self.name.startswith(f"{HOME}/")
 
+    @property
+    def content(self) -> str:
+        """Its id in a cache."""
+        return f"{self.checksum} {self.size}"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -109,9 +114,32 @@ class ColumnGroup:
     """The encoded runs of equal values in the layout's `run_columns`."""
     rows: SideFile | None = None
     """In a patch: the row of each entry, as uint32. Of several entries for one row, the later one counts."""
+    original: tuple[str, str] | None = None
+    """Once an erasure has rewritten its files: the `name` and `content` that it had."""
+
+    @property
+    def name(self) -> str:
+        return self.original[0] if self.original else self.catalog.name
+
+    @property
+    def content(self) -> str:
+        """Identifies its samples as they were written. Saved states hold a hash of it."""
+        return self.original[1] if self.original else (self.locations or self.catalog).checksums
 
     def patched_rows(self, root: Location, cache: Cache | None = None) -> np.ndarray:
         return np.frombuffer(SideFileReader(root, self.rows, cache).read() if self.rows else b"", "<u4")
+
+
+@dataclass(frozen=True, slots=True)
+class Erased:
+    """A fragment's erased rows, which every version leaves out."""
+
+    file: SideFile
+    """For each, as uint32: its row, and the number of its erasure. Earlier erasures come first."""
+    count: int
+    """How many of the file's rows count: all, but in the view of a run that began before an erasure."""
+    unlisted: int
+    """How many of those the version's deletion list lacks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,15 +154,17 @@ class Fragment:
     """The rows that this version leaves out, as ascending uint32."""
     first_place: int | None = None
     """The place of its first row, if that is not where the fragment before it ends."""
+    erased: Erased | None = None
 
     @property
     def id(self) -> str:
         """A name for the fragment that is the same in every version."""
-        return self.groups[0].catalog.name
+        return self.groups[0].name
 
     @property
     def samples(self) -> int:
-        return self.rows - (self.deleted.size // 4 if self.deleted else 0)
+        unlisted = self.erased.unlisted if self.erased else 0
+        return self.rows - (self.deleted.size // 4 if self.deleted else 0) - unlisted
 
     @property
     def shards(self) -> list[Shard]:
@@ -143,12 +173,20 @@ class Fragment:
     @property
     def is_flat(self) -> bool:
         """Whether a reader that knows only the visible tars gets its samples as they are."""
-        return not self.deleted and not any(shard.is_hidden for shard in self.shards)
+        return self._holds_no_deleted and not any(one.is_hidden and one.records for one in self.shards)
 
     @property
     def is_whole(self) -> bool:
         """Whether the tars of its first group, visible or not, hold its samples as they are."""
-        return not self.deleted and not any(group.shards for group in self.groups[1:])
+        return self._holds_no_deleted and not any(group.shards for group in self.groups[1:])
+
+    @property
+    def _holds_no_deleted(self) -> bool:
+        """An erased sample has left its tar, unless that is another tool's or its record is stacked."""
+        first = self.groups[0]
+        if self.samples == self.rows:
+            return True
+        return not first.layout.stacked and sum(shard.records for shard in first.shards) == self.samples
 
     @property
     def has_places(self) -> bool:
@@ -165,16 +203,39 @@ class Fragment:
             yield from filter(None, (group.catalog, group.locations, group.rows))
         if self.deleted:
             yield self.deleted
+        if self.erased:
+            yield self.erased.file
 
     def deleted_rows(self, root: Location, cache: Cache | None = None) -> np.ndarray:
-        return np.frombuffer(SideFileReader(root, self.deleted, cache).read() if self.deleted else b"", "<u4")
+        """The rows that this version leaves out, the erased ones included, in ascending order."""
+        rows = np.frombuffer(SideFileReader(root, self.deleted, cache).read() if self.deleted else b"", "<u4")
+        if self.erased and self.erased.unlisted:
+            return np.union1d(rows, self.erased_rows(root, cache)[:, 0])
+        return rows
+
+    def erased_rows(self, root: Location, cache: Cache | None = None) -> np.ndarray:
+        """uint32 [rows, 2]: each erased row, and the number of its erasure."""
+        if not self.erased:
+            return np.empty((0, 2), "<u4")
+        data = SideFileReader(root, self.erased.file, cache).read()
+        return np.frombuffer(data, "<u4").reshape(-1, 2)[: self.erased.count]
+
+    def recounted(self, root: Location, cache: Cache | None = None, erasures: int | None = None) -> "Fragment":
+        """The fragment with true counts in `erased`. With `erasures`, only the set's first so many count."""
+        if not self.erased:
+            return self
+        rows = self.erased_rows(root, cache)
+        rows = rows[:, 0] if erasures is None else rows[rows[:, 1] <= erasures, 0]
+        unlisted = np.setdiff1d(rows, replace(self, erased=None).deleted_rows(root, cache))
+        return replace(self, erased=Erased(self.erased.file, len(rows), len(unlisted)))
 
     def without(self, rows: np.ndarray, root: Location, folder: str) -> "Fragment | None":
         """The fragment with these rows deleted too, or None if that leaves none. It writes the new list."""
         deleted = np.union1d(self.deleted_rows(root), rows).astype("<u4")
         if len(deleted) == self.rows:
             return None
-        return replace(self, deleted=write_side_bytes(root, folder, "deleted.bin", deleted.tobytes()))
+        listed = write_side_bytes(root, folder, "deleted.bin", deleted.tobytes())
+        return replace(self, deleted=listed, erased=self.erased and replace(self.erased, unlisted=0))
 
 
 def first_places(fragments: Sequence[Fragment]) -> list[int]:
@@ -274,7 +335,11 @@ def _decode(data: bytes) -> list[Fragment]:
             tuple(Shard(**shard) for shard in values["shards"]),
             values.get("runs"),
             SideFile.from_json(values.get("rows")),
+            original=values.get("original") and tuple(values["original"]),
         )
+
+    def erased(values: dict[str, Any] | None) -> Erased | None:
+        return Erased(SideFile(**values["file"]), values["count"], values["unlisted"]) if values else None
 
     return [
         Fragment(
@@ -283,6 +348,7 @@ def _decode(data: bytes) -> list[Fragment]:
             values["key_range"] and tuple(values["key_range"]),
             SideFile.from_json(values["deleted"]),
             values.get("first_place"),
+            erased=erased(values.get("erased")),
         )
         for values in body["fragments"]
     ]

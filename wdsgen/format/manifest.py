@@ -117,14 +117,23 @@ class Manifest:
     removed: list[SideFile] = field(default_factory=list)
     """In a set that has a source: the samples that `remove` and `compact` took out."""
     provenance: dict[str, Any] = field(default_factory=dict)
+    erased: list[SideFile] = field(default_factory=list)
+    """Like `removed`, for the samples that were erased, with hashes in place of keys and origins."""
+    erasures: int = 0
+    """How many erasures the set had had when this version was made."""
+    erasure: str | None = None
+    """The folder of the last of those."""
 
     def side_files(self) -> list[SideFile]:
         """The side files that the manifest names itself, and not through a fragment."""
         lists = [one.file for split in self.splits.values() for one in split.lists]
-        return [file for file in (*self.null.values(), self.skipped, *self.removed, *lists) if file]
+        files = (*self.null.values(), self.skipped, *self.removed, *self.erased, *lists)
+        return [file for file in files if file]
 
 
-def encode_manifest(manifest: Manifest) -> bytes:
+def encode_manifest(manifest: Manifest, *, is_rewritten: bool = False) -> bytes:
+    """A manifest that an erasure rewrites notes the format that it had, since the order of a seed follows it."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Split):
             return {
@@ -138,6 +147,8 @@ def encode_manifest(manifest: Manifest) -> bytes:
         return asdict(value) if isinstance(value, SideFile | Producer) else str(value)
 
     body = json.loads(json.dumps(vars(manifest), default=plain))
+    if is_rewritten:
+        body |= {"format_version": FORMAT_VERSION, "first_format": manifest.format_version}
     return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode()
 
 
@@ -180,6 +191,8 @@ def _from_json(body: dict[str, Any]) -> Manifest:
     removed = [SideFile(**values) for values in body["removed"]]
     producers = {key: Producer(**values) for key, values in body.get("producers", {}).items()}
     skipped = SideFile.from_json(body["skipped"])
+    body["erased"] = [SideFile(**values) for values in body.get("erased", ())]
+    body["format_version"] = body.pop("first_format", body["format_version"])
     return replace(Manifest(**body), splits=splits, skipped=skipped, removed=removed, producers=producers)
 
 

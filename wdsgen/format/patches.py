@@ -72,9 +72,8 @@ def without_fields(root: Location, folder: str, group: ColumnGroup, keys: Collec
     layout = replace(
         before, fields=fields, columns=columns, partial=tuple(one for one in before.partial if one in kept)
     )
-    return replace(
-        group, layout=layout, locations=_write_locations(root, folder, _locations(root, group, layout))
-    )
+    locations = _write_locations(root, folder, _locations(root, group, layout))
+    return replace(group, layout=layout, locations=locations, original=None)
 
 
 def _write_locations(root: Location, folder: str, rows: np.ndarray) -> SideFile:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from wdsgen.format.erasures import finish_erasure
 from wdsgen.format.films import film_paths
 from wdsgen.format.fragments import Fragment, FragmentList, Shard
 from wdsgen.format.manifest import Manifest, encode_manifest, read_lists
@@ -33,6 +34,8 @@ def publish(root: Location, head: Manifest | None = None) -> Manifest:
     head = head or read_head(root)
     while (newest := newest_since(root, head)) is not head:
         try:
+            if newest.erasure and newest.erasures > head.erasures:
+                finish_erasure(root, newest.erasures, newest.erasure, newest.foreign)
             # First what is outdated, so that other readers never meet a sample twice.
             if newest.oldest > head.oldest:
                 _prune(root, head, newest.oldest)

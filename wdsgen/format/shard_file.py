@@ -23,11 +23,11 @@ NOT_THERE = (DamagedError, DeniedError, MissingError)
 
 def own_paths(shard: Shard, manifest: Manifest) -> list[str]:
     """Where a shard that wdsgen wrote can lie, in the order that it moves. Any other file has none."""
+    staged = [shard.staged] if shard.staged and shard.staged.startswith(f"{DATA}/") else []
     if shard.is_hidden:
-        return [shard.name]
+        return [*staged, shard.name]
     if manifest.foreign or not SHARD_NAME.fullmatch(shard.name):
         return []
-    staged = [shard.staged] if shard.staged and shard.staged.startswith(f"{DATA}/") else []
     return [*staged, shard.name, f"{RETIRED}/{shard.name}"]
 
 
@@ -81,4 +81,4 @@ class ShardFile:
         return found
 
     def _at(self, place: Location) -> Blob:
-        return Blob(place, self.shard.size, f"{self.shard.checksum} {self.shard.size}", self._cache)
+        return Blob(place, self.shard.size, self.shard.content, self._cache, owner=self._root)

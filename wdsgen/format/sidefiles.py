@@ -7,13 +7,18 @@ from typing import IO, Any, cast
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from wdsgen.format.erasures import successor_of
 from wdsgen.format.paths import HOME
-from wdsgen.runtime.errors import DamagedError, MissingError
+from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError
 from wdsgen.storage.blob import Blob, RangeFile
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
 _DIGITS = 16
+
+
+class ReplacedError(MissingError):
+    """An erasure has replaced a side file that was open."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,11 @@ class SideFile:
     def path(self) -> str:
         """From the set's folder."""
         return f"{HOME}/{self.name}"
+
+    @property
+    def content(self) -> str:
+        """Its id in a cache."""
+        return xxh3_64_hexdigest(self.checksums.encode())
 
 
 def write_side_file(
@@ -75,9 +85,15 @@ class _PageHasher(io.RawIOBase):
 
 
 class SideFileReader:
+    """If an erasure has replaced the file, it goes on with the new one, which has the same rows."""
+
     def __init__(self, root: Location, entry: SideFile, cache: Cache | None = None) -> None:
-        self._entry = entry
-        self._blob = Blob(root / entry.path, entry.size, xxh3_64_hexdigest(entry.checksums.encode()), cache)
+        self._root, self._cache = root, cache
+        self._use(entry)
+
+    def _use(self, entry: SideFile) -> None:
+        self.entry = entry
+        self._blob = Blob(self._root / entry.path, entry.size, entry.content, self._cache, owner=self._root)
 
     @property
     def location(self) -> Location:
@@ -85,12 +101,12 @@ class SideFileReader:
 
     def pages(self, first: int, last: int) -> bytes:
         """Pages `first` to `last`, that one excluded."""
-        size = self._entry.page_size
+        size = self.entry.page_size
 
         def is_sound(data: bytes) -> bool:
             view = memoryview(data)
             found = "".join(xxh3_64_hexdigest(view[at : at + size]) for at in range(0, len(view), size))
-            return found == self._entry.checksums[first * _DIGITS : last * _DIGITS]
+            return found == self.entry.checksums[first * _DIGITS : last * _DIGITS]
 
         return self.read_part(first * size, last * size, is_sound)
 
@@ -99,18 +115,34 @@ class SideFileReader:
             if not is_sound(data):
                 raise DamagedError(f"{self.location} is damaged. Restore it, or convert the set again.")
 
+        name = self.entry.name
         try:
             return self._blob.read_checked(start, stop, check)
-        except MissingError:
+        except (MissingError, DeniedError) as error:
+            if successor := successor_of(self._root, name):
+                self._use(SideFile(**successor))
+                return self.read_part(start, stop, is_sound)
+            if isinstance(error, DeniedError):
+                raise
             raise MissingError(
                 f"Cannot read {self.location}: there is no such file. If the set has been overwritten "
                 "or pruned since it was opened, open it again. If not, restore the file."
             ) from None
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        size, stop = self._entry.page_size, self._entry.size if stop is None else stop
-        first = start // size
-        return self.pages(first, -(-stop // size))[start - first * size : stop - first * size]
+        entry, size = self.entry, self.entry.page_size
+        first, end = start // size, entry.size if stop is None else stop
+        data = self.pages(first, -(-end // size))[start - first * size : end - first * size]
+        return data if self.entry is entry else self.read(start, stop)  # a successor may be longer
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(RangeFile(self.read, self._entry.size), 1)
+        """A read raises `ReplacedError` if an erasure replaces the file, since offsets in it may move."""
+        entry = self.entry
+
+        def read(start: int, stop: int) -> bytes:
+            data = self.read(start, stop)
+            if self.entry is not entry:
+                raise ReplacedError(f"Samples were erased from {self._root} meanwhile. Try again.")
+            return data
+
+        return io.BufferedReader(RangeFile(read, entry.size), 1)

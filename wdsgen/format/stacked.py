@@ -1,10 +1,14 @@
 """Records that hold a whole prompt group: what the rows share once, and what differs stacked."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from wdsgen.codecs.fields import ROWS, decode_value
 from wdsgen.runtime.errors import WdsgenError
+
+ERASED_ROWS = "erased"
+"""A key of `rows.json`: a number in hex, with a bit set for each row that has been erased."""
 
 
 def stack_marker(count: int, tensor: str) -> dict[str, Any]:
@@ -42,9 +46,17 @@ def split_rows(sample: Mapping[str, Any]) -> list[dict[str, Any]]:
         name, rows, metas = stacked_values(sample)
     except WdsgenError as error:
         raise WdsgenError(f"Sample {sample.get('__key__')!r}: {error}.") from None
+    erased = _erased_rows(sample)
     shared = {field: value for field, value in sample.items() if field != ROWS}
     return [
         {**shared, "__key__": row_key(sample.get("__key__", ""), i), name: rows[i, ...]}
         | ({} if metas is None else {"json": metas[i]})
         for i in range(len(rows))
+        if not erased >> i & 1
     ]
+
+
+def _erased_rows(sample: Mapping[str, Any]) -> int:
+    with suppress(ValueError, TypeError):  # another tool's marker may use the key otherwise
+        return int(decode_value(ROWS, sample[ROWS]).get(ERASED_ROWS, "0"), 16)
+    return 0

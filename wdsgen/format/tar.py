@@ -36,6 +36,20 @@ def header(name: bytes, size: int) -> bytes:
     return name.ljust(LONGEST_NAME, b"\0") + _after_name(size, _byte_sum(name))
 
 
+def padded(size: int) -> int:
+    return size + -size % BLOCK
+
+
+def filler_header(size: int) -> bytes:
+    """The header of the zeros that stand for an erased record.
+
+    Readers pass over its name, or else over its type, which `tar` unpacks like that of a regular file.
+    """
+    block = bytearray(header(b"__erased__", size))
+    block[148:157] = b"%06o\0 7" % (int(block[148:154], 8) + 7)
+    return bytes(block)
+
+
 @lru_cache(1024)
 def _after_name(size: int, name_sum: int) -> bytes:
     """Tensors repeat their sizes, and numbered keys have few sums."""

@@ -158,6 +158,7 @@ def _locations(root: Location, group: ColumnGroup, rows: range) -> np.ndarray:
 def _check_shard(place: Location, shard: Shard, number: int, locations: np.ndarray) -> None:
     place.read(0, 1, Version(shard.size))
     locations = locations[(locations["shard"] == number) & (locations["size"] > 0)]
+    locations = locations[locations["checksum"] != 0]  # which an erased row has
     expected: dict[int, list[tuple[int, int, int]]] = {}
     for offset, start, size, checksum in _checked_ranges(locations):
         expected.setdefault(offset, []).append((start, size, checksum))

@@ -13,7 +13,7 @@ from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.settings import Settings
 from wdsgen.format.change import Change, SplitChange, whole_split_folder
 from wdsgen.format.indexed_tars import shard_root_of, tars_folder
-from wdsgen.format.paths import HOME, check_split_name, private_folder
+from wdsgen.format.paths import SCANS, HOME, check_split_name, private_folder
 from wdsgen.format.privacy import folders_above
 from wdsgen.format.publish import publish
 from wdsgen.inputs.listing import Listing
@@ -29,8 +29,6 @@ from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.write.destination import CLAIM, Destination, alone_in
 
-_SCANS = f"{HOME}/scans"
-"""The folder of the receipts. In the usual folder, they would make the tars look like an unfinished set."""
 
 
 @dataclass
@@ -103,7 +101,7 @@ def index(
             manifest = destination.commit(change)
         else:
             manifest = publish(home)
-        (home / _SCANS).remove_tree()
+        (home / SCANS).remove_tree()
     report = report_of(
         "webdataset", home, manifest, tars, reused=reused, **manifest.provenance["calls"][call]
     )
@@ -165,7 +163,7 @@ def _scan(
             jobs.append(ScanJob(entry.name, entry.size, split, expected, fingerprint))
     placement = settings.placement(least_size=0 if settings.workers else WORTH_WORKERS)
     with Runner(scanning, builder.root, placement, tolerance=settings.tolerance) as runner:
-        for number, receipt in enumerate(runner.run(jobs, _SCANS, progress)):
+        for number, receipt in enumerate(runner.run(jobs, SCANS, progress)):
             if not earlier.has_tar(jobs[number].split, jobs[number].name, receipt):
                 builder.add(receipt, [number])
     return expectations, runner.reused
@@ -180,7 +178,7 @@ def _change(
 ) -> Change:
     """Write the index of each split's new tars."""
     if not builder.indexes and not any(map(earlier.has_split, expectations)):
-        (builder.root / _SCANS).remove_tree()
+        (builder.root / SCANS).remove_tree()
         example = f" The first is {builder.skipped[0]}" if builder.skipped else ""
         raise WdsgenError(f"The tars in {root} have no usable sample.{example}")
     _require_unique_keys(builder, earlier)
@@ -203,7 +201,7 @@ def _require_unique_keys(builder: IndexBuilder, earlier: EarlierIndex) -> None:
     for split, index_writer in builder.indexes.items():
         repeat = builder.repeated_key(split) or earlier.repeated_key(split, index_writer.tables())
         if repeat:
-            (builder.root / _SCANS).remove_tree()
+            (builder.root / SCANS).remove_tree()
             raise WdsgenError(
                 f"The key {repeat.key!r} is in the {split} split twice: at {repeat.first} and at "
                 f"{repeat.second}. A key must name one sample. `wdsgen convert` makes a copy with new keys."

@@ -10,7 +10,8 @@ from wdsgen.format.catalog import Catalog
 from wdsgen.format.change import Change
 from wdsgen.format.fragments import Fragment, Shard
 from wdsgen.format.manifest import Manifest
-from wdsgen.format.removed import IDENTITY, key_hash, read_removed, write_removed
+from wdsgen.format.removed import IDENTITY, key_hash, read_removed, veiled_key, write_removed
+from wdsgen.format.blanking import blanked_fragment
 from wdsgen.jobs.receipts import Receipt
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError, warn
 from wdsgen.storage.location import Entry, Location
@@ -30,7 +31,9 @@ class EarlierIndex:
         self._home, self._manifest = home, manifest
         try:
             fragments = {name: split.fragments(home) for name, split in manifest.splits.items()}
-            self._removed = read_removed(home, manifest).all_key_hashes()
+            removed = read_removed(home, manifest)
+            self._removed = removed.all_key_hashes()
+            self._erased = {(one["split"], one["key"]) for one in removed.erased.to_pylist()}
             self._deleted = [
                 (name, key) for name in fragments for key in _deleted_keys(home, fragments[name])
             ]
@@ -38,7 +41,7 @@ class EarlierIndex:
             if not overwrite:
                 raise
             warn(f"The index in {home} is damaged, so its removals and added values are lost: {error}")
-            fragments, self._removed, self._deleted = {}, set(), []
+            fragments, self._removed, self._deleted, self._erased = {}, set(), [], set()
         self._has_additions = any(_has_additions(one) for own in fragments.values() for one in own)
         self.is_replaced = overwrite and not self._has_additions
 
@@ -91,7 +94,7 @@ class EarlierIndex:
         """Delete the removed samples from the change's new fragments, and return how many they had."""
         unlisted = [sample for sample in self._deleted if key_hash(*sample) not in self._removed]
         removed = self._removed.union(key_hash(*sample) for sample in unlisted)
-        if not removed:
+        if not removed and not self._erased:
             return 0
         # The lists outlast an overwrite, so a sample stays out even if its tar is away for a while.
         lists = list(self._manifest.removed) if self._removed else []
@@ -102,13 +105,18 @@ class EarlierIndex:
             ]
             lists.append(write_removed(self._home, change.folders[0], pa.Table.from_pylist(named, IDENTITY)))
         change.replaced["removed"] = lists
+        change.replaced["erased"] = self._manifest.erased if self._erased else []
 
         count = 0
         for name, split in change.splits.items():
             kept = []
             for fragment in split.new:
                 keys = Catalog(self._home, [fragment]).column("key")
-                rows = np.flatnonzero([key_hash(name, key) in removed for key in keys])
+                is_erased = np.array([bool(self._erased) and (name, veiled_key(key)) in self._erased for key in keys])
+                if is_erased.any():
+                    erased, number = np.flatnonzero(is_erased), self._manifest.erasures
+                    fragment = blanked_fragment(self._home, split.folder, fragment, erased, number)
+                rows = np.flatnonzero(is_erased | [key_hash(name, key) in removed for key in keys])
                 count += len(rows)
                 if not len(rows):
                     kept.append(fragment)
@@ -144,4 +152,6 @@ def _deleted_keys(home: Location, fragments: Sequence[Fragment]) -> list[str]:
     if not any(fragment.deleted for fragment in fragments):
         return []
     catalog = Catalog(home, fragments)
-    return catalog.arrow("key").take(catalog.deleted_rows()).to_pylist()
+    starts = zip(fragments, catalog.starts.tolist(), strict=False)
+    erased = np.concatenate([one.erased_rows(home)[:, 0].astype(np.int64) + start for one, start in starts])
+    return catalog.arrow("key").take(np.setdiff1d(catalog.deleted_rows(), erased)).to_pylist()

@@ -10,7 +10,7 @@ from wdsgen.conversion.hashes import SUBJECT
 from wdsgen.conversion.identity import identities, name_in
 from wdsgen.conversion.model_source import input_column
 from wdsgen.conversion.update.worker import Found
-from wdsgen.format.removed import Removed, key_hash
+from wdsgen.format.removed import Removed, key_hash, veiled, veiled_key
 from wdsgen.read.table import Table
 
 
@@ -28,6 +28,7 @@ class Known(NamedTuple):
     """False if its subject's hash is only that of the stored bytes."""
     vae_input: int = 0
     """In an encoded set of format 2, this is all that is known of its picture."""
+    is_erased: bool = False
 
 
 _SIGNS: list[Callable[[Known], Hashable | None]] = [
@@ -63,6 +64,22 @@ def removed_samples(removed: Removed, tables: Iterable[Table]) -> list[Known]:
         deleted = stored_samples(table, table.catalog.deleted_rows())
         listed = {one.key: one for one in deleted if key_hash(table.name, one.key) in removed.key_hashes}
         known += [one._replace(row=None) for one in listed.values()]
+    return known
+
+
+def erased_samples(removed: Removed, records: Sequence[Found], stored: Sequence[Known]) -> list[Known]:
+    """The set keeps only hashes of their keys and origins. Those that the source still has are put back."""
+    if not len(removed.erased):
+        return []
+    texts = [origin for record in records for origin in record.origins]
+    origins = {veiled(text): text for origin in texts for text in (origin, name_in(origin)) if text}
+    keys = [*(key for record in records for key in record.keys), *(one.key for one in stored)]
+    stems = {veiled(stem): stem for key in keys for stem in (key, key.rpartition("_")[0])}
+    known = []
+    for one in map(Known, *removed.erased.to_pydict().values()):
+        stem, mark, number = one.key.partition("_")
+        origin = next((origins[text] for text in one.origin.split() if text in origins), one.origin)
+        known.append(one._replace(key=stems.get(stem, stem) + mark + number, origin=origin, is_erased=True))
     return known
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from wdsgen.conversion.hashes import SUBJECT
 from wdsgen.conversion.identity import file_in, name_in, plain_hash
 from wdsgen.conversion.keys import key_of
-from wdsgen.conversion.update.matching import Known, match, removed_samples, stored_samples
+from wdsgen.conversion.update.matching import Known, erased_samples, match, removed_samples, stored_samples
 from wdsgen.conversion.update.reuse import Reuse, RowPlan
 from wdsgen.conversion.update.worker import Found
 from wdsgen.format.producers import BY, GIVEN, HAND, SPLIT
@@ -63,6 +63,7 @@ class Placing:
             one for name, table in self._tables.items() for one in stored_samples(table, self._doubtful[name])
         ]
         gone = removed_samples(self._removed, self._tables.values())
+        gone += erased_samples(self._removed, records, stored)
         self._known_removals = {one.key for one in gone}
         matches = match(records, [*stored, *gone])
         self._note_taken_keys(records, matches, gone)
@@ -165,7 +166,7 @@ class Placing:
         plans, next_slot = {}, self._last_slots.get(key, -1) + 1 if any(own) else 0
         for number, known in enumerate(own):
             is_removed = known.row is None if known else self._is_removed_by_key(record, number)
-            is_left_out = is_removed and not self._restores
+            is_left_out = is_removed and (not self._restores or bool(known and known.is_erased))
             self.left_out += is_left_out
             replaces = (known.split, known.row) if known and known.row is not None else None
             record_key, _, slot = known.key.rpartition("_") if known else ("", "", "")
@@ -174,8 +175,11 @@ class Placing:
             if record_key != key:
                 slot, next_slot = str(next_slot), next_slot + 1
             plans[int(slot)] = RowPlan(row_key(key, int(slot)), number, replaces, is_left_out)
+        # A gap is a copy of a row that stays, so that it never stores an erased one.
+        filler = next((one.source_row for one in plans.values() if not one.is_left_out), 0)
+        staying = {slot: one for slot, one in plans.items() if not one.is_left_out}
         return tuple(
-            plans.get(slot, RowPlan(row_key(key, slot), 0, None, True)) for slot in range(max(plans) + 1)
+            staying.get(slot, RowPlan(row_key(key, slot), filler, None, True)) for slot in range(max(plans) + 1)
         )
 
     def _is_removed_by_key(self, record: Found, number: int) -> bool:

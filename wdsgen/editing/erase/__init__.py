@@ -1,0 +1,1 @@
+"""Erasing samples from the files of every version."""
