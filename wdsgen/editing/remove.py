@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from wdsgen.conversion.settings import Settings
+from wdsgen.editing.erase.command import erase
 from wdsgen.editing.matching import by_fragment, match
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import REMOVE, Choice, RemoveOptions
-from wdsgen.editing.erase.command import erase
 from wdsgen.editing.pairs import other_halves
 from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment

@@ -1,6 +1,7 @@
 """The catalog: the part of the index that plans and queries use, read a column at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from wdsgen.format.fragments import PLACE, SOURCE_PLACE, ColumnGroup, Fragment, first_places
 from wdsgen.format.runs import decode_runs
-from wdsgen.format.sidefiles import SideFileReader
+from wdsgen.format.sidefiles import ReplacedError, SideFileReader
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
@@ -130,7 +131,7 @@ class Catalog:
             if any(name in (group.layout.columns or ()) for group in fragment.groups[1:]):
                 values = Catalog(self._root, [fragment], self._cache).arrow(name).slice(part * PARTS, PARTS)
             else:
-                values = self._open(fragment.groups[0]).read_row_group(part, [name])[name]
+                values = self._part(fragment.groups[0], self._open(fragment.groups[0]), part, name)
             self._cells = ((name, number, part), values)
         return values[within].as_py()
 
@@ -165,10 +166,16 @@ class Catalog:
     def _chunks(self, group: ColumnGroup, name: str) -> Iterable[pa.Array]:
         def read() -> Iterable[pa.Array]:
             file = self._open(group)
-            tables = (file.read_row_group(i, [name], use_threads=False) for i in range(file.num_row_groups))
-            return (chunk for table in tables for chunk in table[name].chunks)
+            parts = (self._part(group, file, number, name) for number in range(file.num_row_groups))
+            return (chunk for part in parts for chunk in part.chunks)
 
         return self._kept((group.catalog.name, name), read)
+
+    def _part(self, group: ColumnGroup, file: pq.ParquetFile, number: int, name: str) -> pa.ChunkedArray:
+        try:
+            return file.read_row_group(number, [name], use_threads=False)[name]
+        except ReplacedError:  # by a file with the same row groups
+            return self._part(group, self._open(group), number, name)
 
     def _patched_rows(self, group: ColumnGroup) -> np.ndarray:
         def read() -> list[pa.Array]:
@@ -200,7 +207,9 @@ class Catalog:
         entry = group.catalog
         reader = SideFileReader(self._root, entry, self._cache)
         if entry.size > 4 * entry.page_size:
-            return pq.ParquetFile(reader.open(), pre_buffer=False)
+            while True:
+                with suppress(ReplacedError):  # the reader has gone on to the new file
+                    return pq.ParquetFile(reader.open(), pre_buffer=False)
         data = self._small_files.get(entry.name)  # one request in place of one for each column
         if data is None:
             data = reader.read()

@@ -5,6 +5,7 @@ files, as its record lists. That can be cut short, repeated, or done by two proc
 """
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -50,6 +51,11 @@ def read_erasure(root: Location, number: int) -> Erasure:
         return Erasure(**json.loads(location.read()))
     except (ValueError, TypeError):
         raise DamagedError(f"{location} is damaged or was edited. Restore it.") from None
+
+
+def has_erasure(root: Location, number: int) -> bool:
+    """For a local set: whether that record exists. It is quick enough to ask for each sample."""
+    return os.path.exists(f"{root.url}/{_name(number)}")
 
 
 def erasures_after(root: Location, known: int) -> Iterator[Erasure]:

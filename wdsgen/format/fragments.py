@@ -220,7 +220,9 @@ class Fragment:
         data = SideFileReader(root, self.erased.file, cache).read()
         return np.frombuffer(data, "<u4").reshape(-1, 2)[: self.erased.count]
 
-    def recounted(self, root: Location, cache: Cache | None = None, erasures: int | None = None) -> "Fragment":
+    def recounted(
+        self, root: Location, cache: Cache | None = None, erasures: int | None = None
+    ) -> "Fragment":
         """The fragment with true counts in `erased`. With `erasures`, only the set's first so many count."""
         if not self.erased:
             return self

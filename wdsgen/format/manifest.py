@@ -132,7 +132,7 @@ class Manifest:
 
 
 def encode_manifest(manifest: Manifest, *, is_rewritten: bool = False) -> bytes:
-    """A manifest that an erasure rewrites notes the format that it had, since the order of a seed follows it."""
+    """A manifest that an erasure rewrites notes its first format, which the order of a seed follows."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Split):

@@ -75,7 +75,9 @@ class UniqueCheck:
     def _live(self, fragments: Sequence[Fragment], name: str) -> pa.ChunkedArray:
         catalog = Catalog(self._root, fragments)
         column = catalog.arrow(name)
-        return column.take(catalog.live_rows()) if any(one.samples < one.rows for one in fragments) else column
+        return (
+            column.take(catalog.live_rows()) if any(one.samples < one.rows for one in fragments) else column
+        )
 
 
 def _may_overlap(a: Fragment, b: Fragment) -> bool:

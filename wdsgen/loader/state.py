@@ -16,6 +16,7 @@ SETTINGS = ("plan_version", "batching", "global_batch_size", "world_size", "smal
 """The keys that describe how a plan makes batches. A plan has only some of them."""
 _OF_A_SEGMENT = (*SETTINGS, "sets", "mixture", "counts", "outline", "quotas")
 _OUTLINE_BYTES = 3000
+_SKETCH_BYTES = 800
 _CURES = {
     "plan_version": "use the version of wdsgen that saved it",
     "data": "use the same sets, split and `where`; a mixture's state from wdsgen 0.2 also needs its weights",
@@ -57,6 +58,7 @@ def versions_in(state: Mapping[str, Any], count: int) -> list[Any]:
 def with_segments(state: dict[str, Any], records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The state with these segments. Each keeps only what differs from the one before it."""
     fits = sum(len(one.get("outline") or "") for one in (state, *records)) <= _OUTLINE_BYTES
+    state, *records = _with_short_sketches([state, *records])
     before, segments = state, []
     for record in records:
         record = {**record} if fits else {**record, "outline": None}
@@ -68,6 +70,20 @@ def with_segments(state: dict[str, Any], records: Sequence[Mapping[str, Any]]) -
     # Through JSON, so that the state shares no list with the Loader.
     plain: dict[str, Any] = json.loads(json.dumps(state | ({"segments": segments} if segments else {})))
     return plain
+
+
+def _with_short_sketches(records: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The more views a state has, the fewer erased samples each one's sketch can account for."""
+    sketches = {one["sketch"] for record in records for one in record.get("sets") or () if "sketch" in one}
+    length = max(_SKETCH_BYTES // max(len(sketches), 1) // 4 * 4, 8)  # base64 can be cut at every fourth
+
+    def shortened(one: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**one, "sketch": one["sketch"][:length]} if "sketch" in one else one
+
+    return [
+        {**record, "sets": list(map(shortened, record["sets"]))} if record.get("sets") else {**record}
+        for record in records
+    ]
 
 
 def segments_in(state: Mapping[str, Any]) -> list[dict[str, Any]]:

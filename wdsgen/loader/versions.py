@@ -2,10 +2,13 @@
 
 import os
 import time
+from base64 import b64encode
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from wdsgen.format.paths import version_name
 from wdsgen.format.versions import newest_since, require_kept
@@ -15,7 +18,7 @@ from wdsgen.read.lineage import lineage
 from wdsgen.read.pending import pending_counts
 from wdsgen.read.shared import manifest_of, once, opening_together
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import MissingError, warn
+from wdsgen.runtime.errors import MissingError, WdsgenError, warn
 from wdsgen.runtime.ranks import shared_store
 
 _RECENT_SECONDS = 600
@@ -34,15 +37,28 @@ def without_removed(table: Table, version: int) -> Table:
     """The table less the samples that this later version lacks, in place of what `table.less` lacks."""
     if version == (table.less or table.manifest.version):
         return table
-    if table.less:
-        table = table.at(table.manifest.version)
     later = manifest_of(table.root, version)
+    if table.less:
+        is_outdated = later.erasures > table.manifest.erasures
+        table = table.reopened() if is_outdated else table.at(table.manifest.version)
+    table = without_erased(table, version)
     if table.name not in later.splits:
         return table.without(Ranges.below(table.split.rows), version)
     if later.splits[table.name].changed <= table.manifest.version:
         return table
     gone = once((table.shared, version), lambda: lineage(table, table.whole(version)).gone)
     return table.without(gone, version)
+
+
+def without_erased(table: Table, version: int) -> Table:
+    """The table less the samples that had been erased when this later version was made."""
+    if version <= table.manifest.version:
+        return table
+    erasures = manifest_of(table.root, version).erasures
+    if erasures == table.manifest.erasures:
+        return table
+    erased = table.whole(table.manifest.version).shared.erased_rows()
+    return table.without(Ranges.each(np.sort(erased[erased[:, 1] <= erasures, 0])), table.less)
 
 
 def newest_complete(table: Table, newest: int) -> Table:
@@ -62,13 +78,9 @@ def described(table: Table) -> dict[str, Any]:
         "version": table.manifest.version,
         "data": table.whole_fingerprint[:6] + table.fingerprint[:8],
     }
+    if table.select:  # which cannot be asked again about a sample that is erased later
+        description["sketch"] = b64encode(table.sketch).decode()
     return description | ({"less": table.less} if table.less else {})
-
-
-def as_described(table: Table, description: Mapping[str, Any]) -> Table:
-    """The same split and `where` as a saved run read them."""
-    table = at_version(table, description["version"])
-    return without_removed(table, description["less"]) if "less" in description else table
 
 
 def newest_versions(tables: Sequence[Table], has_ranks: bool, purpose: str) -> list[int]:
@@ -93,6 +105,14 @@ def _agreed(table: Table, purpose: str, version: int) -> int:
 
 def _as_first_opened(table: Table) -> Table:
     version = _agreed(table, "open", table.manifest.version)
+    if (
+        version < table.manifest.version
+        and manifest_of(table.root, version).erasures < table.manifest.erasures
+    ):
+        raise WdsgenError(
+            f"Samples were erased from {table.root} while the ranks were opening it, so they would not have "
+            "the same steps. Start the job again."
+        )
     if version != table.manifest.version:
         warn(
             f"This rank opened version {table.manifest.version} of {table.root}, and another rank "

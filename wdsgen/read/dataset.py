@@ -1,6 +1,8 @@
 """One split of a set, opened for reading."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -87,8 +89,27 @@ class Dataset:
         for key, is_stale in self._stale_rows.items():
             if is_stale[rows[0]]:
                 raise refusal(table, key, f"sample {sample!r} of {table}")
-        batch = table.reader.read_batch(rows, DecodeOptions(), only_present=True)
-        return only_sample(to_tensors(batch))
+        if (found := self._read(rows)) is None:
+            raise MissingKeyError(
+                f"Sample {sample!r} has been erased since {self!r} was opened. Open the set again."
+            )
+        return found
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Each sample in stored order, but for those that have been erased since the set was opened."""
+        self._table.shared.look_for_erasures()
+        for number in range(len(self)):
+            with suppress(MissingKeyError):
+                yield self[number]
+
+    def _read(self, rows: np.ndarray) -> dict[str, Any] | None:
+        table = self._table
+        table.shared.look_now_and_then()
+        options = DecodeOptions()
+        found = table.read_left(
+            rows, lambda left: [table.reader.read_batch(left, options, only_present=True)]
+        )
+        return only_sample(to_tensors(found[0])) if found else None
 
     def __contains__(self, key: object) -> bool:
         """Whether a sample has this key."""
@@ -119,7 +140,9 @@ class Dataset:
         require_current(whole, whole.schema.fields, if_stored=True)
         if not all(fragment.is_whole for fragment in table.fragments):
             raise WdsgenError(stale_note(table))
-        shards = [shard for fragment in table.fragments for shard in fragment.groups[0].shards]
+        shards = [
+            shard for fragment in table.fragments for shard in fragment.groups[0].shards if shard.records
+        ]
         files = [ShardFile(table.root, table.manifest, shard, None) for shard in shards]
         is_in_place = read_head(table.root).version == self.version
         urls = [(file.blob.location if is_in_place else file.find()).url for file in files]

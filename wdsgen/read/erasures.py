@@ -55,18 +55,24 @@ def _rows_in(erasure: Erasure, fragments: Sequence[Fragment]) -> Iterator[np.nda
         start += fragment.rows
 
 
-def forget_erased(root: Location, cache: Cache, count: int) -> None:
-    """Drop from the cache all that may hold what the set's first `count` erasures took."""
-    new = []
+def forget_erased(root: Location, cache: Cache, count: int) -> int:
+    """Drop from the cache all that may hold what the set's first `count` erasures took.
+
+    Returns how many of them need no further look, as they are finished.
+    """
+    new, finished = [], count
     for number in range(count, 0, -1):
-        with suppress(MissingError):  # committed, and not begun
+        try:
             erasure = read_erasure(root, number)
-            if cache.has_note(f"{root.address} {erasure.folder}"):
-                break
-            new.append((number, erasure))
+        except MissingError:  # committed, and not begun
+            finished = number - 1
+            continue
+        if cache.has_note(f"{root.address} {erasure.folder}"):
+            break
+        new.append((number, erasure))
     if not new:
-        return
-    finished = read_head(root).erasures
+        return finished
+    finished = min(read_head(root).erasures, finished)
     # No record names the files of the versions that were pruned before it.
     cache.keep_only(root.address, set(_contents(root, find_manifest(root))))
     for number, erasure in reversed(new):
@@ -76,6 +82,7 @@ def forget_erased(root: Location, cache: Cache, count: int) -> None:
             cache.keep_only((Location(root) / path).address, ())
         if number <= finished:  # until then, a reader may fetch the old bytes again
             cache.note(f"{root.address} {erasure.folder}")
+    return finished
 
 
 def _contents(root: Location, manifest: Manifest) -> Iterator[str]:

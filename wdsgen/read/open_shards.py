@@ -24,7 +24,7 @@ class OpenShards:
 
     def __init__(self, split: SharedSplit, cache: Cache | None, access: Access) -> None:
         root, manifest = split.root, split.manifest
-        self.locator = locator = Locator(root, split.fragments, cache, access)
+        self.locator = locator = Locator(root, split.stored_fragments, cache, access)
         self.is_local, self.films = split.is_local, SetFilms(root, cache)
         files: dict[int, ShardFile] = {}
 
@@ -58,5 +58,5 @@ class ShardPool:
         return ShardPool, ()
 
     def shards(self, split: SharedSplit, cache: Cache | None, access: Access) -> OpenShards:
-        key = (os.getpid(), split, access)
+        key = (os.getpid(), split, split.renewals, access)
         return self._open.get(key) or self._open.setdefault(key, OpenShards(split, cache, access))

@@ -18,6 +18,7 @@ from wdsgen.read.open_shards import OpenShards
 from wdsgen.read.reads import Located, choose_reads
 from wdsgen.read.schema import Schema
 from wdsgen.read.selection import Selection
+from wdsgen.runtime.errors import DamagedError
 
 # A further read is worth making if it skips this many unwanted bytes.
 _LOCAL_SAVING = 1 << 13
@@ -91,6 +92,8 @@ class SampleReader:
         self, located: Located, sink: Collator | RawSamples, rows: np.ndarray, fetched: Fetched | None = None
     ) -> None:
         """Read the located samples into the sink's `rows`."""
+        if b"" in located.keys.tolist():
+            raise DamagedError("A sample has been erased since its set was opened. Open the set again.")
         sink.use_names(self._schema.member_names)
         target = WithFilms(sink, self._span_keys, self._shards.films) if self._span_keys else sink
         self._shards.gatherer.gather(located, target, rows, fetched)

@@ -3,8 +3,9 @@
 Nothing here has a lock, which a forked child could find held. Threads that race make a part twice.
 """
 
+import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,17 +14,21 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from wdsgen.format.catalog import Catalog
+from wdsgen.format.erasures import has_erasure
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, read_null
-from wdsgen.format.versions import read_manifest
+from wdsgen.format.versions import read_manifest, read_version
+from wdsgen.read.erasures import ErasedRows, forget_erased
 from wdsgen.read.marks import Marks
 from wdsgen.read.selection import AllBut
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import MissingError, StorageError, WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
 
 T = TypeVar("T")
+
+_LOOK_SECONDS = 1
 
 _in_use: "WeakValueDictionary[Hashable, SharedSplit]" = WeakValueDictionary()
 _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
@@ -46,6 +51,11 @@ class SharedSplit:
         self.root, self.manifest, self.name, self.cache, self.newest = root, manifest, name, cache, newest
         self.train_stats: dict[str, dict[str, float]] | None = None
         self._has_where = False
+        self.erased = ErasedRows(root, manifest)
+        self._cleared, self._looked = 0, time.monotonic()
+        self.renewals = 0
+        """How often an erasure has given readers cause to open their files again."""
+        self._renewed: list[Fragment] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedSplit, (self.root, self.manifest, self.name, self.cache, self.newest)
@@ -82,6 +92,52 @@ class SharedSplit:
             null.setdefault("cls", np.array(max(len(self.manifest.classes or ()), self.manifest.class_count)))
         return null
 
+    @property
+    def stored_fragments(self) -> list[Fragment]:
+        """The fragments with the files that they were last known to have. An erasure replaces some."""
+        return self._renewed or self.fragments
+
+    def erased_rows(self) -> np.ndarray:
+        """int64 [rows, 2]: each row that was erased before the split was opened, and its erasure's number."""
+        starts = zip(self.fragments, self.catalog.starts.tolist(), strict=False)
+        parts = (one.erased_rows(self.root, self.cache) + np.array([start, 0]) for one, start in starts)
+        return np.concatenate(list(parts))
+
+    def look_for_erasures(self) -> None:
+        """Learn which rows have been erased since the opening, and let go of all that holds their bytes."""
+        if self.erased.look(self.fragments):
+            self.renew()
+        self.clear_cache()
+        self._looked = time.monotonic()
+
+    def look_now_and_then(self) -> None:
+        """For a reader without epochs. An open file or a cache would go on giving it an erased sample."""
+        if self.root.is_local:
+            is_due = has_erasure(self.root, self.erased.count + 1)
+        else:
+            is_due = bool(self.cache) and time.monotonic() > self._looked + _LOOK_SECONDS
+        if is_due:
+            self.look_for_erasures()
+
+    def renew(self) -> bool:
+        """After a failed read: take up the files that erasures have written. False if there was none."""
+        self.erased.look(self.fragments)
+        if not self.erased.is_outdated:
+            return False
+        with suppress(MissingError):  # pruned too, which the read will say
+            split = read_version(self.root, self.manifest.version).splits[self.name]
+            if (fragments := split.fragments(self.root, self.cache)) != self.stored_fragments:
+                self._renewed = fragments
+                self.renewals += 1
+        return True
+
+    def clear_cache(self) -> None:
+        """Drop from the cache what the set's known erasures have taken."""
+        count = self.erased.count
+        if self.cache and count > self._cleared and not (self.root.is_local and self.is_local):
+            with suppress(StorageError):  # it is tried again at the next look
+                self._cleared = forget_erased(self.root, self.cache, count)
+
     def expect_where(self) -> None:
         """Say that a view is about to select. From the second on, the columns that they read are kept."""
         if self._has_where:
@@ -96,14 +152,19 @@ class SharedSplit:
     def with_cache(self, cache: Cache | None) -> "SharedSplit":
         if folder_of(cache) == folder_of(self.cache):
             return self
-        return _first_alike(SharedSplit(self.root, self.manifest, self.name, cache, self.newest))
+        shared = _first_alike(SharedSplit(self.root, self.manifest, self.name, cache, self.newest))
+        shared.clear_cache()
+        return shared
 
 
 def open_split(root: Location, version: int | None, name: str, cache: Cache | None) -> SharedSplit:
     """A split at this version, or at the newest. If any table has it open, the two share it."""
     with opening_together():
-        manifest, newest = manifest_of(root, version), manifest_of(root).version
-        return _first_alike(SharedSplit(root, manifest, name, cache, newest))
+        manifest, newest = manifest_of(root, version), manifest_of(root)
+        shared = _first_alike(SharedSplit(root, manifest, name, cache, newest.version))
+        if cache and newest.erasures:
+            once((shared, "erasures"), shared.look_for_erasures)
+        return shared
 
 
 def manifest_of(root: Location, version: int | None = None) -> Manifest:

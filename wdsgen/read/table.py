@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64
@@ -13,8 +13,10 @@ from wdsgen.format.fragments import Fragment
 from wdsgen.format.locations import Access
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null
+from wdsgen.format.shard_file import NOT_THERE
 from wdsgen.plan.ranges import Ranges
 from wdsgen.plan.sequences import Runs
+from wdsgen.plan.sketch import sketch_of
 from wdsgen.read.index import Index
 from wdsgen.read.marks import Marks
 from wdsgen.read.open_shards import ShardPool
@@ -25,6 +27,8 @@ from wdsgen.read.shared import SharedSplit, open_split
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
+
+T = TypeVar("T")
 
 _PICKLED = (
     "root",
@@ -84,7 +88,7 @@ class Table:
         self._access = Access()
         self.less: int | None = None
         """A later version, if the samples that it lacks are left out."""
-        self._readers: dict[int, SampleReader] = {}
+        self._readers: dict[tuple[int, int], SampleReader] = {}
         if select:
             self.shared.expect_where()
         if select and not (mask := select(self)).all():
@@ -130,7 +134,7 @@ class Table:
         other._selection = Kept(rows[self._selection.count_before(rows + 1) > numbers])
         return other
 
-    def without(self, rows: Ranges, version: int) -> "Table":
+    def without(self, rows: Ranges, version: int | None) -> "Table":
         """A copy without these rows, which that later version lacks. Itself if it has none of them."""
         selection = self._selection.without(rows)
         if selection.samples == len(self):
@@ -145,6 +149,17 @@ class Table:
         if version != self.manifest.version:
             shared = open_split(self.root, version, self.name, self.cache)
         return Table.view(shared, self.cache, self._pool, self.select, self.schema.resolution)
+
+    def reopened(self) -> "Table":
+        """As `at` for the table's own version, as the erasures so far have left that."""
+        shared = open_split(self.root, self.manifest.version, self.name, self.cache)
+        return Table.view(shared, self.cache, self._pool, self.select, self.schema.resolution)
+
+    def on(self, shared: SharedSplit) -> "Table":
+        """A table of all the samples of `shared`. It keeps this one's `where`, and does not apply it."""
+        other = Table.view(shared, self.cache, self._pool, None, self.schema.resolution)
+        other.select = self.select
+        return other
 
     def whole(self, version: int | None = None) -> "Table":
         """The split without any `where`, at this version or at the table's own."""
@@ -177,8 +192,22 @@ class Table:
     @property
     def reader(self) -> SampleReader:
         """This process's reader. A forked child cannot use its parent's, whose locks may be held for ever."""
-        process = os.getpid()
-        return self._readers.get(process) or self._readers.setdefault(process, self._new_reader())
+        key = os.getpid(), self.shared.renewals
+        if (reader := self._readers.get(key)) is None:
+            self._readers = {own: one for own, one in self._readers.copy().items() if own[1] == key[1]}
+            reader = self._readers.setdefault(key, self._new_reader())
+        return reader
+
+    def read_left(self, rows: np.ndarray, read: Callable[[np.ndarray], list[T]]) -> list[T]:
+        """What `read` gives for those of these rows that have not been erased since the opening."""
+        shared = self.shared
+        while True:
+            known, left = (shared.erased.count, shared.renewals), rows[~shared.erased.has(rows)]
+            try:
+                return read(left) if len(left) else []
+            except NOT_THERE:
+                if not shared.renew() or known == (shared.erased.count, shared.renewals):
+                    raise
 
     def expect(self, access: Access) -> None:
         """Say in what order the rows will be read, so that the reader keeps the right parts of the index."""
@@ -200,6 +229,10 @@ class Table:
         digest = self._digest_of_fragments()
         digest.update(self._selection.identity())
         return digest.hexdigest()
+
+    @cached_property
+    def sketch(self) -> bytes:
+        return sketch_of(self.selected_rows())
 
     @cached_property
     def whole_fingerprint(self) -> str:
@@ -237,7 +270,7 @@ class Table:
         digest = xxh3_64(self.schema.resolution_tag.encode())
         for fragment in self.fragments:
             for group in fragment.groups:
-                digest.update((group.locations or group.catalog).checksums.encode())
+                digest.update(group.content.encode())
                 if group.rows:
                     digest.update(group.rows.checksums.encode())
         return digest

@@ -29,6 +29,8 @@ class Blob:
     tag: str | None = None
     """The ETag that every answer must have. Files that we hold checksums for need none."""
     has_ranges: bool = True
+    owner: Location | None = None
+    """The set that it belongs to, under which the cache lists it. By default, the file itself."""
 
     @classmethod
     def current(cls, location: Location, cache: Cache | None = None) -> "Blob":
@@ -38,6 +40,8 @@ class Blob:
         size = len(location.read()) if version.size is None else version.size
         # The whole URL, since a query can choose the file. It is only ever stored as a hash.
         content = f"{location.url} {size} {version.tag}"
+        if cache:  # or it would keep what has been erased from the file
+            cache.keep_only(location.address, [content])
         return cls(location, size, content, cache if version.tag else None, version.tag, version.has_ranges)
 
     def read(self, start: int, stop: int) -> bytes:
@@ -45,7 +49,8 @@ class Blob:
         if stop <= start:
             return b""
         if self.cache and not self.location.is_local:
-            return self.cache.read(self.content, self.size, start, stop, self._fetch)
+            owner = (self.owner or self.location).address
+            return self.cache.read(self.content, self.size, start, stop, self._fetch, owner)
         return self._fetch(start, stop)
 
     def read_into(self, start: int, memory: memoryview) -> None:

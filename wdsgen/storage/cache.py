@@ -12,7 +12,7 @@ twice, so evicting the run's own entries would replace bytes needed soon with by
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
 
@@ -24,6 +24,7 @@ from wdsgen.storage.location import Url
 
 CHUNK = 1 << 16
 _SUFFIX = ".wdsgen-cache"
+_LIST, _NOTE = ".wdsgen-list", ".wdsgen-note"
 _OVERHEAD = 8192
 """The disk space that a write takes beyond its data, since the table and the last block fill pages."""
 _FULL_SECONDS = 10
@@ -50,9 +51,19 @@ class Cache:
         return Cache, (self.folder, self._limit, self._began)
 
     def read(
-        self, content: str, size: int, start: int, stop: int, fetch: Callable[[int, int], bytes]
+        self,
+        content: str,
+        size: int,
+        start: int,
+        stop: int,
+        fetch: Callable[[int, int], bytes],
+        owner: str = "",
     ) -> bytes:
-        """A range of the file whose identity is `content`. `fetch(start, stop)` supplies what is missing."""
+        """A range of the file whose identity is `content`. `fetch(start, stop)` supplies what is missing.
+
+        Args:
+            owner: What the entry is listed under, for `keep_only`.
+        """
         first, last = start // CHUNK, -(-stop // CHUNK)
         chunks = self._load(content, size, first, last)
         pieces: list[memoryview] = []
@@ -63,7 +74,7 @@ class Cache:
                 pieces += [chunks[n][max(start - n * CHUNK, 0) : stop - n * CHUNK] for n in numbers]
             elif self._can_store(high - low):
                 data = fetch(low, high)
-                self._store(content, size, numbers[0], data)
+                self._store(content, size, numbers[0], data, owner)
                 pieces.append(memoryview(data)[max(start - low, 0) : stop - low])
             else:  # whole chunks are worth fetching only to be kept
                 pieces.append(memoryview(fetch(max(start, low), min(stop, high))))
@@ -73,8 +84,25 @@ class Cache:
         with suppress(OSError):
             os.remove(self._path(content))
 
-    def _path(self, content: str) -> str:
-        return os.path.join(self.folder, xxh3_128_hexdigest(content.encode()) + _SUFFIX)
+    def keep_only(self, owner: str, contents: Iterable[str]) -> None:
+        """Forget all the owner's entries but these."""
+        with suppress(OSError), open(self._path(owner, _LIST), errors="replace") as listed:
+            for name in set(listed.read().split()).difference(map(_name, contents)):
+                if name.isalnum():
+                    with suppress(FileNotFoundError):
+                        os.remove(os.path.join(self.folder, name + _SUFFIX))
+
+    def note(self, text: str) -> None:
+        """Remember that something was done to this cache. Only a hash of the text is stored."""
+        with suppress(OSError):
+            os.makedirs(self.folder, exist_ok=True)
+            open(self._path(text, _NOTE), "w").close()
+
+    def has_note(self, text: str) -> bool:
+        return os.path.exists(self._path(text, _NOTE))
+
+    def _path(self, content: str, suffix: str = _SUFFIX) -> str:
+        return os.path.join(self.folder, _name(content) + suffix)
 
     def _load(self, content: str, size: int, first: int, last: int) -> dict[int, memoryview]:
         try:
@@ -94,7 +122,7 @@ class Cache:
             if _checksum(content, number, chunk) == sums[8 * i : 8 * i + 8]
         }
 
-    def _store(self, content: str, size: int, first: int, data: bytes) -> None:
+    def _store(self, content: str, size: int, first: int, data: bytes, owner: str) -> None:
         view = memoryview(data)
         sums = [
             _checksum(content, first + at // CHUNK, view[at : at + CHUNK])
@@ -103,6 +131,9 @@ class Cache:
         with self._writing():
             if self._make_room(len(data)):
                 self._allowance -= len(data) + _OVERHEAD
+                if owner and not os.path.exists(self._path(content)):
+                    with open(self._path(owner, _LIST), "a") as listed:
+                        listed.write(f"{_name(content)}\n")
                 descriptor = os.open(self._path(content), os.O_WRONLY | os.O_CREAT, 0o666)
                 try:
                     os.pwrite(descriptor, data, _place(size, first))
@@ -160,6 +191,10 @@ class Cache:
                     if entry.name.endswith(_SUFFIX):
                         entries.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
         return entries
+
+
+def _name(content: str) -> str:
+    return xxh3_128_hexdigest(content.encode(errors="backslashreplace"))
 
 
 def _place(size: int, number: int) -> int:

@@ -13,7 +13,7 @@ from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.settings import Settings
 from wdsgen.format.change import Change, SplitChange, whole_split_folder
 from wdsgen.format.indexed_tars import shard_root_of, tars_folder
-from wdsgen.format.paths import SCANS, HOME, check_split_name, private_folder
+from wdsgen.format.paths import SCANS, check_split_name, private_folder
 from wdsgen.format.privacy import folders_above
 from wdsgen.format.publish import publish
 from wdsgen.inputs.listing import Listing
@@ -28,7 +28,6 @@ from wdsgen.sources.webdataset.samples import SUFFIXES
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Entry, Location, Options, Url
 from wdsgen.write.destination import CLAIM, Destination, alone_in
-
 
 
 @dataclass

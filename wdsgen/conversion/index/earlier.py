@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from wdsgen.conversion.index_builder import RepeatedKey
+from wdsgen.format.blanking import blanked_fragment
 from wdsgen.format.catalog import Catalog
 from wdsgen.format.change import Change
 from wdsgen.format.fragments import Fragment, Shard
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.removed import IDENTITY, key_hash, read_removed, veiled_key, write_removed
-from wdsgen.format.blanking import blanked_fragment
 from wdsgen.jobs.receipts import Receipt
 from wdsgen.runtime.errors import DamagedError, MissingError, WdsgenError, warn
 from wdsgen.storage.location import Entry, Location
@@ -112,7 +112,9 @@ class EarlierIndex:
             kept = []
             for fragment in split.new:
                 keys = Catalog(self._home, [fragment]).column("key")
-                is_erased = np.array([bool(self._erased) and (name, veiled_key(key)) in self._erased for key in keys])
+                is_erased = np.array(
+                    [bool(self._erased) and (name, veiled_key(key)) in self._erased for key in keys]
+                )
                 if is_erased.any():
                     erased, number = np.flatnonzero(is_erased), self._manifest.erasures
                     fragment = blanked_fragment(self._home, split.folder, fragment, erased, number)

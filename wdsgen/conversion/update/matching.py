@@ -10,7 +10,7 @@ from wdsgen.conversion.hashes import SUBJECT
 from wdsgen.conversion.identity import identities, name_in
 from wdsgen.conversion.model_source import input_column
 from wdsgen.conversion.update.worker import Found
-from wdsgen.format.removed import Removed, key_hash, veiled, veiled_key
+from wdsgen.format.removed import Removed, key_hash, veiled
 from wdsgen.read.table import Table
 
 

@@ -179,7 +179,8 @@ class Placing:
         filler = next((one.source_row for one in plans.values() if not one.is_left_out), 0)
         staying = {slot: one for slot, one in plans.items() if not one.is_left_out}
         return tuple(
-            staying.get(slot, RowPlan(row_key(key, slot), filler, None, True)) for slot in range(max(plans) + 1)
+            staying.get(slot, RowPlan(row_key(key, slot), filler, None, True))
+            for slot in range(max(plans) + 1)
         )
 
     def _is_removed_by_key(self, record: Found, number: int) -> bool:

@@ -2,38 +2,33 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from wdsgen.conversion.hashes import SUBJECT
-from wdsgen.conversion.identity import subject_key, veiled_identity
+from wdsgen.conversion.identity import veiled_identity
 from wdsgen.editing.erase.fragments import ErasedFragments
 from wdsgen.editing.erase.history import History
-from wdsgen.editing.erase.leftovers import leftovers
 from wdsgen.editing.erase.manifests import ErasedManifests
-from wdsgen.editing.erase.tracing import Trace, trace_keys, trace_where, with_partners
 from wdsgen.editing.erase.record import record_of
 from wdsgen.editing.erase.remains import films_of, holder_notes, twin_notes
+from wdsgen.editing.erase.tracing import Trace, trace_keys, trace_where, with_partners
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import Choice
 from wdsgen.format.change import Change, SplitChange, conflict
-from wdsgen.format.erasures import ERASURE_FOLDER, Erasure, erasures_after
-from wdsgen.format.films import film_contents, films_in, paths_of
+from wdsgen.format.erasures import ERASURE_FOLDER, erasures_after
+from wdsgen.format.films import paths_of
 from wdsgen.format.fragments import Fragment
-from wdsgen.format.manifest import Manifest, encode_manifest
-from wdsgen.format.paths import HOME, SKIPPED_LIST, VIDEOS, private_folder, version_name
-from wdsgen.format.publish import files_of, publish
+from wdsgen.format.manifest import Manifest
+from wdsgen.format.paths import private_folder
+from wdsgen.format.publish import publish
 from wdsgen.format.removed import IDENTITY, write_removed
-from wdsgen.format.shard_file import own_paths
 from wdsgen.format.versions import newest_since
 from wdsgen.jobs.report import Report
-from wdsgen.runtime.arguments import counted
 from wdsgen.runtime.errors import ConflictError, DamagedError, MissingError, WdsgenError, warn
-from wdsgen.storage.location import Location
 
 COMMAND = "remove --erase"
 
@@ -49,7 +44,9 @@ def erase(opened: OpenedSet, keys: Sequence[str] | None, choice: Choice, dry_run
         return _erase(opened, History(root, newest), folder, keys, choice, dry_run)
     except (ConflictError, DamagedError, MissingError) as error:
         later = newest_since(root, newest)
-        if not isinstance(error, ConflictError) and any(one.folder == folder for one in erasures_after(root, 0)):
+        if not isinstance(error, ConflictError) and any(
+            one.folder == folder for one in erasures_after(root, 0)
+        ):
             raise
         if not dry_run:
             (root / folder).remove_tree()
@@ -59,7 +56,12 @@ def erase(opened: OpenedSet, keys: Sequence[str] | None, choice: Choice, dry_run
 
 
 def _erase(
-    opened: OpenedSet, history: History, folder: str, keys: Sequence[str] | None, choice: Choice, dry_run: bool
+    opened: OpenedSet,
+    history: History,
+    folder: str,
+    keys: Sequence[str] | None,
+    choice: Choice,
+    dry_run: bool,
 ) -> Report:
     root, newest, counts = opened.root, history.newest, opened.counts
     if keys is None:
@@ -89,7 +91,9 @@ def _erase(
     holders = [shard.name for shard, _ in fragments.foreign.values()] + [paths_of(one)[0] for one in shared]
     notes = holder_notes(history, holders, "erased samples") + twin_notes(history, traces)
     if dry_run:
-        return _with_notes(replace(opened.report("remove", newest, changes), samples=left, version=None), notes)
+        return _with_notes(
+            replace(opened.report("remove", newest, changes), samples=left, version=None), notes
+        )
 
     fragments.write(newest.erasures + 1)
     manifests = ErasedManifests(root, folder, traces, fragments)
@@ -115,7 +119,9 @@ def _change(
             if (new := fragments.of(fragment)) is not fragment:
                 splits.setdefault(name, SplitChange(own_folder)).edits[fragment.id] = partial(edit, new)
     # The last identity of a sample is the one that its source has now.
-    known = {(split, one.key): one.identities[-1] | {"split": split} for one in traces for split in one.versions}
+    known = {
+        (split, one.key): one.identities[-1] | {"split": split} for one in traces for split in one.versions
+    }
     hashes = pa.Table.from_pylist(list(map(veiled_identity, known.values())), IDENTITY)
     replaced = {name: getattr(erased, name) for name in ("removed", "skipped", "producers", "provenance")}
     replaced["erased"] = [*newest.erased, write_removed(root, folder, hashes)]

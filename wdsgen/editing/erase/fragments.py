@@ -61,7 +61,9 @@ class ErasedFragments:
         def rewrite(tar: Tar) -> Shard:
             return rewritten(root, folder, self.tars[tar], self._find(self.tars[tar]), self._cuts[tar])
 
-        shards = ordered_map(rewrite, self.tars, threads=_THREADS if len(self.tars) > 1 else 0, ahead=_THREADS)
+        shards = ordered_map(
+            rewrite, self.tars, threads=_THREADS if len(self.tars) > 1 else 0, ahead=_THREADS
+        )
         self.new_tars = dict(zip(self.tars, shards, strict=True))
         for name, states in self._states.items():
             rows, last = self.rows[name], _last(states)
@@ -72,7 +74,9 @@ class ErasedFragments:
             for group in _groups_of(states):
                 checksums = self._checksums[name] if group.layout.stacked else {}
                 entries = blanking.entries_of(root, group, rows)
-                new = self._groups[name, group] = blanking.blanked_group(root, folder, group, entries, checksums)
+                new = self._groups[name, group] = blanking.blanked_group(
+                    root, folder, group, entries, checksums
+                )
                 for before, after in ((group.catalog, new.catalog), (group.locations, new.locations)):
                     if before and after and before != after:
                         self.successors[before.name] = after

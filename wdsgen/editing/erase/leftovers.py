@@ -26,10 +26,16 @@ def leftovers(root: Location, unnamed: Iterable[str], traces: Sequence[Trace]) -
             return True
         if path.startswith(f"{WORK}/"):  # but not the reports that the ranks of a Writer exchange
             return "-ranks" not in folder
-        if not (path.startswith((f"{DATA}/", f"{RETIRED}/")) or (folder == HOME and path.endswith(".partial"))):
+        if not (
+            path.startswith((f"{DATA}/", f"{RETIRED}/")) or (folder == HOME and path.endswith(".partial"))
+        ):
             return False
         try:
-            return _catalog_may_hold(root / path, keys) if path.endswith(".parquet") else _mentions(root / path, keys)
+            return (
+                _catalog_may_hold(root / path, keys)
+                if path.endswith(".parquet")
+                else _mentions(root / path, keys)
+            )
         except MissingError:
             return False
 

@@ -1,41 +1,20 @@
 """The list of all that an erasure moves and deletes after its commit."""
 
-import uuid
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 
-import numpy as np
-import pyarrow as pa
-
-from wdsgen.conversion.hashes import SUBJECT
-from wdsgen.conversion.identity import subject_key, veiled_identity
 from wdsgen.editing.erase.fragments import ErasedFragments
 from wdsgen.editing.erase.history import History
 from wdsgen.editing.erase.leftovers import leftovers
 from wdsgen.editing.erase.manifests import ErasedManifests
-from wdsgen.editing.erase.tracing import Trace, trace_keys, trace_where, with_partners
-from wdsgen.editing.opened import OpenedSet
-from wdsgen.editing.options import Choice
-from wdsgen.format.change import Change, SplitChange, conflict
-from wdsgen.format.erasures import ERASURE_FOLDER, Erasure, erasures_after
-from wdsgen.format.films import film_contents, films_in, paths_of
-from wdsgen.format.fragments import Fragment
+from wdsgen.editing.erase.tracing import Trace
+from wdsgen.format.erasures import Erasure
+from wdsgen.format.films import film_contents, paths_of
 from wdsgen.format.manifest import Manifest, encode_manifest
-from wdsgen.format.paths import HOME, SKIPPED_LIST, VIDEOS, private_folder, version_name
-from wdsgen.format.publish import files_of, publish
-from wdsgen.format.removed import IDENTITY, write_removed
+from wdsgen.format.paths import HOME, SKIPPED_LIST, version_name
+from wdsgen.format.publish import files_of
 from wdsgen.format.shard_file import own_paths
-from wdsgen.format.versions import newest_since
-from wdsgen.jobs.report import Report
-from wdsgen.runtime.arguments import counted
-from wdsgen.runtime.errors import ConflictError, DamagedError, MissingError, WdsgenError, warn
 from wdsgen.storage.location import Location
-
-from wdsgen.codecs.video.spans import FILM, SPAN
-from wdsgen.format.catalog import Catalog
-from wdsgen.format.indexed_tars import tars_folder
 
 
 def record_of(
@@ -62,7 +41,10 @@ def record_of(
     for old, new in (*pairs, *zip(history.kept.values(), versions.values(), strict=True)):
         if new != old:
             contents[version_name(new.version)] = encode_manifest(new, is_rewritten=True)
-    if SKIPPED_LIST in stored and (lines := manifests.skipped_lines(data := (root / SKIPPED_LIST).read())) != data:
+    if (
+        SKIPPED_LIST in stored
+        and (lines := manifests.skipped_lines(data := (root / SKIPPED_LIST).read())) != data
+    ):
         contents[SKIPPED_LIST] = lines
     copies = [(f"{folder}/{path.rpartition('/')[2]}", path) for path in contents]
     for staged, path in copies:
@@ -76,9 +58,15 @@ def record_of(
         deleted.update(places)
 
     files = {file.path: file for one in history.kept.values() for file in one.side_files()}
-    for fragment in {id(one): one for states in history.fragments.values() for one in states.values()}.values():
+    for fragment in {
+        id(one): one for states in history.fragments.values() for one in states.values()
+    }.values():
         files.update((file.path, file) for file in fragment.side_files())
-    shards = (*fragments.tars.values(), *fragments.new_tars.values(), *(one for one, _ in fragments.foreign.values()))
+    shards = (
+        *fragments.tars.values(),
+        *fragments.new_tars.values(),
+        *(one for one, _ in fragments.foreign.values()),
+    )
     cached = [files[path].content for path in sorted(deleted & files.keys())]
     cached += [shard.content for shard in shards] + [one for name in films for one in film_contents(name)]
     return Erasure(
@@ -101,5 +89,3 @@ def _files(root: Location, manifests: Iterable[Manifest]) -> set[str]:
         seen.update(map(id, lists))
         paths |= files_of(root, manifest, lists)
     return paths
-
-

@@ -1,41 +1,21 @@
 """What may still hold an erased sample: indexed tars, shared films, and other samples of its picture."""
 
-import uuid
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
-
-from wdsgen.conversion.hashes import SUBJECT
-from wdsgen.conversion.identity import subject_key, veiled_identity
-from wdsgen.editing.erase.fragments import ErasedFragments
-from wdsgen.editing.erase.history import History
-from wdsgen.editing.erase.leftovers import leftovers
-from wdsgen.editing.erase.manifests import ErasedManifests
-from wdsgen.editing.erase.tracing import Trace, trace_keys, trace_where, with_partners
-from wdsgen.editing.opened import OpenedSet
-from wdsgen.editing.options import Choice
-from wdsgen.format.change import Change, SplitChange, conflict
-from wdsgen.format.erasures import ERASURE_FOLDER, Erasure, erasures_after
-from wdsgen.format.films import film_contents, films_in, paths_of
-from wdsgen.format.fragments import Fragment
-from wdsgen.format.manifest import Manifest, encode_manifest
-from wdsgen.format.paths import HOME, SKIPPED_LIST, VIDEOS, private_folder, version_name
-from wdsgen.format.publish import files_of, publish
-from wdsgen.format.removed import IDENTITY, write_removed
-from wdsgen.format.shard_file import own_paths
-from wdsgen.format.versions import newest_since
-from wdsgen.jobs.report import Report
-from wdsgen.runtime.arguments import counted
-from wdsgen.runtime.errors import ConflictError, DamagedError, MissingError, WdsgenError, warn
-from wdsgen.storage.location import Location
 
 from wdsgen.codecs.video.spans import FILM, SPAN
+from wdsgen.conversion.hashes import SUBJECT
+from wdsgen.conversion.identity import subject_key
+from wdsgen.editing.erase.fragments import ErasedFragments
+from wdsgen.editing.erase.history import History
+from wdsgen.editing.erase.tracing import Trace
 from wdsgen.format.catalog import Catalog
+from wdsgen.format.films import films_in
 from wdsgen.format.indexed_tars import tars_folder
+from wdsgen.format.paths import VIDEOS
+from wdsgen.runtime.arguments import counted
 
 
 def films_of(history: History, fragments: ErasedFragments) -> tuple[list[str], list[str]]:
@@ -44,7 +24,10 @@ def films_of(history: History, fragments: ErasedFragments) -> tuple[list[str], l
     for (_, name), states in history.fragments.items():
         last, rows = states[max(states)], fragments.rows.get(name, np.arange(0))
         groups = {id(group): group for one in states.values() for group in one.groups}
-        whole, is_erased = replace(last, groups=tuple(dict.fromkeys(groups.values()))), np.zeros(last.rows, bool)
+        whole, is_erased = (
+            replace(last, groups=tuple(dict.fromkeys(groups.values()))),
+            np.zeros(last.rows, bool),
+        )
         is_erased[rows] = True
         if len(rows):
             erased |= films_in(history.root, [whole], is_erased)
@@ -68,7 +51,7 @@ def holder_notes(history: History, holders: Iterable[str], what: str) -> list[st
             notes.append(
                 f"The frames of {what} are still in {root / path}, since other samples are spans of that "
                 f"video. To delete it, erase those too: `wdsgen remove {root} --erase --where "
-                f"'s[\"{_film_column(history, name)}\"] == \"{name}\"'`."
+                f'\'s["{_film_column(history, name)}"] == "{name}"\'`.'
             )
     return notes
 
@@ -92,7 +75,11 @@ def twin_notes(history: History, traces: Sequence[Trace]) -> list[str]:
         table = history.table(newest.version, name)
         if subject_key(table.schema.fields) not in (None, "caption", "text"):
             is_twin = np.isin(table.selected(table.marks.numbers(SUBJECT)), subjects[subjects != 0])
-            keys = table.catalog.arrow("key").take(table.rows_of(np.flatnonzero(is_twin))) if is_twin.any() else ()
+            keys = (
+                table.catalog.arrow("key").take(table.rows_of(np.flatnonzero(is_twin)))
+                if is_twin.any()
+                else ()
+            )
             twins += [key.as_py() for key in keys if (name, key.as_py()) not in erased]
     if not twins:
         return []
@@ -100,5 +87,3 @@ def twin_notes(history: History, traces: Sequence[Trace]) -> list[str]:
         f"The same picture is still in {counted(len(twins), 'other sample')} of {history.root}: "
         f"{', '.join(twins[:20])}{', ...' if len(twins) > 20 else ''}. To take it down, erase those too."
     ]
-
-

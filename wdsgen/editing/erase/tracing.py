@@ -115,7 +115,10 @@ def trace_where(history: History, where: Where | str, split: str | None) -> list
         passed += [(version, name, key) for key in table.catalog.arrow("key").take(chosen).to_pylist()]
     traces = _traces(history, {key for _, _, key in passed})
     return _distinct(
-        one for version, name, key in passed for one in _in_split(traces, name, key) if max(one.lifetime) == version
+        one
+        for version, name, key in passed
+        for one in _in_split(traces, name, key)
+        if max(one.lifetime) == version
     )
 
 

@@ -16,7 +16,7 @@ from wdsgen.plan.slices import padding_group
 from wdsgen.read.choices import Choices
 from wdsgen.read.collate import Collator, RawSamples, to_tensors
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import StorageError, WdsgenError
+from wdsgen.runtime.errors import StorageError, StorageUnavailable, WdsgenError
 from wdsgen.runtime.threads import check_cancelled
 from wdsgen.stages.base import BatchStage, Context
 from wdsgen.stages.decode.stage import decode
@@ -90,6 +90,18 @@ class Assembler:
         return choices
 
     def __call__(self, task: Task, allocate: Allocate = np.empty) -> Result:
+        result = self._until_fault(task, allocate)
+        if result.error and not isinstance(result.error, StorageUnavailable) and self._renew():
+            # The other rows of a stacked record have a new checksum once one is erased.
+            return self._until_fault(Task(task.steps), allocate)
+        return result
+
+    def _renew(self) -> bool:
+        """Whether samples have been erased from any set since it was opened."""
+        renewed = [shared.renew() for shared in {table.shared for table in self.tables}]
+        return any(renewed)
+
+    def _until_fault(self, task: Task, allocate: Allocate) -> Result:
         try:
             if not task.parts:
                 task = self.locate(task.steps)._replace(fetched=task.fetched)
@@ -101,7 +113,7 @@ class Assembler:
         # One at a time, so that every batch before the fault is delivered.
         batches: list[Any] = []
         for i in range(len(task.steps)):
-            result = self(task.only([i]), allocate)
+            result = self._until_fault(task.only([i]), allocate)
             batches += result.batches
             if result.error:
                 break

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wdsgen.loader.device import pinned
-from wdsgen.loader.prefetch.assembler import Assemble, Assembler, Mapped
+from wdsgen.loader.prefetch.assembler import Assemble, Assembler, Mapped, Result
 from wdsgen.loader.prefetch.fetch import CONNECTIONS, Fetcher, PendingTask
 from wdsgen.loader.prefetch.footprint import Footprint
 from wdsgen.loader.prefetch.memory import MemoryPool
@@ -102,6 +102,8 @@ class Prefetcher:
         """The batches of `steps`. For local sets, the first task of the `following` epoch is made too."""
         if self._owner != os.getpid():  # workers and locks are the parent's
             self._owner, self._workers, self._pool = os.getpid(), None, None
+        for split in dict.fromkeys(items.table.shared for items in self._sets):
+            split.look_for_erasures()
         upcoming: list[Sequence[Step]] = []
 
         def tasks() -> Iterator[Sequence[Step]]:
@@ -131,19 +133,22 @@ class Prefetcher:
             pending = Fetcher(self._assembler, connections, allocate, memory - room).pending_tasks(tasks)
             pending = stack.enter_context(closing(read_ahead(pending, 2)))
         assemble = self._assemble()
-        replacer = None
-        if self._resources.skips_errors:
-            replacer = Replacer(self._sets, self._assembler, self._program.batching)
+        replacer = Replacer(self._sets, self._assembler, self._program.batching, self._resources.skips_errors)
         device = torch.cuda.current_device() if self._resources.pin_memory and self._program.decoder else None
         head, self._head = self._head, {}
 
         def make(pending_task: PendingTask) -> _Made:
             planned, arrived = pending_task
-            if head and (pairs := head.pop(_name(planned), None)):
+            has_erased = replacer.has_erased(planned)
+            if (
+                head
+                and (pairs := head.pop(_name(planned), None))
+                and not replacer.has_erased([step for step, _ in pairs])
+            ):
                 return _Made(planned, pairs, None)
             task = arrived()
-            steps, result = planned, assemble(task, allocate)
-            if result.error and replacer:
+            steps, result = planned, Result([]) if has_erased else assemble(task, allocate)
+            if result.error or has_erased:
                 steps, result = replacer.completed(task, result, lambda part: assemble(part, allocate))
             pairs = [
                 (step, _pinned(batch, device)) for step, batch in zip(steps, result.batches, strict=False)

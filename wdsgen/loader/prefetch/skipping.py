@@ -1,4 +1,4 @@
-"""`on_error="skip"`: finding the samples that spoil a batch, replacing them, and keeping count."""
+"""Replacing erased samples and, with `on_error="skip"`, all that spoil a batch, and keeping count."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
@@ -21,6 +21,7 @@ from wdsgen.stages.batching.buckets import BucketKey
 
 _TRIES = 64
 """How many samples of a bucket are tried in the search for a readable stand-in."""
+_ALL_ERASED = "A batch has only erased samples, and no other was found to pad it with. Make a new Loader."
 _FIRST_REPEAT = 1 << 40
 """Replacements are numbered from here, above every number that the plan gives to padding."""
 
@@ -30,33 +31,79 @@ class _Fault(NamedTuple):
     error: str
 
 
+_ERASED = _Fault("", "")
+"""An erased sample is no loss."""
+
+
 class Replacer:
     """Replaces the samples that cannot be read with padding. It is safe for threads.
 
     It lasts for one epoch, so that a lost shard is tried again in the next epoch.
+
+    Args:
+        skips_errors: If false, it replaces only the samples that have been erased.
     """
 
-    def __init__(self, sets: Sequence[Items], assembler: Assembler, batching: Batching) -> None:
+    def __init__(
+        self, sets: Sequence[Items], assembler: Assembler, batching: Batching, skips_errors: bool
+    ) -> None:
+        self._skips_errors = skips_errors
+        self._splits = list(dict.fromkeys(items.table.shared for items in sets))
         self._sets, self._reader, self._batching = sets, assembler.without_stages(), batching
         self._lost_shards: dict[tuple[int, int], str] = {}
+
+    def has_erased(self, steps: Sequence[Step]) -> bool:
+        """Whether the steps have a sample that is known to be erased."""
+        if not any(len(split.erased.rows) for split in self._splits):
+            return False
+        return any(self._is_erased(step).any() for step in steps)
+
+    def _is_erased(self, step: Step) -> np.ndarray:
+        sets = np.zeros(len(step.rows), np.int64) if step.sets is None else step.sets
+        found = np.zeros(len(sets), bool)
+        for number in np.unique(sets).tolist():
+            found[sets == number] = self._sets[number].table.shared.erased.has(step.rows[sets == number])
+        return found
 
     def completed(
         self, task: Task, result: Result, run: Callable[[Task], Result]
     ) -> tuple[list[Step], Result]:
         """Go on with a task from the step at which it failed. Returns its steps as they were made."""
         steps, (batches, error) = list(task.steps), result
+        if isinstance(error, StorageUnavailable):
+            return steps, result
+        if error and not self._skips_errors:
+            self._look_for_erasures()
+            if not self.has_erased(steps[len(batches) :][:1]):
+                return steps, result
         for i in range(len(batches), len(steps)):
-            if isinstance(error, StorageUnavailable):
-                break
-            made, error = run(task.only([i]))
-            is_sample = error and not isinstance(error, StorageUnavailable)
-            if is_sample and (step := self._replaced(steps[i], task.fetched)):
-                steps[i] = step
-                made, error = run(self._reader.locate([step])._replace(fetched=task.fetched))
+            steps[i], (made, error) = self._made(task.only([i]), run)
             if error:
                 break
             batches += made
         return steps, Result(batches, error)
+
+    def _made(self, task: Task, run: Callable[[Task], Result]) -> tuple[Step, Result]:
+        """A task's one step and its batch, with replacements if it needs any."""
+        [step] = task.steps
+        result = None if self.has_erased([step]) else run(task)
+        while result is None or (result.error and not isinstance(result.error, StorageUnavailable)):
+            if result:
+                self._look_for_erasures()
+            known = [split.erased.count for split in self._splits]
+            if not (replaced := self._replaced(step, task.fetched)):
+                return step, result or Result([], WdsgenError(_ALL_ERASED))
+            result = run(self._reader.locate([replaced])._replace(fetched=task.fetched))
+            if result.error:
+                self._look_for_erasures()
+            if not result.error or known == [split.erased.count for split in self._splits]:
+                return replaced, result
+        return step, result
+
+    def _look_for_erasures(self) -> None:
+        for split in self._splits:
+            split.renew()
+            split.clear_cache()
 
     def _replaced(self, step: Step, fetched: Sequence[Fetched]) -> Step | None:
         """The step with padding in place of what cannot be read. None if no single sample is at fault."""
@@ -64,15 +111,19 @@ class Replacer:
         is_lost = np.array([fault is not None for fault in faults])
         if not is_lost.any():
             return None
-        # A group is valid as a whole or not at all: half of a preference pair is no pair.
+        is_erased = np.array([fault is _ERASED for fault in faults])
+        # A group is valid as a whole or not at all: half of a preference pair is no pair. An erasure takes
+        # both halves itself, and leaves the rest of any other group in the set.
         items = step.items if self._batching.takes_whole_groups else np.arange(len(faults))
         _, firsts, owners = np.unique(items, return_index=True, return_inverse=True)
-        is_skipped = np.isin(items, items[is_lost]) & (step.repeats < 0)
+        is_skipped = (np.isin(items, items[is_lost & ~is_erased]) | is_erased) & (step.repeats < 0)
         skipped = []
-        for place in np.flatnonzero(is_skipped).tolist():
+        for place in np.flatnonzero(is_skipped & ~is_erased).tolist():
             fault = faults[place]
             if fault is None:
-                [other, *_] = filter(None, (faults[i] for i in np.flatnonzero(items == items[place])))
+                [other, *_] = filter(
+                    None, (faults[i] for i in np.flatnonzero((items == items[place]) & ~is_erased))
+                )
                 fault = _Fault(self._key(step.take([place])), f"Its group has lost {other.key!r}.")
             skipped.append(Skipped(fault.key, step.epoch, step.number, fault.error))
         own = _FIRST_REPEAT + step.rows[firsts][owners].astype(np.int64)
@@ -103,6 +154,10 @@ class Replacer:
     def _fault(self, sample: Step, fetched: Sequence[Fetched]) -> _Fault | None:
         """Why a step of one sample cannot be made, or None if it can."""
         check_cancelled()
+        if self.has_erased([sample]):
+            return _ERASED
+        if not self._skips_errors:
+            return None
         shards: set[tuple[int, int]] = set()
         error: WdsgenError | None
         try:
@@ -119,6 +174,8 @@ class Replacer:
             return None
         if isinstance(error, StorageUnavailable):
             raise error
+        if self.has_erased([sample]):  # as the failed read has found out
+            return _ERASED
         table = self._items(sample).table
         require_kept(table.root, table.manifest)  # raises if the whole version has been deleted
         if isinstance(error, MissingError | DeniedError) and len(shards) == 1:

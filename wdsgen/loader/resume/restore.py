@@ -1,16 +1,18 @@
 """From a saved state to the rest of its epoch, under a Loader's own settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 from wdsgen.loader.course import Course
+from wdsgen.loader.resume.erased import erasure_note, possible_tables
 from wdsgen.loader.resume.replay import Replay
 from wdsgen.loader.resume.sets import SavedSets
 from wdsgen.loader.schedule.items import Items
 from wdsgen.loader.schedule.segments import Record, Segment, quotas_for, rest_of
 from wdsgen.loader.state import SORTED_BLOCKS, from_first_release, require_same, segments_in, versions_in
-from wdsgen.loader.versions import described, without_removed
+from wdsgen.loader.versions import described, without_erased, without_removed
 from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -51,7 +53,7 @@ def restore(
         if not opened.is_pinned[number]:
             tables[number] = without_removed(saved, newest[number])
         elif saved.manifest.version == tables[number].manifest.version:
-            tables[number] = saved
+            tables[number] = without_erased(saved, newest[number])
         else:
             keeps_sets = False
     course = course.on(tables, sorts_blocks=state["plan_version"] == SORTED_BLOCKS)
@@ -137,12 +139,27 @@ def _changed(
     ), start
 
 
+_MOST_TRIED = 4096
 _AS_GIVEN = "as given"
 """In place of the "mixture" of a state from wdsgen 0.2, whose counts show that it is the Loader's."""
 
 
 def _versions(sets: Any) -> list[int]:
     return [one["version"] for one in sets]
+
+
+def _before_erasures(saved: Sequence[Table | WdsgenError]) -> Iterator[Sequence[Table]]:
+    """What these sets may have been. A mixture's state that only has a hash is older than any erasure."""
+    tables = [one for one in saved if isinstance(one, Table)]
+    if len(tables) < len(saved):
+        return
+    choices = [
+        possible_tables(one, {"version": one.manifest.version}, before_all=len(tables) > 1) for one in tables
+    ]
+    if len(choices) == 1:
+        yield from ([one] for one in islice(choices[0], 1, None))
+    else:
+        yield from islice(product(*choices), _MOST_TRIED)
 
 
 def _sets_of_a_plain_state(
@@ -161,7 +178,8 @@ def _sets_of_a_plain_state(
         ]
         fault = fault or next((one for one in saved if isinstance(one, WdsgenError)), None)
         # A copy of a set may have the same samples under another version number.
-        for tables in (saved, [saved_sets.opened[number] for number in numbers]):
+        current: list[Sequence[Table | WdsgenError]] = [saved, [saved_sets.opened[one] for one in numbers]]
+        for tables in chain(current, _before_erasures(saved)):
             if all(isinstance(one, Table) for one in tables):
                 sets: list[Items] = course.items_of(tables)  # type: ignore[arg-type]
                 sizes = [one.size for one in sets]
@@ -171,5 +189,9 @@ def _sets_of_a_plain_state(
                     return {"sets": [described(one.table) for one in sets], "counts": counts, "mixture": kind}
     if fault:
         raise fault
+    if note := next(filter(None, map(erasure_note, saved_sets.opened)), None):
+        raise WdsgenError(
+            f"The state was saved with other samples. Use the same sets, split and `where`.{note}"
+        )
     require_same(state, {"data": course.schedule.identity()["data"]})
     raise WdsgenError("The state was saved with another order of batches: it has other sets.")

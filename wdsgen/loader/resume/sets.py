@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wdsgen.loader.versions import as_described, described
+from wdsgen.loader.resume.erased import as_described, erasure_note
+from wdsgen.loader.versions import described
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import StorageError, WdsgenError
 
@@ -47,7 +48,7 @@ class SavedSets:
 
     def at(self, number: int, description: Mapping[str, Any]) -> Table | WdsgenError:
         """That set at the description's version, or why it cannot be had."""
-        name = number, str({key: value for key, value in description.items() if key != "data"})
+        name = number, str(description)
         if name not in self._tables:
             try:
                 self._tables[name] = as_described(self.opened[number], description)
@@ -79,4 +80,5 @@ class SavedSets:
             raise WdsgenError(
                 f"The state was saved with another order of batches: its data is other samples of {opened}. "
                 "Use the same `where`. To change it, start an epoch with set_epoch, and load no state."
+                + erasure_note(opened)
             )
