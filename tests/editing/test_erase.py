@@ -221,14 +221,17 @@ class Killed(BaseException):
 def kill_at(monkeypatch, number):
     """From the storage's change with this number on, none has any effect."""
     calls = count(1)
-    for name in ("new_file", "move_to", "remove", "remove_tree", "write_if_absent"):
 
-        def dying(*arguments, real=getattr(Location, name)):
+    def dying(real):
+        def change(*arguments):
             if next(calls) >= number:
                 raise Killed
             return real(*arguments)
 
-        monkeypatch.setattr(Location, name, dying)
+        return change
+
+    for name in ("new_file", "move_to", "remove", "remove_tree", "write_if_absent"):
+        monkeypatch.setattr(Location, name, dying(getattr(Location, name)))
 
 
 @pytest.mark.parametrize("is_stacked", [False, True])

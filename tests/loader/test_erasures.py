@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import webdataset as wds
 
 import wdsgen
 from tests.editing.erasing import KEY, make
@@ -72,7 +71,7 @@ def test_a_state_without_a_sketch_resumes_while_few_are_erased(tmp_path, count, 
     wdsgen.remove(root, keys=keys(root)[:count], erase=True)
     loader = loader_of(wdsgen.Dataset(root, where="'cat' in caption"))
     if count > 5 and not has_sketch:
-        with pytest.raises(wdsgen.WdsgenError, match="too many for the state .* call set_epoch"):
+        with pytest.raises(wdsgen.WdsgenError, match=r"too many for the state .* call set_epoch"):
             loader.load_state_dict(state)
         return
     loader.load_state_dict(state)
@@ -117,15 +116,17 @@ def test_a_running_job_keeps_all_other_samples(tmp_path, monkeypatch, kind, is_s
         monkeypatch.setattr(locations, "_CACHED_BYTES", 1)
     everything = keys(root)
     erased = {*everything[1::5], *everything[:9]}
-    with http_server(tmp_path) as store:
-        with loader_of(f"{store.url}/set" if kind == "remote" else root, 2, **options) as loader:
-            steps, seen = len(loader), taken(loader, 1)
-            wdsgen.remove(root, keys=erased, erase=True)
-            seen += taken(loader)
-            assert sorted(key for key in seen if key not in erased) == keys(root)
-            batches = list(loader)
-            assert (len(batches), sorted(taken(batches)), loader.skipped) == (steps, keys(root), [])
-            assert erased.isdisjoint(key for batch in batches for key in batch["__key__"])
+    with (
+        http_server(tmp_path) as store,
+        loader_of(f"{store.url}/set" if kind == "remote" else root, 2, **options) as loader,
+    ):
+        steps, seen = len(loader), taken(loader, 1)
+        wdsgen.remove(root, keys=erased, erase=True)
+        seen += taken(loader)
+        assert sorted(key for key in seen if key not in erased) == keys(root)
+        batches = list(loader)
+        assert (len(batches), sorted(taken(batches)), loader.skipped) == (steps, keys(root), [])
+        assert erased.isdisjoint(key for batch in batches for key in batch["__key__"])
 
 
 def test_a_dataset_that_was_open_refuses_only_the_erased_sample(tmp_path):
@@ -138,6 +139,4 @@ def test_a_dataset_that_was_open_refuses_only_the_erased_sample(tmp_path):
             dataset[7]
         assert (dataset["k008"]["caption"], bool(dataset.origin(8))) == ("a dog 8", True)
         assert sorted(one["__key__"] for one in dataset) == keys(root)
-        assert sorted(one["__key__"] for one in wds.DataPipeline([dataset], wdsgen.read_shards())) == keys(
-            root
-        )
+        assert sorted(one["__key__"] for one in wdsgen.read_shards()(dataset)) == keys(root)

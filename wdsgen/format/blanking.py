@@ -18,7 +18,7 @@ from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes, 
 from wdsgen.storage.location import Location
 
 _PLANNED = {
-    *("shard", "position", "group", "repeats", "preferred", "shape", HAS.rstrip(":")),
+    *("shard", "position", "place", "group", "repeats", "preferred", "shape", HAS.rstrip(":")),
     *("width", "height", "image_width", "image_height", "latent_width", "latent_height", "text_length"),
     *("frames", "fps", "duration", CLIP_DURATION),
 }

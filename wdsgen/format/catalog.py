@@ -53,7 +53,9 @@ class Catalog:
 
     def deleted_rows(self) -> np.ndarray:
         """The rows that this version leaves out, in ascending order."""
-        numbers = [number for number, fragment in enumerate(self._fragments) if fragment.deleted]
+        numbers = [
+            number for number, fragment in enumerate(self._fragments) if fragment.samples < fragment.rows
+        ]
         lists = self._map(lambda n: self._fragments[n].deleted_rows(self._root, self._cache), numbers)
         parts = (rows.astype(np.int64) + self.starts[n] for n, rows in zip(numbers, lists, strict=True))
         return np.concatenate([np.empty(0, np.int64), *parts])

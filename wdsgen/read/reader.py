@@ -127,8 +127,12 @@ class SampleReader:
         self, keys: Collection[str] | None = None, part: range | None = None
     ) -> Iterator[dict[str, Any]]:
         """Every selected sample, or those with the numbers in `part`, undecoded and in stored order."""
+        for rows in self.stretches(part):
+            yield from self.read_raw(rows, keys)
+
+    def stretches(self, part: range | None = None) -> Iterator[np.ndarray]:
+        """The rows that `scan` reads, as many at a time as are worth one read."""
         start, stop = (0, self._selection.samples) if part is None else (part.start, part.stop)
         step = min(max(_SCAN_BYTES * self._split.rows // self._split.size, 1), 8192)
         for first in range(start, stop, step):
-            numbers = np.arange(first, min(first + step, stop))
-            yield from self.read_raw(self._selection.rows_of(numbers), keys)
+            yield self._selection.rows_of(np.arange(first, min(first + step, stop)))

@@ -79,7 +79,8 @@ class ErasedManifests:
         if id(listed) not in self._lists:
             before = list(listed.read(self._root))
             after = list(map(self._fragments.of, before))
-            new = listed if after == before else FragmentList.write(after, self._root, self._folder)
+            is_same = after == before and listed.file  # format 1 has no file for it
+            new = listed if is_same else FragmentList.write(after, self._root, self._folder)
             if listed.file and new.file and new is not listed:
                 self.successors[listed.file.name] = new.file
             self._lists[id(listed)] = new

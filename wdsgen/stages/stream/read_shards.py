@@ -133,6 +133,17 @@ def _is_spawned_worker() -> bool:
     return bool(data and data.get_worker_info()) and shared_store() is None
 
 
+def _left(table: Table, part: range) -> Iterator[tuple[int, RawSample]]:
+    """The samples with these numbers, each with its row, but for those that have been erased meanwhile."""
+
+    def read(rows: np.ndarray) -> list[tuple[int, RawSample]]:
+        return list(zip(rows.tolist(), table.reader.read_raw(rows), strict=True))
+
+    table.shared.look_for_erasures()
+    for rows in table.reader.stretches(part):
+        yield from table.read_left(rows, read)
+
+
 def _joined(table: Table, part: range) -> Iterator[RawSample]:
     """The selected samples with these numbers, with the fields of all column groups."""
     require_current(table, table.schema.fields, if_stored=True)
@@ -145,14 +156,14 @@ def _joined(table: Table, part: range) -> Iterator[RawSample]:
         is_uncropped=bool(schema.uncropped),
     )
     has_facts = bool(scores) or facts != SampleFacts()
-    for number, sample in enumerate(table.reader.scan(part=part), part.start):
+    for row, sample in _left(table, part):
         sample = chosen_members(sample, table.schema.resolution_tag)
         sample["__url__"] = url
         found = {}
         if scores:
             # Every sample gets every score's name, so that stock stages can collate the samples.
             found = dict.fromkeys(scores, math.nan)
-            found |= table.index.scores(scores, table.rows_of(np.array([number])))[0]
+            found |= table.index.scores(scores, np.array([row]))[0]
         if has_facts:
             sample[FACTS] = facts._replace(scores=found)
         yield sample
