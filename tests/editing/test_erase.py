@@ -1,6 +1,7 @@
 """`remove(erase=True)`: nothing of a sample stays in storage, and all else does."""
 
 import json
+import shlex
 import shutil
 import tarfile
 from itertools import count
@@ -16,6 +17,7 @@ from tests.editing.erasing import KEY, SECRETS, VALUES, every_version, holders, 
 from tests.editing.sets import by_webdataset, keys
 from tests.servers.stores import s3_server
 from tests.sets import files, members, stacked, visible, write
+from tests.videos import numbered_video
 from wdsgen.runtime.errors import ConflictError
 from wdsgen.storage.location import Location
 
@@ -166,6 +168,55 @@ def test_a_pair_goes_together_and_another_sample_of_the_picture_is_named(tmp_pat
     assert "The same picture is still in 1 other sample" in report.notes[0]
 
 
+def test_a_film_goes_with_its_last_span_and_the_warning_gives_the_command(tmp_path):
+    (src := tmp_path / "src").mkdir()
+    for number, name in enumerate(["secret", "other"]):
+        (src / f"{name}.mp4").write_bytes(numbered_video(48, first=50 * number))
+    wdsgen.convert(src, root := tmp_path / "set", clips=1, workers=1)
+    first, *_ = keys(root, where="'secret' in origin")
+    with pytest.warns(wdsgen.WdsgenWarning, match="frames of erased samples are still in"):
+        [note] = wdsgen.remove(root, keys=[first], erase=True).notes
+    assert len(files(root / ".wdsgen/videos")) == 4
+    report = wdsgen.remove(root, where=shlex.split(note.split("`")[1])[-1], erase=True)
+    assert (report.changes["erased"], report.notes, len(files(root / ".wdsgen/videos"))) == (2, [], 2)
+    assert not holders(root)
+    assert not any(wdsgen.verify(root, version=one).problems for one in (1, 2, 3))
+
+
+def test_it_leaves_the_list_of_skipped_samples_and_that_of_removed_ones_after_a_prune(tmp_path):
+    items = [sources.Item(name, 50 * i, "a cat") for i, name in enumerate(["a", "b", "bad", "secret"])]
+    sources.write(sources.folder, src := tmp_path / "src", items)
+    for name in ("bad", "secret"):
+        (src / f"{name}.png").write_bytes(b"no picture")
+    wdsgen.convert(src, root := tmp_path / "set", on_error="skip", max_errors=1, workers=1)
+    (src / "secret.png").write_bytes(sources.png(1))
+    wdsgen.update(root)
+    [key] = keys(root, where="'secret' in origin")
+    pruned = Path(shutil.copytree(root, tmp_path / "pruned"))
+    erased_well(root, [key], keys=[key])
+    assert "bad.png" in (root / ".wdsgen/skipped.jsonl").read_text()
+    wdsgen.remove(pruned, keys=[key])
+    wdsgen.compact(pruned, prune=True, workers=1)
+    assert holders(pruned)
+    wdsgen.remove(pruned, keys=[key], erase=True)
+    wdsgen.update(pruned, source=src)
+    assert not holders(pruned)
+
+
+def test_an_update_does_not_store_an_erased_row_as_a_gap_of_its_record(tmp_path):
+    records = stacked(2)
+    src, root = write(tmp_path / "src", records), tmp_path / "set"
+    wdsgen.convert(src, root, workers=1)
+    first, second, third = keys(root, where="group == 10")
+    wdsgen.remove(root, keys=[first], erase=True)
+    records[0]["text.npy"] += 1
+    write(src, records, overwrite=True)
+    assert wdsgen.update(root).changes["replaced"] == 2
+    assert keys(root, where="group == 10") == [second, third]
+    assert not holders(root, [records[0]["latents.npy"][0].tobytes()])
+    erased_well(root, [second], [records[0]["latents.npy"][1].tobytes()], keys=[second])
+
+
 def test_indexed_tars_are_named_and_left_and_a_new_index_lacks_it_too(tmp_path):
     items = [sources.Item(name, 50 * i, f"{name} caption") for i, name in enumerate(["a", "secret", "b"])]
     sources.write(sources.webdataset, root := tmp_path / "tars", items)
@@ -285,7 +336,8 @@ def test_in_a_bucket_with_a_kill_a_running_job_and_its_cache(tmp_path, monkeypat
         assert len(list(wdsgen.Dataset(url, cache_dir=tmp_path / "between", **options))) == 11
         wdsgen.remove(url, keys=[KEY], erase=True, **options)
 
-        assert not holders(store.filesystem().cat(url, recursive=True))
+        bucket = store.filesystem()
+        assert not holders(bucket.cat(bucket.find(url)))
         assert not any(wdsgen.verify(url, version=one, **options).problems for one in (2, 3))
         seen = [key for batch in loader for key in np.array(batch["__key__"])[batch["valid"].numpy()]]
         assert sorted(seen) == keys(url, **options)
