@@ -1,6 +1,5 @@
 """`remove(erase=True)`: nothing of a sample stays in storage, and all else does."""
 
-import json
 import shlex
 import shutil
 import tarfile
@@ -8,6 +7,8 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import webdataset as wds
 
@@ -156,12 +157,14 @@ def test_no_update_brings_it_back(tmp_path, kind):
 def test_a_pair_goes_together_and_another_sample_of_the_picture_is_named(tmp_path):
     src = tmp_path / "src"
     src.mkdir()
-    for i, shade in enumerate([1, 2, 3, 4, 5, 2]):
-        (src / f"{i}.png").write_bytes(sources.png(shade * 40))
-    lines = [{"chosen": f"{i}.png", "rejected": f"{i + 1}.png", "prompt": f"prompt {i}"} for i in (0, 2, 4)]
-    (src / "pairs.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    root = tmp_path / "set"
-    wdsgen.convert(src / "pairs.jsonl", root, workers=1)
+    columns = {
+        "jpg_0": [sources.png(shade) for shade in (10, 30, 50)],
+        "jpg_1": [sources.png(shade) for shade in (20, 40, 20)],
+        "label_0": [1.0, 1.0, 0.0],
+        "caption": [f"prompt {i}" for i in range(3)],
+    }
+    pq.write_table(pa.table(columns), src / "train.parquet")
+    wdsgen.convert(src, root := tmp_path / "set", workers=1)
     pair = keys(root, where="caption == 'prompt 0'")
     report = erased_well(root, pair, [b"prompt 0"], keys=pair[:1])
     assert report.changes["erased"] == 2
@@ -173,12 +176,12 @@ def test_a_film_goes_with_its_last_span_and_the_warning_gives_the_command(tmp_pa
     for number, name in enumerate(["secret", "other"]):
         (src / f"{name}.mp4").write_bytes(numbered_video(48, first=50 * number))
     wdsgen.convert(src, root := tmp_path / "set", clips=1, workers=1)
-    first, *_ = keys(root, where="'secret' in origin")
+    first, *rest = keys(root, where="'secret' in origin")
     with pytest.warns(wdsgen.WdsgenWarning, match="frames of erased samples are still in"):
         [note] = wdsgen.remove(root, keys=[first], erase=True).notes
     assert len(files(root / ".wdsgen/videos")) == 4
     report = wdsgen.remove(root, where=shlex.split(note.split("`")[1])[-1], erase=True)
-    assert (report.changes["erased"], report.notes, len(files(root / ".wdsgen/videos"))) == (2, [], 2)
+    assert (report.changes["erased"], report.notes, len(files(root / ".wdsgen/videos"))) == (len(rest), [], 2)
     assert not holders(root)
     assert not any(wdsgen.verify(root, version=one).problems for one in (1, 2, 3))
 
@@ -188,7 +191,7 @@ def test_it_leaves_the_list_of_skipped_samples_and_that_of_removed_ones_after_a_
     sources.write(sources.folder, src := tmp_path / "src", items)
     for name in ("bad", "secret"):
         (src / f"{name}.png").write_bytes(b"no picture")
-    wdsgen.convert(src, root := tmp_path / "set", on_error="skip", max_errors=1, workers=1)
+    wdsgen.convert(src, root := tmp_path / "set", on_error="skip", workers=1)
     (src / "secret.png").write_bytes(sources.png(1))
     wdsgen.update(root)
     [key] = keys(root, where="'secret' in origin")

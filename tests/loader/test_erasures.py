@@ -1,11 +1,14 @@
 """Saved states and running jobs, when samples are erased."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import wdsgen
+from tests import test_first_release, test_format_2
 from tests.editing.erasing import KEY, make
 from tests.editing.sets import keys
 from tests.servers.files import http_server
@@ -76,6 +79,39 @@ def test_a_state_without_a_sketch_resumes_while_few_are_erased(tmp_path, count, 
         return
     loader.load_state_dict(state)
     assert sorted(taken(loader)) == sorted(set(keys(root, where="'cat' in caption")) - set(seen))
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        pytest.param(release, name, id=f"{release.FROZEN.name} {name}")
+        for release in (test_first_release, test_format_2)
+        for name in release.LOADERS
+        if "blocks" not in name and (release, name) != (test_first_release, "mixture")
+    ],
+)
+def test_a_state_that_a_release_saved_resumes(tmp_path, monkeypatch, release, name):
+    state = json.loads((release.FROZEN / "states.json").read_text())[name]["state"]
+    copy = Path(shutil.copytree(release.FROZEN, tmp_path / "copy"))
+    sets = {
+        name: one for name, one in vars(release).items() if getattr(one, "parent", None) == release.FROZEN
+    }
+    for variable, folder in sets.items():
+        monkeypatch.setattr(release, variable, copy / folder.name)
+
+    def rest():
+        found = []
+        for rank in range(2):
+            loader = wdsgen.Loader(*release.LOADERS[name](None), seed=7, rank=rank, world_size=2, threads=0)
+            loader.load_state_dict(state)
+            found += taken(loader)
+        return sorted(found)
+
+    before = rest()
+    for folder in sets.values():
+        if before[0] in keys(folder):
+            wdsgen.remove(copy / folder.name, keys=before[:1], split="train", erase=True)
+    assert rest() == [key for key in before if key != before[0]]
 
 
 def test_a_state_of_many_views_stays_small_and_resumes(tmp_path):
