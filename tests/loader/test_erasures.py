@@ -87,7 +87,8 @@ def test_a_state_without_a_sketch_resumes_while_few_are_erased(tmp_path, count, 
         pytest.param(release, name, id=f"{release.FROZEN.name} {name}")
         for release in (test_first_release, test_format_2)
         for name in release.LOADERS
-        if "blocks" not in name and (release, name) != (test_first_release, "mixture")
+        # In 0.1, a mixture has another order, and "repeats" drops a tail, which then fills the gap.
+        if "blocks" not in name and not (release is test_first_release and name in ("mixture", "repeats"))
     ],
 )
 def test_a_state_that_a_release_saved_resumes(tmp_path, monkeypatch, release, name):

@@ -312,6 +312,9 @@ class FragmentList:
         return self._loaded or ()
 
 
+_OPTIONAL = ("first_place", "erased", "original")
+
+
 def _encode(fragments: Sequence[Fragment]) -> bytes:
     layouts: dict[Layout, int] = {}
 
@@ -319,7 +322,7 @@ def _encode(fragments: Sequence[Fragment]) -> bytes:
         if isinstance(value, Layout):
             return layouts.setdefault(value, len(layouts))
         values = {name: getattr(value, name) for name in value.__slots__}
-        return {name: one for name, one in values.items() if name != "first_place" or one is not None}
+        return {name: one for name, one in values.items() if name not in _OPTIONAL or one is not None}
 
     listed = json.dumps(fragments, default=plain, separators=(",", ":"))
     return f'{{"layouts":{json.dumps([one.to_json() for one in layouts])},"fragments":{listed}}}'.encode()
