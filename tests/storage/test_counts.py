@@ -20,7 +20,8 @@ def traffic(loader):
 def logged(remote, folder=""):
     """The body of a refusal is no data."""
     own = [one for one in remote.proxy.requests if folder in one.path]
-    return sum(one.sent for one in own if "/versions/" not in one.path), len(own)
+    found = [one for one in own if "/versions/" not in one.path and "/erasures/" not in one.path]
+    return sum(one.sent for one in found), len(own)
 
 
 @on("http", "s3")
@@ -40,7 +41,7 @@ def test_the_counts_hold_with_a_worker_and_leave_out_what_the_cache_serves(remot
         assert traffic(loader) == logged(remote)
         before = traffic(loader)
         list(loader)
-        assert traffic(loader) == logged(remote) == before
+        assert traffic(loader) == logged(remote) == (before[0], before[1] + 1)  # it asks for erasures
 
 
 def views(url, count, **options):

@@ -206,7 +206,7 @@ def test_the_cache_is_keyed_by_content_and_not_by_url(remote, latents, epoch, tm
 def test_a_damaged_or_small_cache_changes_no_batch(remote, latents, epoch, tmp_path):
     cache, url = tmp_path / "cache", remote.upload(latents)
     assert bits(loader(url, cache_dir=cache)) == epoch
-    for entry in cache.iterdir():
+    for entry in cache.glob("*.wdsgen-cache"):
         data = bytearray(entry.read_bytes())
         data[-3000] ^= 1
         entry.write_bytes(data)
