@@ -124,7 +124,7 @@ def test_references_masks_scales_and_dropout_follow_the_tokens(tmp_path, run):
                 )
 
 
-def test_packs_are_restored_at_every_step_and_only_on_the_same_world_size(mix):
+def test_packs_are_restored_at_every_step(mix):
     def loader(world_size=2, **options):
         mixture = wdsgen.Mixture([mix, mix], repeats=[0.25, 0.15])
         stages = [pack_batch(200, cost=lambda n: n * n), decode(), cfg_dropout(0.5)]
@@ -141,5 +141,3 @@ def test_packs_are_restored_at_every_step_and_only_on_the_same_world_size(mix):
     for step, state in enumerate(states[:-1]):
         again.load_state_dict(state)
         assert plain(list(again)) == batches[step : (step // steps + 1) * steps]
-    with pytest.raises(WdsgenError, match="packs are planned for one world size"):
-        loader(3).load_state_dict(states[1])

@@ -89,6 +89,7 @@ class Mixture:
 
     @property
     def has_fixed_length(self) -> bool:
+        """Whether `samples` gives the length of an epoch."""
         return self._samples is not None
 
     @property
