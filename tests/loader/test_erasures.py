@@ -9,12 +9,13 @@ import pytest
 
 import wdsgen
 from tests import test_first_release, test_format_2
-from tests.editing.erasing import KEY, make
+from tests.editing.erasing import KEY, holders, make
 from tests.editing.sets import keys
 from tests.servers.files import http_server
 from tests.sets import stacked, write
-from wdsgen.format import locations
+from wdsgen.format import catalog, locations, sidefiles
 from wdsgen.plan.sketch import choices_for, sketch_of
+from wdsgen.read.dataset import table_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 
@@ -177,3 +178,35 @@ def test_a_dataset_that_was_open_refuses_only_the_erased_sample(tmp_path):
         assert (dataset["k008"]["caption"], bool(dataset.origin(8))) == ("a dog 8", True)
         assert sorted(one["__key__"] for one in dataset) == keys(root)
         assert sorted(one["__key__"] for one in wdsgen.read_shards()(dataset)) == keys(root)
+
+
+def test_a_set_that_is_made_again_in_the_same_place_has_all_its_samples(tmp_path):
+    earlier = wdsgen.Dataset(root := make(tmp_path / "set"))
+    wdsgen.remove(root, keys=[KEY], erase=True)
+    assert len(list(earlier)) == 23
+    shutil.rmtree(root)
+    assert len(list(wdsgen.Dataset(make(root)))) == 24
+
+
+def test_a_catalog_that_is_read_in_parts_is_replaced_under_its_reader(tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "PARTS", 16)
+    monkeypatch.setattr(sidefiles.write_side_file, "__defaults__", (256,))
+    root = make(tmp_path / "set", 48)
+    reader = table_of(wdsgen.Dataset(root)).catalog
+    parts = iter(reader._parts("caption", lambda group: None))
+    next(parts)
+    wdsgen.remove(root, keys=["k020"], erase=True)
+    assert next(parts).to_pylist()[3:6] == ["a cat 19", "", "a cat 21"]
+    assert reader.cell("key", 47) == "k047"
+
+
+def test_the_cache_of_a_plain_pipeline_drops_it(tmp_path):
+    root = make(tmp_path / "served" / "set")
+    with http_server(root) as store:
+        urls = [f"{store.url}/train/{path.name}" for path in (root / "train").iterdir()]
+        stage = wdsgen.read_shards(cache_dir=tmp_path / "cache")
+        assert len(list(stage(urls))) == 24
+        assert holders(tmp_path / "cache")
+        wdsgen.remove(root, keys=[KEY], erase=True)
+        assert len(list(stage(urls))) == 23
+    assert not holders(tmp_path / "cache")

@@ -11,6 +11,7 @@ from wdsgen.format.indexed_tars import tars_folder
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.meaning import Meaning
 from wdsgen.format.versions import newest_since, read_head
+from wdsgen.read.erasures import forget_erased
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import DamagedError, StorageError, StorageUnavailable
 from wdsgen.storage import urls
@@ -95,6 +96,8 @@ class Owners:
         if not head.version:
             return {}
         manifest = newest_since(root, head)
+        if self._cache and not root.is_local:
+            forget_erased(root, self._cache, manifest.erasures)
         folder = Confined(tars_folder(root, manifest.shard_root))
         splits = [SplitTars(root, manifest, name, self._cache) for name in manifest.splits]
         return {

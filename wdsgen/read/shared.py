@@ -39,10 +39,17 @@ class SharedSplit:
 
     Args:
         newest: The set's newest version when it was opened. A split is not shared across a commit.
+        erasures: How many the set had had by then.
     """
 
     def __init__(
-        self, root: Location, manifest: Manifest, name: str, cache: Cache | None, newest: int = 0
+        self,
+        root: Location,
+        manifest: Manifest,
+        name: str,
+        cache: Cache | None,
+        newest: int = 0,
+        erasures: int | None = None,
     ) -> None:
         if name not in manifest.splits:
             raise WdsgenError(
@@ -51,6 +58,7 @@ class SharedSplit:
         self.root, self.manifest, self.name, self.cache, self.newest = root, manifest, name, cache, newest
         self.train_stats: dict[str, dict[str, float]] | None = None
         self._has_where = False
+        self.erasures = manifest.erasures if erasures is None else erasures
         self.erased = ErasedRows(root, manifest)
         self._cleared, self._looked = 0, time.monotonic()
         self.renewals = 0
@@ -152,8 +160,11 @@ class SharedSplit:
     def with_cache(self, cache: Cache | None) -> "SharedSplit":
         if folder_of(cache) == folder_of(self.cache):
             return self
-        shared = _first_alike(SharedSplit(self.root, self.manifest, self.name, cache, self.newest))
-        shared.clear_cache()
+        shared = _first_alike(
+            SharedSplit(self.root, self.manifest, self.name, cache, self.newest, self.erasures)
+        )
+        if self.erasures:
+            once((shared, "erasures"), shared.look_for_erasures)
         return shared
 
 
@@ -161,7 +172,7 @@ def open_split(root: Location, version: int | None, name: str, cache: Cache | No
     """A split at this version, or at the newest. If any table has it open, the two share it."""
     with opening_together():
         manifest, newest = manifest_of(root, version), manifest_of(root)
-        shared = _first_alike(SharedSplit(root, manifest, name, cache, newest.version))
+        shared = _first_alike(SharedSplit(root, manifest, name, cache, newest.version, newest.erasures))
         if cache and newest.erasures:
             once((shared, "erasures"), shared.look_for_erasures)
         return shared
@@ -203,7 +214,7 @@ def _first_alike(new: SharedSplit) -> SharedSplit:
     key = (_place(new.root), new.manifest.version, new.newest, new.name, folder_of(new.cache))
     found = _in_use.get(key)
     # A set that was deleted and made again has the same version numbers.
-    if found is None or found.manifest != new.manifest:
+    if found is None or found.manifest != new.manifest or found.erased.count > new.erasures:
         found = _in_use[key] = new
     return once(found, lambda: found)  # so that it outlasts a view that is only tried
 
