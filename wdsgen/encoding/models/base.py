@@ -36,6 +36,8 @@ class Model:
     """The batch keys that the model writes. They replace the source's fields of the same names."""
     corrections: ClassVar[int] = 0
     """Raise this with a fix that changes the model's outputs, so that updates make them again."""
+    chosen_device: torch.device | None = None
+    """Where the caller wants it to run. A model that the user has loaded stays where it is."""
 
     def __init__(self, options: EncodeOptions, given: Any, gpu_dtype: str = "float32") -> None:
         self.options, self._gpu_dtype = options, gpu_dtype
@@ -53,17 +55,26 @@ class Model:
         return {name: value for name, value in vars(self).items() if name not in ("loaded", "placement")}
 
     @property
+    def device(self) -> torch.device:
+        """Where this process runs a model that is given by name."""
+        return self.chosen_device or default_device()
+
+    @property
     def dtype(self) -> torch.dtype:
         """The dtype in which this machine loads a model that is given by name."""
         chosen = self.options.model_dtype
-        return getattr(torch, chosen) if chosen else default_dtype(self._gpu_dtype)
+        return getattr(torch, chosen) if chosen else default_dtype(self._gpu_dtype, self.device)
 
     @cached_property
     def loaded(self) -> Any:
         if self.absent:
             is_part = getattr(self.options, self.option) is None
             self.absent.refuse(self.option, "model" if is_part else self.option)
-        model = to_device(self._load(self.files, self.dtype), self.files) if self.files else self.given
+        model = (
+            to_device(self._load(self.files, self.dtype), self.files, self.device)
+            if self.files
+            else self.given
+        )
         return model.eval() if isinstance(model, torch.nn.Module) else model
 
     @cached_property
@@ -73,7 +84,7 @@ class Model:
             for weight in self.loaded.parameters():
                 if weight.is_floating_point():
                     return weight.device, weight.dtype
-        return default_device(), self.dtype
+        return self.device, self.dtype
 
     def describe(self) -> dict[str, Any]:
         """The model's name, revision and options, as JSON values. No weights are loaded.

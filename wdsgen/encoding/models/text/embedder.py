@@ -29,10 +29,15 @@ class Embedded(NamedTuple):
 
 
 class Embedder:
-    """Runs the text model that the options name. Every embedding of a caption is made here."""
+    """Runs the text model that the options name. Every embedding of a caption is made here.
 
-    def __init__(self, options: EncodeOptions) -> None:
+    Args:
+        device: Where a model that is given by name runs. Default: the first GPU, or else the CPU.
+    """
+
+    def __init__(self, options: EncodeOptions, device: torch.device | str | int | None = None) -> None:
         self.model = _text_model(options)
+        self.model.chosen_device = None if device is None else torch.device(device)
         self.outputs = Outputs()
         self._fitter = Fitter(1 if self.model.takes_one_caption else options.samples_at_once)
         self._latest: OrderedDict[str, Embedded] = OrderedDict()

@@ -150,7 +150,7 @@ class PipelineText(TextModel):
         kind = self._pipeline.class_of(name)
         if name in self._family.tokenizers:
             return files.load_tokenizer(kind)
-        return to_device(files.load_weights(kind, dtype=self.dtype), files)
+        return to_device(files.load_weights(kind, dtype=self.dtype), files, self.device)
 
     def _require_cleaners(self) -> None:
         # Without these packages the pipeline cleans less, so machines would embed a caption differently.
