@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from wdsgen.codecs.tensor.codec import latent_size
+from wdsgen.codecs.tensor import int8
+from wdsgen.codecs.tensor.codec import MASKS, latent_size
 from wdsgen.codecs.variants import caption_tag, split_tags
 from wdsgen.conversion.bases import Bases
 from wdsgen.encoding.models.base import Model
@@ -137,8 +138,8 @@ class Models:
         return replace(info, models=models, provenance=info.provenance | ({OWN_VAE: True} if is_own else {}))
 
     @torch.inference_mode()
-    def __call__(self, batch: Sequence[Input], remembers: bool) -> list[Arrays]:
-        """For each sample of one bucket, its new arrays by batch key, with the tags of their variants."""
+    def encode_pictures(self, batch: Sequence[Input]) -> list[Arrays]:
+        """For each sample of one bucket, the new arrays of its pictures, by batch key with its tags."""
         rows: list[Arrays] = [{} for _ in batch]
         for tags in batch[0].pixels:
             run = partial(self._run_on_pixels, tags=tags)
@@ -148,12 +149,18 @@ class Models:
         if self._vae:
             self._images = batch[0].image_names
             self._encode_further(self._vae, batch, rows)
+        return rows
+
+    def add_text(self, batch: Sequence[Input], rows: list[Arrays], remembers: bool) -> None:
+        """Add the text of samples of any buckets to their rows."""
         if self._embedder and self._options.shows_pictures:
             for item, row in zip(batch, rows, strict=True):
                 row.update(_embed_with_pictures(self._embedder, item))
         elif self._embedder:
             _embed(self._embedder, batch, rows, remembers)
-        return rows
+        if self._options.text_dtype:
+            for row in rows:
+                row |= {key: int8.packed(row[key]) for key in row if split_tags(key)[0] in MASKS}
 
     def _run_on_pixels(self, batch: Sequence[Input], tags: str) -> list[Arrays]:
         first = batch[0]

@@ -77,6 +77,10 @@ class EncodeOptions:
     )
     text_length: int | None = option(None, "Cut and pad captions to this many tokens. Default: the model's.")
     trim_text: bool = option(False, "Store text embeddings without their padding.")
+    text_dtype: str | None = option(
+        None,
+        "int8 stores text in 8 bits a value, with a small error. It is read as floats. Default: as --dtype.",
+    )
     mask_padding: bool | None = option(
         None, "Hide the padding from the text encoder's attention. Default: yes, except for CLIP."
     )
@@ -93,6 +97,12 @@ class EncodeOptions:
             raise WdsgenError("encode has no model to run. Give --model, --vae, --text-encoder or --teacher.")
         if not self.runs_text and (self.tokenizer is not None or self.text_length or self.trim_text):
             raise WdsgenError("--tokenizer, --text-length and --trim-text need a --text-encoder. Give one.")
+        if self.text_dtype is not None:
+            self.text_dtype = check_choice(
+                "text_dtype", str(self.text_dtype).removeprefix("torch."), ("int8",)
+            )
+            if not self.runs_text:
+                raise WdsgenError("--text-dtype needs a text model. Give one, or leave it out.")
         self.teacher_patch = check_int("teacher_patch", self.teacher_patch)
         if self.teacher is None and self.teacher_patch != 1:
             raise WdsgenError("--teacher-patch needs a --teacher. Give one.")

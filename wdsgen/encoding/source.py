@@ -22,6 +22,7 @@ from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import ModelSource, StoredOutputs
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.batches import Models
+from wdsgen.encoding.models.outputs import Arrays
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.fields import Input, SampleFields
 from wdsgen.encoding.prepare.preparer import Preparer
@@ -46,6 +47,10 @@ _USUAL_SHARD = 256_000_000
 _HELD_BYTES = 1 << 30
 """How many bytes of clips and pictures may be decoded ahead. As many again may wait for a full batch."""
 _SAMPLES_FOR_ESTIMATE = 16
+_WINDOW_SAMPLES, _WINDOW_BYTES = 256, 1 << 29
+"""So many samples wait for their text together, so that captions of a similar length can share a batch."""
+_USUAL_CAPTION = 256
+"""In characters."""
 
 
 class Encoded(ModelSource):
@@ -243,27 +248,51 @@ class Encoded(ModelSource):
         self, inputs: Iterable[Input | LazySample], size: int, remembers: bool
     ) -> Iterator[list[LazySample]]:
         """Batches depend on the job alone, so that a job done again has the same bytes."""
+        most = max(size, _WINDOW_SAMPLES) if self._runs_text and remembers else 1
+        items: list[Input] = []
+        rows: list[Arrays] = []
+        held = 0
+        for batch in self._by_bucket(inputs, size):
+            if isinstance(batch, LazySample):
+                yield [batch]
+                continue
+            rows += self._models.encode_pictures(batch)
+            for item in batch:
+                item.drop_pixels()
+                length = max(map(len, item.captions), default=0)
+                held += item.size + self._added * max(length // _USUAL_CAPTION, 1)
+            items += batch
+            if len(items) >= most or held > _WINDOW_BYTES:
+                yield self._with_text(items, rows, remembers)
+                items, rows, held = [], [], 0
+        if items:
+            yield self._with_text(items, rows, remembers)
+
+    def _by_bucket(
+        self, inputs: Iterable[Input | LazySample], size: int
+    ) -> Iterator[list[Input] | LazySample]:
         waiting: dict[Any, list[Input]] = {}
         held: Counter[Any] = Counter()
         for item in inputs:
             if isinstance(item, LazySample):
-                yield [item]
+                yield item
                 continue
             waiting.setdefault(item.bucket, []).append(item)
             held[item.bucket] += item.size
             if len(waiting[item.bucket]) >= size // item.frames:
                 del held[item.bucket]
-                yield self._encoded(waiting.pop(item.bucket), remembers)
+                yield waiting.pop(item.bucket)
             while held.total() > _HELD_BYTES:
                 [(fullest, _)] = held.most_common(1)
                 del held[fullest]
-                yield self._encoded(waiting.pop(fullest), remembers)
-        yield from (self._encoded(batch, remembers) for batch in waiting.values())
+                yield waiting.pop(fullest)
+        yield from waiting.values()
 
-    def _encoded(self, batch: list[Input], remembers: bool) -> list[LazySample]:
+    def _with_text(self, items: list[Input], rows: list[Arrays], remembers: bool) -> list[LazySample]:
+        self._models.add_text(items, rows, remembers)
         return [
             LazySample(item.origin, partial(_sample, item.carried, arrays), item.position)
-            for item, arrays in zip(batch, self._models(batch, remembers), strict=True)
+            for item, arrays in zip(items, rows, strict=True)
         ]
 
 

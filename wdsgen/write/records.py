@@ -14,12 +14,14 @@ from wdsgen.codecs.fields import (
     INTEGER,
     JSON,
     ROWS,
+    TENSOR,
     TEXT,
     decode_value,
     parse_field_name,
 )
 from wdsgen.codecs.integer import GROUP, group_id
 from wdsgen.codecs.limits import LARGEST_RECORD
+from wdsgen.codecs.tensor import int8
 from wdsgen.codecs.tensor.codec import check_pairs
 from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.codecs.variants import split_tags
@@ -92,6 +94,7 @@ def make_record(sample: Sample, key: str, origin: str, options: StoreOptions) ->
         value = values[given]
         if isinstance(value, Buffer):
             options.limits.check_size(name, len(value))
+        value = int8.still_packed(value) if codec is TENSOR else value
         data = codec.encode(name, batch_key, decode_value(given, value, options.limits), record, options)
         record.members[record.renamed.get(name, name)] = value if options.in_place else data
     if record.further_members and not options.in_place:

@@ -20,7 +20,7 @@ from wdsgen.codecs.base import (
     Target,
 )
 from wdsgen.codecs.limits import Limits
-from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor import int8, npy
 from wdsgen.codecs.tensor.packs import PackedColumn, RaggedColumn
 from wdsgen.codecs.variants import split_tags
 from wdsgen.runtime.arguments import Size
@@ -60,7 +60,8 @@ class TensorCodec(Codec):
                 limits.check_size("its content", sum(member.file_size for member in archive.infolist()))
 
     def decode(self, name: str, data: npy.Buffer) -> np.ndarray:
-        return npy.to_array(data if name.endswith("npy") else _load_tensor(data))
+        array = npy.to_array(data if name.endswith("npy") else _load_tensor(data))
+        return int8.unpacked(array) if npy.is_packed(array.dtype) else array
 
     def accept(self, value: Any) -> np.ndarray:
         return npy.to_array(value)
@@ -70,13 +71,18 @@ class TensorCodec(Codec):
         if fault := npy.non_finite(value):
             raise WdsgenError(f"{key} has {fault}")
         shape = value.shape[1:] if name == about.stacked else value.shape
+        is_packed = npy.is_packed(value.dtype)
+        if is_packed and (value.ndim != 1 or name == about.stacked):
+            raise WdsgenError(f"{key} is in 8 bits, and has not one record for each token")
         if split_tags(key)[0] == "mask" and len(shape) == 1:
             value = value if options.in_place else npy.widen(value) != 0
-        elif options.dtype and npy.is_floating(value.dtype):
-            value = npy.cast(value, options.dtype)
+        elif options.dtype and (is_packed or npy.is_floating(value.dtype)):
+            value = (int8.cast if is_packed else npy.cast)(value, options.dtype)
             if fault := npy.non_finite(value):
                 raise WdsgenError(f"{key} has {fault} in {options.dtype}; choose a --dtype with more range")
-        about.tensors[name] = (value.dtype, shape)
+        # The index describes what is read.
+        dtype, shape = (value["scales"].dtype, value["values"].shape) if is_packed else (value.dtype, shape)
+        about.tensors[name] = (dtype, shape)
         about.columns.update(_dimensions(key, shape))
         return npy.to_bytes(value)
 
@@ -158,7 +164,7 @@ class TensorColumn(ArrayColumn):
         return True
 
     def _takes_as_it_is(self, header: npy.Header) -> bool:
-        return not header.fortran and header.dtype.isnative
+        return not header.fortran and header.dtype.isnative and not npy.is_packed(header.dtype)
 
     def _find_target(self, member: memoryview) -> Target | None:
         if not self._takes_as_it_is(header := npy.read_header(member)):

@@ -46,6 +46,20 @@ def is_floating(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
 
 
+def is_packed(dtype: np.dtype) -> bool:
+    """Whether these are the records of 8-bit text, which int8.py describes."""
+    if dtype.names != ("scales", "values"):
+        return False
+    scales, values = dtype["scales"], dtype["values"]
+    has_runs = scales.ndim == 1 and values.ndim > 0 and 0 < scales.shape[0] <= values.itemsize
+    return (
+        has_runs
+        and is_floating(scales.base)
+        and values.base == np.int8
+        and not values.itemsize % scales.shape[0]
+    )
+
+
 def float_name(dtype: Any) -> str:
     """The name of a floating dtype given as text, or as torch's or numpy's object."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
@@ -103,7 +117,7 @@ def from_bytes(data: Buffer) -> np.ndarray:
 
 
 def _check_dtype(dtype: np.dtype) -> None:
-    if (dtype.kind not in "biufc" or dtype.char in "gG") and dtype != BFLOAT16:
+    if (dtype.kind not in "biufc" or dtype.char in "gG") and dtype != BFLOAT16 and not is_packed(dtype):
         raise WdsgenError(f"it has dtype {dtype}; only numbers are taken, and nothing is unpickled")
 
 
@@ -173,6 +187,8 @@ def non_finite(array: np.ndarray) -> str | None:
     """A description such as "3 NaN values", or None if every value is finite."""
     if not array.size or array.dtype.kind in "biu":
         return None
+    if array.dtype.names and is_packed(array.dtype):
+        return non_finite(np.ascontiguousarray(array["scales"]))
     # numpy's isfinite takes ten times as long on 16-bit floats as this test of the exponent.
     if infinity := _INFINITY_BITS.get(array.dtype):
         magnitudes = array.view(_MAGNITUDE_BITS.dtype) & _MAGNITUDE_BITS

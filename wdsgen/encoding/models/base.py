@@ -17,7 +17,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.identity import callable_name
 from wdsgen.runtime.options import flag
 
-_OPTIONAL_KEYS = ("resolutions", "flip", "frames", "fps", "reference_size")
+_OPTIONAL_KEYS = ("resolutions", "flip", "frames", "fps", "reference_size", "text_dtype")
 """The options that a description has only where they are set."""
 
 

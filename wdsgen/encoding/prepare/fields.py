@@ -77,6 +77,10 @@ class Input:
     embedded: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
     """In an update: by caption, the arrays that the text model gave for this sample before it changed."""
 
+    def drop_pixels(self) -> None:
+        """Free what the VAE and the teacher took."""
+        self.pixels, self.further = {}, {}
+
     @property
     def bucket(self) -> Any:
         """Samples can share a batch if this is equal."""

@@ -36,7 +36,8 @@ class TextModel(Model):
 
     def _options_used(self) -> dict[str, Any]:
         captions = {"lower": self.options.lower, "replace": dict(self.options.replacements)}
-        return super()._options_used() | captions | {"trim_text": self.trims}
+        packing = {"text_dtype": self.options.text_dtype} if self.options.text_dtype else {}
+        return super()._options_used() | captions | {"trim_text": self.trims} | packing
 
     def _checked(self, output: Any, count: int) -> Embeddings:
         """A model's output by batch key, with its shapes checked. A missing mask becomes all true."""

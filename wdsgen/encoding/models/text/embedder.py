@@ -47,7 +47,8 @@ class Embedder:
     def __call__(self, captions: Sequence[str], remembers: bool = True) -> dict[str, Embedded]:
         """The embedding of each distinct caption."""
         found = {text: self._latest[text] for text in captions if text in self._latest}
-        new = [text for text in dict.fromkeys(captions) if text not in found]
+        # By length, since a batch is padded to its longest caption.
+        new = sorted((text for text in dict.fromkeys(captions) if text not in found), key=len, reverse=True)
 
         def run(texts: Sequence[str]) -> list[Embedded]:
             embeddings, cut = self.model(list(texts))

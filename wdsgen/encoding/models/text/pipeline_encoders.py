@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from wdsgen.encoding.models.devices import to_device
 from wdsgen.encoding.models.pipeline import Pipeline
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, library, quiet
 from wdsgen.encoding.models.text.base import Embeddings, TextModel, hidden_size
+from wdsgen.encoding.models.text.unpadded import unpadded
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import WdsgenError
 
@@ -65,7 +67,8 @@ class PipelineText(TextModel):
         return [self._family.name, self._settings, *encoders, *tokenizers]
 
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
-        batch = self._embeddings(self._encode_prompt(captions, with_null=False))
+        with self._without_padding():
+            batch = self._embeddings(self._encode_prompt(captions, with_null=False))
         return batch, self._were_cut(captions, batch["mask"])
 
     def null(self) -> Embeddings:
@@ -74,9 +77,14 @@ class PipelineText(TextModel):
         That is not always the empty prompt's embedding: SDXL gives zeros, and Sana and Lumina 2 leave out
         the instruction that they put before a prompt.
         """
-        output = self._encode_prompt([""], with_null=True)
+        with self._without_padding():
+            output = self._encode_prompt([""], with_null=True)
         nulls = {key.removeprefix("null_"): value for key, value in output.items() if key.startswith("null_")}
         return self._embeddings(nulls or output)
+
+    def _without_padding(self) -> AbstractContextManager[None]:
+        """Padding that is not stored need not be computed."""
+        return unpadded(getattr(self.loaded, self._family.encoders[-1])) if self.trims else nullcontext()
 
     def _encode_prompt(self, captions: list[str], with_null: bool, **further: Any) -> dict[str, Any]:
         pipeline = self.loaded
