@@ -21,7 +21,7 @@ SIDE, TOKENS = 128, 77
 CAPTION = "discs of many sizes lie on a grey ground"
 
 
-def measure(scratch: Path, rounds: int, *, quick: bool = False) -> dict:
+def measure(scratch: Path, rounds: int, *, quick: bool = False, only_vae: bool = False) -> dict:
     """Samples a second of "encode" and of "bare", with the number of "samples" and the "device"."""
     count, batch_size = (2, 2) if quick else (64, 16)
     files = pictures.encoded(pictures.IMAGENET, min(count, 8))
@@ -48,15 +48,17 @@ def measure(scratch: Path, rounds: int, *, quick: bool = False) -> dict:
     def bare(some: list) -> torch.Tensor:
         for for_vae, for_teacher in some:
             latents = vae.encode(for_vae).latent_dist.mean
-            dinov2(for_teacher)
-            t5(tokens.input_ids, tokens.attention_mask)
+            if not only_vae:
+                dinov2(for_teacher)
+                t5(tokens.input_ids, tokens.attention_mask)
         return latents.cpu()  # waits for a GPU
 
     def encode() -> None:
-        models = {"vae": vae, "text_encoder": t5, "tokenizer": tokenizer, "teacher": dinov2}
+        models = {} if only_vae else {"text_encoder": t5, "tokenizer": tokenizer, "teacher": dinov2}
         wdsgen.encode(
             scratch / "photos",
             scratch / "latents",
+            vae=vae,
             **models,
             size=SIDE,
             batch_size=batch_size,

@@ -45,7 +45,7 @@ def batch(folder, *stages):
 def test_batches_are_those_of_the_floats_within_a_small_error(dtype, tmp_path):
     for name, options in {"floats": {}, "packed": {"text_dtype": "int8"}}.items():
         encode(tmp_path, name, dtype=dtype, caption_variants=2, **options)
-    for stages in ([], [wdsgen.pick_caption(), wdsgen.cfg_dropout(0.5)]):
+    for stages in ([], [wdsgen.pick_caption(), wdsgen.cfg_dropout(0.5, seed=1)]):
         found, expected = (batch(tmp_path / name, *stages) for name in ("packed", "floats"))
         assert found.keys() == expected.keys() and found["text"].dtype == getattr(torch, dtype)
         assert torch.equal(found["mask"], expected["mask"])
@@ -54,7 +54,7 @@ def test_batches_are_those_of_the_floats_within_a_small_error(dtype, tmp_path):
             assert 0 < (one - other).norm() / other.norm() < most
     sizes = [sum(map(len, members(tmp_path / name))) for name in ("packed", "floats")]
     assert sizes[0] < sizes[1] * (0.3 if dtype == "float32" else 0.56)
-    assert wdsgen.verify(tmp_path / "packed").ok
+    assert not wdsgen.verify(tmp_path / "packed").problems
 
 
 def test_numpy_and_a_plain_pipeline_read_the_records(tmp_path):
@@ -83,3 +83,13 @@ def test_it_stays_packed_and_unchanged_through_copies_and_updates(tmp_path):
 def test_another_dtype_is_refused(tmp_path):
     with pytest.raises(wdsgen.WdsgenError, match="int8"):
         encode(tmp_path, "set", text_dtype="int4")
+
+
+def test_the_error_on_a_real_t5_is_what_the_manual_says(t5, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(CAPTIONS))
+    for name, options in {"floats": {}, "packed": {"text_dtype": "int8"}}.items():
+        wdsgen.encode(
+            tmp_path / "prompts.txt", tmp_path / name, text_encoder=t5, trim_text=True, workers=1, **options
+        )
+    found, expected = (batch(tmp_path / name)["text"] for name in ("packed", "floats"))
+    assert 0.003 < (found - expected).norm() / expected.norm() < 0.007
