@@ -142,7 +142,8 @@ def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
 
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
-    decoder = LatentDecoder(name, batch["latents"].shape[1])
+    made_by = dataset._table.manifest.models.get("vae", {}).get("family")
+    decoder = LatentDecoder(name, batch["latents"].shape[1], made_by)
     scale, shift = dataset.latent_scale, dataset.latent_shift
     if not decoder.agrees_with(scale, shift):
         warn(

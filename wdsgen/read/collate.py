@@ -13,7 +13,7 @@ from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.spatial.column import Overlay, SpatialColumn
 from wdsgen.codecs.tensor import npy
-from wdsgen.codecs.tensor.codec import MASKS
+from wdsgen.codecs.tensor.codec import MASKS, repeat_padding
 from wdsgen.codecs.variants import is_variant
 from wdsgen.codecs.video.column import ClipColumn
 from wdsgen.codecs.video.control_column import ControlColumn
@@ -44,6 +44,8 @@ class DecodeOptions:
     """The sample rate of the clips' sound. None if it is not decoded."""
     overlays: tuple[tuple[str, Overlay], ...] = ()
     """The user's own fields that move with the picture, by batch key."""
+    repeats_padding: bool = False
+    """Text is padded with its last row, and not with zeros."""
 
     def refits(self, key: str, is_cropped: bool) -> bool:
         """Whether this field takes its size from a crop, so that its stored shape makes no buckets."""
@@ -160,6 +162,8 @@ class Collator:
         except RowError as error:
             raise self._error(error.row, error) from None
         options = self._options
+        if options.repeats_padding and "text" in batch:
+            repeat_padding(batch["text"], batch["mask"])
         # Pictures that are not cropped get size conditioning only if it is asked for by name.
         if options.size or options.keys or options.patch or options.audio:
             for column in self._columns.values():

@@ -115,6 +115,7 @@ class SampleReader:
         wanted = options.stored_keys(schema.member_names.values())
         located = self.locate(rows, wanted, Choices(), sparing=sparing, by_page=bool(options.frames))
         options = replace(options, text_length=options.text_length or schema.text_length)
+        options = replace(options, repeats_padding=schema.repeats_padding)
         keys = [key.decode() for key in located.keys.tolist()]
         optional = {key for key, field in schema.fields.items() if may_be_absent(field, schema.fields)}
         absent = {*self._split.added, *optional} - located.present_keys() if only_present else ()

@@ -69,6 +69,11 @@ class Schema:
         return self._models.get("text_encoder", {}).get("text_length")
 
     @property
+    def repeats_padding(self) -> bool:
+        """Whether the denoiser takes no mask, so that texts make buckets and are never padded with zeros."""
+        return bool(self._models.get("text_encoder", {}).get("repeats_padding"))
+
+    @property
     def has_caption_variants(self) -> bool:
         """Whether `encode` has embedded every caption, even if no sample turned out to have a second."""
         is_encoded = "fields" in self._models.get("text_encoder", {})

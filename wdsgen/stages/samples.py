@@ -16,7 +16,7 @@ RawSample = dict[str, Any]
 """An undecoded sample: its members by their names in the tar, with `__key__` and perhaps `__url__`."""
 
 FACTS = "__wdsgen__"
-"""The key of a raw sample's `SampleFacts`. A decoded batch has a list of them if its samples have scores."""
+"""The key of a raw sample's `SampleFacts`. A decoded batch has a list of them if later stages need them."""
 CAPTIONS = "__captions__"
 """In a plain pipeline's batch: for each sample, the undecoded members of all its captions and embeddings."""
 
@@ -53,6 +53,8 @@ class SampleFacts(NamedTuple):
     """In a plain pipeline, what `encode` was told of the user's own fields, as JSON."""
     is_uncropped: bool = False
     """In a plain pipeline, whether the sample's picture was encoded in place, and so stayed whole."""
+    repeats_padding: bool = False
+    """In a plain pipeline, whether the denoiser of the sample's set attends to all rows of a text."""
 
 
 _NO_FACTS = SampleFacts()

@@ -29,6 +29,8 @@ from wdsgen.runtime.errors import WdsgenError
 MASKS = {"text": "mask", "null_text": "null_mask"}
 PADDED = (*MASKS, *MASKS.values())
 """In a set with text, these are padded to the batch's longest, so their shapes make no buckets."""
+T5_KEYS = ("text_t5_ids", "text_t5_mask")
+"""Anima's second reading of a caption, which is decoded and dropped along with `text`."""
 
 
 def latent_size(shape: tuple[int, ...]) -> Size:
@@ -214,6 +216,12 @@ class MaskColumn(TextColumn):
 
     def _takes_as_it_is(self, header: npy.Header) -> bool:
         return super()._takes_as_it_is(header) and header.dtype == bool
+
+
+def repeat_padding(text: np.ndarray, mask: np.ndarray) -> None:
+    """Pad each text of a batch with its own last row, in place, for a denoiser that takes no mask."""
+    for tokens, length in zip(text, mask.sum(axis=1).tolist(), strict=True):
+        tokens[length:] = tokens[length - 1]
 
 
 def embedding_keys(keys: Iterable[str]) -> list[str]:

@@ -265,6 +265,11 @@ class Cropper:
         """A further image's pixels by resolution. A reference of a fixed size serves every resolution."""
         if is_aligned:
             return {tag: picture.pixels(crop) for tag, crop in crops.items()}
+        if self._family and self._family.text_needs_references and self._options.runs_text:
+            raise WdsgenError(
+                f"it is a reference, which {self._family.name}'s text encoder must see, and wdsgen embeds "
+                "only captions for that model. Pass --only latents, and embed the text in the trainer"
+            )
         if side := self._options.reference_size:
             return {"": self._at_area(picture, side**2)}
         if self._family and self._family.resize_reference:

@@ -57,6 +57,8 @@ def wanted_shapes(
     if decoding:
         is_cropped = bool(decoding.size or batching.aspect) and ("image" in keys or "video" in keys)
         tensors = [key for key in tensors if not decoding.refits(key, is_cropped)]
+        if "text" in keys and decoding.repeats_padding and not decoding.text_length:
+            tensors.append("text")
     if isinstance(batching, pack_batch):
         tensors, references = list(filter(is_latents, tensors)), []
     elif all(format_1.buckets_by_grid_alone(table.manifest.format_version) for table in tables):

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.tensor import npy
-from wdsgen.codecs.tensor.codec import embedding_keys
+from wdsgen.codecs.tensor.codec import T5_KEYS, embedding_keys, repeat_padding
 from wdsgen.codecs.tensor.packs import edges_key
 from wdsgen.format.null import Null, check_null, make_null
 from wdsgen.plan.hashing import derive
@@ -23,6 +23,7 @@ from wdsgen.stages.captions.nulls import (
     with_null,
 )
 from wdsgen.stages.order import Place
+from wdsgen.stages.samples import FACTS
 
 _NEVER_DROPPED = frozenset(("latents", "valid", "group", "__key__", "dataset"))
 
@@ -70,12 +71,14 @@ class cfg_dropout(BatchStage):
             check_choice("A null given as text", null, ("zeros",))
         self._null: Null = {} if null is None or self._zeros else make_null(null)
         self._cast_nulls: dict[tuple[str, np.dtype], np.ndarray] = {}
+        self._repeats_padding = False
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         has_embeddings = self._zeros or bool(self._null.keys() - {"cls"})
         stored = {} if has_embeddings else stored_embeddings(tables, keys)
         self._null = stored_class(tables) | stored | self._null
         self._cast_nulls = {}
+        self._repeats_padding = any(table.schema.repeats_padding for table in tables)
         if "text" in keys and (shape := tables[0].schema.fields["text"].shape):
             check_null(self._null, shape[1])
 
@@ -132,9 +135,12 @@ class cfg_dropout(BatchStage):
             else:
                 is_packed = key.endswith(("_latents", "_latents_std")) and edges_key(key) in batch
                 places = np.repeat(dropped, np.diff(batch[edges_key(key)])) if is_packed else rows
-                fill = np.ones if key == "mask" else np.zeros
+                fill = np.ones if key in ("mask", "text_t5_mask") else np.zeros
                 changes[key] = values if context.owned else values.copy()
                 changes[key][places] = fill((), values.dtype)
+        repeats = self._repeats_padding or any(facts.repeats_padding for facts in batch.get(FACTS, ()))
+        if repeats and "text" in changes and "mask" in changes:
+            repeat_padding(changes["text"], changes["mask"])
         return changes
 
     def _conditions(self, inputs: Inputs) -> list[str]:
@@ -143,7 +149,7 @@ class cfg_dropout(BatchStage):
             return _with_companions(self._keys, inputs.keys)
         conditions = {"caption", "label", "cls", *inputs.embeddings, *self._null} - {"mask"}
         if "text" in inputs.keys:
-            conditions.add("mask")
+            conditions.update(("mask", *T5_KEYS))
         return [key for key in inputs.keys if key in conditions]
 
     def _sample_nulls(self, present: Collection[str]) -> dict[str, str]:
@@ -164,6 +170,8 @@ def _with_companions(keys: Sequence[str], present: Collection[str]) -> list[str]
     """The named batch keys with the masks, stds and further references that go with them."""
     named = set(keys)
     named.update("mask" if key == "text" else f"{key}_mask" for key in embedding_keys(keys))
+    if "text" in keys:
+        named.update(T5_KEYS)
     named.update(f"{key}_std" for key in keys if key.endswith("_latents"))
     # text_2 is numbered like a second reference, but it comes from another encoder.
     return [key for key in present if key in named or (first_of(key) in named and not embedding_keys([key]))]

@@ -79,9 +79,11 @@ def _drawn_variants(batch: Mapping[str, Any], draws: np.ndarray) -> dict[str, An
     """The batch keys that differ by caption, decoded anew from the members of each drawn caption."""
     samples = with_drawn_captions(batch[CAPTIONS], draws)
     keys = frozenset(parse_field_name(name)[0] for sample in samples for name in sample).intersection(batch)
-    drawn = collate(
-        samples, DecodeOptions(keys=keys, text_length=sample_facts(samples[0]).text_length or None)
+    facts = sample_facts(samples[0])
+    options = DecodeOptions(
+        keys=keys, text_length=facts.text_length or None, repeats_padding=facts.repeats_padding
     )
+    drawn = collate(samples, options)
     for key, values in drawn.items():
         if is_floating_array(values):
             drawn[key] = npy.cast(values, npy.dtype_name(batch[key].dtype))

@@ -13,7 +13,7 @@ from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.spatial.column import Overlay
 from wdsgen.codecs.spatial.telling import parse_spatial, require_known
 from wdsgen.codecs.tensor import npy
-from wdsgen.codecs.tensor.codec import MASKS
+from wdsgen.codecs.tensor.codec import MASKS, T5_KEYS
 from wdsgen.codecs.variants import FLIP, is_caption_variant, split_tags
 from wdsgen.codecs.video.codec import CLIP_KEYS, VIDEO_KEYS
 from wdsgen.codecs.video.controls import is_control
@@ -251,6 +251,8 @@ class decode(BatchStage):
         )
         if from_crops and any(table.schema.uncropped for table in tables):
             self.options = replace(self.options, ignores_stored_crop=True)
+        if any(table.schema.repeats_padding for table in tables):
+            self.options = replace(self.options, repeats_padding=True)
         padded = [table for table in tables if table.schema.text_length]
         if padded and "text" in keys and not self.options.text_length:
             length = agreed(padded, lambda table: table.schema.text_length, "text_length")
@@ -302,6 +304,8 @@ class decode(BatchStage):
         options = self.options_for(
             (first.crop[0], first.crop[1]) if first.crop else None, first.patch or None
         )
+        if first.repeats_padding:
+            options = replace(options, repeats_padding=True)
         if first.text_length and not options.text_length:
             options = replace(options, text_length=first.text_length)
         if not self._is_bound and (
@@ -320,10 +324,12 @@ class decode(BatchStage):
                     samples[i] = chosen_members(sample, FLIP)
         batch = collate(samples, options, views, context.allocate)
         if captions := _caption_members(samples):
-            padding = {FACTS: SampleFacts(text_length=options.text_length or 0)}
+            padding = {FACTS: SampleFacts(options.text_length or 0, repeats_padding=options.repeats_padding)}
             batch[CAPTIONS] = [members | padding for members in captions]
-        if any(one.scores for one in facts):
-            batch[FACTS] = [SampleFacts(scores=one.scores) for one in facts]
+        if any(one.scores or one.repeats_padding for one in facts):
+            batch[FACTS] = [
+                SampleFacts(scores=one.scores, repeats_padding=one.repeats_padding) for one in facts
+            ]
         keys = [sample.get("__key__", "") for sample in samples]
         return self.finish_batch(batch, keys, np.array([one.valid for one in facts]), groups, context)
 
@@ -343,7 +349,7 @@ def _left_out(tables: Sequence[Table], keys: Collection[str]) -> frozenset[str]:
 def _companions(key: str) -> set[str]:
     """The batch keys that are decoded along with `key`."""
     if key == "text":
-        return {*MASKS, *MASKS.values()}
+        return {*MASKS, *MASKS.values(), *T5_KEYS}
     return {f"{key}_std"} if is_latents(key) else set()
 
 

@@ -14,7 +14,7 @@ from wdsgen.read.collate import DecodeOptions
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.stages.batching.buckets import BucketKey, is_latents, shaping_keys
-from wdsgen.stages.samples import RawSample, member_names, sample_error
+from wdsgen.stages.samples import RawSample, member_names, sample_error, sample_facts
 
 
 def bucket_of(sample: RawSample, crop: Size | None, decoding: DecodeOptions | None) -> BucketKey:
@@ -36,6 +36,9 @@ def bucket_of(sample: RawSample, crop: Size | None, decoding: DecodeOptions | No
             key for key in shaping_keys(tensors) if not (decoding and decoding.refits(key, bool(target)))
         ]
         shapes = {key: shape_of(key) for key in shaping if is_wanted(key)}
+        is_padded = decoding and decoding.text_length
+        if sample_facts(sample).repeats_padding and "text" in tensors and is_wanted("text") and not is_padded:
+            shapes["text"] = shape_of("text")
         if "latents" in tensors:
             grid = latent_size(shapes.get("latents") or shape_of("latents"))
         for key in filter(is_wanted, references):

@@ -154,6 +154,7 @@ def _joined(table: Table, part: range) -> Iterator[RawSample]:
         meaning=Meaning.of(table, table.manifest, schema.fields).to_text(),
         spatial=json.dumps(schema.spatial) if schema.spatial else "",
         is_uncropped=bool(schema.uncropped),
+        repeats_padding=schema.repeats_padding,
     )
     has_facts = bool(scores) or facts != SampleFacts()
     for row, sample in _left(table, part):

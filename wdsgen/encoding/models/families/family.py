@@ -34,6 +34,12 @@ class Family:
     """For a modular `pipeline`, in place of `outputs`: by batch key, the name of its text block's output."""
     finish_text: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
     """Takes the pipeline and those outputs, and gives what is stored, by batch key."""
+    text_arguments: Callable[[Any, list[str], int], dict[str, Any]] | None = None
+    """Takes the pipeline, captions and the text's length, and gives arguments for `encode_prompt`."""
+    is_cut: Callable[[Any, str, int], bool] | None = None
+    """Takes the pipeline, a caption and the text's length, where the mask does not tell what was cut."""
+    index_settings: tuple[str, ...] = ()
+    """The settings in the pipeline's index that change its text."""
     takes_one_caption: bool = False
     """The pipeline takes no list of captions, or would give a caption other values in a list."""
     normalise: scaling.Scaling
@@ -42,6 +48,10 @@ class Family:
     """The pipeline's text encoders. The encoder that reads the most tokens of a caption comes last."""
     other_tokenizers: tuple[str, ...] = ()
     """The tokenizers and processors that belong to none of the encoders by name."""
+    has_named_tokenizers: bool = True
+    """Each text_encoder has a tokenizer with the same ending."""
+    repeats_padding: bool = False
+    """Texts differ in length and the denoiser takes no mask, but a text's padding rows are all equal."""
     ignores_padding: bool = False
     """The denoiser never sees padded text positions, or sees zeros there, so they need not be stored."""
     pads_to_length: bool = False
@@ -56,6 +66,8 @@ class Family:
     """Images for the text encoder get the area of a square of this side. Default: the references' area."""
     resize_reference: references.Resizing | None = None
     """Gives the size at which the VAE encodes a reference image. Default: the area of its target."""
+    text_needs_references: bool = False
+    """The pipeline's text encoder would look at reference images, and `encode` cannot show it any."""
     clip: Clip | None = None
     """The default clip of a video model. None for an image model."""
     takes_first_frame: bool = False
@@ -66,6 +78,8 @@ class Family:
     """The latents' sides must be multiples of this."""
     folds_patches: bool = False
     """Patches are folded into channels before the latents are normalised."""
+    folds_channels_last: bool = False
+    """In a folded patch the channels of each cell stay together, and not the cells of each channel."""
     stores_std: bool = True
     """False where the model is trained on the posterior's mean, and not on samples of it."""
     resolution: int = 1024
@@ -78,4 +92,5 @@ class Family:
     @property
     def tokenizers(self) -> tuple[str, ...]:
         names = tuple(name.replace("text_encoder", "tokenizer") for name in self.encoders)
+        names = names if self.has_named_tokenizers else ()
         return (*self.other_tokenizers, *(["processor"] if self.shows else []), *names)

@@ -9,11 +9,16 @@ from wdsgen.encoding.prepare import references
 FLUX = Family(
     name="FLUX.1",
     pipeline="FluxPipeline",
+    twins=("FluxModularPipeline",),
     outputs=("text", "pooled"),
     normalise=scaling.scale_and_shift,
     encoders=("text_encoder", "text_encoder_2"),
 )
 
 FLUX_KONTEXT = replace(
-    FLUX, name="FLUX.1 Kontext", pipeline="FluxKontextPipeline", resize_reference=references.kontext
+    FLUX,
+    name="FLUX.1 Kontext",
+    pipeline="FluxKontextPipeline",
+    twins=("FluxKontextModularPipeline",),
+    resize_reference=references.kontext,
 )

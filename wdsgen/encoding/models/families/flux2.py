@@ -9,6 +9,7 @@ from wdsgen.encoding.prepare import references
 FLUX2 = Family(
     name="FLUX.2",
     pipeline="Flux2Pipeline",
+    twins=("Flux2ModularPipeline",),
     outputs=("text",),
     normalise=scaling.batch_norm,
     resize_reference=references.flux2,
@@ -16,4 +17,9 @@ FLUX2 = Family(
     stores_std=False,
 )
 
-FLUX2_KLEIN = replace(FLUX2, name="FLUX.2 klein", pipeline="Flux2KleinPipeline")
+FLUX2_KLEIN = replace(
+    FLUX2,
+    name="FLUX.2 klein",
+    pipeline="Flux2KleinPipeline",
+    twins=("Flux2KleinModularPipeline", "Flux2KleinBaseModularPipeline"),
+)

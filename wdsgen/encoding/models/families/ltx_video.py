@@ -6,6 +6,7 @@ from wdsgen.encoding.models.vae import scaling
 LTX_VIDEO = Family(
     name="LTX-Video",
     pipeline="LTXPipeline",
+    twins=("LTXModularPipeline",),
     outputs=("text", "mask", "null_text", "null_mask"),
     normalise=scaling.stored_statistics,
     ignores_padding=True,

@@ -9,6 +9,7 @@ from wdsgen.encoding.prepare import references
 QWEN_IMAGE = Family(
     name="Qwen-Image",
     pipeline="QwenImagePipeline",
+    twins=("QwenImageModularPipeline",),
     outputs=("text", "mask"),
     normalise=scaling.channel_statistics,
     ignores_padding=True,
@@ -18,6 +19,7 @@ QWEN_IMAGE_EDIT = replace(
     QWEN_IMAGE,
     name="Qwen-Image-Edit",
     pipeline="QwenImageEditPipeline",
+    twins=(),
     resize_reference=references.qwen,
     shows="one",
 )
@@ -26,6 +28,7 @@ QWEN_IMAGE_EDIT_PLUS = replace(
     QWEN_IMAGE,
     name="Qwen-Image-Edit-Plus",
     pipeline="QwenImageEditPlusPipeline",
+    twins=(),
     resize_reference=references.qwen,
     shows="all",
     shown_side=384,

@@ -6,6 +6,7 @@ from wdsgen.encoding.models.vae import scaling
 SD3 = Family(
     name="SD3",
     pipeline="StableDiffusion3Pipeline",
+    twins=("StableDiffusion3ModularPipeline",),
     outputs=("text", "null_text", "pooled", "null_pooled"),
     normalise=scaling.scale_and_shift,
     encoders=("text_encoder", "text_encoder_2", "text_encoder_3"),

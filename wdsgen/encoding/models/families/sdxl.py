@@ -6,6 +6,7 @@ from wdsgen.encoding.models.vae import scaling
 SDXL = Family(
     name="SDXL",
     pipeline="StableDiffusionXLPipeline",
+    twins=("StableDiffusionXLModularPipeline",),
     outputs=("text", "null_text", "pooled", "null_pooled"),
     normalise=scaling.channel_statistics,
     encoders=("text_encoder", "text_encoder_2"),

@@ -8,6 +8,7 @@ from wdsgen.encoding.models.vae import scaling
 WAN = Family(
     name="Wan",
     pipeline="WanPipeline",
+    twins=("WanModularPipeline", "Wan22ModularPipeline"),
     outputs=("text", "null_text"),
     normalise=scaling.channel_statistics,
     ignores_padding=True,
@@ -19,7 +20,11 @@ WAN = Family(
 )
 
 WAN_IMAGE_TO_VIDEO = replace(
-    WAN, name="Wan image-to-video", pipeline="WanImageToVideoPipeline", takes_first_frame=True
+    WAN,
+    name="Wan image-to-video",
+    pipeline="WanImageToVideoPipeline",
+    twins=("WanImage2VideoModularPipeline", "Wan22Image2VideoModularPipeline"),
+    takes_first_frame=True,
 )
 
 WAN_5B_CLIP = Clip((1280, 704), 121, 24)

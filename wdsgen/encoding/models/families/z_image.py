@@ -6,6 +6,7 @@ from wdsgen.encoding.models.vae import scaling
 Z_IMAGE = Family(
     name="Z-Image",
     pipeline="ZImagePipeline",
+    twins=("ZImageModularPipeline",),
     outputs=("text", "null_text"),
     normalise=scaling.scale_and_shift,
     ignores_padding=True,

@@ -35,6 +35,9 @@ class PipelineText(TextModel):
         self.trims = self._family.ignores_padding
         self.takes_one_caption = self._family.takes_one_caption
         self._settings = self._inference_settings()
+        for name in self._family.index_settings:
+            if value := pipeline.index.get(name):
+                self._settings[name] = value
         if options.text_length:
             if _LENGTH not in self._settings:
                 raise WdsgenError(f"The text of {self._family.name} has one length. Leave out --text-length.")
@@ -59,6 +62,8 @@ class PipelineText(TextModel):
         )
         if self._family.pads_to_length:
             about["text_length"] = self._settings[_LENGTH]
+        if self._family.repeats_padding:
+            about["repeats_padding"] = True
         return about | {"settings": settings} | self._options_used()
 
     def _contents(self) -> list[Any]:
@@ -100,9 +105,13 @@ class PipelineText(TextModel):
                 "do_classifier_free_guidance": with_null,
             }
         )
+        if self._family.text_arguments:
+            with quiet():
+                arguments |= self._family.text_arguments(pipeline, captions, self._settings[_LENGTH])
         accepted = inspect.signature(pipeline.encode_prompt).parameters
         with quiet():  # it would log the lost words of every long caption
             output = pipeline.encode_prompt(**{key: arguments[key] for key in arguments if key in accepted})
+        output = output if isinstance(output, tuple) else (output,)
         return dict(zip(self._family.outputs, output, strict=False))
 
     def _embeddings(self, output: dict[str, Any]) -> Embeddings:
@@ -118,6 +127,11 @@ class PipelineText(TextModel):
         return self._checked(stored | {"text": text, "mask": mask}, len(text))
 
     def _were_cut(self, captions: list[str], mask: torch.Tensor) -> list[bool]:
+        if is_cut := self._family.is_cut:
+            with quiet():
+                return [is_cut(self.loaded, text, self._settings.get(_LENGTH, 0)) for text in captions]
+        if self.trims and _LENGTH not in self._settings:
+            return [False] * len(captions)
         if self.trims:
             # The pipeline wraps captions in a template, so a caption counts as cut if no position is free.
             return (mask.sum(dim=1) >= self._settings[_LENGTH]).tolist()
@@ -140,7 +154,8 @@ class PipelineText(TextModel):
         arguments = self._loaded_parts()
         for name, parameter in inspect.signature(self._pipeline.kind).parameters.items():
             listed = self._pipeline.index.get(name)
-            if isinstance(listed, list) or parameter.default is parameter.empty:
+            is_part = isinstance(listed, list | tuple) and bool(listed) and isinstance(listed[0], str | None)
+            if is_part or parameter.default is parameter.empty:
                 arguments.setdefault(name, None)
             elif name in self._pipeline.index:
                 arguments[name] = listed

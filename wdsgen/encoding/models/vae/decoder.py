@@ -1,15 +1,17 @@
 """Normalised latents back to pictures and clips, for `wdsgen preview --vae`."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
-from torch.nn.functional import pixel_shuffle
 
 from wdsgen.encoding.models.devices import default_device, to_device
-from wdsgen.encoding.models.families.registry import family_of
-from wdsgen.encoding.models.pipeline import INDEX
+from wdsgen.encoding.models.families.registry import family_named, family_of
+from wdsgen.encoding.models.pipeline import find_index
 from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.models.vae.encoder import by_channel, is_video_vae, latent_channels, load_vae
+from wdsgen.encoding.models.vae.folding import unfold
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 
@@ -21,9 +23,10 @@ class LatentDecoder:
     Args:
         name: A VAE or a pipeline, as a folder or a hub name.
         channels: The number of channels of the latents to be decoded.
+        made_by: The name of the family that made the set. Families that share a VAE fold it differently.
     """
 
-    def __init__(self, name: str, channels: int) -> None:
+    def __init__(self, name: str, channels: int, made_by: str | None = None) -> None:
         self._files = Pretrained.find("--vae", name, ["vae", "."])
         self._vae = to_device(load_vae(self._files, torch.float32), self._files).eval()
         self._is_folded = hasattr(self._vae, "bn") and channels == self._vae.bn.num_features
@@ -33,14 +36,18 @@ class LatentDecoder:
                 f"--vae {self._files} has latents of {vae_channels} channels, and the set's have {channels}. "
                 "Name the VAE that made the set."
             )
-        self.scale, self.shift = self._rule(name)(self._vae)
+        self._family = family_named(made_by) if self._is_folded else None
+        with suppress(WdsgenError):  # a VAE may come without a pipeline
+            self._family = self._family or family_of(find_index("--vae", name).config.get("_class_name"))
+        self.scale, self.shift = self._rule()(self._vae)
 
-    def _rule(self, name: str) -> scaling.Scaling:
+    def _rule(self) -> scaling.Scaling:
+        family = self._family
+        if self._is_folded:
+            return family.normalise if family and family.folds_patches else scaling.batch_norm
         if hasattr(self._vae, "bn"):
             # `encode --vae` stores FLUX.2's latents as the VAE gives them, and `--model` folds them.
-            return scaling.batch_norm if self._is_folded else scaling.from_config
-        index = Pretrained.find_or_none("--vae", name, ["."], INDEX)
-        family = family_of(index.config.get("_class_name")) if index else None
+            return scaling.from_config
         return family.normalise if family else scaling.from_config
 
     def agrees_with(self, scale: scaling.Factor, shift: scaling.Factor) -> bool:
@@ -54,7 +61,7 @@ class LatentDecoder:
         values = latents[None].to(default_device(), torch.float32)
         values = values / by_channel(self.scale or 1, values) + by_channel(self.shift or 0, values)
         if self._is_folded:
-            values = pixel_shuffle(values, 2)
+            values = unfold(values, 2, bool(self._family and self._family.folds_channels_last))
         adds_frame = is_video_vae(self._vae) and values.ndim == 4
         # The later LTX decoders take a noise level, which their pipeline sets to 0.
         level = [values.new_zeros(1)] if self._vae.config.get("timestep_conditioning") else []
@@ -67,4 +74,6 @@ class LatentDecoder:
             ) from None
         image = image[:, 0] if adds_frame else image
         image = image if scaling.is_rae(self._vae) else (image + 1) / 2
+        if len(image) == 4:  # RGBA is shown on white, like any transparent picture
+            image = torch.lerp(torch.ones_like(image[:3]), image[:3].clamp(0, 1), image[3:].clamp(0, 1))
         return (image.nan_to_num().clamp(0, 1) * 255).round().to("cpu", torch.uint8)

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.nn.functional import pixel_unshuffle
 
 from wdsgen.encoding.models.base import Model
 from wdsgen.encoding.models.pretrained import Pretrained, library
 from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.models.vae.conditions import Conditions, takes_last_frame
+from wdsgen.encoding.models.vae.folding import fold
 from wdsgen.encoding.models.vae.strides import frame_factor, vae_factor
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.references import SIDE
@@ -186,6 +186,8 @@ class Vae(Model):
 
     def _encode(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
         adds_frame = images.ndim == 4 and is_video_vae(self.loaded)
+        if self.config.get("in_channels") == 4:  # it takes RGBA, and pictures are opaque
+            images = torch.cat([images, torch.ones_like(images[:, :1])], dim=1)
         images = images[:, :, None] if adds_frame else images
         try:
             output = self.loaded.encode(images)[0]
@@ -210,8 +212,8 @@ class Vae(Model):
             )
         if adds_frame:
             moments = [moment[:, :, 0] for moment in moments]
-        if self._fold > 1:
-            moments = [pixel_unshuffle(moment, self._fold) for moment in moments]
+        if self._family and self._fold > 1:
+            moments = [fold(moment, self._fold, self._family.folds_channels_last) for moment in moments]
         return tuple(moments)
 
     @cached_property

@@ -37,9 +37,9 @@ def stored_statistics(vae: Any) -> tuple[Factor, Factor]:
     return scale.tolist(), vae.latents_mean.tolist()
 
 
-def batch_norm(vae: Any) -> tuple[Factor, Factor]:
+def batch_norm(vae: Any, eps: float | None = None) -> tuple[Factor, Factor]:
     """FLUX.2's statistics. They are in the weights, and apply after 2×2 cells are folded into channels."""
-    std = (vae.bn.running_var.cpu().double() + vae.config["batch_norm_eps"]).sqrt()
+    std = (vae.bn.running_var.cpu().double() + (eps or vae.config["batch_norm_eps"])).sqrt()
     return (1 / std).tolist(), vae.bn.running_mean.tolist()
 
 
