@@ -41,6 +41,7 @@ __all__ = [
     "dupes",
     "edit",
     "encode",
+    "encode_text",
     "group_by_prompt",
     "history",
     "index",
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from wdsgen.editing.remove import remove
     from wdsgen.editing.revert import revert
     from wdsgen.encoding.encode import encode
+    from wdsgen.encoding.live.stage import encode_text
     from wdsgen.encoding.update import update
     from wdsgen.inspecting.contents import inspect
     from wdsgen.inspecting.duplicates import dupes
@@ -124,6 +126,7 @@ else:
         "dupes": "inspecting.duplicates",
         "edit": "editing.edit",
         "encode": "encoding.encode",
+        "encode_text": "encoding.live.stage",
         "group_by_prompt": "stages.batching.group_by_prompt",
         "history": "inspecting.versions",
         "index": "conversion.index.command",

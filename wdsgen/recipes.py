@@ -9,6 +9,8 @@ Args:
     aspect: The aspect buckets for pictures; by default, `aspect_buckets()`. Latents keep their stored sizes.
     dropout: The probability for `cfg_dropout`. With 0, the set needs no null.
     null: A null to use in place of the set's null.
+    model: Embeds the captions during training, as in `encode_text`, unless this model's text is cached. It
+        replaces another model's text. To give it options, pass an `encode_text` stage, which always runs.
     spatial: As in `decode`: for fields of your own, whether each lies over the picture.
     options: Keywords for the `Loader`: `seed`, `device`, `storage_options` and so on.
 """
@@ -28,6 +30,7 @@ from wdsgen import (
     bucket_batch,
     cfg_dropout,
     decode,
+    encode_text,
     group_by_prompt,
     k_repeat,
     map_batch,
@@ -80,6 +83,7 @@ def latent_text_to_image(
     *,
     dropout: float = 0.1,
     null: Any = None,
+    model: Any = None,
     spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
@@ -87,7 +91,7 @@ def latent_text_to_image(
     datasets = _opened(data, options)
     fields = _cached_keys(datasets) if _classes_differ(datasets) else None
     stages = [decode(fields=fields, spatial=spatial), _sampling(datasets), *_dropout(dropout, null)]
-    return Loader(data, bucket_batch(batch_size), *stages, **options)
+    return Loader(data, bucket_batch(batch_size), *stages, *_live_text(model, datasets, options), **options)
 
 
 def noise_scores(
@@ -135,6 +139,7 @@ def rl_prompts(
     *,
     placement: str = "scatter",
     eval_batch_size: int | None = None,
+    model: Any = None,
     **options: Any,
 ) -> PromptLoaders:
     """For group-relative reinforcement learning: batches of `caption`, `meta` and `group`.
@@ -152,12 +157,18 @@ def rl_prompts(
     except WdsgenError:  # there may be no train split; any other fault is raised again here
         splits = Dataset(url, "test", storage_options=options.get("storage_options")).splits
     train = evaluation = None
+    first = (
+        _opened(url, options | {"split": "train" if "train" in splits else "test"})
+        if model is not None
+        else []
+    )
+    stages = [decode(), *_live_text(model, first, options)]
     if "train" in splits:
-        train = Loader(url, k_repeat(batch_size, k, placement=placement), decode(), **options)
+        train = Loader(url, k_repeat(batch_size, k, placement=placement), *stages, **options)
     if "test" in splits:
         batching = bucket_batch(eval_batch_size or batch_size, tail="short")
         options.update(split="test", shuffle=False)
-        evaluation = Loader(url, batching, decode(), **options)
+        evaluation = Loader(url, batching, *stages, **options)
     return PromptLoaders(train, evaluation)
 
 
@@ -245,6 +256,7 @@ def lora(
     lower: bool = False,
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
+    model: Any = None,
     spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
@@ -255,12 +267,14 @@ def lora(
     has them. A `Mixture` is flipped only if all its sets can be.
 
     Args:
-        replace, lower: As in `rewrite_captions`. For stored embeddings, give them to `encode` instead.
+        replace, lower: As in `rewrite_captions`. For stored embeddings, give them to `encode` instead,
+            or give `model` too.
     """
     datasets = _opened(data, options)
-    stages = _bucketed(datasets, batch_size, aspect, spatial)
+    live = _live_text(model, datasets, options, is_rewritten=bool(replace or lower))
+    stages = _bucketed(datasets, batch_size, aspect, spatial, bool(live))
     captions = [rewrite_captions(lower=lower, replace=replace), *_dropout(dropout)]
-    return Loader(data, *stages, *captions, **options)
+    return Loader(data, *stages, *captions, *live, **options)
 
 
 def edit_pairs(
@@ -270,6 +284,7 @@ def edit_pairs(
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
     image_dropout: float = 0.0,
+    model: Any = None,
     spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
@@ -291,10 +306,11 @@ def edit_pairs(
             raise WdsgenError(f"{datasets[0]!r} has control videos. Read it with recipes.video_clips.")
     if not further:
         raise WdsgenError(f"{datasets[0]!r} has no further images. Convert it with --images NAME=FOLDER.")
-    stages = [*_bucketed(datasets, batch_size, aspect, spatial), *_dropout(dropout)]
+    live = _live_text(model, datasets, options)
+    stages = [*_bucketed(datasets, batch_size, aspect, spatial, bool(live)), *_dropout(dropout)]
     if image_dropout:
         stages.append(cfg_dropout(image_dropout, keys=_first_references(further)))
-    return Loader(data, *stages, **options)
+    return Loader(data, *stages, *live, **options)
 
 
 def preference_pairs(
@@ -303,6 +319,7 @@ def preference_pairs(
     *,
     size: _Size = 512,
     dropout: float = 0.0,
+    model: Any = None,
     spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
@@ -321,6 +338,7 @@ def preference_pairs(
         stages = [decode(size=size, crop="random", flip=True, spatial=spatial, per="group")]
     if dropout:
         stages.append(cfg_dropout(dropout, per="group"))
+    stages += _live_text(model, datasets, options)
     loader = Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
     # A `where` may have kept half of a pair. Refuse that now, and not in the middle of an epoch.
     groups = sum(bucket.samples for bucket in loader.summary().buckets)
@@ -339,6 +357,7 @@ def video_clips(
     aspect: Iterable[Any] | None = None,
     dropout: float = 0.0,
     null: Any = None,
+    model: Any = None,
     spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
@@ -357,8 +376,9 @@ def video_clips(
         raise WdsgenError(f"{datasets[0]!r} has latents, whose clips are fixed. Leave out frames and fps.")
     if "latents" in datasets[0].fields and audio is not None:
         raise WdsgenError(f"{datasets[0]!r} has latents, which come without sound. Leave out audio.")
-    stages = [*_bucketed(datasets, batch_size, aspect, spatial, **clips), *_dropout(dropout, null)]
-    return Loader(data, *stages, **options)
+    live = _live_text(model, datasets, options)
+    stages = _bucketed(datasets, batch_size, aspect, spatial, bool(live), **clips)
+    return Loader(data, *stages, *_dropout(dropout, null), *live, **options)
 
 
 def packed_latents(
@@ -369,6 +389,7 @@ def packed_latents(
     text: bool = False,
     dropout: float = 0.0,
     null: Any = None,
+    model: Any = None,
     spatial: _Spatial = None,
     **options: Any,
 ) -> Loader:
@@ -380,8 +401,9 @@ def packed_latents(
     datasets = _opened(data, options)
     if "latents" not in datasets[0].fields:
         raise WdsgenError(f"{datasets[0]!r} has no latents to pack. Make them with wdsgen encode.")
-    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(datasets, spatial)]
-    return Loader(data, *stages, *_dropout(dropout, null), **options)
+    live = _live_text(model, datasets, options)
+    stages = [pack_batch(tokens, patch=patch, text=text), *_cached(datasets, spatial, is_live=bool(live))]
+    return Loader(data, *stages, *_dropout(dropout, null), *live, **options)
 
 
 def _opened(data: _Data, options: Mapping[str, Any]) -> list[Dataset]:
@@ -393,7 +415,12 @@ def _opened(data: _Data, options: Mapping[str, Any]) -> list[Dataset]:
 
 
 def _bucketed(
-    datasets: list[Dataset], batch_size: Any, aspect: Iterable[Any] | None, spatial: _Spatial, **clips: Any
+    datasets: list[Dataset],
+    batch_size: Any,
+    aspect: Iterable[Any] | None,
+    spatial: _Spatial,
+    is_live: bool,
+    **clips: Any,
 ) -> list[Any]:
     """The stages that give latents if the sets have them, and otherwise pixels in aspect buckets."""
     if "latents" not in datasets[0].fields:
@@ -401,13 +428,13 @@ def _bucketed(
         return [
             batching,
             decode(fields=_pixel_keys(datasets, bool(clips)), spatial=spatial, **clips),
-            *_any_caption(datasets),
+            *_any_caption(datasets, is_live),
         ]
     if aspect is not None:
         raise WdsgenError(
             f"{datasets[0]!r} has latents, whose sizes are fixed. Leave out aspect, or encode again."
         )
-    return [bucket_batch(batch_size), *_cached(datasets, spatial)]
+    return [bucket_batch(batch_size), *_cached(datasets, spatial, is_live=is_live)]
 
 
 def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
@@ -423,7 +450,9 @@ def _pixel_keys(datasets: list[Dataset], are_clips: bool) -> set[str] | None:
     return (shared - targets - _unshared(datasets)) | pixels
 
 
-def _cached(datasets: list[Dataset], spatial: _Spatial, per: str = "sample") -> list[Any]:
+def _cached(
+    datasets: list[Dataset], spatial: _Spatial, per: str = "sample", is_live: bool = False
+) -> list[Any]:
     """The stages that decode what `encode` stored, except the pictures, and draw among its variants."""
     flip = all(one.variants["flip"] for one in datasets)
     stages: list[Any] = [
@@ -431,7 +460,7 @@ def _cached(datasets: list[Dataset], spatial: _Spatial, per: str = "sample") -> 
         _sampling(datasets),
     ]
     if per == "sample":  # the samples of a group must keep the same caption
-        stages += _any_caption(datasets)
+        stages += _any_caption(datasets, is_live)
     return stages
 
 
@@ -464,8 +493,22 @@ def _sampling(datasets: list[Dataset], **scaling: Any) -> sample_latents:
     return sample_latents(images=names, **scaling)
 
 
-def _any_caption(datasets: list[Dataset]) -> list[pick_caption]:
-    return [pick_caption()] if any(one.variants["captions"] > 1 for one in datasets) else []
+def _any_caption(datasets: list[Dataset], is_live: bool) -> list[pick_caption]:
+    """`encode` embeds every caption that a sample's metadata lists, so live text draws among them too."""
+    may_list = is_live and all("meta" in one.fields for one in datasets)
+    return [pick_caption()] if may_list or any(one.variants["captions"] > 1 for one in datasets) else []
+
+
+def _live_text(
+    model: Any, datasets: list[Dataset], options: Mapping[str, Any], is_rewritten: bool = False
+) -> list[encode_text]:
+    """An `encode_text` stage, or none if there is no model or the sets' cached text will do."""
+    if model is None:
+        return []
+    if isinstance(model, encode_text):
+        return [model]
+    stage = encode_text(model, device=options.get("device"))
+    return [] if not is_rewritten and all(map(stage.is_cached_in, datasets)) else [stage]
 
 
 def _first_references(keys: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import wdsgen
+from tests.encoding.direct import spell
 from tests.stages.helpers import plain, rows
 from wdsgen import Loader, bucket_batch, decode
 from wdsgen.stages.base import Stage
@@ -57,6 +58,11 @@ CASES = {
         bucket_batch(size),
         decode(size=4, fields=["image", "text"], crop="random", flip=True, per="group"),
         wdsgen.cfg_dropout(0.5, keys=["text"], per="group"),
+    ],
+    "encode_text": lambda size, _: [
+        *on_captions(wdsgen.shuffle_tags(separator=" "))(size, None),
+        wdsgen.cfg_dropout(0.3),
+        wdsgen.encode_text(spell, trim_text=True),
     ],
     "tokenize": after_decode(wdsgen.tokenize),
     "normalize_scores": after_decode(lambda _: wdsgen.normalize_scores("hpsv2")),

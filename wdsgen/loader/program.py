@@ -35,7 +35,9 @@ class Program:
     Attributes:
         decoder: The `decode` stage, if it runs in advance.
         early: The stages after `decode` that run in advance, on arrays.
-        mapping: The stages that run in advance after those, on tensors. The first is a `map_batch`.
+        mapping: The stages that run in advance after those, on tensors. The first is a `map_batch`, or
+            runs a model.
+        added_bytes: About how much those add to each sample.
         keys: The batch keys that decoding gives.
         decoding: The options of the `decode` stage, wherever it runs.
         wanted: What must be alike within a batch.
@@ -46,6 +48,7 @@ class Program:
     def __init__(self, stages: Sequence[Any], tables: Sequence[Table]) -> None:
         self.stages = list(stages)
         _check_order(stages)
+        stages = [stage.among(stages, tables) if isinstance(stage, BatchStage) else stage for stage in stages]
         self.batching: Batching = stages[0]
         decoder = next((stage for stage in stages if isinstance(stage, decode)), None)
         self.keys = _common_keys(decoder, tables) if decoder else set()
@@ -63,12 +66,15 @@ class Program:
             is_ours = isinstance(stage, BatchStage)
             bound.append(stage.bound(tables, self.keys, seen[type(stage)]) if is_ours else stage)
         ahead = list(takewhile(lambda stage: isinstance(stage, BatchStage), bound))
-        on_arrays = list(takewhile(lambda stage: not isinstance(stage, map_batch), ahead))
+        on_arrays = list(
+            takewhile(lambda stage: not (isinstance(stage, map_batch) or stage.runs_model), ahead)
+        )
         self.decoder: decode | None = ahead[0] if ahead else None
         self.early: list[BatchStage] = on_arrays[1:]
         self.mapping: list[BatchStage] = ahead[len(on_arrays) :]
         self._late = bound[len(ahead) :]
-        ours = [stage for stage in bound if isinstance(stage, BatchStage)]
+        self.added_bytes = sum(stage.added_bytes for stage in self.mapping)
+        self._ours = ours = [stage for stage in bound if isinstance(stage, BatchStage)]
         self.choosers = [stage for stage in ours if stage.chooses_variants]
         self.index_scores = sorted({name for stage in ours for name in stage.index_scores})
         self.decoding = next((stage.options for stage in ours if isinstance(stage, decode)), None)
@@ -76,6 +82,8 @@ class Program:
 
     def finish(self, pairs: Pairs, invoke: Callable[..., Any]) -> Pairs:
         """Run the stages that are left. `invoke(stage, batches)` is webdataset's way to start one."""
+        for stage in self._ours:
+            stage.start()
         for stage in self._late:
             pairs = (
                 _run_stage(stage, pairs)

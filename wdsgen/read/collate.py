@@ -33,6 +33,8 @@ class DecodeOptions:
     text_length: int | None = None
     exact: bool = False
     left_out: frozenset[str] = frozenset()
+    replaced: frozenset[str] = frozenset()
+    """The batch keys that a later stage makes anew. They are neither read nor decoded."""
     frames: tuple[int, ...] = ()
     """The lengths that a clip may have. With any, pictures and videos make the batch key `video`."""
     fps: float | None = None
@@ -59,7 +61,7 @@ class DecodeOptions:
         # Every batch gets its groups from the batching stage.
         if key in ("group", "rows") or is_pages(key) or is_variant(key) or key in self.left_out:
             return False
-        return self.keys is None or key in self.keys
+        return key not in self.replaced and (self.keys is None or key in self.keys)
 
     def wants_field(self, name: str) -> bool:
         """Whether to decode the field with this name in a tar. Further references come with the first."""
@@ -70,9 +72,10 @@ class DecodeOptions:
 
     def stored_keys(self, names: Iterable[str]) -> frozenset[str] | None:
         """The batch keys to read from a set that has fields of these names, or None for all."""
-        if self.keys is None:
+        if self.keys is None and not self.replaced:
             return None
-        return self.keys | {parse_field_name(name)[0] for name in names if self.wants_field(name)}
+        wanted = frozenset(parse_field_name(name)[0] for name in names if self.wants_field(name))
+        return wanted.union(self.keys or ()) - self.replaced
 
 
 class Collator:

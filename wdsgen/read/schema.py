@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from wdsgen.codecs.fields import Field
+from wdsgen.codecs.tensor.codec import PADDED, embedding_keys
 from wdsgen.codecs.variants import chosen_key, is_caption_variant, is_variant, resolution_tag
 from wdsgen.codecs.video.controls import is_pages
 from wdsgen.format.manifest import Manifest
@@ -72,6 +73,15 @@ class Schema:
     def repeats_padding(self) -> bool:
         """Whether the denoiser takes no mask, so that texts make buckets and are never padded with zeros."""
         return bool(self._models.get("text_encoder", {}).get("repeats_padding"))
+
+    @property
+    def text_keys(self) -> set[str]:
+        """The batch keys of the fields that a text encoder made."""
+        floating = (key for key, field in self.fields.items() if "float" in (field.dtype or ""))
+        keys = {*embedding_keys(floating), *self._models.get("text_encoder", {}).get("fields", ())}
+        if keys:
+            keys.update(PADDED, [f"{key}_mask" for key in keys])
+        return keys & self.fields.keys()
 
     @property
     def has_caption_variants(self) -> bool:

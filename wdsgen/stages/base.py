@@ -107,6 +107,10 @@ class BatchStage(Stage):
     """The scores that a Loader must take from the index for this stage. `_bind` sets them."""
     draws_by_group = False
     """Whether all samples of a group get the same draws."""
+    runs_model: ClassVar[bool] = False
+    """Whether the stage holds a model. It and all later stages then stay out of worker processes."""
+    added_bytes = 0
+    """About how much the stage adds to each sample, if that matters to a Loader's budget of memory."""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__(seed)
@@ -133,6 +137,13 @@ class BatchStage(Stage):
     def choices(self, contexts: Sequence[Context], so_far: Choices) -> Choices:
         """In a Loader: which variants to read for these batches, given the choices of earlier stages."""
         return so_far
+
+    def among(self, stages: Sequence[Any], tables: Sequence[Table]) -> Self:
+        """In a Loader, before `bound`: the stage, or a copy that suits the Loader's other stages."""
+        return self
+
+    def start(self) -> None:
+        """Called in the user's thread before each pass, for work that must not run beside the user's."""
 
     def bound(self, tables: Sequence[Table], keys: Collection[str], occurrence: int = 1) -> Self:
         """A checked copy of the stage for a Loader.
@@ -191,7 +202,7 @@ class BatchStage(Stage):
             raise WdsgenError(
                 f"{type(self).__name__} would change the captions, and leave their cached "
                 f"{' and '.join(cached)} as encoded. {cure}. If the trainer encodes the captions itself, "
-                "leave the cached fields out with decode(fields=...)."
+                "leave the cached fields out with decode(fields=...). With encode_text, put that stage last."
             )
 
     def _not_a_batch(self) -> WdsgenError:
@@ -202,6 +213,11 @@ class BatchStage(Stage):
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+
+def has_live_text(stages: Sequence[Any]) -> bool:
+    """Whether one of a Loader's stages is `encode_text`."""
+    return any(isinstance(stage, Stage) and stage.place is Place.ENCODE_TEXT for stage in stages)
 
 
 def is_per_group(per: Any) -> bool:

@@ -17,6 +17,7 @@ class Place(IntEnum):
     REWRITE_CAPTIONS = auto()
     SHUFFLE_TAGS = auto()
     CFG_DROPOUT = auto()
+    ENCODE_TEXT = auto()
     TOKENIZE = auto()
     NORMALIZE_SCORES = auto()
 

@@ -66,15 +66,16 @@ class Footprint:
         else:
             shaped = max(_shaped(items.table, key) for items in self._sets if key in items.buckets)
             stored = shaped + max(self._unshaped, 0)
+        added = self._program.added_bytes
         if not (decoder and self.has_pixels):
-            return stored
+            return stored + added
         size = key.crop or decoder.options.size
         if key.clip:
             if decoder.options.audio and decoder.options.fps:
                 stored += 4 * CHANNELS * sample_count(key.clip, decoder.options.fps, decoder.options.audio)
             planes = self._planes + 3 * key.clip * self._clips
-            return stored + (math.prod(size) if size else self._mean_frame()) * planes
-        return stored + (math.prod(size) if size else _PIXELS_PER_BYTE * stored) * self._planes
+            return stored + added + (math.prod(size) if size else self._mean_frame()) * planes
+        return stored + added + (math.prod(size) if size else _PIXELS_PER_BYTE * stored) * self._planes
 
     def _mean_frame(self) -> float:
         if self._frame is None:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -168,9 +168,10 @@ class Prefetcher:
         program, resources = self._program, self._resources
         assemble: Assemble = self._assembler
         # A user's function may rely on its process's state, so it goes to workers only with processes=True.
-        is_sent = bool(program.mapping and resources.processes)
-        if is_sent:
-            assemble = Mapped(assemble, program.mapping)
+        may_go = program.mapping if resources.processes and self._has_workers else []
+        sent = list(takewhile(lambda stage: not stage.runs_model, may_go))
+        if sent:
+            assemble = Mapped(assemble, sent)
         if self._has_workers:
             if self._workers is None:
                 self._workers = WorkerPool(
@@ -181,7 +182,8 @@ class Prefetcher:
                     threads_memory=None if self._is_remote else self._pool,  # fetches go on using the pool
                 )
             assemble = self._workers
-        return Mapped(assemble, program.mapping) if program.decoder and not is_sent else assemble
+        kept = program.mapping[len(sent) :]
+        return Mapped(assemble, kept) if kept or (program.decoder and not sent) else assemble
 
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
         """Cut steps into tasks. Small samples are read a cell at a time: one run on disk for each lane."""

@@ -1,7 +1,9 @@
 """Classifier-free guidance dropout as a stage."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from wdsgen.plan.hashing import derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import check_choice, check_probability
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context, Inputs, is_per_group
+from wdsgen.stages.base import BatchStage, Context, Inputs, has_live_text, is_per_group
 from wdsgen.stages.captions.nulls import (
     cast_null,
     check_null_shape,
@@ -26,6 +28,15 @@ from wdsgen.stages.order import Place
 from wdsgen.stages.samples import FACTS
 
 _NEVER_DROPPED = frozenset(("latents", "valid", "group", "__key__", "dataset"))
+DROPPED_CAPTIONS = "__dropped_captions__"
+"""The batch key that tells `encode_text` what was dropped: a `DroppedCaption` or False for each sample."""
+
+
+@dataclass(frozen=True)
+class DroppedCaption:
+    caption: str
+    null: Null | str | None
+    """The null embeddings that the user gave to `cfg_dropout`, if any."""
 
 
 class cfg_dropout(BatchStage):
@@ -72,6 +83,21 @@ class cfg_dropout(BatchStage):
         self._null: Null = {} if null is None or self._zeros else make_null(null)
         self._cast_nulls: dict[tuple[str, np.dtype], np.ndarray] = {}
         self._repeats_padding = False
+        self._given_embeddings = (
+            "zeros" if self._zeros else self._null if embedding_keys(self._null) else None
+        )
+        # A plain pipeline cannot see its later stages, but there only encode_text could use a given null.
+        self._notes_captions = self._given_embeddings is not None
+
+    def among(self, stages: Sequence[Any], tables: Sequence[Table]) -> Self:
+        stage = copy.copy(self)
+        stage._notes_captions = has_live_text(stages)
+        if stage._notes_captions and (embeddings := embedding_keys(self._keys or ())):
+            raise WdsgenError(
+                f"cfg_dropout runs before encode_text, so it cannot drop {embeddings[0]}. "
+                'List "caption" in keys instead, and the embeddings follow.'
+            )
+        return stage
 
     def _bind(self, tables: Sequence[Table], keys: Collection[str]) -> None:
         has_embeddings = self._zeros or bool(self._null.keys() - {"cls"})
@@ -94,7 +120,7 @@ class cfg_dropout(BatchStage):
             raise WdsgenError(
                 f"cfg_dropout has no null for {', '.join(lacking)}. Store the encoded empty prompt with "
                 "`wdsgen convert --null FILE`, or pass null=: a tensor, a dict such as dataset.null, "
-                'or "zeros".'
+                'or "zeros". With encode_text, put cfg_dropout before it.'
             )
         if "cls" in keys and "cls" not in self._null:
             raise WdsgenError(
@@ -110,6 +136,20 @@ class cfg_dropout(BatchStage):
         changes: dict[str, Any] = {}
         for mark in ("dropped", *(f"dropped_{key}" for key in self._keys or ())):
             changes[mark] = dropped | batch.get(mark, False)
+        inputs = Inputs.of_batch(batch)
+        if self._notes_captions and "caption" in self._conditions(inputs) and not inputs.embeddings:
+            earlier = batch.get(DROPPED_CAPTIONS) or [False] * len(dropped)
+            changes[DROPPED_CAPTIONS] = [
+                DroppedCaption(note.caption if note else caption, self._given_embeddings)
+                if is_dropped
+                else note
+                for caption, note, is_dropped in zip(batch["caption"], earlier, dropped, strict=True)
+            ]
+        return changes | self.swapped(batch, dropped, context)
+
+    def swapped(self, batch: Mapping[str, Any], dropped: np.ndarray, context: Context) -> dict[str, Any]:
+        """The batch keys that change if the samples that are true in `dropped` get the null."""
+        changes: dict[str, Any] = {}
         keys, sample_nulls = self._conditions(Inputs.of_batch(batch)), self._sample_nulls(batch)
         # Fitted before any sample is dropped, so that a wrong null fails at the first step on every rank.
         nulls = {

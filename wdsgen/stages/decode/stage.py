@@ -25,7 +25,7 @@ from wdsgen.read.pending import require_complete
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import Size, check_choice, check_int, check_positive, parse_frames, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.stages.base import BatchStage, Context, agreed, is_per_group
+from wdsgen.stages.base import BatchStage, Context, agreed, has_live_text, is_per_group
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 from wdsgen.stages.batching.buckets import is_latents
 from wdsgen.stages.decode.casting import cast_batch
@@ -163,6 +163,14 @@ class decode(BatchStage):
         if not self._loader_mirrors:
             return so_far
         return so_far._replace(flips=np.array([view.flip for view in self.views(contexts) or ()]))
+
+    def among(self, stages: Sequence[Any], tables: Sequence[Table]) -> Self:
+        replaced = frozenset(key for table in tables for key in table.schema.text_keys)
+        if not (replaced and has_live_text(stages)):
+            return self
+        stage = copy.copy(self)
+        stage.options, stage._named = replace(self.options, replaced=replaced), self._named - replaced
+        return stage
 
     def in_buckets(self, aspect: aspect_buckets) -> Self:
         """A copy for a Loader that crops the pictures to these aspect buckets."""

@@ -26,6 +26,11 @@ class TextModel(Model):
         """The captions' embeddings, and for each caption whether it was cut."""
         raise NotImplementedError
 
+    @property
+    def padded_length(self) -> int | None:
+        """The number of tokens that a reader must pad the text to, if the denoiser expects that."""
+        return None
+
     def null(self) -> Embeddings:
         """The conditioning of a sample that CFG dropout has dropped, as a batch of one sample."""
         return self([""])[0]

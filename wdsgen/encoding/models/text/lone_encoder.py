@@ -88,9 +88,13 @@ class TextEncoder(TextModel):
         about |= {"max_tokens": self._length, "mask_padding": self._masks}
         about["tokenizer"] = tokenizer.get("name") or tokenizer["callable"]
         about["tokenizer_revision"] = tokenizer.get("revision")
-        if self.trims and self._zeroes_padding:
-            about["text_length"] = self._length  # a reader must pad to it with zeros
+        if self.padded_length:
+            about["text_length"] = self.padded_length
         return about
+
+    @property
+    def padded_length(self) -> int | None:
+        return self._length if self.trims and self._zeroes_padding else None
 
     def _contents(self) -> list[Any]:
         contents = super()._contents()

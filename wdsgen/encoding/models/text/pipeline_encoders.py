@@ -60,11 +60,15 @@ class PipelineText(TextModel):
         about["revision"] = (
             xxh3_64_hexdigest(ascii([revisions, settings]).encode()) if all(revisions) else None
         )
-        if self._family.pads_to_length:
-            about["text_length"] = self._settings[_LENGTH]
+        if self.padded_length:
+            about["text_length"] = self.padded_length
         if self._family.repeats_padding:
             about["repeats_padding"] = True
         return about | {"settings": settings} | self._options_used()
+
+    @property
+    def padded_length(self) -> int | None:
+        return self._settings[_LENGTH] if self._family.pads_to_length else None
 
     def _contents(self) -> list[Any]:
         encoders = [model_contents(self._parts[name]) for name in self._family.encoders]

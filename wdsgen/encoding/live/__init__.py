@@ -1,0 +1,1 @@
+"""Embedding captions during training."""
