@@ -20,6 +20,7 @@ _ALSO = {
     "video": ("av",),
     "storage": ("s3fs",),
     "conversion": ("pyarrow", "h5py"),
+    "waiting": ("diffusers", "transformers"),
     "encode": ("diffusers", "transformers"),
 }
 _PLACE = re.compile(r"(<!-- results: ([a-z ]+) -->\n).*?(<!-- end of results -->)", re.DOTALL)

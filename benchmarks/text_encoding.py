@@ -21,11 +21,9 @@ _BATCH_SIZE, _LENGTH = 16, 512
 
 def measure(scratch: Path, rounds: int, *, quick: bool = False) -> dict[str, float]:
     """Captions a second of "wdsgen" and of "the pipeline"."""
-    random = np.random.default_rng(0)
-    lengths = random.lognormal(np.log(25), 0.8, 2 if quick else 128).clip(5, 120).astype(int)
-    captions = [" ".join(random.choice(_WORDS, length)) for length in lengths]
+    captions = mixed_captions(2 if quick else 128)
     (scratch / "prompts.txt").write_text("\n".join(captions))
-    pipeline = _pipeline().to("cuda" if torch.cuda.is_available() else "cpu")
+    pipeline = wan_pipeline().to("cuda" if torch.cuda.is_available() else "cpu")
     # Every batch of the pipeline takes the same time, as all are padded to one length.
     first = captions[:_BATCH_SIZE]
 
@@ -52,7 +50,13 @@ def measure(scratch: Path, rounds: int, *, quick: bool = False) -> dict[str, flo
     return rates
 
 
-def _pipeline() -> diffusers.WanPipeline:
+def mixed_captions(count: int) -> list[str]:
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(np.log(25), 0.8, count).clip(5, 120).astype(int)
+    return [" ".join(random.choice(_WORDS, length)) for length in lengths]
+
+
+def wan_pipeline() -> diffusers.WanPipeline:
     torch.manual_seed(0)
     numbers = {word: number for number, word in enumerate(["<pad>", *_WORDS])}
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "<pad>"))

@@ -22,6 +22,13 @@ def spin(turns: int) -> int:
     return total
 
 
+def launch(turns: int) -> None:
+    """A step on a GPU as the CPU sees it: a little Python for each kernel, and a wait without the lock."""
+    for _ in range(turns):
+        spin(1000)
+        time.sleep(0.0002)
+
+
 def map_in_python(turns: int, batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
     return batch | {"mapped": spin(turns)}
 
@@ -40,11 +47,13 @@ def amount_for(seconds: float, work: Callable[[int], object]) -> int:
     return amount
 
 
-def train(batches: Iterator[Any], turns: int, steps: int) -> dict[str, float]:
+def train(
+    batches: Iterator[Any], turns: int, steps: int, step: Callable[[int], object] = spin
+) -> dict[str, float]:
     """The mean "wait" for a batch and the mean "step", in milliseconds."""
     waited, start = 0.0, time.perf_counter()
     for _ in range(steps):
-        spin(turns)
+        step(turns)
         asked = time.perf_counter()
         _batch = next(batches)  # held during the step, as a trainer's is
         waited += time.perf_counter() - asked

@@ -5,6 +5,10 @@ result is the share of the time spent in `next(loader)`. After 80 steps of warm-
 no pause, across the ends of epochs. A loader can also slow the step itself, so the step's time is given with
 and without a loader. `map_batch` is tried with a function in numpy, which releases the lock, and with a
 function in Python, which holds it.
+
+Live text is Wan's, with an encoder of T5-small's size on one thread, and shuffled tags. Its step stands for
+one on a GPU: it lets go of the lock several times in a millisecond, as torch does, and takes twice as long
+as the encoder's mean batch.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +33,7 @@ MAP_SECONDS = 0.02
 def measure(run: Run) -> Iterator[Row]:
     parts = {name: partial(_latents, workload) for name, workload in WORKLOADS.items()}
     parts |= {name: partial(_images, size) for name, size in SIZES.items()}
-    for part in run.chosen(parts | {"map_batch": _mapped}).values():
+    for part in run.chosen(parts | {"map_batch": _mapped, "encode_text": _live_text}).values():
         yield from part(run)
 
 
@@ -61,6 +65,57 @@ def _mapped(run: Run) -> Iterator[Row]:
         title = f"{LARGE.title} and a `map_batch` of {1000 * MAP_SECONDS:.0f} ms in {kind}"
         beside = {"the function alone": _milliseconds(run, partial(alone, amount))}
         yield _train(run, title, latent_set(run, LARGE), stages, check, beside, processes)
+
+
+def _live_text(run: Run) -> Iterator[Row]:
+    import torch
+
+    from benchmarks import text_encoding
+
+    captions, batch_size = text_encoding.mixed_captions(run.size(160, 8)), 4
+
+    def write(folder: Path) -> None:
+        with wdsgen.Writer(folder) as writer:
+            for caption in captions:
+                writer.write({"txt": caption})
+
+    folder, pipeline = run.kept(f"captions-{len(captions)}", write), text_encoding.wan_pipeline()
+    stages = [wdsgen.bucket_batch(batch_size), wdsgen.decode(), wdsgen.shuffle_tags(separator=" ")]
+    live = wdsgen.encode_text(pipeline, device="cpu")
+
+    def waits(*further: Any) -> tuple[Median, Median]:
+        with wdsgen.Loader(folder, *stages, *further) as loader:
+            batches = iter(loader.repeat())
+            steps = partial(training.train, batches, turns, step=training.launch)
+            steps(run.size(4, 1))
+            found = medians_by_figure({"wdsgen": partial(steps, run.size(40, 2))}, run.long_effort.rounds)
+            batch = next(batches)
+        if further:
+            with torch.inference_mode():
+                options = {"do_classifier_free_guidance": False, "max_sequence_length": 512}
+                expected = pipeline.encode_prompt(batch["caption"][:1], **options)[0]
+            require(torch.allclose(batch["text"][:1], expected, atol=1e-3), "The text is not the pipeline's.")
+        return found["wait"]["wdsgen"], found["step"]["wdsgen"]
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        alone = wdsgen.Loader(folder, *stages, live, threads=0)
+        live.start()
+        seconds = seconds_of(lambda: list(alone)) / len(alone)
+        turns = round(2 * seconds * 100 / seconds_of(partial(training.launch, 100)))
+        (wait, step), (without, bare_step) = waits(live), waits()
+    finally:
+        torch.set_num_threads(threads)
+    figures = {
+        "wait": wait,
+        "wait without text": without,
+        "step": step,
+        "step without text": bare_step,
+        "the encoder alone": 1000 * seconds,
+    }
+    added = derived(lambda wait, without, step: 100 * (wait - without) / (wait + step), wait, without, step)
+    yield Row(f"Waiting that live text adds, batch {batch_size}", figures, "ms", added, "%", most=5)
 
 
 def _train(

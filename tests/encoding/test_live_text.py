@@ -70,10 +70,15 @@ def test_every_family_gives_the_batches_of_its_cache(raw, tmp_path, name):
             loaded(raw, stage)
         return
     folder = cached(raw, tmp_path, model=model, only="text")
-    expected = list(loaded(folder, cfg_dropout(0.4)))
+    decoding = {}
+    if stage._decoding.repeats_padding:
+        with pytest.raises(WdsgenError, match="Give it a text_length"):
+            list(loaded(raw, stage))
+        decoding = {"text_length": 240}
+    expected = list(loaded(folder, cfg_dropout(0.4), decoding=decoding))
     dropped = torch.cat([batch["dropped"] for batch in expected])
     assert dropped.any() and not dropped.all() and not expected[-1]["valid"].all()
-    assert_same(loaded(folder, cfg_dropout(0.4), stage), expected)
+    assert_same(loaded(folder, cfg_dropout(0.4), stage, decoding=decoding), expected)
 
 
 def test_real_t5_gives_the_batches_of_its_cache_and_resumes_to_the_bit(raw, tmp_path, t5):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from wdsgen.codecs.tensor import npy
+from wdsgen.codecs.tensor.codec import repeat_padding
 from wdsgen.encoding.live.runner import Runner
 from wdsgen.encoding.models.pipeline import INDEX, find_index
 from wdsgen.encoding.models.pretrained import is_name
@@ -79,7 +80,9 @@ class encode_text(BatchStage):
         self._runner = Runner(Embedder(options, checked_device(device)))
         self._model = self._runner.embedder.model
         self._dtype = None if dtype is None else npy.float_name(dtype)
-        self._decoding = DecodeOptions(text_length=self._model.padded_length)
+        repeats = options.model is not None and options.model.family.repeats_padding
+        length = options.text_length if repeats else self._model.padded_length
+        self._decoding = DecodeOptions(text_length=length, repeats_padding=repeats)
         self.added_bytes = self._model.values() * npy.item_size(self._dtype or "float32")
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
@@ -127,6 +130,16 @@ class encode_text(BatchStage):
                 f"Cache the text with `wdsgen encode --model {options.model}`."
             )
 
+    def _refuse_uneven_text(self, samples: int) -> None:
+        """Cached text of such a family makes buckets, so that no caption is padded for its neighbour's sake."""
+        decoding = self._decoding
+        if decoding.repeats_padding and samples > 1 and not (decoding.text_length or decoding.patch):
+            raise WdsgenError(
+                f"{self._model.options.model.family.name} attends to its text's padding, and encode_text "
+                "cannot sort captions into batches by length. Give it a text_length to pad all captions to, "
+                "use batches of one sample, or cache the text with `wdsgen encode`."
+            )
+
     def _check(self, inputs: Inputs) -> None:
         super()._check(inputs)
         self._refuse_pictures()
@@ -145,11 +158,14 @@ class encode_text(BatchStage):
         dropped = _dropped_captions(batch)
         # A dropped caption is embedded too, so that the batch has the length that cached text would give it.
         texts = [note.caption if note else caption for note, caption in zip(dropped, captions, strict=True)]
+        self._refuse_uneven_text(len(texts))
         arrays = self._embed(texts, keys, (int(batch.get("__epoch__", 0)), int(batch.get("__step__", 0))))
         for null in {id(note.null): note.null for note in dropped if note}.values():
             rows = np.array([note is not None and note.null is null for note in dropped])
             whole = null if isinstance(null, str) else self._runner.null | (null or {})
             arrays |= cfg_dropout(1, null=whole).swapped(arrays, rows, context._replace(owned=True))
+            if self._decoding.repeats_padding:
+                repeat_padding(arrays["text"], arrays["mask"])
         return arrays | ({DROPPED_CAPTIONS: None} if DROPPED_CAPTIONS in batch else {})
 
     def _embed(self, texts: list[str], keys: list[str], turn: tuple[int, int]) -> dict[str, Any]:
