@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from wdsgen.encoding.models.text.embedder import Embedded, Embedder
 from wdsgen.format.null import Null, make_null
-from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.threads import POLL_SECONDS, check_cancelled
 
 Turn = tuple[int, int]
@@ -29,6 +29,7 @@ class Runner:
         self.embedder = embedder
         self.null: Null = {}
         self._stream: Any = None
+        self._has_cut = False
         self._turns, self._process = _Turns(), os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +65,11 @@ class Runner:
         with self._turns.take(turn), self._apart():
             # A caption's last digits depend on the captions that it is run with. So a remembered embedding
             # would make a resumed run differ.
-            return self.embedder(captions, remembers=False)
+            found = self.embedder(captions, remembers=False)
+            if not self._has_cut and any(one.is_cut for one in found.values()):
+                self._has_cut = True
+                warn("encode_text cuts the captions that are longer than the text encoder takes.")
+        return found
 
     def _gpu(self) -> int | None:
         """The number of the CUDA device that the model runs on, if any."""

@@ -131,7 +131,7 @@ class encode_text(BatchStage):
             )
 
     def _refuse_uneven_text(self, samples: int) -> None:
-        """Cached text of such a family makes buckets, so that no caption is padded for its neighbour's sake."""
+        """Refuse to pad a caption for its neighbour's sake, if the denoiser would attend to that."""
         decoding = self._decoding
         if decoding.repeats_padding and samples > 1 and not (decoding.text_length or decoding.patch):
             raise WdsgenError(
@@ -171,8 +171,6 @@ class encode_text(BatchStage):
     def _embed(self, texts: list[str], keys: list[str], turn: tuple[int, int]) -> dict[str, Any]:
         """The texts' embeddings, padded and cast as `decode` does it for stored ones."""
         found = self._runner(texts, turn)
-        if any(one.is_cut for one in found.values()):
-            self._warn_once("encode_text has cut captions that are longer than the text encoder takes.")
         samples = []
         for key, text in zip(keys, texts, strict=True):
             for name, array in found[text].arrays.items():
