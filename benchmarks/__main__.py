@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS
 
 _DOCS = Path(__file__).resolve().parents[1] / "docs"
 _PACKAGE = "benchmarks.sections"
-_PARTS = (*WORKLOADS, *SIZES, *PEERS, "webdataset", "sequential", "map_batch")
+_PARTS = (*WORKLOADS, *SIZES, *PEERS, "webdataset", "sequential", "map_batch", "encode_text")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
