@@ -6,12 +6,12 @@ import pickle
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import diffusers
 import huggingface_hub.constants
 import pytest
 import torch
-import transformers
 
 import wdsgen
 from examples import tiny_pipelines
@@ -159,7 +159,8 @@ def test_the_default_precision_on_a_gpu_is_one_that_cannot_overflow(
     options = EncodeOptions(model=build(name))
     models = Vae(options), PipelineText(options, options.model)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: has_bfloat16)
+    card = SimpleNamespace(major=8 if has_bfloat16 else 7)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     assert [model.dtype for model in models] == [getattr(torch, dtype) for dtype in expected]
 
 
@@ -239,15 +240,6 @@ def test_a_tokenizer_without_its_vocabulary_is_never_made_up(picture, copied, tm
     (copied / "tokenizer/tokenizer.json").unlink()
     with pytest.raises(WdsgenError, match=r"tokenizer (has no vocabulary|cannot be loaded)"):
         wdsgen.encode(picture, tmp_path / "set", model=copied, size=32)
-
-
-def test_weights_that_do_not_fit_the_gpu_are_named(picture, flux, tmp_path, monkeypatch):
-    def to(self, *arguments):
-        raise torch.cuda.OutOfMemoryError
-
-    monkeypatch.setattr(transformers.T5EncoderModel, "to", to)
-    with pytest.raises(WdsgenError, match=r"GPU has no room for .*text_encoder_2, whose weights take"):
-        wdsgen.encode(picture, tmp_path / "set", model=flux, size=32)
 
 
 def test_a_gated_model_says_how_to_get_access(picture, tmp_path, monkeypatch):

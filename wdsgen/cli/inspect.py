@@ -131,6 +131,8 @@ def _notes(facts: dict[str, Any]) -> list[str]:
     for role, about in facts["models"].items():
         family = f" ({about['family']})" if about.get("family") else ""
         notes.append(f"{_ROLES.get(role, role)}: {about.get('name') or about.get('callable')}{family}")
+        if about.get("tiled"):
+            notes.append("The VAE encoded some or all samples in tiles, which changes latents a little.")
     if variants := _variants(facts["variants"], facts["resolution"]):
         notes.append(f"Variants: {'; '.join(variants)}")
     for key, count in facts["missing"].items():

@@ -12,7 +12,7 @@ from wdsgen.conversion.hashes import value_hash
 from wdsgen.format.privacy import with_short_paths
 from wdsgen.jobs.receipts import digest
 
-_NOT_DESCRIPTION = ("fields", "images", "identity", "basis", "stride")
+_NOT_DESCRIPTION = ("fields", "images", "identity", "basis", "stride", "tiled")
 """The keys that a manifest has for a model beside its description."""
 _NAMING_KEYS = ("name", "tokenizer", "model_dtype")
 _VERSION_KEYS = ("callable", "revision", "tokenizer_revision", "parts", "processor")

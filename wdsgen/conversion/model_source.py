@@ -1,6 +1,6 @@
 """What the converter needs of a source that runs models on another source's samples."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from wdsgen.conversion.bases import Bases
@@ -9,6 +9,8 @@ from wdsgen.format.null import Null
 from wdsgen.jobs.samples import LazySample, Position
 from wdsgen.sources.base import AnyChunk, Source
 from wdsgen.write.sample import Sample
+
+IN_TILES = "samples that the VAE encoded in tiles"
 
 
 class StoredOutputs(NamedTuple):
@@ -25,6 +27,13 @@ class StoredOutputs(NamedTuple):
 def input_column(role: str) -> str:
     """The column of a hash of a model, its options and its input for the sample."""
     return f"hash:{role}"
+
+
+def with_tiling(models: dict[str, Any], counts: Mapping[str, int]) -> dict[str, Any]:
+    """A manifest's models, which say if a run with these counts used tiles. That is no part of any hash."""
+    if counts.get(IN_TILES) and "vae" in models:
+        return models | {"vae": models["vae"] | {"tiled": True}}
+    return models
 
 
 class ModelSource(Source[AnyChunk]):

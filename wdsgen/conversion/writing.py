@@ -17,7 +17,7 @@ from wdsgen.conversion.divide.files import rows_of
 from wdsgen.conversion.divide.planning import Division
 from wdsgen.conversion.hashes import chunk_hash
 from wdsgen.conversion.index_builder import IndexBuilder
-from wdsgen.conversion.model_source import ModelSource
+from wdsgen.conversion.model_source import ModelSource, with_tiling
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.stored_options import stored_options
 from wdsgen.conversion.update.reuse import Reuse
@@ -226,7 +226,7 @@ class Conversion:
             provenance[OWN_NULL] = True
         if self.bases.record:
             provenance["basis"] = self.bases.record
-        models = plain_values(info.models)
+        models = with_tiling(plain_values(info.models), written.builder.counts)
         return {
             "classes": info.classes,
             "null": write_null(root, folder, info.null),

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from wdsgen.codecs.tensor import int8
 from wdsgen.codecs.tensor.codec import MASKS, latent_size
 from wdsgen.codecs.variants import caption_tag, split_tags
 from wdsgen.conversion.bases import Bases
+from wdsgen.conversion.model_source import IN_TILES
 from wdsgen.encoding.models.base import Model
 from wdsgen.encoding.models.fitting import Fitter
 from wdsgen.encoding.models.outputs import Arrays, Outputs
@@ -26,6 +28,14 @@ from wdsgen.encoding.prepare.fields import Input
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.null import Null, make_null
 from wdsgen.sources.base import SetInfo
+
+
+class _Further(NamedTuple):
+    item: Input
+    row: Arrays
+    key: str
+    tags: str
+    pixels: np.ndarray
 
 
 class Models:
@@ -47,7 +57,11 @@ class Models:
         self._text = self._embedder.model if self._embedder else None
         self._teacher = None if options.teacher is None else Teacher(options, self._vae)
         self._all: list[Model] = [model for model in (self._vae, self._text, self._teacher) if model]
-        self._fitter = Fitter(options.samples_at_once)
+        self._fitters = {
+            model.option: Fitter(model, options.samples_at_once)
+            for model in (self._vae, self._teacher)
+            if model
+        }
         self.stale = {key for model in self._all for key in model.replaces}
         for model in self._all:
             self.stale.update((earlier or {}).get(model.option, {}).get("fields", ()))
@@ -67,6 +81,8 @@ class Models:
             self._outputs[TextModel.option] = self._embedder.outputs
         self._images: set[str] | None = None
         """The names of the further images that have latents, once a sample or an earlier run has told."""
+        self._has_tiled = False
+        """Whether an earlier run of the same VAE worked in tiles."""
         self._known: dict[str, SetInfo] = {}
         """By role, the scaling or the null that a model gave in an earlier run."""
 
@@ -104,7 +120,7 @@ class Models:
                 continue
             self._outputs[role].keys.update(set(fields) - _latents_keys(images, Vae.replaces))
             if role == Vae.option:
-                self._images = set(images)
+                self._images, self._has_tiled = set(images), bool(earlier.get("tiled"))
             self._known[role] = SetInfo(None, null, manifest.latent_scale, manifest.latent_shift)
             for key in fields:
                 if "float" in (dtypes.get(key) or ""):
@@ -130,6 +146,8 @@ class Models:
             models[role] = about | self._recorded.get(role, {}) | {"fields": sorted(self._outputs[role].keys)}
         if self._vae and self._vae.stride:
             models[Vae.option]["stride"] = self._vae.stride
+        if self._has_tiled:
+            models[Vae.option]["tiled"] = True
         if self._vae and self._images:
             fields = self._outputs[Vae.option].keys
             fields = fields | _latents_keys(self._images, fields & set(Vae.replaces))
@@ -141,14 +159,14 @@ class Models:
     def encode_pictures(self, batch: Sequence[Input]) -> list[Arrays]:
         """For each sample of one bucket, the new arrays of its pictures, by batch key with its tags."""
         rows: list[Arrays] = [{} for _ in batch]
-        for tags in batch[0].pixels:
-            run = partial(self._run_on_pixels, tags=tags)
-            outputs = self._fitter.in_batches(batch, run, batch[0].frames)
-            for row, arrays in zip(rows, outputs, strict=True):
-                row.update((key + tags, array) for key, array in arrays.items())
+        # Each model does all its work on the batch at once, since they may have to take turns on the GPU.
+        if self._vae and Vae.option not in batch[0].reused:
+            self._encode_targets(self._vae, batch, rows)
         if self._vae:
             self._images = batch[0].image_names
             self._encode_further(self._vae, batch, rows)
+        if self._teacher and Teacher.option not in batch[0].reused:
+            self._add_features(self._teacher, batch, rows)
         return rows
 
     def add_text(self, batch: Sequence[Input], rows: list[Arrays], remembers: bool) -> None:
@@ -162,33 +180,57 @@ class Models:
             for row in rows:
                 row |= {key: int8.packed(row[key]) for key in row if split_tags(key)[0] in MASKS}
 
-    def _run_on_pixels(self, batch: Sequence[Input], tags: str) -> list[Arrays]:
-        first = batch[0]
-        rows: list[Arrays] = [{} for _ in batch]
-        pixels, grid = _stacked([item.pixels[tags] for item in batch]), first.grids.get(tags)
-        if self._vae and self._vae.option not in first.reused:
-            rows = self._outputs[Vae.option].rows(self._vae(pixels))
-            grid = latent_size(rows[0]["latents"].shape)
-        if self._teacher and self._teacher.option not in first.reused:
-            features = self._outputs[Teacher.option].rows(self._teacher(pixels, grid))
-            rows = [row | more for row, more in zip(rows, features, strict=True)]
-        return rows
+    def _encode_targets(self, vae: Vae, batch: Sequence[Input], rows: list[Arrays]) -> None:
+        def run(items: Sequence[Input], tags: str) -> list[Arrays]:
+            with _noting_tiles(vae, items):
+                return self._outputs[vae.option].rows(vae(_stacked([item.pixels[tags] for item in items])))
+
+        for tags in batch[0].pixels:
+            outputs = self._fitters[vae.option].in_batches(batch, partial(run, tags=tags), batch[0].frames)
+            _add(rows, outputs, tags)
+
+    def _add_features(self, teacher: Teacher, batch: Sequence[Input], rows: list[Arrays]) -> None:
+        def run(items: Sequence[Input], tags: str) -> list[Arrays]:
+            latents = rows[0].get(f"latents{tags}")
+            grid = batch[0].grids.get(tags) if latents is None else latent_size(latents.shape)
+            pixels = _stacked([item.pixels[tags] for item in items])
+            return self._outputs[teacher.option].rows(teacher(pixels, grid))
+
+        for tags in batch[0].pixels:
+            fitter = self._fitters[teacher.option]
+            _add(rows, fitter.in_batches(batch, partial(run, tags=tags), batch[0].frames), tags)
 
     def _encode_further(self, vae: Vae, batch: Sequence[Input], rows: list[Arrays]) -> None:
         """Add the latents of further images to the rows. Those of one shape run together."""
-        by_shape: dict[tuple[int, ...], list[tuple[Arrays, str, str, np.ndarray]]] = {}
+        by_shape: dict[tuple[int, ...], list[_Further]] = {}
         for item, row in zip(batch, rows, strict=True):
             for (key, tags), pixels in item.further.items():
-                by_shape.setdefault(pixels.shape, []).append((row, key, tags, pixels))
+                by_shape.setdefault(pixels.shape, []).append(_Further(item, row, key, tags, pixels))
 
-        def run(pictures: Sequence[np.ndarray]) -> list[Arrays]:
-            return self._outputs[vae.option].rows(vae.further_latents(_stacked(pictures)))
+        def run(images: Sequence[_Further]) -> list[Arrays]:
+            with _noting_tiles(vae, [image.item for image in images]):
+                pixels = _stacked([image.pixels for image in images])
+                return self._outputs[vae.option].rows(vae.further_latents(pixels))
 
         for shape, waiting in by_shape.items():
             weight = max(round(math.prod(shape[1:]) / math.prod(batch[0].pixels[""].shape[-2:])), 1)
-            outputs = self._fitter.in_batches([pixels for *_, pixels in waiting], run, weight)
-            for (row, key, tags, _), arrays in zip(waiting, outputs, strict=True):
+            outputs = self._fitters[vae.option].in_batches(waiting, run, weight)
+            for (_, row, key, tags, _), arrays in zip(waiting, outputs, strict=True):
                 row.update((f"{key}_{name}{tags}", array) for name, array in arrays.items())
+
+
+def _add(rows: list[Arrays], outputs: list[Arrays], tags: str) -> None:
+    for row, arrays in zip(rows, outputs, strict=True):
+        row.update((key + tags, array) for key, array in arrays.items())
+
+
+@contextmanager
+def _noting_tiles(vae: Vae, items: Sequence[Input]) -> Iterator[None]:
+    vae.tiles.were_used = False
+    yield
+    for item in items:
+        if vae.tiles.were_used and IN_TILES not in item.carried.notes:
+            item.carried.notes.append(IN_TILES)
 
 
 def _embed(embedder: Embedder, batch: Sequence[Input], rows: list[Arrays], remembers: bool) -> None:

@@ -13,7 +13,7 @@ from wdsgen.codecs.fields import parse_field_name
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
 from wdsgen.codecs.variants import split_tags
 from wdsgen.conversion.bases import Bases, Earlier
-from wdsgen.conversion.model_source import StoredOutputs, input_column
+from wdsgen.conversion.model_source import StoredOutputs, input_column, with_tiling
 from wdsgen.conversion.settings import Settings
 from wdsgen.conversion.writing import plain_values
 from wdsgen.editing.add.addition import Addition, scope_of
@@ -163,7 +163,9 @@ class InPlace:
             for key, producer in table.marks.producers.items()
             if producer.kind == MODEL and producer.name in roles
         }
-        return addition.stage(makers, {split: _by_key(own) for split, own in due.items()})
+        models = with_tiling(opened.manifest.models, opened.counts)
+        replaced = {} if models == opened.manifest.models else {"models": models}
+        return addition.stage(makers, {split: _by_key(own) for split, own in due.items()}, replaced)
 
     def add(self, choice: Choice, progress: Progress | None) -> int:
         """Give the chosen samples the models' values that they lack. Returns how many lacked any."""
@@ -203,7 +205,7 @@ class InPlace:
                 scope=scope_of(choice),
             )
         values: dict[str, Any] = {
-            "models": models,
+            "models": with_tiling(models, opened.counts),
             "latent_scale": info.latent_scale,
             "latent_shift": info.latent_shift,
         }

@@ -1,7 +1,6 @@
 """Where tasks run: in this process, in workers on this machine, or on Ray."""
 
 import gc
-import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from wdsgen.runtime.cores import cpu_count
+from wdsgen.runtime.gpus import one_gpu_each
 from wdsgen.runtime.threads import thread_pool
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker
 
@@ -50,23 +50,13 @@ def open_pool(function: Function, tasks: int, placement: Placement) -> Iterator[
         return
     cores = workers or cpu_count()
     # A model uses a whole GPU, or else all the cores at once.
-    environments = _one_gpu_each()[:workers] if runs_models else [ONE_THREAD] * cores
-    environments = environments[:tasks]
+    gpus = one_gpu_each()[:workers] if runs_models else [{}] * cores
+    environments = [ONE_THREAD | gpu for gpu in gpus[:tasks]]
     if len(environments) <= 1:
         yield _ThisProcess(function, cores)
         return
     with closing(_Processes(function, environments, cores)) as processes:
         yield processes
-
-
-def _one_gpu_each() -> list[dict[str, str]]:
-    import torch
-
-    count = torch.cuda.device_count()
-    # torch numbers the visible ones from 0, and a child's list takes the place of ours.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",")[:count] if visible else map(str, range(count))
-    return [ONE_THREAD | {"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
 
 
 def _with_rare_collections(function: Function, task: Any, notify: Notify) -> Any:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from wdsgen import __version__
 from wdsgen.runtime.errors import StorageError, WdsgenError, cause_of, warn
+from wdsgen.runtime.gpus import NO_GPU
 from wdsgen.runtime.worker import Notify, WorkerDied
 from wdsgen.storage.urls import redact
 
@@ -108,7 +109,7 @@ class _Actor:
         if version != __version__:
             raise ImportError(f"it has wdsgen {__version__}, not {version}")
         if not ray.get_gpu_ids():  # newer versions of Ray leave all of a node's GPUs visible then
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            os.environ.update(NO_GPU)
         self._function = pickle.loads(function)
         self._notes: deque[Any] = deque(maxlen=1)  # a note of progress outdates the one before
 

@@ -20,6 +20,7 @@ from PIL import Image
 from xxhash import xxh3_128
 
 from wdsgen.runtime.bytecode import Use, code_text, uses
+from wdsgen.runtime.offloaded import offloaded_weight
 
 _PLAIN = (str, bytes, Number, np.generic, type(None), Enum, range, slice, PurePath, date, timedelta, np.dtype)
 _CONTAINERS = (list, dict, set, deque, bytearray)
@@ -315,6 +316,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     hooks = [*tables["_forward_pre_hooks"].values(), *tables["_forward_hooks"].values()]
     own_hooks = tuple(hook for hook in hooks if _is_users(getattr(hook, "__module__", "")))
     parts = tables["_parameters"] | tables["_buffers"] | tables["_modules"]
+    for name, part in parts.items():
+        if getattr(part, "is_meta", False) and (values := offloaded_weight(value, name)) is not None:
+            parts[name] = values
     return attributes | parts | {"forward hooks": own_hooks, "order of parts": tuple(tables["_modules"])}
 
 

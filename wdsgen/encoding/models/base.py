@@ -1,5 +1,7 @@
 """What VAEs, text encoders and teachers have in common."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,9 +11,11 @@ from xxhash import xxh3_64
 from wdsgen.conversion.bases import description
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.contents import joined, model_contents
-from wdsgen.encoding.models.devices import default_device, default_dtype, to_device
+from wdsgen.encoding.models.devices import default_device, default_dtype
+from wdsgen.encoding.models.offloading import execution_device, wake
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name
 from wdsgen.encoding.models.revision import callable_revision
+from wdsgen.encoding.models.weights import Weights
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.identity import callable_name
@@ -19,6 +23,7 @@ from wdsgen.runtime.options import flag
 
 _OPTIONAL_KEYS = ("resolutions", "flip", "frames", "fps", "reference_size", "text_dtype")
 """The options that a description has only where they are set."""
+_OF_A_PROCESS = ("loaded", "placement", "weights")
 
 
 class Model:
@@ -52,7 +57,7 @@ class Model:
         """The model's config. It is empty for a plain callable."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("loaded", "placement")}
+        return {name: value for name, value in vars(self).items() if name not in _OF_A_PROCESS}
 
     @property
     def device(self) -> torch.device:
@@ -70,12 +75,15 @@ class Model:
         if self.absent:
             is_part = getattr(self.options, self.option) is None
             self.absent.refuse(self.option, "model" if is_part else self.option)
-        model = (
-            to_device(self._load(self.files, self.dtype), self.files, self.device)
-            if self.files
-            else self.given
-        )
+        if self.files:
+            model = self.weights.add(self._load(self.files, self.dtype), self.files)
+        else:
+            self.weights.borrow(model := self.given)
         return model.eval() if isinstance(model, torch.nn.Module) else model
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self.device)
 
     @cached_property
     def placement(self) -> tuple[torch.device, torch.dtype]:
@@ -83,8 +91,24 @@ class Model:
         if isinstance(self.loaded, torch.nn.Module):
             for weight in self.loaded.parameters():
                 if weight.is_floating_point():
-                    return weight.device, weight.dtype
+                    device = self.device if self.files else execution_device(self.loaded) or weight.device
+                    return device, weight.dtype
         return self.device, self.dtype
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Within this, the model is loaded and has its turn on the GPU."""
+        with self.weights.turn():
+            model = self.loaded
+            # Weights that a user's hooks move in inference mode could not be trained afterwards.
+            with torch.inference_mode(not self.weights.has_users_offloading), torch.no_grad():
+                if isinstance(model, torch.nn.Module):
+                    wake(model)
+                yield
+
+    def use_smaller_tiles(self) -> bool:
+        """Split the sample that has just run out of memory further. Returns whether the model can."""
+        return False
 
     def describe(self) -> dict[str, Any]:
         """The model's name, revision and options, as JSON values. No weights are loaded.

@@ -10,6 +10,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from wdsgen.encoding.models.file_digests import file_digest, small_file
 from wdsgen.encoding.models.pretrained import VARIANTS, Pretrained, config_of
 from wdsgen.runtime.identity import array_bytes, callable_identity
+from wdsgen.runtime.offloaded import offloaded_weight
 
 _ABOUT_SAVING = {"transformers_version", "torch_dtype", "dtype", "name_or_path", "is_local", "tokenizer_file"}
 """Keys of a config that say how it was saved. So do those that begin with an underscore."""
@@ -88,6 +89,8 @@ def _loaded_weights(model: torch.nn.Module) -> str:
     digest = xxh3_128()
     for name, tensor in model.state_dict().items():
         digest.update(name.encode())
+        if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+            tensor = offloaded_weight(model, name)
         if isinstance(tensor, torch.Tensor):
             digest.update(array_bytes(tensor.bfloat16() if tensor.is_floating_point() else tensor))
     for module in model.modules():

@@ -1,14 +1,22 @@
 """Where models run, and in which precision."""
 
+import gc
 import os
-from typing import Any
+import re
 
 import torch
 
-from wdsgen.runtime.errors import WdsgenError
-
 FINISHED_WORK_IS_KEPT = "Finished shards are kept, and the same command goes on from them."
 CPU = torch.device("cpu")
+
+_NO_MEMORY = re.compile(
+    "out of memory"
+    "|alloc(ation)?_?failed"  # cuBLAS, cuDNN, cuFFT and their ROCm twins
+    "|not_initialized when calling `(cu|hip)blasCreate"
+    "|unable to find (an engine|a valid cuDNN algorithm)"  # none had room for its workspace
+    "|invalid buffer size",  # Apple's GPU, for one tensor that is too large
+    re.IGNORECASE,
+)
 
 
 def default_device() -> torch.device:
@@ -39,13 +47,21 @@ def _has_bfloat16(device: torch.device) -> bool:
     return card.major >= 8
 
 
-def to_device(model: Any, name: object, device: torch.device | None = None) -> Any:
-    """Move a freshly loaded model to the GPU, if there is one."""
-    try:
-        return model.to(device or default_device())
-    except torch.cuda.OutOfMemoryError:
-        size = sum(weight.nbytes for weight in model.parameters())
-        raise WdsgenError(
-            f"The GPU has no room for {name}, whose weights take {size / 1e9:.1f} GB. Free its memory, "
-            f'choose a larger GPU, or run on the CPU with CUDA_VISIBLE_DEVICES="". {FINISHED_WORK_IS_KEPT}'
-        ) from None
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error, or what it was raised from, says that a GPU had too little memory."""
+    while error is not None:
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            return True
+        if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+            return True
+        error = error.__cause__
+    return False
+
+
+def free_memory(device: torch.device) -> None:
+    """Give back the memory of a failed attempt. Call it after the `except`, whose error holds the tensors."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()

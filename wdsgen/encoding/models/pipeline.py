@@ -3,11 +3,13 @@
 import copy
 import math
 import posixpath
+import re
 from typing import Any
 
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.families.family import Clip, Family
 from wdsgen.encoding.models.families.registry import FAMILIES, family_of
+from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
 from wdsgen.encoding.models.families.wan import WAN_5B_CLIP
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name, library
 from wdsgen.encoding.models.vae.strides import vae_factor
@@ -136,6 +138,8 @@ class Pipeline:
             vae.description.get("stride") if isinstance(vae, Absent) else vae_factor(config_of(vae))
         ) or 8
         sample_size = self.denoiser.get("sample_size")
+        if self.family is STABLE_DIFFUSION and isinstance(sample_size, int) and _is_before_0_9(self.denoiser):
+            sample_size = max(sample_size, 64)  # such configs say 32, which the pipeline corrects too
         trained = sample_size * factor if isinstance(sample_size, int) else self.family.resolution
         # A video model was trained on one size, which the usual steps of 64 pixels may miss.
         video_sizes = [self.clip.size, self.clip.size[::-1]] if self.clip and not side else []
@@ -183,6 +187,10 @@ def find_index(flag: str, name: Any) -> Pretrained:
         if modular := Pretrained.find_or_none(flag, name, ["."], _MODULAR_INDEX):
             return modular
         raise
+
+
+def _is_before_0_9(config: dict[str, Any]) -> bool:
+    return bool(re.match(r"0\.[0-8]\.", config.get("_diffusers_version", "")))
 
 
 def _text_side(pipeline: Any, family: Family) -> Any:

@@ -110,4 +110,5 @@ class Teacher(Model):
 
 
 def _resized(maps: torch.Tensor, size: Size) -> torch.Tensor:
-    return interpolate(maps, (size[1], size[0]), mode="bicubic", antialias=True)
+    source = maps.cpu() if maps.is_mps else maps  # Apple's GPU lacks this filter in most versions of torch
+    return interpolate(source, (size[1], size[0]), mode="bicubic", antialias=True).to(maps.device)

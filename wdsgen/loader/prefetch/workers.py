@@ -21,6 +21,7 @@ from wdsgen.loader.prefetch.assembler import Assemble, Mapped, Result
 from wdsgen.loader.prefetch.memory import MemoryPool
 from wdsgen.loader.prefetch.task import Task
 from wdsgen.runtime.errors import cause_of, warn
+from wdsgen.runtime.gpus import NO_GPU
 from wdsgen.runtime.worker import ONE_THREAD, Notify, Worker, WorkerDied
 from wdsgen.storage.traffic import Traffic, count, counting
 
@@ -62,7 +63,7 @@ class _WorkerProcess:
         try:
             self._receiver = Receiver(descriptor)
             service = _Service(pickled, descriptor)
-            environment = ONE_THREAD | {"CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
+            environment = ONE_THREAD | NO_GPU | {"TOKENIZERS_PARALLELISM": "false"}
             self.process = Worker(service, environment=environment, inherit=[descriptor])
         finally:
             os.close(descriptor)

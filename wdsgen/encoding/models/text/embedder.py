@@ -39,7 +39,7 @@ class Embedder:
         self.model = _text_model(options)
         self.model.chosen_device = None if device is None else torch.device(device)
         self.outputs = Outputs()
-        self._fitter = Fitter(1 if self.model.takes_one_caption else options.samples_at_once)
+        self._fitter = Fitter(self.model, 1 if self.model.takes_one_caption else options.samples_at_once)
         self._latest: OrderedDict[str, Embedded] = OrderedDict()
         self._remembered = 0
 

@@ -12,7 +12,6 @@ from xxhash import xxh3_64_hexdigest
 
 from wdsgen.encoding.models.base import identify
 from wdsgen.encoding.models.contents import model_contents, tokenizer_contents
-from wdsgen.encoding.models.devices import to_device
 from wdsgen.encoding.models.pipeline import Pipeline
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, library, quiet
 from wdsgen.encoding.models.text.base import Embeddings, TextModel, hidden_size
@@ -150,7 +149,7 @@ class PipelineText(TextModel):
         self._require_cleaners()
         pipeline = self._pipeline.text_side or self._assemble()
         for name in self._family.encoders:
-            getattr(pipeline, name).eval()
+            self.weights.borrow(getattr(pipeline, name).eval())
         return pipeline
 
     def _assemble(self) -> Any:
@@ -177,7 +176,7 @@ class PipelineText(TextModel):
         kind = self._pipeline.class_of(name)
         if name in self._family.tokenizers:
             return files.load_tokenizer(kind)
-        return to_device(files.load_weights(kind, dtype=self.dtype), files, self.device)
+        return self.weights.add(files.load_weights(kind, dtype=self.dtype), files)
 
     def _require_cleaners(self) -> None:
         # Without these packages the pipeline cleans less, so machines would embed a caption differently.

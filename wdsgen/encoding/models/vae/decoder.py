@@ -5,13 +5,16 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from wdsgen.encoding.models.devices import default_device, to_device
+from wdsgen.encoding.models.devices import default_device, free_memory, is_out_of_memory
 from wdsgen.encoding.models.families.registry import family_named, family_of
 from wdsgen.encoding.models.pipeline import find_index
 from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.models.vae.encoder import by_channel, is_video_vae, latent_channels, load_vae
 from wdsgen.encoding.models.vae.folding import unfold
+from wdsgen.encoding.models.vae.strides import vae_factor
+from wdsgen.encoding.models.vae.tiling import Tiles
+from wdsgen.encoding.models.weights import Weights
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
 
@@ -28,7 +31,8 @@ class LatentDecoder:
 
     def __init__(self, name: str, channels: int, made_by: str | None = None) -> None:
         self._files = Pretrained.find("--vae", name, ["vae", "."])
-        self._vae = to_device(load_vae(self._files, torch.float32), self._files).eval()
+        self._device, self._tiles = default_device(), Tiles()
+        self._vae = Weights(self._device).add(load_vae(self._files, torch.float32), self._files).eval()
         self._is_folded = hasattr(self._vae, "bn") and channels == self._vae.bn.num_features
         vae_channels = latent_channels(self._vae.config)
         if not self._is_folded and vae_channels not in (None, channels):
@@ -58,7 +62,7 @@ class LatentDecoder:
     @torch.inference_mode()
     def __call__(self, latents: torch.Tensor) -> torch.Tensor:
         """From one sample's latents [C,h,w] to uint8 pixels [3,H,W], or from [C,t,h,w] to [3,T,H,W]."""
-        values = latents[None].to(default_device(), torch.float32)
+        values = latents[None].float().to(self._device)
         values = values / by_channel(self.scale or 1, values) + by_channel(self.shift or 0, values)
         if self._is_folded:
             values = unfold(values, 2, bool(self._family and self._family.folds_channels_last))
@@ -66,7 +70,7 @@ class LatentDecoder:
         # The later LTX decoders take a noise level, which their pipeline sets to 0.
         level = [values.new_zeros(1)] if self._vae.config.get("timestep_conditioning") else []
         try:
-            image = self._vae.decode(values[:, :, None] if adds_frame else values, *level)[0][0]
+            image = self._decode(values[:, :, None] if adds_frame else values, level)
         except (RuntimeError, ValueError) as error:
             raise WdsgenError(
                 f"--vae {self._files} cannot decode latents of shape {list(latents.shape)}: "
@@ -77,3 +81,21 @@ class LatentDecoder:
         if len(image) == 4:  # RGBA is shown on white, like any transparent picture
             image = torch.lerp(torch.ones_like(image[:3]), image[:3].clamp(0, 1), image[3:].clamp(0, 1))
         return (image.nan_to_num().clamp(0, 1) * 255).round().to("cpu", torch.uint8)
+
+    def _decode(self, values: torch.Tensor, level: list[torch.Tensor]) -> torch.Tensor:
+        """Whole if that fits the GPU, and otherwise in tiles."""
+        stride = vae_factor(self._vae.config) or 1
+        shape = (*values.shape[1:-2], values.shape[-2] * stride, values.shape[-1] * stride)
+        while True:
+            try:
+                with self._tiles.applied(self._vae, shape) as vae:
+                    return vae.decode(values, *level)[0][0].cpu()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            if not self._tiles.shrink():
+                raise WdsgenError(
+                    f"The GPU has no room to decode a sample with --vae {self._files}. "
+                    'Free its memory, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
+                )
+            free_memory(self._device)

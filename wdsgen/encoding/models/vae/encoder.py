@@ -14,6 +14,7 @@ from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.models.vae.conditions import Conditions, takes_last_frame
 from wdsgen.encoding.models.vae.folding import fold
 from wdsgen.encoding.models.vae.strides import frame_factor, vae_factor
+from wdsgen.encoding.models.vae.tiling import Tiles
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.references import SIDE
 from wdsgen.runtime.arguments import Size
@@ -56,6 +57,7 @@ class Vae(Model):
             self._check_size(size, factor or 1)
         self._check_frames(options.frames or ())
         has_last_frame = not self.absent and takes_last_frame(options)
+        self.tiles = Tiles()
         self._conditions = None
         if self._family and (self._family.takes_first_frame or options.model.is_wan_5b) and not self.absent:
             self._conditions = Conditions(options, options.model, self._frame_factor or 1, has_last_frame)
@@ -164,6 +166,9 @@ class Vae(Model):
         self._check_size((pixels.shape[-1], pixels.shape[-2]), vae_factor(self.config) or 1)
         return self._latents(self._scaled(self._shaped(pixels)))
 
+    def use_smaller_tiles(self) -> bool:
+        return self.tiles.shrink()
+
     def _shaped(self, pixels: torch.Tensor) -> torch.Tensor:
         """Add or remove the frame axis, so that the pixels have one exactly if the set's latents do."""
         if self._gives_clips:
@@ -190,10 +195,9 @@ class Vae(Model):
             images = torch.cat([images, torch.ones_like(images[:, :1])], dim=1)
         images = images[:, :, None] if adds_frame else images
         try:
-            output = self.loaded.encode(images)[0]
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, NotImplementedError) as error:
+            with self.tiles.applied(self.loaded, images.shape[1:]) as vae:
+                output = vae.encode(images)[0]
+        except (RuntimeError, ValueError, NotImplementedError) as error:  # a Fitter looks at the cause
             raise WdsgenError(
                 f"The VAE, a {type(self.loaded).__name__}, cannot encode pixels of shape "
                 f"{list(images.shape[1:])}: {cause_of(error)}. Change the size or --frames, or pass a "
@@ -222,7 +226,7 @@ class Vae(Model):
         # An SDXL pipeline that was loaded in float16 still runs its VAE in float32.
         overflows = self._family is not None and self._family.vae_dtype == "float32" and not self.files
         if overflows and vae.dtype == torch.float16 and self.config.get("force_upcast"):
-            return deepcopy(vae).float()
+            self.weights.borrow(vae := deepcopy(vae).float())
         return vae
 
     def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
