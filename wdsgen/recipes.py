@@ -299,7 +299,7 @@ def edit_pairs(
     datasets = _opened(data, options)
     fields = datasets[0].fields
     if "latents" in fields:
-        further = [key for key in fields if key.endswith("_latents")]
+        further = [key for key in fields if key.endswith("_latents") and key != "audio_latents"]
     else:
         further = [key for key, field in fields.items() if field.kind in ("aligned", "reference")]
         if any("@" in key for key in further):
@@ -375,7 +375,10 @@ def video_clips(
     if "latents" in datasets[0].fields and (frames or fps):
         raise WdsgenError(f"{datasets[0]!r} has latents, whose clips are fixed. Leave out frames and fps.")
     if "latents" in datasets[0].fields and audio is not None:
-        raise WdsgenError(f"{datasets[0]!r} has latents, which come without sound. Leave out audio.")
+        raise WdsgenError(
+            f"{datasets[0]!r} has latents, whose sound is in audio_latents if their model makes any. "
+            "Leave out audio."
+        )
     live = _live_text(model, datasets, options)
     stages = _bucketed(datasets, batch_size, aspect, spatial, bool(live), **clips)
     return Loader(data, *stages, *_dropout(dropout, null), *live, **options)

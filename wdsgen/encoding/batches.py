@@ -22,6 +22,7 @@ from wdsgen.encoding.models.outputs import Arrays, Outputs
 from wdsgen.encoding.models.teacher import Teacher
 from wdsgen.encoding.models.text.base import TextModel
 from wdsgen.encoding.models.text.embedder import Embedder
+from wdsgen.encoding.models.vae.audio import AudioVae
 from wdsgen.encoding.models.vae.encoder import Vae
 from wdsgen.encoding.options import OWN_VAE, EncodeOptions
 from wdsgen.encoding.prepare.fields import Input
@@ -53,18 +54,21 @@ class Models:
     def __init__(self, options: EncodeOptions, earlier: Mapping[str, Any] | None = None) -> None:
         self._options = options
         self._vae = Vae(options) if options.runs_vae else None
+        self._audio = self._vae.audio if self._vae else None
         self._embedder = Embedder(options) if options.runs_text else None
         self._text = self._embedder.model if self._embedder else None
         self._teacher = None if options.teacher is None else Teacher(options, self._vae)
         self._all: list[Model] = [model for model in (self._vae, self._text, self._teacher) if model]
         self._fitters = {
             model.option: Fitter(model, options.samples_at_once)
-            for model in (self._vae, self._teacher)
+            for model in (self._vae, self._audio, self._teacher)
             if model
         }
         self.stale = {key for model in self._all for key in model.replaces}
         for model in self._all:
             self.stale.update((earlier or {}).get(model.option, {}).get("fields", ()))
+        if self._audio:
+            self.stale.update(self._audio.replaces)
         if self._vae:
             self.stale.add("teacher")  # its tokens follow the old latents' grid
         # As they come back from a manifest, to which an update compares them.
@@ -96,6 +100,11 @@ class Models:
         """What the sides of the VAE's input must divide by."""
         return self._vae.multiple if self._vae else 1
 
+    @property
+    def sound_rate(self) -> int | None:
+        """The samples a second of the audio VAE's input. None if no sound is encoded."""
+        return self._audio.rate if self._audio else None
+
     def values(self, captions: float, further_images: float = 0) -> int:
         """About how many numbers they add to a sample that has so many captions and further images."""
         for_pictures = 0
@@ -104,7 +113,8 @@ class Models:
             for_pictures += sum(model.values(size) for model in (self._vae, self._teacher) if model)
             for_pictures += round(self._vae.further_values(size) * further_images) if self._vae else 0
         for_text = round(self._text.values() * captions) if self._text else 0
-        return for_pictures * (1 + self._options.flip) + for_text
+        for_sound = self._audio.values(max(self._options.frames)) if self._audio else 0
+        return for_pictures * (1 + self._options.flip) + for_text + for_sound
 
     def use_bases(self, bases: Bases) -> None:
         self._recorded, self._kept = bases.models, bases.kept
@@ -165,6 +175,8 @@ class Models:
         if self._vae:
             self._images = batch[0].image_names
             self._encode_further(self._vae, batch, rows)
+        if self._audio and Vae.option not in batch[0].reused:
+            self._encode_sound(self._audio, batch, rows)
         if self._teacher and Teacher.option not in batch[0].reused:
             self._add_features(self._teacher, batch, rows)
         return rows
@@ -199,6 +211,15 @@ class Models:
         for tags in batch[0].pixels:
             fitter = self._fitters[teacher.option]
             _add(rows, fitter.in_batches(batch, partial(run, tags=tags), batch[0].frames), tags)
+
+    def _encode_sound(self, audio: AudioVae, batch: Sequence[Input], rows: list[Arrays]) -> None:
+        """Add the audio latents to the rows. They serve every resolution and flip."""
+        frames, outputs = batch[0].frames, self._outputs[Vae.option]
+
+        def run(items: Sequence[Input]) -> list[Arrays]:
+            return outputs.rows(audio([item.sound for item in items], frames))
+
+        _add(rows, self._fitters[audio.option].in_batches(batch, run, frames), "")
 
     def _encode_further(self, vae: Vae, batch: Sequence[Input], rows: list[Arrays]) -> None:
         """Add the latents of further images to the rows. Those of one shape run together."""

@@ -60,7 +60,9 @@ class Encoded(ModelSource):
         self._inner, self._batch_size = inner, options.samples_at_once
         self._models = Models(options, inner.info().models if isinstance(inner, WdsgenSet) else None)
         self._resolution_tags = list(options.targets)
-        self._prepare = Preparer(options, self._models.stale, inner.reading.limits, self._models.multiple)
+        self._prepare = Preparer(
+            options, self._models.stale, inner.reading.limits, self._models.multiple, self._models.sound_rate
+        )
         spatial = parse_spatial(options.spatial)
         if isinstance(inner, WdsgenSet):
             require_known(spatial, {key for table in inner.union.tables for key in table.schema.fields})

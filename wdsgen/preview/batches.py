@@ -15,6 +15,7 @@ from wdsgen.preview.cards import Card, Row, strip
 from wdsgen.preview.false_colour import Colouring, fit_colours
 from wdsgen.preview.sheet import Bar, draw_sheet
 from wdsgen.read.dataset import Dataset, table_of
+from wdsgen.stages.batching.buckets import is_latents
 
 Batch = Mapping[str, Any]
 Decode = Callable[[Any], Any]
@@ -186,7 +187,7 @@ def _views(
 def _latent_keys(batch: Batch) -> list[str]:
     """The keys of the latents that have the target's channels, and so can share its colours and its VAE."""
     channels = batch["latents"].shape[1:2]
-    others = [key for key in batch if key.endswith("_latents") and _has(batch, key)]
+    others = [key for key in batch if key != "latents" and is_latents(key) and _has(batch, key)]
     return [*(key for key in others if batch[key].shape[1:2] == channels), "latents"]
 
 

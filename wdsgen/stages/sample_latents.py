@@ -9,6 +9,7 @@ import numpy as np
 from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.packs import edges_key
+from wdsgen.codecs.video.sound import AUDIO_LATENTS
 from wdsgen.plan.hashing import bits, derive
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -19,7 +20,8 @@ from wdsgen.stages.order import Place
 class sample_latents(BatchStage):
     """Sets `latents` to (mean + std × noise − shift) × scale, with fresh noise, and removes `latents_std`.
 
-    Latents without a std are only shifted and scaled.
+    Latents without a std are only shifted and scaled. `audio_latents` are stored normalised, and stay as
+    they are.
 
     Args:
         scale, shift: A number, or one for each channel. A Loader takes them from the set.
@@ -62,6 +64,8 @@ class sample_latents(BatchStage):
             return
         is_scaled = self._scale is not None or self._shift is not None
         for key in sorted(key for key in inputs.keys if key.endswith("_latents")):
+            if key == AUDIO_LATENTS and f"{key}_std" not in inputs.keys:
+                continue
             names = [one.removesuffix("_latents") for one in (key, first_of(key) or key)]
             if set(names).isdisjoint(self._images) and (is_scaled or f"{key}_std" in inputs.keys):
                 raise WdsgenError(

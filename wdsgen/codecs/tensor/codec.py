@@ -23,6 +23,7 @@ from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import int8, npy
 from wdsgen.codecs.tensor.packs import PackedColumn, RaggedColumn
 from wdsgen.codecs.variants import split_tags
+from wdsgen.codecs.video.sound import AUDIO_LATENTS
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 
@@ -110,7 +111,7 @@ class TensorCodec(Codec):
     def column(self, key: str, batch: BatchOptions) -> Column:
         if key in PADDED and batch.text_length:
             return (TextColumn if key in MASKS else MaskColumn)(key, batch)
-        if batch.patch and key.removesuffix("_std").rpartition("_")[2] == "latents":
+        if batch.patch and key.removesuffix("_std").rpartition("_")[2] == "latents" and key != AUDIO_LATENTS:
             return PackedColumn(key, batch)
         is_ragged = batch.patch and key.partition("_")[0] not in ("text", "pooled", "mask")
         return (RaggedColumn if is_ragged else TensorColumn)(key, batch)

@@ -10,6 +10,8 @@ from wdsgen.codecs.video.filters import filtered
 
 AUDIO, HAS_AUDIO = SOUND_KEYS = ("audio", "has_audio")
 """The batch keys of the clips' sound."""
+AUDIO_LATENTS = "audio_latents"
+"""The batch key of encoded sound. Unlike any other `NAME_latents`, it is not a picture's."""
 CHANNELS = 2
 RUN_UP = 0.3
 """In seconds. A decoder needs what comes before a packet to give that packet right."""

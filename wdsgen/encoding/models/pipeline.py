@@ -20,7 +20,7 @@ INDEX = "model_index.json"
 _MODULAR_INDEX = "modular_model_index.json"
 
 _DENOISERS = ("transformer", "unet", "transformer_2")
-_PICTURE_PARTS = ("vae", "image_encoder", "image_processor")
+_PICTURE_PARTS = ("vae", "audio_vae", "image_encoder", "image_processor")
 _BUCKET_STEP = 64
 
 
@@ -82,9 +82,14 @@ class Pipeline:
         return bool(listed) and (None not in self.index[name][:2] or bool(self._elsewhere(name)))
 
     def class_of(self, name: str) -> Any:
-        """The class in transformers that loads a part's files."""
+        """The class in transformers or diffusers that loads a part's files."""
         package, class_name = self._loading(name).get("type_hint") or self.index[name][:2]
-        kind = getattr(library("transformers"), class_name, None) if package == "transformers" else None
+        if package != "transformers" and hasattr(library("diffusers").pipelines, package):
+            package = "diffusers"  # a class that lies beside its pipeline is listed by that folder's name
+        is_known = package in ("transformers", "diffusers")
+        kind = getattr(library(package), class_name, None) if is_known else None
+        if kind is None and package == "diffusers":
+            raise WdsgenError(f"--model {self} needs {class_name} for its {name}. Upgrade diffusers.")
         if kind is None:
             raise WdsgenError(
                 f"--model {self}: {INDEX} makes its {name} a {package}.{class_name}, which this "

@@ -8,12 +8,12 @@ from torch.nn.functional import interpolate
 from wdsgen.encoding.models.base import Model
 from wdsgen.encoding.models.pretrained import Pretrained, library
 from wdsgen.encoding.models.vae.encoder import Vae
+from wdsgen.encoding.models.vae.scaling import IMAGENET_MEAN, IMAGENET_STD
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError
 
 # ImageNet's statistics, for a model that has no image processor beside it.
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _KINDS = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 
 
@@ -43,7 +43,9 @@ class Teacher(Model):
         processor = files.config if files else {}
         if not processor.get("do_normalize", True):
             return [0.0], [1.0]
-        return processor.get("image_mean", list(_MEAN)), processor.get("image_std", list(_STD))
+        return processor.get("image_mean", list(IMAGENET_MEAN)), processor.get(
+            "image_std", list(IMAGENET_STD)
+        )
 
     def grid(self, size: Size, latent_grid: Size | None) -> Size:
         """The width and height in tokens, for an image of `size`. Without latents, a token is a patch."""

@@ -10,6 +10,7 @@ from PIL import Image
 from wdsgen.codecs.fields import ALIGNED, REFERENCE, decode_value, parse_field_name
 from wdsgen.codecs.image.further import first_of
 from wdsgen.codecs.limits import Limits
+from wdsgen.codecs.video.clips import Sound
 from wdsgen.codecs.video.codec import is_video_key
 from wdsgen.codecs.video.controls import control_of, is_control
 from wdsgen.jobs.samples import Position
@@ -65,6 +66,8 @@ class Input:
     """By resolution, the size that its target is cropped to."""
     pixels: dict[str, np.ndarray] = field(default_factory=dict)
     """By the tags of each variant, uint8 [3,H,W], or [3,T,H,W] for a video."""
+    sound: Sound | None = None
+    """The sound of its clip, if it is a video and an audio VAE is to run."""
     grids: dict[str, Size] = field(default_factory=dict)
     """By the tags of each variant, the width and height of the latents that `carried` has."""
     image_names: set[str] = field(default_factory=set)
@@ -100,6 +103,7 @@ class Input:
     def size(self) -> int:
         """About the bytes that it holds, at most."""
         arrays = sum(pixels.nbytes for pixels in (*self.pixels.values(), *self.further.values()))
+        arrays += self.sound.samples.nbytes if self.sound else 0
         files = sum(len(value) for value in self.carried.fields.values() if isinstance(value, bytes))
         return (
             arrays + files + sum(4 * one.width * one.height for some in self.shown.values() for one in some)

@@ -27,6 +27,7 @@ from wdsgen.codecs.video.controls import (
 )
 from wdsgen.codecs.video.facts import VideoFacts, clip_lengths, too_short
 from wdsgen.codecs.video.films import Film
+from wdsgen.codecs.video.sound import AUDIO, AUDIO_LATENTS
 from wdsgen.codecs.video.spans import SPAN
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare import references
@@ -105,6 +106,12 @@ class _VideoClip(_Clip):
         self._times = []
         return clips.read_clip(self._video, length, fps, size, exact=True, times=self._times)
 
+    def sound(self, rate: int) -> clips.Sound:
+        sound = clips.read_sound(self._video, self._length, self._fps or self._video.facts.fps, rate)
+        if not sound.is_present:
+            self._notes.append("videos without sound")
+        return sound
+
     def control_pixels(self, key: str, crops: dict[str, Size]) -> dict[str, np.ndarray]:
         """By resolution, a control video's clip. The target's `pixels` have chosen the moments."""
         data, pages = self._fields.raw(key), self._fields.raw(pages_key(key))
@@ -119,11 +126,14 @@ class Cropper:
 
     Args:
         multiple: What the sides of the VAE's input must divide by.
+        sound_rate: The samples a second at which a clip's sound is read, if it is to be encoded.
     """
 
-    def __init__(self, options: EncodeOptions, limits: Limits, multiple: int = 1) -> None:
+    def __init__(
+        self, options: EncodeOptions, limits: Limits, multiple: int = 1, sound_rate: int | None = None
+    ) -> None:
         self._options, self._limits, self._multiple = options, limits, multiple
-        self._targets = options.targets
+        self._targets, self._sound_rate = options.targets, sound_rate
         self._family = options.model and options.model.family
         roles = {"vae": options.runs_vae, "teacher": options.teacher is not None}
         self._image_roles = {role for role, runs in roles.items() if runs}
@@ -146,6 +156,8 @@ class Cropper:
             tag: _crop(choice, target, [] if tag else notes) for tag, choice in choices.items()
         }
         self._fit_target(fields, item, target, crops, flips)
+        if self._sound_rate and "vae" not in item.reused and isinstance(target, _VideoClip):
+            item.sound = target.sound(self._sound_rate)
         if not self._options.keep_images:
             item.carried.fields.pop(fields.names[key], None)
         self._fit_mask(fields, item, target, crops)
@@ -219,6 +231,10 @@ class Cropper:
     ) -> None:
         options, names = self._options, fields.further_images()
         item.image_names = set(names.values())
+        if self._sound_rate and AUDIO in item.image_names:
+            raise WdsgenError(
+                f"its further image {AUDIO} and its sound would both be {AUDIO_LATENTS}. Rename the image"
+            )
         is_wanted = options.runs_vae and "vae" not in item.reused
         is_shown = options.shows_pictures and "text_encoder" not in item.reused
         if is_shown:

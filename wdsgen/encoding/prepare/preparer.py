@@ -37,6 +37,7 @@ class Preparer:
     Args:
         stale: The batch keys that the models write, which are not carried over.
         multiple: What the sides of the VAE's input must divide by.
+        sound_rate: The samples a second at which a clip's sound is read, if it is to be encoded.
     """
 
     may_lack_caption = False
@@ -46,11 +47,18 @@ class Preparer:
     spatial: dict[str, bool] | None = None
     """What the user has said of their own fields. None if those are not stored again."""
 
-    def __init__(self, options: EncodeOptions, stale: set[str], limits: Limits, multiple: int = 1) -> None:
+    def __init__(
+        self,
+        options: EncodeOptions,
+        stale: set[str],
+        limits: Limits,
+        multiple: int = 1,
+        sound_rate: int | None = None,
+    ) -> None:
         self._options, self._limits = options, limits
         self._dropped = set(stale) if options.keep_images else {*stale, "image"}
         self._captions = Captions(options)
-        self._crop = Cropper(options, limits, multiple)
+        self._crop = Cropper(options, limits, multiple, sound_rate)
 
     def __call__(
         self,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from wdsgen.codecs.tensor.codec import PADDED
 from wdsgen.codecs.variants import is_variant
+from wdsgen.codecs.video.sound import AUDIO_LATENTS
 from wdsgen.runtime.arguments import Size, counted
 from wdsgen.runtime.errors import warn
 
@@ -46,7 +47,7 @@ class BucketKey(NamedTuple):
 
 def is_latents(key: str) -> bool:
     """Whether a batch key is `latents`, or the `NAME_latents` of a further image."""
-    return key.rpartition("_")[2] == "latents"
+    return key.rpartition("_")[2] == "latents" and key != AUDIO_LATENTS
 
 
 def shaping_keys(tensors: Collection[str]) -> list[str]:

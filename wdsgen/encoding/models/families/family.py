@@ -17,6 +17,24 @@ class Clip(NamedTuple):
     fps: int
 
 
+class AudioLayout(NamedTuple):
+    rate: int
+    """The sound's samples a second."""
+    hop: int
+    """The samples in one latent step."""
+    values: int
+    """The numbers in one latent step."""
+
+
+class Audio(NamedTuple):
+    """How a pipeline's `audio_vae` encodes sound."""
+
+    layout: Callable[[Mapping[str, Any]], AudioLayout]
+    """Takes the VAE's config."""
+    tokens: Callable[[Any, Any, int], Any]
+    """Takes the loaded VAE, float32 sound [B,2,N] and the steps to keep. Gives normalised tokens [B,A,C]."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """A pipeline class of diffusers, and what `encode` must store to train its denoiser."""
@@ -42,6 +60,8 @@ class Family:
     """The settings in the pipeline's index that change its text."""
     takes_one_caption: bool = False
     """The pipeline takes no list of captions, or would give a caption other values in a list."""
+    empty_caption: str = ""
+    """What is embedded for an empty caption, and so for the null, where that would have no tokens."""
     normalise: scaling.Scaling
     """Gives the scale and shift that the pipeline applies to its VAE's latents."""
     encoders: tuple[str, ...] = ("text_encoder",)
@@ -70,6 +90,8 @@ class Family:
     """The pipeline's text encoder would look at reference images, and `encode` cannot show it any."""
     clip: Clip | None = None
     """The default clip of a video model. None for an image model."""
+    audio: Audio | None = None
+    """For a model that makes a clip's sound too."""
     takes_first_frame: bool = False
     """The denoiser is conditioned on a clip's first frame."""
     takes_frame_rate: bool = False

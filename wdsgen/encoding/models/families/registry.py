@@ -10,8 +10,10 @@ from wdsgen.encoding.models.families.flux3 import FLUX3
 from wdsgen.encoding.models.families.hunyuan_video import HUNYUAN_VIDEO
 from wdsgen.encoding.models.families.ideogram4 import IDEOGRAM4
 from wdsgen.encoding.models.families.krea2 import KREA2
+from wdsgen.encoding.models.families.ltx2 import LTX2
 from wdsgen.encoding.models.families.ltx_video import LTX_VIDEO
 from wdsgen.encoding.models.families.lumina import LUMINA2
+from wdsgen.encoding.models.families.minimax_h3 import MINIMAX_H3
 from wdsgen.encoding.models.families.pixart import PIXART_SIGMA
 from wdsgen.encoding.models.families.qwen_image import QWEN_IMAGE, QWEN_IMAGE_EDIT, QWEN_IMAGE_EDIT_PLUS
 from wdsgen.encoding.models.families.qwen_image21 import QWEN_IMAGE_21
@@ -48,6 +50,8 @@ FAMILIES = (
     WAN_IMAGE_TO_VIDEO,
     HUNYUAN_VIDEO,
     LTX_VIDEO,
+    LTX2,
+    MINIMAX_H3,
 )
 
 

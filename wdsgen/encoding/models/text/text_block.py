@@ -24,6 +24,7 @@ class BlockText(PipelineText):
 
     def _encode_prompt(self, captions: list[str], with_null: bool, **further: Any) -> dict[str, Any]:
         outputs = self._family.block_outputs
+        captions = [caption or self._family.empty_caption for caption in captions]
         prompt = captions[0] if self.takes_one_caption else list(captions)
         with quiet():
             state = self.loaded(prompt=prompt, **self._settings, **further)

@@ -12,7 +12,7 @@ from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.models.vae.encoder import by_channel, is_video_vae, latent_channels, load_vae
 from wdsgen.encoding.models.vae.folding import unfold
-from wdsgen.encoding.models.vae.strides import vae_factor
+from wdsgen.encoding.models.vae.strides import clip_rule, vae_factor
 from wdsgen.encoding.models.vae.tiling import Tiles
 from wdsgen.encoding.models.weights import Weights
 from wdsgen.runtime.errors import WdsgenError, cause_of
@@ -70,17 +70,31 @@ class LatentDecoder:
         # The later LTX decoders take a noise level, which their pipeline sets to 0.
         level = [values.new_zeros(1)] if self._vae.config.get("timestep_conditioning") else []
         try:
-            image = self._decode(values[:, :, None] if adds_frame else values, level)
+            image = self._decode_clip(values[:, :, None] if adds_frame else values, level)
         except (RuntimeError, ValueError) as error:
             raise WdsgenError(
                 f"--vae {self._files} cannot decode latents of shape {list(latents.shape)}: "
                 f"{cause_of(error)}. Name the VAE that made the set."
             ) from None
         image = image[:, 0] if adds_frame else image
-        image = image if scaling.is_rae(self._vae) else (image + 1) / 2
+        if scaling.takes_imagenet_pixels(self._vae.config):
+            std, mean = (
+                by_channel(one, image[None]) for one in (scaling.IMAGENET_STD, scaling.IMAGENET_MEAN)
+            )
+            image = image * std + mean
+        elif not scaling.is_rae(self._vae):
+            image = (image + 1) / 2
         if len(image) == 4:  # RGBA is shown on white, like any transparent picture
             image = torch.lerp(torch.ones_like(image[:3]), image[:3].clamp(0, 1), image[3:].clamp(0, 1))
         return (image.nan_to_num().clamp(0, 1) * 255).round().to("cpu", torch.uint8)
+
+    def _decode_clip(self, values: torch.Tensor, level: list[torch.Tensor]) -> torch.Tensor:
+        rule = clip_rule(self._vae.config)
+        if rule and rule.first > 1 and values.shape[2] <= rule.latent_first:
+            # A VAE of chunks decodes no less than a whole chunk, so the last latent frame is held.
+            held = torch.arange(rule.latent_step + rule.latent_first).clamp(max=values.shape[2] - 1)
+            return self._decode(values[:, :, held], level)[:, : rule.frames(values.shape[2])]
+        return self._decode(values, level)
 
     def _decode(self, values: torch.Tensor, level: list[torch.Tensor]) -> torch.Tensor:
         """Whole if that fits the GPU, and otherwise in tiles."""

@@ -11,9 +11,10 @@ import torch
 from wdsgen.encoding.models.base import Model
 from wdsgen.encoding.models.pretrained import Pretrained, library
 from wdsgen.encoding.models.vae import scaling
+from wdsgen.encoding.models.vae.audio import AudioVae
 from wdsgen.encoding.models.vae.conditions import Conditions, takes_last_frame
 from wdsgen.encoding.models.vae.folding import fold
-from wdsgen.encoding.models.vae.strides import frame_factor, vae_factor
+from wdsgen.encoding.models.vae.strides import ClipRule, clip_rule, frame_factor, vae_factor
 from wdsgen.encoding.models.vae.tiling import Tiles
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.references import SIDE
@@ -61,6 +62,10 @@ class Vae(Model):
         self._conditions = None
         if self._family and (self._family.takes_first_frame or options.model.is_wan_5b) and not self.absent:
             self._conditions = Conditions(options, options.model, self._frame_factor or 1, has_last_frame)
+        self.audio = None
+        """The pipeline's audio VAE, which counts as a part of this model."""
+        if self._family and self._family.audio and not self.absent:
+            self.audio = AudioVae(options, options.model)
 
     def _check_frames(self, lengths: Sequence[int]) -> None:
         if self._gives_clips and self.config and not self._frame_factor:
@@ -72,12 +77,12 @@ class Vae(Model):
                 f"{self._family.name if self._family else 'The VAE'} takes pictures, and no clips. "
                 "Give a video model, or --frames 1 to encode each video's first frame."
             )
-        step = self._frame_factor or 1
+        step, first = (clip_rule(self.config) or ClipRule(1))[:2]
         for length in lengths:
-            if over := (length - 1) % step:
+            if length > 1 and (over := (length - first) % step):
                 raise WdsgenError(
-                    f"The VAE takes clips of {step}k+1 frames, and {length} is no such number. "
-                    f"Give --frames {length - over} or {length - over + step}."
+                    f"The VAE takes clips of {step}k+{first} frames, and {length} is no such number. "
+                    f"Give --frames {max(length - over, 1)} or {length - over + step}."
                 )
 
     def _check_size(self, size: Size, factor: int) -> None:
@@ -121,7 +126,7 @@ class Vae(Model):
         return cells * self._channels * (2 if has_std else 1)
 
     def _latent_frames(self, frames: int) -> int:
-        return (frames - 1) // (self._frame_factor or 4) + 1
+        return (clip_rule(self.config) or ClipRule(4)).latent_frames(frames)
 
     def describe(self) -> dict[str, Any]:
         about = super().describe()
@@ -133,10 +138,15 @@ class Vae(Model):
         about |= self.options.describe_crops() | {name: value for name, value in given.items() if value}
         if self._conditions:
             about |= self._conditions.describe()
+        if self.audio:
+            about[self.audio.option] = self.audio.describe()
+        if scaling.takes_imagenet_pixels(self.config):
+            about["pixels"] = "ImageNet"
         return about
 
     def _contents(self) -> list[Any]:
-        return super()._contents() + (self._conditions.contents() if self._conditions else [])
+        contents = super()._contents() + (self._conditions.contents() if self._conditions else [])
+        return contents + ([self.audio.identity()] if self.audio else [])
 
     def scaling(self) -> tuple[scaling.Factor, scaling.Factor]:
         """The scale and shift with which (latents − shift) × scale is what the denoiser takes."""
@@ -178,6 +188,10 @@ class Vae(Model):
     def _scaled(self, pixels: torch.Tensor) -> torch.Tensor:
         device, dtype = self.placement
         pixels = pixels.to(device, non_blocking=True)
+        if scaling.takes_imagenet_pixels(self.config):
+            values = pixels / 255
+            values.sub_(by_channel(scaling.IMAGENET_MEAN, values))
+            return values.div_(by_channel(scaling.IMAGENET_STD, values)).to(dtype)
         return (pixels / 255 if scaling.is_rae(self.loaded) else (pixels / 127.5).sub_(1)).to(dtype)
 
     def _latents(self, images: torch.Tensor) -> dict[str, torch.Tensor]:

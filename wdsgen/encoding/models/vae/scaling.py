@@ -4,7 +4,7 @@ Each rule takes a loaded VAE and returns a scale and a shift, where the denoiser
 (latents − shift) × scale. Both can be a number, a list with a number for each channel, or None.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from wdsgen.runtime.errors import warn
 
 Factor = float | list[float] | None
 Scaling = Callable[[Any], tuple[Factor, Factor]]
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def scale_only(vae: Any) -> tuple[Factor, Factor]:
@@ -62,6 +64,11 @@ def from_config(vae: Any) -> tuple[Factor, Factor]:
 def is_rae(vae: Any) -> bool:
     """Whether it is an `AutoencoderRAE`, which works on pixels in 0..1 and normalises its own latents."""
     return type(vae).__name__ == "AutoencoderRAE"
+
+
+def takes_imagenet_pixels(config: Mapping[str, Any]) -> bool:
+    """Whether it is MiniMax-H3's VAE, which works on pixels normalised by ImageNet's statistics."""
+    return "token_drop" in config
 
 
 def has_stored_statistics(vae: Any) -> bool:

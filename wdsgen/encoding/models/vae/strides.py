@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 _LEVELS = ("block_out_channels", "encoder_block_out_channels")
 _FRAME_RATIOS = ("temporal_compression_ratio", "temporal_compress_times")
@@ -37,6 +37,35 @@ def frame_factor(config: Mapping[str, Any]) -> int | None:
     if "spatial_group_norm" in config:  # Magvit
         return int(2 ** (len(config["block_out_channels"]) - 2))
     return None
+
+
+class ClipRule(NamedTuple):
+    """A VAE makes `latent_step`·k + `latent_first` latent frames of `step`·k + `first` frames.
+
+    It also takes a single frame.
+    """
+
+    step: int
+    first: int = 1
+    latent_step: int = 1
+    latent_first: int = 1
+
+    def latent_frames(self, frames: int) -> int:
+        return 1 if frames == 1 else (frames - self.first) // self.step * self.latent_step + self.latent_first
+
+    def frames(self, latent_frames: int) -> int:
+        chunks = (latent_frames - self.latent_first) // self.latent_step
+        return 1 if latent_frames == 1 else chunks * self.step + self.first
+
+
+def clip_rule(config: Mapping[str, Any]) -> ClipRule | None:
+    """The lengths of the clips that the VAE takes. None for a VAE of still pictures."""
+    factor = frame_factor(config)
+    if factor and "token_drop" in config:  # MiniMax-H3 encodes chunks, and drops the end of the last
+        in_a_chunk = math.ceil(config["clip_length"] / factor)
+        kept = in_a_chunk - config["token_drop"]
+        return ClipRule(config["clip_length"], (kept - 1) * factor + 1, in_a_chunk, kept)
+    return ClipRule(factor) if factor else None
 
 
 def _ltx_halvings(config: Mapping[str, Any], ignoring: str) -> int:
