@@ -13,7 +13,7 @@ def ltx2(separate=False):
     levels |= {"decoder_block_out_channels": (16, 32, 64), "decoder_layers_per_block": (1,) * 4}
     ratios = {"spatial_compression_ratio": 32, "temporal_compression_ratio": 8}
     vae = diffusers.AutoencoderKLLTX2Video(
-        latent_channels=9, scaling_factor=0.7, decoder_spatial_padding_mode="zeros", **levels, **ratios
+        latent_channels=8, scaling_factor=0.7, decoder_spatial_padding_mode="zeros", **levels, **ratios
     )
     audio_vae = diffusers.AutoencoderKLLTX2Audio(base_channels=32, latent_channels=2, num_res_blocks=1)
     for one in (vae, audio_vae):
@@ -29,8 +29,8 @@ def ltx2(separate=False):
         WIDTH, 3, per_modality_projections=separate, proj_bias=separate, **settings
     )
     transformer = diffusers.LTX2VideoTransformer3DModel(
-        in_channels=9,
-        out_channels=9,
+        in_channels=8,
+        out_channels=8,
         num_attention_heads=1,
         attention_head_dim=12,
         cross_attention_dim=12,

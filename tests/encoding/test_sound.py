@@ -2,12 +2,12 @@
 
 import pickle
 import shutil
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from diffusers.modular_pipelines.minimax_h3 import before_denoise, encoders
 from PIL import Image
 from transformers import audio_utils
@@ -40,7 +40,7 @@ def cases(tmp_path_factory):
         return made[name]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transformers, "StillProcessor", StillProcessor, raising=False)
+        patch.setattr(sys.modules["transformers"], "StillProcessor", StillProcessor, raising=False)
         yield case_of
 
 
@@ -54,7 +54,7 @@ def make_case(name, folder):
     pipeline.save_pretrained(str(folder / "model"))
     if name == "minimax":
         index = folder / "model/modular_model_index.json"
-        index.write_text(index.read_text().replace('"tests"', '"transformers"'))
+        index.write_text(index.read_text().replace('"tests.encoding.sound_pipelines"', '"transformers"'))
     for weights in folder.glob("model/transformer*/*.safetensors"):
         weights.unlink()
     rate, video = 32000 if name == "minimax" else 16000, video_of(grey_noise(frames + 2), 24)
@@ -261,7 +261,7 @@ def test_flips_and_resolutions_share_the_sound_and_mix(case, tmp_path):
     options = {"frames": case.options["frames"], "resolutions": [32, 64], "flip": True}
     wdsgen.encode(case.folder / "clips", tmp_path / "set", model=case.folder / "model", **options)
     stored, seen = wdsgen.Dataset(case.url), set()
-    for data in (tmp_path / "set", wdsgen.Mixture({tmp_path / "set": 1, case.url: 1})):
+    for data in (tmp_path / "set", wdsgen.Mixture([tmp_path / "set", case.url])):
         for batch in wdsgen.recipes.video_clips(data, 1, dropout=1.0, threads=0):
             [key] = batch["__key__"]
             seen.add(key)
@@ -294,17 +294,19 @@ def test_added_samples_get_sound_and_another_audio_vae_is_another_model(case, tm
     for weight in audio_vae.encoder.parameters():
         weight.mul_(1.5)
     audio_vae.save_pretrained(model / "audio_vae")
-    wdsgen.update(url, model=model)
+    with pytest.raises(wdsgen.WdsgenError, match="not the one that made"):
+        wdsgen.update(url, model=model)
+    wdsgen.encode(url, model=model, **case.options)
     assert not torch.allclose(*(wdsgen.Dataset(one)["clip"]["audio_latents"] for one in (url, case.url)))
     with pytest.raises(wdsgen.WdsgenError, match="cannot be mixed"):
-        wdsgen.recipes.video_clips(wdsgen.Mixture({url: 1, case.url: 1}), 1)
+        wdsgen.recipes.video_clips(wdsgen.Mixture([url, case.url]), 1)
 
 
 @each_family
 def test_inspect_and_preview(case, tmp_path, capsys):
     main(["inspect", str(case.url)])
     assert "audio_latents" in capsys.readouterr().out
-    main(["preview", str(case.url), str(tmp_path / "sheet.png"), "--vae", str(case.folder / "model")])
+    main(["preview", str(case.url), "-o", str(tmp_path / "sheet.png"), "--vae", str(case.folder / "model")])
     assert (tmp_path / "sheet.png").exists()
     vae, dataset = case.pipeline.vae, wdsgen.Dataset(case.url)
     decoder = LatentDecoder(case.folder / "model", len(dataset["clip"]["latents"]))
