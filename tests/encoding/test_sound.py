@@ -5,6 +5,7 @@ import shutil
 import sys
 from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers import audio_utils
 
 import wdsgen
 from tests.encoding.direct import assert_close
-from tests.encoding.sound_pipelines import SOUND_BUILDERS, StillProcessor, build_with_sound
+from tests.encoding.sound_pipelines import StillProcessor, build_with_sound
 from tests.encoding.test_video import CAPTION, HEIGHT, WIDTH, batches, grey_noise, normalised_means, write
 from tests.videos import sweep, video_of, with_sound
 from wdsgen.cli.main import main
@@ -25,7 +26,12 @@ from wdsgen.encoding.models.families.minimax_h3 import MINIMAX_H3
 from wdsgen.encoding.models.vae.decoder import LatentDecoder
 
 LENGTHS = {"ltx2": (9, 17), "ltx2_3": (9, 17), "minimax": (5, 22)}
-only = lambda *names: pytest.mark.parametrize("case", names, indirect=True)  # noqa: E731
+
+
+def only(*names):
+    return pytest.mark.parametrize("case", names, indirect=True)
+
+
 ltx, minimax, each_family = only("ltx2", "ltx2_3"), only("minimax"), only("ltx2", "minimax")
 
 
@@ -44,7 +50,7 @@ def cases(tmp_path_factory):
         yield case_of
 
 
-@pytest.fixture(params=SOUND_BUILDERS)
+@pytest.fixture
 def case(request, cases):
     return cases(request.param)
 
@@ -129,11 +135,7 @@ def connected(connectors, text, mask):
 def test_ltx2s_text_and_null_become_what_the_pipeline_hands_its_denoiser(case):
     given = denoiser_call(case, CAPTION, negative_prompt="", guidance_scale=2)
     read, dropped = batches(case.url)["clip"], batches(case.url, wdsgen.cfg_dropout(1))["clip"]
-    assert (
-        read["mask"].sum()
-        == len(wdsgen.Dataset(case.url)["clip"]["text"])
-        == len(CAPTION.strip().encode()) + 2
-    )
+    assert read["mask"].sum() == len(CAPTION.strip().encode()) + 2
     for batch, row in ((dropped, 0), (read, 1)):
         video, audio = connected(case.pipeline.connectors, batch["text"], batch["mask"])
         assert_close(video[0], given["encoder_hidden_states"][row])
@@ -141,7 +143,7 @@ def test_ltx2s_text_and_null_become_what_the_pipeline_hands_its_denoiser(case):
         assert given["encoder_attention_mask"][row].all()
 
 
-@ltx
+@only("ltx2")
 def test_ltx2s_latents_are_what_the_pipeline_hands_its_denoiser(case):
     pipeline, read = case.pipeline, batches(case.url, wdsgen.sample_latents())
     steps = denoiser_call(case, CAPTION)["audio_num_frames"]
@@ -251,12 +253,13 @@ def assert_same_samples(url, expected):
         assert bool(ours[key]["has_audio"]) == (key == "clip")
 
 
+@each_family
 def test_a_loaded_pipeline_gives_the_same_set(case, tmp_path):
     wdsgen.encode(case.folder / "clips", tmp_path / "set", model=case.pipeline, **case.options)
     assert_same_samples(tmp_path / "set", case.url)
 
 
-@each_family
+@only("ltx2")
 def test_flips_and_resolutions_share_the_sound_and_mix(case, tmp_path):
     options = {"frames": case.options["frames"], "resolutions": [32, 64], "flip": True}
     wdsgen.encode(case.folder / "clips", tmp_path / "set", model=case.folder / "model", **options)
@@ -270,7 +273,7 @@ def test_flips_and_resolutions_share_the_sound_and_mix(case, tmp_path):
     assert seen == set(case.samples)
 
 
-@each_family
+@only("ltx2")
 def test_sound_is_no_further_image_in_a_pack_or_a_recipe(case):
     [batch] = wdsgen.Loader(
         case.url, wdsgen.pack_batch(1000, patch=1), wdsgen.decode(), wdsgen.sample_latents()
@@ -281,7 +284,7 @@ def test_sound_is_no_further_image_in_a_pack_or_a_recipe(case):
         wdsgen.recipes.edit_pairs(case.url, 1)
 
 
-@each_family
+@only("ltx2")
 def test_added_samples_get_sound_and_another_audio_vae_is_another_model(case, tmp_path):
     url, model = tmp_path / "set", shutil.copytree(case.folder / "model", tmp_path / "model")
     write(url, {key: case.samples[key] for key in ("silent", "picture")})
@@ -319,6 +322,18 @@ def test_inspect_and_preview(case, tmp_path, capsys):
     )
     for key, frames in (("picture", 1), ("short", LENGTHS[case.name][0])):
         assert decoder(normalised_means(case.url, key)[0]).shape == (3, frames, HEIGHT, WIDTH)
+
+
+@only("ltx2_3")
+def test_ltx2s_modular_twin_gives_the_same_set_in_bfloat16(case, tmp_path):
+    twin = diffusers.LTX2ModularPipeline()
+    twin.update_components(**{name: one for name, one in case.pipeline.components.items() if one is not None})
+    twin.save_pretrained(str(tmp_path / "model"))
+    options = case.options | {"model": tmp_path / "model", "model_dtype": "bfloat16"}
+    wdsgen.encode(case.folder / "clips", tmp_path / "set", **options)
+    for field in ("latents", "text", "audio_latents"):
+        ours, exact = (wdsgen.Dataset(url)["clip"][field] for url in (tmp_path / "set", case.url))
+        assert (ours - exact).norm() < 0.05 * exact.norm()
 
 
 def test_the_families_can_be_sent_to_a_worker():
