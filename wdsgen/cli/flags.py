@@ -12,7 +12,7 @@ from rich.markup import escape
 
 from wdsgen.editing.options import Choice
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.options import Declared, declared, flag
+from wdsgen.runtime.options import Repeatable, Declared, declared, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -127,7 +127,7 @@ def _parameter(name: str, owners: Mapping[str, Field[Any]]) -> inspect.Parameter
 
 def _kind(annotation: Any) -> Any:
     kinds = set(get_args(annotation)) - {NoneType} if isinstance(annotation, UnionType) else {annotation}
-    if kinds == {Sequence[str]}:
+    if kinds in ({Sequence[str]}, {Repeatable}):
         return list[str]
     return kinds.pop() if kinds in ({bool}, {int}, {float}) else str
 

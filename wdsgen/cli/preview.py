@@ -42,7 +42,7 @@ def preview(
     ] = None,
     vae: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Decode the latents with this VAE, or a pipeline's VAE."),
+        typer.Option(metavar="MODEL", help="Decode the latents with this VAE, VAE file or pipeline's VAE."),
     ] = None,
     size: Annotated[
         str | None, typer.Option(help=f"Crop images to this side, or WIDTHxHEIGHT. Default: {loading.SIZE}.")
@@ -139,11 +139,13 @@ def _ranks(rank: int | None, world_size: int) -> Sequence[int]:
 def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
     # This imports torch, which --help must not wait for.
     from wdsgen.encoding.models.vae.decoder import LatentDecoder
+    from wdsgen.encoding.remembered import pipeline_of
 
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
-    made_by = dataset._table.manifest.models.get("vae", {}).get("family")
-    decoder = LatentDecoder(name, batch["latents"].shape[1], made_by)
+    manifest = dataset._table.manifest
+    made_by = manifest.models.get("vae", {}).get("family")
+    decoder = LatentDecoder(name, batch["latents"].shape[1], made_by, pipeline_of(manifest))
     scale, shift = dataset.latent_scale, dataset.latent_shift
     if not decoder.agrees_with(scale, shift):
         warn(

@@ -11,32 +11,36 @@ from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import resolution_tag
 from wdsgen.conversion.settings import Settings
 from wdsgen.editing.captioning.options import CaptionOptions
-from wdsgen.encoding.models.absent import Absent
-from wdsgen.encoding.models.pipeline import AbsentPipeline, Pipeline
+from wdsgen.encoding.models.files.checkpoints import listed, spelled_out
+from wdsgen.encoding.models.files.opening import open_pipeline
+from wdsgen.encoding.models.files.sections import is_file
 from wdsgen.encoding.prepare import references
 from wdsgen.runtime.arguments import Size, check_choice, check_int, parse_size
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.options import declared, flag, option
+from wdsgen.runtime.options import Repeatable, declared, flag, option
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 
 OWN_VAE = "own_vae"
 """In a manifest: the VAE was given beside a pipeline, and is not the pipeline's."""
 _BATCH_SIZE = 16
 _BATCH_PIXELS = 4 * 1024 * 1024
-_LONE_ENCODER_OPTIONS = ("text_encoder", "tokenizer", "trim_text", "mask_padding")
+_LONE_ENCODER_OPTIONS = ("tokenizer", "trim_text", "mask_padding")
 
 
 @dataclass
 class EncodeOptions:
     model: Any = option(
         None,
-        "A diffusers pipeline, such as SDXL or FLUX, by folder or hub name. Stores what its denoiser takes.",
+        "A family such as sdxl or flux, a diffusers folder or hub name, or a checkpoint. Stores what its "
+        "denoiser takes.",
     )
     only: str | None = option(None, "With --model: store only its text, or only its latents.")
     vae: Any = option(
-        None, "A diffusers VAE or a pipeline: a folder, or a hub name as OWNER/NAME[/SUBFOLDER]."
+        None, "A diffusers VAE or a pipeline: a folder, or a hub name as OWNER/NAME[/SUBFOLDER]. With --model, "
+"also a single file."
     )
-    text_encoder: Any = option(None, "A transformers text model, such as T5 or CLIP, or a pipeline with one.")
+    text_encoder: Repeatable = option(None, "A transformers text model, such as T5 or CLIP, or a pipeline with one. With --model it may repeat, "
+"and may be a .safetensors or GGUF file.")
     tokenizer: Any = option(None, "The text encoder's tokenizer. Default: the one in or beside its folder.")
     teacher: Any = option(None, "A DINOv2 model, whose features are stored on the latent grid.")
     teacher_patch: int = option(1, "Store a teacher token for each square of this many latent cells a side.")
@@ -89,10 +93,12 @@ class EncodeOptions:
     keep_images: bool | None = option(None, "Store the cropped images too. Default: only without latents.")
 
     def __post_init__(self) -> None:
+        encoders = listed(self.text_encoder)
+        self.text_encoder = encoders if len(encoders) > 1 else next(iter(encoders), None)
         if self.model is not None:
             self._open_pipeline()
-        elif self.only is not None:
-            raise WdsgenError("--only chooses among the parts of a --model. Give one, or leave it out.")
+        else:
+            self._check_lone_models()
         if not (self.runs_vae or self.runs_text or self.teacher is not None):
             raise WdsgenError("encode has no model to run. Give --model, --vae, --text-encoder or --teacher.")
         if not self.runs_text and (self.tokenizer is not None or self.text_length or self.trim_text):
@@ -141,10 +147,23 @@ class EncodeOptions:
             check_choice("only", self.only, ("text", "latents"))
         if self.only == "text" and self.vae is not None:
             raise WdsgenError("--only text stores no latents. Leave out --vae.")
-        if isinstance(self.model, Absent):
-            self.model = AbsentPipeline(self.model)
-        elif not isinstance(self.model, Pipeline):
-            self.model = Pipeline(self.model)
+        if self.only == "latents" and self.text_encoder is not None:
+            raise WdsgenError("--only latents stores no text. Leave out --text-encoder.")
+        given = spelled_out(vars(self))
+        self.text_encoder = given["text_encoder"]
+        self.model, self.vae = open_pipeline(given["model"], given["vae"], self.text_encoder)
+
+    def _check_lone_models(self) -> None:
+        if self.only is not None:
+            raise WdsgenError("--only chooses among the parts of a --model. Give one, or leave it out.")
+        if isinstance(self.text_encoder, list):
+            raise WdsgenError("Several text encoders need a pipeline that joins them. Give --model too.")
+        for name in ("vae", "text_encoder"):
+            if is_file(getattr(self, name)):
+                raise WdsgenError(
+                    f"{flag(name)} {getattr(self, name)} is not a folder, and a single file has no config. "
+                    "Name its family too, as in --model flux."
+                )
 
     def _settle_sizes(self) -> None:
         if self.size is not None and self.aspect_buckets is not None:

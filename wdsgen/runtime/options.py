@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, field, fields
-from typing import Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -13,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Declared = Sequence[Field[Any]]
 """Some options, as `declared` gives them."""
 Effect = Literal["content", "placement", "nothing"]
+Repeatable = Annotated[Any, "one value or a list"]
+"""The annotation of an option whose flag may repeat, and which takes more than text in Python."""
 FUNCTION_GIVEN = "<a function>"
 """In a manifest, it stands for the value of an option that was given as a function."""
 

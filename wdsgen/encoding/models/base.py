@@ -158,7 +158,8 @@ class Model:
 def identify(model: Any) -> dict[str, Any]:
     """The name and revision of a model or tokenizer, given as its `Pretrained` files or as an object."""
     if isinstance(model, Pretrained):
-        return {"name": str(model), "revision": model.revision}
+        replaces = {"is_replacement": True} if model.is_replacement else {}
+        return {"name": str(model), "revision": model.revision} | replaces
     about = {"callable": callable_name(model)}
     if name := config_of(model).get("_name_or_path"):
         about["name"] = str(name)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from wdsgen.encoding.models.file_digests import file_digest, small_file
+from wdsgen.encoding.models.file_digests import file_digest, small_file, tensors_digest
+from wdsgen.encoding.models.files.single_file import SingleFile
 from wdsgen.encoding.models.pretrained import VARIANTS, Pretrained, config_of
 from wdsgen.runtime.identity import array_bytes, callable_identity
 from wdsgen.runtime.offloaded import offloaded_weight
@@ -33,6 +34,8 @@ def joined(*parts: Any) -> str | None:
 
 def model_contents(model: Any) -> str | None:
     """A hash of a model's weights, config and code. None if its weights cannot be found."""
+    if isinstance(model, SingleFile):
+        return joined(settings_of(model.config), tensors_digest(model.tensors()))
     if isinstance(model, Pretrained):
         return joined(settings_of(model.config), _weight_digests(model))
     if isinstance(model, torch.nn.Module) and (config := config_of(model)):

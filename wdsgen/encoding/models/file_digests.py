@@ -4,11 +4,13 @@ import hashlib
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
+from wdsgen.encoding.models.files.stored import Tensors
 from wdsgen.encoding.models.pretrained import Pretrained, library
 
 _WORTH_CACHING = 64 << 20
@@ -46,16 +48,43 @@ def file_digest(files: Pretrained, name: str) -> str | None:
 def _digest(path: Path) -> str:
     if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # in the hub's cache
         return path.name
-    status = path.stat()
-    if status.st_size < _WORTH_CACHING:
+    if path.stat().st_size < _WORTH_CACHING:
         return _read_digest(path)
-    stamp = ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _cached(_stamp(path), lambda: _read_digest(path))
+
+
+def tensors_digest(tensors: Tensors) -> str:
+    """A digest of these tensors alone, so that the rest of a checkpoint is not read and does not count."""
+    named = sorted(tensors.items())
+
+    def read() -> str:
+        digest = hashlib.sha256()
+        for name, tensor in named:
+            digest.update(ascii((name, tensor.kind, tensor.shape)).encode())
+            for span in tensor.spans:
+                for piece in span.pieces():
+                    digest.update(piece.data)
+        return digest.hexdigest()
+
+    spans = [span for _, tensor in named for span in tensor.spans]
+    if sum(span.size for span in spans) < _WORTH_CACHING:
+        return read()
+    stamps = [_stamp(Path(path)) for path in sorted({span.path for span in spans})]
+    return _cached(ascii((stamps, sorted(tensors), spans)), read)
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return ascii((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _cached(stamp: str, read: Callable[[], str]) -> str:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     note = Path(cache, "wdsgen", "digests", xxh3_128_hexdigest(stamp.encode()))
     with suppress(OSError, ValueError):
         if _SHA256.fullmatch(known := note.read_text()):
             return known
-    digest = _read_digest(path)
+    digest = read()
     with suppress(OSError):  # without a cache, the next run reads the file again
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)

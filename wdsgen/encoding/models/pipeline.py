@@ -2,12 +2,15 @@
 
 import copy
 import math
+import os
 import posixpath
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.families.family import Clip, Family
+from wdsgen.encoding.models.families.names import short_name
 from wdsgen.encoding.models.families.registry import FAMILIES, family_of
 from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
 from wdsgen.encoding.models.families.wan import WAN_5B_CLIP
@@ -28,6 +31,7 @@ class Pipeline:
     """A pipeline in a folder, on the hub or in memory. Opening it reads only configs."""
 
     def __init__(self, given: Any) -> None:
+        self._replacements: Mapping[str, Pretrained] = {}
         self.text_side: Any = None
         """A shallow copy of a loaded classic pipeline with only its text encoders and tokenizers."""
         self._loaded_parts: dict[str, Any] | None = None
@@ -35,6 +39,9 @@ class Pipeline:
         self.index: dict[str, Any]
         """The content of model_index.json: the class of each part, and the pipeline's settings."""
         if is_name(given):
+            if "/" not in os.fspath(given) and not os.path.exists(os.path.expanduser(given)):
+                names = ", ".join(map(short_name, FAMILIES))
+                raise WdsgenError(f"--model {given} is not a folder, a hub name or a family. Give one of {names}.")
             files = find_index("--model", given)
             self.name, self.index = str(files), files.config
             self.family = self._family(self.index.get("_class_name"))
@@ -97,8 +104,16 @@ class Pipeline:
             )
         return kind
 
+    def with_parts(self, parts: Mapping[str, Pretrained]) -> "Pipeline":
+        """A copy that has these parts in place of its own."""
+        changed = copy.copy(self)
+        changed._replacements = parts
+        return changed
+
     def part(self, name: str) -> Any:
         """A part such as "vae" or "tokenizer_2": its `Pretrained` files, or the loaded object."""
+        if name in self._replacements:
+            return self._replacements[name]
         lacks = f"--model {self} lacks its {name}, which {self.family.name} needs"
         if self._loaded_parts is not None:
             part = self._loaded_parts[name]

@@ -63,6 +63,8 @@ class Pretrained:
     revision: str
     """The hub's commit or, for a local folder, a hash of its files' sizes and times."""
     config: dict[str, Any]
+    is_replacement: bool = False
+    """It is a text encoder that was given beside a pipeline, in place of the pipeline's."""
 
     def __str__(self) -> str:
         return posixpath.normpath(posixpath.join(self.root, self.subfolder))

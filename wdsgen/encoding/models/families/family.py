@@ -43,6 +43,13 @@ class Family:
     """Shown in messages. It also goes into stored hashes, so changing it would re-encode users' sets."""
     pipeline: str
     """The name of the pipeline's class in diffusers."""
+    repository: str = ""
+    """The diffusers repository on the hub that the family's short name stands for."""
+    variants: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The repositories of sizes with other parts, by what follows the short name. If `repository` is empty,
+    none is the usual one."""
+    text_tells_variant: bool = False
+    """The variants' text encoders differ in shape, so a file of one says which variant is meant."""
     twins: tuple[str, ...] = ()
     """Other pipeline classes with the same parts and the same denoiser's input, such as the modular one."""
     outputs: tuple[str, ...] = ()

@@ -14,13 +14,13 @@ _OTHER_SPELLINGS = (
     ("^flux1?kontext", "kontext"),
     ("^flux1", "flux"),
     ("^sd15$", "sd"),
-    ("^wan21", "wan"),
-    ("^wan22(?=5b)", "wan"),
+    ("^wan21$", "wan"),
+    ("^wan2[12](?=.*b$)", "wan"),
 )
 
 
 def short_name(family: Family) -> str:
-    return family.name.lower().replace("σ", "sigma").replace(" ", "-")
+    return family.name.lower().replace("σ", "sigma").replace("image-to-video", "i2v").replace(" ", "-")
 
 
 def repositories_named(name: Any) -> tuple[Family, list[str]] | None:

@@ -7,6 +7,8 @@ import torch
 
 from wdsgen.encoding.models.devices import default_device, free_memory, is_out_of_memory
 from wdsgen.encoding.models.families.registry import family_named, family_of
+from wdsgen.encoding.models.files.opening import open_pipeline
+from wdsgen.encoding.models.files.sections import is_file
 from wdsgen.encoding.models.pipeline import find_index
 from wdsgen.encoding.models.pretrained import Pretrained
 from wdsgen.encoding.models.vae import scaling
@@ -27,10 +29,19 @@ class LatentDecoder:
         name: A VAE or a pipeline, as a folder or a hub name.
         channels: The number of channels of the latents to be decoded.
         made_by: The name of the family that made the set. Families that share a VAE fold it differently.
+        model: The pipeline that made the set. A single file as `name` takes its config.
     """
 
-    def __init__(self, name: str, channels: int, made_by: str | None = None) -> None:
-        self._files = Pretrained.find("--vae", name, ["vae", "."])
+    def __init__(self, name: str, channels: int, made_by: str | None = None, model: str | None = None) -> None:
+        if not is_file(name):
+            self._files = Pretrained.find("--vae", name, ["vae", "."])
+        elif made_by:
+            self._files = open_pipeline(model or made_by, name)[1]
+        else:
+            raise WdsgenError(
+                f"--vae {name} is a single file, and the set names no family whose config it could take. "
+                "Give the VAE's diffusers folder or hub name."
+            )
         self._device, self._tiles = default_device(), Tiles()
         self._vae = Weights(self._device).add(load_vae(self._files, torch.float32), self._files).eval()
         self._is_folded = hasattr(self._vae, "bn") and channels == self._vae.bn.num_features
@@ -40,7 +51,7 @@ class LatentDecoder:
                 f"--vae {self._files} has latents of {vae_channels} channels, and the set's have {channels}. "
                 "Name the VAE that made the set."
             )
-        self._family = family_named(made_by) if self._is_folded else None
+        self._family = family_named(made_by) if self._is_folded or is_file(name) else None
         with suppress(WdsgenError):  # a VAE may come without a pipeline
             self._family = self._family or family_of(find_index("--vae", name).config.get("_class_name"))
         self.scale, self.shift = self._rule()(self._vae)
