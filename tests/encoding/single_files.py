@@ -148,7 +148,9 @@ def mmproj(model):
     own = {name: value for name, value in text(model).items() if name.startswith("visual.")}
     first, second = own.pop("visual.patch_embed.proj.weight").unbind(2)
     for name in [name for name in own if ".qkv." in name]:
-        own |= {name.replace("qkv", part): one for part, one in zip("qkv", own.pop(name).chunk(3), strict=True)}
+        own |= {
+            name.replace("qkv", part): one for part, one in zip("qkv", own.pop(name).chunk(3), strict=True)
+        }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 4)
     tensors = {names.get_name(name, (".weight", ".bias")): value for name, value in own.items()}
     return tensors | {"v.patch_embd.weight": first, "v.patch_embd.weight.1": second}

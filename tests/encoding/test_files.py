@@ -85,7 +85,9 @@ def flux():
     return SimpleNamespace(pipeline=pipeline, given=split_files(pipeline))
 
 
-@pytest.mark.parametrize("name", ["sdxl", "klein", "flux2", "qwen_image", "lumina2", "wan", "wan_5b", "hunyuan"])
+@pytest.mark.parametrize(
+    "name", ["sdxl", "klein", "flux2", "qwen_image", "lumina2", "wan", "wan_5b", "hunyuan"]
+)
 def test_split_files_in_any_order_give_what_the_folder_gives(name):
     pipeline = build(name)
     folders(pipeline)
@@ -250,7 +252,9 @@ def test_a_file_that_cannot_be_read_right_is_refused(change, message):
 def test_wrong_files_are_refused_before_anything_is_written(flux):
     t5, clip = flux.given["text_encoder"]
     Path("cut.safetensors").write_bytes(Path(t5).read_bytes()[:-1])
-    whole = files.save_gguf("t5.gguf", "t5encoder", files.gguf_names(files.text(flux.pipeline.text_encoder_2), "t5"))
+    whole = files.save_gguf(
+        "t5.gguf", "t5encoder", files.gguf_names(files.text(flux.pipeline.text_encoder_2), "t5")
+    )
     Path("cut.gguf").write_bytes(Path(whole).read_bytes()[:-100])
     torch.save({}, "old.ckpt")
     save("lora.safetensors", {"lora_te1_q_proj.lora_up.weight": torch.ones(2)})
@@ -276,7 +280,10 @@ def test_wrong_files_are_refused_before_anything_is_written(flux):
         with pytest.raises(wdsgen.WdsgenError, match=message):
             encode("set", **{"model": "whole"} | options)
         assert not Path("set").exists()
-    assert EncodeOptions(model="bare", text_encoder=["all.safetensors", t5]).model.part("text_encoder_2").prefix == ""
+    assert (
+        EncodeOptions(model="bare", text_encoder=["all.safetensors", t5]).model.part("text_encoder_2").prefix
+        == ""
+    )
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "llama", "gemma2"])
@@ -356,7 +363,9 @@ def test_real_t5_in_fp8_and_gguf(t5, monkeypatch):
     expected = model(**tokens)[0].detach()
     assert error(huggingface_hub.hf_hub_download(t5, "model.safetensors")) < 1e-5
     tensors = files.gguf_names(files.text(model), "t5encoder")
-    for name in [name for name in tensors if "blk" in name and tensors[name].shape[-1] >= 512 and "norm" not in name]:
+    for name in [
+        name for name in tensors if "blk" in name and tensors[name].shape[-1] >= 512 and "norm" not in name
+    ]:
         tensors[name] = gguf.quantize(tensors[name].numpy(), gguf.GGMLQuantizationType.Q8_0)
     assert 0 < error(files.save_gguf("t5.gguf", "t5encoder", tensors)) < 0.03
     assert 0 < error(save("t5.safetensors", files.in_8_bits(model, "scale_weight")[0])) < 0.15

@@ -12,7 +12,7 @@ from rich.markup import escape
 
 from wdsgen.editing.options import Choice
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.runtime.options import Repeatable, Declared, declared, flag
+from wdsgen.runtime.options import Declared, Repeatable, declared, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -36,11 +36,15 @@ class EncodeOptions:
     )
     only: str | None = option(None, "With --model: store only its text, or only its latents.")
     vae: Any = option(
-        None, "A diffusers VAE or a pipeline: a folder, or a hub name as OWNER/NAME[/SUBFOLDER]. With --model, "
-"also a single file."
+        None,
+        "A diffusers VAE or a pipeline: a folder, or a hub name as OWNER/NAME[/SUBFOLDER]. With --model, "
+        "also a single file.",
     )
-    text_encoder: Repeatable = option(None, "A transformers text model, such as T5 or CLIP, or a pipeline with one. With --model it may repeat, "
-"and may be a .safetensors or GGUF file.")
+    text_encoder: Repeatable = option(
+        None,
+        "A transformers text model, such as T5 or CLIP, or a pipeline with one. With --model it may repeat, "
+        "and may be a .safetensors or GGUF file.",
+    )
     tokenizer: Any = option(None, "The text encoder's tokenizer. Default: the one in or beside its folder.")
     teacher: Any = option(None, "A DINOv2 model, whose features are stored on the latent grid.")
     teacher_patch: int = option(1, "Store a teacher token for each square of this many latent cells a side.")

@@ -83,7 +83,9 @@ def _place(given: Any) -> Any:
     if isinstance(given, list | tuple):
         return list(map(_place, given))
     name = os.fspath(given)
-    return place_of(name) if os.path.exists(os.path.expanduser(name)) and not repositories_named(name) else name
+    return (
+        place_of(name) if os.path.exists(os.path.expanduser(name)) and not repositories_named(name) else name
+    )
 
 
 def _note_names(role: str, about: Mapping[str, Any]) -> list[tuple[str, ...]]:

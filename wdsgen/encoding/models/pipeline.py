@@ -41,7 +41,9 @@ class Pipeline:
         if is_name(given):
             if "/" not in os.fspath(given) and not os.path.exists(os.path.expanduser(given)):
                 names = ", ".join(map(short_name, FAMILIES))
-                raise WdsgenError(f"--model {given} is not a folder, a hub name or a family. Give one of {names}.")
+                raise WdsgenError(
+                    f"--model {given} is not a folder, a hub name or a family. Give one of {names}."
+                )
             files = find_index("--model", given)
             self.name, self.index = str(files), files.config
             self.family = self._family(self.index.get("_class_name"))

@@ -21,7 +21,8 @@ def _is_cut(pipeline: Any, caption: str, length: int) -> bool:
 
 
 ANIMA = Family(
-    name="Anima", repository="circlestone-labs/Anima-Base-v1.0-Diffusers",
+    name="Anima",
+    repository="circlestone-labs/Anima-Base-v1.0-Diffusers",
     pipeline="AnimaModularPipeline",
     block_outputs={
         "text": "qwen_prompt_embeds",

@@ -15,7 +15,8 @@ def _is_cut(pipeline: Any, caption: str, length: int) -> bool:
 
 
 CHROMA = Family(
-    name="Chroma", repository="lodestones/Chroma1-HD",
+    name="Chroma",
+    repository="lodestones/Chroma1-HD",
     pipeline="ChromaPipeline",
     # The mask keeps the first padding token, whose row is therefore stored.
     outputs=("text", "positions", "mask"),

@@ -12,7 +12,8 @@ def _is_cut(pipeline: Any, caption: str, length: int) -> bool:
 
 
 ERNIE_IMAGE = Family(
-    name="ERNIE-Image", repository="baidu/ERNIE-Image-Turbo",
+    name="ERNIE-Image",
+    repository="baidu/ERNIE-Image-Turbo",
     pipeline="ErnieImagePipeline",
     twins=("ErnieImageModularPipeline",),
     outputs=("text",),

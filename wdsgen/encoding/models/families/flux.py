@@ -7,7 +7,9 @@ from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.prepare import references
 
 FLUX = Family(
-    name="FLUX.1", repository="black-forest-labs/FLUX.1-schnell", variants={'dev': 'black-forest-labs/FLUX.1-dev', 'schnell': 'black-forest-labs/FLUX.1-schnell'},
+    name="FLUX.1",
+    repository="black-forest-labs/FLUX.1-schnell",
+    variants={"dev": "black-forest-labs/FLUX.1-dev", "schnell": "black-forest-labs/FLUX.1-schnell"},
     pipeline="FluxPipeline",
     twins=("FluxModularPipeline",),
     outputs=("text", "pooled"),
@@ -17,7 +19,9 @@ FLUX = Family(
 
 FLUX_KONTEXT = replace(
     FLUX,
-    name="FLUX.1 Kontext", repository="black-forest-labs/FLUX.1-Kontext-dev", variants={},
+    name="FLUX.1 Kontext",
+    repository="black-forest-labs/FLUX.1-Kontext-dev",
+    variants={},
     pipeline="FluxKontextPipeline",
     twins=("FluxKontextModularPipeline",),
     resize_reference=references.kontext,

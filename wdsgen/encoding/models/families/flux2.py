@@ -7,7 +7,8 @@ from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.prepare import references
 
 FLUX2 = Family(
-    name="FLUX.2", repository="black-forest-labs/FLUX.2-dev",
+    name="FLUX.2",
+    repository="black-forest-labs/FLUX.2-dev",
     pipeline="Flux2Pipeline",
     twins=("Flux2ModularPipeline",),
     outputs=("text",),
@@ -19,7 +20,10 @@ FLUX2 = Family(
 
 FLUX2_KLEIN = replace(
     FLUX2,
-    name="FLUX.2 klein", text_tells_variant=True, repository="", variants={'4b': 'black-forest-labs/FLUX.2-klein-4B', '9b': 'black-forest-labs/FLUX.2-klein-base-9B'},
+    name="FLUX.2 klein",
+    text_tells_variant=True,
+    repository="",
+    variants={"4b": "black-forest-labs/FLUX.2-klein-4B", "9b": "black-forest-labs/FLUX.2-klein-base-9B"},
     pipeline="Flux2KleinPipeline",
     twins=("Flux2KleinModularPipeline", "Flux2KleinBaseModularPipeline"),
 )

@@ -14,7 +14,8 @@ def _is_cut(pipeline: Any, caption: str, length: int) -> bool:
 
 
 FLUX3 = Family(
-    name="FLUX.3", repository="black-forest-labs/flux-3-image-klein",
+    name="FLUX.3",
+    repository="black-forest-labs/flux-3-image-klein",
     pipeline="Flux3ModularPipeline",
     twins=("Flux3DistilledModularPipeline",),
     block_outputs={"text": "prompt_embeds"},

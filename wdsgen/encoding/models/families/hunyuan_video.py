@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Clip, Family
 from wdsgen.encoding.models.vae import scaling
 
 HUNYUAN_VIDEO = Family(
-    name="HunyuanVideo", repository="hunyuanvideo-community/HunyuanVideo",
+    name="HunyuanVideo",
+    repository="hunyuanvideo-community/HunyuanVideo",
     pipeline="HunyuanVideoPipeline",
     outputs=("text", "pooled", "mask"),
     normalise=scaling.scale_only,

@@ -41,7 +41,8 @@ def _text_and_mask(pipeline: Any, output: dict[str, Any]) -> dict[str, Any]:
 
 
 IDEOGRAM4 = Family(
-    name="Ideogram 4", repository="ideogram-ai/ideogram-v4",
+    name="Ideogram 4",
+    repository="ideogram-ai/ideogram-v4",
     pipeline="Ideogram4Pipeline",
     twins=("Ideogram4ModularPipeline",),
     outputs=("text", "positions", "segments", "roles"),

@@ -12,7 +12,8 @@ def _join_layers(pipeline: Any, output: dict[str, Any]) -> dict[str, Any]:
 
 
 KREA2 = Family(
-    name="Krea 2", repository="krea/Krea-2-Raw",
+    name="Krea 2",
+    repository="krea/Krea-2-Raw",
     pipeline="Krea2Pipeline",
     twins=("Krea2ModularPipeline", "Krea2TurboModularPipeline"),
     outputs=("text", "mask"),

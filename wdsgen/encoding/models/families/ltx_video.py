@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Clip, Family
 from wdsgen.encoding.models.vae import scaling
 
 LTX_VIDEO = Family(
-    name="LTX-Video", repository="Lightricks/LTX-Video",
+    name="LTX-Video",
+    repository="Lightricks/LTX-Video",
     pipeline="LTXPipeline",
     twins=("LTXModularPipeline",),
     outputs=("text", "mask", "null_text", "null_mask"),

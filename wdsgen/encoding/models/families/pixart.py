@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Family
 from wdsgen.encoding.models.vae import scaling
 
 PIXART_SIGMA = Family(
-    name="PixArt-Σ", repository="PixArt-alpha/PixArt-Sigma-XL-2-1024-MS",
+    name="PixArt-Σ",
+    repository="PixArt-alpha/PixArt-Sigma-XL-2-1024-MS",
     pipeline="PixArtSigmaPipeline",
     outputs=("text", "mask", "null_text", "null_mask"),
     normalise=scaling.scale_only,

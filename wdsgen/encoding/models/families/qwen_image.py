@@ -7,7 +7,8 @@ from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.prepare import references
 
 QWEN_IMAGE = Family(
-    name="Qwen-Image", repository="Qwen/Qwen-Image",
+    name="Qwen-Image",
+    repository="Qwen/Qwen-Image",
     pipeline="QwenImagePipeline",
     twins=("QwenImageModularPipeline",),
     outputs=("text", "mask"),
@@ -17,7 +18,8 @@ QWEN_IMAGE = Family(
 
 QWEN_IMAGE_EDIT = replace(
     QWEN_IMAGE,
-    name="Qwen-Image-Edit", repository="Qwen/Qwen-Image-Edit",
+    name="Qwen-Image-Edit",
+    repository="Qwen/Qwen-Image-Edit",
     pipeline="QwenImageEditPipeline",
     twins=(),
     resize_reference=references.qwen,
@@ -26,7 +28,8 @@ QWEN_IMAGE_EDIT = replace(
 
 QWEN_IMAGE_EDIT_PLUS = replace(
     QWEN_IMAGE,
-    name="Qwen-Image-Edit-Plus", repository="Qwen/Qwen-Image-Edit-2509",
+    name="Qwen-Image-Edit-Plus",
+    repository="Qwen/Qwen-Image-Edit-2509",
     pipeline="QwenImageEditPlusPipeline",
     twins=(),
     resize_reference=references.qwen,

@@ -5,7 +5,8 @@ from wdsgen.encoding.models.vae import scaling
 from wdsgen.encoding.prepare import references
 
 QWEN_IMAGE_21 = Family(
-    name="Qwen-Image 2.1", repository="Qwen/Qwen-Image-2.1",
+    name="Qwen-Image 2.1",
+    repository="Qwen/Qwen-Image-2.1",
     pipeline="QwenImage21Pipeline",
     twins=("QwenImage21ModularPipeline", "QwenImage21TurboModularPipeline"),
     outputs=("text", "mask"),

@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Family
 from wdsgen.encoding.models.vae import scaling
 
 SD3 = Family(
-    name="SD3", repository="stabilityai/stable-diffusion-3-medium-diffusers",
+    name="SD3",
+    repository="stabilityai/stable-diffusion-3-medium-diffusers",
     pipeline="StableDiffusion3Pipeline",
     twins=("StableDiffusion3ModularPipeline",),
     outputs=("text", "null_text", "pooled", "null_pooled"),

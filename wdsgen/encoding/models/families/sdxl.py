@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Family
 from wdsgen.encoding.models.vae import scaling
 
 SDXL = Family(
-    name="SDXL", repository="stabilityai/stable-diffusion-xl-base-1.0",
+    name="SDXL",
+    repository="stabilityai/stable-diffusion-xl-base-1.0",
     pipeline="StableDiffusionXLPipeline",
     twins=("StableDiffusionXLModularPipeline",),
     outputs=("text", "null_text", "pooled", "null_pooled"),

@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Family
 from wdsgen.encoding.models.vae import scaling
 
 STABLE_DIFFUSION = Family(
-    name="SD 1.5", repository="stable-diffusion-v1-5/stable-diffusion-v1-5",
+    name="SD 1.5",
+    repository="stable-diffusion-v1-5/stable-diffusion-v1-5",
     pipeline="StableDiffusionPipeline",
     outputs=("text", "null_text"),
     normalise=scaling.scale_only,

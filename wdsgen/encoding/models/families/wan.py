@@ -6,7 +6,9 @@ from wdsgen.encoding.models.families.family import Clip, Family
 from wdsgen.encoding.models.vae import scaling
 
 WAN = Family(
-    name="Wan", repository="Wan-AI/Wan2.1-T2V-14B-Diffusers", variants={'5b': 'Wan-AI/Wan2.2-TI2V-5B-Diffusers', 'a14b': 'Wan-AI/Wan2.2-T2V-A14B-Diffusers'},
+    name="Wan",
+    repository="Wan-AI/Wan2.1-T2V-14B-Diffusers",
+    variants={"5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers", "a14b": "Wan-AI/Wan2.2-T2V-A14B-Diffusers"},
     pipeline="WanPipeline",
     twins=("WanModularPipeline", "Wan22ModularPipeline"),
     outputs=("text", "null_text"),
@@ -21,7 +23,9 @@ WAN = Family(
 
 WAN_IMAGE_TO_VIDEO = replace(
     WAN,
-    name="Wan image-to-video", repository="", variants={'14b': 'Wan-AI/Wan2.1-I2V-14B-480P-Diffusers', 'a14b': 'Wan-AI/Wan2.2-I2V-A14B-Diffusers'},
+    name="Wan image-to-video",
+    repository="",
+    variants={"14b": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "a14b": "Wan-AI/Wan2.2-I2V-A14B-Diffusers"},
     pipeline="WanImageToVideoPipeline",
     twins=("WanImage2VideoModularPipeline", "Wan22Image2VideoModularPipeline"),
     takes_first_frame=True,

@@ -4,7 +4,8 @@ from wdsgen.encoding.models.families.family import Family
 from wdsgen.encoding.models.vae import scaling
 
 Z_IMAGE = Family(
-    name="Z-Image", repository="Tongyi-MAI/Z-Image-Turbo",
+    name="Z-Image",
+    repository="Tongyi-MAI/Z-Image-Turbo",
     pipeline="ZImagePipeline",
     twins=("ZImageModularPipeline",),
     outputs=("text", "null_text"),

@@ -10,7 +10,12 @@ _MARKS = {
     "SDXL": ("conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."),
     "SD 1.5": ("cond_stage_model.transformer.",),
     "SD3": ("joint_blocks.0.context_block.attn.qkv.weight",),
-    "FLUX.1": ("double_blocks.0.img_attn.qkv.weight", "img_in.weight", "txt_in.weight", "vector_in.in_layer.weight"),
+    "FLUX.1": (
+        "double_blocks.0.img_attn.qkv.weight",
+        "img_in.weight",
+        "txt_in.weight",
+        "vector_in.in_layer.weight",
+    ),
 }
 """By family, the sections and the denoiser's tensors that only its checkpoints have."""
 

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.encoding.models.files.stored import CUT, Span, Stored, Tensors, UnusableError, combined, in_rows, renamed
+from wdsgen.encoding.models.files.stored import (
+    CUT,
+    Span,
+    Stored,
+    Tensors,
+    UnusableError,
+    combined,
+    in_rows,
+    renamed,
+)
 from wdsgen.encoding.models.pretrained import library
 
 _T5 = (
@@ -77,7 +86,9 @@ def read_gguf(path: str) -> tuple[Tensors, str]:
     tensors = {}
     for one in reader.tensors:
         shape = setting(f"comfy.gguf.orig_shape.{one.name}") or one.shape[::-1]
-        tensors[one.name] = _tensor(Span(path, int(one.data_offset), int(one.n_bytes)), one, tuple(map(int, shape)))
+        tensors[one.name] = _tensor(
+            Span(path, int(one.data_offset), int(one.n_bytes)), one, tuple(map(int, shape))
+        )
     kind = str(setting("general.architecture"))
     if "v.patch_embd.weight" in tensors:
         return _vision(tensors), kind
@@ -93,7 +104,9 @@ def read_gguf(path: str) -> tuple[Tensors, str]:
         heads = setting(f"{kind}.attention.head_count")
         for part, number in (("q", heads), ("k", setting(f"{kind}.attention.head_count_kv") or heads)):
             change = partial(_in_halves, heads=number)
-            tensors |= {name: one.changed(change) for name, one in tensors.items() if f".attn_{part}." in name}
+            tensors |= {
+                name: one.changed(change) for name, one in tensors.items() if f".attn_{part}." in name
+            }
     elif kind not in _PLAIN:
         raise UnusableError(f"is a GGUF of a {kind}, which wdsgen cannot read. Give a .safetensors file")
     tensors.pop("rope_freqs.weight", None)
@@ -135,5 +148,7 @@ def _vision(tensors: Tensors) -> Tensors:
         return renamed(tensors, [*_VISION, *_QWEN2_VISION])
     # llama.cpp numbers the further mergers by the layers that they read.
     layers = sorted({int(found[1]) for name in tensors if (found := re.match(r"v\.deepstack\.(\d+)", name))})
-    mergers = [(rf"^v\.deepstack\.{layer}\.", f"visual.deepstack_merger_list.{i}.") for i, layer in enumerate(layers)]
+    mergers = [
+        (rf"^v\.deepstack\.{layer}\.", f"visual.deepstack_merger_list.{i}.") for i, layer in enumerate(layers)
+    ]
     return renamed(tensors, [*mergers, *_VISION, *_QWEN3_VISION])

@@ -59,7 +59,9 @@ _LTX_CONVERTERS = {
 def plain_name(name: str) -> str:
     """A text encoder's name for a tensor, without what differs between classes and versions of transformers."""
     name = re.sub(r"^((model|language_model|text_model)\.)+", "", name)
-    return name.replace("vision_tower.vision_model.", "vision_tower.").replace("encoder.embed_tokens", "shared")
+    return name.replace("vision_tower.vision_model.", "vision_tower.").replace(
+        "encoder.embed_tokens", "shared"
+    )
 
 
 def text_layout(tensors: Tensors) -> Tensors:
@@ -85,7 +87,10 @@ def vae_layout(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
         level = partial(_wan_level, config.get("num_res_blocks", 2) + 2)
         return renamed(tensors, [*_WAN, (r"\.upsamples\.(\d+)", level)])
     converter = _LTX_CONVERTERS.get(config["_class_name"])
-    if converter and {"per_channel_statistics.std-of-means", "encoder.conv_out.conv.weight"} <= tensors.keys():
+    if (
+        converter
+        and {"per_channel_statistics.std-of-means", "encoder.conv_out.conv.weight"} <= tensors.keys()
+    ):
         convert = getattr(library("diffusers.loaders.single_file_utils"), converter)
         return dict(convert({f"vae.{name}": tensor for name, tensor in tensors.items()}))
     if config["_class_name"] not in ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLHunyuanVideo"):

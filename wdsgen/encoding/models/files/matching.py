@@ -86,7 +86,9 @@ def match_encoders(given: Sequence[Any], family: Family, slots: Mapping[str, Slo
                 f"{family.name}. Give only one of them."
             )
     if towers and (len(towers) > 1 or not any(isinstance(part, SingleFile) for part in parts.values())):
-        raise WdsgenError(f"{_FLAG} {towers[-1]} is only a vision tower. Give one, beside its model's GGUF file.")
+        raise WdsgenError(
+            f"{_FLAG} {towers[-1]} is only a vision tower. Give one, beside its model's GGUF file."
+        )
     return parts
 
 
@@ -95,7 +97,9 @@ def _is_tower(name: Any) -> bool:
     return section is not None and section.architecture == "clip"
 
 
-def _in_file(name: Any, section: Section, family: Family, slots: Mapping[str, Slot], tower: str | None) -> _Candidate:
+def _in_file(
+    name: Any, section: Section, family: Family, slots: Mapping[str, Slot], tower: str | None
+) -> _Candidate:
     fits: dict[str, Pretrained] = {}
     faults, sees = [], family.shows is not None
     for part, (kind, config) in slots.items():
@@ -112,7 +116,9 @@ def _in_folder(name: Any, family: Family, slots: Mapping[str, Slot]) -> list[_Ca
     inside = [found for part in sorted(slots) if (found := Pretrained.find_or_none(_FLAG, name, [part]))]
     candidates = []
     for files in inside or [Pretrained.find(_FLAG, name, ["."])]:
-        fits = {part: files for part, slot in slots.items() if _outline(slot.config) == _outline(files.config)}
+        fits = {
+            part: files for part, slot in slots.items() if _outline(slot.config) == _outline(files.config)
+        }
         if (own := os.path.basename(str(files))) in fits:
             fits = {own: files}
         wanted = " and ".join(_outline(slot.config) for slot in slots.values())

@@ -37,7 +37,9 @@ def open_pipeline(model: Any, vae: Any = None, text_encoder: Any = None) -> tupl
     is_settled = len(repositories) == 1 or family.repository or (encoders and family.text_tells_variant)
     if not is_settled:
         sizes = " or ".join(f"{short_name(family)}-{variant}" for variant in family.variants)
-        raise WdsgenError(f"--model {model} does not say which model. Give {sizes or 'its folder or hub name'}.")
+        raise WdsgenError(
+            f"--model {model} does not say which model. Give {sizes or 'its folder or hub name'}."
+        )
     faults: list[WdsgenError] = []
     for repository in dict.fromkeys(repositories):
         try:
@@ -48,7 +50,9 @@ def open_pipeline(model: Any, vae: Any = None, text_encoder: Any = None) -> tupl
             faults.append(error)
     misfits = [fault for fault in faults if isinstance(fault, MisfitError)]
     nearest = max(misfits, key=lambda fault: fault.share, default=faults[0])
-    unseen = [f"Another size could not be tried: {fault}" for fault in faults if fault not in (*misfits, nearest)]
+    unseen = [
+        f"Another size could not be tried: {fault}" for fault in faults if fault not in (*misfits, nearest)
+    ]
     raise WdsgenError(" ".join([str(nearest), *unseen[:1]]))
 
 

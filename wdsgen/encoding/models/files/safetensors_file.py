@@ -74,7 +74,9 @@ def with_scales(tensors: Tensors, layers: dict[str, Any]) -> Tensors:
         scale = next((tensors[key] for one in _SCALES if (key := f"{layer}.{one}") in tensors), None)
         settings = _settings(tensors.get(f"{layer}.comfy_quant")) or layers.get(layer)
         is_matrix = len(tensor.shape) == 2 and not _NEVER_SCALED.search(name)
-        needs_scale = tensor.kind == "I8" or bool(settings or (tensor.kind in _SMALL and has_scales and is_matrix))
+        needs_scale = tensor.kind == "I8" or bool(
+            settings or (tensor.kind in _SMALL and has_scales and is_matrix)
+        )
         if packing := _unknown_packing(tensor, scale, settings) or tensor.packing or "":
             true[name] = replace(tensor, packing=packing)
         elif scale:

@@ -14,7 +14,9 @@ from wdsgen.runtime.errors import WdsgenError
 
 DENOISER = "model.diffusion_model."
 VAES = ("first_stage_model.", "vae.")
-_TEXT = r"(text_encoders\.\w+|conditioner\.embedders\.\d|cond_stage_model(\.clip_[lgh])?)\.(transformer|model)\."
+_TEXT = (
+    r"(text_encoders\.\w+|conditioner\.embedders\.\d|cond_stage_model(\.clip_[lgh])?)\.(transformer|model)\."
+)
 _PREFIX = re.compile("|".join([*map(re.escape, (DENOISER, *VAES)), _TEXT]))
 _ADAPTER = re.compile(r"(^|[._])(lora|lokr|hada)[._]")
 _ENDINGS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")

@@ -134,7 +134,9 @@ class SingleFile(Pretrained):
             )
         if fault := self._fault(shapes, tensors, section.architecture):
             share = sum(_is_alike(tensor.shape, shapes[name]) for name, tensor in found.items()) / len(shapes)
-            raise MisfitError(f"{self.flag} {self} is not {self.role}, a {self.kind.__name__}: {fault}.", share)
+            raise MisfitError(
+                f"{self.flag} {self} is not {self.role}, a {self.kind.__name__}: {fault}.", share
+            )
         return found
 
     def _fault(self, shapes: dict[str, tuple[int, ...]], tensors: Tensors, architecture: str) -> str | None:

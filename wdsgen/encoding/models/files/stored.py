@@ -55,7 +55,9 @@ class Stored:
 Tensors = dict[str, Stored]
 
 
-def in_rows(span: Span, shape: tuple[int, ...], kind: str, expand: Callable[[np.ndarray, slice], Any]) -> Stored:
+def in_rows(
+    span: Span, shape: tuple[int, ...], kind: str, expand: Callable[[np.ndarray, slice], Any]
+) -> Stored:
     """A tensor whose rows lie one after another. `expand` takes the bytes of some rows, and their numbers."""
 
     def read(dtype: Any) -> Any:

@@ -32,7 +32,9 @@ class LatentDecoder:
         model: The pipeline that made the set. A single file as `name` takes its config.
     """
 
-    def __init__(self, name: str, channels: int, made_by: str | None = None, model: str | None = None) -> None:
+    def __init__(
+        self, name: str, channels: int, made_by: str | None = None, model: str | None = None
+    ) -> None:
         if not is_file(name):
             self._files = Pretrained.find("--vae", name, ["vae", "."])
         elif made_by:
