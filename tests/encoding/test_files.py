@@ -85,15 +85,26 @@ def flux():
     return SimpleNamespace(pipeline=pipeline, given=split_files(pipeline))
 
 
-@pytest.mark.parametrize(
-    "name", ["sdxl", "klein", "flux2", "qwen_image", "lumina2", "wan", "wan_5b", "hunyuan"]
-)
+@pytest.mark.parametrize("name", ["sdxl", "z_image", "qwen_image", "wan_5b", "hunyuan"])
 def test_split_files_in_any_order_give_what_the_folder_gives(name):
     pipeline = build(name)
     folders(pipeline)
     options = {"frames": 1} if name.startswith(("wan", "hun")) else {}
-    options |= {} if name == "sdxl" else {"text_length": 64}
+    options |= {} if name == "sdxl" else {"text_length": 48}
     assert_as_folder(encode("set", model="bare", **split_files(pipeline), **options), **options)
+
+
+def test_flux2_takes_a_file_that_ends_at_the_last_layer_that_it_reads():
+    folders(pipeline := build("flux2"))
+    unread = ("model.layers.30.", "model.norm.", "vision_tower.", "multi_modal")
+    tensors = {
+        name: one for name, one in files.text(pipeline.text_encoder).items() if not name.startswith(unread)
+    }
+    given = {
+        "vae": save("v.safetensors", files.ldm_vae(pipeline.vae)),
+        "text_encoder": save("m.safetensors", tensors),
+    }
+    assert_as_folder(encode("set", model="bare", text_length=48, **given), text_length=48)
 
 
 def test_vae_layouts_are_those_that_diffusers_converts():

@@ -73,6 +73,8 @@ class Family:
     """Gives the scale and shift that the pipeline applies to its VAE's latents."""
     encoders: tuple[str, ...] = ("text_encoder",)
     """The pipeline's text encoders. The encoder that reads the most tokens of a caption comes last."""
+    last_layer: int | None = None
+    """The last of the encoder's layers whose output the pipeline reads, if single files may end there."""
     other_tokenizers: tuple[str, ...] = ()
     """The tokenizers and processors that belong to none of the encoders by name."""
     has_named_tokenizers: bool = True

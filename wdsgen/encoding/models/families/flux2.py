@@ -8,6 +8,7 @@ from wdsgen.encoding.prepare import references
 
 FLUX2 = Family(
     name="FLUX.2",
+    last_layer=30,
     repository="black-forest-labs/FLUX.2-dev",
     pipeline="Flux2Pipeline",
     twins=("Flux2ModularPipeline",),
@@ -21,6 +22,7 @@ FLUX2 = Family(
 FLUX2_KLEIN = replace(
     FLUX2,
     name="FLUX.2 klein",
+    last_layer=None,
     text_tells_variant=True,
     repository="",
     variants={"4b": "black-forest-labs/FLUX.2-klein-4B", "9b": "black-forest-labs/FLUX.2-klein-base-9B"},

@@ -20,7 +20,7 @@ _OTHER_SPELLINGS = (
 
 
 def short_name(family: Family) -> str:
-    return family.name.lower().replace("σ", "sigma").replace("image-to-video", "i2v").replace(" ", "-")
+    return family.name.replace("Σ", "sigma").lower().replace("image-to-video", "i2v").replace(" ", "-")
 
 
 def repositories_named(name: Any) -> tuple[Family, list[str]] | None:
@@ -42,7 +42,7 @@ def repositories_named(name: Any) -> tuple[Family, list[str]] | None:
 
 
 def _plain(name: str) -> str:
-    name = re.sub("[^a-z0-9]", "", name.lower().replace("σ", "sigma"))
+    name = re.sub("[^a-z0-9]", "", name.upper().replace("Σ", "sigma").lower())
     for pattern, usual in _OTHER_SPELLINGS:
         name = re.sub(pattern, usual, name)
     return name

@@ -57,7 +57,7 @@ _LTX_CONVERTERS = {
 
 
 def plain_name(name: str) -> str:
-    """A text encoder's name for a tensor, without what differs between classes and versions of transformers."""
+    """A text encoder's name for a tensor, without what differs by class or by transformers' version."""
     name = re.sub(r"^((model|language_model|text_model)\.)+", "", name)
     return name.replace("vision_tower.vision_model.", "vision_tower.").replace(
         "encoder.embed_tokens", "shared"

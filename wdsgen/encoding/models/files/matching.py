@@ -56,7 +56,8 @@ def match_vae(name: Any, family: Family, config: dict[str, Any]) -> SingleFile:
         if own and named and named[0] in names and own[0] not in named:
             raise WdsgenError(
                 f"--vae {name} is the VAE of {named[0]}, by its {'denoiser' if whose else 'name'}, and only "
-                f"has the shapes of the VAE of {family.name}. Give that VAE{'' if whose else ', or rename the file'}."
+                f"has the shapes of the VAE of {family.name}. "
+                f"Give that VAE{'' if whose else ', or rename the file'}."
             )
     return part
 
@@ -103,7 +104,12 @@ def _in_file(
     fits: dict[str, Pretrained] = {}
     faults, sees = [], family.shows is not None
     for part, (kind, config) in slots.items():
-        about = {"kind": kind, "role": f"the {part} of {family.name}", "sees": sees}
+        about = {
+            "kind": kind,
+            "role": f"the {part} of {family.name}",
+            "sees": sees,
+            "last_layer": family.last_layer,
+        }
         try:
             fits[part] = SingleFile.of(_FLAG, section, config, tower=tower if sees else None, **about)
         except MisfitError as fault:

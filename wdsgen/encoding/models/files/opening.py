@@ -77,7 +77,8 @@ def _with_files(pipeline: Pipeline, vae: Any, encoders: list[Any]) -> tuple[Pipe
         parts = {name: pipeline.part(name) for name in family.encoders if name.startswith("text_encoder")}
         if not all(isinstance(part, Pretrained) for part in parts.values()):
             raise WdsgenError(
-                "A loaded pipeline runs its own text encoders. Leave out --text-encoder, or give --model by name."
+                "A loaded pipeline runs its own text encoders. Leave out --text-encoder, "
+                "or give --model by name."
             )
         slots = {name: Slot(pipeline.class_of(name), part.config) for name, part in parts.items()}
         pipeline = pipeline.with_parts(match_encoders(encoders, family, slots))

@@ -48,6 +48,8 @@ class SingleFile(Pretrained):
     """The part that it stands for, for messages."""
     sees: bool = False
     """It will be shown pictures, so it needs its vision tower."""
+    last_layer: int | None = None
+    """The layers after this one are left out, since nothing reads them."""
     tower: str | None = None
     """The mmproj file that has the vision tower of a GGUF file."""
 
@@ -90,7 +92,7 @@ class SingleFile(Pretrained):
         return not hasattr(self.kind, "config_class")
 
     def _built(self) -> Any:
-        """The model, without a vision tower that would never run."""
+        """The model, without a vision tower or layers that would never be used."""
         config = copy.deepcopy(self.config)
         with quiet():
             if self._is_vae:
@@ -99,6 +101,10 @@ class SingleFile(Pretrained):
         for module in () if self.sees else (model, model.base_model):
             for name in dict(module.named_children()).keys() & _TOWERS:
                 setattr(module, name, None)
+        if self.last_layer:
+            decoder = getattr(model.base_model, "language_model", model.base_model)
+            # Without the norm, its last hidden state is what the whole model has after that layer.
+            decoder.layers, decoder.norm = decoder.layers[: self.last_layer], library("torch").nn.Identity()
         return model
 
     def _kept_in_float32(self, model: Any, dtype: Any) -> list[str]:
@@ -149,6 +155,10 @@ class SingleFile(Pretrained):
                 cure = "Give its mmproj file with another --text-encoder"
             return f"it lacks {len(missing)} of {len(shapes)} weights, such as {missing[0]}. {cure}"
         spare = _SPARE_IN_VAE if self._is_vae else _SPARE_IN_TEXT
+        if self.last_layer:
+            layers = (self.config.get("text_config") or self.config)["num_hidden_layers"]
+            unread = ("norm.", *(f"layers.{number}." for number in range(self.last_layer, layers)))
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unread)}
         if extra := [name for name in tensors if name not in shapes and not spare.match(name)]:
             return f"it also has {extra[0]}. {cure}"
         # Qwen's models with and without vision have the same text layers, and other weights in them.

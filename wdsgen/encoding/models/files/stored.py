@@ -26,7 +26,7 @@ class Span(NamedTuple):
     size: int
 
     def pieces(self, step: int = _PIECE) -> Iterator[np.ndarray]:
-        """The bytes, `step` at a time. They are not mapped, since mapped pages would count as a second copy."""
+        """The bytes, `step` at a time. They are not mapped, as mapped pages would be a second copy."""
         for offset in range(0, self.size, step):
             count = min(step, self.size - offset)
             piece = np.fromfile(self.path, np.uint8, count, offset=self.start + offset)
