@@ -362,8 +362,15 @@ def test_a_set_that_is_encoded_in_place_remembers_its_vae_and_family(flux):
         np.testing.assert_allclose(got[origin]["latents"], sample["latents"], atol=1e-6)
 
 
+def test_live_text_takes_files(flux):
+    stage = wdsgen.encode_text("bare", text_encoder=flux.given["text_encoder"], text_length=48)
+    [got] = stage([{"caption": ["a cat"]}])
+    text, pooled, _ = flux.pipeline.encode_prompt("a cat", None, max_sequence_length=48)
+    torch.testing.assert_close([got["text"], got["pooled"]], [text, pooled])
+
+
 def test_real_t5_in_fp8_and_gguf(t5, monkeypatch):
-    monkeypatch.setattr(stored, "_PIECE", 1 << 22)
+    monkeypatch.setattr(stored, "_PIECE", 1 << 18)
     model = transformers.T5EncoderModel.from_pretrained(t5)
     tokens = transformers.AutoTokenizer.from_pretrained(t5)(["a red cat on a mat"], return_tensors="pt")
 

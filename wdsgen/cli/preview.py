@@ -12,7 +12,7 @@ from wdsgen.inspecting import loading
 from wdsgen.preview.batches import Batch, Decode, draw_batches
 from wdsgen.preview.choosing import having_keys, read_steps
 from wdsgen.preview.sheet import Bar, save_sheet
-from wdsgen.read.dataset import Dataset
+from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.runtime.arguments import counted, parse_size
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.storage.location import Location
@@ -143,7 +143,7 @@ def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
 
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
-    manifest = dataset._table.manifest
+    manifest = table_of(dataset).manifest
     made_by = manifest.models.get("vae", {}).get("family")
     decoder = LatentDecoder(name, batch["latents"].shape[1], made_by, pipeline_of(manifest))
     scale, shift = dataset.latent_scale, dataset.latent_shift

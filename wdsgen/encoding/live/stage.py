@@ -13,6 +13,8 @@ import torch
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.tensor.codec import repeat_padding
 from wdsgen.encoding.live.runner import Runner
+from wdsgen.encoding.models.families.names import repositories_named
+from wdsgen.encoding.models.files.sections import is_file
 from wdsgen.encoding.models.pipeline import INDEX, find_index
 from wdsgen.encoding.models.pretrained import is_name
 from wdsgen.encoding.models.text.embedder import Embedder
@@ -46,6 +48,7 @@ class encode_text(BatchStage):
         device: Where a model that is given by name runs. By default, the current GPU if there is one. A
             loaded model stays where it is. The Loader's `device` says where the embeddings are delivered.
         dtype: The dtype of the embeddings. By default, that of a Loader's `decode`, or else the model's.
+        text_encoder: Files or folders that replace the text encoders of a pipeline, as in `encode`.
         text_length, tokenizer, trim_text, model_dtype: As in `encode`.
     """
 
@@ -60,6 +63,7 @@ class encode_text(BatchStage):
         *,
         device: torch.device | str | int | None = None,
         dtype: Any = None,
+        text_encoder: Any = None,
         text_length: int | None = None,
         tokenizer: Any = None,
         trim_text: bool = False,
@@ -70,8 +74,9 @@ class encode_text(BatchStage):
             raise WdsgenError(
                 f"encode_text takes a hub name, a folder, a loaded model or a function, not {model!r:.80}."
             )
+        whole = {"model": model, "only": "text", "text_encoder": text_encoder}
         options = EncodeOptions(
-            **({"model": model, "only": "text"} if _is_pipeline(model) else {"text_encoder": model}),
+            **(whole if text_encoder is not None or _is_pipeline(model) else {"text_encoder": model}),
             text_length=text_length,
             tokenizer=tokenizer,
             trim_text=bool(trim_text),
@@ -191,6 +196,8 @@ class encode_text(BatchStage):
 def _is_pipeline(model: Any) -> bool:
     if not is_name(model):
         return hasattr(model, "components")
+    if is_file(model) or repositories_named(model):
+        return True
     try:
         find_index("model", model)
     except WdsgenError:

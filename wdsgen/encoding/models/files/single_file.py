@@ -76,11 +76,13 @@ class SingleFile(Pretrained):
             model = self._built()
         tensors, precise = self._checked(model), self._kept_in_float32(model, dtype)
         read: dict[str, Any] = {}
-        state = model.state_dict()
+        state = model.state_dict(keep_vars=True)
         for name, source in self._sources(model, tensors).items():
             if source not in read:
                 wanted = torch.float32 if any(f".{one}." in f".{name}." for one in precise) else dtype
                 read[source] = tensors[source].read(wanted).view(state[name].shape)
+                if isinstance(state[name], torch.nn.Parameter):  # tied weights stay one, on a GPU too
+                    read[source] = torch.nn.Parameter(read[source])
             state[name] = read[source]
         model.load_state_dict(state, assign=True)
         if not self._is_vae:
