@@ -10,8 +10,10 @@ import torch
 from PIL import Image
 
 import wdsgen
+from tests.encoding import newer_pipelines
 from tests.encoding.direct import assert_close, cropped
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
+from tests.encoding.sound_pipelines import SOUND_BUILDERS, build_with_sound
 from tests.sets import load
 from wdsgen.encoding.models.families.registry import FAMILIES
 from wdsgen.encoding.models.vae.decoder import LatentDecoder
@@ -171,4 +173,6 @@ def test_preview_decodes_to_the_vaes_own_round_trip(case):
 
 def test_every_family_has_a_tiny_pipeline():
     names = BUILDERS | EDITORS | VIDEO_BUILDERS
-    assert {type(build(name)).__name__ for name in names} == {family.pipeline for family in FAMILIES}
+    built = [*map(build, names), *map(newer_pipelines.build, newer_pipelines.NEWER)]
+    built += map(build_with_sound, SOUND_BUILDERS)
+    assert {type(pipeline).__name__ for pipeline in built} == {family.pipeline for family in FAMILIES}

@@ -11,8 +11,9 @@ from typing import Any
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.families.family import Clip, Family
 from wdsgen.encoding.models.families.names import short_name
-from wdsgen.encoding.models.families.registry import FAMILIES, family_of
+from wdsgen.encoding.models.families.registry import FAMILIES, family_named, family_of
 from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
+from wdsgen.encoding.models.families.unlisted import unlisted_family
 from wdsgen.encoding.models.families.wan import WAN_5B_CLIP
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name, library
 from wdsgen.encoding.models.vae.strides import vae_factor
@@ -175,9 +176,15 @@ class Pipeline:
     def _family(self, class_name: object) -> Family:
         if family := family_of(class_name):
             return family
+        fault = ""
+        try:
+            if family := unlisted_family(str(class_name)):
+                return family
+        except WdsgenError as error:
+            fault = f": {error}"
         known = ", ".join(f"{family.name} ({family.pipeline})" for family in FAMILIES)
         raise WdsgenError(
-            f"--model {self} is a {class_name}, which wdsgen does not know. It knows {known}. "
+            f"--model {self} is a {class_name}, which wdsgen does not know{fault}. It knows {known}. "
             "For another model, name its parts with --vae and --text-encoder, or pass functions in Python."
         )
 
@@ -188,10 +195,11 @@ class AbsentPipeline(Pipeline):
     def __init__(self, absent: Absent) -> None:
         self._models = absent.description
         parts = [about for about in self._models.values() if isinstance(about, dict) and "family" in about]
-        families = [family for family in FAMILIES if parts and family.name == parts[0]["family"]]
-        if not families:
+        name = parts[0]["family"] if parts else ""
+        family = family_named(name) or unlisted_family(name)
+        if not family:
             raise WdsgenError("The set records no pipeline that wdsgen knows. Give it again with --model.")
-        self.family, self.name = families[0], parts[-1].get("name", families[0].name)
+        self.family, self.name = family, parts[-1].get("name", family.name)
         self.text_side, self.denoiser = None, {}
         self.index = {"expand_timesteps": self._models.get("vae", {}).get("condition") == "first frame"}
 

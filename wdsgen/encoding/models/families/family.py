@@ -52,6 +52,10 @@ class Family:
     """The variants' text encoders differ in shape, so a file of one says which variant is meant."""
     twins: tuple[str, ...] = ()
     """Other pipeline classes with the same parts and the same denoiser's input, such as the modular one."""
+    is_listed: bool = True
+    """False for a family that was worked out from a modular pipeline's blocks, and is checked as it runs."""
+    why_no_latents: str | None = None
+    """For such a family, why only its text can be encoded."""
     outputs: tuple[str, ...] = ()
     """What the pipeline's `encode_prompt` returns, in order: batch keys, with null_ in front for the
     unconditional branch. Anything after these is ignored."""

@@ -11,7 +11,7 @@ FLUX2 = Family(
     last_layer=30,
     repository="black-forest-labs/FLUX.2-dev",
     pipeline="Flux2Pipeline",
-    twins=("Flux2ModularPipeline",),
+    # Flux2ModularPipeline is no twin: its system message has a space where this has a line break.
     outputs=("text",),
     normalise=scaling.batch_norm,
     resize_reference=references.flux2,

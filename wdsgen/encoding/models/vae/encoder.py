@@ -30,6 +30,8 @@ class Vae(Model):
 
     def __init__(self, options: EncodeOptions) -> None:
         self._family = None if options.model is None else options.model.family
+        if self._family and (reason := self._family.why_no_latents):
+            raise WdsgenError(f"wdsgen does not know {self._family.name}, and {reason}. {scaling.TEXT_ALONE}")
         if options.vae is None:
             super().__init__(options, options.model.part("vae"), options.model.family.vae_dtype)
         else:

@@ -15,6 +15,7 @@ Factor = float | list[float] | None
 Scaling = Callable[[Any], tuple[Factor, Factor]]
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TEXT_ALONE = "Pass --only text, and make the latents in another run with --vae and no --model."
 
 
 def scale_only(vae: Any) -> tuple[Factor, Factor]:
