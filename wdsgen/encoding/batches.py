@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -115,6 +116,32 @@ class Models:
         for_text = round(self._text.values() * captions) if self._text else 0
         for_sound = self._audio.values(max(self._options.frames)) if self._audio else 0
         return for_pictures * (1 + self._options.flip) + for_text + for_sound
+
+    @property
+    def text(self) -> TextModel | None:
+        return self._text
+
+    def picture_values(self, item: Input) -> Iterator[tuple[Model, int]]:
+        """For each run of a model on this sample's pictures, about how many numbers are stored."""
+        for pixels in item.pixels.values():
+            size = pixels.shape[-1], pixels.shape[-2]
+            if self._vae:
+                yield self._vae, self._vae.values(size, item.frames)
+            if self._teacher:
+                yield self._teacher, self._teacher.values(size)
+        if self._vae:
+            for pixels in item.further.values():
+                frames = pixels.shape[1] if pixels.ndim == 4 else 1
+                yield self._vae, self._vae.latent_values((pixels.shape[-1], pixels.shape[-2]), frames)
+
+    def with_hollow_text(self) -> "Models":
+        """A copy whose text model reads no weights, and gives this machine's shapes and dtypes on the CPU."""
+        assert self._text
+        options, models = copy(self._options), copy(self)
+        options.model_dtype = str(self._text.dtype).removeprefix("torch.")
+        models._embedder = Embedder(options, "cpu")
+        models._embedder.model.is_hollow = True
+        return models
 
     def use_bases(self, bases: Bases) -> None:
         self._recorded, self._kept = bases.models, bases.kept

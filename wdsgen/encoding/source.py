@@ -1,6 +1,7 @@
 """A source that passes another's samples through the models. The converter does all the rest."""
 
 import math
+import random
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from wdsgen.conversion.hashes import value_hash
 from wdsgen.conversion.model_source import ModelSource, StoredOutputs
 from wdsgen.conversion.settings import Settings
 from wdsgen.encoding.batches import Models
+from wdsgen.encoding.estimate import Estimate
 from wdsgen.encoding.models.outputs import Arrays
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.encoding.prepare.fields import Input, SampleFields
@@ -46,7 +48,7 @@ _JOB_SAMPLES = 1024
 _USUAL_SHARD = 256_000_000
 _HELD_BYTES = 1 << 30
 """How many bytes of clips and pictures may be decoded ahead. As many again may wait for a full batch."""
-_SAMPLES_FOR_ESTIMATE = 16
+_SAMPLES_FOR_ESTIMATE, _CAPTIONS_FOR_ESTIMATE = 16, 256
 _WINDOW_SAMPLES, _WINDOW_BYTES = 256, 1 << 29
 """So many samples wait for their text together, so that captions of a similar length can share a batch."""
 _USUAL_CAPTION = 256
@@ -91,6 +93,9 @@ class Encoded(ModelSource):
         frames = max(options.frames or [1])
         self._largest_input = max(3 * pixels * frames * len(options.targets), 1)
         self._first_chunks: Sequence[AnyChunk] = ()
+        self._spread_chunks: list[AnyChunk] = []
+        """In a dry run, some chunks from all over the source."""
+        self._estimate = Estimate(self._models, options, settings.dtype) if settings.dry_run else None
         self._keeps_input = not options.sizes
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 
@@ -102,7 +107,12 @@ class Encoded(ModelSource):
         growth = sum(map(self._job_size, trial)) / max(sum(chunk.size for chunk in trial), 1)
         # By a power of two, so that fixing a file seldom moves the cuts.
         chunk_size = max(chunk_size >> round(math.log2(max(growth, 1))), 1)
-        for chunk in self._inner.chunks(listing, chunk_size):
+        draws, self._spread_chunks = random.Random(0), []
+        for number, chunk in enumerate(self._inner.chunks(listing, chunk_size)):
+            if self._estimate:  # reservoir sampling
+                place = number if number < _CAPTIONS_FOR_ESTIMATE else draws.randrange(number + 1)
+                if place < _CAPTIONS_FOR_ESTIMATE:
+                    self._spread_chunks[place : place + 1] = [chunk]
             wrapped: AnyChunk = chunk
             yield wrapped._replace(size=self._job_size(chunk), data=chunk)
         self._take_from_inner()
@@ -114,7 +124,7 @@ class Encoded(ModelSource):
         return [*self._inner.declared_options(), *declared(EncodeOptions)]
 
     def stored_size(self, chunk: AnyChunk) -> int:
-        return self._size(chunk.data, self._estimated_bytes)
+        return self._size(chunk.data, self._measured_bytes or self._estimated_bytes)
 
     def samples(self, chunks: Sequence[AnyChunk]) -> Iterator[LazySample]:
         samples = self._inner.samples([chunk.data for chunk in chunks])
@@ -205,6 +215,34 @@ class Encoded(ModelSource):
                 further = SampleFields(sample.fields, self.reading.limits).further_images()
                 counts.append((captions, sum(per_control if is_control(key) else 1 for key in further)))
         return self._added_bytes(*np.mean(counts, axis=0).tolist()) if counts else self._added
+
+    @cached_property
+    def _measured_bytes(self) -> int | None:
+        """What the models add to a sample, for a dry run, which can take the time to prepare some."""
+        if not self._estimate or not self._spread_chunks:
+            return None
+        uncut = copy(self._inner)
+        uncut.cutter = None  # which would decode whole films
+        wanted = _SAMPLES_FOR_ESTIMATE * 4 if self._has_clips else _CAPTIONS_FOR_ESTIMATE
+        chunks = random.Random(0).sample(self._spread_chunks, len(self._spread_chunks))[:wanted]
+        each = wanted // len(chunks)
+        captions: list[list[str]] = []
+        with warnings.catch_warnings(action="ignore"):  # the run reports all faults
+            with suppress(WdsgenError):
+                for number, chunk in enumerate(chunks):
+                    for place, lazy in enumerate(islice(uncut.samples([chunk]), each)):
+                        is_prepared = place * len(chunks) + number < _SAMPLES_FOR_ESTIMATE
+                        with suppress(WdsgenError):
+                            captions.append(self._measure(self._estimate, lazy, is_prepared))
+            return self._estimate.sample_bytes(captions)
+
+    def _measure(self, estimate: Estimate, lazy: LazySample, is_prepared: bool) -> list[str]:
+        """Returns the sample's captions."""
+        sample = lazy.load()
+        if is_prepared and not sample.is_left_out:
+            item = self._prepare(lazy, sample, StoredOutputs({}))
+            estimate.add(item, sample.fields if self._keeps_input else {})
+        return self._prepare.captions(sample)
 
     def _size(self, chunk: AnyChunk, added: int) -> int:
         return chunk.samples * added + chunk.size * self._keeps_input

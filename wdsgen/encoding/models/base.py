@@ -12,6 +12,7 @@ from wdsgen.conversion.bases import description
 from wdsgen.encoding.models.absent import Absent
 from wdsgen.encoding.models.contents import joined, model_contents
 from wdsgen.encoding.models.devices import default_device, default_dtype
+from wdsgen.encoding.models.hollow import Hollow
 from wdsgen.encoding.models.offloading import execution_device, wake
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, is_name
 from wdsgen.encoding.models.revision import callable_revision
@@ -43,6 +44,8 @@ class Model:
     """Raise this with a fix that changes the model's outputs, so that updates make them again."""
     chosen_device: torch.device | None = None
     """Where the caller wants it to run. A model that the user has loaded stays where it is."""
+    is_hollow = False
+    """Whether a model that is given by name is built without its weights, for the shapes of its output."""
 
     def __init__(self, options: EncodeOptions, given: Any, gpu_dtype: str = "float32") -> None:
         self.options, self._gpu_dtype = options, gpu_dtype
@@ -70,13 +73,19 @@ class Model:
         chosen = self.options.model_dtype
         return getattr(torch, chosen) if chosen else default_dtype(self._gpu_dtype, self.device)
 
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """The dtype to expect of its output. Nothing is loaded."""
+        weights = self.given.parameters() if isinstance(self.given, torch.nn.Module) else ()
+        return next((weight.dtype for weight in weights if weight.is_floating_point()), self.dtype)
+
     @cached_property
     def loaded(self) -> Any:
         if self.absent:
             is_part = getattr(self.options, self.option) is None
             self.absent.refuse(self.option, "model" if is_part else self.option)
         if self.files:
-            model = self.weights.add(self._load(self.files, self.dtype), self.files)
+            model = self.weights.add(self._load(self._readable(self.files), self.dtype), self.files)
         else:
             self.weights.borrow(model := self.given)
         return model.eval() if isinstance(model, torch.nn.Module) else model
@@ -131,6 +140,9 @@ class Model:
 
     def _options_used(self) -> dict[str, Any]:
         return {"model_dtype": self.options.model_dtype}
+
+    def _readable(self, files: Pretrained) -> Pretrained:
+        return Hollow.of(files) if self.is_hollow else files
 
     def _load(self, files: Pretrained, dtype: torch.dtype) -> Any:
         raise NotImplementedError

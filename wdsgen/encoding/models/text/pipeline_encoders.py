@@ -22,6 +22,7 @@ from wdsgen.runtime.errors import WdsgenError
 _LENGTH = "max_sequence_length"
 _CLIP_LENGTH = 77
 _USUAL_TOKENS = 64
+_WIDTHS = ("joint_attention_dim", "text_hidden_dim", "llm_features_dim")
 
 
 class PipelineText(TextModel):
@@ -45,10 +46,13 @@ class PipelineText(TextModel):
 
     def values(self) -> int:
         widths = [hidden_size(config_of(self._parts[name])) for name in self._family.encoders]
+        denoiser = self._pipeline.denoiser
+        # Newer families take several of the encoder's layers side by side.
+        taken = max(denoiser.get(name) or 0 for name in _WIDTHS) * denoiser.get("num_text_layers", 1)
         if _LENGTH not in self._settings:
-            return _CLIP_LENGTH * sum(widths)
+            return _CLIP_LENGTH * max(sum(widths), taken)
         length = min(self._settings[_LENGTH], _USUAL_TOKENS) if self.trims else self._settings[_LENGTH]
-        return length * widths[-1] * len(self._settings.get("text_encoder_out_layers", [-1]))
+        return length * max(widths[-1] * len(self._settings.get("text_encoder_out_layers", [-1])), taken)
 
     def describe(self) -> dict[str, Any]:
         parts = {name: identify(part) for name, part in self._parts.items()}
@@ -176,7 +180,7 @@ class PipelineText(TextModel):
         kind = self._pipeline.class_of(name)
         if name in self._family.tokenizers:
             return files.load_tokenizer(kind)
-        return self.weights.add(files.load_weights(kind, dtype=self.dtype), files)
+        return self.weights.add(self._readable(files).load_weights(kind, dtype=self.dtype), files)
 
     def _require_cleaners(self) -> None:
         # Without these packages the pipeline cleans less, so machines would embed a caption differently.

@@ -104,13 +104,17 @@ class Vae(Model):
         """The latent grid to expect, for sizing shards."""
         return size[0] // (self.cell_size or 8), size[1] // (self.cell_size or 8)
 
-    def values(self, size: Size) -> int:
-        """Roughly how many numbers are stored for a picture or clip of this size."""
+    def values(self, size: Size, frames: int | None = None) -> int:
+        """Roughly how many numbers are stored for a target of this size, by default of the longest clip."""
+        frames = frames or max(self.options.frames or [1])
+        shape = self._channels, self._latent_frames(frames), math.prod(self.grid(size))
+        return self.latent_values(size, frames) + (self._conditions.values(*shape) if self._conditions else 0)
+
+    def latent_values(self, size: Size, frames: int) -> int:
+        """How many numbers the latents of a picture or clip have, without any conditions."""
         if side := self.config.get("encoder_input_size"):  # an RAE resizes every image to it
             return (side // self.config["encoder_patch_size"]) ** 2 * self.config["encoder_hidden_size"]
-        frames, cells = self._latent_frames(max(self.options.frames or [1])), math.prod(self.grid(size))
-        conditions = self._conditions.values(self._channels, frames, cells) if self._conditions else 0
-        return self._values(frames * cells) + conditions
+        return self._values(self._latent_frames(frames) * math.prod(self.grid(size)))
 
     def further_values(self, size: Size) -> int:
         """Roughly how many numbers are stored for a reference or aligned image of a target of this size."""
@@ -124,7 +128,8 @@ class Vae(Model):
         return (latent_channels(self.config) or 4) * self._fold**2
 
     def _values(self, cells: int) -> int:
-        has_std = self._stores_std and "KL" in self.config.get("_class_name", "KL")
+        kind = self.config.get("_class_name") or (type(self.given).__name__ if self.config else "KL")
+        has_std = self._stores_std and "KL" in kind
         return cells * self._channels * (2 if has_std else 1)
 
     def _latent_frames(self, frames: int) -> int:
