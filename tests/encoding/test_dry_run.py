@@ -1,5 +1,8 @@
 """The size that a dry run estimates, against the size that is written."""
 
+import re
+import sys
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -9,15 +12,31 @@ from PIL import Image
 import wdsgen
 from tests.encoding.card import simulated_card
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
+from tests.encoding.sound_pipelines import SOUND_BUILDERS, build_with_sound
+from tests.encoding.test_video import grey_noise
+from tests.videos import video_of
 from wdsgen.encoding.models.pretrained import Pretrained
 
 FAMILIES = dict.fromkeys(BUILDERS | EDITORS | VIDEO_BUILDERS, build)
 
 
 def assert_estimated(source, dest, tolerance=0.1, **options):
-    with mock.patch.object(Pretrained, "load_weights", lambda *_, **__: pytest.fail("weights were loaded")):
+    with (
+        mock.patch.object(Pretrained, "load_weights", lambda *_, **__: pytest.fail("weights were loaded")),
+        mock.patch("wdsgen.encoding.estimate.suppress", lambda _: nullcontext()),  # no rougher way instead
+    ):
         estimate = wdsgen.encode(source, dest, dry_run=True, **options).size
     assert estimate == pytest.approx(wdsgen.encode(source, dest, **options).size, rel=tolerance)
+
+
+def save(pipeline, folder, monkeypatch):
+    """A processor that the tests define is saved as if it were one of transformers."""
+    pipeline.save_pretrained(str(folder))
+    if (processor := pipeline.components.get("processor")) is not None:
+        kind = type(processor)
+        monkeypatch.setitem(vars(sys.modules["transformers"]), kind.__name__, kind)
+    for index in folder.glob("*index.json"):
+        index.write_text(re.sub(r'"tests\.encoding\.\w+"', '"transformers"', index.read_text()))
 
 
 def captioned(folder, captions, reference=False):
@@ -25,15 +44,16 @@ def captioned(folder, captions, reference=False):
     with wdsgen.Writer(folder) as writer:
         for caption in captions:
             writer.write(
-                {"png": picture, "caption.txt": caption} | ({"source.ref.png": picture} if reference else {})
+                {"png": picture, "caption.txt": caption}
+                | ({"style@reference.png": picture} if reference else {})
             )
     return folder
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_is_estimated_with_short_and_long_captions(name, tmp_path):
-    FAMILIES[name](name).save_pretrained(tmp_path / "model")
+def test_every_family_is_estimated_with_short_and_long_captions(name, tmp_path, monkeypatch):
+    save(FAMILIES[name](name), tmp_path / "model", monkeypatch)
     source = captioned(tmp_path / "source", ["a cat", "a dog " * 8, "a red fox " * 30], name in EDITORS)
     assert_estimated(
         source,
@@ -42,6 +62,17 @@ def test_every_family_is_estimated_with_short_and_long_captions(name, tmp_path):
         size=64,
         frames=[1] if name in VIDEO_BUILDERS else None,
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", SOUND_BUILDERS)
+def test_clips_with_sound_are_estimated(name, tmp_path, monkeypatch):
+    save(build_with_sound(name), tmp_path / "model", monkeypatch)
+    with wdsgen.Writer(tmp_path / "source") as writer:
+        for caption in ("a cat", "a red fox " * 30):
+            writer.write({"mp4": video_of(grey_noise(24), 24), "caption.txt": caption})
+    frames = 22 if name == "minimax" else 17
+    assert_estimated(tmp_path / "source", tmp_path / "set", model=tmp_path / "model", size=64, frames=frames)
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"dtype": "float32"}, {"text_dtype": "int8"}])

@@ -121,18 +121,20 @@ class Models:
     def text(self) -> TextModel | None:
         return self._text
 
-    def picture_values(self, item: Input) -> Iterator[tuple[Model, int]]:
-        """For each run of a model on this sample's pictures, about how many numbers are stored."""
+    def picture_values(self, item: Input) -> Iterator[tuple[Model, int, int]]:
+        """For each run of a model on a sample's pictures or sound, the numbers and arrays that it gives."""
         for pixels in item.pixels.values():
             size = pixels.shape[-1], pixels.shape[-2]
             if self._vae:
-                yield self._vae, self._vae.values(size, item.frames)
+                yield self._vae, self._vae.values(size, item.frames), self._vae.arrays
             if self._teacher:
-                yield self._teacher, self._teacher.values(size)
+                yield self._teacher, self._teacher.values(size), 1
         if self._vae:
             for pixels in item.further.values():
                 frames = pixels.shape[1] if pixels.ndim == 4 else 1
-                yield self._vae, self._vae.latent_values((pixels.shape[-1], pixels.shape[-2]), frames)
+                yield self._vae, self._vae.latent_values((pixels.shape[-1], pixels.shape[-2]), frames), 2
+        if self._audio:
+            yield self._audio, self._audio.values(item.frames), len(self._audio.replaces)
 
     def with_hollow_text(self) -> "Models":
         """A copy whose text model reads no weights, and gives this machine's shapes and dtypes on the CPU."""

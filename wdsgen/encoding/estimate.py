@@ -39,8 +39,8 @@ class Estimate:
         """`counted` has the fields whose bytes the caller counts by the source's size."""
         size = sum(_member(_size(value)) for value in item.carried.fields.values() if value is not None)
         size -= sum(map(_size, counted.values()))
-        for model, values in self._models.picture_values(item):
-            size += _member(_NPY_HEADER + values * self._width(model.output_dtype.itemsize)) + BLOCK
+        for model, values, arrays in self._models.picture_values(item):
+            size += values * self._width(model.output_dtype.itemsize) + arrays * _member(_NPY_HEADER)
         item.drop_pixels()
         self._items.append(item)
         self._sizes.append(size)

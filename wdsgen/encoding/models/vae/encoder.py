@@ -110,6 +110,12 @@ class Vae(Model):
         shape = self._channels, self._latent_frames(frames), math.prod(self.grid(size))
         return self.latent_values(size, frames) + (self._conditions.values(*shape) if self._conditions else 0)
 
+    @property
+    def arrays(self) -> int:
+        """About how many arrays are stored for a target."""
+        has_rate = bool(self._family and self._family.takes_frame_rate)
+        return sum((1, self._has_std, bool(self._conditions), has_rate))
+
     def latent_values(self, size: Size, frames: int) -> int:
         """How many numbers the latents of a picture or clip have, without any conditions."""
         if side := self.config.get("encoder_input_size"):  # an RAE resizes every image to it
@@ -127,10 +133,13 @@ class Vae(Model):
     def _channels(self) -> int:
         return (latent_channels(self.config) or 4) * self._fold**2
 
-    def _values(self, cells: int) -> int:
+    @property
+    def _has_std(self) -> bool:
         kind = self.config.get("_class_name") or (type(self.given).__name__ if self.config else "KL")
-        has_std = self._stores_std and "KL" in kind
-        return cells * self._channels * (2 if has_std else 1)
+        return self._stores_std and "KL" in kind
+
+    def _values(self, cells: int) -> int:
+        return cells * self._channels * (2 if self._has_std else 1)
 
     def _latent_frames(self, frames: int) -> int:
         return (clip_rule(self.config) or ClipRule(4)).latent_frames(frames)
