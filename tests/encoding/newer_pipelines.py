@@ -214,7 +214,7 @@ def run_ideogram4(pipeline, batch, latents, time):
 
 def run_flux3(pipeline, batch, latents, time):
     text = batch["text"]
-    positions = pipeline("", width=64, height=32, num_inference_steps=1).get("img_ids")
+    positions = pipeline(prompt="", width=64, height=32, num_inference_steps=1).get("img_ids")
     text_positions = torch.cartesian_prod(*map(torch.arange, (1, 1, 1, text.shape[1]))).float()
     return pipeline.transformer(latents, text, time, positions, text_positions)[0]
 

@@ -41,7 +41,7 @@ def checked_scaling(class_name: str, is_folded: bool, vae: Any) -> tuple[scaling
 
 def _watch(class_name: str, vae: Any) -> list[torch.Tensor]:
     """The pixels that the block hands its VAE, the VAE's latents, and what the block makes of those."""
-    seen = []
+    seen: list[torch.Tensor] = []
 
     def encode(pixels: torch.Tensor, *others: Any, **named: Any) -> Any:
         output = vae.encode(pixels, *others, **named)
