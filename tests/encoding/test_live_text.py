@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import sys
 import threading
 import time
 
@@ -13,6 +14,7 @@ import webdataset as wds
 from PIL import Image
 
 import wdsgen
+from tests.encoding import newer_pipelines, sound_pipelines
 from tests.encoding.direct import shrink, spell
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
 from wdsgen import Loader, WdsgenError, bucket_batch, cfg_dropout, decode, encode_text, recipes
@@ -61,9 +63,19 @@ def without_text(folder):
     return [key for key in wdsgen.Dataset(folder).fields if key in ("caption", "image", "hint")]
 
 
-@pytest.mark.parametrize("name", [*BUILDERS, *VIDEO_BUILDERS, *EDITORS])
-def test_every_family_gives_the_batches_of_its_cache(raw, tmp_path, name):
-    build(name).save_pretrained(model := tmp_path / "model")
+TINY = (
+    dict.fromkeys([*BUILDERS, *VIDEO_BUILDERS, *EDITORS], build)
+    | dict.fromkeys(newer_pipelines.NEWER, newer_pipelines.build)
+    | dict.fromkeys(sound_pipelines.SOUND_BUILDERS, sound_pipelines.build_with_sound)
+)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_family_gives_the_batches_of_its_cache(raw, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(sys.modules["transformers"], "Qwen3VLProcessor", newer_pipelines.Qwen3VLProcessor)
+    model = TINY[name](name)
+    if name != "minimax":  # its stand-in for a processor cannot be loaded by name
+        model.save_pretrained(str(model := tmp_path / "model"))
     stage = encode_text(model, device="cpu")
     if stage._model.options.shows_pictures:
         with pytest.raises(WdsgenError, match=r"looks at a sample's pictures.*wdsgen encode --model"):
