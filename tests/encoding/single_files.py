@@ -71,6 +71,18 @@ def wan_vae(vae):
     return {_replaced(name, *rules): value for name, value in vae.state_dict().items()}
 
 
+def ltx2_vae(vae):
+    rules = (
+        (r"down_blocks\.(\d)(\.downsamplers\.0)?", lambda m: f"down_blocks.{2 * int(m[1]) + bool(m[2])}"),
+        (r"up_blocks\.(\d)(\.upsamplers\.0)?", lambda m: f"up_blocks.{2 * int(m[1]) + 2 - bool(m[2])}"),
+        ("encoder.mid_block", "encoder.down_blocks.8"),
+        ("decoder.mid_block", "decoder.up_blocks.0"),
+        ("resnets", "res_blocks"),
+        ("latents_(mean|std)", r"per_channel_statistics.\1-of-means"),
+    )
+    return {_replaced(name, *rules): value for name, value in vae.state_dict().items()}
+
+
 def text(model):
     """transformers' older names, without a head."""
     tensors = {name: value for name, value in model.state_dict().items() if name != "lm_head.weight"}

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,8 +20,10 @@ from PIL import Image
 import wdsgen
 from tests.encoding import single_files as files
 from tests.encoding.direct import by_origin
+from tests.encoding.newer_pipelines import qwen3_vl
 from tests.encoding.pipelines import build, language_model
 from tests.encoding.single_files import save, under
+from tests.encoding.sound_pipelines import build_with_sound
 from wdsgen.cli.main import main
 from wdsgen.encoding.models.families.names import repositories_named, short_name
 from wdsgen.encoding.models.families.registry import FAMILIES
@@ -190,6 +193,7 @@ def test_each_family_has_its_own_name_and_repositories():
     assert [family for family, _ in found] == list(FAMILIES)
     assert found == [repositories_named(short_name(family)) for family in FAMILIES]
     repositories = [one for _, own in found for one in set(own)]
+    assert all(own for _, own in found)
     assert len(repositories) == len(set(repositories))
 
 
@@ -323,6 +327,16 @@ def test_gguf_of_a_vision_model_needs_its_mmproj_only_to_see():
         loaded(model, words, family=editor)
 
 
+@pytest.mark.parametrize("last_layer", [None, 2])
+def test_gguf_of_qwen3_vl_gives_its_hidden_states(last_layer):
+    model = qwen3_vl(transformers.Qwen3VLForConditionalGeneration, 3).eval()
+    path = files.save_gguf("m.gguf", "qwen3vl", files.gguf_names(files.text(model), "qwen3vl"))
+    got = loaded(model, path, family=replace(FAMILIES[0], last_layer=last_layer))
+    inputs = {"input_ids": torch.arange(5)[None], "output_hidden_states": True}
+    layer = last_layer or 3
+    torch.testing.assert_close(got.model(**inputs).hidden_states[layer], model(**inputs).hidden_states[layer])
+
+
 def test_updates_follow_the_files_and_the_set_names_no_folder(flux, tmp_path, monkeypatch):
     t5, clip = flux.given["text_encoder"]
     flags = f"--model bare --vae v.safetensors --text-encoder {clip} --text-encoder {t5} --size 32"
@@ -362,6 +376,13 @@ def test_a_set_that_is_encoded_in_place_remembers_its_vae_and_family(flux):
         np.testing.assert_allclose(got[origin]["latents"], sample["latents"], atol=1e-6)
 
 
+def test_ltx2_takes_its_vae_from_a_checkpoint():
+    vae = build_with_sound("ltx2").vae
+    path = save("all.safetensors", under("vae.", files.ltx2_vae(vae)) | DENOISER)
+    part = match_vae(path, repositories_named("ltx2")[0], {**vae.config, "_class_name": type(vae).__name__})
+    torch.testing.assert_close(part.load_weights(type(vae)).state_dict(), vae.state_dict())
+
+
 def test_live_text_takes_files(flux):
     stage = wdsgen.encode_text("bare", text_encoder=flux.given["text_encoder"], text_length=48)
     [got] = stage([{"caption": ["a cat"]}])
@@ -370,7 +391,7 @@ def test_live_text_takes_files(flux):
 
 
 def test_real_t5_in_fp8_and_gguf(t5, monkeypatch):
-    monkeypatch.setattr(stored, "_PIECE", 1 << 18)
+    monkeypatch.setattr(stored, "_PIECE", 1 << 20)
     model = transformers.T5EncoderModel.from_pretrained(t5)
     tokens = transformers.AutoTokenizer.from_pretrained(t5)(["a red cat on a mat"], return_tensors="pt")
 

@@ -71,6 +71,7 @@ def _audio_tokens(vae: Any, waves: torch.Tensor, steps: int) -> torch.Tensor:
 
 LTX2 = Family(
     name="LTX-2",
+    repository="Lightricks/LTX-2",
     pipeline="LTX2Pipeline",
     twins=(
         "LTX2ImageToVideoPipeline",

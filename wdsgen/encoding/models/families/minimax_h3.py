@@ -26,6 +26,8 @@ def _audio_tokens(vae: Any, waves: torch.Tensor, steps: int) -> torch.Tensor:
 
 MINIMAX_H3 = Family(
     name="MiniMax-H3",
+    repository="MiniMaxAI/MiniMax-H3",
+    last_layer=50,
     pipeline="MiniMaxH3ModularPipeline",
     block_outputs={"text": "prompt_embeds"},  # `text_token_tags` is 1 for every token of a caption
     takes_one_caption=True,

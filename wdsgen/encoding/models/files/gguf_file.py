@@ -1,6 +1,5 @@
 """The tensors of a GGUF file, under transformers' names and without llama.cpp's changes to their values."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -54,20 +53,9 @@ _VISION = (
     (r"\.attn_qkv", ".attn.qkv"),
     (r"\.attn_out", ".attn.proj"),
     (r"\.ln([12])", r".norm\1"),
-)
-_QWEN2_VISION = (
     (r"^mm\.", "visual.merger.mlp."),
     (r"^v\.post_ln", "visual.merger.ln_q"),
     (r"\.ffn_(gate|up|down)\.", r".mlp.\1_proj."),
-)
-_QWEN3_VISION = (
-    (r"^mm\.0", "visual.merger.fc1"),
-    (r"^mm\.2", "visual.merger.fc2"),
-    (r"^v\.post_ln", "visual.merger.norm"),
-    (r"^v\.position_embd", "visual.pos_embed"),
-    (r"\.ffn_up", ".mlp.fc1"),
-    (r"\.ffn_down", ".mlp.fc2"),
-    (r"\.fc([12])", r".linear_fc\1"),
 )
 _INTERLEAVED = ("llama", "mistral3")
 _PLAIN = ("qwen2", "qwen3", "qwen2vl", "qwen3vl")
@@ -133,7 +121,7 @@ def _in_halves(weight: Any, heads: int) -> Any:
 
 
 def _vision(tensors: Tensors) -> Tensors:
-    """The vision tower of an mmproj file, where llama.cpp has split some tensors."""
+    """Qwen2.5-VL's vision tower from an mmproj file, in which llama.cpp has split some tensors."""
     torch = library("torch")
     if second := tensors.pop("v.patch_embd.weight.1", None):
         frames, shape = [tensors["v.patch_embd.weight"], second], (*second.shape[:2], 2, *second.shape[2:])
@@ -144,11 +132,4 @@ def _vision(tensors: Tensors) -> Tensors:
             parts = [tensors.pop(one) for one in names]
             shape = (3 * parts[0].shape[0], *parts[0].shape[1:])
             tensors[name.replace("attn_q", "attn_qkv")] = combined(parts, lambda *qkv: torch.cat(qkv), shape)
-    if "v.position_embd.weight" not in tensors:
-        return renamed(tensors, [*_VISION, *_QWEN2_VISION])
-    # llama.cpp numbers the further mergers by the layers that they read.
-    layers = sorted({int(found[1]) for name in tensors if (found := re.match(r"v\.deepstack\.(\d+)", name))})
-    mergers = [
-        (rf"^v\.deepstack\.{layer}\.", f"visual.deepstack_merger_list.{i}.") for i, layer in enumerate(layers)
-    ]
-    return renamed(tensors, [*mergers, *_VISION, *_QWEN3_VISION])
+    return renamed(tensors, _VISION)

@@ -12,7 +12,7 @@ from wdsgen.encoding.models.pretrained import library
 from wdsgen.runtime.errors import WdsgenError
 
 CUT = "is cut short or damaged. Download it again"
-_PIECE = 1 << 18
+_PIECE = 1 << 20
 """How many values are expanded at once, so that no large tensor is ever whole in float32."""
 
 
