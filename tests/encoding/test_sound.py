@@ -170,6 +170,28 @@ def test_a_batch_trains_ltx2s_transformer(case):
     assert all(one.isfinite().all() for one in output)
 
 
+@only("ltx2")
+def test_a_span_gets_its_own_stretch_of_the_sound(case, tmp_path):
+    (tmp_path / "films").mkdir()
+    (tmp_path / "films/a.mov").write_bytes(case.samples["clip"]["mov"])
+    (tmp_path / "films/metadata.csv").write_text("file_name,start_frame,end_frame,caption\na.mov,6,18,late\n")
+    options = case.options | {"model": case.folder / "model", "only": "latents"}
+    wdsgen.encode(tmp_path / "films", tmp_path / "set", **options)
+    vae, wave = case.pipeline.audio_vae, case.wave[:, 4000:10000]  # frames 6 to 15
+    tokens = case.pipeline._pack_audio_latents(vae.encode(numpy_log_mel(wave)).latent_dist.mean)[0, :9]
+    assert_close(
+        wdsgen.Dataset(tmp_path / "set")[0]["audio_latents"], (tokens - vae.latents_mean) / vae.latents_std
+    )
+
+
+@each_family
+def test_live_text_is_the_cached_text(case):
+    stages = wdsgen.decode(fields=["caption"]), wdsgen.encode_text(case.folder / "model", device="cpu")
+    cached = batches(case.url)
+    for batch in wdsgen.Loader(case.url, wdsgen.bucket_batch(1), *stages, threads=0):
+        assert_close(batch["text"], cached[batch["__key__"][0]]["text"])
+
+
 def test_the_mel_front_end_takes_less_sound_than_its_window():
     wave, config = torch.randn(1, 2, 267), {"sample_rate": 16000, "mel_bins": 64, "mel_hop_length": 160}
     assert_close(log_mel(wave, config), numpy_log_mel(torch.nn.functional.pad(wave[0], (0, 246))))
