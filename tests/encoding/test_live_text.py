@@ -76,21 +76,22 @@ def test_every_family_gives_the_batches_of_its_cache(raw, tmp_path, monkeypatch,
     model = TINY[name](name)
     if name != "minimax":  # its stand-in for a processor cannot be loaded by name
         model.save_pretrained(str(model := tmp_path / "model"))
-    stage = encode_text(model, device="cpu")
+    shorter = {"text_length": 160} if name in ("flux2", "klein", "flux3") else {}  # their encoders are deep
+    stage = encode_text(model, device="cpu", **shorter)
     if stage._model.options.shows_pictures:
         with pytest.raises(WdsgenError, match=r"looks at a sample's pictures.*wdsgen encode --model"):
             loaded(raw, stage)
         return
-    folder = cached(raw, tmp_path, model=model, only="text")
+    folder = cached(raw, tmp_path, model=model, only="text", **shorter)
     decoding = {}
     if stage._decoding.repeats_padding:
         with pytest.raises(WdsgenError, match="Give it a text_length"):
-            list(loaded(raw, stage))
-        decoding = {"text_length": 240}
+            list(loaded(raw, encode_text(model)))
+        decoding = shorter
     expected = list(loaded(folder, cfg_dropout(0.4), decoding=decoding))
     dropped = torch.cat([batch["dropped"] for batch in expected])
     assert dropped.any() and not dropped.all() and not expected[-1]["valid"].all()
-    assert_same(loaded(folder, cfg_dropout(0.4), stage, decoding=decoding), expected)
+    assert_same(loaded(folder, cfg_dropout(0.4), stage), expected)
 
 
 def test_real_t5_gives_the_batches_of_its_cache_and_resumes_to_the_bit(raw, tmp_path, t5):
