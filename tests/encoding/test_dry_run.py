@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import wdsgen
+from tests.encoding import newer_pipelines
 from tests.encoding.card import simulated_card
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
 from tests.encoding.sound_pipelines import SOUND_BUILDERS, build_with_sound
@@ -18,6 +19,7 @@ from tests.videos import video_of
 from wdsgen.encoding.models.pretrained import Pretrained
 
 FAMILIES = dict.fromkeys(BUILDERS | EDITORS | VIDEO_BUILDERS, build)
+FAMILIES |= dict.fromkeys(newer_pipelines.NEWER, newer_pipelines.build)
 
 
 def assert_estimated(source, dest, tolerance=0.1, **options):
@@ -32,9 +34,9 @@ def assert_estimated(source, dest, tolerance=0.1, **options):
 def save(pipeline, folder, monkeypatch):
     """A processor that the tests define is saved as if it were one of transformers."""
     pipeline.save_pretrained(str(folder))
-    if (processor := pipeline.components.get("processor")) is not None:
-        kind = type(processor)
-        monkeypatch.setitem(vars(sys.modules["transformers"]), kind.__name__, kind)
+    for kind in map(type, pipeline.components.values()):
+        if kind.__name__.endswith("Processor") and not kind.__module__.startswith("diffusers"):
+            monkeypatch.setitem(vars(sys.modules["transformers"]), kind.__name__, kind)
     for index in folder.glob("*index.json"):
         index.write_text(re.sub(r'"tests\.encoding\.\w+"', '"transformers"', index.read_text()))
 
@@ -55,13 +57,11 @@ def captioned(folder, captions, reference=False):
 def test_every_family_is_estimated_with_short_and_long_captions(name, tmp_path, monkeypatch):
     save(FAMILIES[name](name), tmp_path / "model", monkeypatch)
     source = captioned(tmp_path / "source", ["a cat", "a dog " * 8, "a red fox " * 30], name in EDITORS)
-    assert_estimated(
-        source,
-        tmp_path / "set",
-        model=tmp_path / "model",
-        size=64,
-        frames=[1] if name in VIDEO_BUILDERS else None,
-    )
+    options = {
+        "frames": [1] if name in VIDEO_BUILDERS else None,
+        "reference_size": 64 if name in EDITORS else None,
+    }
+    assert_estimated(source, tmp_path / "set", model=tmp_path / "model", size=64, **options)
 
 
 @pytest.mark.filterwarnings("ignore")

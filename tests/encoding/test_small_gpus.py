@@ -14,9 +14,11 @@ from diffusers.hooks import apply_group_offloading
 from PIL import Image
 
 import wdsgen
+from tests.encoding import newer_pipelines
 from tests.encoding.card import simulated_card
 from tests.encoding.direct import by_origin, cropped, shrink
-from tests.encoding.pipelines import BUILDERS, VIDEO_BUILDERS, build
+from tests.encoding.pipelines import build
+from tests.encoding.sound_pipelines import build_with_sound
 from tests.encoding.test_gpus import assert_alike, gpu
 from wdsgen.cli.main import main
 from wdsgen.conversion.model_source import IN_TILES
@@ -30,6 +32,8 @@ from wdsgen.runtime.gpus import one_gpu_each
 from wdsgen.runtime.identity import callable_identity
 
 MB = 1 << 20
+VAES = dict.fromkeys(["sd", "flux2", "sana", "qwen_image", "wan", "wan_5b", "hunyuan", "ltx"], build)
+VAES |= {"qwen_image21": newer_pipelines.build, "ltx2": build_with_sound, "minimax": build_with_sound}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
@@ -150,9 +154,10 @@ def test_only_samples_that_do_not_fit_are_tiled_and_the_set_says_so(tmp_path, ca
         assert LatentDecoder(str(tmp_path / "vae"), 4)(torch.zeros(4, 160, 160)).shape == (3, 320, 320)
 
 
-@pytest.mark.parametrize("name", sorted(BUILDERS | VIDEO_BUILDERS))
+@pytest.mark.filterwarnings("ignore:A sample of")
+@pytest.mark.parametrize("name", VAES)
 def test_every_vae_has_the_same_shape_in_tiles_and_is_left_as_it_was(name):
-    vae, tiles = build(name).vae, Tiles()
+    vae, tiles = VAES[name](name).vae, Tiles()
     pixels = torch.zeros(1, 4 if vae.config.get("in_channels") == 4 else 3, 32, 224)
     pixels = pixels[:, :, None] if is_video_vae(vae) else pixels
     before = model_contents(vae)
