@@ -17,7 +17,7 @@ LAYERS = [
     ["stages", "sources"],
     ["loader", "conversion"],
     ["editing"],
-    ["recipes", "integrations", "preview", "encoding"],
+    ["recipes", "integrations", "preview", "encoding", "exporting"],
     ["inspecting"],
     ["cli"],
     ["__init__", "__main__"],

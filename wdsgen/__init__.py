@@ -42,6 +42,7 @@ __all__ = [
     "edit",
     "encode",
     "encode_text",
+    "export",
     "group_by_prompt",
     "history",
     "index",
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     from wdsgen.encoding.encode import encode
     from wdsgen.encoding.live.stage import encode_text
     from wdsgen.encoding.update import update
+    from wdsgen.exporting.command import export
     from wdsgen.inspecting.contents import inspect
     from wdsgen.inspecting.duplicates import dupes
     from wdsgen.inspecting.samples import ls
@@ -127,6 +129,7 @@ else:
         "edit": "editing.edit",
         "encode": "encoding.encode",
         "encode_text": "encoding.live.stage",
+        "export": "exporting.command",
         "group_by_prompt": "stages.batching.group_by_prompt",
         "history": "inspecting.versions",
         "index": "conversion.index.command",

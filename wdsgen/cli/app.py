@@ -7,6 +7,7 @@ import typer
 from wdsgen import __version__
 from wdsgen.cli.dupes import dupes
 from wdsgen.cli.editing import add, caption, compact, edit, merge, remove, revert, update
+from wdsgen.cli.export import export
 from wdsgen.cli.history import history
 from wdsgen.cli.inspect import inspect
 from wdsgen.cli.ls import ls
@@ -39,7 +40,10 @@ def command() -> Any:
         rich_markup_mode="rich",
         context_settings={"help_option_names": ["--help", "-h"]},
     )
-    writing, editing = (convert, encode, index), (update, edit, add, caption, remove, revert, merge, compact)
+    writing, editing = (
+        (convert, encode, index, export),
+        (update, edit, add, caption, remove, revert, merge, compact),
+    )
     looking = (inspect, verify, preview, ls, history, dupes)
     for function in (*writing, *editing, *looking):
         app.command()(function)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from wdsgen.loader.planner import Planner
 from wdsgen.loader.position import Position, checked
 from wdsgen.loader.schedule.base import Step
@@ -16,6 +18,8 @@ class Cursor:
 
     def __init__(self, planner: Planner, position: Position) -> None:
         self._planner, self._position = planner, position
+        self._shared: tuple[torch.Tensor, int] | None = None
+        """The epoch in shared memory, and the value that was last put there."""
 
     @property
     def position(self) -> Position:
@@ -26,6 +30,14 @@ class Cursor:
     @position.setter
     def position(self, position: Position) -> None:
         self._position = position
+        if self._shared and (epoch := self.epoch_and_step[0]) != self._shared[1]:
+            self._shared = self._shared[0].fill_(epoch), epoch
+
+    def shared_epoch(self) -> torch.Tensor:
+        """A number that follows the epoch, also in worker processes that have already started."""
+        epoch = self.epoch_and_step[0]
+        self._shared = self._shared or (torch.tensor(epoch).share_memory_(), epoch)
+        return self._shared[0]
 
     @property
     def epoch_length(self) -> int:

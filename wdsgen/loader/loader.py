@@ -12,6 +12,7 @@ from wdsgen.loader.counters import Counters
 from wdsgen.loader.course import Order
 from wdsgen.loader.device import checked_device
 from wdsgen.loader.frameworks.indexed import IndexedLoader
+from wdsgen.loader.frameworks.map_style import BatchDataset
 from wdsgen.loader.frameworks.misuse import refuse_inexact_state
 from wdsgen.loader.mixture import Mixture
 from wdsgen.loader.passes import Passes, Sampler
@@ -225,6 +226,14 @@ class Loader(wds.DataPipeline):
         from wdsgen.loader.frameworks.dataloader import DataLoader
 
         return DataLoader(IndexedLoader(self, self._passes), accelerator)
+
+    def as_dataset(self) -> Any:
+        """A map-style dataset whose item i is batch i of this Loader's epoch, for any sampler and workers.
+
+        Give its `DataLoader` `batch_size=None`, and call its `set_epoch` before each epoch. It is the same on
+        all ranks, for a `DistributedSampler` or Accelerate to divide, unless the Loader was given a rank.
+        """
+        return BatchDataset(self, self._passes)
 
     def compose(self, *stages: Any) -> Self:
         """Another Loader, at the same position, with more stages."""

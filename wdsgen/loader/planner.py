@@ -49,6 +49,14 @@ class Planner:
         other._agreement = copy.copy(self._agreement)
         return other
 
+    def for_a_sampler(self) -> Self:
+        """A planner of whole epochs. Unless a rank was named, it plans for one, as a sampler will divide."""
+        course, other = self.course, self.copy()
+        other._course, other._restored = course.on(course.tables), None
+        if self._order.rank is None and self._order.world_size is None:
+            other._order = self._order._replace(rank=0, world_size=1)
+        return other
+
     @property
     def course(self) -> Course:
         # A Loader may be built before torch.distributed is initialised, so the world is looked up each time.

@@ -35,6 +35,15 @@ class Supply:
             self._resources = replace(self._resources, pin_memory=True)
             self._prefetcher = None
 
+    def without_prefetching(self, is_in_worker: bool) -> "Supply":
+        """One that makes each batch when it is asked for. A DataLoader's worker must not touch a GPU."""
+        resources = replace(self._resources, threads=0, processes=False)
+        return (
+            Supply(replace(resources, pin_memory=False), None)
+            if is_in_worker
+            else Supply(resources, self.device)
+        )
+
     def prefetcher(self, course: Course) -> Prefetcher:
         if self._prefetcher is None or self._made_for != (course.program, course.schedule):
             self.stop()

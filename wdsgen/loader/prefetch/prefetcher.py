@@ -97,7 +97,7 @@ class Prefetcher:
         self._head.clear()
 
     def batches(
-        self, steps: Iterable[Step], following: Iterable[Step]
+        self, steps: Iterable[Step], following: Iterable[Step] | None = None
     ) -> Generator[tuple[Step, Any], None, None]:
         """The batches of `steps`. For local sets, the first task of the `following` epoch is made too."""
         if self._owner != os.getpid():  # workers and locks are the parent's
@@ -108,7 +108,7 @@ class Prefetcher:
 
         def tasks() -> Iterator[Sequence[Step]]:
             yield from self._tasks(steps)
-            if self._thread_count and not self._is_remote:
+            if following and self._thread_count and not self._is_remote:
                 upcoming.append(next(self._tasks(following)))
                 yield upcoming[0]
 

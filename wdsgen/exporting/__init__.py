@@ -1,0 +1,1 @@
+"""A set as the files that other trainers read."""

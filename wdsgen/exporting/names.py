@@ -1,0 +1,37 @@
+"""File names that stay inside their folder, and mean one file on every disk."""
+
+import re
+import unicodedata
+
+from xxhash import xxh3_64_hexdigest
+
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*\\\ud800-\udfff]')
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+_LONGEST = 180
+"""In bytes. Disks take 255, and layouts add suffixes."""
+_DEEPEST = 16
+
+
+def safe_path(name: str) -> str:
+    """The safe relative path that is nearest to this name. No part is hidden, since trainers skip those."""
+    parts = [_safe_part(part) for part in name.split("/") if part not in ("", ".", "..")]
+    return "/".join(parts[-_DEEPEST:]) or "_"
+
+
+def folded(path: str) -> str:
+    """Equal for paths that some disk takes for one file, such as those of macOS and Windows."""
+    return path.lower() if path.isascii() else unicodedata.normalize("NFD", path.upper().casefold())
+
+
+def tag(text: str) -> str:
+    """A short hash, to tell equal names apart."""
+    return xxh3_64_hexdigest(ascii(text).encode())[:8]
+
+
+def _safe_part(part: str) -> str:
+    safe = _UNSAFE.sub("_", part)
+    if safe.startswith(".") or _DEVICE.match(safe):
+        safe = f"_{safe}"
+    if len(safe.encode()) > _LONGEST:
+        safe = f"{safe.encode()[: _LONGEST - 9].decode(errors='ignore')}-{tag(part)}"
+    return f"{safe}_" if safe.endswith((".", " ")) else safe
