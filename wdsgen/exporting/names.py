@@ -5,11 +5,25 @@ import unicodedata
 
 from xxhash import xxh3_64_hexdigest
 
+from wdsgen.inputs.vocabulary import MEDIA_SUFFIXES
+
+_FILE_ORIGIN = re.compile(r"(.+?)\.(\w+)((?:, (?:span [^,]*|copy \d+))*)", re.DOTALL)
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*\\\ud800-\udfff]')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _LONGEST = 180
 """In bytes. Disks take 255, and layouts add suffixes."""
 _DEEPEST = 16
+
+
+def original_stem(origin: str | None, key: str) -> str:
+    """The path of a sample's source file without its suffix, or its key if it came from no file of its own.
+
+    The origin "films/a.mp4, span 1.5-3" gives "films/a_span_1.5-3".
+    """
+    match = _FILE_ORIGIN.fullmatch(origin or "")
+    if not match or f".{match[2].lower()}" not in MEDIA_SUFFIXES:
+        return key
+    return match[1] + re.sub(",? ", "_", match[3])
 
 
 def safe_path(name: str) -> str:
