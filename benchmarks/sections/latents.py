@@ -1,4 +1,4 @@
-"""Local latents: against a bare `preadv` and a raw read, and with CFG dropout.
+"""Local latents: against a bare `preadv` and a raw read, with CFG dropout, and through `as_dataset()`.
 
 The bare `preadv` reads the batches of a Loader's first epoch, with one system call for each sample, straight
 into the rows of a batch that each thread reuses. It knows every offset beforehand, reads only tensors and
@@ -38,6 +38,7 @@ def measure(run: Run) -> Iterator[Row]:
                 "dropout": reading(
                     dropping.__iter__, count, partial(_check_dropout, workload, min(count, 1000))
                 ),
+                "as_dataset": reading(partial(_in_order, plain.as_dataset()), count, workload.check),
                 "raw read": contenders.raw_read(wdsgen.Dataset(folder).urls, count),
             }
             rates = race(field, run.effort)
@@ -47,6 +48,13 @@ def measure(run: Run) -> Iterator[Row]:
         figures = {"without": rates["wdsgen"], "with": rates["dropout"]}
         cost = derived(lambda without, dropping: 100 * (1 - dropping / without), *figures.values())
         yield Row(f"{workload.title}, cost of `cfg_dropout(0.1)`", figures, RATE, cost, "%", most=10)
+        figures = {"`as_dataset()`": rates["as_dataset"], "the Loader": rates["wdsgen"]}
+        work = f"{workload.title}, `as_dataset()` in order"
+        yield Row(work, figures, RATE, percent(*figures.values()), "%", least=50)
+
+
+def _in_order(dataset: Any) -> Iterator[Any]:
+    return (dataset[number] for number in range(len(dataset)))
 
 
 def _check_dropout(workload: Workload, null_class: int, batch: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import accelerate
 import pytest
@@ -264,3 +265,13 @@ def test_a_loader_that_a_dataset_makes_in_the_middle_of_a_pass_is_noticed(folder
     dataloader = accelerator.prepare(torch.utils.data.DataLoader(Generated(items), batch_size=None))
     with pytest.warns(WdsgenWarning, match="a resume will not be exact"):
         assert len(list(dataloader)) == 3 + STEPS
+
+
+def test_deepspeed_finds_the_batch_size_as_accelerate_and_lightning_look_for_it(folder, accelerator):
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+
+    loader = load(folder, 4)
+    assert loader.as_dataloader().batch_size == accelerator.prepare(loader.as_dataloader()).batch_size == 4
+    strategy = mock.Mock()
+    strategy.lightning_module.trainer.fit_loop._data_source.dataloader.return_value = loader
+    assert DeepSpeedStrategy._auto_select_batch_size(strategy) == 4

@@ -8,10 +8,21 @@ import os
 
 from tests.servers.files import http_server
 from tests.servers.hub import Hub
-from tests.servers.proxy import Drop, Proxy, Refuse, Stall
+from tests.servers.proxy import Drop, Lose, Proxy, Refuse, Stall
 from tests.servers.stores import Store, gcs_server, s3_server
 
-__all__ = ["Drop", "Hub", "Proxy", "Refuse", "Stall", "Store", "gcs_server", "http_server", "s3_server"]
+__all__ = [
+    "Drop",
+    "Hub",
+    "Lose",
+    "Proxy",
+    "Refuse",
+    "Stall",
+    "Store",
+    "gcs_server",
+    "http_server",
+    "s3_server",
+]
 
 # Clients must reach these servers alone. gcsfs probes the metadata service even when it has a token.
 os.environ.update(

@@ -34,6 +34,10 @@ class Drop:
     after: int | None = None
 
 
+class Lose(Drop):
+    """The store carries the request out, and its answer never arrives."""
+
+
 class Stall(Drop):
     """Like `Drop`, but fall silent and leave the connection open."""
 
@@ -113,7 +117,10 @@ class _Handler(QuietHandler):
             if self.command != "HEAD":
                 self.wfile.write(fault.body)
             return
-        if fault is None or fault.after is not None:
+        if isinstance(fault, Lose):
+            with self._ask(body) as response:
+                response.read()
+        elif fault is None or fault.after is not None:
             with self._ask(body) as response:
                 if self._pass_on(response, request, fault.after if fault else None):
                     return

@@ -68,9 +68,6 @@ class Loader(wds.DataPipeline):
         cache_dir: A folder that keeps what is fetched from remote storage, up to `cache_size`.
     """
 
-    batch_sampler = None
-    """Lightning reads this attribute when it looks for `sampler`."""
-
     def __init__(
         self,
         source: Url | Dataset | Mixture,
@@ -210,6 +207,11 @@ class Loader(wds.DataPipeline):
     def sampler(self) -> Sampler:
         """For frameworks that start each pass with `loader.sampler.set_epoch(epoch)`."""
         return Sampler(self, self._passes)
+
+    @property
+    def batch_sampler(self) -> Sampler:
+        """Lightning's DeepSpeed strategy reads `batch_sampler.batch_size`: the largest of any bucket."""
+        return self.sampler
 
     def as_dataloader(self, accelerator: Any = None) -> Any:
         """This Loader as a `DataLoader` for `accelerator.prepare`. The two share one position.

@@ -122,6 +122,11 @@ class Sampler:
     def __init__(self, loader: DataPipeline, passes: Passes) -> None:
         self._loader, self._passes = loader, passes
 
+    @property
+    def batch_size(self) -> int:
+        planner = self._passes.planner
+        return max(bucket.batch_size for bucket in planner.schedule().summary(0).buckets)
+
     def set_epoch(self, epoch: int) -> None:
         """Start the epoch afresh, as a DataLoader would, unless a state has just been restored."""
         self._passes.restart(self._loader, epoch)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from wdsgen.runtime.errors import warn
 from wdsgen.runtime.threads import interruptible
-from wdsgen.storage import traffic, urls
+from wdsgen.storage import multipart, traffic, urls
 from wdsgen.storage.clients import Client, GcsClient
 from wdsgen.storage.error_kinds import StatusError, is_lapsed_login, is_untrusted, status_of
 from wdsgen.storage.filesystems import allows_plain_get, kind_of, route
@@ -124,7 +124,10 @@ class Backend:
             client.call(url, _make_parent)
             client.upload(url, local)
 
-        self._retried(put)
+        if self._kind == "s3" and os.path.getsize(local) >= 2 * multipart.PART:
+            self._multipart(url).upload(local)
+        else:
+            self._retried(put)
 
     def create(self, url: str, data: bytes) -> None:
         """Write a small file with a conditional request, which does nothing if the file exists."""
@@ -150,7 +153,17 @@ class Backend:
             client.call(target, _make_parent)
             client.call(url, lambda fs, path: fs.cp_file(path, client.path(target)))
 
-        self._retried(copy)
+        if self._kind == "s3":
+            info = self.info(url)
+            self._multipart(target).copy(self.client.path(url), info["size"], stamp_of(info))
+        else:
+            self._retried(copy)
+
+    def _multipart(self, url: str) -> multipart.Multipart:
+        return multipart.Multipart(
+            retried=lambda action: self._retried(lambda client: client.call(url, action)),
+            once=lambda action: self.client.call(url, action),
+        )
 
     def _retried(self, action: Callable[[Client], T], position: Callable[[], int] = lambda: 0) -> T:
         def attempt() -> T:

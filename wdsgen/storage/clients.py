@@ -66,8 +66,8 @@ class Client:
         """Whether a new client, which looks for credentials again, might not have this error."""
         return is_lapsed_login(error)
 
-    def _connect(self, tries: int = 1) -> Any:
-        return connect(self._url, self._routed, self._timeout, tries)
+    def _connect(self) -> Any:
+        return connect(self._url, self._routed, self._timeout)
 
 
 class GcsClient(Client):

@@ -42,13 +42,11 @@ def route(url: str, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return routed
 
 
-def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float, tries: int = 1) -> Any:
-    """A new fsspec file system. botocore makes up to `tries` tries within each of our own."""
+def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> Any:
+    """A new fsspec file system. It tries each request once, since the retries are ours."""
     from fsspec.core import url_to_fs
 
-    settings = {
-        scheme: _settings(kind_of(scheme), options, timeout, tries) for scheme, options in routed.items()
-    }
+    settings = {scheme: _settings(kind_of(scheme), options, timeout) for scheme, options in routed.items()}
     first = next(iter(settings))
     if kind_of(first) == "gs":
         # What gcsfs registers for gs:// is experimental, and asks Google over gRPC whatever the endpoint.
@@ -61,7 +59,7 @@ def connect(url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float, t
     return fs
 
 
-def _settings(kind: str, given: Mapping[str, Any], timeout: float, tries: int) -> dict[str, Any]:
+def _settings(kind: str, given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     # A shared instance may be the user's, with listings that another rank or worker has since changed.
     options = {**given, "skip_instance_cache": True}
     if kind in ("s3", "gs"):
@@ -69,7 +67,7 @@ def _settings(kind: str, given: Mapping[str, Any], timeout: float, tries: int) -
     if kind == "s3":
         options["config_kwargs"] = {
             "read_timeout": timeout,
-            "retries": {"total_max_attempts": tries},
+            "retries": {"total_max_attempts": 1},
             **options.get("config_kwargs", {}),
         }
     if kind in ("gs", "http"):

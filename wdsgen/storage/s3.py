@@ -4,7 +4,6 @@ So the host, the region, S3 Express sessions, requester-pays and customer keys a
 `Range` is left out of the signature, which lets one signature serve many reads of a file.
 """
 
-import os
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -19,16 +18,12 @@ from wdsgen.storage.http import Address
 
 T = TypeVar("T")
 
-_PART = 16 << 20
-"""The size of one part of an upload. s3fs holds ten parts in memory."""
-
 _is_only_signing = ContextVar("is_only_signing", default=False)
 
 
 class S3Client(Client):
     def __init__(self, url: str, routed: Mapping[str, Mapping[str, Any]], timeout: float) -> None:
         super().__init__(url, routed, timeout)
-        self._multipart_fs: Any = None
         self._knows_region = False
         self._signed = lru_cache(4096)(self._sign)
 
@@ -41,14 +36,6 @@ class S3Client(Client):
             if reason and is_lapsed_login(reason):
                 raise reason from reason.__cause__
             raise
-
-    def upload(self, url: str, local: str) -> None:
-        if os.path.getsize(local) < 2 * _PART:
-            super().upload(url, local)
-            return
-        # Only botocore can send one part again. Our own retry starts again from the first.
-        self._multipart_fs = self._multipart_fs or self._connect(tries=5)
-        self._multipart_fs.put_file(local, self.path(url), chunksize=_PART)
 
     def address(self, url: str, content: str | None) -> Address:
         return self._signed(url, self._knows_region, time.time() // LOGIN_SECONDS)
@@ -69,8 +56,8 @@ class S3Client(Client):
         given = self._options.get("key") or self._options.get("client_kwargs", {}).get("aws_access_key_id")
         return not given and is_lapsed_login(error)
 
-    def _connect(self, tries: int = 1) -> Any:
-        fs = super()._connect(tries)
+    def _connect(self) -> Any:
+        fs = super()._connect()
         fs.s3.meta.events.register_first("needs-retry.s3", _uncover_redirect)
         return fs
 

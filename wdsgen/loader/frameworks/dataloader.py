@@ -106,8 +106,13 @@ class DataLoader(DataLoaderShard):
         """Ignored: the base class sets it to 0, which must not move the Loader."""
 
     @property
+    def batch_size(self) -> int:
+        """The largest batch size of any bucket. Accelerate gives it to DeepSpeed."""
+        return int(self.batch_sampler.batch_size)
+
+    @property
     def total_batch_size(self) -> int:
-        return int(self.batch_sampler.batch_size * self._indexed.world_size)
+        return self.batch_size * self._indexed.world_size
 
     def set_epoch(self, epoch: int) -> None:
         self._indexed.set_epoch(epoch)
@@ -148,8 +153,7 @@ class _Indices:
 
     @property
     def batch_size(self) -> int:
-        """The largest batch size of any bucket. DeepSpeed asks for it."""
-        return max(bucket.batch_size for bucket in self._indexed.loader.summary().buckets)
+        return int(self._indexed.loader.batch_sampler.batch_size)
 
 
 class _Batches:
