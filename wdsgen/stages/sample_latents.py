@@ -89,24 +89,44 @@ class sample_latents(BatchStage):
             raise WdsgenError(f"sample_latents needs floating latents, and these are {mean.dtype}.")
         if std not in batch and self._shift is None and self._scale is None:
             return {}
-        values = _wide(mean)
         edges = batch.get(edges_key(key)) if mean.ndim == 2 else None  # only a pack has them
+        seeds = []
         if std in batch:
-            noise = np.empty(mean.shape, np.float32)
             # A generator for each sample, so that its noise does not depend on which rank has it.
             purpose = [] if key == "latents" else [key]
             seeds = bits(derive(context.key, self._salt, *purpose), context.slots).tolist()
-            rows = noise.reshape(len(noise), -1) if edges is None else np.split(noise, edges[1:-1])
-            for row, seed in zip(rows, seeds, strict=True):
-                np.random.Generator(np.random.SFC64(seed)).standard_normal(dtype=np.float32, out=row)
-            values += noise * _wide(batch[std])
-        if self._shift is not None:
-            values -= _by_channel("shift", self._shift, values, edges is not None)
-        if self._scale is not None:
-            values *= _by_channel("scale", self._scale, values, edges is not None)
+        values = sample_and_scale(mean, batch.get(std), seeds, self._scale, self._shift, edges)
         out = mean if context.owned else np.empty(mean.shape, mean.dtype)
-        out[...] = npy.cast(values, npy.dtype_name(mean.dtype))
+        out[...] = values
         return {key: out, std: None}
+
+
+def sample_and_scale(
+    mean: np.ndarray,
+    std: np.ndarray | None,
+    seeds: Sequence[int],
+    scale: np.ndarray | None,
+    shift: np.ndarray | None,
+    edges: np.ndarray | None = None,
+) -> np.ndarray:
+    """(mean + std × noise − shift) × scale for a batch, in the mean's dtype.
+
+    Args:
+        seeds: For each sample, the seed of its noise.
+        edges: In a pack, where each sample's tokens start and end.
+    """
+    values = _wide(mean)
+    if std is not None:
+        noise = np.empty(mean.shape, np.float32)
+        rows = noise.reshape(len(noise), -1) if edges is None else np.split(noise, edges[1:-1])
+        for row, seed in zip(rows, seeds, strict=True):
+            np.random.Generator(np.random.SFC64(seed)).standard_normal(dtype=np.float32, out=row)
+        values += noise * _wide(std)
+    if shift is not None:
+        values -= _by_channel("shift", shift, values, edges is not None)
+    if scale is not None:
+        values *= _by_channel("scale", scale, values, edges is not None)
+    return npy.cast(values, npy.dtype_name(mean.dtype))
 
 
 def _wide(array: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The latent and text cache of musubi-tuner, with its dataset config."""
