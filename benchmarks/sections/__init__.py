@@ -16,6 +16,7 @@ SECTIONS = (
     "changes",
     "edits",
     "conversion",
+    "export",
     "growth",
     "mixing",
     "memory",

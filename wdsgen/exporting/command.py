@@ -59,8 +59,10 @@ def export(
     layout: Layout = kind(tables, os.path.abspath(root.url))
     total = sum(map(len, layout.tables.values()))
     with closing(Destination(root, overwrite)) as destination:
+        layout.memory = destination.memory
         for files in layout.files(destination.stem):
             destination.write(files)
+            del files  # their bytes, before the next are read
             if progress:
                 progress(layout.done, total)
         destination.delete_others()

@@ -3,9 +3,10 @@
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from wdsgen.exporting.names import folded, safe_path, tag
 from wdsgen.runtime.errors import WdsgenError
@@ -15,10 +16,14 @@ from wdsgen.storage.large import AnyBytes, blocks
 
 RECORD = ".wdsgen-export"
 _FILES_AT_ONCE = 1024
+_VALUES_IN_A_QUERY = 999
 _TABLES = """
 CREATE TABLE IF NOT EXISTS files (
     folded TEXT PRIMARY KEY, name TEXT, stamp TEXT, size INTEGER, modified INTEGER
 ) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS notes (stamp TEXT PRIMARY KEY, note TEXT);
+CREATE TEMP TABLE recalled (stamp TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TEMP TABLE folders (folded TEXT PRIMARY KEY, name TEXT) WITHOUT ROWID;
 CREATE TEMP TABLE wanted (folded TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TEMP TABLE stems (folded TEXT PRIMARY KEY) WITHOUT ROWID;
 """
@@ -39,6 +44,21 @@ class _Written(NamedTuple):
     size: int | None
     """None while the file is being written, so that a rerun after a kill knows it for its own."""
     modified: int | None
+
+
+class Memory:
+    """A layout's notes on samples, by stamp, which spare the next export reading those samples again."""
+
+    def __init__(self, record: sqlite3.Connection) -> None:
+        self._record = record
+
+    def recall(self, stamps: Sequence[str]) -> dict[str, str]:
+        """The notes that there are for these stamps. A note that an export does not ask for is dropped."""
+        self._record.executemany("INSERT OR IGNORE INTO recalled VALUES (?)", zip(stamps))
+        return dict(_rows_in(self._record, "SELECT stamp, note FROM notes WHERE stamp", stamps))
+
+    def remember(self, notes: Mapping[str, str]) -> None:
+        self._record.executemany("INSERT OR REPLACE INTO notes VALUES (?, ?)", notes.items())
 
 
 class Destination:
@@ -66,13 +86,15 @@ class Destination:
             self._record = sqlite3.connect((root / RECORD).url, timeout=0)
             self._record.executescript(
                 f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE;"
-                f"BEGIN EXCLUSIVE; {_TABLES} COMMIT;"
+                f"PRAGMA main.secure_delete = ON; BEGIN EXCLUSIVE; {_TABLES} COMMIT;"
             )
         except sqlite3.Error as error:
             raise WdsgenError(
                 f"{root / RECORD} cannot be opened: {error}. Wait for any other export to this folder, or "
                 "export to another one."
             ) from None
+        self.memory = Memory(self._record)
+        self._spelling = lru_cache(4096)(self._first_spelling)
 
     def close(self) -> None:
         self._record.close()
@@ -81,10 +103,20 @@ class Destination:
 
     def stem(self, wanted: str, key: str) -> str:
         """A safe path without a suffix, which no other sample of this export has in any letter case."""
-        stem = safe_path(wanted)
+        folder, slash, last = safe_path(wanted).rpartition("/")
+        stem = self._spelling(folder) + slash + last
         while not self._record.execute("INSERT OR IGNORE INTO stems VALUES (?)", [folded(stem)]).rowcount:
             stem = f"{stem}-{tag(key)}"
         return stem
+
+    def _first_spelling(self, folder: str) -> str:
+        """Folders that differ only in letter case are one on some disks, so they are made one on all."""
+        above, slash, last = folder.rpartition("/")
+        folder = (self._spelling(above) if slash else "") + slash + last
+        self._record.execute("INSERT OR IGNORE INTO folders VALUES (?, ?)", [folded(folder), folder])
+        return self._record.execute("SELECT name FROM folders WHERE folded = ?", [folded(folder)]).fetchone()[
+            0
+        ]
 
     def write(self, files: Iterable[File]) -> None:
         """Bring these files up to date."""
@@ -104,6 +136,7 @@ class Destination:
                 if is_own:
                     self._delete(written.name)
         self._record.execute(f"DELETE {others}")
+        self._record.execute("DELETE FROM notes WHERE stamp NOT IN recalled")
         self._record.commit()
 
     def _is_due(self, file: File) -> bool:
@@ -194,6 +227,12 @@ class Destination:
             self._root / folder
             self._folder = folder
         return f"{self._root.url}/{name}"
+
+
+def _rows_in(record: sqlite3.Connection, query: str, values: Sequence[str]) -> Iterator[Any]:
+    """The rows of a query that ends in a column, where that has one of these values."""
+    for some in batched(values, _VALUES_IN_A_QUERY):
+        yield from record.execute(f"{query} IN ({','.join('?' * len(some))})", some)
 
 
 def _is_as_written(status: os.stat_result, written: _Written) -> bool:

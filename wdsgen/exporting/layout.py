@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from wdsgen.exporting.destination import File
+from wdsgen.exporting.destination import File, Memory
 from wdsgen.read.table import Table
 
 Stems = Callable[[str, str], str]
@@ -20,7 +20,10 @@ class Layout:
     Attributes:
         counts, notes: They go into the report.
         done: How many samples `files` has been through.
+        memory: What earlier exports to the folder have noted. It is set before `files` is called.
     """
+
+    memory: Memory
 
     def __init__(self, tables: Mapping[str, Table], folder: str) -> None:
         self.tables, self.folder = tables, folder

@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 from xxhash import xxh3_64_hexdigest
 
+from wdsgen.inputs.listing import is_litter
 from wdsgen.inputs.vocabulary import MEDIA_SUFFIXES
 
 _FILE_ORIGIN = re.compile(r"(.+?)\.(\w+)((?:, (?:span [^,]*|copy \d+))*)", re.DOTALL)
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*\\\ud800-\udfff]')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.(?=[^\W\d]\w*$)")
 _LONGEST = 180
 """In bytes. Disks take 255, and layouts add suffixes."""
 _DEEPEST = 16
@@ -28,8 +31,8 @@ def original_stem(origin: str | None, key: str) -> str:
 
 def safe_path(name: str) -> str:
     """The safe relative path that is nearest to this name. No part is hidden, since trainers skip those."""
-    parts = [_safe_part(part) for part in name.split("/") if part not in ("", ".", "..")]
-    return "/".join(parts[-_DEEPEST:]) or "_"
+    folder, _, last = name.rstrip("/").rpartition("/")
+    return _safe_folder(folder) + _safe_part(last or "_")
 
 
 def folded(path: str) -> str:
@@ -42,9 +45,16 @@ def tag(text: str) -> str:
     return xxh3_64_hexdigest(ascii(text).encode())[:8]
 
 
+@lru_cache(4096)
+def _safe_folder(folder: str) -> str:
+    """No folder ends in a suffix, so none has the name of a file."""
+    parts = [_safe_part(_SUFFIX.sub("_", part)) for part in folder.split("/") if part not in ("", ".", "..")]
+    return "".join(f"{part}/" for part in parts[-_DEEPEST:])
+
+
 def _safe_part(part: str) -> str:
     safe = _UNSAFE.sub("_", part)
-    if safe.startswith(".") or _DEVICE.match(safe):
+    if is_litter(safe) or _DEVICE.match(safe):
         safe = f"_{safe}"
     if len(safe.encode()) > _LONGEST:
         safe = f"{safe.encode()[: _LONGEST - 9].decode(errors='ignore')}-{tag(part)}"

@@ -8,6 +8,7 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.sources.base import Source
 from wdsgen.sources.captions_csv import CaptionsCsv
 from wdsgen.sources.coco import Coco
+from wdsgen.sources.export.source import Export
 from wdsgen.sources.folder.packed import is_packed_folder
 from wdsgen.sources.folder.source import Folder
 from wdsgen.sources.hdf5.source import Hdf5
@@ -26,6 +27,7 @@ from wdsgen.sources.webdataset.source import Webdataset
 KINDS: dict[str, type[Source]] = {
     source.kind: source
     for source in (
+        Export,
         WdsgenSet,
         NoiseScores,
         Kohya,

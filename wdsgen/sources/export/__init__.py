@@ -1,0 +1,1 @@
+"""A folder that `export` wrote, as a source."""
