@@ -120,7 +120,7 @@ def _check_controls(table: Table, family: str, architecture: Architecture, contr
         sizes = [
             [table.index.dimension(key, axis) for axis in (-3, -2, -1)] for key in ("latents", controls[0])
         ]
-        if not np.array_equal(*sizes):
+        if not np.array_equal(sizes[0], sizes[1]):
             raise WdsgenError(
                 f"musubi-tuner gives {family} a control of its clip's size and length, and the {controls[0]} "
                 f"of {table} differ from their latents. Encode it with aligned control videos, or with none."

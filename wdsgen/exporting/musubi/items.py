@@ -45,7 +45,7 @@ class Items:
         self._latent_keys = [*latents, *stds, "condition", "image_embeds"]
         self._text_keys = ["text", "pooled", "caption"]
         self._flips = ["", FLIP] if f"latents{FLIP}" in self._names else [""]
-        self._sizes = dict(self._sizes_at(side) for side in table.schema.resolutions or [None])
+        self._sizes = dict(map(self._sizes_at, table.schema.resolutions or (None,)))
         self._captions, number = np.ones(len(table), np.int32), 1
         while (key := f"text{caption_tag(number)}") in self._names:
             self._captions += table.reader.checksums(self._rows, key) != 0
