@@ -28,7 +28,8 @@ def commit(root: Location, base: Manifest, change: Change) -> Manifest:
     version may exist, and after any other `WdsgenError` it does not.
     """
     format_1.keep_manifest(root, base.format_version)
-    manifest = _create_version(root, base, change)
+    with root.batch():
+        manifest = _create_version(root, base, change)
     try:
         _remove_unnamed(root, change.folders, manifest)
         publish(root, _head(root, base))

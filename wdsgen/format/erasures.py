@@ -41,7 +41,7 @@ class Erasure:
     """The files that it must leave, though they still hold the samples: indexed tars and shared films."""
 
     def stage(self, root: Location) -> None:
-        (root / _staged(self.folder)).write(json.dumps(vars(self)).encode())
+        (root / _staged(self.folder)).write(json.dumps(vars(self)).encode(), staged=True)
 
 
 def read_erasure(root: Location, number: int) -> Erasure:

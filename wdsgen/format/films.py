@@ -146,8 +146,8 @@ class FilmWriter:
             if path in self.files:
                 continue
             if film.home != self._root.url and not self._is_there(film.name):
-                (self._root / pages).write(film.checksums().tobytes())
-                with (self._root / VIDEOS).new_file() as new:
+                (self._root / pages).write(film.checksums().tobytes(), staged=True)
+                with (self._root / VIDEOS).new_file(staged=True) as new:
                     new.name = film.name
                     for block in blocks(film.data):
                         new.file.write(block)

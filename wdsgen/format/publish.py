@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from wdsgen.format.card import write_card
 from wdsgen.format.erasures import finish_erasure
 from wdsgen.format.films import film_paths
 from wdsgen.format.fragments import Fragment, FragmentList, Shard
@@ -34,13 +35,14 @@ def publish(root: Location, head: Manifest | None = None) -> Manifest:
     head = head or read_head(root)
     while (newest := newest_since(root, head)) is not head:
         try:
-            if newest.erasure and newest.erasures > head.erasures:
-                finish_erasure(root, newest.erasures, newest.erasure, newest.foreign)
-            # First what is outdated, so that other readers never meet a sample twice.
-            if newest.oldest > head.oldest:
-                _prune(root, head, newest.oldest)
-            _move_shards(root, head, newest)
-            _write_copies(root, head, newest)
+            with root.batch():
+                if newest.erasure and newest.erasures > head.erasures:
+                    finish_erasure(root, newest.erasures, newest.erasure, newest.foreign)
+                # First what is outdated, so that other readers never meet a sample twice.
+                if newest.oldest > head.oldest:
+                    _prune(root, head, newest.oldest)
+                _move_shards(root, head, newest)
+                _write_copies(root, head, newest)
         except MissingError:
             if newest_since(root, newest).oldest == newest.oldest:
                 raise
@@ -59,7 +61,8 @@ def files_of(root: Location, manifest: Manifest, lists: Iterable[FragmentList] |
 
 
 def remove_files(root: Location, paths: Iterable[str]) -> None:
-    _for_each(root, lambda path: (root / path).remove(), sorted(paths))
+    with root.batch():
+        _for_each(root, lambda path: (root / path).remove(), sorted(paths))
 
 
 def wids_list(root: Location, manifest: Manifest, split: str) -> bytes | None:
@@ -152,6 +155,7 @@ def _write_copies(root: Location, head: Manifest, newest: Manifest) -> None:
         (root / SKIPPED_LIST).write(SideFileReader(root, newest.skipped).read())
     elif head.provenance.get("skipped") and not newest.provenance.get("skipped"):
         (root / SKIPPED_LIST).remove()
+    write_card(root, newest)
     (root / HEAD).write(encode_manifest(newest))
 
 

@@ -50,7 +50,7 @@ def write_side_file(
     root: Location, folder: str, suffix: str, fill: Callable[[IO[bytes]], object], page: int = 1 << 18
 ) -> SideFile:
     """Write a file that is named for its content, so that no writer can replace it with other bytes."""
-    with (root / folder).new_file() as new:
+    with (root / folder).new_file(staged=True) as new:
         paged = _PageHasher(new.file, page)
         fill(cast(IO[bytes], paged))
         checksums = "".join(digest.hexdigest() for digest in paged.digests)

@@ -5,7 +5,14 @@ from contextlib import suppress
 from wdsgen.format.manifest import Manifest, decode_manifest
 from wdsgen.format.paths import DATA, HEAD, WORK, version_name
 from wdsgen.runtime.arguments import check_int
-from wdsgen.runtime.errors import DamagedError, DeniedError, MissingError, StorageError, WdsgenError
+from wdsgen.runtime.errors import (
+    DamagedError,
+    DeniedError,
+    MissingError,
+    NoRepositoryError,
+    StorageError,
+    WdsgenError,
+)
 from wdsgen.storage.location import Location
 
 
@@ -70,6 +77,12 @@ def _no_version(root: Location, newest: Manifest, version: int) -> WdsgenError:
 
 
 def _no_set(root: Location) -> WdsgenError:
+    if root.repository:
+        with suppress(MissingError):
+            try:
+                (root / HEAD).read()
+            except NoRepositoryError as error:
+                return error
     if is_begun(root):
         return WdsgenError(
             f"{root} is unfinished: it has no manifest yet. Run its conversion again to finish it."

@@ -59,6 +59,10 @@ def open_pool(function: Function, tasks: int, placement: Placement) -> Iterator[
         yield processes
 
 
+def is_this_process(pool: Pool) -> bool:
+    return isinstance(pool, _ThisProcess)
+
+
 def _with_rare_collections(function: Function, task: Any, notify: Notify) -> Any:
     """For a process of our own. A job keeps a few objects for each sample, which Python would scan often."""
     gc.set_threshold(100_000)

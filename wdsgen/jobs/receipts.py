@@ -68,7 +68,7 @@ def write_receipt(file: Location, receipt: Receipt) -> None:
     info = json.dumps(vars(receipt) | {"shards": shards, "tables": len(receipt.tables)}, default=asdict)
     tables = [*(one.rows for one in receipt.shards), *receipt.tables]
     body = b"".join([info.encode(), b"\n", *map(table_bytes, tables)])
-    file.write(xxh3_64_digest(body, _LAYOUT) + body)
+    file.write(xxh3_64_digest(body, _LAYOUT) + body, staged=True)
 
 
 def read_receipt(file: Location) -> Receipt | None:

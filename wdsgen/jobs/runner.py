@@ -4,13 +4,13 @@ import math
 import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from wdsgen.format.publish import remove_files
-from wdsgen.jobs.pools import Placement, Pool, open_pool
+from wdsgen.jobs.pools import Placement, Pool, is_this_process, open_pool
 from wdsgen.jobs.receipts import SUFFIX, Receipt, read_receipt, receipt_file, write_receipt
 from wdsgen.jobs.report import Progress
 from wdsgen.runtime.arguments import counted
@@ -85,6 +85,7 @@ class Runner(ExitStack):
         self._marks: set[str] = set()
         self._folders: set[str] = set()
         self.reused = self.reused_shards = 0
+        self.callback(self._keep_work)
 
     def ask(self, question: Callable[[Any], R]) -> R:
         """Call a function of the shared object in a worker, which may then keep the models that it loaded."""
@@ -129,7 +130,8 @@ class Runner(ExitStack):
         for job in jobs:
             receipt = None
             if job.fingerprint not in finished:
-                receipt = next(results)
+                receipt, staged = next(results)
+                self._root.take_over(staged)
                 tally.note((job.fingerprint, 1))
             if receipts:
                 receipt = read_receipt(receipt_file(receipts, job.fingerprint))
@@ -138,12 +140,19 @@ class Runner(ExitStack):
                     f"What a worker wrote to {receipts} is not there. All workers must share that storage."
                 )
             yield receipt
+        self._root.flush()
 
     def clean_up(self) -> None:
         """After the commit: delete what only a rerun would have needed."""
-        remove_files(self._root, self._marks)
-        for folder in sorted(self._folders):
-            (self._root / folder).remove_tree()
+        with self._root.batch():
+            remove_files(self._root, self._marks)
+            for folder in sorted(self._folders):
+                (self._root / folder).remove_tree()
+
+    def _keep_work(self) -> None:
+        """After an error or Ctrl-C, store the receipts of the finished jobs for a rerun."""
+        with suppress(StorageError):  # the commit notices a file that is missing
+            self._root.flush()
 
     def _finished(self, jobs: Sequence[Job], folder: str) -> set[str]:
         """The fingerprints of the jobs whose receipt holds, and whose files are all there in full."""
@@ -168,7 +177,10 @@ class Runner(ExitStack):
     def _start(self, jobs: Sequence[Job], receipts: Location | None, notify: Notify) -> Iterator[Any]:
         pool = self._pool_for(len(jobs), sum(job.size for job in jobs))
         cores = _cores_of_each(jobs, pool)
-        tasks = [_Task(job, own, receipts, self._tolerance) for job, own in zip(jobs, cores, strict=True)]
+        root = None if is_this_process(pool) else self._root
+        tasks = [
+            _Task(job, own, receipts, self._tolerance, root) for job, own in zip(jobs, cores, strict=True)
+        ]
         # So that an error in the caller stops the jobs before their workers end.
         return self.enter_context(closing(pool.map(tasks, notify)))
 
@@ -178,6 +190,8 @@ class Runner(ExitStack):
             if size < placement.least_size:
                 placement, jobs = placement._replace(ray=None), 1
             self._pool = self.enter_context(open_pool(_Worker(self._shared), jobs, placement))
+        if not is_this_process(self._pool):
+            self._root.flush()  # the workers may read what this process has written
         return self._pool
 
 
@@ -205,6 +219,8 @@ class _Task(NamedTuple):
     cores: int
     receipts: Location | None
     tolerance: str
+    root: Location | None
+    """For a worker in another process: the set's folder, whose staged files it hands over."""
 
 
 @dataclass
@@ -224,10 +240,9 @@ class _Worker:
 
         receipt = job.run(self.shared, Slot(task.cores, note))
         receipt.tolerance = task.tolerance
-        if task.receipts is None:
-            return receipt
-        write_receipt(receipt_file(task.receipts, job.fingerprint), receipt)
-        return None
+        if task.receipts:
+            write_receipt(receipt_file(task.receipts, job.fingerprint), receipt)
+        return None if task.receipts else receipt, task.root.hand_over() if task.root else None
 
 
 def _cores_of_each(jobs: Sequence[Job], pool: Pool) -> list[int]:

@@ -18,6 +18,10 @@ class MissingError(StorageError):
     """There is no such file."""
 
 
+class NoRepositoryError(MissingError):
+    """The Hugging Face Hub has no such repository, or none that this login may see."""
+
+
 class DeniedError(StorageError):
     """The storage refused access. A bucket that may not be listed answers this way for missing files too."""
 

@@ -16,7 +16,7 @@ from wdsgen.storage.clients import Client, GcsClient
 from wdsgen.storage.error_kinds import StatusError, is_lapsed_login, is_untrusted, status_of
 from wdsgen.storage.filesystems import allows_plain_get, kind_of, route
 from wdsgen.storage.http import HttpClient, Version, Write
-from wdsgen.storage.hub import HubClient
+from wdsgen.storage.hub.client import HubClient
 from wdsgen.storage.messages import safe_cause
 from wdsgen.storage.request_logs import redactor
 from wdsgen.storage.retry import Retrier, RetryPolicy
@@ -33,7 +33,7 @@ _BETWEEN_RENEWALS = 1.0
 _backends: dict[tuple[int, str, str], "Backend"] = {}
 
 
-def backend_for(url: str, options: Mapping[str, Any]) -> "Backend":
+def backend_for(url: str, options: Mapping[str, Any], kind: "type[Backend] | None" = None) -> "Backend":
     before, path, after = urls.split(url)
     if "::" in after:  # an archive, whose list of members is read once
         place = before + after
@@ -41,9 +41,9 @@ def backend_for(url: str, options: Mapping[str, Any]) -> "Backend":
             place += str(os.stat(urls.normalise(after.split("::")[-1])).st_mtime_ns)
     else:
         place = before + path.split("/")[0]
-    key = (os.getpid(), place, repr(options))
+    key = (os.getpid(), place, repr((options, kind)))
     if key not in _backends:
-        backend = Backend(url, options)
+        backend = (kind or Backend)(url, options)
         # A DataLoader's worker that is forked during an outage waits as long as its parent would.
         parents = [other for known, other in list(_backends.items()) if known[1:] == key[1:]]
         backend.retrier.has_worked = any(parent.retrier.has_worked for parent in parents)
@@ -90,6 +90,21 @@ class Backend:
     def info(self, url: str) -> dict[str, Any]:
         return interruptible(lambda: self._retried(lambda client: client.info(url)))
 
+    def listing(self, url: str, *, deep: bool) -> dict[str, dict[str, Any]]:
+        """An fsspec listing, by path from this folder: of every file below it, or else of its children."""
+
+        def find(fs: Any, path: str) -> tuple[str, Any]:
+            return path.strip("/"), fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True)
+
+        root, infos = self.ask(url, find)
+        prefix = f"{root}/" if root else ""
+        named = {info["name"].lstrip("/"): info for info in infos}
+        return {
+            name[len(prefix) :]: info
+            for name, info in named.items()
+            if name.startswith(prefix) and name != prefix
+        }
+
     def read(self, url: str, start: int, stop: int | None, version: Version, write: Write) -> None:
         def advance(piece: bytes) -> None:
             nonlocal start
@@ -119,7 +134,7 @@ class Backend:
         advance(interruptible(lambda: self._retried(by_library)))
         self._direct = False
 
-    def upload(self, url: str, local: str) -> None:
+    def upload(self, url: str, local: str, *, staged: bool = False) -> None:
         def put(client: Client) -> None:
             client.call(url, _make_parent)
             client.upload(url, local)
@@ -164,6 +179,9 @@ class Backend:
             retried=lambda action: self._retried(lambda client: client.call(url, action)),
             once=lambda action: self.client.call(url, action),
         )
+
+    def remove(self, url: str) -> None:
+        self.change(url, lambda fs, path: fs.rm_file(path))
 
     def _retried(self, action: Callable[[Client], T], position: Callable[[], int] = lambda: 0) -> T:
         def attempt() -> T:

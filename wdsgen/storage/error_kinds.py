@@ -78,6 +78,15 @@ def retry_after(error: BaseException) -> float:
     return int(limit[1]) if limit else 0
 
 
+def lacks_repository(error: BaseException) -> bool:
+    """Whether the Hub has no such repository, or hides it from this login."""
+    return any("RepositoryNotFoundError" in _class_names(cause) for cause in _with_causes(error))
+
+
+def lacks_revision(error: BaseException) -> bool:
+    return any("RevisionNotFoundError" in _class_names(cause) for cause in _with_causes(error))
+
+
 def is_untrusted(error: BaseException) -> bool:
     return "CERTIFICATE_VERIFY_FAILED" in str(error)
 

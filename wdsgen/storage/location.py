@@ -4,12 +4,12 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from wdsgen.runtime.errors import DamagedError, MissingError, StorageError, WdsgenError
 from wdsgen.runtime.threads import ordered_map
@@ -17,6 +17,8 @@ from wdsgen.storage import disk, traffic, urls
 from wdsgen.storage.backend import Backend, backend_for, stamp_of
 from wdsgen.storage.folders import Entry, is_page, linked_children, walk
 from wdsgen.storage.http import Version, Write
+from wdsgen.storage.hub.backend import HubBackend
+from wdsgen.storage.hub.urls import split_repository
 from wdsgen.storage.messages import explain
 
 Url = str | os.PathLike[str]
@@ -98,6 +100,12 @@ class Location:
         """If so, `url` is an absolute path."""
         return urls.is_local(self.url)
 
+    @property
+    def repository(self) -> "Location | None":
+        """The top folder of the repository on the Hugging Face Hub that this place lies in, if any."""
+        found = split_repository(self.url)
+        return Location(found[0], self.options) if found else None
+
     def name_within(self, folder: "Location") -> str | None:
         """This location's path from `folder`: "" for the folder itself, None if it lies elsewhere."""
         inner, outer = (
@@ -170,7 +178,7 @@ class Location:
             if urls.is_http(self.url):
                 page = self / ""
                 return linked_children(page.url, page.read())
-            found = self._list(lambda fs, path: fs.ls(path, detail=True))
+            found = self._backend.listing(self.url, deep=False)
             return {name.rstrip("/"): info["type"] == "directory" for name, info in found.items()}
         return {}
 
@@ -181,7 +189,7 @@ class Location:
                 return sorted(walk(self.url), key=attrgetter("name"))
             if urls.is_http(self.url):
                 return sorted(self._linked_files())
-            found = self._list(lambda fs, path: fs.find(path, detail=True).values())
+            found = self._backend.listing(self.url, deep=True)
             # Consoles mark a folder with an empty object whose name ends in a slash.
             return sorted(
                 Entry(name, info["size"], stamp_of(info))
@@ -191,10 +199,11 @@ class Location:
         return []
 
     @contextmanager
-    def new_file(self) -> Iterator[NewFile]:
+    def new_file(self, *, staged: bool = False) -> Iterator[NewFile]:
         """Write a file in this folder, under the name that the block gives it.
 
-        It appears whole or not at all, and is on stable storage when the block ends.
+        It appears whole or not at all, and is on stable storage when the block ends. On the Hub, a `staged`
+        file is seen by this process alone until the next `flush`, or the next change that is not staged.
         """
         self._require_writable()
         if not self.is_local:
@@ -207,7 +216,7 @@ class Location:
                 file.flush()
                 target = self / new.name
                 with target.explaining("write"):
-                    self._backend.upload(target.url, file.name)
+                    self._backend.upload(target.url, file.name, staged=staged)
             return
         temporary = os.path.join(self.url, f"{uuid.uuid4().hex}.partial")
         with self.explaining("write", OSError):
@@ -221,8 +230,8 @@ class Location:
                 with suppress(OSError):  # a mount that cannot rename may refuse this too, and hide the cause
                     os.remove(temporary)
 
-    def write(self, data: bytes) -> None:
-        with self.parent.new_file() as new:
+    def write(self, data: bytes, *, staged: bool = False) -> None:
+        with self.parent.new_file(staged=staged) as new:
             new.name = self.name
             new.file.write(data)
 
@@ -244,6 +253,10 @@ class Location:
 
     def move_to(self, target: "Location") -> None:
         """Rename this file, if it exists. In a bucket, that is a copy within the store and a delete."""
+        if hub := self._hub:
+            with self.explaining("move"):
+                hub.move(self.url, target.url)
+            return
         with suppress(MissingError), self.explaining("move"):
             if self.is_local:
                 disk.rename(self.url, target.url)
@@ -269,7 +282,7 @@ class Location:
             if self.is_local:
                 os.remove(self.url)
             else:
-                self._backend.change(self.url, lambda fs, path: fs.rm_file(path))
+                self._backend.remove(self.url)
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self.parent.url)
@@ -278,24 +291,42 @@ class Location:
         if self.is_local:
             shutil.rmtree(self.url, ignore_errors=True)  # what stays is tried again below, with its error
         places = [self / entry.name for entry in self.files()]
-        list(ordered_map(Location.remove, places, threads=_REQUESTS, ahead=4 * _REQUESTS))
+        with self.batch():
+            list(ordered_map(Location.remove, places, threads=_REQUESTS, ahead=4 * _REQUESTS))
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """On the Hub, make the block's changes in as few commits as they fit in, by the block's end."""
+        if not (hub := self._hub):
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(hub.batch(self.url))
+            yield
+            with self.explaining("write"):
+                stack.close()
+
+    def flush(self) -> None:
+        """Let other processes see the files that this one has staged."""
+        if hub := self._hub:
+            with self.explaining("write"):
+                hub.flush(self.url)
+
+    def hand_over(self) -> Any:
+        """Give up this process's staged files, as a value to pickle for another process's `take_over`."""
+        return hub.hand_over(self.url) if (hub := self._hub) else None
+
+    def take_over(self, files: Any) -> None:
+        """Make another process's staged files this one's, so that many workers share a commit."""
+        if files and (hub := self._hub):
+            with self.explaining("write"):
+                hub.take_over(self.url, files)
 
     def _require_writable(self) -> None:
         if urls.is_http(self.url):
             raise WdsgenError(
                 f"Cannot write {self}: a web server is for reading. Write to a folder or a bucket."
             )
-
-    def _list(self, action: Callable[[Any, str], Iterable[dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-        """An fsspec listing, by path from this folder."""
-        root, infos = self._backend.ask(self.url, lambda fs, path: (path.strip("/"), action(fs, path)))
-        prefix = f"{root}/" if root else ""
-        named = {info["name"].lstrip("/"): info for info in infos}
-        return {
-            name[len(prefix) :]: info
-            for name, info in named.items()
-            if name.startswith(prefix) and name != prefix
-        }
 
     def _linked_files(self) -> Iterator[Entry]:
         children = self.children()
@@ -311,7 +342,13 @@ class Location:
 
     @property
     def _backend(self) -> Backend:
-        return backend_for(self.url, self.options)
+        return self._hub or backend_for(self.url, self.options)
+
+    @property
+    def _hub(self) -> HubBackend | None:
+        if not split_repository(self.url):
+            return None
+        return cast(HubBackend, backend_for(self.url, self.options, HubBackend))
 
     def at(self, url: str) -> "Location":
         """Another place, by its absolute path or URL, with the same options."""

@@ -4,10 +4,24 @@ import errno
 from collections.abc import Mapping
 from typing import Any
 
-from wdsgen.runtime.errors import DeniedError, MissingError, StorageError, StorageUnavailable, cause_of
+from wdsgen.runtime.errors import (
+    DeniedError,
+    MissingError,
+    NoRepositoryError,
+    StorageError,
+    StorageUnavailable,
+    cause_of,
+)
 from wdsgen.storage import urls
 from wdsgen.storage.disk import NoRename
-from wdsgen.storage.error_kinds import is_lapsed_login, is_untrusted, retry_after, status_of
+from wdsgen.storage.error_kinds import (
+    is_lapsed_login,
+    is_untrusted,
+    lacks_repository,
+    lacks_revision,
+    retry_after,
+    status_of,
+)
 from wdsgen.storage.filesystems import kind_of
 from wdsgen.storage.retry import GaveUp
 
@@ -33,6 +47,10 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
     status = status_of(error)
     if "NoSuchBucket" in f"{error} {error.__cause__}":  # not a MissingError, which callers take for "no set"
         return StorageError(f"{where}: there is no such bucket. Check its name and the endpoint, or make it.")
+    if lacks_revision(error):
+        return StorageError(f"{where}: the repository has no such revision. Check it, or make the branch.")
+    if status == 404 and lacks_repository(error):
+        return NoRepositoryError(f"{where}: there is no such repository. {_LOGINS['hf']}")
     if status == 404 or (status is None and isinstance(error, FileNotFoundError | NotADirectoryError)):
         if doing == "write":
             place = "bucket" if kind in _EXTRAS else "folder"
@@ -62,6 +80,8 @@ def explain(url: str, options: Mapping[str, Any], doing: str, error: Exception) 
         or any(word in f"{type(error).__name__} {cause}".lower() for word in ("credential", "forbidden"))
     ):
         advice = _LOGINS.get(kind, "Check the permissions and the storage options.")
+        if kind == "hf" and doing != "read":
+            advice += " To write, the token needs write access."
     else:
         advice = "Check the URL and the storage options."
     return (DeniedError if status == 403 else StorageError)(f"{where}: {cause}. {advice}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from wdsgen.format.card import REPOSITORY_FILES
 from wdsgen.format.change import Change
 from wdsgen.format.commit import commit
 from wdsgen.format.manifest import Manifest
@@ -75,10 +76,11 @@ class Destination:
         """Refuse a folder whose data wdsgen did not write."""
         if self.base.splits and not self.base.foreign:
             return
+        harmless = {".DS_Store", *self._leftovers, *(REPOSITORY_FILES if self.root.repository else ())}
         others = [
             entry.name
             for entry in self.root.files()
-            if not entry.name.startswith(f"{HOME}/") and entry.name not in (".DS_Store", *self._leftovers)
+            if not entry.name.startswith(f"{HOME}/") and entry.name not in harmless
         ]
         # Another writer may just have published the first tars.
         newest = newest_since(self.root, self.base) if others else self.base

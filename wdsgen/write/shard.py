@@ -151,7 +151,7 @@ class ShardWriter:
         self.size = 0
         self._folder, self._hash, self._index = folder, xxh3_64(), ShardIndex(keys)
         self._open = ExitStack()
-        self._new = self._open.enter_context((root / folder).new_file())
+        self._new = self._open.enter_context((root / folder).new_file(staged=True))
 
     def add(self, data: AnyBytes, rows: IndexRows) -> None:
         self._index.add(rows, self.size)

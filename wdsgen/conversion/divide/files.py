@@ -105,7 +105,7 @@ class PartWriter(ExitStack):
     def finish_part(self, first: int, stop: int) -> Part:
         if self._file is None or self._sizes[-1] >= _FILE_SIZE:
             self.close()
-            new = self.enter_context(self._folder.new_file())
+            new = self.enter_context(self._folder.new_file(staged=True))
             new.name, self._file = _file_name(self._job, len(self._sizes)), new.file
             self._sizes.append(0)
         offset, checksum = self._sizes[-1], xxh3_64()

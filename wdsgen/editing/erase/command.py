@@ -14,7 +14,7 @@ from wdsgen.editing.erase.fragments import ErasedFragments
 from wdsgen.editing.erase.history import History
 from wdsgen.editing.erase.manifests import ErasedManifests
 from wdsgen.editing.erase.record import record_of
-from wdsgen.editing.erase.remains import films_of, holder_notes, twin_notes
+from wdsgen.editing.erase.remains import films_of, history_notes, holder_notes, twin_notes
 from wdsgen.editing.erase.tracing import Trace, trace_keys, trace_where, with_partners
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.editing.options import Choice
@@ -79,7 +79,11 @@ def _erase(
         holders = [path for one in erasures_after(root, 0) for path in one.holders]
         report = opened.report("remove", newest, changes)
         report = replace(report, version=None) if dry_run else report
-        return _with_notes(report, holder_notes(history, holders, "samples that were erased earlier"))
+        return _with_notes(
+            report,
+            holder_notes(history, holders, "samples that were erased earlier")
+            + (history_notes(root) if newest.erasures else []),
+        )
 
     rows: dict[tuple[str, str], list[int]] = {}
     for split, name, row in (row for one in traces for row in one.rows):
@@ -89,7 +93,9 @@ def _erase(
     unused, shared = films_of(history, fragments)
     counts["video files deleted"] = len(unused)
     holders = [shard.name for shard, _ in fragments.foreign.values()] + [paths_of(one)[0] for one in shared]
-    notes = holder_notes(history, holders, "erased samples") + twin_notes(history, traces)
+    notes = (
+        holder_notes(history, holders, "erased samples") + twin_notes(history, traces) + history_notes(root)
+    )
     if dry_run:
         return _with_notes(
             replace(opened.report("remove", newest, changes), samples=left, version=None), notes

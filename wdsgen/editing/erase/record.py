@@ -48,7 +48,7 @@ def record_of(
         contents[SKIPPED_LIST] = lines
     copies = [(f"{folder}/{path.rpartition('/')[2]}", path) for path in contents]
     for staged, path in copies:
-        (root / staged).write(contents[path])
+        (root / staged).write(contents[path], staged=True)
 
     tars = []
     for tar, old_shard in fragments.tars.items():

@@ -16,6 +16,7 @@ from wdsgen.format.films import films_in
 from wdsgen.format.indexed_tars import tars_folder
 from wdsgen.format.paths import VIDEOS
 from wdsgen.runtime.arguments import counted
+from wdsgen.storage.location import Location
 
 
 def films_of(history: History, fragments: ErasedFragments) -> tuple[list[str], list[str]]:
@@ -86,4 +87,16 @@ def twin_notes(history: History, traces: Sequence[Trace]) -> list[str]:
     return [
         f"The same picture is still in {counted(len(twins), 'other sample')} of {history.root}: "
         f"{', '.join(twins[:20])}{', ...' if len(twins) > 20 else ''}. To take it down, erase those too."
+    ]
+
+
+def history_notes(root: Location) -> list[str]:
+    """The Hub keeps every file in git's history. That holds the user's other work too, so we leave it."""
+    if not (repository := root.repository):
+        return []
+    return [
+        f"The git history of {repository} still holds the erased samples, and anyone who can read the "
+        "repository can fetch them. To delete them, call huggingface_hub.super_squash_history on the "
+        "repository, which drops all its earlier commits for good. Also delete each other branch, tag and "
+        "pull request that has them, such as the viewer's refs/convert/parquet."
     ]

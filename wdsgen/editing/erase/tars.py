@@ -90,7 +90,7 @@ def _mark_rows(record: bytearray, numbers: Collection[int]) -> None:
 def rewritten(root: Location, folder: str, shard: Shard, tar: Location, cuts: Cuts) -> Shard:
     """Write the new tar to `folder`. One that has no record left stays there, out of other readers' sight."""
     before, after = xxh3_64(), xxh3_64()
-    with open_stream(tar) as stream, (root / folder).new_file() as new:
+    with open_stream(tar) as stream, (root / folder).new_file(staged=True) as new:
         for old, piece in _pieces(stream, cuts, shard.size):
             before.update(old)
             after.update(piece)

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from wdsgen.runtime.errors import warn
 from wdsgen.runtime.threads import interruptible
 from wdsgen.storage.clients import Client
-from wdsgen.storage.error_kinds import StatusError, is_transient
+from wdsgen.storage.error_kinds import StatusError, is_transient, lacks_repository
 from wdsgen.storage.http import Address
+from wdsgen.storage.hub.repository import Repository
 
 T = TypeVar("T")
 
@@ -45,6 +47,31 @@ class HubClient(Client):
         self._links.pop((url, content), None)
         return content is not None and isinstance(error, StatusError)  # the link has expired
 
+    def repository(self, url: str) -> Repository:
+        """The repository to write this file to. A missing one is created, as a private one."""
+        with self._lock:
+            try:
+                return Repository(self.fs, self._resolved(url))
+            except FileNotFoundError as error:
+                if not lacks_repository(error) or not self._create_repository(url):
+                    raise
+            return Repository(self.fs, self._resolved(url))
+
+    def _create_repository(self, url: str) -> bool:
+        """Returns False where the URL names a branch that a new repository would not have."""
+        from huggingface_hub import HfApi, parse_hf_uri
+
+        place = parse_hf_uri(url)
+        if place.revision not in (None, "main"):
+            return False
+        api = HfApi(endpoint=self.fs.endpoint, token=self.fs.token)
+        api.create_repo(place.id, repo_type=place.type, private=True, exist_ok=True)
+        warn(
+            f"The Hub had no {place.type} repository {place.id}, so it was created as a private one. "
+            "To share it, make it public in its settings."
+        )
+        return True
+
     def _kept_link(self, url: str, content: str) -> Address:
         with self._asking[hash(url) % len(self._asking)]:
             link = self._links.get((url, content))
@@ -69,7 +96,10 @@ class HubClient(Client):
             revision=file.revision,
             endpoint=fs.endpoint,
         )
-        link = get_hf_file_metadata(resolver, token=fs.token, timeout=self._timeout).location
+        # By default the library asks for a Xet file's description, which comes without a link.
+        link = get_hf_file_metadata(
+            resolver, token=fs.token, timeout=self._timeout, headers={"Accept": "*/*"}
+        ).location
         is_on_hub = urlsplit(link)[:2] == urlsplit(resolver)[:2]
         return Address(link, headers if is_on_hub else {})
 

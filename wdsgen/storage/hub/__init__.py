@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: download links, and many changes in one commit."""
