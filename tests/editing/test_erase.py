@@ -277,10 +277,10 @@ def kill_at(monkeypatch, number):
     calls = count(1)
 
     def dying(real):
-        def change(*arguments):
+        def change(*arguments, **options):
             if next(calls) >= number:
                 raise Killed
-            return real(*arguments)
+            return real(*arguments, **options)
 
         return change
 
