@@ -75,8 +75,8 @@ def test_a_long_video_is_copied(tmp_path, monkeypatch, fits_a_tar):
 def test_an_image_folder_takes_pictures_or_videos(tmp_path):
     contents = {"a.mp4": numbered_video(4), "a.txt": "a", "b.jpg": picture(0), "b.txt": "b"}
     root = converted(tmp_path / "src", contents)
-    with pytest.raises(wdsgen.WdsgenError, match="'not frames > 0'"):
+    with pytest.raises(wdsgen.WdsgenError, match="'not frames > 1'"):
         wdsgen.export(root, tmp_path / "out", to="imagefolder")
-    for where, name in (("frames > 0", "a.mp4"), ("not frames > 0", "b.jpg")):
+    for where, name in (("frames > 1", "a.mp4"), ("not frames > 1", "b.jpg")):
         wdsgen.export(root, tmp_path / "out", to="imagefolder", where=where)
         assert {path.name for path in tmp_path.glob("out/train/*")} == {name, "metadata.jsonl"}

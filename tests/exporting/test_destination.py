@@ -1,6 +1,5 @@
 """An export's folder: safe names, writing only the difference, and leaving other files alone."""
 
-import os
 import sqlite3
 from contextlib import closing
 
@@ -66,7 +65,7 @@ def test_a_rerun_finishes_an_export_that_stopped(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         export(tmp_path, {"a.txt": "whole", "b.txt": "b", "c.txt": stop})
-    os.truncate(tmp_path / "a.txt", 2)
+    (tmp_path / "a.txt").write_text("wh")
     export(tmp_path, {"a.txt": "whole", "c.txt": "c"})
     assert files(tmp_path) == {"a.txt": "whole", "c.txt": "c"}
 
@@ -80,6 +79,14 @@ def test_an_altered_record_deletes_nothing_outside(tmp_path, name):
     with pytest.raises(wdsgen.WdsgenError, match="outside"):
         export(tmp_path / "out", {})
     assert (tmp_path / "outside").exists()
+
+
+def test_no_two_paths_are_one_on_any_disk(tmp_path):
+    with closing(Destination(Confined(tmp_path), False)) as destination:
+        stems = [destination.stem(name, name) for name in ("A/b/x", "a/B/y", "a", "a.jpg/z", "v1.2/z")]
+    assert stems == ["A/b/x", "A/b/y", "a", "a_jpg/z", "v1.2/z"]
+    with pytest.raises(wdsgen.WdsgenError, match=r"'B\.txt'"):
+        export(tmp_path, {"a.txt": "", "b.txt": "", "B.txt": "", "c.txt": ""})
 
 
 def test_stems_stay_inside_and_differ_on_every_disk(tmp_path):

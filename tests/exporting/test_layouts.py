@@ -3,8 +3,6 @@
 import io
 import json
 import shutil
-import subprocess
-import sys
 import tarfile
 import tomllib
 from pathlib import Path
@@ -18,7 +16,10 @@ import wdsgen
 from tests.pictures import as_a_camera_stores, encoded, psnr, scene
 from tests.servers.files import http_server
 from tests.sets import files, plain, write
+from wdsgen.cli.main import main
 from wdsgen.read.reader import SampleReader
+
+pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
 
 TESTS = Path(__file__).parents[1]
 LAYOUTS = ("folder", "imagefolder")
@@ -81,6 +82,8 @@ def rich(tmp_path):
         }
         if i < 3:
             row |= {"mask_path": f"m/{i}.png", "scores": {"nice": i / 2}, "by": "me", "odd": [i, "x"][i % 2]}
+        if i in (2, 5):
+            row["late"] = i
         if i == 1:
             row["captions"] = ["another", "a third"]
         contents |= {name: picture(i), f"d/{i}.png": picture(10 + i, "PNG")}
@@ -162,7 +165,8 @@ def test_datasets_reads_the_splits_and_columns(rich, tmp_path):
         assert np.array_equal(row["image"], Image.open(io.BytesIO(picture(i))))
         assert np.array_equal(row["depth"], scene(32, 24, 10 + i))
         assert len(row["style"]) == 1 + i % 2 and len(row["captions"]) == (3 if i == 1 else 1)
-        assert (row["nice"], row["by"]) == (i / 2, "me") if i < 3 else np.isnan(row["nice"])
+        assert (json.loads(row["nice"]), row["by"]) == ((i / 2, "me") if i < 3 else (None, ""))
+        assert row["late"] == (i if i in (2, 5) else None)
         assert (np.min(row["loss_mask"]) == 255) == (i >= 3)
     for options in ({"data_dir": str(out / "train")}, {"data_files": {"train": f"{out}/train/**"}}):
         assert loaded("imagefolder", tmp_path, **options).num_rows == {"train": 5}
@@ -196,6 +200,7 @@ def test_convert_takes_the_changes_that_were_made_to_an_export(captioned, tmp_pa
     wdsgen.export(captioned, out := tmp_path / "out", to=to)
     folder = next(out.rglob("a.jpg")).parent
     (folder / "b.jpg").unlink()
+    (out / "stray.jpg").write_bytes(picture(5))
     (folder / "e.jpg").write_bytes(picture(4))
     if to == "folder":
         (folder / "a.txt").write_text("edited")
@@ -206,7 +211,7 @@ def test_convert_takes_the_changes_that_were_made_to_an_export(captioned, tmp_pa
             table.read_text().replace("an a", "edited") + '{"file_name": "e.jpg", "text": "new"}'
         )
     with pytest.warns(wdsgen.WdsgenWarning, match="e.jpg"):
-        wdsgen.convert(out, tmp_path / "again", workers=1)
+        assert "stray.jpg" in str(wdsgen.convert(out, tmp_path / "again", workers=1).notes)
     found = {one["caption.txt"]: one["jpg"] for one in samples(tmp_path / "again")}
     assert found == {b"edited": picture(0), b"an c": picture(2), b"an d": picture(3), b"new": picture(4)}
 
@@ -256,12 +261,9 @@ def test_pictures_in_indexed_tars_become_upright_and_readable(tmp_path):
             assert image.format == "PNG" and psnr(image, shown) > 25
 
 
-def test_the_command_selects_and_names_samples_by_their_keys(tmp_path):
+def test_the_command_selects_and_names_samples_by_their_keys(tmp_path, capsys):
     rows = [{"__key__": f"k{i}", "jpg": picture(i), "json": {"n": i}} for i in range(3)]
     write(tmp_path / "set", rows)
-    result = subprocess.check_output(
-        [sys.executable, "-m", "wdsgen", "export", tmp_path / "set", tmp_path / "out", "--where", "n > 0"],
-        text=True,
-    )
-    assert "2 samples" in result
+    assert main(["export", f"{tmp_path}/set", f"{tmp_path}/out", "--where", "n > 0"]) == 0
+    assert "2 samples" in capsys.readouterr().out
     assert files(tmp_path / "out/train") == {f"1_images/k{i}.jpg": picture(i) for i in (1, 2)}

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from wdsgen.exporting.names import folded, safe_path, tag
+from wdsgen.exporting.writers import Writers
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import batched
 from wdsgen.storage.confined import Confined
@@ -93,10 +94,12 @@ class Destination:
                 f"{root / RECORD} cannot be opened: {error}. Wait for any other export to this folder, or "
                 "export to another one."
             ) from None
+        self._writers = Writers[File](root)
         self.memory = Memory(self._record)
         self._spelling = lru_cache(4096)(self._first_spelling)
 
     def close(self) -> None:
+        self._writers.close()
         self._record.close()
         with suppress(OSError):
             os.remove(f"{self._root.url}/{RECORD}-journal")
@@ -119,14 +122,18 @@ class Destination:
         ]
 
     def write(self, files: Iterable[File]) -> None:
-        """Bring these files up to date."""
+        """Bring these files up to date. Some may be unwritten until `delete_others`."""
         for some in batched(files, _FILES_AT_ONCE):
-            due = [file for file in some if self._is_due(file)]
+            due = [file for file, written in self._claim(some) if self._is_due(file, written)]
             self._note((file, None) for file in due)
-            self._note([(file, self._write(file)) for file in due])
+            for file in due:
+                # Without `read`, the label holds on to no bytes.
+                self._writers.add(File(file.name, file.stamp, bytes), self._path(file.name), file.read())
+            self._note_written()
 
     def delete_others(self) -> None:
         """Delete what earlier exports wrote and this one did not, unless it has been edited since."""
+        self._note_written(waits=True)
         others = "FROM files WHERE folded NOT IN wanted"
         for row in self._record.execute(f"SELECT name, stamp, size, modified {others}"):
             written = _Written(*row)
@@ -139,14 +146,21 @@ class Destination:
         self._record.execute("DELETE FROM notes WHERE stamp NOT IN recalled")
         self._record.commit()
 
-    def _is_due(self, file: File) -> bool:
-        key = [folded(file.name)]
-        if not self._record.execute("INSERT OR IGNORE INTO wanted VALUES (?)", key).rowcount:
-            raise WdsgenError(f"Two files would be exported as {file.name!r}. Leave one out with --where.")
-        row = self._record.execute(
-            "SELECT name, stamp, size, modified FROM files WHERE folded = ?", key
-        ).fetchone()
-        written = row and _Written(*row)
+    def _claim(self, files: Sequence[File]) -> Iterator[tuple[File, _Written | None]]:
+        """Note that this export has these files, and give each with what an earlier export wrote there."""
+        keys = [folded(file.name) for file in files]
+        try:
+            self._record.executemany("INSERT INTO wanted VALUES (?)", zip(left := iter(keys)))
+        except sqlite3.IntegrityError:
+            name = files[-1 - len(list(left))].name
+            raise WdsgenError(
+                f"Two files would be exported as {name!r}. Leave one out with --where."
+            ) from None
+        rows = _rows_in(self._record, "SELECT * FROM files WHERE folded", keys)
+        earlier = {key: _Written(*row) for key, *row in rows}
+        return zip(files, map(earlier.get, keys), strict=True)
+
+    def _is_due(self, file: File, written: _Written | None) -> bool:
         if written and written.name != file.name:  # only its letter case differs
             if (status := self._status(written.name)) and _is_as_written(status, written):
                 self._delete(written.name)
@@ -173,24 +187,12 @@ class Destination:
         with open(path, "rb") as found:
             return all(found.read(len(block)) == block for block in blocks(data))
 
-    def _write(self, file: File) -> os.stat_result:
-        data, path = file.read(), self._path(file.name)
-        with self._root.explaining(f"write {file.name!r} in", OSError):
-            try:
-                new = open(path, "xb")  # noqa: SIM115
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                new = open(path, "xb")  # noqa: SIM115
-            except FileExistsError:
-                os.remove(path)  # it may be a link, whose other name must keep its content
-                new = open(path, "xb")  # noqa: SIM115
-            with new:
-                new.writelines(blocks(data))
-                new.flush()
-                status = os.fstat(new.fileno())
-        self.changes["written"] += 1
-        self.size += status.st_size
-        return status
+    def _note_written(self, *, waits: bool = False) -> None:
+        written = list(self._writers.finished(waits=waits))
+        self._note(written)
+        if written:
+            self.changes["written"] += len(written)
+            self.size += sum(status.st_size for _, status in written)
 
     def _note(self, files: Iterable[tuple[File, os.stat_result | None]]) -> None:
         rows = (

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from wdsgen.codecs.video.controls import clip_key
 from wdsgen.exporting.destination import File
@@ -46,6 +47,8 @@ class ImageFolder(MediaLayout):
         """By name, the types of the values in the samples' metadata."""
         self._holders: Counter[str] = Counter()
         """By name, how many samples have such a value."""
+        self._firsts: dict[tuple[str, str], str] = {}
+        """By split and name, the key of the first sample that has such a value."""
         self._refuse_differences()
 
     def _refuse_differences(self) -> None:
@@ -59,7 +62,7 @@ class ImageFolder(MediaLayout):
         if 0 < pictures < sum(map(len, self.tables.values())):
             raise WdsgenError(
                 "`datasets` reads a folder of pictures or one of videos, and the set has both. Export each "
-                "kind to its own folder, with --where 'frames > 0' and --where 'not frames > 0'."
+                "kind to its own folder, with --where 'frames > 1' and --where 'not frames > 1'."
             )
         if len(shapes) > 1:
             raise WdsgenError(
@@ -88,6 +91,7 @@ class ImageFolder(MediaLayout):
                 is_long = type(value) is int and abs(value) >= 2**63
                 self._kinds.setdefault(name, set()).add("json" if is_long else type(value).__name__)
                 self._holders[name] += 1
+                self._firsts.setdefault((item["split"], name), item["key"])
         files = named(sample, f"{top}/{path}", f"{top}/{_MASKS}/{path}", f"{top}/{_FURTHER}/{{}}/{path}")
         for member in (one for one in sample.further if _SPLIT_WORD.search(one.partition("@")[0])):
             old = item["further"][member]
@@ -104,7 +108,10 @@ class ImageFolder(MediaLayout):
             taken.add(column)
             self.header["columns"][column] = [name, self._kind(name)]
         tables = {name: Spool() for name in self.tables}
-        for item in self.items():
+        # `datasets` takes the columns' types from the first rows, so those have a value in each.
+        firsts = set(self._firsts.values())
+        leading = [item for item in self.items() if item["key"] in firsts] if firsts else []
+        for item in chain(leading, (item for item in self.items() if item["key"] not in firsts)):
             tables[item["split"]].file.write(json_line(table_row(item, self.header)))
         self._advise()
         return [whole_file(f"{self._tops[name]}/{METADATA}", one.content()) for name, one in tables.items()]
@@ -115,7 +122,12 @@ class ImageFolder(MediaLayout):
         if kinds in ({"int"}, {"bool"}) and self._holders[name] == self.done:
             return min(kinds)
         if kinds <= {"int", "float"}:
-            return "float"
+            if all((split, name) in self._firsts for split in self.tables):
+                return "float"
+            self.notes.append(
+                f"The column {name} is JSON text, as `datasets` refuses a number that a whole split lacks. "
+                "For numbers, export one split with --split."
+            )
         return "str" if kinds == {"str"} else "json"
 
     def _advise(self) -> None:

@@ -71,13 +71,14 @@ class Samples:
 
     def stretches(self, memory: Memory) -> Iterator[list[Exported]]:
         table, reader = self._table, self._table.reader
+        seed = xxh3_64_intdigest(" ".join(self._names[key] for key in self.keys).encode())
         for rows in reader.stretches():
             cells = table.index.cells(self._columns, rows)
             scores = table.index.scores(table.index.added_scores, rows)
             sums = np.column_stack([reader.checksums(rows, key) for key in self.keys])
             # An index of format 1 has no checksums for members, so its samples are always read.
             is_known = np.count_nonzero(sums[:, : len(self.targets)], axis=1).tolist()
-            stamps = [xxh3_64_hexdigest(own.tobytes()) for own in sums]
+            stamps = [xxh3_64_hexdigest(own.tobytes(), seed) for own in sums]
             notes = memory.recall([stamp for stamp, known in zip(stamps, is_known, strict=True) if known])
             new = [i for i, stamp in enumerate(stamps) if not (is_known[i] and stamp in notes)]
             raws = dict(zip(new, self._read(rows[new]) if new else (), strict=True))

@@ -25,7 +25,7 @@ CAPTION_FILE, CAPTIONS_FILE = ".txt", ".captions"
 
 Item = dict[str, Any]
 
-_ABSENT = {"float": math.nan, "str": "", "json": "null"}
+_ABSENT = {"float": None, "str": "", "json": "null"}
 
 
 def one_line(caption: str) -> str:
@@ -47,14 +47,18 @@ def loose_values(item: Item) -> dict[str, Any]:
     meta = item.get("meta")
     if not isinstance(meta, dict):
         return {}
-    values = {name: one for name, one in meta.items() if name not in (CAPTIONS, "scores") and one is not None}
+    values = {name: one for name, one in meta.items() if name not in (CAPTIONS, "scores") and _is_value(one)}
     return values | scores_of(meta)
+
+
+def _is_value(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float) else value is not None
 
 
 def table_row(item: Item, header: Mapping[str, Any]) -> dict[str, Any]:
     """An item's line in an image folder's metadata.
 
-    `datasets` refuses splits whose first rows differ in their types, so no cell is ever null.
+    `datasets` refuses splits whose first rows differ in their types, so only a number is ever null.
     """
     row: dict[str, Any] = {"file_name": item["file"].partition("/")[2]}
     fields, classes = header["fields"], header["classes"]

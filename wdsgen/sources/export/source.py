@@ -77,6 +77,13 @@ class Export(Source[list[Item]]):
                 f"These were added or moved since the export, and so lack its metadata: {examples(new)}.",
                 is_warning=True,
             )
+        used = {name for item in items for name in _names(item)}
+        if unread := [entry.name for entry in listing.ending(*MEDIA_SUFFIXES) if entry.name not in used]:
+            self.note(
+                f"These belong to no exported sample, and are left unread: {examples(unread)}. To take them, "
+                f"put them in a split's folder, and in its {METADATA} if it has one.",
+                is_warning=True,
+            )
         if "caption" not in self._fields and any("caption" in item for item in items):
             self.optional = [*self.optional, CAPTION]
         groups: dict[Any, list[Item]] = {}
