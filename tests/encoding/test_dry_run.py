@@ -97,3 +97,12 @@ def test_long_captions_count_wherever_they_lie_in_the_source(t5, tmp_path):
 def test_pictures_count_as_one_frame_where_clips_are_allowed(pictures, tmp_path):
     vae = build("wan").vae.to(torch.bfloat16)
     assert_estimated(pictures, tmp_path / "set", vae=vae, size=64, frames=[1, 33])
+
+
+@pytest.mark.parametrize("only", [None, "text", "latents"])
+def test_what_a_set_gains_in_place_is_estimated(only, tmp_path):
+    url = captioned(tmp_path / "set", [f"{number} " + "cat " * (number % 9 * 8) for number in range(40)])
+    options = {"model": build("pixart"), "only": only} | ({} if only == "text" else {"size": 64})
+    before = wdsgen.inspect(url)["splits"]["train"]["size"]
+    estimate = wdsgen.encode(url, dry_run=True, **options).size - before
+    assert estimate == pytest.approx(wdsgen.encode(url, **options).size - before, rel=0.2)

@@ -20,6 +20,7 @@ from wdsgen.format.draft import Draft
 from wdsgen.format.versions import find_manifest
 from wdsgen.jobs.report import Progress, Report, with_footage
 from wdsgen.jobs.runner import Runner, UnfinishedError
+from wdsgen.runtime.arguments import format_bytes
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import declared, flag, take, takes
 from wdsgen.storage.confined import Confined
@@ -114,11 +115,14 @@ def _encode_in_place(
     if others := sorted(options.keys() - vars(own).keys()):
         raise WdsgenError(f"{flag(others[0])} is for writing a new set. Leave it out, or give a DEST.")
     opened, settings = OpenedSet(places[0], storage_options), placed_for(given, Settings(**common))
+    in_place = InPlace(opened, own, settings)
     try:
-        changed = InPlace(opened, own, settings).add(choice, progress)
+        changed = in_place.add(choice, progress)
     except UnfinishedError as unfinished:
         return replace(opened.dry_report("encode", {}), notes=[str(unfinished)])
     if settings.dry_run:
-        return opened.dry_report("encode", {"changed": changed})
+        report = opened.dry_report("encode", {"changed": changed})
+        note = f"It would gain about {format_bytes(in_place.estimated_size)}."
+        return replace(report, size=report.size + in_place.estimated_size, notes=[note] if changed else [])
     note_models(given, opened.manifest)
     return with_footage(opened.finish("encode", {"changed": changed}), opened.root)

@@ -1,6 +1,7 @@
 """Running models on the samples that a set has, and adding their output to it."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -38,6 +39,7 @@ from wdsgen.write.sample import Sample
 
 _JOB_SAMPLES = 256
 _READ_AT_ONCE = 8
+_ROWS_FOR_ESTIMATE = 128
 
 Due = Mapping[str, Mapping[str, np.ndarray]]
 """By split and by role: for each row, whether that model must run on it."""
@@ -69,7 +71,7 @@ class ModelValues(NamedTuple):
                 {role: latents if role == "vae" else {} for role in encoded.models.keys() - running}
             )
 
-        samples = encoded.encode(self._samples(table, rows, roles), stored, is_probe=is_probe)
+        samples = encoded.encode(self.samples(table, rows, roles), stored, is_probe=is_probe)
         for lazy, sample in load_or_skip(samples, lambda lazy, sample: sample, self.on_error):
             if isinstance(sample, Skip):
                 counts["unusable samples left pending"] += 1
@@ -80,7 +82,7 @@ class ModelValues(NamedTuple):
             columns = hashes | {name: one for name, one in sample.columns.items() if name == CLIP_DURATION}
             yield rows[lazy.position.row], key, Sample(fields, columns=columns, notes=sample.notes)
 
-    def _samples(self, table: Table, rows: list[int], roles: list[set[str]]) -> Iterator[LazySample]:
+    def samples(self, table: Table, rows: list[int], roles: list[set[str]]) -> Iterator[LazySample]:
         for first in range(0, len(rows), _READ_AT_ONCE):
             some = rows[first : first + _READ_AT_ONCE]
             running = set().union(*roles[first : first + _READ_AT_ONCE])
@@ -142,6 +144,8 @@ class InPlace:
         self.bases = Bases(
             {"dtype": settings.dtype}, (), plain_values(encoded.models), encoded.identities, (), earlier
         )
+        self.estimated_size = 0
+        """After a dry run: about how many bytes the set would gain."""
         encoded.use_bases(self.bases)
         encoded.remember(manifest, read_null(opened.root, manifest))
 
@@ -176,6 +180,8 @@ class InPlace:
             for name, table in tables.items()
         }
         count = sum(int(np.logical_or.reduce(list(own.values())).sum()) for own in due.values())
+        if self._settings.dry_run and count:
+            self.estimated_size = count * (self._encoded.measured(self._some(due)) or 0)
         if self._settings.dry_run or not count:
             return count
         addition, info = self._run(due, progress, is_new=True)
@@ -239,6 +245,17 @@ class InPlace:
         is_lacking = is_current and ~(has_value(table, key) | table.index.lacks_clip(key))
         is_due[table.selected_rows()] = is_lacking | due(table, key) if is_current else True
         return is_due
+
+    def _some(self, due: Due) -> Iterator[tuple[LazySample, bool]]:
+        """A random choice of the samples that are due, and for each whether an estimate prepares it."""
+        tables, roles = self._opened.tables(), set(self._encoded.models)
+        rows = {name: np.flatnonzero(np.logical_or.reduce(list(own.values()))) for name, own in due.items()}
+        share = min(_ROWS_FOR_ESTIMATE / sum(map(len, rows.values())), 1)
+        values = ModelValues(self._encoded, due, "skip", self._options.shows_pictures)
+        for name, own in rows.items():
+            chosen = np.random.default_rng(0).choice(own, math.ceil(len(own) * share), replace=False).tolist()
+            for number, lazy in enumerate(values.samples(tables[name], chosen, [set(roles) for _ in chosen])):
+                yield lazy, number % 8 == 0
 
     def _run(self, due: Due, progress: Progress | None, *, is_new: bool) -> tuple[Addition, SetInfo]:
         opened, settings, tables = self._opened, self._settings, {}

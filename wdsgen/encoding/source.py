@@ -96,7 +96,7 @@ class Encoded(ModelSource):
         self._spread_chunks: list[AnyChunk] = []
         """In a dry run, some chunks from all over the source."""
         self._estimate = Estimate(self._models, options, settings.dtype) if settings.dry_run else None
-        self._keeps_input = not options.sizes
+        self._keeps_input, self._is_in_place = not options.sizes, is_in_place
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 
     def chunks(self, listing: Listing, chunk_size: int) -> Iterable[AnyChunk]:
@@ -226,14 +226,23 @@ class Encoded(ModelSource):
         wanted = _SAMPLES_FOR_ESTIMATE * 4 if self._has_clips else _CAPTIONS_FOR_ESTIMATE
         chunks = random.Random(0).sample(self._spread_chunks, len(self._spread_chunks))[:wanted]
         each = wanted // len(chunks)
+
+        def samples() -> Iterator[tuple[LazySample, bool]]:
+            for number, chunk in enumerate(chunks):
+                for place, lazy in enumerate(islice(uncut.samples([chunk]), each)):
+                    yield lazy, place * len(chunks) + number < _SAMPLES_FOR_ESTIMATE
+
+        return self.measured(samples())
+
+    def measured(self, samples: Iterable[tuple[LazySample, bool]]) -> int | None:
+        """The mean bytes that a sample gets. Each comes with whether to look at more than its captions."""
+        assert self._estimate
         captions: list[list[str]] = []
         with warnings.catch_warnings(action="ignore"):  # the run reports all faults
             with suppress(WdsgenError):
-                for number, chunk in enumerate(chunks):
-                    for place, lazy in enumerate(islice(uncut.samples([chunk]), each)):
-                        is_prepared = place * len(chunks) + number < _SAMPLES_FOR_ESTIMATE
-                        with suppress(WdsgenError):
-                            captions.append(self._measure(self._estimate, lazy, is_prepared))
+                for lazy, is_prepared in samples:
+                    with suppress(WdsgenError):
+                        captions.append(self._measure(self._estimate, lazy, is_prepared))
             return self._estimate.sample_bytes(captions)
 
     def _measure(self, estimate: Estimate, lazy: LazySample, is_prepared: bool) -> list[str]:
@@ -241,7 +250,10 @@ class Encoded(ModelSource):
         sample = lazy.load()
         if is_prepared and not sample.is_left_out:
             item = self._prepare(lazy, sample, StoredOutputs({}))
-            estimate.add(item, sample.fields if self._keeps_input else {})
+            if self._is_in_place:  # what the sample has is not written again
+                new = {name: one for name, one in item.carried.fields.items() if name not in sample.fields}
+                item.carried = replace(item.carried, fields=new)
+            estimate.add(item, sample.fields if self._keeps_input and not self._is_in_place else {})
         return self._prepare.captions(sample)
 
     def _size(self, chunk: AnyChunk, added: int) -> int:
