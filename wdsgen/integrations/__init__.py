@@ -1,1 +1,1 @@
-"""Subclasses of other libraries' trainers that take a Loader. Each file imports its library."""
+"""What other libraries' trainers need to read a set. A file may import its library."""

@@ -1,0 +1,224 @@
+"""A set as the `--dataset_class` of kohya's sd-scripts."""
+
+import inspect
+import json
+import os
+from argparse import Namespace
+from importlib import import_module
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from wdsgen import (
+    Dataset,
+    Loader,
+    Mixture,
+    WdsgenError,
+    bucket_batch,
+    cfg_dropout,
+    decode,
+    pick_caption,
+    sample_latents,
+)
+from wdsgen.integrations import sd_scripts_checks as checks
+
+_SIZES = {
+    "original_sizes_hw": "original_size",
+    "crop_top_lefts": "crop_top_left",
+    "target_sizes_hw": "target_size",
+}
+_CELL = 8
+"""The pixels on each side of a latent cell, in all the families that the class serves."""
+
+
+class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
+    """Feeds an encoded set to sd-scripts' trainers for SD, SDXL and FLUX.1. Each item is a whole batch.
+
+    The environment variable WDSGEN_SET names the set. WDSGEN_SPLIT, WDSGEN_WHERE, WDSGEN_VERSION,
+    WDSGEN_STORAGE_OPTIONS (JSON) and WDSGEN_CACHE_DIR are optional. All else follows the script's own flags.
+    """
+
+    def __init__(self, tokenizer: Any, max_token_length: Any, resolution: Any, debug_dataset: bool) -> None:
+        # The script passes only these four values, so its other flags are read from its variables.
+        loading = _caller_with("args", "dataset_class")
+        caller = loading.f_back or loading
+        self._flags = flags = checks.Flags(**vars(loading.f_locals["args"]))
+        script = Path(caller.f_code.co_filename).name
+        strategy = import_module("library.strategy_base").TokenizeStrategy.get_strategy()
+        self._family = checks.family_of_script(script, strategy)
+        self._uses_stored_text = bool(
+            flags.cache_text_encoder_outputs or flags.cache_text_encoder_outputs_to_disk
+        )
+        checks.check_flags(flags)
+        self._set = _opened(flags, _version())
+        checks.check_latents(self._set, self._family, flags)
+        checks.check_masks(self._set, script, flags)
+        if self._uses_stored_text:
+            checks.check_stored_text(self._set, self._family, flags)
+        self._epoch: Any = None
+        self._stock = import_module("library.train_util").MinimalDataset(resolution, 1.0, debug_dataset)
+        self._plan(flags.seed or 0)
+
+    def __getattr__(self, name: str) -> Any:
+        """The script's own `MinimalDataset` holds what it logs, and takes the calls that need no set."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._stock, name)
+
+    def __len__(self) -> int:
+        """A multiple of the processes, or Accelerate would fill the last step with batches that count twice."""
+        processes = torch.distributed.get_world_size() if _is_distributed() else 1
+        return len(self._batches) + -len(self._batches) % processes
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        # The script's collator calls set_current_epoch only after it has an item, which is too late.
+        self._stock.set_current_epoch(self._epoch.value)
+        self._batches.set_epoch(max(self._epoch.value - 1, 0))
+        batch = self._batches[index % len(self._batches)]
+        weights = batch["valid"].float() * (index < len(self._batches))
+        if "is_reg" in batch:
+            weights[batch["is_reg"]] *= self._flags.prior_loss_weight
+        captions = self._captions(batch)
+        tokens = list(self._stock.tokenize_strategy.tokenize(captions))
+        return _sizes(batch) | {
+            "latents": batch["latents"].float(),
+            "images": None,
+            "captions": captions,
+            "input_ids_list": tokens,
+            "text_encoder_outputs_list": self._text(batch, tokens) if self._uses_stored_text else None,
+            "loss_weights": weights,
+            "alpha_masks": batch["loss_mask"][:, 0] if "loss_mask" in batch else None,
+            "network_multipliers": torch.ones(len(weights)),
+            "image_keys": batch["__key__"],
+        }
+
+    def set_current_strategies(self) -> None:
+        """The script's last call before it makes its DataLoader. By now its processes are connected."""
+        self._stock.set_current_strategies()
+        self._epoch = _caller_with("current_epoch").f_locals["current_epoch"]
+        if self._uses_stored_text and self._family is checks.FLUX:
+            checks.check_t5_length(self._set, self._stock.tokenize_strategy.t5xxl_max_length)
+        if _is_distributed():
+            # Without --seed each process draws its own, and would cut the set into other batches.
+            agreed = [self._flags.seed or 0, self._set.version]
+            torch.distributed.broadcast_object_list(agreed)
+            self._set = _opened(self._flags, agreed[1])
+            self._plan(agreed[0])
+
+    def verify_bucket_reso_steps(self, min_steps: int) -> None:
+        for width, height in self.get_resolutions():
+            if width % min_steps or height % min_steps:
+                raise WdsgenError(
+                    f"{self._set!r} has latents of {width}x{height} pixels, and this script needs multiples of "
+                    f"{min_steps}. Encode it again with such a --size or --aspect-buckets."
+                )
+
+    def get_resolutions(self) -> list[tuple[int, int]]:
+        return self._resolutions
+
+    def is_latent_cacheable(self) -> bool:
+        return True
+
+    def is_text_encoder_output_cacheable(self, cache_supports_dropout: bool = False) -> bool:
+        return True
+
+    def new_cache_latents(self, model: Any, accelerator: Any) -> None:
+        """The set is the cache."""
+
+    def new_cache_text_encoder_outputs(self, models: Any, accelerator: Any) -> None:
+        """The set is the cache."""
+
+    def _plan(self, seed: int) -> None:
+        flags, dataset = self._flags, self._set
+        wanted = {"latents", "latents_std", "caption", "loss_mask", "is_reg", *_SIZES.values()}
+        wanted |= {"text", "mask", "pooled"} if self._uses_stored_text else {"meta"}
+        # The scripts for SD and SDXL scale the latents themselves.
+        scaling: dict[str, Any] = {} if self._family is checks.FLUX else {"scale": 1, "shift": 0}
+        stages = [
+            bucket_batch(flags.train_batch_size, tail="short"),
+            decode(fields=wanted & set(dataset.fields), flip=bool(flags.flip_aug)),
+            sample_latents(**scaling),
+        ]
+        if dataset.variants["captions"] > 1 or ("meta" in wanted and {"meta", "caption"} <= set(dataset.fields)):
+            stages.append(pick_caption())
+        if self._uses_stored_text and flags.caption_dropout_rate:
+            stages.append(cfg_dropout(flags.caption_dropout_rate))
+        repeats = flags.dataset_repeats or 1
+        source = dataset if repeats == 1 else Mixture([dataset], repeats=[repeats])
+        cache_dir = os.environ.get("WDSGEN_CACHE_DIR") or None
+        loader = Loader(source, *stages, seed=seed, rank=0, world_size=1, cache_dir=cache_dir)
+        self._batches = loader.as_dataset()
+        buckets = loader.summary().buckets
+        self._resolutions = [(_CELL * bucket.size[0], _CELL * bucket.size[1]) for bucket in buckets]
+        checks.check_resolution(dataset, self._resolutions, flags)
+        self._stock.batch_size = flags.train_batch_size
+        self._stock.num_train_images = sum(bucket.samples for bucket in buckets)
+        self._stock.img_count, self._stock.num_repeats = len(dataset), repeats
+        self._stock.image_dir = "wdsgen"
+
+    def _captions(self, batch: dict[str, Any]) -> list[str]:
+        captions: list[str] = batch.get("caption") or [""] * len(batch["valid"])
+        if self._uses_stored_text:
+            return captions
+        if not self._flags.enable_wildcard:  # the script would keep only the first line
+            captions = [" ".join(caption.splitlines()) for caption in captions]
+        return [self._stock.process_caption(self._flags, caption) for caption in captions]
+
+    def _text(self, batch: dict[str, Any], tokens: list[torch.Tensor]) -> list[torch.Tensor]:
+        text, pooled = batch["text"].float(), batch["pooled"].float()
+        if self._family is checks.FLUX:
+            return [pooled, text, torch.zeros(*text.shape[:2], 3), tokens[2]]
+        # SDXL's two encoders are stored side by side, and the second is as wide as its pooled vector.
+        return [text[..., : -pooled.shape[1]], text[..., -pooled.shape[1] :], pooled]
+
+
+def _caller_with(*names: str) -> FrameType:
+    """The nearest running function that has local variables of these names."""
+    frame = inspect.currentframe()
+    while frame and not all(name in frame.f_locals for name in names):
+        frame = frame.f_back
+    if frame is None:
+        raise WdsgenError(
+            "SdScriptsDataset found no script of sd-scripts that it knows among its callers. Name it in that "
+            "script's --dataset_class. In other trainers, use Loader.as_dataset()."
+        )
+    return frame
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _version() -> int | None:
+    given = os.environ.get("WDSGEN_VERSION")
+    if given and not given.isdecimal():
+        raise WdsgenError(f"WDSGEN_VERSION is {given!r}. Give a number that `wdsgen history` lists.")
+    return int(given) if given else None
+
+
+def _opened(flags: Namespace, version: int | None) -> Dataset:
+    url = os.environ.get("WDSGEN_SET")
+    if not url:
+        raise WdsgenError("sd-scripts gives its dataset class no path. Set WDSGEN_SET to the set's folder or URL.")
+    try:
+        storage_options = json.loads(os.environ.get("WDSGEN_STORAGE_OPTIONS") or "{}")
+    except ValueError:
+        storage_options = None
+    if not isinstance(storage_options, dict):  # the value may hold secrets, so it is not shown
+        raise WdsgenError('WDSGEN_STORAGE_OPTIONS must be a JSON object, such as {"anon": true}.')
+    split = os.environ.get("WDSGEN_SPLIT") or "train"
+    options: dict[str, Any] = {"version": version, "storage_options": storage_options or None}
+    options["where"] = os.environ.get("WDSGEN_WHERE") or None
+    dataset = Dataset(url, split, **options)
+    if flags.resolution and flags.resolution[0] in dataset.variants["resolutions"]:
+        return Dataset(url, split, resolution=flags.resolution[0], **options)
+    return dataset
+
+
+def _sizes(batch: dict[str, Any]) -> dict[str, Any]:
+    """SDXL's size conditioning. Where the set has none, a picture counts as uncropped."""
+    size = torch.tensor(batch["latents"].shape[-2:]).repeat(len(batch["latents"]), 1) * _CELL
+    plain = {"original_size": size, "crop_top_left": torch.zeros_like(size), "target_size": size}
+    return {theirs: batch.get(ours, plain[ours]) for theirs, ours in _SIZES.items()}
