@@ -54,6 +54,8 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
         checks.check_flags(flags)
         self._set = _opened(flags, _version())
         checks.check_latents(self._set, self._family, flags)
+        self._resolutions = _resolutions(self._set)
+        checks.check_resolution(self._set, self._resolutions, flags)
         checks.check_masks(self._set, script, flags)
         if self._uses_stored_text:
             checks.check_stored_text(self._set, self._family, flags)
@@ -147,14 +149,10 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
             stages.append(cfg_dropout(flags.caption_dropout_rate))
         repeats = flags.dataset_repeats or 1
         source = dataset if repeats == 1 else Mixture([dataset], repeats=[repeats])
-        cache_dir = os.environ.get("WDSGEN_CACHE_DIR") or None
-        loader = Loader(source, *stages, seed=seed, rank=0, world_size=1, cache_dir=cache_dir)
+        loader = Loader(source, *stages, seed=seed, rank=0, world_size=1)
         self._batches = loader.as_dataset()
-        buckets = loader.summary().buckets
-        self._resolutions = [(_CELL * bucket.size[0], _CELL * bucket.size[1]) for bucket in buckets]
-        checks.check_resolution(dataset, self._resolutions, flags)
         self._stock.batch_size = flags.train_batch_size
-        self._stock.num_train_images = sum(bucket.samples for bucket in buckets)
+        self._stock.num_train_images = sum(bucket.samples for bucket in loader.summary().buckets)
         self._stock.img_count, self._stock.num_repeats = len(dataset), repeats
         self._stock.image_dir = "wdsgen"
 
@@ -211,10 +209,23 @@ def _opened(flags: Namespace, version: int | None) -> Dataset:
     split = os.environ.get("WDSGEN_SPLIT") or "train"
     options: dict[str, Any] = {"version": version, "storage_options": storage_options or None}
     options["where"] = os.environ.get("WDSGEN_WHERE") or None
+    options["cache_dir"] = os.environ.get("WDSGEN_CACHE_DIR") or None
     dataset = Dataset(url, split, **options)
     if flags.resolution and flags.resolution[0] in dataset.variants["resolutions"]:
         return Dataset(url, split, resolution=flags.resolution[0], **options)
     return dataset
+
+
+def _resolutions(dataset: Dataset) -> list[tuple[int, int]]:
+    """The width and height, in pixels, of each bucket."""
+    found = set()
+
+    def noting_batch_size(grid: tuple[int, int]) -> int:
+        found.add((_CELL * grid[0], _CELL * grid[1]))
+        return 1
+
+    Loader(dataset, bucket_batch(noting_batch_size), decode(fields=["latents"]), rank=0, world_size=1).summary()
+    return sorted(found)
 
 
 def _sizes(batch: dict[str, Any]) -> dict[str, Any]:

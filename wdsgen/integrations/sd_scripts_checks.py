@@ -16,7 +16,7 @@ class ScriptFamily(NamedTuple):
     scale: float
 
 
-SD = ScriptFamily("SD 1.5", "sd1.5", 0.18215)
+SD = ScriptFamily("SD 1.5", "sd", 0.18215)
 SDXL = ScriptFamily("SDXL", "sdxl", 0.13025)
 FLUX = ScriptFamily("FLUX.1", "flux", 0.3611)
 _BY_STRATEGY = {"SdTokenizeStrategy": SD, "SdxlTokenizeStrategy": SDXL, "FluxTokenizeStrategy": FLUX}
