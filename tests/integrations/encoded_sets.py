@@ -25,6 +25,8 @@ def encoded(folder, family, masks=False, **options):
     if family != "wan":  # with next to no variance, a sampled latent is its mean
         pipeline.vae.quant_conv.weight.data[4:], pipeline.vae.quant_conv.bias.data[4:] = 0, -30
     pipeline.save_pretrained(folder / "model")
-    options |= {"aspect_buckets": SIZES, "dtype": "float32", "workers": 1} | ({"alpha_mask": True} if masks else {})
-    wdsgen.encode(pictures.parent, folder / "set", model=folder / "model", **options)
+    options |= {"aspect_buckets": SIZES, "dtype": "float32", "workers": 1} | (
+        {"alpha_mask": True} if masks else {}
+    )
+    wdsgen.encode(pictures.parent, folder / "set", model=folder / "model", kind="kohya", **options)
     return str(folder / "set")

@@ -51,19 +51,22 @@ def flux(tmp_path_factory):
 def start(monkeypatch):
     """Starts as a script does, and gives the dataset and the script's epoch, which counts from 1."""
 
-    def load_arbitrary_dataset(args, dataset_class=sd_scripts.SdScriptsDataset):
-        return dataset_class(None, None, None, False)
-
     def script(url, family, **flags):
         strategy = type(f"{family}TokenizeStrategy", (), {})()
         base = SimpleNamespace(TokenizeStrategy=SimpleNamespace(get_strategy=lambda: strategy))
         monkeypatch.setitem(sys.modules, "library.strategy_base", base)
-        monkeypatch.setitem(sys.modules, "library.train_util", SimpleNamespace(MinimalDataset=Minimal))
+        library = SimpleNamespace(MinimalDataset=Minimal, collator_class=type("collator_class", (), {}))
+        monkeypatch.setitem(sys.modules, "library.train_util", library)
         monkeypatch.setenv("WDSGEN_SET", url)
-        dataset = load_arbitrary_dataset(Namespace(**{"train_batch_size": 4, "seed": 1} | flags))
-        current_epoch = multiprocessing.Value("i", 1)
+        args = Namespace(**{"dataset_class": "ours", "train_batch_size": 4, "seed": 1} | flags)
+        try:
+            dataset = sd_scripts.SdScriptsDataset(None, None, None, False)
+        finally:
+            args.dataset_class = None  # a traceback may keep these flags alive
+        collator = library.collator_class()
+        collator.current_epoch = multiprocessing.Value("i", 1)
         dataset.set_current_strategies()
-        return dataset, current_epoch
+        return dataset, collator.current_epoch
 
     return script
 
@@ -120,7 +123,10 @@ def test_dropout_gives_the_null_for_stored_text(start, sdxl):
 
 def test_latents_are_mirrored_only_with_flip_aug(start, sdxl):
     dataset, _ = start(sdxl, "Sdxl", flip_aug=True)
-    same = {torch.allclose(one["latents"][row], sample["latents"], atol=1e-4) for one, row, sample in rows(dataset, sdxl)}
+    same = {
+        torch.allclose(one["latents"][row], sample["latents"], atol=1e-4)
+        for one, row, sample in rows(dataset, sdxl)
+    }
     assert same == {True, False}
 
 

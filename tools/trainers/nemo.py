@@ -2,7 +2,7 @@
 
     python -m tools.trainers.nemo CHECKOUT
 
-Run it where the checkout's requirements are installed. Only the loading and sharding of the model is replaced.
+Run it where the checkout's requirements are installed.
 It was last run against commit 36044ad3d139363fb6c73c24af2e7c6b65ec52f6 (22 August 2026).
 """
 
@@ -38,7 +38,10 @@ def train(folder, restore_from=None):
             "ckpt_every_steps": 1,
         },
         "data": {
-            "dataloader": {"_target_": "wdsgen.integrations.nemo.NemoLoaderConfig", "url": str(folder / "set")}
+            "dataloader": {
+                "_target_": "wdsgen.integrations.nemo.NemoLoaderConfig",
+                "url": str(folder / "set"),
+            }
         },
         "checkpoint": {
             "enabled": True,

@@ -2,7 +2,8 @@
 
     python -m tools.trainers.sd_scripts CHECKOUT [CASE ...]
 
-Run it where the checkout's requirements are installed. Only the loading of models is replaced, by tiny ones.
+It needs the checkout's requirements, with transformers 4.56 and diffusers 0.35, on which `encode` runs too.
+Only the loading of models is replaced, by tiny ones.
 It was last run against commit 48d368fa557731ad0488c07304dfeba8c07910eb (16 February 2026).
 """
 
@@ -64,7 +65,9 @@ def train(family, models, flags, record, environment):
         def load_target_model(self, *_):
             return models
 
-        def get_noise_pred_and_target(self, args, accelerator, scheduler, latents, batch, text, *rest, **more):
+        def get_noise_pred_and_target(
+            self, args, accelerator, scheduler, latents, batch, text, *rest, **more
+        ):
             values = {"latents": latents} | {f"text {i}": one for i, one in enumerate(text)}
             keys = ("loss_weights", "original_sizes_hw", "crop_top_lefts", "target_sizes_hw")
             values |= {key: batch[key] for key in keys}
@@ -77,8 +80,10 @@ def train(family, models, flags, record, environment):
                 args, accelerator, scheduler, latents, batch, text, *rest, **more
             )
 
-    # With no learning rate, the text encoders that are trained stay comparable between the runs.
-    usual = f"--network_module {network} --learning_rate 0 --max_train_epochs {EPOCHS} --train_batch_size 2"
+    # With next to no learning rate, the text encoders that are trained stay comparable between the runs.
+    usual = (
+        f"--network_module {network} --learning_rate 1e-30 --max_train_epochs {EPOCHS} --train_batch_size 2"
+    )
     usual += " --cache_latents --max_data_loader_n_workers 0 --pretrained_model_name_or_path tiny"
     Trainer().train(script.setup_parser().parse_args([*usual.split(), *flags]))
     torch.save(rows, record)
@@ -94,7 +99,9 @@ def run(family, models, flags, folder, processes=1):
         launch = address | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(processes)}
         arguments = family, models, [*flags, "--output_dir", str(folder)], folder / f"{rank}.pt"
         environment = {"ACCELERATE_USE_CPU": "true"} | (launch if processes > 1 else {})
-        children.append(multiprocessing.get_context("fork").Process(target=train, args=(*arguments, environment)))
+        children.append(
+            multiprocessing.get_context("fork").Process(target=train, args=(*arguments, environment))
+        )
         children[-1].start()
     for child in children:
         child.join()
@@ -127,7 +134,7 @@ def check(case, folder):
     draw_pictures(pictures, has_masks)
     options = {"aspect_buckets": SIZES, "dtype": "float32", "workers": 1}
     options |= {"alpha_mask": True} if has_masks else {}
-    wdsgen.encode(pictures, folder / "set", model=folder / "model", **options)
+    wdsgen.encode(pictures, folder / "set", model=folder / "model", kind="kohya", **options)
     os.environ["WDSGEN_SET"] = str(folder / "set")
 
     flags = [*flags.split(), "--tokenizer_cache_dir", str(folder / "tokenizers")]
@@ -135,7 +142,7 @@ def check(case, folder):
     own = [*flags, *own.split(), "--train_data_dir"]
     theirs = run(family, models, [*own, str(pictures)], folder / "theirs")
     if case == "export":
-        wdsgen.convert(pictures, folder / "plain", workers=1)
+        wdsgen.convert(pictures, folder / "plain", kind="kohya", workers=1)
         wdsgen.export(folder / "plain", folder / "files", to="folder")
         (subset,) = (folder / "files").rglob(f"{REPEATS}_*")
         return compare(run(family, models, [*own, str(subset.parent)], folder / "ours"), theirs)
@@ -155,7 +162,9 @@ def main():
     for case in arguments.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             largest = check(case, Path(folder))
-        print(f"\n{case} agrees:", ", ".join(f"{key} {value:.0e}" for key, value in largest.items()), flush=True)
+        print(
+            f"\n{case} agrees:", ", ".join(f"{key} {value:.0e}" for key, value in largest.items()), flush=True
+        )
 
 
 if __name__ == "__main__":

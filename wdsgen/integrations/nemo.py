@@ -56,7 +56,8 @@ class NemoLoaderConfig:
             storage_options=self.storage_options,
         )
         self._check(dataset)
-        options = self.options | {"seed": self.seed, "rank": dp_rank, "world_size": dp_world_size}
+        options = dict(self.options)
+        options.update(seed=self.seed, rank=dp_rank, world_size=dp_world_size)
         _, *stages = recipes.lora(dataset, batch_size, dropout=self.dropout, **options).pipeline
 
         def with_tail(tail: str) -> Loader:
@@ -67,9 +68,9 @@ class NemoLoaderConfig:
             smallest = min(bucket.samples for bucket in loader.summary().buckets)
             if smallest < batch_size * dp_world_size:
                 raise WdsgenError(
-                    f"{dataset!r} cannot fill every step of {dp_world_size} ranks, and NeMo's loss would count "
-                    f"padding. Dropping short steps would lose a whole bucket of {smallest} samples. Encode "
-                    "fewer buckets, or set `tail: short` to let a rank with no sample repeat another's."
+                    f"{dataset!r} cannot fill every step of {dp_world_size} ranks, and NeMo's loss would "
+                    f"count padding. Dropping short steps would lose a whole bucket of {smallest} samples. "
+                    "Encode fewer buckets, or set `tail: short` to let an empty rank repeat a sample."
                 )
             loader = with_tail("drop")
         dataloader = _DataLoader(loader)

@@ -1,12 +1,11 @@
 """A set as the `--dataset_class` of kohya's sd-scripts."""
 
-import inspect
 import json
 import os
+import sys
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from wdsgen import (
     sample_latents,
 )
 from wdsgen.integrations import sd_scripts_checks as checks
+from wdsgen.loader.frameworks.instances import live_instances
 
 _SIZES = {
     "original_sizes_hw": "original_size",
@@ -41,11 +41,10 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """
 
     def __init__(self, tokenizer: Any, max_token_length: Any, resolution: Any, debug_dataset: bool) -> None:
-        # The script passes only these four values, so its other flags are read from its variables.
-        loading = _caller_with("args", "dataset_class")
-        caller = loading.f_back or loading
-        self._flags = flags = checks.Flags(**vars(loading.f_locals["args"]))
-        script = Path(caller.f_code.co_filename).name
+        # The script passes only these four values, so its other flags are looked up.
+        parsed = [one for one in live_instances(Namespace) if vars(one).get("dataset_class")]
+        self._flags = flags = checks.Flags(**vars(_only(parsed, "sets of flags")) | {"dataset_class": None})
+        script = Path(sys.argv[0]).name
         strategy = import_module("library.strategy_base").TokenizeStrategy.get_strategy()
         self._family = checks.family_of_script(script, strategy)
         self._uses_stored_text = bool(
@@ -70,7 +69,7 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return getattr(self._stock, name)
 
     def __len__(self) -> int:
-        """A multiple of the processes, or Accelerate would fill the last step with batches that count twice."""
+        """A multiple of the processes, or Accelerate would fill the last step with repeats that count."""
         processes = torch.distributed.get_world_size() if _is_distributed() else 1
         return len(self._batches) + -len(self._batches) % processes
 
@@ -99,7 +98,8 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def set_current_strategies(self) -> None:
         """The script's last call before it makes its DataLoader. By now its processes are connected."""
         self._stock.set_current_strategies()
-        self._epoch = _caller_with("current_epoch").f_locals["current_epoch"]
+        collators = live_instances(import_module("library.train_util").collator_class)
+        self._epoch = _only(collators, "collators").current_epoch
         if self._uses_stored_text and self._family is checks.FLUX:
             checks.check_t5_length(self._set, self._stock.tokenize_strategy.t5xxl_max_length)
         if _is_distributed():
@@ -113,8 +113,8 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
         for width, height in self.get_resolutions():
             if width % min_steps or height % min_steps:
                 raise WdsgenError(
-                    f"{self._set!r} has latents of {width}x{height} pixels, and this script needs multiples of "
-                    f"{min_steps}. Encode it again with such a --size or --aspect-buckets."
+                    f"{self._set!r} has latents of {width}x{height} pixels, and this script needs "
+                    f"multiples of {min_steps}. Encode it again with such a --size or --aspect-buckets."
                 )
 
     def get_resolutions(self) -> list[tuple[int, int]]:
@@ -143,7 +143,9 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
             decode(fields=wanted & set(dataset.fields), flip=bool(flags.flip_aug)),
             sample_latents(**scaling),
         ]
-        if dataset.variants["captions"] > 1 or ("meta" in wanted and {"meta", "caption"} <= set(dataset.fields)):
+        if dataset.variants["captions"] > 1 or (
+            "meta" in wanted and {"meta", "caption"} <= set(dataset.fields)
+        ):
             stages.append(pick_caption())
         if self._uses_stored_text and flags.caption_dropout_rate:
             stages.append(cfg_dropout(flags.caption_dropout_rate))
@@ -172,17 +174,13 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return [text[..., : -pooled.shape[1]], text[..., -pooled.shape[1] :], pooled]
 
 
-def _caller_with(*names: str) -> FrameType:
-    """The nearest running function that has local variables of these names."""
-    frame = inspect.currentframe()
-    while frame and not all(name in frame.f_locals for name in names):
-        frame = frame.f_back
-    if frame is None:
+def _only(found: list[Any], what: str) -> Any:
+    if len(found) != 1:
         raise WdsgenError(
-            "SdScriptsDataset found no script of sd-scripts that it knows among its callers. Name it in that "
-            "script's --dataset_class. In other trainers, use Loader.as_dataset()."
+            f"SdScriptsDataset found {len(found)} {what} of sd-scripts in this process, and needs one. "
+            "Run one script, with this class as its --dataset_class. Elsewhere, use Loader.as_dataset()."
         )
-    return frame
+    return found[0]
 
 
 def _is_distributed() -> bool:
@@ -199,7 +197,9 @@ def _version() -> int | None:
 def _opened(flags: Namespace, version: int | None) -> Dataset:
     url = os.environ.get("WDSGEN_SET")
     if not url:
-        raise WdsgenError("sd-scripts gives its dataset class no path. Set WDSGEN_SET to the set's folder or URL.")
+        raise WdsgenError(
+            "sd-scripts gives its dataset class no path. Set WDSGEN_SET to the set's folder or URL."
+        )
     try:
         storage_options = json.loads(os.environ.get("WDSGEN_STORAGE_OPTIONS") or "{}")
     except ValueError:
@@ -224,7 +224,9 @@ def _resolutions(dataset: Dataset) -> list[tuple[int, int]]:
         found.add((_CELL * grid[0], _CELL * grid[1]))
         return 1
 
-    Loader(dataset, bucket_batch(noting_batch_size), decode(fields=["latents"]), rank=0, world_size=1).summary()
+    Loader(
+        dataset, bucket_batch(noting_batch_size), decode(fields=["latents"]), rank=0, world_size=1
+    ).summary()
     return sorted(found)
 
 

@@ -1,4 +1,4 @@
-"""Refusing the sets and flags with which a script of sd-scripts would train on something else than it says."""
+"""Refusing the sets that a script of sd-scripts would misread, and the flags that it would ignore."""
 
 import math
 from argparse import Namespace
@@ -96,13 +96,17 @@ def check_latents(dataset: Dataset, family: ScriptFamily, flags: Flags) -> None:
         raise WdsgenError(f"{dataset!r} has no latents. {cure}")
     made_by, scale = _family_of(dataset, "vae"), dataset.latent_scale
     if made_by not in (None, family.name):
-        raise WdsgenError(f"{dataset!r} has latents of {made_by}, and this script trains {family.name}. {cure}")
+        raise WdsgenError(
+            f"{dataset!r} has latents of {made_by}, and this script trains {family.name}. {cure}"
+        )
     if not isinstance(scale, float) or not math.isclose(scale, family.scale, rel_tol=1e-4):
         raise WdsgenError(
-            f"The latents of {dataset!r} have the scale {scale}, and this script's VAE has {family.scale}. {cure}"
+            f"The latents of {dataset!r} have the scale {scale}, not this script's {family.scale}. {cure}"
         )
     if flags.flip_aug and not dataset.variants["flip"]:
-        raise WdsgenError(f"--flip_aug needs mirrored latents, and {dataset!r} has none. Encode it with --flip.")
+        raise WdsgenError(
+            f"--flip_aug needs mirrored latents, and {dataset!r} has none. Encode it with --flip."
+        )
 
 
 def check_resolution(dataset: Dataset, sizes: list[tuple[int, int]], flags: Flags) -> None:
@@ -111,8 +115,9 @@ def check_resolution(dataset: Dataset, sizes: list[tuple[int, int]], flags: Flag
     width, height = max(sizes, key=math.prod)
     if not 1 / _AREA_RATIO <= width * height / math.prod(flags.resolution) <= _AREA_RATIO:
         raise WdsgenError(
-            f"--resolution asks for {flags.resolution[0]}x{flags.resolution[1]}, and {dataset!r} has latents of "
-            f"{width}x{height} pixels. Leave it out, or encode the set with --resolutions {flags.resolution[0]}."
+            f"--resolution asks for {flags.resolution[0]}x{flags.resolution[1]}, and {dataset!r} has "
+            f"latents of {width}x{height} pixels. Leave it out, or encode the set with "
+            f"--resolutions {flags.resolution[0]}."
         )
 
 
@@ -120,12 +125,15 @@ def check_masks(dataset: Dataset, script: str, flags: Flags) -> None:
     if "loss_mask" not in dataset.fields:
         if flags.masked_loss or flags.alpha_mask:
             raise WdsgenError(
-                f"{dataset!r} has no loss masks. Convert it with them, or leave out --masked_loss and --alpha_mask."
+                f"{dataset!r} has no loss masks. Convert it with them, "
+                "or leave out --masked_loss and --alpha_mask."
             )
     elif script == "fine_tune.py":
         raise WdsgenError(f"{dataset!r} has loss masks, which fine_tune.py ignores. Use train_db.py.")
     elif script == "sdxl_train.py" and not flags.masked_loss:
-        raise WdsgenError(f"{dataset!r} has loss masks, which sdxl_train.py would ignore. Pass --masked_loss.")
+        raise WdsgenError(
+            f"{dataset!r} has loss masks, which sdxl_train.py would ignore. Pass --masked_loss."
+        )
 
 
 def check_stored_text(dataset: Dataset, family: ScriptFamily, flags: Flags) -> None:
