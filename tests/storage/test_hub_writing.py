@@ -250,4 +250,4 @@ def test_ranks_see_each_others_files(hub):
         options = hub.options | {"read_timeout": 20 + rank}
         with wdsgen.Writer(hub.url, rank=rank, world_size=2, storage_options=options) as writer:
             writer.write({"__key__": caption, "caption.txt": caption})
-    assert [one["key"] for one in wdsgen.ls(hub.folder)] == ["a", "b"] and len(hub.commits) <= 8
+    assert [one["key"] for one in wdsgen.ls(hub.folder)] == ["a", "b"] and len(hub.commits) == 5 + 2 * 2

@@ -62,9 +62,10 @@ class Rendezvous:
         last = self._file(_COMMITTER, 0)
         names = [name for name in self._folder.children() if not name.endswith(".partial")]
         over = [name for name in names if not self._recurs or int(name.split(".")[0]) <= self._attempt]
-        remove_files(self._folder, set(over) - {last.name})
-        if not self._recurs:
-            last.remove()
+        with self._folder.batch():
+            remove_files(self._folder, set(over) - {last.name})
+            if not self._recurs:
+                last.remove()
 
     def _open_attempt(self, marks: _Marks) -> int:
         """The attempt that this rank joins or begins."""
