@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import shlex
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -14,7 +15,9 @@ from safetensors import safe_open
 
 import wdsgen
 from tests.encoding import newer_pipelines, pipelines
+from tests.pages import ROOT
 from tests.videos import numbered_video
+from wdsgen.cli.app import command
 from wdsgen.read.reader import SampleReader
 
 
@@ -239,3 +242,15 @@ def test_samples_without_latents_and_paths_that_are_patterns_are_refused(tmp_pat
     assert list(exported(url, "zi", where="has_latents")) == ["b"]
     with pytest.raises(wdsgen.WdsgenError, match="pattern"):
         wdsgen.export(url, tmp_path / "out[1]", to="musubi", where="has_latents")
+
+
+def test_the_manuals_commands_lead_to_the_config_that_it_trains_on(tmp_path, monkeypatch):
+    section = (ROOT / "docs/lora.md").read_text(encoding="utf-8").partition("## musubi-tuner")[2]
+    encode, export, train = map(shlex.split, section.split("```")[1].replace("\\\n", "").splitlines()[1:])
+    monkeypatch.chdir(tmp_path)
+    wdsgen.convert(pictures(tmp_path / "photos", ["a", "b"]), "set")
+    model("z_image").save_pretrained(encode[encode.index("--model") + 1])
+    for words in ([*encode, "--size", "32"], export):
+        command().main(words[1:], standalone_mode=False)
+    config = Path(train[train.index("--dataset_config") + 1])
+    assert [item[0] for item in listed(config, "zi")] == ["a", "b"]
