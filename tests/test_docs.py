@@ -103,7 +103,8 @@ def test_the_commands_and_flags_that_are_shown_exist():
 def test_flags_that_are_named_alone_exist():
     known = set().union(*map(flags_of, [command(), *command().commands.values()]))
     pages = [page for page in PAGES if page.name != "benchmarks.md"]  # which has those of tools/bench
-    named = {flag for page in pages for flag in re.findall(r"`(--[a-z][a-z-]*)", prose(page))}
+    named = {flag for page in pages for flag in re.findall(r"`(--[a-z][a-z_-]*)", prose(page))}
+    named = {flag for flag in named if "_" not in flag}  # those are other trainers'
     assert len(named) > 50
     assert not named - known
 

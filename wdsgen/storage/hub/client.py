@@ -11,6 +11,7 @@ from wdsgen.storage.clients import Client
 from wdsgen.storage.error_kinds import StatusError, is_transient, lacks_repository
 from wdsgen.storage.http import Address
 from wdsgen.storage.hub.repository import Repository
+from wdsgen.storage.hub.urls import repository_of
 
 T = TypeVar("T")
 
@@ -59,15 +60,15 @@ class HubClient(Client):
 
     def _create_repository(self, url: str) -> bool:
         """Returns False where the URL names a branch that a new repository would not have."""
-        from huggingface_hub import HfApi, parse_hf_uri
+        from huggingface_hub import HfApi
 
-        place = parse_hf_uri(url)
-        if place.revision not in (None, "main"):
+        kind, name, revision = repository_of(url)
+        if revision not in ("", "main"):
             return False
         api = HfApi(endpoint=self.fs.endpoint, token=self.fs.token)
-        api.create_repo(place.id, repo_type=place.type, private=True, exist_ok=True)
+        api.create_repo(name, repo_type=kind, private=True, exist_ok=True)
         warn(
-            f"The Hub had no {place.type} repository {place.id}, so it was created as a private one. "
+            f"The Hub had no {kind} repository {name}, so it was created as a private one. "
             "To share it, make it public in its settings."
         )
         return True

@@ -120,11 +120,13 @@ class Repository:
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         repository = "{repo_type}s/{repo_id}".format(**self._names)
-        response = get_session().post(
+        session: Any = get_session()
+        body = "data" if hasattr(session, "mount") else "content"  # before 1.0, the library uses requests
+        response = session.post(
             f"{self._api.endpoint}/api/{repository}/commit/{quote(self._branch, safe='')}",
             headers=build_hf_headers(token=self._api.token) | {"Content-Type": "application/x-ndjson"},
-            content="".join(f"{json.dumps(line)}\n" for line in lines).encode(),
             timeout=_COMMIT_SECONDS,
+            **{body: "".join(f"{json.dumps(line)}\n" for line in lines).encode()},
         )
         if response.status_code in (409, 412):
             raise ConnectionError(f"other commits keep getting in first (HTTP {response.status_code})")
