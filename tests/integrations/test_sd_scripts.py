@@ -1,6 +1,7 @@
 """The contract of sd-scripts' --dataset_class. tools/trainers/sd_scripts.py runs the real scripts."""
 
 import multiprocessing
+import pickle
 import sys
 from argparse import Namespace
 from collections import Counter
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
 import wdsgen
 from tests.integrations.encoded_sets import PICTURES, encoded
@@ -159,6 +161,25 @@ def test_workers_are_in_the_scripts_epoch_from_their_first_item(start, flux, per
         epochs.append(sorted(batch["image_keys"] for batch in dataloader))
         assert epochs[-1] == sorted(alone[i]["image_keys"] for i in range(len(alone)))
     assert epochs[0] != epochs[1]
+
+
+def test_a_pickled_copy_gives_the_same_batch_as_spawned_workers_need(start, flux, monkeypatch):
+    monkeypatch.setenv("WDSGEN_WHERE", "caption != 'cat 3'")
+    monkeypatch.setattr(multiprocessing, "Value", lambda kind, value: SimpleNamespace(value=value))
+    monkeypatch.setitem(sys.modules, __name__, SimpleNamespace(Minimal=Minimal, Tokenizer=Tokenizer))
+    dataset, _ = start(flux, "Flux", **STORED)
+    copied, batch = pickle.loads(pickle.dumps(dataset))[1], dataset[1]
+    for key in ("latents", "text_encoder_outputs_list"):
+        torch.testing.assert_close(copied[key], batch[key])
+
+
+def test_regularisation_images_get_the_prior_loss_weight(start, tmp_path):
+    (tmp_path / "pictures" / "reg" / "1_dog").mkdir(parents=True)
+    Image.new("RGB", (64, 32)).save(tmp_path / "pictures" / "reg" / "1_dog" / "dog.png")
+    dataset, _ = start(encoded(tmp_path, "flux", text_length=8), "Flux", prior_loss_weight=0.25)
+    batches = [dataset[i] for i in range(len(dataset))]
+    pairs = (pair for one in batches for pair in zip(one["captions"], one["loss_weights"], strict=True))
+    assert {(caption[:3], weight.item()) for caption, weight in pairs} == {("cat", 1), ("dog", 0.25)}
 
 
 def test_where_selects_samples(start, flux, monkeypatch):

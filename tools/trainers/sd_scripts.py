@@ -3,7 +3,7 @@
     python -m tools.trainers.sd_scripts CHECKOUT [CASE ...]
 
 It needs the checkout's requirements, with transformers 4.56 and diffusers 0.35, on which `encode` runs too.
-Only the loading of models is replaced, by tiny ones.
+Only the loading and wrapping of the models is replaced.
 It was last run against commit 48d368fa557731ad0488c07304dfeba8c07910eb (16 February 2026).
 """
 
@@ -39,7 +39,7 @@ CASES = {
     "flux": ("flux", STORED),
     "flux-clip": ("flux", "--cache_text_encoder_outputs"),
     "flux-t5-mask": ("flux", "--apply_t5_attn_mask"),
-    "two-processes": ("sd", "--network_train_unet_only"),
+    "two-processes": ("flux", STORED),
     "export": ("sdxl", STORED),
 }
 
@@ -64,6 +64,9 @@ def train(family, models, flags, record, environment):
     class Trainer(getattr(script, name)):
         def load_target_model(self, *_):
             return models
+
+        def prepare_unet_with_accelerator(self, args, accelerator, unet):
+            return unet  # on several CPU processes, Accelerate cannot wrap a frozen model
 
         def get_noise_pred_and_target(
             self, args, accelerator, scheduler, latents, batch, text, *rest, **more
@@ -110,12 +113,13 @@ def run(family, models, flags, folder, processes=1):
     return [row for rank in range(processes) for row in torch.load(folder / f"{rank}.pt")]
 
 
-def compare(ours, theirs):
+def compare(ours, theirs, is_exact=True):
     """The largest difference in each tensor."""
     ours = [(caption, values) for caption, values in ours if values["loss_weights"]]
     counts = Counter(caption for caption, _ in ours)
-    assert counts == Counter(caption for caption, _ in theirs), counts
-    assert list(counts.values()) == [REPEATS * EPOCHS] * PICTURES, counts
+    assert len(ours) == len(theirs) and set(counts) == set(dict(theirs)), counts
+    # The script's own dataset shuffles again after an epoch's first batches, so its counts are uneven.
+    assert not is_exact or list(counts.values()) == [REPEATS * EPOCHS] * PICTURES, counts
     expected, largest = dict(theirs), {}
     for caption, values in ours:
         torch.testing.assert_close(values, expected[caption], rtol=0, atol=1e-4)
@@ -142,10 +146,12 @@ def check(case, folder):
     own = [*flags, *own.split(), "--train_data_dir"]
     theirs = run(family, models, [*own, str(pictures)], folder / "theirs")
     if case == "export":
-        wdsgen.convert(pictures, folder / "plain", kind="kohya", workers=1)
+        wdsgen.convert(pictures, folder / "plain", kind="kohya", image_format="png", workers=1)
         wdsgen.export(folder / "plain", folder / "files", to="folder")
         (subset,) = (folder / "files").rglob(f"{REPEATS}_*")
-        return compare(run(family, models, [*own, str(subset.parent)], folder / "ours"), theirs)
+        return compare(
+            run(family, models, [*own, str(subset.parent)], folder / "ours"), theirs, is_exact=False
+        )
     flags += ["--dataset_class", "wdsgen.integrations.sd_scripts.SdScriptsDataset"]
     return compare(run(family, models, flags, folder / "ours", 2 if case == "two-processes" else 1), theirs)
 

@@ -65,10 +65,12 @@ def sdxl(first, second, t5):
     encoders = [_clip(first, 8), _clip(second, 24, transformers.CLIPTextModelWithProjection)]
     scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
     pipeline = diffusers.StableDiffusionXLPipeline(vae, *encoders, first, second, tiny.unet(32), scheduler)
-    vars(sdxl_original_unet).update(
-        MODEL_CHANNELS=32, TIME_EMBED_DIM=128, CONTEXT_DIM=32, ADM_IN_CHANNELS=6 * 256 + 24
-    )
-    return pipeline, ("sdxl_base_v1-0", encoders, vae, sdxl_original_unet.SdxlUNet2DConditionModel())
+    vars(sdxl_original_unet).update(MODEL_CHANNELS=32, TIME_EMBED_DIM=128, ADM_IN_CHANNELS=6 * 256 + 24)
+    unet = sdxl_original_unet.SdxlUNet2DConditionModel()
+    for name, module in list(unet.named_modules()):
+        if name.endswith("attn2"):  # the text's width is a literal in its source
+            module.to_k, module.to_v = (torch.nn.Linear(32, module.to_k.out_features) for _ in range(2))
+    return pipeline, ("sdxl_base_v1-0", encoders, vae, unet)
 
 
 def flux(first, second, t5):

@@ -100,7 +100,7 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._stock.set_current_strategies()
         collators = live_instances(import_module("library.train_util").collator_class)
         self._epoch = _only(collators, "collators").current_epoch
-        if self._uses_stored_text and self._family is checks.FLUX:
+        if self._uses_stored_text and self._family == checks.FLUX:
             checks.check_t5_length(self._set, self._stock.tokenize_strategy.t5xxl_max_length)
         if _is_distributed():
             # Without --seed each process draws its own, and would cut the set into other batches.
@@ -137,7 +137,7 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
         wanted = {"latents", "latents_std", "caption", "loss_mask", "is_reg", *_SIZES.values()}
         wanted |= {"text", "mask", "pooled"} if self._uses_stored_text else {"meta"}
         # The scripts for SD and SDXL scale the latents themselves.
-        scaling: dict[str, Any] = {} if self._family is checks.FLUX else {"scale": 1, "shift": 0}
+        scaling: dict[str, Any] = {} if self._family == checks.FLUX else {"scale": 1, "shift": 0}
         stages = [
             bucket_batch(flags.train_batch_size, tail="short"),
             decode(fields=wanted & set(dataset.fields), flip=bool(flags.flip_aug)),
@@ -168,7 +168,7 @@ class SdScriptsDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def _text(self, batch: dict[str, Any], tokens: list[torch.Tensor]) -> list[torch.Tensor]:
         text, pooled = batch["text"].float(), batch["pooled"].float()
-        if self._family is checks.FLUX:
+        if self._family == checks.FLUX:
             return [pooled, text, torch.zeros(*text.shape[:2], 3), tokens[2]]
         # SDXL's two encoders are stored side by side, and the second is as wide as its pooled vector.
         return [text[..., : -pooled.shape[1]], text[..., -pooled.shape[1] :], pooled]

@@ -143,7 +143,7 @@ def check_stored_text(dataset: Dataset, family: ScriptFamily, flags: Flags) -> N
             f"or {_RUN_THE_ENCODERS}."
         )
     given = [f"--{name}" for name in _NEED_THE_ENCODERS if getattr(flags, name)]
-    if family is SDXL and flags.max_token_length not in (None, 0, 75):
+    if family == SDXL and flags.max_token_length not in (None, 0, 75):
         given.append("--max_token_length")
     if given:
         raise WdsgenError(
