@@ -5,6 +5,7 @@ import pickle
 import sys
 from argparse import Namespace
 from collections import Counter
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 
 import wdsgen
 from tests.integrations.encoded_sets import PICTURES, encoded
+from tests.pages import ROOT
 from wdsgen.integrations import sd_scripts
 
 STORED = {"cache_text_encoder_outputs": True}
@@ -224,3 +226,16 @@ def test_sizes_that_the_script_cannot_take_are_refused(start, flux):
 def test_a_missing_path_names_the_variable(start):
     with pytest.raises(wdsgen.WdsgenError, match="Set WDSGEN_SET"):
         start("", "Flux")
+
+
+def test_the_manuals_command_names_this_class_and_flags_that_it_takes(start, sdxl):
+    words = (
+        (ROOT / "docs/lora.md")
+        .read_text(encoding="utf-8")
+        .partition("## sd-scripts")[2]
+        .split("```")[1]
+        .split()
+    )
+    assert resolve_name(words[words.index("--dataset_class") + 1]) is sd_scripts.SdScriptsDataset
+    flags = {word[2:]: 4 for word in words if word.startswith("--")}
+    assert start(sdxl, "Sdxl", **flags)[0][0]["text_encoder_outputs_list"]
