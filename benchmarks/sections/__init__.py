@@ -43,10 +43,11 @@ HEADLINES = {
         "Reading 100,000 samples after 1,000 single edits",
     ),
     "conversion": ("A folder of 12,000 JPEGs, each checked",),
+    "export": ("Exporting 3,000 captioned photographs, against `cp -r`",),
     "scale": (
         "1,000,000,000 samples, latent buckets, time to a batch",
         "1,000,000,000 samples, latent buckets, peak memory with torch",
     ),
-    "encode": ("Encoding 64 captioned images on CPU",),
+    "encode": ("Encoding 64 captioned images on CPU", "Encoding captions of mixed lengths"),
 }
 """By section, the rows that the summary in docs/benchmarks.md shows beside the missed targets."""

@@ -212,7 +212,8 @@ def _conversion_memory(run: Run, files: Path) -> Row:
             (film := Path(folder, "film.mp4")).write_bytes(videos.looped(short, run.size(10, 1), loops))
             name = f"{film.stat().st_size / 1e6:,.1f} MB of video"
             peaks[name] = in_fresh_process(_convert, film)[1].total
-    return Row("Converting a video, memory for 10× the length", peaks, "MB", ratio(*peaks.values()), most=1.2)
+    long, brief = peaks.values()
+    return Row("Converting a video, memory for 10× the length", peaks, "MB", long / brief, most=1.2)
 
 
 def _convert(film: Path) -> None:
