@@ -55,11 +55,11 @@ class Memory:
 
     def recall(self, stamps: Sequence[str]) -> dict[str, str]:
         """The notes that there are for these stamps. A note that an export does not ask for is dropped."""
-        self._record.executemany("INSERT OR IGNORE INTO recalled VALUES (?)", zip(stamps))
+        _insert(self._record, "OR IGNORE INTO recalled", zip(stamps))
         return dict(_rows_in(self._record, "SELECT stamp, note FROM notes WHERE stamp", stamps))
 
     def remember(self, notes: Mapping[str, str]) -> None:
-        self._record.executemany("INSERT OR REPLACE INTO notes VALUES (?, ?)", notes.items())
+        _insert(self._record, "OR REPLACE INTO notes", notes.items())
 
 
 class Destination:
@@ -83,6 +83,8 @@ class Destination:
         self.in_the_way: list[str] = []
         with root.explaining("write", OSError):
             os.makedirs(root.url, exist_ok=True)
+            with os.scandir(root.url) as entries:
+                self._was_empty = not any(entries)
         try:
             self._record = sqlite3.connect((root / RECORD).url, timeout=0)
             self._record.executescript(
@@ -149,18 +151,21 @@ class Destination:
     def _claim(self, files: Sequence[File]) -> Iterator[tuple[File, _Written | None]]:
         """Note that this export has these files, and give each with what an earlier export wrote there."""
         keys = [folded(file.name) for file in files]
-        try:
-            self._record.executemany("INSERT INTO wanted VALUES (?)", zip(left := iter(keys)))
-        except sqlite3.IntegrityError:
-            name = files[-1 - len(list(left))].name
-            raise WdsgenError(
-                f"Two files would be exported as {name!r}. Leave one out with --where."
-            ) from None
+        taken = {key for (key,) in _rows_in(self._record, "SELECT * FROM wanted WHERE folded", keys)}
+        for file, key in zip(files, keys, strict=True):
+            if key in taken:
+                raise WdsgenError(
+                    f"Two files would be exported as {file.name!r}. Leave one out with --where."
+                )
+            taken.add(key)
+        _insert(self._record, "INTO wanted", zip(keys))
         rows = _rows_in(self._record, "SELECT * FROM files WHERE folded", keys)
         earlier = {key: _Written(*row) for key, *row in rows}
         return zip(files, map(earlier.get, keys), strict=True)
 
     def _is_due(self, file: File, written: _Written | None) -> bool:
+        if self._was_empty:
+            return True
         if written and written.name != file.name:  # only its letter case differs
             if (status := self._status(written.name)) and _is_as_written(status, written):
                 self._delete(written.name)
@@ -205,7 +210,7 @@ class Destination:
             )
             for file, status in files
         )
-        self._record.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
+        _insert(self._record, "OR REPLACE INTO files", rows)
         self._record.commit()
 
     def _delete(self, name: str) -> None:
@@ -229,6 +234,13 @@ class Destination:
             self._root / folder
             self._folder = folder
         return f"{self._root.url}/{name}"
+
+
+def _insert(record: sqlite3.Connection, target: str, rows: Iterable[Sequence[Any]]) -> None:
+    """Many rows at once, since `executemany` waits for the interpreter lock after each row."""
+    for some in batched(rows, _VALUES_IN_A_QUERY // len(_Written._fields) // 2):
+        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        record.execute(f"INSERT {target} VALUES {places}", [value for row in some for value in row])
 
 
 def _rows_in(record: sqlite3.Connection, query: str, values: Sequence[str]) -> Iterator[Any]:
