@@ -14,15 +14,15 @@ def test_the_commands_give_the_trainers_their_pictures_and_captions(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photos").mkdir()
     for colour in ("red", "blue"):
-        Image.new("RGB", (16, 16), colour).save(f"photos/{colour}.png")
+        Image.new("RGB", (16, 16), colour).save(f"photos/{colour}.jpg")
         (tmp_path / f"photos/{colour}.txt").write_text(f"a {colour} square")
     blocks = list(fenced_blocks(ROOT / "docs/lora.md"))[:3]
     lines = [shlex.split(line) for block in blocks for line in block.code.splitlines()]
     assert [main(line[1:]) for line in lines if line[0] == "wdsgen"] == [0, 0, 0]
-    [picture] = (tmp_path / "files/train").rglob("red.png")
+    [picture] = (tmp_path / "files/train").rglob("red.jpg")
     assert picture.with_suffix(".txt").read_text().strip() == "a red square"
     # As diffusers' example opens the folder that its command names.
     files = {"train": str(tmp_path / lines[-1][-1] / "**")}
     rows = datasets.load_dataset("imagefolder", data_files=files, cache_dir=str(tmp_path / "cache"))["train"]
-    found = {row["text"]: row["image"].getpixel((0, 0)) for row in rows}
-    assert found == {"a red square": (255, 0, 0), "a blue square": (0, 0, 255)}
+    found = {row["text"]: row["image"].tobytes() for row in rows}
+    assert found == {f"a {one} square": Image.open(f"photos/{one}.jpg").tobytes() for one in ("red", "blue")}
