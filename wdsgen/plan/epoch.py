@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsgen.plan.hashing import derive, permutation_from
-from wdsgen.plan.lanes import CELL, MOST_SORTED_BLOCKS, BlockOrder, InOrder, Lanes
+from wdsgen.plan.lanes import ALL, CELL, MOST_SORTED_BLOCKS, BlockOrder, InOrder, Lanes
 from wdsgen.plan.ranges import Ranges
 from wdsgen.plan.sequences import (
     Computed,
@@ -120,8 +120,13 @@ class Plan:
                 short.append(rest)
             yield bucket.count(counted), count, short
 
-    def walk(self, epoch: int, start: int = 0) -> Iterator[tuple[int, np.ndarray]]:
-        """The bucket and the items of each step from `start` on."""
+    def walk(
+        self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """The bucket and the items of each step from `start` on.
+
+        Of a full step that `ranks` divide evenly, only the part of `rank` need be worked out. The rest is -1.
+        """
         splits, steps = self._splits(self._counted(epoch))
         added = [len(pieces) - len({piece.batch for piece in pieces}) for pieces in splits]
         lanes = self._all_lanes(epoch)
@@ -133,7 +138,9 @@ class Plan:
                 batch, piece, pieces = splits[number][turn]
                 yield number, np.array_split(lanes[number].take(batch), pieces)[piece]
             else:
-                yield number, lanes[number].take(turn - added[number])
+                size, rest = divmod(self.buckets[number].slots, ranks)
+                wanted = ALL if rest else slice(rank * size, (rank + 1) * size)
+                yield number, lanes[number].take(turn - added[number], wanted)
 
     def members(self, epoch: int) -> list[Members]:
         """What each share gives to this epoch."""

@@ -14,6 +14,7 @@ from wdsgen.plan.hashing import bits, derive, permutation, permuted
 from wdsgen.plan.ranges import NOTHING, Ranges
 from wdsgen.plan.sequences import Numbers
 
+ALL = slice(None)
 CELL = 16
 """Each lane is shuffled again within cells of at most this many steps, so that its reads stay together."""
 
@@ -92,16 +93,22 @@ class Lanes:
         self._items, self.slots, self._key = items, slots, key
         self._length = len(items) // slots
         self._shifts = bits(derive(key, "shift"), np.arange(slots)).astype(np.uint32) if staggered else None
-        self._cell = (-1, np.empty(0, np.int64))
+        self._cell: tuple[tuple[int, slice], np.ndarray] = ((-1, ALL), np.empty(0, np.int64))
 
-    def take(self, step: int) -> np.ndarray:
-        """The items of the bucket's `step`. The step after the last full step has the leftover items."""
+    def take(self, step: int, wanted: slice = ALL) -> np.ndarray:
+        """The items of the bucket's `step`. The step after the last full step has the leftover items.
+
+        In a full step, the slots that are not `wanted` are -1.
+        """
         if step == self._length:
             return self._items[np.arange(self._length * self.slots, len(self._items))]
         number = step // self._steps
-        if self._cell[0] != number:
+        if self._cell[0] != (number, wanted):
+            places = self._places_in(number, wanted)
+            items = np.full((len(places), self.slots), -1, np.int64)
             # Lane by lane, since neighbouring places are looked up several times as fast.
-            self._cell = (number, self._items[np.ascontiguousarray(self._places_in(number).T)].T)
+            items[:, wanted] = self._items[np.ascontiguousarray(places.T)].T
+            self._cell = ((number, wanted), items)
         return self._cell[1][step % self._steps]
 
     def places(self, step: int) -> np.ndarray:
@@ -124,13 +131,13 @@ class Lanes:
         wrapped = Ranges.of(lanes, lanes + np.maximum(stops - self._length, 0))
         return Ranges.sum([whole, wrapped, Ranges.each(self._places_in(cells)[:rest])])
 
-    def _places_in(self, cell: int) -> np.ndarray:
+    def _places_in(self, cell: int, wanted: slice = ALL) -> np.ndarray:
         """[steps, slots]"""
         steps = np.arange(cell * self._steps, min((cell + 1) * self._steps, self._length))
-        starts = np.arange(self.slots) * self._length
+        starts = np.arange(self.slots)[wanted] * self._length
         shuffled = steps[0] + np.argsort(bits(derive(self._key, "cell"), steps[:, None] + starts), axis=0)
         if self._shifts is not None:
-            shuffled = (shuffled + self._shifts) % self._length
+            shuffled = (shuffled + self._shifts[wanted]) % self._length
         return starts + shuffled
 
     def firsts(self, count: int) -> np.ndarray:
@@ -144,7 +151,7 @@ class InOrder(Lanes):
     def __init__(self, items: Numbers, slots: int) -> None:
         super().__init__(items, slots, 1, 0)
 
-    def take(self, step: int) -> np.ndarray:
+    def take(self, step: int, wanted: slice = ALL) -> np.ndarray:
         return self._items[self.places(step)]
 
     def places(self, step: int) -> np.ndarray:

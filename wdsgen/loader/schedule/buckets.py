@@ -110,7 +110,8 @@ class BucketSchedule(Schedule):
     def _slices(self, rank: int, epoch: int, start: int) -> Iterator[tuple[BucketKey, RankSlice]]:
         batching = self._batching
         splitter = batching.splitter(rank, self.world_size, scatter=batching.scatters)
-        for number, (bucket, items) in enumerate(self._plan.walk(epoch, start), start):
+        own = (0, 1) if batching.scatters else (rank, self.world_size)
+        for number, (bucket, items) in enumerate(self._plan.walk(epoch, start, *own), start):
             key = self._step_key(epoch, number) if batching.scatters else 0
             yield (
                 self._bucket_keys[bucket],
