@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -35,7 +35,7 @@ DROPPED_CAPTIONS = "__dropped_captions__"
 @dataclass(frozen=True)
 class DroppedCaption:
     caption: str
-    null: Null | str | None
+    null: Null | str | None = field(compare=False)
     """The null embeddings that the user gave to `cfg_dropout`, if any."""
 
 

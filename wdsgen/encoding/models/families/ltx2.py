@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from wdsgen.encoding.models.families.family import Audio, AudioLayout, Clip, Family
 from wdsgen.encoding.models.pretrained import library
 from wdsgen.encoding.models.vae import scaling
+
+if TYPE_CHECKING:  # the command line lists the families without torch
+    from torch import Tensor
 
 _FFT = 1024
 _LOG_FLOOR = 1e-5
@@ -25,11 +26,13 @@ def _projected_text(pipeline: Any, output: dict[str, Any]) -> dict[str, Any]:
 
     Before this point a token has 49 states, and after it every caption has 1024 rows that are all in use.
     """
+    import torch
+
     connectors, found = pipeline.connectors, []
     is_separate = connectors.config.get("per_modality_projections")
     names = ("video_text_proj_in", "audio_text_proj_in") if is_separate else ("text_proj_in",)
 
-    def keep(_layer: Any, _inputs: Any, projection: torch.Tensor) -> None:
+    def keep(_layer: Any, _inputs: Any, projection: "Tensor") -> None:
         found.append(projection)
         if len(found) == len(names):
             raise _Projected
@@ -44,8 +47,10 @@ def _projected_text(pipeline: Any, output: dict[str, Any]) -> dict[str, Any]:
     return {"text": torch.cat(found, dim=2), "mask": mask.to(device)}
 
 
-def log_mel(waves: torch.Tensor, config: Mapping[str, Any]) -> torch.Tensor:
+def log_mel(waves: "Tensor", config: Mapping[str, Any]) -> "Tensor":
     """From sound [B,2,N] to the audio VAE's input [B,2,frames,bins]. diffusers has only the way back."""
+    import torch
+
     rate = config["sample_rate"]
     filters = library("transformers.audio_utils").mel_filter_bank(
         _FFT // 2 + 1, config["mel_bins"], 0, rate / 2, rate, norm="slaney", mel_scale="slaney"
@@ -63,7 +68,7 @@ def _audio_layout(config: Mapping[str, Any]) -> AudioLayout:
     return AudioLayout(config["sample_rate"], config["mel_hop_length"] * _AUDIO_STRIDE, values)
 
 
-def _audio_tokens(vae: Any, waves: torch.Tensor, steps: int) -> torch.Tensor:
+def _audio_tokens(vae: Any, waves: "Tensor", steps: int) -> "Tensor":
     mean = vae.encode(log_mel(waves, vae.config).to(vae.dtype))[0].mode()
     tokens = mean[:, :, :steps].transpose(1, 2).flatten(2).float()
     return (tokens - vae.latents_mean.to(tokens)) / vae.latents_std.to(tokens)

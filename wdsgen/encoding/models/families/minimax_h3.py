@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from wdsgen.encoding.models.families.family import Audio, AudioLayout, Clip, Family
 from wdsgen.encoding.models.vae import scaling
+
+if TYPE_CHECKING:  # the command line lists the families without torch
+    from torch import Tensor
 
 
 def _audio_layout(config: Mapping[str, Any]) -> AudioLayout:
@@ -16,7 +17,7 @@ def _audio_layout(config: Mapping[str, Any]) -> AudioLayout:
     )
 
 
-def _audio_tokens(vae: Any, waves: torch.Tensor, steps: int) -> torch.Tensor:
+def _audio_tokens(vae: Any, waves: "Tensor", steps: int) -> "Tensor":
     """The VAE is mono. The transformer takes all steps of the left channel, and then those of the right."""
     mean = vae.encode(waves.flatten(0, 1)[:, None])[0].mode()
     tokens = mean[:, :, :steps].mT.reshape(len(waves), 2 * steps, -1).float()

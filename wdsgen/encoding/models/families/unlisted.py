@@ -5,7 +5,6 @@ from typing import Any
 
 from wdsgen.encoding.models.families.family import Family
 from wdsgen.encoding.models.pretrained import library, quiet
-from wdsgen.encoding.models.vae.block_scaling import checked_scaling
 from wdsgen.runtime.errors import WdsgenError
 
 _KEYS = {
@@ -20,6 +19,8 @@ _KEYS = {
 @cache
 def unlisted_family(class_name: str) -> Family | None:
     """None if diffusers has no such modular pipeline. One whose text cannot be understood is an error."""
+    from wdsgen.encoding.models.vae.block_scaling import checked_scaling  # it needs torch
+
     if not class_name.endswith("ModularPipeline"):
         return None
     with quiet():
