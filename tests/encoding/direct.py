@@ -38,3 +38,11 @@ def spell(captions):
     """A stand-in for a text encoder: a token for each of the first 8 characters."""
     codes = torch.tensor([[ord(letter) for letter in caption[:8].ljust(8, "\0")] for caption in captions])
     return codes[..., None].float().expand(-1, -1, 2), codes > 0
+
+
+def normalised_mean(case):
+    """The first sample's latents as `sample_latents` scales them, without its noise."""
+    dataset = wdsgen.Dataset(case.folder / "set")
+    stage = wdsgen.sample_latents(scale=dataset.latent_scale, shift=dataset.latent_shift)
+    [batch] = stage([{"__key__": ["0"], "latents": dataset[0]["latents"][None]}])
+    return batch["latents"]

@@ -11,7 +11,7 @@ from PIL import Image
 
 import wdsgen
 from tests.encoding import newer_pipelines
-from tests.encoding.direct import assert_close, cropped
+from tests.encoding.direct import assert_close, cropped, normalised_mean
 from tests.encoding.pipelines import BUILDERS, EDITORS, VIDEO_BUILDERS, build
 from tests.encoding.sound_pipelines import SOUND_BUILDERS, build_with_sound
 from tests.sets import load
@@ -121,14 +121,6 @@ def test_a_short_caption_is_read_with_the_pipelines_own_padding(case):
     [streamed] = wdsgen.decode()(wdsgen.read_shards()([dataset]))
     for mask in (loaded["mask"][0], streamed["mask"], dataset[0]["mask"]):
         assert torch.equal(mask, expected["mask"])
-
-
-def normalised_mean(case):
-    """The batch's latents as `sample_latents` scales them, without its noise."""
-    dataset = wdsgen.Dataset(case.folder / "set")
-    stage = wdsgen.sample_latents(scale=dataset.latent_scale, shift=dataset.latent_shift)
-    [batch] = stage([{"__key__": ["0"], "latents": dataset[0]["latents"][None]}])
-    return batch["latents"]
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import wdsgen
-from tests.encoding.direct import assert_close, cropped
+from tests.encoding.direct import assert_close, cropped, normalised_mean
 from tests.encoding.newer_pipelines import NEWER, Qwen3VLProcessor, build
 from tests.sets import load
 from wdsgen.cli.preview import _decoder
@@ -144,13 +144,6 @@ def test_the_denoiser_makes_of_a_batch_what_it_makes_of_the_pipelines_text(case,
     output = NEWER[case.name][1](case.pipeline, batch, torch.cat([latents] * 2), torch.cat([time] * 2))
     assert_close(output[row], expected[0])
     assert p or not torch.allclose(output[0], output[1], atol=1e-4)
-
-
-def normalised_mean(case):
-    dataset = wdsgen.Dataset(case.folder / "set")
-    stage = wdsgen.sample_latents(scale=dataset.latent_scale, shift=dataset.latent_shift)
-    [batch] = stage([{"__key__": ["0"], "latents": dataset[0]["latents"][None]}])
-    return batch["latents"]
 
 
 @torch.no_grad()

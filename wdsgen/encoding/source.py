@@ -207,9 +207,7 @@ class Encoded(ModelSource):
             max(self._option_values["frames"] or [1]) // 4 + 1
         )  # its latent frames, with the usual VAE
         with warnings.catch_warnings(action="ignore"), suppress(WdsgenError):  # the run reports all faults
-            uncut = copy(self._inner)
-            uncut.cutter = None  # which would decode whole films
-            for lazy in islice(uncut.samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
+            for lazy in islice(self._uncut().samples(self._first_chunks), _SAMPLES_FOR_ESTIMATE):
                 sample = lazy.load()
                 captions = len(self._prepare.captions(sample)) if self._runs_text else 1
                 further = SampleFields(sample.fields, self.reading.limits).further_images()
@@ -221,8 +219,7 @@ class Encoded(ModelSource):
         """What the models add to a sample, for a dry run, which can take the time to prepare some."""
         if not self._estimate or not self._spread_chunks:
             return None
-        uncut = copy(self._inner)
-        uncut.cutter = None  # which would decode whole films
+        uncut = self._uncut()
         wanted = _SAMPLES_FOR_ESTIMATE * 4 if self._has_clips else _CAPTIONS_FOR_ESTIMATE
         chunks = random.Random(0).sample(self._spread_chunks, len(self._spread_chunks))[:wanted]
         each = wanted // len(chunks)
@@ -255,6 +252,12 @@ class Encoded(ModelSource):
                 item.carried = replace(item.carried, fields=new)
             estimate.add(item, sample.fields if self._keeps_input and not self._is_in_place else {})
         return self._prepare.captions(sample)
+
+    def _uncut(self) -> Source:
+        """The source for an estimate. Its cutter would decode whole films."""
+        source = copy(self._inner)
+        source.cutter = None
+        return source
 
     def _size(self, chunk: AnyChunk, added: int) -> int:
         return chunk.samples * added + chunk.size * self._keeps_input

@@ -9,6 +9,7 @@ from typing import Any
 from webdataset import DataPipeline
 
 from wdsgen.loader.counters import Counters
+from wdsgen.loader.course import Course
 from wdsgen.loader.cursor import Cursor
 from wdsgen.loader.device import on_device
 from wdsgen.loader.frameworks.lightning import LightningLink
@@ -74,6 +75,12 @@ class Passes:
             self.cursor.begin_epoch()
             self._lightning.measure(loader)
 
+    def count(self, step: Step, course: Course) -> None:
+        """Note a batch that is being delivered, and the samples that it has lost."""
+        if step.skipped:
+            self.losses.add(step, course.schedule.samples)
+        self.counters.add(step)
+
     def _run(self, loader: DataPipeline) -> Generator[Any, None, None]:
         cursor = self.cursor
         refuse_worker()
@@ -103,10 +110,8 @@ class Passes:
         rest, following = planner.steps(position.epoch, position.step)
         with naming_lost_versions(course.tables), closing(prefetcher.batches(rest, following)) as pairs:
             for step, batch in on_device(course.program.finish(pairs, loader.invoke), self.supply.device):
-                if step.skipped:
-                    self.losses.add(step, course.schedule.samples)
+                self.count(step, course)
                 self.last_step = step
-                self.counters.add(step)
                 cursor.deliver(step, is_held)
                 yield batch
                 # A forked child has none of the threads that were making the next batches.

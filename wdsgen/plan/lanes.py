@@ -101,7 +101,7 @@ class Lanes:
         In a full step, the slots that are not `wanted` are -1.
         """
         if step == self._length:
-            return self._items[np.arange(self._length * self.slots, len(self._items))]
+            return self._items[self.places(step)]
         number = step // self._steps
         if self._cell[0] != (number, wanted):
             places = self._places_in(number, wanted)

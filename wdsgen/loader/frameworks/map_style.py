@@ -78,13 +78,11 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
     def _batches(
         self, supply: Supply, epoch: int, start: int, count: int | None
     ) -> Generator[Any, None, None]:
-        course, passes = self._planner.course, self._passes
+        course = self._planner.course
         steps = islice(self._planner.steps(epoch, start)[0], count)
         with naming_lost_versions(course.tables), closing(supply.prefetcher(course).batches(steps)) as pairs:
             for step, batch in on_device(course.program.finish(pairs, self._loader.invoke), supply.device):
-                if step.skipped:
-                    passes.losses.add(step, course.schedule.samples)
-                passes.counters.add(step)
+                self._passes.count(step, course)
                 yield batch
 
     def _current(self) -> Planner:
