@@ -34,6 +34,7 @@ class StoreOptions:
 
     stores_films: bool = False
     """Whether the caller stores a record's `films`. Otherwise a span is refused."""
+    short_side: int | None = None
 
     @property
     def strips_tags(self) -> bool:
@@ -52,7 +53,7 @@ class Description:
     """By field name, the dtype and shape that each has in one sample."""
     image_size: Size | None = None
     given_size: Size | None = None
-    """The image's size before `--max-side` shrank it to `image_size`. None if it was not shrunk."""
+    """The image's size before it was shrunk to `image_size`. None if it was not shrunk."""
     image_turn: int = 1
     """The EXIF orientation that the image came with."""
     scan: Callable[[], Any] | None = None
@@ -113,6 +114,8 @@ class Column:
 
     target: Target | None = None
     """Once this is set, a reader may copy members straight into these rows."""
+    crops_in_place: ClassVar[bool] = False
+    """Whether `put` takes a PPM member as a view of the read buffer, which is valid only during the call."""
 
     def __init__(self, key: str, batch: BatchOptions) -> None:
         self.key, self.batch = key, batch

@@ -1,5 +1,6 @@
 """Cutting a source into jobs of work, from its sizes alone, so that no shard depends on who writes it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -51,8 +52,12 @@ def split_of(chunk: AnyChunk, settings: Settings) -> str:
     return "train" if chunk.split is None or chunk.split in (settings.split or ()) else chunk.split
 
 
-def cut_jobs(chunks: Sequence[AnyChunk], settings: Settings) -> Iterator[tuple[ChunkRun, list[int]]]:
-    """The chunks of each job, and their numbers."""
+def cut_jobs(
+    chunks: Sequence[AnyChunk], settings: Settings, growth: float = 1
+) -> Iterator[tuple[ChunkRun, list[int]]]:
+    """The chunks of each job, and their numbers. `growth` is the stored bytes for each byte of a chunk."""
+    # In steps of a fifth, so that fixing a file seldom moves the cuts.
+    limit = max(round(settings.shard_size / 2 ** (round(4 * math.log2(growth)) / 4)), 1)
     by_split: dict[str, list[int]] = {}
     for number, chunk in enumerate(chunks):
         by_split.setdefault(split_of(chunk, settings), []).append(number)
@@ -60,9 +65,9 @@ def cut_jobs(chunks: Sequence[AnyChunk], settings: Settings) -> Iterator[tuple[C
         check_split_name(split)
         if is_shuffled(split, settings):
             # By name, so that fixing or removing one file leaves the jobs before it as they were.
-            numbers.sort(key=lambda n: _draw(chunks[n], settings.seed))
-        for chosen, size in filled(numbers, chunks, settings.shard_size):
-            shards = max(round(size / settings.shard_size), 1)
+            numbers.sort(key=lambda n: draw(chunks[n], settings.seed))
+        for chosen, size in filled(numbers, chunks, limit):
+            shards = max(round(size / limit), 1)
             yield ChunkRun(split, shards, [chunks[number] for number in chosen]), chosen
 
 
@@ -82,7 +87,8 @@ def filled(
     yield sorted(chosen), size
 
 
-def _draw(chunk: AnyChunk, seed: int) -> int:
+def draw(chunk: AnyChunk, seed: int) -> int:
+    """A chunk's place in the shuffle. It does not depend on the other chunks."""
     return (
         derive(seed, ascii(chunk.shared), 0) if chunk.shared else derive(seed, ascii(chunk.name), chunk.start)
     )

@@ -99,8 +99,8 @@ def _report(conversion: Conversion, dest: Location, manifest: Manifest, reused: 
 
 
 def _estimate(conversion: Conversion, dest: Location) -> Report:
-    """From the listing alone."""
-    jobs = [job for job, _ in cut_jobs(conversion.chunks, conversion.settings)]
+    """From the listing, and from a few samples where pictures are resized."""
+    jobs = [job for job, _ in cut_jobs(conversion.chunks, conversion.settings, conversion.growth)]
     samples: dict[str, float] = {}
     for job in jobs:
         shares = (job.split == "train" and conversion.settings.split) or {job.split: 1}

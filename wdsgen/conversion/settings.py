@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from wdsgen.codecs.image import images
+from wdsgen.codecs.base import StoreOptions
+from wdsgen.codecs.image import images, ppm
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tensor import npy
 from wdsgen.format.paths import check_split_name
@@ -68,8 +69,12 @@ class Settings:
         "For job arrays: do one share of the work, such as 3/8. The last part to end makes the version.",
         affects="nothing",
     )
-    image_format: str | None = option(None, "jpg, png or webp. Default: what suits the source.")
+    image_format: str | None = option(
+        None,
+        "jpg, png, webp, or ppm (raw pixels: large, fastest to read). Default: what suits the source.",
+    )
     max_side: int | None = option(None, "Shrink images that have a longer side.")
+    short_side: int | None = option(None, "Shrink images until their shorter side is at most this.")
     clips: Any = option(
         None, "Cut videos into clips: scenes for one of each shot, or a number of seconds for even parts."
     )
@@ -85,7 +90,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("shard_size", "max_line_size", "max_array_size"):
             setattr(self, name, parse_bytes(name, getattr(self, name)))
-        for name in ("workers", "max_side"):
+        for name in ("workers", "max_side", "short_side"):
             if getattr(self, name) is not None:
                 setattr(self, name, check_int(name, getattr(self, name)))
         self.seed, self.max_pixels = check_int("seed", self.seed, 0), check_int("max_pixels", self.max_pixels)
@@ -118,6 +123,23 @@ class Settings:
         return (
             f"{self.on_error} Limits(max_pixels={self.max_pixels}, max_line_size={self.max_line_size}, "
             f"max_array_size={self.max_array_size})"
+        )
+
+    @property
+    def resizes_files(self) -> bool:
+        """Whether stored pictures may be many times larger or smaller than their files."""
+        return bool(self.max_side or self.short_side or self.image_format == ppm.SUFFIX)
+
+    def store_options(self, image_format: str | None) -> StoreOptions:
+        """`image_format` is the one that suits the source."""
+        return StoreOptions(
+            self.dtype,
+            self.image_format or image_format,
+            self.max_side,
+            self.reading.limits,
+            keep_metadata=self.keep_metadata,
+            stores_films=True,
+            short_side=self.short_side,
         )
 
     def option_values(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from wdsgen.codecs.base import StoreOptions
 from wdsgen.codecs.fields import Field
 from wdsgen.codecs.optional import targets
 from wdsgen.conversion.cutting import ChunkRun, is_shuffled
@@ -70,14 +69,7 @@ class RecordMaker:
         is_probe: bool = False,
     ) -> Generator[tuple[LazySample, Record | LeftOut | Skip], None, None]:
         settings = self.settings
-        options = StoreOptions(
-            settings.dtype,
-            settings.image_format or self.source.image_format,
-            settings.max_side,
-            settings.reading.limits,
-            keep_metadata=settings.keep_metadata,
-            stores_films=True,
-        )
+        options = settings.store_options(self.source.image_format)
 
         def record_of(lazy: LazySample, sample: Sample) -> Record | LeftOut:
             if sample.is_left_out:
@@ -183,8 +175,8 @@ class ShardJob(NamedTuple):
             for split, field_check in sorted(self._fill(spool, maker, receipt, slot).items()):
                 receipt.fields[split] = list(field_check.seen.values())
                 seed = settings.seed if is_shuffled(split, settings) and not self.chunks.keeps_order else None
-                # How many clips a video gives was not known when the jobs were cut.
-                most = sys.maxsize if settings.clips else self.chunks.shards
+                # How many clips a video gives, or how large pictures get, was not known when jobs were cut.
+                most = sys.maxsize if settings.clips or settings.resizes_files else self.chunks.shards
                 for records in spool.shards(split, most, settings.shard_size, seed):
                     shard, rows = write_shard(
                         workspace.root, workspace.folders[split], field_check.keys, records

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from wdsgen import __version__
@@ -15,6 +15,7 @@ from wdsgen.conversion.bases import Bases, Earlier
 from wdsgen.conversion.cutting import ChunkRun, chunk_size, split_of
 from wdsgen.conversion.divide.files import rows_of
 from wdsgen.conversion.divide.planning import Division
+from wdsgen.conversion.growth import measure_growth
 from wdsgen.conversion.hashes import chunk_hash
 from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.model_source import ModelSource, with_tiling
@@ -134,6 +135,11 @@ class Conversion:
         own = {split_of(chunk, self.settings) for chunk in self.chunks}
         return _in_order({*own, *(self.settings.split or ())})
 
+    @cached_property
+    def growth(self) -> float:
+        """The stored bytes for each byte of a chunk."""
+        return measure_growth(self.source, self.chunks, self.settings)
+
     def estimate(self, selection: Selection | None = None) -> tuple[int, int]:
         """About how many samples and bytes are to be written."""
         source, samples, size = self.source, 0.0, 0.0
@@ -141,7 +147,7 @@ class Conversion:
             chunk, share = self.chunks[number], selection.share(number) if selection else 1
             samples += chunk.samples * share
             size += share * (source.stored_size(chunk) if isinstance(source, ModelSource) else chunk.size)
-        return round(samples), round(size)
+        return round(samples), round(size * self.growth)
 
     def write(
         self,
@@ -165,7 +171,7 @@ class Conversion:
             }
         else:
             chunks = dict(enumerate(self.chunks))
-        division = Division(chunks, settings, progress)
+        division = Division(chunks, settings, progress, self.growth if chunks else 1)
         runs = division.jobs()
         if source.runs_models and chunks:
             samples, size = self.estimate(selection)

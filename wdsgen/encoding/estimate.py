@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from wdsgen.codecs.base import StoreOptions
+from wdsgen.codecs.image import ppm
+from wdsgen.codecs.image.images import shrunk_size
 from wdsgen.codecs.tensor import int8, npy
 from wdsgen.encoding.batches import Models
 from wdsgen.encoding.models.hollow import WithoutProducts
@@ -27,23 +30,33 @@ class Estimate:
     """Collects samples that are ready for the models. No weights are read.
 
     Args:
-        dtype: The dtype that all floats are stored in, if one was chosen.
+        stored: The dtype that all floats are stored in, and the format and size of kept pictures.
     """
 
-    def __init__(self, models: Models, options: EncodeOptions, dtype: str | None) -> None:
-        self._models, self._options, self._dtype = models, options, dtype
+    def __init__(self, models: Models, options: EncodeOptions, stored: StoreOptions) -> None:
+        self._models, self._options, self._dtype = models, options, stored.dtype
+        self._store_options = stored
         self._items: list[Input] = []
         self._sizes: list[int] = []
 
     def add(self, item: Input, counted: Mapping[str, Any]) -> None:
         """`counted` has the fields whose bytes the caller counts by the source's size."""
-        size = sum(_member(_size(value)) for value in item.carried.fields.values() if value is not None)
+        size = sum(
+            _member(self._kept_size(value)) for value in item.carried.fields.values() if value is not None
+        )
         size -= sum(map(_size, counted.values()))
         for model, values, arrays in self._models.picture_values(item):
             size += values * self._width(model.output_dtype.itemsize) + arrays * _member(_NPY_HEADER)
         item.drop_pixels()
         self._items.append(item)
         self._sizes.append(size)
+
+    def _kept_size(self, value: Any) -> int:
+        if not isinstance(value, Image.Image):
+            return _size(value)
+        options = self._store_options
+        area = math.prod(shrunk_size(value.size, options.max_side, options.short_side))
+        return 3 * area if options.image_format == ppm.SUFFIX else area // 2  # as a JPEG of high quality
 
     def sample_bytes(self, captions: Sequence[Sequence[str]]) -> int | None:
         """The mean size of a sample, or None if none was usable. `captions` may be of more samples."""
@@ -100,8 +113,6 @@ def _member(size: int) -> int:
 
 
 def _size(value: Any) -> int:
-    if isinstance(value, Image.Image):
-        return value.width * value.height // 2  # as a JPEG of high quality
     if hasattr(value, "nbytes"):
         return int(value.nbytes)
     return len(value) if isinstance(value, Sized) else 1

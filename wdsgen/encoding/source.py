@@ -95,7 +95,8 @@ class Encoded(ModelSource):
         self._first_chunks: Sequence[AnyChunk] = ()
         self._spread_chunks: list[AnyChunk] = []
         """In a dry run, some chunks from all over the source."""
-        self._estimate = Estimate(self._models, options, settings.dtype) if settings.dry_run else None
+        stored = settings.store_options(self._inner.image_format)
+        self._estimate = Estimate(self._models, options, stored) if settings.dry_run else None
         self._keeps_input, self._is_in_place = not options.sizes, is_in_place
         self._least = min(settings.shard_size, _USUAL_SHARD) // _JOB_SAMPLES
 

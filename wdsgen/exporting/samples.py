@@ -130,7 +130,8 @@ class Samples:
     def _picture_form(self, key: str, data: bytes) -> tuple[str, str]:
         """Another tool's tars may hold any format under any name, and pictures that are not upright."""
         name = self._names[key]
-        if not self._table.manifest.foreign and not name.endswith(".gz"):
+        # Trainers do not read PPM files.
+        if not self._table.manifest.foreign and not name.endswith((".gz", "ppm")):
             return name.rpartition(".")[2], "copy"
         starts = {"jpg": data[:2] == b"\xff\xd8", "png": data[1:4] == b"PNG", "webp": data[8:12] == b"WEBP"}
         suffix = next((suffix for suffix, fits in starts.items() if fits), None)

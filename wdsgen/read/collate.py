@@ -8,6 +8,7 @@ import numpy as np
 
 from wdsgen.codecs.base import Allocate, BatchOptions, Column, RowError, Target
 from wdsgen.codecs.fields import TENSOR, decode_value, parse_field_name
+from wdsgen.codecs.image import ppm
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.image.further import is_further_reference
 from wdsgen.codecs.image.size_keys import SIZE_KEYS
@@ -137,10 +138,11 @@ class Collator:
                 return
             members = [member.data for member in members]
         is_filled = self._is_filled[column.key]
+        is_in_place = column.crops_in_place and name.endswith(ppm.SUFFIX)
         for row, member in zip(rows.tolist(), members, strict=True):
             if member is not None:
                 try:
-                    column.put_member(key, row, decode_value(name, member))
+                    column.put_member(key, row, member if is_in_place else decode_value(name, member))
                 except WdsgenError as error:
                     raise self._error(row, error) from None
                 is_filled[row] = True

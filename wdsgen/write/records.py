@@ -132,7 +132,7 @@ def _members(names: tuple[str, ...], image_format: str | None, in_place: bool) -
         if key in _RESERVED_KEYS or _SPECIAL_KEYS.get(key, codec) is not codec:
             raise WdsgenError(
                 f"the field {given!r} clashes with the batch key {key!r}; "
-                "images are named jpg, png or webp, captions caption.txt, and groups __group__"
+                "images are named jpg, png, webp or ppm, captions caption.txt, and groups __group__"
             )
         plain = given.replace(split_tags(key)[1], "", 1).replace(f"@{codec.kind}.", ".", 1)
         if not in_place and not _FIELD_NAME.fullmatch(plain):

@@ -11,8 +11,12 @@ from types import ModuleType
 
 from PIL import Image, ImageFile, PngImagePlugin
 
+from wdsgen.codecs.image import ppm
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import WdsgenError, cause_of
+
+ORIGINAL_SIZE = "original_size"
+"""The key in an image's `info` for the size in a PPM's comment, which Pillow skips."""
 
 # Not every format that Pillow knows: it hands EPS, for example, to another program.
 _READABLE = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -43,7 +47,13 @@ def open_bytes(data: bytes, limits: Limits | None) -> Image.Image:
         return _open_jpeg_xl(data)
     if has_large_png_metadata(data):
         return _open_large_png(data, limits or Limits())
-    return _open(data, _formats())
+    image = _open(data, _formats())
+    if image.format == "PPM":
+        if ppm.is_cut(image, len(data)):
+            raise OSError("its end is missing")
+        if (header := ppm.read_header(data)) and header.original:
+            image.info[ORIGINAL_SIZE] = header.original
+    return image
 
 
 def has_large_png_metadata(data: bytes) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from wdsgen.codecs.base import ArrayColumn, BatchOptions, Codec, Column, Description, StoreOptions
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.alignment import can_be_aligned, same_proportions
-from wdsgen.codecs.image.codec import SUFFIXES
+from wdsgen.codecs.image.codec import SUFFIXES, CroppedColumn
 from wdsgen.codecs.image.crops import View, fit_image
 from wdsgen.codecs.tags.strip import strip_picture
 from wdsgen.codecs.variants import split_tags
@@ -97,7 +97,9 @@ class AlignedCodec(Codec):
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
         suffix = None if options.in_place else name.rpartition(".")[2]
         try:
-            data, size, _ = images.store_image(value, suffix, options.max_side, options.limits, about.notes)
+            data, size, _ = images.store_image(
+                value, suffix, options.max_side, options.limits, about.notes, options.short_side
+            )
         except WdsgenError as error:
             raise WdsgenError(f"{key}: {error}") from None
         if self.kind == "reference":
@@ -108,12 +110,12 @@ class AlignedCodec(Codec):
                 raise WdsgenError(f"{key} must be stretched to fit its target; `wdsgen convert` does that")
             # With its target's proportions, it gets the same crop from any reader.
             about.notes.append(STRETCHED)
-            size = images.shrunk_size(about.image_size, options.max_side)
+            size = images.shrunk_size(about.image_size, options.max_side, options.short_side)
             return images.encode_image(images.stretched(value, size, options.limits), suffix)
         return strip_picture(data, about.notes) if data is value and options.strips_tags else data
 
     def column(self, key: str, batch: BatchOptions) -> Column:
-        return AlignedColumn(key, batch)
+        return CroppedColumn(key, batch)
 
 
 class ReferenceCodec(AlignedCodec):
@@ -123,13 +125,6 @@ class ReferenceCodec(AlignedCodec):
 
     def column(self, key: str, batch: BatchOptions) -> Column:
         return ReferenceColumn(key, batch)
-
-
-class AlignedColumn(ArrayColumn):
-    cure = "Give decode a size, or bucket_batch an aspect"
-
-    def put(self, row: int, value: Any) -> None:
-        super().put(row, fit_image(value, self.batch.size, self.batch.view(row), self.batch.exact).pixels)
 
 
 class ReferenceColumn(ArrayColumn):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from wdsgen.codecs.image import profiles
+from wdsgen.codecs.image import ppm, profiles
 from wdsgen.codecs.image.alignment import can_be_aligned, same_proportions
-from wdsgen.codecs.image.formats import has_large_png_metadata, open_bytes
+from wdsgen.codecs.image.formats import ORIGINAL_SIZE, has_large_png_metadata, open_bytes
 from wdsgen.codecs.limits import Limits
 from wdsgen.codecs.tags.exif import SHRUNK_FROM
 from wdsgen.codecs.tensor import npy
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
-FORMATS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP"}
+FORMATS = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP", "ppm": "PPM"}
 FRAMES_LEFT_OUT = "animations and multi-page images cut to one frame"
 
 _DESCRIPTION = 0x010E
@@ -170,39 +170,52 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def original_size(image: Image.Image) -> Size | None:
-    """The size that a stored picture had before `--max-side` shrank it, if it did."""
+    """The size that a stored picture had before `--max-side` or `--short-side` shrank it, if one did."""
     match = SHRUNK_FROM.search(image.info.get("exif") or b"")
-    return (int(match[1]), int(match[2])) if match else None
+    return (int(match[1]), int(match[2])) if match else image.info.get(ORIGINAL_SIZE)
 
 
 def encode_image(image: Image.Image, suffix: str, original: Size | None = None) -> bytes:
-    """An image file with no tags, except for the `original` size in its EXIF description."""
-    options = dict(_SAVE_OPTIONS[FORMATS[suffix]])
-    if original:
-        exif = Image.Exif()
-        exif[_DESCRIPTION] = "wdsgen: shrunk from {}x{}".format(*original)
-        options["exif"] = exif.tobytes()
-    if image.info:  # or Pillow would write a stale orientation or profile back
-        image = image.copy()
-        image.info = {}
-    buffer = io.BytesIO()
+    """An image file with no tags, except for the `original` size in its EXIF description or PPM comment."""
+    description = "wdsgen: shrunk from {}x{}".format(*original) if original else None
     try:
-        image.save(buffer, FORMATS[suffix], **options)
+        if suffix == ppm.SUFFIX:
+            return ppm.encode(image, description)
+        return _compressed(image, FORMATS[suffix], description)
     except (OSError, ValueError) as error:
         raise WdsgenError(
             f"a {image.width}×{image.height} image cannot be stored as {suffix} ({cause_of(error)}); "
             "see --image-format and --max-side"
         ) from None
+
+
+def _compressed(image: Image.Image, image_format: str, description: str | None) -> bytes:
+    options = dict(_SAVE_OPTIONS[image_format])
+    if description:
+        exif = Image.Exif()
+        exif[_DESCRIPTION] = description
+        options["exif"] = exif.tobytes()
+    if image.info:  # or Pillow would write a stale orientation or profile back
+        image = image.copy()
+        image.info = {}
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, **options)
     return buffer.getvalue()
 
 
-def shrunk_size(size: Size, max_side: int | None) -> Size:
-    scale = min((max_side or max(size)) / max(size), 1)
+def shrunk_size(size: Size, max_side: int | None, short_side: int | None = None) -> Size:
+    """The size within both limits, for the longer and for the shorter side. It never enlarges."""
+    scale = min((max_side or max(size)) / max(size), (short_side or min(size)) / min(size), 1)
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
 def store_image(
-    value: Any, suffix: str | None, max_side: int | None, limits: Limits, notes: list[str] | None = None
+    value: Any,
+    suffix: str | None,
+    max_side: int | None,
+    limits: Limits,
+    notes: list[str] | None = None,
+    short_side: int | None = None,
 ) -> tuple[Any, Size, int]:
     """Check an image, and give its bytes for the tar, its upright size and the orientation it came with.
 
@@ -215,7 +228,7 @@ def store_image(
             notes += _notes_on(image)
         turn = orientation(image)
         upright = upright_size(image.size, turn)
-        size = shrunk_size(upright, max_side)
+        size = shrunk_size(upright, max_side, short_side)
         if isinstance(value, npy.Buffer) and (
             suffix is None or (turn == 1 and size == upright and _is_ready(image, bytes(value), suffix))
         ):
@@ -234,6 +247,8 @@ def _is_ready(image: Image.Image, data: bytes, suffix: str) -> bool:
     """Whether the file has the wanted format, and gives the right pixels without its metadata."""
     if ("JPEG" if is_jpeg(image) else image.format) != FORMATS[suffix] or not is_plain(image):
         return False
+    if suffix == ppm.SUFFIX:
+        return ppm.read_header(data) is not None
     return not (profiles.needs_conversion(image) or has_frames(image) or has_large_png_metadata(data))
 
 
@@ -271,7 +286,7 @@ def store_mask(
 ) -> bytes:
     """A loss mask as a grey PNG, upright like its image and of the same size.
 
-    `given_size` is the image's size before `--max-side` shrank it to `image_size`. `what` is what an error
+    `given_size` is the image's size before it was shrunk to `image_size`. `what` is what an error
     calls the image, such as "video".
     """
     with reading_image("the loss mask"):

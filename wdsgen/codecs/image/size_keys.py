@@ -21,6 +21,17 @@ def size_conditioning(
     Args:
         earlier: If the picture is itself a crop that `encode` made, that crop's values. The crops add up.
     """
+    width, height = original
+    corner = np.array(crop_corner(original, size, target, view))
+    if "crop_top_left" in earlier:
+        scale = max(np.divide(target[::-1], earlier.get("target_size", (height, width))))
+        corner = corner + np.rint(earlier["crop_top_left"] * scale)
+    values = (earlier.get("original_size", (height, width)), corner, target[::-1])
+    return {key: np.array(value, np.int64) for key, value in zip(SIZE_KEYS, values, strict=True)}
+
+
+def crop_corner(original: Size, size: Size, target: Size, view: View) -> tuple[int, int]:
+    """The top and left of a crop, as `size_conditioning` measures them."""
     (width, height), (target_width, target_height) = original, target
     spare_width = max(width * target_height // height - target_width, 0)
     spare_height = max(height * target_width // width - target_height, 0)
@@ -30,9 +41,4 @@ def size_conditioning(
         scale = max(target_width / size[0], target_height / size[1])
         box = crop_box(size, target, view)
         top, left = min(round(box[1] * scale), spare_height), min(round(box[0] * scale), spare_width)
-    corner = np.array((top, spare_width - left if view.flip else left))
-    if "crop_top_left" in earlier:
-        scale = max(np.divide(target[::-1], earlier.get("target_size", (height, width))))
-        corner = corner + np.rint(earlier["crop_top_left"] * scale)
-    values = (earlier.get("original_size", (height, width)), corner, target[::-1])
-    return {key: np.array(value, np.int64) for key, value in zip(SIZE_KEYS, values, strict=True)}
+    return top, spare_width - left if view.flip else left

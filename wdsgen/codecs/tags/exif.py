@@ -11,7 +11,7 @@ from PIL.ExifTags import IFD, Base
 
 PREFIX = b"Exif\0\0"
 SHRUNK_FROM = re.compile(rb"wdsgen: shrunk from (\d{1,9})x(\d{1,9})")
-"""The description of a picture that `--max-side` shrank."""
+"""The description of a picture that `--max-side` or `--short-side` shrank."""
 
 _KEPT_NAMES = """
     Orientation ImageWidth ImageLength ExifImageWidth ExifImageHeight XResolution YResolution ResolutionUnit

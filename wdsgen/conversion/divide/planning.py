@@ -30,9 +30,12 @@ class Division:
     hashes are those of the whole chunks, so an update reads no chunk that has not changed.
     """
 
-    def __init__(self, chunks: Mapping[int, AnyChunk], settings: Settings, progress: Progress | None) -> None:
+    def __init__(
+        self, chunks: Mapping[int, AnyChunk], settings: Settings, progress: Progress | None, growth: float = 1
+    ) -> None:
         """`chunks` are those to be written, each with the size of what is wanted from it."""
         self._chunks, self._settings, self._progress = chunks, settings, progress
+        self._growth = growth
         totals: Counter[str] = Counter()
         for chunk in chunks.values():
             totals[split_of(chunk, settings)] += chunk.size
@@ -77,7 +80,9 @@ class Division:
         for number, chunk in self._chunks.items():
             smaller += self._parts.get(number, [chunk])
             numbers += [number] * (len(smaller) - len(numbers))
-        return [(job, [numbers[i] for i in own]) for job, own in cut_jobs(smaller, self._settings)]
+        return [
+            (job, [numbers[i] for i in own]) for job, own in cut_jobs(smaller, self._settings, self._growth)
+        ]
 
     def chunk_samples(self) -> dict[int, int]:
         """How many samples the parts of each divided chunk have."""

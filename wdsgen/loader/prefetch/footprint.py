@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wdsgen.codecs.fields import ALIGNED, REFERENCE, TENSOR
+from wdsgen.codecs.fields import ALIGNED, BYTES, REFERENCE, TENSOR
+from wdsgen.codecs.image import ppm
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.controls import control_of
 from wdsgen.codecs.video.sound import CHANNELS, sample_count
@@ -18,6 +19,8 @@ from wdsgen.stages.batching.buckets import BucketKey
 _CLIP_BYTES = 2 << 20
 """Of a longer video, only the pages of the clip are read."""
 _PIXELS_PER_BYTE = 3
+_SMALL_FIELDS = 1 << 10
+"""A key, a caption and a little JSON."""
 
 
 class Footprint:
@@ -42,7 +45,8 @@ class Footprint:
             self._planes += 4
         self.has_pixels = bool(program.decoder and (self._planes or program.wanted.has_clips))
         self.stored = max(items.sample_bytes for items in sets)
-        self._unshaped = max(items.sample_bytes - _mean_shaped(items) for items in sets)
+        self._has_raw_pixels = "image" in program.keys and any(_has_raw_pixels(one.table) for one in sets)
+        self._unshaped = max(_mean_unshaped(items, self.has_pixels) for items in sets)
         if program.wanted.has_clips:
             self._unshaped = min(self._unshaped, self._clips * _CLIP_BYTES)
         self._frame: float | None = None
@@ -75,6 +79,8 @@ class Footprint:
                 stored += 4 * CHANNELS * sample_count(key.clip, decoder.options.fps, decoder.options.audio)
             planes = self._planes + 3 * key.clip * self._clips
             return stored + added + (math.prod(size) if size else self._mean_frame()) * planes
+        if self._has_raw_pixels and not size:
+            return stored + added + self._mean_frame() * self._planes
         return stored + added + (math.prod(size) if size else _PIXELS_PER_BYTE * stored) * self._planes
 
     def _mean_frame(self) -> float:
@@ -96,6 +102,19 @@ def _shaped(table: Table, key: BucketKey) -> int:
         for name, shape in shapes.items()
         if name in fields and fields[name].codec is TENSOR
     )
+
+
+def _has_raw_pixels(table: Table) -> bool:
+    image = table.schema.fields.get("image")
+    return image is not None and image.name.endswith(ppm.SUFFIX)
+
+
+def _mean_unshaped(items: Items, decodes_pixels: bool) -> float:
+    """The bytes that a sample takes in a batch, besides its decoded pixels and the tensors of `_shaped`."""
+    has_arrays = any(field.codec in (TENSOR, BYTES) for field in items.table.schema.fields.values())
+    if decodes_pixels and _has_raw_pixels(items.table) and not has_arrays:
+        return _SMALL_FIELDS  # the rest is pixels, which go from the read buffer into the batch
+    return items.sample_bytes - _mean_shaped(items)
 
 
 def _mean_shaped(items: Items) -> float:
