@@ -9,9 +9,11 @@ import webdataset as wds
 from PIL import Image, ImageFile
 
 import wdsgen
+from wdsgen.codecs.fields import stored_fields
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.limits import Limits
+from wdsgen.loader.prefetch.footprint import Footprint
 from wdsgen.read.collate import DecodeOptions, collate
 
 PPM = {"image_format": "ppm", "short_side": 48, "workers": 1}
@@ -40,7 +42,7 @@ def whole_batch(root, *stages, **options):
         iter(wdsgen.Loader(root, wdsgen.bucket_batch(6), *stages, wdsgen.decode(**options), threads=0))
     )
     order = np.argsort(batch["__key__"])
-    return {key: np.asarray(value)[order] for key, value in batch.items()}
+    return {key: np.asarray(value)[order] for key, value in batch.items() if np.ndim(value)}
 
 
 @pytest.fixture
@@ -185,6 +187,7 @@ def test_the_dry_run_and_the_shards_go_by_the_stored_size(tmp_path, short_side):
     (tmp_path / "photos").mkdir()
     for n in range(80):
         noise(4, 3, seed=n).resize((160 + n, 120)).save(tmp_path / f"photos/{n}.jpg")
+        (tmp_path / f"photos/{n}.txt").write_text("a blur")
     options = PPM | {"short_side": short_side, "shard_size": 600_000}
     estimate = wdsgen.convert(tmp_path / "photos", tmp_path / "set", dry_run=True, **options)
     report = wdsgen.convert(tmp_path / "photos", tmp_path / "set", **options)
@@ -192,3 +195,21 @@ def test_the_dry_run_and_the_shards_go_by_the_stored_size(tmp_path, short_side):
     assert estimate.shards == pytest.approx(report.shards, abs=1)
     sizes = sorted(path.stat().st_size for path in (tmp_path / "set").rglob("*.tar"))
     assert sizes[1] > 450_000 and sizes[-1] < 800_000
+
+
+@pytest.mark.parametrize("size", [None, 96])
+def test_the_loader_expects_a_batch_to_be_as_large_as_it_is(tmp_path, monkeypatch, size):
+    with wdsgen.Writer(tmp_path / "set") as writer:
+        for n in range(6):
+            writer.write({"ppm": noise(128, 96, seed=n)})
+    made, original = [], Footprint.__init__
+    monkeypatch.setattr(Footprint, "__init__", lambda self, *rest: made.append(self) or original(self, *rest))
+    batch = whole_batch(tmp_path / "set", size=size)
+    assert made[0].largest_batch == pytest.approx(batch["image"].nbytes, rel=0.05)
+
+
+def test_a_ppm_that_an_earlier_release_stored_as_bytes_does_not_hide_the_jpeg():
+    jpg = {"name": "jpg", "kind": "image", "dtype": None, "shape": None}
+    ppm = jpg | {"name": "ppm", "kind": "bytes"}
+    assert [field.key for field in stored_fields([ppm])] == ["image"]
+    assert [field.key for field in stored_fields([jpg, ppm])] == ["image", "ppm.bytes"]

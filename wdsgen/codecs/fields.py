@@ -69,7 +69,9 @@ class Field:
     def from_json(cls, values: Mapping[str, Any]) -> "Field":
         shape = values["shape"]
         field = cls(values["name"], values["dtype"], None if shape is None else tuple(shape))
-        kinds = (field.kind, BYTES.kind) if field.codec in (VIDEO, CONTROL) else (field.kind,)
+        # Earlier releases stored these as plain bytes.
+        was_bytes = field.codec in (VIDEO, CONTROL) or _is_ppm(field.name)
+        kinds = (field.kind, BYTES.kind) if was_bytes else (field.kind,)
         if values.get("kind", field.kind) not in kinds:
             raise WdsgenError(
                 f"The field {field.name} is of the kind {values['kind']!r}, "
@@ -111,6 +113,21 @@ class Field:
             return self
         shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
         return Field(self.name, self.dtype, shape)
+
+
+def stored_fields(listed: Iterable[Mapping[str, Any]]) -> list[Field]:
+    """The fields that a manifest lists.
+
+    Earlier releases took a PPM as plain bytes, so it could lie beside a JPEG that now has the same batch key.
+    It then stays bytes, under a name that ends in ".bytes".
+    """
+    fields = list(map(Field.from_json, listed))
+    taken = {field.key for field in fields if not _is_ppm(field.name)}
+    return [Field(f"{one.name}.bytes") if _is_ppm(one.name) and one.key in taken else one for one in fields]
+
+
+def _is_ppm(name: str) -> bool:
+    return name.removesuffix(".gz").rpartition(".")[2] == "ppm"
 
 
 def in_member_order(fields: Iterable[Field]) -> list[Field]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 
 from wdsgen.codecs.fields import IMAGE, parse_field_name
+from wdsgen.codecs.image.codec import ENCODED
 from wdsgen.conversion.cutting import draw
 from wdsgen.conversion.settings import Settings
 from wdsgen.runtime.errors import StorageError, WdsgenError
@@ -26,18 +27,25 @@ def measure_growth(source: Source, chunks: Sequence[AnyChunk], settings: Setting
         return 1
     with warnings.catch_warnings(action="ignore"):  # the conversion repeats them
         tried = list(_records(source, chunks, settings))
-    if all(given == _picture_bytes(record) for record, given in tried):
+    if not any(ENCODED in record.notes for record, _ in tried):
         return 1
     stored = sum(len(record.packed()[0]) for record, _ in tried)
-    if any(record.given_size or not given for record, given in tried):
+    if any(record.given_size for record, _ in tried):
         # The size of a shrunk picture has little to do with the size of its file.
-        total = stored / len(tried) * sum(chunk.samples for chunk in chunks)
-        return max(total, 1) / max(sum(chunk.size for chunk in chunks), 1)
-    return stored / (stored + sum(given - _picture_bytes(record) for record, given in tried))
+        listed = _mean_size(chunks) * len(tried)
+    else:
+        listed = sum(_mean_size([chunk]) for _, chunk in tried)
+    return stored / listed
 
 
-def _records(source: Source, chunks: Sequence[AnyChunk], settings: Settings) -> Iterator[tuple[Record, int]]:
-    """Some records with pictures, each with the size of its picture's file, or 0 if it came as pixels."""
+def _mean_size(chunks: Sequence[AnyChunk]) -> float:
+    return max(sum(chunk.size for chunk in chunks), 1) / max(sum(chunk.samples for chunk in chunks), 1)
+
+
+def _records(
+    source: Source, chunks: Sequence[AnyChunk], settings: Settings
+) -> Iterator[tuple[Record, AnyChunk]]:
+    """Some records with pictures, each with its chunk."""
     options = replace(settings.store_options(source.image_format), checks_videos=False)
     count = _COARSE_CHUNKS if any(chunk.is_coarse for chunk in chunks) else _SAMPLES
     chosen = heapq.nsmallest(count, chunks, key=lambda chunk: draw(chunk, 0))
@@ -46,15 +54,10 @@ def _records(source: Source, chunks: Sequence[AnyChunk], settings: Settings) -> 
         for lazy in islice(source.samples([chunk]), math.ceil(_SAMPLES / len(chosen))):
             try:
                 sample = lazy.load()
-                pictures = [one for name, one in sample.fields.items() if parse_field_name(name)[1] is IMAGE]
-                if pictures and not sample.is_left_out:
-                    given = len(pictures[0]) if isinstance(pictures[0], bytes) else 0
-                    yield make_record(sample, "key", lazy.origin, options), given
+                has_picture = any(parse_field_name(name)[1] is IMAGE for name in sample.fields)
+                if has_picture and not sample.is_left_out:
+                    yield make_record(sample, "key", lazy.origin, options), chunk
             except StorageError:
                 raise
             except WdsgenError:
                 continue  # the conversion reports it
-
-
-def _picture_bytes(record: Record) -> int:
-    return sum(len(data) for name, data in record.members.items() if parse_field_name(name)[1] is IMAGE)

@@ -6,7 +6,7 @@ fragment's `Layout`.
 
 from typing import Any
 
-from wdsgen.codecs.fields import Field
+from wdsgen.codecs.fields import stored_fields
 from wdsgen.format.fragments import ColumnGroup, Fragment, FragmentList, Layout, Shard
 from wdsgen.format.paths import HEAD, SHARD_NAME, version_name
 from wdsgen.format.sidefiles import SideFile
@@ -30,7 +30,7 @@ def manifest_values(body: dict[str, Any]) -> dict[str, Any]:
 def fragment_list(split: dict[str, Any]) -> FragmentList:
     """The fragment list of a split's entry in the manifest. It has no file until the set's first commit."""
     layout = Layout(
-        fields=tuple(map(Field.from_json, split["fields"])),
+        fields=tuple(stored_fields(split["fields"])),
         columns=None,
         key_size=split["key_size"],
         stacked=split["stacked"],

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsgen.codecs.fields import Field, merge_fields
+from wdsgen.codecs.fields import Field, merge_fields, stored_fields
 from wdsgen.codecs.variants import is_variant, split_tags
 from wdsgen.format.paths import HOME
 from wdsgen.format.runs import varying_columns
@@ -64,7 +64,7 @@ class Layout:
         columns = values["columns"]
         return replace(
             cls(**values),
-            fields=tuple(map(Field.from_json, values["fields"])),
+            fields=tuple(stored_fields(values["fields"])),
             columns=None if columns is None else tuple(columns),
             partial=tuple(values["partial"]),
         )
@@ -295,7 +295,7 @@ class FragmentList:
     def from_json(cls, values: dict[str, Any]) -> "FragmentList":
         parsed: dict[str, Any] = {
             "file": SideFile(**values["file"]),
-            "fields": list(map(Field.from_json, values["fields"])),
+            "fields": stored_fields(values["fields"]),
         }
         return cls(**values | parsed)
 

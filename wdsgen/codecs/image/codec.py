@@ -14,6 +14,8 @@ from wdsgen.codecs.tensor.npy import Buffer
 from wdsgen.runtime.arguments import Size
 
 SUFFIXES = ("jpg", "jpeg", "png", "webp", "ppm")
+ENCODED = "images encoded"
+"""What a summary counts."""
 _UINT8 = np.dtype(np.uint8)
 
 
@@ -37,7 +39,7 @@ class PictureCodec(Codec):
             about.given_size = images.measure_image(value)
         about.columns["width"], about.columns["height"] = size
         if data is not value:
-            about.notes.append("images encoded")
+            about.notes.append(ENCODED)
         elif options.strips_tags:
             data = strip_picture(data, about.notes)
         return data
