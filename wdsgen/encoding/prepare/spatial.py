@@ -83,7 +83,7 @@ def _crop_tensor(fields: SampleFields, item: Input, field: Measured, size: tuple
 
 def _saved(image: Image.Image, suffix: str) -> bytes:
     suffix = suffix.replace("jpeg", "jpg")
-    if suffix in images.FORMATS:
+    if suffix in images.FORMATS and suffix != "ppm":  # a map may have 16 bits, which our PPM files do not
         return images.encode_image(image, suffix)
     image.save(file := io.BytesIO(), Image.registered_extensions()[f".{suffix}"])
     return file.getvalue()
