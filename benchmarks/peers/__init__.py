@@ -16,6 +16,7 @@ from benchmarks.timing import Ready
 from benchmarks.workloads import Workload
 
 _TORCH = "torch==2.13.0"
+_LITDATA_NEEDS = "numpy boto3 filelock lightning-utilities obstore requests tifffile tqdm"
 _NO_REPORTING = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",
@@ -34,14 +35,12 @@ class Peer:
     # Named by hand, to leave out torchvision, which would replace torch, and unused cloud clients.
     needs: str
     section: str = "peers"
+    # Further packages that, like the peer itself, are installed without their dependencies.
+    bare: str = ""
 
 
 PEERS = {
-    "litdata": Peer(
-        "litdata",
-        "0.2.76",
-        f"{_TORCH} numpy boto3 filelock lightning-utilities obstore requests tifffile tqdm",
-    ),
+    "litdata": Peer("litdata", "0.2.76", f"{_TORCH} {_LITDATA_NEEDS}"),
     "mosaicml-streaming": Peer(
         "mosaic",
         "0.13.0",
@@ -49,6 +48,11 @@ PEERS = {
     ),
     "megatron-energon": Peer("energon", "7.4.1", f"{_TORCH} megatron-energon==7.4.1"),
     "webshart": Peer("webshart", "0.4.6", f"{_TORCH} numpy tqdm"),
+    "zephon": Peer(
+        "zephon", "0.2.0", f"{_TORCH} zephon==0.2.0 {_LITDATA_NEEDS} pillow", bare="litdata==0.2.76"
+    ),
+    "lancedb": Peer("lancedb", "0.40.0", f"{_TORCH} lancedb==0.40.0"),
+    "datago": Peer("datago", "2026.10.1", "numpy pillow", "images"),
     "spdl": Peer("spdl", "0.8.0", "spdl-core==0.8.0 spdl-io==0.8.0 av==18.1.1 numpy pillow", "images"),
 }
 
@@ -94,11 +98,12 @@ def _in_environment(name: str, run: Run, function: str, *arguments: Any) -> Any:
 def _install(name: str, env: Path) -> Path:
     peer = PEERS[name]
     python, stamp = env / "bin/python", env / "installed.txt"
-    requirements = [f"{name}=={peer.version}", *peer.needs.split()]
+    bare, needs = [f"{name}=={peer.version}", *peer.bare.split()], peer.needs.split()
+    requirements = bare + needs
     if not stamp.exists() or stamp.read_text().split() != requirements:
         _run(sys.executable, "-m", "venv", env)
-        _run(python, "-m", "pip", "install", *requirements[1:])
-        _run(python, "-m", "pip", "install", "--no-deps", requirements[0])
+        _run(python, "-m", "pip", "install", *needs)
+        _run(python, "-m", "pip", "install", "--no-deps", *bare)
         for folder in _ffmpeg_folders(env):
             _link_by_usual_names(folder)
         stamp.write_text("\n".join(requirements))

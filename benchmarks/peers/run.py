@@ -22,12 +22,12 @@ def latent_rounds(module: str, effort: Effort, name: str, count: int, folder: Pa
 
 
 def image_rounds(
-    module: str, effort: Effort, tars: list[str], count: int, batch_size: int, files: list[bytes]
+    module: str, effort: Effort, paths: list[str], count: int, batch_size: int, files: list[bytes]
 ) -> Iterator[Any]:
     from benchmarks.pictures import Crops  # it needs Pillow, which not every peer has
 
     crops = Crops(files)
-    trials = _peer(module).trials(tars, batch_size, files, crops)
+    trials = _peer(module).trials(paths, batch_size, files, crops)
     yield from _rounds(ready({one: reading(epoch, count, crops.check) for one, epoch in trials}, effort))
 
 

@@ -1,4 +1,4 @@
-"""JPEGs to 256 crops: the rate against webdataset with Pillow and against SPDL, and the error.
+"""JPEGs to 256 crops: the rate against webdataset with Pillow, SPDL and datago, and the error.
 
 The sets repeat 24 pictures of quality 90, and a batch has 32. Generated pictures are overlapping discs of
 every scale with grain, which have about the file size of a photograph. With `--photos`, large photographs are
@@ -10,11 +10,15 @@ The target applies to the worst picture.
 
 SPDL gets the tars mapped and indexed beforehand, and decodes a batch on each thread, with the FFmpeg of
 PyAV's wheel, at full or half scale. It need not reach any PSNR, and its setting names its worst PSNR.
+
+datago gets loose files, since it reads tars only over HTTP and does not shuffle their samples. It has one
+square bucket, and always decodes at full scale and resizes with Lanczos. Its setting names its PSNR too.
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,27 +34,29 @@ from benchmarks.timing import Contender, race, ratio, reading
 
 LEAST_PSNR = 40
 _PILLOW, _DRAFT = "webdataset with Pillow", "webdataset with Pillow and `Image.draft`"
+_PEERS = {"spdl": "SPDL", "datago": "datago"}
 
 
 def measure(run: Run) -> Iterator[Row]:
-    failure = None
+    failures = []
     for size in run.chosen(SIZES).values():
         images, is_large = ImageSet(run, size), size == LARGE_PICTURE
-        urls, wanted = wdsgen.Dataset(images.folder).urls, run.chosen(dict.fromkeys(["webdataset", "spdl"]))
+        urls, wanted = wdsgen.Dataset(images.folder).urls, run.chosen(dict.fromkeys(["webdataset", *_PEERS]))
         rivals: dict[str, Contender] = {}
         with ExitStack() as stack:
             if "webdataset" in wanted:
                 rivals[_PILLOW] = _webdataset(images, urls, draft=False)
                 if is_large:
                     rivals[_DRAFT] = _webdataset(images, urls, draft=True)
-            if "spdl" in wanted:
-                arguments = (urls, images.count, images.batch_size, images.files)
+            for name, title in _PEERS.items():
+                if name not in wanted:
+                    continue
+                paths = [str(loose_files(run, images))] if name == "datago" else urls
+                arguments = (paths, images.count, images.batch_size, images.files)
                 try:
-                    rivals["SPDL"] = stack.enter_context(
-                        peers.started("spdl", run, "image_rounds", *arguments)
-                    )
+                    rivals[title] = stack.enter_context(peers.started(name, run, "image_rounds", *arguments))
                 except RuntimeError as error:
-                    failure = error
+                    failures.append(f"{error}\n{title} failed on {images.title}.")
             loader = stack.enter_context(wdsgen.Loader(images.folder, *images.stages()))
             ours = reading(loader.__iter__, images.count, images.crops.check)
             rates = race(rivals | {"wdsgen": ours}, run.effort)
@@ -59,8 +65,20 @@ def measure(run: Run) -> Iterator[Row]:
             least = (3.7 if is_large else 3) if name == _PILLOW else None
             yield Row(work, figures, RATE, ratio(*figures.values()), least=least)
         yield from _errors(run, images)
-    if failure:
-        raise failure
+    if failures:
+        raise RuntimeError("\n".join(failures))
+
+
+def loose_files(run: Run, images: ImageSet) -> Path:
+    """The set as a file for each sample, in a folder for each class."""
+
+    def write(folder: Path) -> None:
+        for number in range(images.count):
+            cls = number % len(images.files)
+            (folder / str(cls)).mkdir(parents=True, exist_ok=True)
+            (folder / f"{cls}/{number:09}.jpg").write_bytes(images.files[cls])
+
+    return run.kept(f"{images.folder.name}-files", write)
 
 
 def _webdataset(images: ImageSet, urls: list[str], draft: bool) -> Contender:

@@ -2,8 +2,9 @@
 
 webdataset reads wdsgen's tars with its stock decoder. Every other loader has its own format and its own
 environment, with the same torch, and a process that runs a round when its turn comes. Those loaders are
-fastest with a sample stored as one run of raw bytes, so they get that, and a collation that copies it once.
-None of them checks a checksum here. benchmarks/peers has every setting that is tried.
+fastest with a sample stored as one run of raw bytes, so they get that, and a collation that copies it once,
+into page-aligned memory that is used again. None of them checks a checksum here.
+benchmarks/peers has every setting that is tried.
 """
 
 from collections.abc import Iterator
