@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,13 @@ class Catalog:
 
     @cached_property
     def names(self) -> list[str]:
+        return list(dict.fromkeys(name for group in self._distinct_groups for name in self._names_in(group)))
+
+    @cached_property
+    def _distinct_groups(self) -> list[ColumnGroup]:
+        """One column group for each layout, which answers for all the groups that have it."""
         groups = {id(group.layout): group for fragment in self._fragments for group in fragment.groups}
-        return list(dict.fromkeys(name for group in groups.values() for name in self._names_in(group)))
+        return list(groups.values())
 
     def deleted_rows(self) -> np.ndarray:
         """The rows that this version leaves out, in ascending order."""
@@ -77,6 +83,8 @@ class Catalog:
     @cached_property
     def has_places(self) -> bool:
         """Whether the order that plans start from may differ from the stored order."""
+        if not any(PLACE in (group.layout.columns or ()) for group in self._distinct_groups):
+            return False
         return any(fragment.has_places for fragment in self._fragments)
 
     def places(self) -> np.ndarray:
@@ -98,15 +106,20 @@ class Catalog:
 
     def runs(self, columns: Mapping[str, Constant]) -> np.ndarray | None:
         """int32 [runs, 1 + columns], as `find_runs` gives them, if the manifest alone tells these columns."""
+        later = {id(one.layout): one.layout for fragment in self._fragments for one in fragment.groups[1:]}
+        if any(name in (layout.columns or ()) for layout in later.values() for name in columns):
+            return None
         parts = []
-        for fragment in self._fragments:
-            group, *later = fragment.groups
-            layout = group.layout
-            if any(name in (one.layout.columns or ()) for one in later for name in columns):
-                return None
-            stored = decode_runs(group.runs, len(layout.run_columns)) if group.runs else None
-            part = np.empty((1 if stored is None else len(stored), 1 + len(columns)), np.int32)
-            part[:, 0] = fragment.rows if stored is None else stored[:, 0]
+        for _, adjacent in groupby(self._fragments, _kind_of_runs):
+            fragments = list(adjacent)
+            group = fragments[0].groups[0]
+            layout, stored = group.layout, None
+            if group.runs:
+                encoded = (fragment.groups[0].runs or "" for fragment in fragments)
+                stored = np.concatenate([decode_runs(one, len(layout.run_columns)) for one in encoded])
+            lengths = [fragment.rows for fragment in fragments] if stored is None else stored[:, 0]
+            part = np.empty((len(lengths), 1 + len(columns)), np.int32)
+            part[:, 0] = lengths
             for i, (name, constant) in enumerate(columns.items(), 1):
                 if stored is not None and name in layout.run_columns:
                     part[:, i] = stored[:, 1 + layout.run_columns.index(name)]
@@ -219,6 +232,11 @@ class Catalog:
                 self._small_files[entry.name] = data
                 self._room -= len(data)
         return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+
+
+def _kind_of_runs(fragment: Fragment) -> tuple[int, bool]:
+    group = fragment.groups[0]
+    return id(group.layout), not group.runs
 
 
 def _spread(values: pa.ChunkedArray, rows: np.ndarray, count: int) -> pa.ChunkedArray:

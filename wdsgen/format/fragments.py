@@ -1,4 +1,8 @@
-"""Fragments: runs of samples that are never changed once written. docs/format.md describes each key."""
+"""Fragments: runs of samples that are never changed once written. docs/format.md describes each key.
+
+A set can have 100,000 of them. So the classes that each one needs are not `frozen`, which would make them
+several times slower to create. Never assign to their attributes: use `replace`.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,7 +24,7 @@ PLACE, SOURCE_PLACE = "place:stored", "place:source"
 """The columns in which a sample that is written anew has its predecessor's place and position."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Shard:
     """One tar."""
 
@@ -101,7 +105,7 @@ class Layout:
         return any(map(is_variant, self.keys))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class ColumnGroup:
     """Some fields and catalog columns of a fragment, with an entry for each of its rows or for some."""
 
@@ -142,7 +146,7 @@ class Erased:
     """How many of those the version's deletion list lacks."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Fragment:
     rows: int
     """The number of its samples, the deleted ones included."""
@@ -329,31 +333,46 @@ def _encode(fragments: Sequence[Fragment]) -> bytes:
 
 
 def _decode(data: bytes) -> list[Fragment]:
+    """Arguments are passed by position, which takes half the time of `**values`."""
     body = json.loads(data)
     layouts = list(map(Layout.from_json, body["layouts"]))
-
-    def group(values: dict[str, Any]) -> ColumnGroup:
-        return ColumnGroup(
-            layouts[values["layout"]],
-            SideFile(**values["catalog"]),
-            SideFile.from_json(values["locations"]),
-            tuple(Shard(**shard) for shard in values["shards"]),
-            values.get("runs"),
-            SideFile.from_json(values.get("rows")),
-            original=values.get("original") and tuple(values["original"]),
-        )
-
-    def erased(values: dict[str, Any] | None) -> Erased | None:
-        return Erased(SideFile(**values["file"]), values["count"], values["unlisted"]) if values else None
-
-    return [
-        Fragment(
+    fragments = []
+    for values in body["fragments"]:
+        groups = []
+        for group in values["groups"]:
+            groups.append(_decode_group(group, layouts))
+        key_range, deleted, erased = values["key_range"], values["deleted"], values.get("erased")
+        fragment = Fragment(
             values["rows"],
-            tuple(map(group, values["groups"])),
-            values["key_range"] and tuple(values["key_range"]),
-            SideFile.from_json(values["deleted"]),
+            tuple(groups),
+            key_range and tuple(key_range),
+            deleted and _decode_file(deleted),
             values.get("first_place"),
-            erased=erased(values.get("erased")),
+            erased and Erased(_decode_file(erased["file"]), erased["count"], erased["unlisted"]),
         )
-        for values in body["fragments"]
-    ]
+        fragments.append(fragment)
+    return fragments
+
+
+def _decode_group(values: dict[str, Any], layouts: list[Layout]) -> ColumnGroup:
+    shards = []
+    for one in values["shards"]:
+        shards.append(
+            Shard(
+                one["name"], one["size"], one["samples"], one["records"], one["checksum"], one.get("staged")
+            )
+        )
+    locations, rows, original = values["locations"], values.get("rows"), values.get("original")
+    return ColumnGroup(
+        layouts[values["layout"]],
+        _decode_file(values["catalog"]),
+        locations and _decode_file(locations),
+        tuple(shards),
+        values.get("runs"),
+        rows and _decode_file(rows),
+        original and tuple(original),
+    )
+
+
+def _decode_file(values: dict[str, Any]) -> SideFile:
+    return SideFile(values["name"], values["size"], values["page_size"], values["checksums"])

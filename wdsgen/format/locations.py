@@ -53,26 +53,26 @@ class Locator:
         self.shards: list[Shard] = []
         self._starts = np.cumsum([0, *(fragment.rows for fragment in fragments)])
         pages: dict[tuple[object, ...], _Pages] = {}
-        dtypes: dict[int, np.dtype] = {}
         self._patches: dict[_Pages, _Patches] = {}
+        known: dict[tuple[int, int, int, bool], _Pages] = {}  # spares most groups a look into their layout
         for number, fragment in enumerate(fragments):
             for depth, group in enumerate(fragment.groups):
-                if not group.locations:
+                if not (file := group.locations):
                     continue
-                layout = group.layout
-                if id(layout) not in dtypes:
-                    dtypes[id(layout)] = location_dtype(layout)
-                page_size = group.locations.page_size
-                kind = (depth, layout.keys, layout.stacked, dtypes[id(layout)], page_size, not group.rows)
-                if kind not in pages:
-                    pages[kind] = _Pages(root, cache, layout, page_size, depth, len(fragments))
-                pages[kind].add(number, group.locations, len(self.shards))
-                if group.rows:
-                    self._patches.setdefault(pages[kind], _Patches(root, cache)).add(
-                        self._starts[number], group
-                    )
+                layout, is_patch = group.layout, group.rows is not None
+                form = (id(layout), depth, file.page_size, is_patch)
+                if (layer := known.get(form)) is None:
+                    kind = (layout.keys, layout.stacked, location_dtype(layout), *form[1:])
+                    if kind not in pages:
+                        pages[kind] = _Pages(root, cache, layout, file.page_size, depth)
+                    layer = known[form] = pages[kind]
+                layer.add(number, file, len(self.shards))
+                if is_patch:
+                    self._patches.setdefault(layer, _Patches(root, cache)).add(self._starts[number], group)
                 self.shards += group.shards
         self._layers = sorted(pages.values(), key=lambda one: -one.depth)
+        for one in self._layers:
+            one.measure(len(fragments))
         total = sum(one.size for one in self._layers)
         for one in self._layers:
             one.start_cache(_CACHED_BYTES * one.size // total, access)
@@ -160,24 +160,37 @@ class _Pages:
     """
 
     def __init__(
-        self, root: Location, cache: Cache | None, layout: Layout, page_size: int, depth: int, fragments: int
+        self, root: Location, cache: Cache | None, layout: Layout, page_size: int, depth: int
     ) -> None:
-        self.layout, self.depth, self.size = layout, depth, 0
-        self.file_numbers = np.full(fragments, -1)
-        """For each fragment, the number of its file, or -1 if it has no such group."""
+        self.layout, self.depth = layout, depth
         self._root, self._cache = root, cache
         self._dtype = location_dtype(layout)
         # As opaque bytes, since numpy copies a structured row field by field.
         self._opaque = np.dtype(f"V{self._dtype.itemsize}")
-        self._stored_rows = self._page_rows = page_size // self._dtype.itemsize
-        self._first_shards = np.zeros(fragments, np.uint32)
+        self._stored_rows = page_size // self._dtype.itemsize
+        self._fragments: list[int] = []
+        self._shards_before: list[int] = []
         self._files: list[SideFile] = []
         self._readers: dict[int, SideFileReader] = {}
 
     def add(self, fragment: int, file: SideFile, first_shard: int) -> None:
-        self.file_numbers[fragment], self._first_shards[fragment] = len(self._files), first_shard
+        self._fragments.append(fragment)
         self._files.append(file)
-        self.size += -(-file.size // file.page_size) * file.page_size
+        self._shards_before.append(first_shard)
+
+    def measure(self, fragments: int) -> None:
+        """Call it when all files have been added, with the number of the split's fragments."""
+        numbers, itemsize = np.array(self._fragments), self._dtype.itemsize
+        self.file_numbers = np.full(fragments, -1)
+        """For each fragment, the number of its file, or -1 if it has no such group."""
+        self.file_numbers[numbers] = np.arange(len(numbers))
+        self._first_shards = np.zeros(fragments, np.uint32)
+        self._first_shards[numbers] = self._shards_before
+        self._lengths = np.array([file.size for file in self._files]) // itemsize
+        # After many small appends, whole pages would be nearly all padding.
+        self._stored_rows = min(self._stored_rows, max(int(self._lengths.max()), _FEWEST_CACHED_ROWS))
+        self._page_rows = self._stored_rows
+        self.size = int((-(-self._lengths // self._page_rows)).sum()) * self._page_rows * itemsize
 
     def start_cache(self, size: int, access: Access) -> None:
         itemsize = self._dtype.itemsize
@@ -186,7 +199,6 @@ class _Pages:
             most = min(size / itemsize / access.streams / 2, 2 * access.run if self._root.is_local else size)
             is_worth_keeping = most >= _FEWEST_CACHED_ROWS and 2 * access.streams <= _MOST_SLOTS
             self._page_rows = min(int(most), self._stored_rows) if is_worth_keeping else 1
-        self._lengths = np.array([file.size // itemsize for file in self._files])
         self._edges = np.concatenate([[0], np.cumsum(-(-self._lengths // self._page_rows))])
         """The number of each file's first page among all these."""
         slots = min(max(size // (self._page_rows * itemsize), 1), self._edges[-1])

@@ -14,6 +14,7 @@ from wdsgen.format.fragments import Fragment, FragmentList
 from wdsgen.format.producers import FUNCTION, ROLE_KEYS, SOURCE_KEYS, Producer, model_producer, unknown_models
 from wdsgen.format.sidefiles import SideFile
 from wdsgen.runtime.errors import DamagedError, WdsgenError
+from wdsgen.runtime.garbage import collector_paused
 from wdsgen.runtime.threads import ordered_map
 from wdsgen.storage.cache import Cache
 from wdsgen.storage.location import Location
@@ -80,7 +81,8 @@ def read_lists(lists: Iterable[FragmentList], root: Location, cache: Cache | Non
     lists = list(lists)
     threads = 0 if root.is_local or len(lists) < 2 else 16
     loaded = ordered_map(lambda one: one.read(root, cache), lists, threads=threads, ahead=32)
-    return [fragment for fragments in loaded for fragment in fragments]
+    with collector_paused():
+        return [fragment for fragments in loaded for fragment in fragments]
 
 
 @dataclass(frozen=True)

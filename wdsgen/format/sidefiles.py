@@ -21,7 +21,7 @@ class ReplacedError(MissingError):
     """An erasure has replaced a side file that was open."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but `frozen` is slow: see fragments.py
 class SideFile:
     """A file under `.wdsgen/`, with a checksum for each page so that a part of it can be trusted."""
 

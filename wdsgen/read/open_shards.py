@@ -53,10 +53,14 @@ class ShardPool:
 
     def __init__(self) -> None:
         self._open: WeakValueDictionary[Hashable, OpenShards] = WeakValueDictionary()
+        self._opening: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardPool, ()
 
     def shards(self, split: SharedSplit, cache: Cache | None, access: Access) -> OpenShards:
         key = (os.getpid(), split, split.renewals, access)
-        return self._open.get(key) or self._open.setdefault(key, OpenShards(split, cache, access))
+        # With many fragments, opening is too slow for each thread to do. A forked child has other keys.
+        lock = self._opening.setdefault(key, threading.Lock())
+        with lock:
+            return self._open.get(key) or self._open.setdefault(key, OpenShards(split, cache, access))
