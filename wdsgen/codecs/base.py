@@ -218,6 +218,10 @@ class Codec:
         """A member's value. Images stay encoded, since their size is chosen by the batch."""
         return bytes(data)
 
+    def for_copying(self, data: npy.Buffer) -> Any:
+        """A member that is to be stored again: its bytes, or a value that keeps it as small as it is."""
+        return data
+
     def accept(self, value: Any) -> Any:
         """A value that was given in place of bytes, in the form that `decode` returns."""
         return value

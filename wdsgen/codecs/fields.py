@@ -26,6 +26,8 @@ __all__ = ["CAPTION", "GROUP", "KNOWN_SCORES", "LOSS_MASK", "scores_of"]
 
 ROWS = "rows.json"
 """Marks a record that stacks several samples."""
+UNUSABLE = (WdsgenError, ValueError, RecursionError, zlib.error)
+"""What a codec raises for a value that it cannot decode or accept."""
 _GZIP_STEP = 1 << 14
 """This many bytes unpack to 17 MB at most."""
 _KEPT_WHILE_MEASURING = 1 << 25
@@ -159,8 +161,12 @@ def decode_value(name: str, value: Any, limits: Limits = ANY_STORED) -> Any:
         if limits is not ANY_STORED:
             codec.check_packed(name, value, limits)
         return codec.decode(name, value)
-    except (WdsgenError, ValueError, RecursionError, zlib.error) as error:
-        raise WdsgenError(f"{name} cannot be used: {cause_of(error)}") from None
+    except UNUSABLE as error:
+        raise unusable(name, error) from None
+
+
+def unusable(name: str, error: Exception) -> WdsgenError:
+    return WdsgenError(f"{name} cannot be used: {cause_of(error)}")
 
 
 def _gunzip(data: Buffer, limits: Limits, is_text: bool) -> bytes:

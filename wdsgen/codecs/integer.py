@@ -51,7 +51,9 @@ class IntegerColumn(ArrayColumn):
 
 
 def _checked(name: str, value: Any, least: int) -> int:
-    if type(value) is not int and (isinstance(value, np.ndarray) or npy.is_tensor(value)):
+    if type(value) is int and least <= value < 2**63:
+        return value
+    if isinstance(value, np.ndarray) or npy.is_tensor(value):
         value = value.item() if value.reshape(-1).shape[0] == 1 else value
     if not isinstance(value, int | numbers.Integral) or not least <= int(value) < 2**63:
         wanted = "a whole number of 0 or more" if least == 0 else "a whole number"

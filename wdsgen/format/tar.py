@@ -33,7 +33,8 @@ NOT_DATA = re.compile(r"__[^/]*__(/|$)|(.*/)?(__MACOSX|\.ipynb_checkpoints)/")
 
 
 def header(name: bytes, size: int) -> bytes:
-    return name.ljust(LONGEST_NAME, b"\0") + _after_name(size, _byte_sum(name))
+    # The Adler-32 gives the sum of the name's bytes, as in `_byte_sum`.
+    return name.ljust(LONGEST_NAME, b"\0") + _after_name(size, zlib.adler32(name, 0) & 0xFFFF)
 
 
 def padded(size: int) -> int:

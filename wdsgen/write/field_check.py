@@ -52,10 +52,10 @@ class FieldCheck:
         self._missing: dict[object, list[Field]] = {}
 
     def admit(self, record: Record) -> None:
-        signature = (tuple(record.members), tuple(record.tensors.values()))
-        if signature not in self._missing:
-            self._missing[signature] = self._compare(record)
-        for field in self._missing[signature]:
+        signature = (*record.members, *record.tensors.values())
+        if (missing := self._missing.get(signature)) is None:
+            missing = self._missing[signature] = self._compare(record)
+        for field in missing:
             data = field.codec.stand_in(field.key, record)
             if self._fills and data is not None:
                 record.members[field.name] = data

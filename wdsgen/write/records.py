@@ -14,27 +14,28 @@ from wdsgen.codecs.fields import (
     INTEGER,
     JSON,
     ROWS,
-    TENSOR,
     TEXT,
+    UNUSABLE,
     decode_value,
     parse_field_name,
+    unusable,
 )
 from wdsgen.codecs.integer import GROUP, group_id
 from wdsgen.codecs.limits import LARGEST_RECORD
-from wdsgen.codecs.tensor import int8
 from wdsgen.codecs.tensor.codec import check_pairs
-from wdsgen.codecs.tensor.npy import Buffer
+from wdsgen.codecs.tensor.npy import BUFFERS
 from wdsgen.codecs.variants import split_tags
 from wdsgen.codecs.video.controls import control_of, is_control
 from wdsgen.format import tar
 from wdsgen.format.stacked import stacked_values
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.large import AnyBytes, joined
-from wdsgen.write.sample import Sample
+from wdsgen.write.sample import Sample, row_origins
 
 _KEY = re.compile(r"[!-\-0-\[\]-~]+(/[!-\-0-\[\]-~]+)*")
 """Printable ASCII without dots, since readers split a member's name at its first dot."""
 _FIELD_NAME = re.compile(r"[a-z0-9_][a-z0-9_.+-]*")
+_ZEROS = [bytes(size) for size in range(tar.BLOCK)]
 _RESERVED_KEYS = ("valid", "dropped")
 _SPECIAL_KEYS = {"image": IMAGE, "caption": TEXT, "group": INTEGER, "cls": INTEGER, "rows": JSON}
 
@@ -56,15 +57,16 @@ class Record(Description):
     def packed(self) -> tuple[AnyBytes, dict[str, int]]:
         """The record's part of a tar, and where each member's data starts in it."""
         pieces: list[AnyBytes] = []
-        starts, position = {}, 0
-        for name in _member_order(tuple(self.members), self.stacked):
-            data = self.members[name]
-            path = f"{self.key}.{name}".encode()
+        starts, position, key = {}, 0, self.key.encode()
+        for name, ending in _member_order(self.stacked, *self.members):
+            data, path = self.members[name], key + ending
             if len(path) > tar.LONGEST_NAME:
                 raise WdsgenError(f"the name {path.decode()} is longer than a tar's {tar.LONGEST_NAME} bytes")
-            pieces += (tar.header(path, len(data)), data, bytes(-len(data) % tar.BLOCK))
-            starts[name] = position + tar.BLOCK
-            position += tar.BLOCK + len(data) + len(pieces[-1])
+            size = len(data)
+            gap = -size % tar.BLOCK
+            pieces += (tar.header(path, size), data, _ZEROS[gap])
+            starts[name] = start = position + tar.BLOCK
+            position = start + size + gap
         if position > LARGEST_RECORD:
             raise WdsgenError("the sample takes over 4 GiB, which is the format's limit")
         return joined(pieces), starts
@@ -72,6 +74,8 @@ class Record(Description):
 
 def key_fault(key: str) -> str | None:
     """Why a sample cannot have this key in a tar of ours, if it cannot."""
+    if key.isascii() and key.isalnum():  # as most are, which spares them two patterns
+        return None
     if not _KEY.fullmatch(key):
         return "a key must be ASCII, without dots, spaces or backslashes"
     return (
@@ -79,28 +83,45 @@ def key_fault(key: str) -> str | None:
     )
 
 
-def make_record(sample: Sample, key: str, origin: str, options: StoreOptions) -> Record:
+def record_of(fields: dict[str, Any], group: Any, key: str, origin: str, options: StoreOptions) -> Record:
     """Pass each field through its codec. An error gives the cause alone; the caller knows the place."""
-    record = Record(key=key, origins=[origin])
-    values = {name: value for name, value in sample.fields.items() if value is not None}
-    if sample.group is not None:
-        values[GROUP] = group_id(sample.group)
+    record = Record()
+    record.key, record.origins = key, [origin]
+    values = fields.copy()
+    for name, value in fields.items():
+        if value is None:
+            del values[name]
+    if group is not None:
+        values[GROUP] = group_id(group)
     if not values:
         raise WdsgenError("the sample has no fields")
     if ROWS in values:
         record.stacked, rows, _ = stacked_values(values)
-        record.origins = sample.origins(origin, len(rows))
+        record.origins = row_origins(origin, len(rows))
     for given, name, batch_key, codec in _members(tuple(values), options.image_format, options.in_place):
         value = values[given]
-        if isinstance(value, Buffer):
+        if not issubclass(type(value), BUFFERS):
+            try:
+                value = codec.accept(value)
+            except UNUSABLE as error:
+                raise unusable(given, error) from None
+        else:
             options.limits.check_size(name, len(value))
-        value = int8.still_packed(value) if codec is TENSOR else value
-        data = codec.encode(name, batch_key, decode_value(given, value, options.limits), record, options)
-        record.members[record.renamed.get(name, name)] = value if options.in_place else data
+            value = decode_value(given, codec.for_copying(value), options.limits)
+        data = codec.encode(name, batch_key, value, record, options)
+        record.members[record.renamed.get(name, name)] = values[given] if options.in_place else data
     if record.further_members and not options.in_place:
         record.members.update(record.further_members)
     if len(record.tensors) > 1:
         check_pairs(tuple(record.tensors.items()))
+    return record
+
+
+def make_record(sample: Sample, key: str, origin: str, options: StoreOptions) -> Record:
+    """Like `record_of`, with what else a source knows about the sample."""
+    record = record_of(sample.fields, sample.group, key, origin, options)
+    if record.stacked and sample.row_origins:
+        record.origins = sample.row_origins
     if sample.row_columns:
         measured = record.row_columns or [{}] * len(sample.row_columns)
         record.row_columns = [
@@ -153,11 +174,14 @@ def _members(names: tuple[str, ...], image_format: str | None, in_place: bool) -
 
 
 @lru_cache(64)
-def _member_order(names: tuple[str, ...], stacked: str | None) -> list[str]:
-    """With the stacked tensor last, what the rows share is one range. A variant's members lie together."""
+def _member_order(stacked: str | None, *names: str) -> list[tuple[str, bytes]]:
+    """Each name, with what follows the key in its path.
+
+    With the stacked tensor last, what the rows share is one range. A variant's members lie together.
+    """
 
     def place(name: str) -> tuple[bool, str, int, str]:
         key, codec = parse_field_name(name)
         return name == stacked, split_tags(key)[1], CODECS.index(codec), name
 
-    return sorted(names, key=place)
+    return [(name, f".{name}".encode()) for name in sorted(names, key=place)]

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+def row_origins(origin: str, rows: int) -> list[str]:
+    return [f"{origin}, row {row}" for row in range(rows)]
+
+
 @dataclass(slots=True)
 class Sample:
     fields: dict[str, Any]
@@ -36,7 +40,7 @@ class Sample:
 
     def origins(self, origin: str, rows: int) -> Sequence[str]:
         """In a stacked record that came from `origin`: the origin of each of its rows."""
-        return self.row_origins or [f"{origin}, row {row}" for row in range(rows)]
+        return self.row_origins or row_origins(origin, rows)
 
     def add_columns(self, columns: Mapping[str, Any]) -> None:
         """Set these values in the index, for each of its rows if it is stacked."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -17,7 +19,7 @@ from wdsgen.format.fragments import PLACE, SOURCE_PLACE, Shard
 from wdsgen.format.producers import GIVEN, STALE
 from wdsgen.format.stacked import row_key
 from wdsgen.runtime.errors import WdsgenError
-from wdsgen.storage.large import AnyBytes, LargeBytes, blocks, checksum
+from wdsgen.storage.large import AnyBytes, blocks, checksum
 from wdsgen.storage.location import Location
 from wdsgen.write.records import Record
 
@@ -56,12 +58,15 @@ _CATALOG_TYPES = {
 }
 """By name or prefix. Any other column is a size or a count, in int32."""
 _ABSENT = (0, 0, 0)
+_LOOSE_ROWS = 512
+"""So many rows wait as Python objects, which take ten times the memory of a table."""
 
 
-class IndexRows(NamedTuple):
+@dataclass(slots=True)
+class IndexRows:
     """A record's index rows, but for where the record will lie."""
 
-    values: list[tuple[Any, ...]]
+    values: list[list[Any]]
     columns: list[Mapping[str, Any]]
 
 
@@ -69,15 +74,17 @@ def index_rows(
     record: Record, data: AnyBytes, starts: Mapping[str, int], keys: Sequence[str], position: int
 ) -> IndexRows:
     """`data` is the record as it lies in the tar, and `keys` are the split's batch keys, in order."""
-    checksum_of: Any = checksum if isinstance(data, LargeBytes) else xxh3_64_intdigest
-    members = {
-        parse_field_name(name)[0]: (starts[name], len(member), checksum_of(member))
-        for name, member in record.members.items()
-    }
-    places = [number for key in keys for number in members.get(key, _ABSENT)]
+    checksum_of: Any = xxh3_64_intdigest if type(data) is bytes else checksum
+    places: list[int] = []
+    for name in _names_of(tuple(keys), *record.members):
+        if name is None:
+            places += _ABSENT
+        else:
+            member = record.members[name]
+            places += (starts[name], len(member), checksum_of(member))
     if not record.stacked:
-        row = (record.key, record.origins[0], position, len(data), checksum_of(data))
-        return IndexRows([(*row, None, None, None, None, *places)], [record.columns])
+        row = [record.key, record.origins[0], position, len(data), checksum_of(data), None, None, None, None]
+        return IndexRows([row + places], [record.columns])
 
     # A row is read as two ranges, each with its checksum: all that precedes the first row, and itself.
     header = npy.read_header(record.members[record.stacked])
@@ -92,8 +99,15 @@ def index_rows(
     for i, origin in enumerate(record.origins):
         start = shared + i * size
         own = (i, start, size, xxh3_64_intdigest(view[start : start + size]))
-        values.append((row_key(record.key, i), origin, position, shared, shared_checksum, *own, *places))
+        values.append([row_key(record.key, i), origin, position, shared, shared_checksum, *own, *places])
     return IndexRows(values, [{**record.columns, **row} for row in record.row_columns or [{}] * len(values)])
+
+
+@lru_cache(64)
+def _names_of(keys: tuple[str, ...], *names: str) -> list[str | None]:
+    """For each batch key, which of the members' names has it."""
+    by_key = {parse_field_name(name)[0]: name for name in names}
+    return [by_key.get(key) for key in keys]
 
 
 def catalog_type(name: str) -> pa.DataType:
@@ -107,33 +121,64 @@ class ShardIndex:
     def __init__(self, keys: Sequence[str]) -> None:
         """`keys` may grow while rows are added."""
         self._keys = keys
-        self._rows: list[tuple[Any, ...]] = []
+        self._rows: list[list[Any]] = []
         self._columns: list[Mapping[str, Any]] = []
         self._offsets: list[int] = []
+        self._tables: list[pa.Table] = []
+        self._names: set[str] = set()
+        """Of the catalog's columns that any row has."""
         self._records = 0
 
     def add(self, rows: IndexRows, offset: int) -> None:
-        self._rows += rows.values
-        self._offsets += [offset] * len(rows.values)
+        for values in rows.values:
+            self._rows.append(values)
+            self._offsets.append(offset)
         self._columns += rows.columns
         self._records += 1
+        if len(self._rows) >= _LOOSE_ROWS:
+            self._make_table()
 
     def finish(self, name: str, size: int, checksum: str) -> tuple[Shard, pa.Table]:
-        members = {f"{what}:{key}": kind for key in self._keys for what, kind in MEMBER_COLUMNS.items()}
-        types, count = _NAMING_COLUMNS | RECORD_COLUMNS | members, len(self._rows)
-        cells = zip_longest(*self._rows, fillvalue=0)
-        columns = {
-            column: pa.array(values, types[column]) for column, values in zip(types, cells, strict=False)
-        }
+        self._make_table()
+        table = pa.concat_tables(self._tables, promote_options="default").combine_chunks()
+        columns = {one: table[one] for one in self._types() if one in table.column_names}
+        for one, column in columns.items():
+            if column.null_count and one.partition(":")[0] in MEMBER_COLUMNS:  # a field that came late
+                columns[one] = column.fill_null(0)
+        columns["offset"] = table["offset"]
+        if self._has_too_much_meta():
+            columns[TOO_MUCH_META] = pa.repeat(True, len(table))
+        columns |= {one: table[one] for one in self._listed(self._names)}
+        kept = pa.table({one: column for one, column in columns.items() if column.null_count < len(table)})
+        return Shard(name, size, len(table), self._records, checksum), kept
+
+    def _make_table(self) -> None:
+        """Of the rows that have come since the last one."""
+        columns, cells = {}, zip_longest(*self._rows, fillvalue=0)
+        for (name, kind), values in zip(self._types().items(), cells, strict=False):
+            if values[0] is not None or values.count(None) < len(values):
+                columns[name] = pa.array(values, kind)
         columns["offset"] = pa.array(self._offsets, pa.uint64())
-        names = sorted(set().union(*self._columns))
-        if sum(column.startswith(META) for column in names) > MOST_META_COLUMNS:
-            names = [column for column in names if not column.startswith(META)]
-            columns[TOO_MUCH_META] = pa.repeat(True, count)
-        for column in names:
-            columns[column] = pa.array([row.get(column) for row in self._columns], catalog_type(column))
-        table = pa.table({column: array for column, array in columns.items() if array.null_count < count})
-        return Shard(name, size, count, self._records, checksum), table
+        names = set().union(*self._columns)
+        self._names |= names
+        for name in self._listed(names):
+            columns[name] = pa.array([row.get(name) for row in self._columns], catalog_type(name))
+        self._tables.append(pa.table(columns))
+        self._rows, self._columns, self._offsets = [], [], []
+
+    def _types(self) -> dict[str, pa.DataType]:
+        """Of the values in a row."""
+        members = {f"{what}:{key}": kind for key in self._keys for what, kind in MEMBER_COLUMNS.items()}
+        return _NAMING_COLUMNS | RECORD_COLUMNS | members
+
+    def _has_too_much_meta(self) -> bool:
+        return sum(name.startswith(META) for name in self._names) > MOST_META_COLUMNS
+
+    def _listed(self, names: Iterable[str]) -> list[str]:
+        """Those of these names that get a column, in order."""
+        if self._has_too_much_meta():
+            names = (name for name in names if not name.startswith(META))
+        return sorted(names)
 
 
 def table_bytes(table: pa.Table) -> bytes:
@@ -155,11 +200,11 @@ class ShardWriter:
 
     def add(self, data: AnyBytes, rows: IndexRows) -> None:
         self._index.add(rows, self.size)
-        if isinstance(data, LargeBytes):
+        if isinstance(data, bytes):
+            self._write(data)
+        else:
             for block in blocks(data):
                 self._write(block)
-        else:
-            self._write(data)
 
     def finish(self) -> tuple[Shard, pa.Table]:
         with self._open:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import TracebackType
 from typing import Any, Self
 
@@ -34,11 +34,11 @@ from wdsgen.storage.location import Options, Url
 from wdsgen.write.field_check import FieldCheck, fields_of
 from wdsgen.write.index_writer import IndexWriter
 from wdsgen.write.pending import PendingWrite
-from wdsgen.write.records import Record, key_fault, make_record
-from wdsgen.write.sample import Sample
+from wdsgen.write.records import Record, key_fault, record_of
 from wdsgen.write.shard import ShardWriter, index_rows
 
 _WORTH_A_THREAD = 8 << 20
+_NOT_A_SAMPLE = 'A sample is a dict such as {"latents.npy": tensor, "caption.txt": "a cat"}.'
 
 
 class Writer:
@@ -131,7 +131,8 @@ class Writer:
         self._finishing: Future[tuple[Shard, Any]] | None = None
         self._named: set[str] = set()
         self._is_numbered = bytearray()  # for each sample; less memory than the automatic keys would take
-        self._groups: set[int | None] = set()
+        self._has_numbered = False
+        self._left_groups: set[int | None] = set()
         self._group: int | None = None
         self._closed = self._failed = False
 
@@ -155,28 +156,46 @@ class Writer:
         """
         if self._closed or self._failed:
             raise WdsgenError(f"The Writer of {self._root} is closed.")
-        if not isinstance(sample, Mapping) or not all(isinstance(name, str) for name in sample):
-            raise WdsgenError('A sample is a dict such as {"latents.npy": tensor, "caption.txt": "a cat"}.')
+        fields = _fields_in(sample)
         number, given_key = len(self._is_numbered), sample.get("__key__")
         try:
-            record, field_check = self._admitted(sample, number)
+            key, group = self._key(given_key, number), sample.get("__group__")
+            if group is None and ROWS in fields:
+                group = key  # as in a plain pipeline, a record's rows are a group
+            fields = _with_kinds(fields, self._images) if self._images else fields
+            record = record_of(fields, group, key, f"sample {self._prefix}{number}", self._options)
+            if (group := record.group) in self._left_groups:
+                raise WdsgenError(
+                    "its group was left earlier, and a group's samples must be written together"
+                )
+            if record.stacked != self._stacked and self._field_check:
+                raise WdsgenError(f"it stacks {record.stacked or 'nothing'}, unlike the samples before it")
+            field_check = self._field_check or FieldCheck(fields_of(record, also=fields))
+            field_check.admit(record)
             data, starts = record.packed()
             rows = index_rows(record, data, starts, field_check.keys, number)
         except WdsgenError as error:
             named = "" if given_key is None else f" ({given_key!r})"
             raise WdsgenError(f"Sample {number}{named} cannot be written: {error}.") from None
         try:
-            self._shard_for(record, field_check).add(data, rows)
+            shard = self._shard
+            if shard is None or shard.size >= self._shard_size:
+                shard = self._shard_for(record, field_check)
+            shard.add(data, rows)
             if record.films:
                 self._films.add(record.films)
         except BaseException as error:  # the shard may hold a part of the record
             self._abandon(error)
             raise
         self._is_numbered.append(given_key is None)
-        if given_key is not None:
-            self._named.add(record.key)
-        self._group = record.group
-        self._groups.add(record.group)
+        if given_key is None:
+            self._has_numbered = True
+        else:
+            self._named.add(key)
+        if group != self._group:
+            if number:
+                self._left_groups.add(self._group)
+            self._group = group
         if record.notes:
             self.counts.update(record.notes)
 
@@ -219,29 +238,11 @@ class Writer:
                 self._options = replace(self._options, checks_videos=True)
             self._stacked = split.lists[-1].read(self._root)[-1].groups[0].layout.stacked
 
-    def _admitted(self, sample: Mapping[str, Any], number: int) -> tuple[Record, FieldCheck]:
-        key = self._key(sample.get("__key__"), number)
-        group = sample.get("__group__")
-        if ROWS in sample and group is None:
-            group = key  # as in a plain pipeline, a record's rows are a group
-        fields = {name: value for name, value in sample.items() if name[:2] != "__"}
-        fields = _with_kinds(fields, self._images) if self._images else fields
-        record = make_record(
-            Sample(fields, group=group), key, f"sample {self._prefix}{number}", self._options
-        )
-        if record.group != self._group and record.group in self._groups:
-            raise WdsgenError("its group was left earlier, and a group's samples must be written together")
-        if self._field_check and record.stacked != self._stacked:
-            raise WdsgenError(f"it stacks {record.stacked or 'nothing'}, unlike the samples before it")
-        field_check = self._field_check or FieldCheck(fields_of(record, also=fields))
-        field_check.admit(record)
-        return record, field_check
-
     def _key(self, given: Any, number: int) -> str:
         key = f"{self._prefix}{number:09d}" if given is None else str(given)
         if given is not None and (fault := key_fault(key)):
             raise WdsgenError(fault)
-        if key in self._named or (given is not None and self._is_automatic(key)):
+        if key in self._named or (self._has_numbered and given is not None and self._is_automatic(key)):
             raise WdsgenError(f"the key {key} is already taken")
         return key
 
@@ -296,6 +297,23 @@ class Writer:
             self._pending.abandon()
             if isinstance(error, StorageError | OSError):
                 self._pending.raise_if_lost()
+
+
+def _fields_in(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the sample without `__key__` and the like."""
+    if type(sample) is not dict and not isinstance(sample, Mapping):
+        raise WdsgenError(_NOT_A_SAMPLE)
+    fields = {**sample}
+    for name in _special_names(*fields):
+        del fields[name]
+    return fields
+
+
+@lru_cache(64)
+def _special_names(*names: Any) -> list[str]:
+    if not all(isinstance(name, str) for name in names):
+        raise WdsgenError(_NOT_A_SAMPLE)
+    return [name for name in names if name.startswith("__")]
 
 
 def _declared(images: Any) -> dict[str, str]:

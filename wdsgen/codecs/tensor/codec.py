@@ -66,18 +66,20 @@ class TensorCodec(Codec):
         array = npy.to_array(data if name.endswith("npy") else _load_tensor(data))
         return int8.unpacked(array) if npy.is_packed(array.dtype) else array
 
-    def accept(self, value: Any) -> np.ndarray:
-        return npy.to_array(value)
+    def for_copying(self, data: npy.Buffer) -> Any:
+        return int8.still_packed(data)
+
+    accept = staticmethod(npy.to_array)
 
     def encode(self, name: str, key: str, value: Any, about: Description, options: StoreOptions) -> bytes:
         options.limits.check_size(key, value.nbytes)
         if fault := npy.non_finite(value):
             raise WdsgenError(f"{key} has {fault}")
         shape = value.shape[1:] if name == about.stacked else value.shape
-        is_packed = npy.is_packed(value.dtype)
+        is_packed = value.dtype.names is not None and npy.is_packed(value.dtype)
         if is_packed and (value.ndim != 1 or name == about.stacked):
             raise WdsgenError(f"{key} is in 8 bits, and has not one record for each token")
-        if split_tags(key)[0] == "mask" and len(shape) == 1:
+        if len(shape) == 1 and split_tags(key)[0] == "mask":
             value = value if options.in_place else npy.widen(value) != 0
         elif options.dtype and (is_packed or npy.is_floating(value.dtype)):
             value = (int8.cast if is_packed else npy.cast)(value, options.dtype)
@@ -86,7 +88,7 @@ class TensorCodec(Codec):
         # The index describes what is read.
         dtype, shape = (value["scales"].dtype, value["values"].shape) if is_packed else (value.dtype, shape)
         about.tensors[name] = (dtype, shape)
-        about.columns.update(_dimensions(key, shape))
+        about.columns |= _dimensions(key, shape)
         return npy.to_bytes(value)
 
     def mismatch(self, expected: FieldType, found: FieldType) -> str | None:

@@ -36,9 +36,9 @@ def unpacked(records: np.ndarray) -> np.ndarray:
     return npy.cast(runs.reshape(values.shape), npy.dtype_name(scales.dtype))
 
 
-def still_packed(value: Any) -> Any:
-    """The records in a member's bytes, so that a copy of it stays as small. Any other value is unchanged."""
-    return npy.from_bytes(value) if isinstance(value, npy.Buffer) and value[10:30] == _HEADER else value
+def still_packed(data: npy.Buffer) -> Any:
+    """The records in a member's bytes, so that a copy of it stays as small. Other bytes are unchanged."""
+    return npy.from_bytes(data) if data[10:30] == _HEADER else data
 
 
 def cast(records: np.ndarray, name: str) -> np.ndarray:

@@ -21,8 +21,11 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
 Buffer = bytes | bytearray | memoryview
+BUFFERS = (bytes, bytearray, memoryview)
 
 _MAGIC = b"\x93NUMPY"
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLefd"))
+"""The usual dtypes, which need no check or conversion."""
 _INFINITY_BITS = {np.dtype("float16"): 0x7C00, BFLOAT16: 0x7F80}
 _MAGNITUDE_BITS = np.array(0x7FFF, np.uint16)
 """All the bits of a 16-bit float but its sign."""
@@ -77,7 +80,8 @@ def make_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 
 
 def to_bytes(array: np.ndarray) -> bytes:
-    return make_header(array.dtype, array.shape) + array.tobytes()
+    values: Any = array.ravel()  # a copy only if they are not in C order
+    return b"".join((make_header(array.dtype, array.shape), values))
 
 
 def read_header(data: Buffer) -> Header:
@@ -129,6 +133,8 @@ def is_tensor(value: Any) -> bool:
 
 def to_array(value: Any) -> np.ndarray:
     """A little-endian array from a tensor, an array, `.npy` bytes or nested lists."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES:
+        return value
     if isinstance(value, Buffer):
         array = from_bytes(value)
     elif is_tensor(value):
@@ -185,16 +191,16 @@ def cast(array: np.ndarray, name: str) -> np.ndarray:
 
 def non_finite(array: np.ndarray) -> str | None:
     """A description such as "3 NaN values", or None if every value is finite."""
-    if not array.size or array.dtype.kind in "biu":
+    if not array.size:
         return None
-    if array.dtype.names and is_packed(array.dtype):
-        return non_finite(np.ascontiguousarray(array["scales"]))
     # numpy's isfinite takes ten times as long on 16-bit floats as this test of the exponent.
     if infinity := _INFINITY_BITS.get(array.dtype):
         magnitudes = array.view(_MAGNITUDE_BITS.dtype) & _MAGNITUDE_BITS
         if magnitudes.item(magnitudes.argmax()) < infinity:  # `max` takes longer to start than this to finish
             return None
-    elif np.isfinite(array).all():
+    elif array.dtype.names and is_packed(array.dtype):
+        return non_finite(np.ascontiguousarray(array["scales"]))
+    elif array.dtype.kind in "biu" or np.isfinite(array).all():
         return None
     counts = {"NaN": int(np.isnan(widen(array)).sum()), "infinite": int(np.isinf(widen(array)).sum())}
     text = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
