@@ -1,6 +1,7 @@
 """What a set of many fragments costs to open, plan and change, counted in files."""
 
 import builtins
+import gc
 from collections import Counter
 
 import pytest
@@ -36,3 +37,21 @@ def test_an_append_writes_only_the_last_list_again(root):
         writer.write(fragment_sample())
     [new] = [data for name, data in files(root).items() if name not in before and "fragments.json" in name]
     assert new.count(b'"key_range":') == 600 % 256 + 1 and len(wdsgen.Dataset(root)) == 601
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_reading_the_lists_leaves_the_cycle_collector_as_it_was(tmp_path, is_on):
+    write_fragments(2, root := tmp_path / "set")
+    try:
+        if not is_on:
+            gc.disable()
+        wdsgen.Dataset(root)[0]
+        assert gc.isenabled() == is_on
+        for path in root.rglob("*.fragments.json"):
+            path.write_bytes(bytes(path.stat().st_size))
+        gc.collect()  # so that no open split is shared
+        with pytest.raises(wdsgen.WdsgenError, match="damaged"):
+            wdsgen.Dataset(root)[0]
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()

@@ -343,3 +343,18 @@ def test_a_shard_that_is_finished_on_a_thread_keeps_its_place_and_its_errors(tmp
     with pytest.raises(WdsgenError, match="No space left"):
         write(tmp_path / "set", numbered(3), shard_size=1, append=True)
     assert not files(tmp_path / "set")
+
+
+@pytest.mark.parametrize("names", [3, 300])
+def test_the_index_does_not_depend_on_how_many_rows_wait_as_objects(tmp_path, monkeypatch, names):
+    def index_with(rows):
+        monkeypatch.setattr("wdsgen.write.shard._LOOSE_ROWS", rows)
+        with Writer(root := tmp_path / str(rows)) as writer:
+            for i in range(20):
+                meta = {f"n{j}": j for j in range(i * names // 20)}
+                sample = {"latents.npy": np.ones((4, 2, 2 + i % 3)), "caption.txt": "a", "json": meta}
+                writer.write(sample | ({"caption@c1.txt": "b"} if i > 12 else {}))
+        assert not verify(root).problems
+        return {path.name for path in root.rglob("*") if path.suffix in (".parquet", ".bin")}
+
+    assert index_with(1) == index_with(5) == index_with(1000)  # the files are named for their content
