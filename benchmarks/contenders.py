@@ -12,6 +12,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import wdsgen
+from benchmarks.buffers import lend
 from benchmarks.run import CORES
 from benchmarks.timing import Check, Round, reading, repeating
 from benchmarks.workloads import MIN_SHARDS, Workload
@@ -74,7 +75,7 @@ def raw_read(paths: list[str], count: int) -> dict[str, Round]:
 
 
 def read_file(path: str, piece: int = 1 << 20) -> None:
-    buffer, size = bytearray(piece), 0
+    buffer, size = lend(piece).data, 0
     with open(path, "rb", buffering=0) as file:
         while read := file.readinto(buffer):
             size += read

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import wdsgen
+from benchmarks.buffers import lend
 from benchmarks.rows import require
 from benchmarks.run import CORES
 from benchmarks.timing import Round, repeating
@@ -49,7 +50,7 @@ class _Reader:
     """One thread's batch, which it fills again and again."""
 
     def __init__(self, workload: Workload, layout: Layout) -> None:
-        self.batch = {name: np.empty(workload.batch_size, workload.record[name]) for _, name in layout}
+        self.batch = {name: _aligned_rows(workload.batch_size, workload.record[name]) for _, name in layout}
         # What lies between two tensors is headers, which go to a buffer that nobody reads.
         gaps = [
             [bytearray(following - start - workload.record[name].itemsize)]
@@ -72,6 +73,10 @@ class _Reader:
             for buffers, (descriptor, offset) in zip(self._rows, batch, strict=True):
                 received += os.preadv(descriptor, buffers, offset)
         return received // self._size
+
+
+def _aligned_rows(count: int, row: np.dtype) -> np.ndarray:
+    return lend(count * row.itemsize).view(row.base).reshape(count, *row.shape)
 
 
 def _locate(urls: list[str], workload: Workload, stack: ExitStack) -> tuple[dict[str, Place], Layout]:

@@ -6,7 +6,7 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import wdsgen
-from benchmarks.peers.buffers import lend
+from benchmarks.buffers import lend
 from benchmarks.peers.common import collate, numbered_epochs, records
 from benchmarks.pictures import IMAGENET
 from benchmarks.run import Run

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.peers.buffers import lend
+from benchmarks.buffers import lend
 from benchmarks.workloads import Workload
 
 Batch = dict[str, torch.Tensor]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from datago import DatagoClient
 
-from benchmarks.peers.buffers import lend
+from benchmarks.buffers import lend
 from benchmarks.pictures import CROP, Crops, psnr
 
 _CORES = len(os.sched_getaffinity(0))

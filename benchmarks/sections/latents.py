@@ -1,8 +1,8 @@
 """Local latents: against a bare `preadv` and a raw read, with CFG dropout, and through `as_dataset()`.
 
 The bare `preadv` reads the batches of a Loader's first epoch, with one system call for each sample, straight
-into the rows of a batch that each thread reuses. It knows every offset beforehand, reads only tensors and
-checks no checksum.
+into the rows of a page-aligned batch that each thread reuses. It knows every offset beforehand, reads only
+tensors and checks no checksum.
 
 The raw read takes every byte of the tars in order, on every core, into small buffers, and makes no batch.
 """

@@ -44,7 +44,7 @@ def _row(run: Run, title: str, folder: Path, stages: Callable[[], Any], count: i
     found = medians_by_figure({"wdsgen": in_new_process}, run.long_effort.rounds)
     rates = {epoch: one["wdsgen"] for epoch, one in found.items()}
     work = f"{title}, a new Loader's first epoch of {count:,} samples"
-    return Row(work, rates, RATE, percent(rates["first"], rates["later"]), "%", least=70)
+    return Row(work, rates, RATE, percent(rates["first"], rates["later"]), "%", least=75)
 
 
 def _epochs(

@@ -1,6 +1,7 @@
 """The gather: reads ranges from disk or from the network, checks each, and hands their members to a sink."""
 
 import json
+import mmap
 import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +22,7 @@ from wdsgen.storage import traffic
 from wdsgen.storage.location import Location
 from wdsgen.storage.ranges import plan_ranges
 
-_PART = 1 << 19
+_PART = 1 << 20
 """How much is read before it is checked and copied on: little enough to stay in a core's own cache."""
 _PART_RANGES = 1024
 """The most buffers that one system call takes."""
@@ -113,9 +114,13 @@ class Gatherer:
     def _gather(self, reads: Reads, sink: Sink, rows: np.ndarray) -> None:
         order = np.lexsort((reads.ranges["offset"], reads.ranges["shard"]))
         ranges, places = reads.ranges.take(order), reads.places[order]
+        if self._files is not None:
+            self._files.read_ahead(ranges["shard"], ranges["offset"], ranges["size"])
         largest = int(ranges["size"].max())
         if len(self._scratch) < max(largest, _PART):
-            self._scratch = np.empty(max(largest, _PART), np.uint8)
+            # A mapping starts a page, as a file does. numpy's own memory starts 16 bytes into a page, and
+            # AMD's processors take three times as long over a copy that is shifted by so little.
+            self._scratch = np.frombuffer(mmap.mmap(-1, max(largest, _PART), mmap.MAP_PRIVATE), np.uint8)
         members = [
             _Member(key, number, None if reads.stacked else _common_span(ranges, number))
             for key, number in reads.members.items()
@@ -203,27 +208,31 @@ class Gatherer:
         if not routes:
             self._read_in_parts(ranges, places, members, sink, rows)
             return
+        # Each read leaves the core's caches cold, so the loop touches as few objects as it can.
+        buffers = [scratch[:0]] * (2 * len(routes) + 1)
+        buffers[:-1:2] = [route.before for route in routes]
+        tensors = [(2 * i + 1, route.rows, route.size) for i, route in enumerate(routes)]
+        headers = [route.before[-len(route.header) :] for route in routes]
+        expected = b"".join(route.header for route in routes)
         digest, targets = xxh3_64(), rows[places]
         columns = (ranges[name].tolist() for name in ("shard", "offset", "size", "checksum"))
         for i, (row, shard, offset, size, checksum) in enumerate(
             zip(targets.tolist(), *columns, strict=True)
         ):
-            buffers: list[memoryview] = []
-            for _, before, _, values, length in routes:
-                buffers += (before, values[row * length : (row + 1) * length])
-            buffers.append(scratch[end:size])
+            for at, values, length in tensors:
+                buffers[at] = values[row * length : (row + 1) * length]
+            buffers[-1] = scratch[end:size]
             self._read(shard, offset, buffers, size)
             digest.reset()
             for buffer in buffers:
                 digest.update(buffer)
             if digest.intdigest() != checksum:
                 self._read_again(ranges[i], places[i], buffers)
-            one = slice(i, i + 1)
-            if any(bytes(route.before[-len(route.header) :]) != route.header for route in routes):
-                self._read_in_parts(ranges[one], places[one], members, sink, rows)
+            if b"".join(headers) != expected:
+                self._read_in_parts(ranges[i : i + 1], places[i : i + 1], members, sink, rows)
                 continue
             for member in others:
-                sink.add(member.key, targets[one], _slices(member, [scratch[:size]], ranges[one]))
+                sink.add(member.key, targets[i : i + 1], _slices(member, [scratch[:size]], ranges[i : i + 1]))
         for route in routes:
             sink.mark_filled(route.key, targets)
 

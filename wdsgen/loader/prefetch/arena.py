@@ -72,7 +72,6 @@ class Sender:
 
         file = io.BytesIO()
         pickler = _Pickler(file, 5, buffer_callback=is_copied)
-        pickler.fast = True  # a batch has no cycles, and remembering each key would double the cost
         pickler.moved = self._moved
         pickler.dump(value)
         blocks, self._fresh = sorted(self._fresh), []
@@ -84,6 +83,16 @@ class Sender:
         copy = self.allocate(array.shape, array.dtype)
         copy[...] = array
         return copy
+
+
+class JoinedKeys:
+    """Is unpickled as the list of keys. One text crosses several times as fast as many."""
+
+    def __init__(self, keys: list[str]) -> None:
+        self._text = "\0".join(keys)  # no name in a tar has this character
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str.split, (self._text, "\0")
 
 
 class _Pickler(pickle.Pickler):

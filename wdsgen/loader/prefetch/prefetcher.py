@@ -28,6 +28,9 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import batched, ordered_map, read_ahead, thread_pool
 
 _TASK_BYTES = 112 << 20
+_GROWTH = 1 / 16
+"""A task of large samples has at most this share of the bytes before it. So the first batch comes soon, and
+fresh memory, which costs many times more to fault in than to fill, is only taken as a run repays it."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Prefetcher:
         self._pool: MemoryPool | None = None
         self._head: dict[Hashable, list[tuple[Step, Any]]] = {}
         """The next epoch's first batches."""
+        self._bytes_so_far = 0.0
 
     def close(self) -> None:
         if self._workers:
@@ -188,19 +192,19 @@ class Prefetcher:
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
         """Cut steps into tasks. Small samples are read a cell at a time: one run on disk for each lane."""
         limit = 0 if self._computes else self._room // (self._thread_count + 1)
-        # A cell of small samples that is cut into two tasks takes four times the reads.
-        limit = limit if self._is_small else min(limit, _TASK_BYTES)
-        # Large samples gain little by that, so their tasks start small, and the first batch comes soon.
-        room: float = limit if self._is_small else 0
+        if not self._is_small:  # a cell of small samples that is cut in two takes four times the reads
+            limit = min(limit, _TASK_BYTES)
         task: list[Step] = []
         size = 0.0
         for step in _in_bursts(steps):
             task.append(step)
             step_size = self._footprint(step)
             size += step_size
+            room = limit if self._is_small else min(limit, _GROWTH * self._bytes_so_far)
             if size + step_size > room or (step.number - step.first + 1) % CELL == 0:
                 yield task
-                task, size, room = [], 0, min(max(room, 2 * size + 1), limit)
+                self._bytes_so_far += size
+                task, size = [], 0
         if task:
             yield task
 

@@ -16,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from wdsgen.codecs.base import Allocate
-from wdsgen.loader.prefetch.arena import Receiver, Sender, SharedBatch, open_arena
+from wdsgen.loader.prefetch.arena import JoinedKeys, Receiver, Sender, SharedBatch, open_arena
 from wdsgen.loader.prefetch.assembler import Assemble, Mapped, Result
 from wdsgen.loader.prefetch.memory import MemoryPool
 from wdsgen.loader.prefetch.task import Task
@@ -52,6 +52,10 @@ class _Service:
         allocate: Allocate = np.empty if isinstance(self._assemble, Mapped) else self._sender.allocate
         with counting(Traffic()) as traffic:
             result = self._assemble(task, allocate)
+        if not isinstance(self._assemble, Mapped):
+            for batch in result.batches:
+                if isinstance(batch, dict):
+                    batch["__key__"] = JoinedKeys(batch["__key__"])
         shared = self._sender.pack((result, traffic.bytes, traffic.requests))
         self._finished = time.perf_counter()
         return shared

@@ -1,4 +1,4 @@
-"""Memory for the peers' batches, as a careful user would provide it: page-aligned and used again.
+"""Memory for the rivals' batches, as a careful user would provide it: page-aligned and used again.
 
 On AMD processors, a copy can be three times slower if its target lies 16 bytes past its source's place in a
 page, and a large `np.empty` starts 16 bytes into a page. Fresh memory also costs a fault for each page.
