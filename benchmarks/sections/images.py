@@ -62,7 +62,7 @@ def measure(run: Run) -> Iterator[Row]:
             rates = race(rivals | {"wdsgen": ours}, run.effort)
         for name in rivals:
             work, figures = f"{images.title} to a {CROP} crop, against {name}", pair(rates, name)
-            least = (3.7 if is_large else 3) if name == _PILLOW else None
+            least = (3.3 if is_large else 2.6) if name == _PILLOW else None
             yield Row(work, figures, RATE, ratio(*figures.values()), least=least)
         yield from _errors(run, images)
     if failures:

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.pictures import as_a_camera_stores, encoded, psnr, scene
-from wdsgen.codecs.image import crops
+from wdsgen.codecs.image import pixels as pixels_module
 from wdsgen.codecs.image.crops import View, fit_image, fit_mask
+from wdsgen.runtime.errors import WdsgenError
 
 
 def by_pillow(data, target):
@@ -42,7 +43,7 @@ def test_exact_crops_are_pillows_and_fast_ones_are_close(size, target, mode, for
 
 @pytest.mark.parametrize("size", [(500, 375), (1031, 515)])
 def test_fast_crops_are_close_on_other_processors_too(size, monkeypatch):
-    monkeypatch.setattr(crops, "_HAS_RESIZER", False)
+    monkeypatch.setattr(pixels_module, "_HAS_RESIZER", False)
     data = encoded(scene(*size), "JPEG", quality=95)
     assert psnr(fit_image(data, (96, 48), View(), False).pixels, by_pillow(data, (96, 48))) >= 38
 
@@ -73,3 +74,40 @@ def test_a_mask_follows_its_image_onto_the_pixels_and_the_latent_grid(view):
     np.testing.assert_allclose(fit_mask(data, (64, 64), view), pixels, atol=1e-6)
     cells = pixels.reshape(8, 8, 8, 8).mean(axis=(1, 3))
     np.testing.assert_allclose(fit_mask(data, (8, 8), view), cells, atol=0.01)
+
+
+def jpeg_variants():
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)).resize(
+        (403, 301)
+    )
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    plain = encoded(photo, "JPEG")
+    return {
+        "plain": plain,
+        "grey": encoded(photo.convert("L"), "JPEG"),
+        "progressive": encoded(photo, "JPEG", progressive=True),
+        "4:4:4": encoded(photo, "JPEG", subsampling=0),
+        "RGB": encoded(photo, "JPEG", keep_rgb=True),
+        "CMYK": encoded(photo.convert("CMYK"), "JPEG"),
+        "turned": encoded(photo, "JPEG", exif=turned),
+        "turned, after fill bytes": encoded(photo, "JPEG", exif=turned).replace(
+            b"\xff\xe1", b"\xff\xff\xe1", 1
+        ),
+        "stray bytes": plain.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+    }
+
+
+@pytest.mark.parametrize("kind", jpeg_variants())
+@pytest.mark.parametrize("target", [(200, 200), (37, 61), (1, 1)])
+def test_every_kind_of_jpeg_gives_pillows_crop(kind, target):
+    data = jpeg_variants()[kind]
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    fitted = fit_image(data, target, View(), False)
+    assert fitted.size == fitted.original == upright.size
+    assert psnr(fitted.pixels, by_pillow(encoded(upright, "PNG"), target)) >= 36
+
+
+def test_a_cut_jpeg_is_refused():
+    with pytest.raises(WdsgenError, match="cut or damaged"):
+        fit_image(jpeg_variants()["plain"][:-900], (64, 64), View(), False)

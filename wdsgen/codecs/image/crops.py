@@ -1,27 +1,14 @@
 """Cutting and scaling a stored image, and its loss mask, to the size of a batch."""
 
-import math
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from wdsgen.codecs.image.images import (
-    is_jpeg,
-    normalised,
-    open_image,
-    orientation,
-    original_size,
-    reading_image,
-    upright_size,
-)
+from wdsgen.codecs.image.images import normalised, open_image, orientation, original_size, reading_image
+from wdsgen.codecs.image.jpeg import decode_plain
+from wdsgen.codecs.image.pixels import pixels_of, planes_of, resized
 from wdsgen.runtime.arguments import Size
-
-_HAS_RESIZER = find_spec("cykooz_resizer") is not None
-"""The fast resizer is a dependency only on platforms where it has a wheel."""
-_DRAFT_MARGIN = 1.3
-"""libjpeg's reduction aliases. With this much left for the bicubic filter, fine detail stays above 40 dB."""
 
 
 class View(NamedTuple):
@@ -57,59 +44,21 @@ class Fitted(NamedTuple):
 def fit_image(value: Any, target: Size | None, view: View, exact: bool) -> Fitted:
     """Crop and scale a picture to `target`. With `exact`, the pixels equal Pillow's bicubic resize."""
     with reading_image("the image"):
-        image = open_image(value)
-        turn, scale, full = orientation(image), 1, image.size
-        size = upright_size(full, turn)
-        original = original_size(image) or size
-        if target and not exact and turn == 1 and is_jpeg(image) and isinstance(value, bytes):
-            scale = _draft(image, target)
-        image = normalised(image, turn)
-        target = target or image.size
-        box = crop_box(full if scale > 1 else image.size, target, view)
-        if exact:
-            image = image.crop(box).resize(target, Image.Resampling.BICUBIC)
+        if target and not exact and isinstance(value, bytes) and (jpeg := decode_plain(value, target)):
+            size, original = jpeg.size, jpeg.original
+            left, top, right, bottom = (edge / jpeg.scale for edge in crop_box(size, target, view))
+            pixels = resized(jpeg.pixels, target, (left, top, right, bottom))
         else:
-            left, top, right, bottom = (edge / scale for edge in box)
-            image = _resized(image, target, left, top, right, bottom)
-        pixels = _planes(image)
-    pixels = np.broadcast_to(pixels, (3, target[1], target[0]))
-    return Fitted(pixels[:, :, ::-1] if view.flip else pixels, size, original)
-
-
-def _draft(image: Image.Image, target: Size) -> int:
-    """Have libjpeg decode at a half, a quarter or an eighth, as far as the crop still covers `target`."""
-    room = min(image.width / target[0], image.height / target[1]) / _DRAFT_MARGIN
-    scale = 2 ** min(int(math.log2(room)), 3) if room >= 2 else 1
-    width = image.width
-    drafted = image.draft(None, (image.width // scale, image.height // scale)) if scale > 1 else None
-    return round(width / drafted[1][2]) if drafted else 1
-
-
-def _planes(image: Image.Image) -> np.ndarray:
-    # Band by band, since numpy is slower at taking pixels apart.
-    data = bytearray().join(image.tobytes("raw", band) for band in image.getbands())
-    return np.frombuffer(data, np.uint8).reshape(-1, image.height, image.width)
-
-
-def _resized(
-    image: Image.Image, target: Size, left: float, top: float, right: float, bottom: float
-) -> Image.Image:
-    """Scale a box to `target`. Its edges may be fractions, since rounding them would shift the picture."""
-    x, y = int(left), int(top)
-    image = image.crop((x, y, math.ceil(right), math.ceil(bottom)))  # or the filter would reach beyond it
-    left, top, right, bottom = left - x, top - y, right - x, bottom - y
-    if image.size == target == (right - left, bottom - top):
-        return image
-    if not _HAS_RESIZER:
-        return image.resize(target, Image.Resampling.BICUBIC, (left, top, right, bottom))
-    from cykooz_resizer import CropBox, FilterType, ResizeAlg, ResizeOptions, Resizer
-
-    # Pillow's bicubic filter, at three times its speed.
-    options = ResizeOptions(
-        ResizeAlg.convolution(FilterType.catmull_rom), crop_box=CropBox(left, top, right - left, bottom - top)
-    )
-    Resizer().resize_pil(image, resized := Image.new(image.mode, target, None), options)
-    return resized
+            image = open_image(value)
+            turn, shrunk_from = orientation(image), original_size(image)
+            image = normalised(image, turn)
+            size, original, target = image.size, shrunk_from or image.size, target or image.size
+            image = image.crop(crop_box(size, target, view))
+            if exact:
+                image = image.resize(target, Image.Resampling.BICUBIC)
+            pixels = resized(pixels_of(image), target, (0, 0, *image.size))
+    planes = planes_of(pixels)
+    return Fitted(planes[:, :, ::-1] if view.flip else planes, size, original)
 
 
 def fit_mask(value: Any, target: Size | None, view: View) -> np.ndarray:
