@@ -6,7 +6,8 @@ shrunk to the size and small photographs are laid side by side. That packs in fi
 case for a decode at reduced scale.
 
 PSNR is against a full decode, a centre crop and Pillow's bicubic resize, which is what webdataset does here.
-The target applies to the worst picture.
+The target applies to the worst picture. The small pictures are also stored as PPM files with a short side of
+256, which are cropped without decoding or scaling.
 
 SPDL gets the tars mapped and indexed beforehand, and decodes a batch on each thread, with the FFmpeg of
 PyAV's wheel, at full or half scale. It need not reach any PSNR, and its setting names its worst PSNR.
@@ -34,6 +35,7 @@ from benchmarks.timing import Contender, race, ratio, reading
 
 LEAST_PSNR = 40
 _PILLOW, _DRAFT = "webdataset with Pillow", "webdataset with Pillow and `Image.draft`"
+_PIXELS = "wdsgen on pixels"
 _PEERS = {"spdl": "SPDL", "datago": "datago"}
 
 
@@ -59,14 +61,27 @@ def measure(run: Run) -> Iterator[Row]:
                     failures.append(f"{error}\n{title} failed on {images.title}.")
             loader = stack.enter_context(wdsgen.Loader(images.folder, *images.stages()))
             ours = reading(loader.__iter__, images.count, images.crops.check)
-            rates = race(rivals | {"wdsgen": ours}, run.effort)
+            field = rivals | {"wdsgen": ours}
+            if not is_large:
+                unpacked = stack.enter_context(wdsgen.Loader(_as_pixels(run, images), *images.stages()))
+                field[_PIXELS] = reading(unpacked.__iter__, images.count, images.crops.check)
+            rates = race(field, run.effort)
         for name in rivals:
             work, figures = f"{images.title} to a {CROP} crop, against {name}", pair(rates, name)
             least = (3.3 if is_large else 2.6) if name == _PILLOW else None
             yield Row(work, figures, RATE, ratio(*figures.values()), least=least)
+        if _PIXELS in rates and _PILLOW in rates:
+            figures = {name: rates[name] for name in (_PIXELS, _PILLOW)}
+            work = f"{images.title} stored as pixels, against {_PILLOW} on the JPEGs"
+            yield Row(work, figures, RATE, ratio(*figures.values()), least=12)
         yield from _errors(run, images)
     if failures:
         raise RuntimeError("\n".join(failures))
+
+
+def _as_pixels(run: Run, images: ImageSet) -> Path:
+    convert = partial(wdsgen.convert, images.folder, image_format="ppm", short_side=CROP, shard_size="64MB")
+    return run.kept(f"{images.folder.name}-pixels", convert)
 
 
 def loose_files(run: Run, images: ImageSet) -> Path:

@@ -84,7 +84,7 @@ def _rates(run: Run, store: Store, url: str, workload: Workload) -> Iterator[Row
         rates = race(field, run.long_effort)
     if workload is LARGE:
         work, figures = f"{workload.title}, against a bare download", pair(rates, "s3fs")
-        yield Row(work, figures, RATE, percent(*figures.values()), "%", least=80)
+        yield Row(work, figures, RATE, percent(*figures.values()), "%", least=85)
     work, figures = f"{workload.title}, against webdataset over s3fs", pair(rates, "webdataset")
     yield Row(work, figures, RATE, ratio(*figures.values()), least=1 if workload is LARGE else 5)
 

@@ -84,9 +84,16 @@ class _Held(NamedTuple):
 
 
 class Fetcher:
-    """Locates tasks ahead of need, and has `pool` request their bytes. It holds about `memory` bytes."""
+    """Locates tasks ahead of need, and has `pool` request their bytes. It holds about `memory` bytes.
 
-    def __init__(self, assembler: Assembler, pool: Executor, allocate: Allocate, memory: int) -> None:
+    Args:
+        starts_small: Look less far ahead at first. That takes more requests, but the first batch comes sooner.
+    """
+
+    def __init__(
+        self, assembler: Assembler, pool: Executor, allocate: Allocate, memory: int, starts_small: bool
+    ) -> None:
+        self._starts_small = starts_small
         self._assembler, self._tables = assembler, assembler.tables
         self._pool, self._allocate, self._memory = pool, allocate, memory
         firsts = enumerate(assembler.first_views.tolist())
@@ -103,7 +110,7 @@ class Fetcher:
         windows = self._windows(tasks)
         ahead: deque[_Window] = deque()
         requested: deque[_Window] = deque()
-        number = 0
+        number = 0 if self._starts_small else _WINDOWS
         while True:
             # The first batch waits for the first windows, so they look less far ahead.
             for window in islice(windows, min(2 << number // 2, _LOOKAHEAD + 1) - len(ahead)):
@@ -127,7 +134,8 @@ class Fetcher:
         """Group the tasks into windows. The first windows are small, so that the first batch comes soon."""
         largest = self._memory // _WINDOWS
         located: list[tuple[Task, np.ndarray]] = []
-        number, size, samples, limit = 0, 0, 0, min(_FIRST_WINDOW, largest)
+        number, size, samples = 0, 0, 0
+        limit = min(_FIRST_WINDOW, largest) if self._starts_small else largest
         for steps in tasks:
             located.append(self._located(steps))
             added = _size(located[-1][1])
@@ -160,7 +168,8 @@ class Fetcher:
             return
         is_resuming = window.number == 0 and window.tasks[0][0].steps[0].number > 0
         waste = _WASTE_ON_RESUMING if is_resuming else WASTE
-        if not window.number and sum(_size(one.missing) for one in islice(ahead, 1, None)) > LONGEST_REQUEST:
+        is_urgent = self._starts_small and window.number == 0
+        if is_urgent and sum(_size(one.missing) for one in islice(ahead, 1, None)) > LONGEST_REQUEST:
             count = 1
         while True:
             wanted = _distinct(np.concatenate([one.missing for one in islice(ahead, count)]))

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, takewhile
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.threads import batched, ordered_map, read_ahead, thread_pool
 
 _TASK_BYTES = 112 << 20
+_LITTLE_USE = 0.25
+"""If using the batches takes less than this share of a pass, fetching them is what limits the run."""
 _GROWTH = 1 / 16
 """A task of large samples has at most this share of the bytes before it. So the first batch comes soon, and
 fresh memory, which costs many times more to fault in than to fill, is only taken as a run repays it."""
@@ -93,6 +96,8 @@ class Prefetcher:
         self._head: dict[Hashable, list[tuple[Step, Any]]] = {}
         """The next epoch's first batches."""
         self._bytes_so_far = 0.0
+        self._is_bottleneck = False
+        """Whether the last whole pass of a remote set was spent mostly in waiting for batches."""
 
     def close(self) -> None:
         if self._workers:
@@ -116,16 +121,20 @@ class Prefetcher:
                 upcoming.append(next(self._tasks(following)))
                 yield upcoming[0]
 
+        start, in_use = perf_counter(), 0.0
         with ExitStack() as stack:
             for planned, pairs, error in self._results(tasks(), stack):
                 if upcoming and planned is upcoming[0]:
                     self._head = {} if error else {_name(planned): pairs}
                     return
                 pairs.reverse()
+                arrival = perf_counter()
                 while pairs:
                     yield pairs.pop()
+                in_use += perf_counter() - arrival
                 if error:
                     raise error
+        self._is_bottleneck = in_use < _LITTLE_USE * (perf_counter() - start)
 
     def _results(self, tasks: Iterator[Sequence[Step]], stack: ExitStack) -> Iterator[_Made]:
         memory, room, threads = self._resources.memory, self._room, self._thread_count
@@ -134,8 +143,9 @@ class Prefetcher:
         pending: Iterator[PendingTask] = ((task, partial(Task, task)) for task in tasks)
         if self._is_remote:
             connections = stack.enter_context(thread_pool(CONNECTIONS))
-            pending = Fetcher(self._assembler, connections, allocate, memory - room).pending_tasks(tasks)
-            pending = stack.enter_context(closing(read_ahead(pending, 2)))
+            # An early first batch only helps a run that then has work to do while the rest arrives.
+            fetcher = Fetcher(self._assembler, connections, allocate, memory - room, not self._is_bottleneck)
+            pending = stack.enter_context(closing(read_ahead(fetcher.pending_tasks(tasks), 2)))
         assemble = self._assemble()
         replacer = Replacer(self._sets, self._assembler, self._program.batching, self._resources.skips_errors)
         device = torch.cuda.current_device() if self._resources.pin_memory and self._program.decoder else None
