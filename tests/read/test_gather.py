@@ -1,5 +1,8 @@
 """Large records take their own way into a batch, straight from the file."""
 
+import os
+import tarfile
+
 import fsspec
 import numpy as np
 import pytest
@@ -57,3 +60,26 @@ def test_a_flipped_bit_in_a_tensor_is_noticed(tmp_path):
     shard.write_bytes(data)
     with pytest.raises(WdsgenError, match=r"000000\.tar: sample '000000002'"):
         list(Loader(tmp_path, bucket_batch(4), decode()))
+
+
+def test_the_disk_is_told_of_cold_records_before_they_are_read(tmp_path, monkeypatch):
+    samples = [sample(i) for i in range(4)]
+    with Writer(tmp_path) as writer:
+        for one in samples:
+            writer.write(one)
+    advised, preadv = [], os.preadv
+
+    def cold(descriptor, buffers, offset, flags=0):
+        if flags:
+            raise BlockingIOError
+        size = sum(map(len, buffers))
+        assert any(start <= offset and offset + size <= start + length for start, length in advised)
+        return preadv(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", cold)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, start, length, advice: advised.append((start, length)))
+    [batch] = Loader(tmp_path, bucket_batch(4), decode(), shuffle=False, threads=0)
+    assert np.array_equal(batch["latents"], [one["latents.npy"] for one in samples])
+    with tarfile.open(next(tmp_path.glob("train/*.tar"))) as tar:
+        tar.getmembers()
+        assert advised == [(0, tar.offset)]

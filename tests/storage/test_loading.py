@@ -216,3 +216,14 @@ def test_a_damaged_or_small_cache_changes_no_batch(remote, latents, epoch, tmp_p
 
     assert bits(loader(url, cache_dir=tmp_path / "small", cache_size="300KB")) == epoch
     assert 0 < sum(entry.stat().st_blocks * 512 for entry in (tmp_path / "small").iterdir()) <= 300_000
+
+
+@on("http")
+def test_a_run_that_mostly_waits_gets_the_same_batches_in_fewer_requests(remote, large):
+    there, here = loader(remote.upload(large), remote.options, batch=32), loader(large, batch=32)
+    remote.proxy.latency, requests = 0.02, []
+    for _ in range(2):
+        remote.proxy.requests.clear()
+        assert bits(list(there)) == bits(here)
+        requests.append(sum(map(is_for_shard, remote.proxy.requests)))
+    assert requests[1] < requests[0] / 2

@@ -23,6 +23,8 @@ _CACHED_BYTES = 80 << 20
 _MOST_SLOTS = 1 << 14
 _FEWEST_CACHED_ROWS = 8
 _ROWS_AT_ONCE = 1 << 14
+_BYTES_AT_ONCE = 4 << 20
+"""Pages are copied on their way into the cache, and a worker keeps the memory that it has once used."""
 
 
 class Access(NamedTuple):
@@ -262,7 +264,11 @@ class _Pages:
         slots = pages
         if len(self._memory) < self._edges[-1]:
             slots = np.argpartition(self._last_use, len(pages) - 1)[: len(pages)]
-        self._memory[slots] = self._fetch(pages)
+        self._page_in_slot[slots] = -1  # in case a read fails half way
+        self._sort_slots()
+        count = max(_BYTES_AT_ONCE // self._memory[0].nbytes, 1)
+        for first in range(0, len(pages), count):
+            self._memory[slots[first : first + count]] = self._fetch(pages[first : first + count])
         self._page_in_slot[slots], self._last_use[slots] = pages, self._clock
         self._sort_slots()
 

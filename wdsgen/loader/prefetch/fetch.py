@@ -87,7 +87,7 @@ class Fetcher:
     """Locates tasks ahead of need, and has `pool` request their bytes. It holds about `memory` bytes.
 
     Args:
-        starts_small: Look less far ahead at first. That takes more requests, but the first batch comes sooner.
+        starts_small: Look less far ahead at first. That takes more requests, but gives a batch sooner.
     """
 
     def __init__(
