@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--show", action="store_true", help="Print the results in --out, and measure nothing."
     )
     parser.add_argument(
-        "--rounds", type=int, metavar="N", help="The number of rounds. Default: 5, or 3 for long rounds."
+        "--rounds", type=int, metavar="N", help="The number of rounds. Default: 3 to 15, by section."
     )
     parser.add_argument(
         "--only",

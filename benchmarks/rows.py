@@ -26,20 +26,20 @@ class Row:
     panel: str | None = None
     """The workload under which the chart shows these figures."""
     ranges: dict[str, list[float]] = field(default_factory=dict)
-    """For each figure that was measured in rounds, the least and the greatest."""
+    """For each figure that was measured in rounds, the range of its median."""
     result_range: list[float] | None = None
     rounds: int | None = None
 
     def __post_init__(self) -> None:
         measured = {name: one for name, one in self.figures.items() if isinstance(one, Median)}
         for name, median in measured.items():
-            self.ranges[name] = [min(median.rounds), max(median.rounds)]
+            self.ranges[name] = median.range
             self.rounds = len(median.rounds)
             if median.setting:
                 self.settings[name] = median.setting
         self.figures = self.figures | {name: float(median) for name, median in measured.items()}
         if isinstance(self.result, Median):
-            self.result_range = [min(self.result.rounds), max(self.result.rounds)]
+            self.result_range = self.result.range
             self.result = float(self.result)
 
     @property
@@ -52,8 +52,9 @@ class Row:
 
 
 def pair(rates: dict[str, Median], rival: str) -> dict[str, Median]:
-    """Of a race's figures, wdsgen's and then one rival's."""
-    return {name: rates[name] for name in ("wdsgen", rival)}
+    """Of a race's figures, wdsgen's and then one rival's, in the rounds that both ran."""
+    rounds = min(len(rates[name].rounds) for name in ("wdsgen", rival))
+    return {name: rates[name].first(rounds) for name in ("wdsgen", rival)}
 
 
 def require(condition: object, fault: str) -> None:

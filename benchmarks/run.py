@@ -28,13 +28,15 @@ class Run:
 
     @property
     def effort(self) -> Effort:
-        usual = Effort(rounds=1, seconds=0, warm_up=0) if self.quick else Effort()
-        return usual._replace(rounds=self.rounds or usual.rounds)
+        usual = Effort(rounds=1, seconds=0, warm_up=0, close_rounds=1) if self.quick else Effort()
+        return usual._replace(rounds=self.rounds, close_rounds=self.rounds) if self.rounds else usual
 
     @property
     def long_effort(self) -> Effort:
         """For work of which a round takes many seconds."""
-        return self.effort._replace(rounds=self.rounds or self.size(3, 1))
+        if self.rounds or self.quick:
+            return self.effort
+        return self.effort._replace(rounds=3, close_rounds=9)
 
     def chosen(self, choices: Mapping[str, T]) -> dict[str, T]:
         """Those that `only` names or, if it names none of them, all."""

@@ -1,8 +1,9 @@
 """The one way that every contender is timed: in alternating rounds, of which the median counts."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -23,6 +24,8 @@ class Effort(NamedTuple):
     """The least that a round takes."""
     warm_up: float = 4
     """Seconds for a loader to reach its steady state, since workers may start in the background."""
+    close_rounds: int = 15
+    """For contenders whose ratio lies near a target."""
 
 
 class Median(float):
@@ -38,12 +41,23 @@ class Median(float):
         median.rounds = rounds
         return median
 
+    @property
+    def range(self) -> list[float]:
+        """Where the median of endless rounds lies, 9 times in 10. Of up to seven rounds, all of them."""
+        ordered, count, outside = sorted(self.rounds), len(self.rounds), 0
+        while 2 * sum(math.comb(count, below) for below in range(outside + 2)) <= 0.1 * 2**count:
+            outside += 1
+        return [ordered[outside], ordered[-1 - outside]]
+
+    def first(self, rounds: int) -> Self:
+        median = self.of(self.rounds[:rounds])
+        median.setting = self.setting
+        return median
+
 
 def derived(formula: Callable[..., float], *figures: Median) -> Median:
-    """The formula of the medians. Its rounds are the formula of each round's figures."""
-    result = Median(formula(*figures))
-    result.rounds = tuple(formula(*one) for one in zip(*(figure.rounds for figure in figures), strict=True))
-    return result
+    """The median of the formula of each round's figures, so that a drift between rounds cancels out."""
+    return Median.of(formula(*one) for one in zip(*(figure.rounds for figure in figures), strict=False))
 
 
 def ratio(ours: Median, theirs: Median) -> Median:
@@ -90,10 +104,16 @@ Contender = Round | Mapping[str, Round] | Ready
 """A mapping has a round for each of its settings."""
 
 
-def race(contenders: Mapping[str, Contender], effort: Effort) -> dict[str, Median]:
-    """Each contender's rate."""
+def race(
+    contenders: Mapping[str, Contender], effort: Effort, close: Collection[str] = ()
+) -> dict[str, Median]:
+    """Each contender's rate. Those that are `close` go on for more rounds."""
     field = {name: ready(contender, effort) for name, contender in contenders.items()}
-    rates = medians({name: one.round for name, one in field.items()}, effort.rounds)
+    found = in_turns({name: one.round for name, one in field.items()}, effort.rounds)
+    if len(staying := {name: one.round for name, one in field.items() if name in close}) > 1:
+        for name, more in in_turns(staying, effort.close_rounds - effort.rounds).items():
+            found[name] += more
+    rates = {name: Median.of(rounds) for name, rounds in found.items()}
     for name, rate in rates.items():
         rate.setting = field[name].setting
     return rates

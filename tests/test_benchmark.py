@@ -9,7 +9,7 @@ from PIL import Image
 
 from benchmarks import __main__ as program
 from benchmarks import report
-from benchmarks.rows import Row
+from benchmarks.rows import Row, pair
 from benchmarks.run import Run
 from benchmarks.sections import HEADLINES, latents
 from benchmarks.timing import Effort, race, ratio
@@ -34,7 +34,7 @@ def measure(run):
     rates = {"wdsgen": Median.of([90.0, 30.0, 60.0]), "litdata": Median.of([10.0, 20.0, 40.0])}
     work = f"In process {os.getpid()}"
     for panel in ("small", "large"):
-        yield Row(work, rates, "a second", ratio(*rates.values()), least=3, panel=panel)
+        yield Row(work, rates, "a second", ratio(*rates.values()), least=1.5, panel=panel)
 """
 
 
@@ -60,7 +60,7 @@ def test_sections_merge_into_one_page_and_chart_and_a_failure_stops_no_other(tmp
     assert "| Measured in time | a: 1,230 MB | 0.50× | ≥ 1× | **no** |" in text
     assert "OSError: The disk is full." in text
     figures = "wdsgen: 60.0 a second (30.0–90.0); litdata: 20.0 a second (10.0–40.0)"
-    assert f"| {figures} | 3.00× (1.50–9.00) | ≥ 3× | yes |" in text
+    assert f"| {figures} | 1.50× (1.50–9.00) | ≥ 1.5× | yes |" in text
     assert "| In process " in text and f"| In process {os.getpid()} |" not in text
     assert f"torch {torch.__version__}" in text
     with Image.open(tmp_path / "benchmarks.png") as chart:
@@ -83,7 +83,21 @@ def test_contenders_take_turns_and_neither_pilot_nor_warm_up_counts():
     assert turns == ["ours", "slow", "fast", "ours", "fast", "fast", "ours", "ours", "fast"]
     row = Row("A race", rates, "", ratio(*rates.values()))
     assert (row.figures, row.ranges) == ({"ours": 6, "theirs": 2}, {"ours": [4, 8], "theirs": [1, 6]})
-    assert (row.result, row.result_range, row.settings) == (3, [1, 4], {"theirs": "fast"})
+    assert (row.result, row.result_range, row.settings) == (4, [1, 4], {"theirs": "fast"})
+
+
+@pytest.mark.parametrize(
+    ("rounds", "ranks"), [(1, [1, 1]), (5, [1, 5]), (7, [1, 7]), (9, [2, 8]), (15, [4, 12])]
+)
+def test_a_range_is_the_confidence_interval_that_tables_of_the_sign_test_give(rounds, ranks):
+    assert Median.of(range(rounds, 0, -1)).range == ranks
+
+
+def test_close_contenders_go_on_alone_and_others_are_compared_in_their_own_rounds():
+    ours = iter([0, 1, 1, 9, 9, 9])
+    field = {"wdsgen": lambda seconds: next(ours), "near": lambda seconds: 3, "far": lambda seconds: 1}
+    rates = race(field, Effort(rounds=2, seconds=0, warm_up=0, close_rounds=5), close=("wdsgen", "near"))
+    assert (pair(rates, "near"), pair(rates, "far")) == ({"wdsgen": 9, "near": 3}, {"wdsgen": 1, "far": 1})
 
 
 def test_the_manuals_tables_are_those_of_its_stored_results(tmp_path):

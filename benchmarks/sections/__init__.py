@@ -28,8 +28,15 @@ SECTIONS = (
 
 HEADLINES = {
     "latents": ("8 KB latents, against a bare `preadv`",),
-    "peers": ("8 KB latents, against webdataset", "410 KB samples, against webdataset"),
+    "peers": tuple(
+        f"{work}, against {rival}"
+        for work in ("8 KB latents", "410 KB samples")
+        for rival in ("litdata", "webdataset")
+    ),
+    "cold": ("410 KB samples, cold page cache, against a plain sequential read",),
     "images": (
+        "500×375 JPEG to a 256 crop, against webdataset with Pillow",
+        "500×375 JPEG stored as pixels, against webdataset with Pillow on the JPEGs",
         "1536×1024 JPEG to a 256 crop, against webdataset with Pillow and `Image.draft`",
         "1536×1024 JPEG, PSNR on 24 photographs",
     ),

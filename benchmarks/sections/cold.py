@@ -54,7 +54,7 @@ def _rows(run: Run, workload: Workload) -> Iterator[Row]:
         "sequential": cold(lambda: list(map(contenders.read_file, urls))),
         "webdataset": {f"{n} workers": cold(partial(theirs, n)) for n in contenders.WORKERS},
     }
-    rates = race({"wdsgen": cold(ours)} | run.chosen(rivals), run.long_effort)
+    rates = race({"wdsgen": cold(ours)} | run.chosen(rivals), run.long_effort, close=("wdsgen", "sequential"))
     if "sequential" in rates:
         figures = {"wdsgen": rates["wdsgen"], "sequential read": rates["sequential"]}
         share, least = percent(*figures.values()), 85 if long else None

@@ -65,13 +65,13 @@ def measure(run: Run) -> Iterator[Row]:
             if not is_large:
                 unpacked = stack.enter_context(wdsgen.Loader(_as_pixels(run, images), *images.stages()))
                 field[_PIXELS] = reading(unpacked.__iter__, images.count, images.crops.check)
-            rates = race(field, run.effort)
+            rates = race(field, run.long_effort, close=("wdsgen", _PILLOW))
         for name in rivals:
             work, figures = f"{images.title} to a {CROP} crop, against {name}", pair(rates, name)
             least = (3.3 if is_large else 2.6) if name == _PILLOW else None
             yield Row(work, figures, RATE, ratio(*figures.values()), least=least)
         if _PIXELS in rates and _PILLOW in rates:
-            figures = {name: rates[name] for name in (_PIXELS, _PILLOW)}
+            figures = {name: rates[name].first(run.long_effort.rounds) for name in (_PIXELS, _PILLOW)}
             work = f"{images.title} stored as pixels, against {_PILLOW} on the JPEGs"
             yield Row(work, figures, RATE, ratio(*figures.values()), least=12)
         yield from _errors(run, images)

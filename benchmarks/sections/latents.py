@@ -41,14 +41,14 @@ def measure(run: Run) -> Iterator[Row]:
                 "as_dataset": reading(partial(_in_order, plain.as_dataset()), count, workload.check),
                 "raw read": contenders.raw_read(wdsgen.Dataset(folder).urls, count),
             }
-            rates = race(field, run.effort)
+            rates = race(field, run.effort, close=("wdsgen", PREADV))
         for rival, least in ((PREADV, 80 if workload is LARGE else None), ("raw read", None)):
             work, figures = f"{workload.title}, against a {rival}", pair(rates, rival)
             yield Row(work, figures, RATE, percent(*figures.values()), "%", least=least)
-        figures = {"without": rates["wdsgen"], "with": rates["dropout"]}
+        figures = {"without": rates["wdsgen"].first(run.effort.rounds), "with": rates["dropout"]}
         cost = derived(lambda without, dropping: 100 * (1 - dropping / without), *figures.values())
         yield Row(f"{workload.title}, cost of `cfg_dropout(0.1)`", figures, RATE, cost, "%", most=10)
-        figures = {"`as_dataset()`": rates["as_dataset"], "the Loader": rates["wdsgen"]}
+        figures = {"`as_dataset()`": rates["as_dataset"], "the Loader": figures["without"]}
         work = f"{workload.title}, `as_dataset()` in order"
         yield Row(work, figures, RATE, percent(*figures.values()), "%", least=50)
 

@@ -44,7 +44,7 @@ def measure(run: Run) -> Iterator[Row]:
                 PREADV: stack.enter_context(bare_preadv(folder, workload)),
                 "wdsgen": reading(loader.__iter__, count, workload.check),
             }
-            rates = race(field, run.effort)
+            rates = race(field, run.effort, close=("wdsgen", "litdata"))
         for name in sorted(rivals, key=rates.get, reverse=True):
             work, figures = f"{workload.title}, against {name}", pair(rates, name)
             least = _TARGETS.get(name, {}).get(workload.name)

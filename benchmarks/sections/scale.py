@@ -177,9 +177,10 @@ def _many_fragments(run: Run) -> Iterator[Row]:
         folder, title = parent / "set", f"{count:,} fragments"
         in_fresh_process(linked_sets.write_fragments, count, folder)
         run.settle()
-        figures, _ = in_fresh_process(_open, folder, count)
-        opening = figures["Dataset and len"]
-        yield Row(f"{title}, time to open", figures, "s", opening, " s", most=MOST_SECONDS_TO_OPEN)
+        opening = {"wdsgen": lambda: in_fresh_process(_open, folder, count)[0]}
+        figures = {name: one["wdsgen"] for name, one in medians_by_figure(opening, run.effort.rounds).items()}
+        total = derived(lambda *parts: sum(parts), *figures.values())
+        yield Row(f"{title}, time to a first batch", figures, "s", total, " s", most=MOST_SECONDS_TO_OPEN)
 
         before = _listings(folder)
         start = time.perf_counter()

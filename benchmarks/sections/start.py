@@ -27,13 +27,25 @@ def measure(run: Run) -> Iterator[Row]:
         if workload:
             folder, count = latent_set(run, workload, long=True), workload.count(run.quick, long=True)
             stages = partial(contenders.plain_stages, workload)
-            yield _row(run, workload.title, folder, stages, count, workload.check)
+            yield _row(
+                run, workload.title, folder, stages, count, workload.check, run.long_effort.close_rounds
+            )
         else:
             images = ImageSet(run, IMAGENET)
-            yield _row(run, images.title, images.folder, images.stages, images.count, images.crops.check)
+            yield _row(
+                run,
+                images.title,
+                images.folder,
+                images.stages,
+                images.count,
+                images.crops.check,
+                run.long_effort.rounds,
+            )
 
 
-def _row(run: Run, title: str, folder: Path, stages: Callable[[], Any], count: int, check: Check) -> Row:
+def _row(
+    run: Run, title: str, folder: Path, stages: Callable[[], Any], count: int, check: Check, rounds: int
+) -> Row:
     for url in wdsgen.Dataset(folder).urls:
         contenders.read_file(url)  # into the page cache
 
@@ -41,7 +53,7 @@ def _row(run: Run, title: str, folder: Path, stages: Callable[[], Any], count: i
         [rates] = in_child(f"{__name__}:_epochs", run.effort, folder, stages, count, check)
         return rates
 
-    found = medians_by_figure({"wdsgen": in_new_process}, run.long_effort.rounds)
+    found = medians_by_figure({"wdsgen": in_new_process}, rounds)
     rates = {epoch: one["wdsgen"] for epoch, one in found.items()}
     work = f"{title}, a new Loader's first epoch of {count:,} samples"
     return Row(work, rates, RATE, percent(rates["first"], rates["later"]), "%", least=75)

@@ -81,7 +81,7 @@ def _rates(run: Run, store: Store, url: str, workload: Workload) -> Iterator[Row
         }
         if workload is LARGE:
             field["s3fs"] = _downloads(store, urls, count)
-        rates = race(field, run.long_effort)
+        rates = race(field, run.long_effort, close=("wdsgen", "s3fs"))
     if workload is LARGE:
         work, figures = f"{workload.title}, against a bare download", pair(rates, "s3fs")
         yield Row(work, figures, RATE, percent(*figures.values()), "%", least=85)

@@ -32,7 +32,8 @@ def measure(run: Run) -> Iterator[Row]:
     for open_writer in writers.values():
         _read_back(run, open_writer, samples)
     rates = medians(
-        {name: partial(_rate, run, one, samples) for name, one in writers.items()}, run.effort.rounds
+        {name: partial(_rate, run, one, samples) for name, one in writers.items()},
+        run.long_effort.close_rounds,
     )
     ours = rates.pop("wdsgen")
     for (settings, theirs), least in zip(rates.items(), (5, None), strict=True):

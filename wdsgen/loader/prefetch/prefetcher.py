@@ -201,7 +201,7 @@ class Prefetcher:
 
     def _tasks(self, steps: Iterable[Step]) -> Iterator[Sequence[Step]]:
         """Cut steps into tasks. Small samples are read a cell at a time: one run on disk for each lane."""
-        limit = 0 if self._computes else self._room // (self._thread_count + 1)
+        limit = 0 if self._computes else self._room // max(self._thread_count, 1)
         if not self._is_small:  # a cell of small samples that is cut in two takes four times the reads
             limit = min(limit, _TASK_BYTES)
         task: list[Step] = []
