@@ -12,7 +12,7 @@ from benchmarks import report
 from benchmarks.rows import Row, pair
 from benchmarks.run import Run
 from benchmarks.sections import HEADLINES, latents
-from benchmarks.timing import Effort, race, ratio
+from benchmarks.timing import Effort, Median, race, ratio
 from benchmarks.workloads import LARGE
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -40,7 +40,8 @@ def measure(run):
 
 def test_a_real_section_checks_its_data_and_judges_its_target(tmp_path):
     bare, *others = latents.measure(Run(tmp_path, tmp_path, None, quick=True, rounds=2, only=("large",)))
-    assert bare.result == 100 * bare.figures["wdsgen"] / bare.figures["bare `preadv`"]
+    (slow, fast), (least, most) = bare.ranges["wdsgen"], bare.ranges["bare `preadv`"]
+    assert 100 * slow / most <= bare.result <= 100 * fast / least
     assert bare.met == (bare.result >= 80)
     assert all(row.work.startswith("410 KB") and row.rounds == 2 for row in (bare, *others))
 

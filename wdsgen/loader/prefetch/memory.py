@@ -81,10 +81,11 @@ class MemoryPool:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._blocks, self._leases = Blocks(memory, "MADV_DONTNEED"), Leases(memory)
         self._lock = threading.Lock()
+        self._slack = max(size // 3, _SLACK)  # so that what a remote epoch has fetched into serves the next
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         with self._lock:
-            self._blocks.release(self._leases.returned())
+            self._blocks.release(self._leases.returned(), self._slack)
             block = self._blocks.take(math.prod(shape) * dtype.itemsize)
         return np.ndarray(shape, dtype, self._leases.lend(*block)) if block else np.empty(shape, dtype)
 
