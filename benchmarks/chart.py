@@ -37,9 +37,10 @@ def draw(result: Result, path: Path) -> None:
             f"{WORKLOADS[name].title}, batch {WORKLOADS[name].batch_size}", loc="left", weight="bold", size=11
         )
         _bars(axes, rates)
+    rounds = " or ".join(map(str, sorted({row.rounds or 0 for row in result.rows})))
     caption = (
         "Samples a second, shuffled and collated, from a warm page cache.\n"
-        f"The median and the range of {result.rows[0].rounds} alternating rounds, on {result.hardware}."
+        f"Medians of {rounds} alternating rounds with their ranges, on {result.hardware}."
     )
     if result.quick:
         caption += " A quick run."

@@ -20,6 +20,7 @@ LAYERS = [
     ["recipes", "preview", "encoding", "exporting"],
     ["integrations"],
     ["inspecting"],
+    ["browser"],
     ["cli"],
     ["__init__", "__main__"],
 ]

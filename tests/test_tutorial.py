@@ -10,6 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 import wdsgen
+from tests.browser.served import served
 from tests.pages import ROOT, fenced_blocks
 from wdsgen.cli.main import main
 
@@ -26,6 +27,14 @@ def run(line, monkeypatch):
         subprocess.run(line, shell=True, check=True)
 
 
+def fix_a_caption_in_the_page(words):
+    assert words[:2] == ["wdsgen", "browse"]
+    with served(words[2]) as client:
+        tile = client.tiles(search="red")[0]
+        assert client.save(tile["key"], [tile["caption"]], ["a red disc"])["version"] == 3
+        assert client.ask("pending", version=3)["samples"] == 1
+
+
 def shows(expected, printed):
     """Whether the words are there, in one stretch. In the page, ... stands for any text."""
     parts = " ".join(expected.split()).split("...")
@@ -35,8 +44,10 @@ def shows(expected, printed):
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     printed = ""
-    for language, code, _, _ in fenced_blocks(ROOT / "docs/tutorial.md"):
-        if language == "python":
+    for language, code, _, runs in fenced_blocks(ROOT / "docs/tutorial.md"):
+        if not runs:
+            fix_a_caption_in_the_page(shlex.split(code))
+        elif language == "python":
             Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
         elif language == "sh":
             capsys.readouterr()
@@ -47,6 +58,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsy
         else:
             assert shows(code, printed), f"The page shows:\n{code}\nThe commands print:\n{printed}"
 
+    assert (wdsgen.Dataset("set").version, wdsgen.Dataset("set").pending) == (4, {})
     assert Image.open("sheet.png").width > 256
     for version, typos in ((1, 3), (2, 0)):
         captions = [sample["caption"] for sample in wdsgen.Dataset("set", version=version)]

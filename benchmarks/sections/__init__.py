@@ -15,6 +15,7 @@ SECTIONS = (
     "writing",
     "changes",
     "edits",
+    "browse",
     "conversion",
     "export",
     "growth",
@@ -48,6 +49,12 @@ HEADLINES = {
     "edits": (
         "One edit with its update, 100,000 samples from a folder",
         "Reading 100,000 samples after 1,000 single edits",
+    ),
+    "browse": (
+        "`browse` on 1,000,000 samples, the first grid",
+        "`browse` on 1,000,000 samples, a word search",
+        "`browse` on 1,000,000 samples, a saved edit",
+        "`browse` on 1,000,000 samples, the server's peak memory",
     ),
     "conversion": ("A folder of 12,000 JPEGs, each checked",),
     "export": ("Exporting 3,000 captioned photographs, against `cp -r`",),

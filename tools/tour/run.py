@@ -52,7 +52,8 @@ def tour(folder, pictures=300, epochs=5):
 
         heading("Train a tiny denoiser")
         losses = train("shapes-encoded", epochs)
-    print(f"\nDone. Open {folder / 'preview.png'} to see the batches.")
+    print(f"\nDone. Open {folder / 'preview.png'} to see the batches, or look through the set with:")
+    print(shlex.join([shutil.which("wdsgen") or "wdsgen", "browse", str(folder / "shapes-encoded")]))
     return losses
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from wdsgen import __version__
+from wdsgen.cli.browse import browse
 from wdsgen.cli.dupes import dupes
 from wdsgen.cli.editing import add, caption, compact, edit, merge, remove, revert, update
 from wdsgen.cli.export import export
@@ -44,7 +45,7 @@ def command() -> Any:
         (convert, encode, index, export),
         (update, edit, add, caption, remove, revert, merge, compact),
     )
-    looking = (inspect, verify, preview, ls, history, dupes)
+    looking = (browse, inspect, verify, preview, ls, history, dupes)
     for function in (*writing, *editing, *looking):
         app.command()(function)
     return typer.main.get_command(app)

@@ -45,6 +45,10 @@ Frames = Annotated[
     typer.Option(metavar="LENGTHS", help="Decode videos to clips of this length, such as 17 or 17,33."),
 ]
 Fps = Annotated[float | None, typer.Option(help="The clips' frame rate. Default: each video's own.")]
+Vae = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="Decode the latents with this VAE, VAE file or pipeline's VAE."),
+]
 Tail = Annotated[str | None, typer.Option(help="A bucket's last batch: pad, drop or short. Default: pad.")]
 
 _ALWAYS_TEXT = ("key", "secret", "token", "username", "password", "profile", "project")

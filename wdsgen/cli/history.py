@@ -1,11 +1,12 @@
 """`wdsgen history`: the versions of a set."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import wdsgen
 from wdsgen.cli import flags, terminal
+from wdsgen.inspecting.versions import change_in_words
 
 
 def history(
@@ -25,23 +26,9 @@ def history(
         [
             str(version["version"]),
             (version["time"] or "")[:19].replace("T", " "),
-            _change_in_words(version),
+            change_in_words(version),
             f"{sum(version['samples'].values()):,}",
         ]
         for version in versions
     ]
     terminal.table("Version", ["Time (UTC)", "Change", "Samples"], rows, numbers=1)
-
-
-def _change_in_words(version: dict[str, Any]) -> str:
-    changes = dict(version["changes"])
-    text = " ".join([version["command"], ", ".join(changes.pop("fields", ()))]).strip()
-    if "to" in changes:
-        text += f" to version {changes.pop('to')}"
-    changes.pop("unchanged", None)
-    counts = ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
-    if counts:
-        text += f": {counts}"
-    if not version["readable"]:
-        text += " (files deleted)"
-    return text

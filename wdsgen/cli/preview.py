@@ -14,7 +14,7 @@ from wdsgen.preview.choosing import having_keys, read_steps
 from wdsgen.preview.sheet import Bar, save_sheet
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.runtime.arguments import counted, parse_size
-from wdsgen.runtime.errors import WdsgenError, warn
+from wdsgen.runtime.errors import WdsgenError
 from wdsgen.storage.location import Location
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
@@ -40,10 +40,7 @@ def preview(
     key: Annotated[
         list[str] | None, typer.Option(help="Draw the sample with this key, in place of a step. May repeat.")
     ] = None,
-    vae: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Decode the latents with this VAE, VAE file or pipeline's VAE."),
-    ] = None,
+    vae: flags.Vae = None,
     size: Annotated[
         str | None, typer.Option(help=f"Crop images to this side, or WIDTHxHEIGHT. Default: {loading.SIZE}.")
     ] = None,
@@ -138,28 +135,11 @@ def _ranks(rank: int | None, world_size: int) -> Sequence[int]:
 
 def _decoder(name: str, dataset: Dataset, batch: Batch) -> Decode:
     # This imports torch, which --help must not wait for.
-    from wdsgen.encoding.models.vae.decoder import LatentDecoder
-    from wdsgen.encoding.remembered import pipeline_of
+    from wdsgen.encoding.models.vae.decoder import decoder_for
 
     if "latents" not in batch:
         raise WdsgenError("--vae decodes latents, and this set has none. Leave it out.")
-    manifest = table_of(dataset).manifest
-    made_by = manifest.models.get("vae", {}).get("family")
-    decoder = LatentDecoder(name, batch["latents"].shape[1], made_by, pipeline_of(manifest))
-    scale, shift = dataset.latent_scale, dataset.latent_shift
-    if not decoder.agrees_with(scale, shift):
-        warn(
-            f"The set has latent scale {_brief(scale)} and shift {_brief(shift)}, and {name} has "
-            f"{_brief(decoder.scale)} and {_brief(decoder.shift)}. Unless the latents were stored "
-            "normalised, pass the VAE's scale and shift to sample_latents, or encode the set again."
-        )
-    return decoder
-
-
-def _brief(factor: float | list[float] | None) -> str:
-    if isinstance(factor, list):
-        return f"[{factor[0]:.5g}, …]"
-    return "none" if factor is None else f"{factor:.5g}"
+    return decoder_for(name, table_of(dataset).manifest, batch["latents"].shape[1])
 
 
 def _as_json(batch: Batch) -> dict[str, Any]:

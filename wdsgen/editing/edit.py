@@ -53,21 +53,35 @@ def edit(
         raise WdsgenError('edit takes new values by key, such as {"KEY": {"caption": "a cat"}}.')
     opened = OpenedSet(url, storage_options)
     tables, edits = opened.tables(), list(values.values())
-    targets = [check_split_name(one[SPLIT]) if SPLIT in one else None for one in edits]
+    for one in edits:
+        if SPLIT in one:
+            check_split_name(one[SPLIT])
     matches, _ = match(tables, "key", pa.array(list(values)), "The edit", must_all_match=True)
     if Settings(**options).dry_run:
         return opened.dry_report("edit", {"changed": len(values)})
 
-    names = list(dict.fromkeys(name for one in edits for name in one))
-    columns = {name: [one.get(name) for one in edits] for name in names if name != SPLIT}
+    names = dict.fromkeys(name for one in edits for name in one)
+    return edit_rows(opened, tables, matches, {name: [one.get(name) for one in edits] for name in names})
+
+
+def edit_rows(
+    opened: OpenedSet, tables: Mapping[str, Table], matches: Mapping[str, Matches], columns: Mapping[str, Any]
+) -> Report:
+    """`edit`, for samples that have been found. It conflicts with a change to them since `opened`.
+
+    Args:
+        tables, matches: Every split, and the samples to edit in it.
+        columns: By name, a list or an Arrow array with a value or None for each entry of the matches.
+    """
+    values = {name: column for name, column in columns.items() if name != SPLIT}
     addition = Addition(opened, tables, None)
-    jobs = [job for name, table in tables.items() for job in table_jobs(table, matches[name], columns)]
+    jobs = [job for name, table in tables.items() for job in table_jobs(table, matches[name], values)]
     addition.run(GivenValues(), jobs, None, placement_of(Settings()))
     addition.stage({})
-    moved = _move(opened, matches, targets)
-    return opened.finish(
-        "edit", {"changed": len(values)} | ({"moved": moved} if moved else {}), {"fields": names}
-    )
+    changes = {"changed": sum(len(found.rows) for found in matches.values())}
+    if SPLIT in columns and (moved := _move(opened, matches, columns[SPLIT])):
+        changes["moved"] = moved
+    return opened.finish("edit", changes, {"fields": list(columns)})
 
 
 def _is_edit(item: tuple[Any, Any]) -> bool:
@@ -82,14 +96,12 @@ def _is_edit(item: tuple[Any, Any]) -> bool:
 
 def _move(opened: OpenedSet, matches: Mapping[str, Matches], targets: list[str | None]) -> int:
     """Write samples to the splits that they were given, and delete them from their own. Returns how many."""
-    if not any(targets):
-        return 0
     change, count = Change("edit", {}, moves_rows=True, names_rows=True), 0
     folder = private_folder()
     for name, table in opened.tables().items():
         wanted = np.array([targets[entry] or "" for entry in matches[name].entries], str)
         chosen = {
-            one: _with_companions(table, matches[name].rows[wanted == one])
+            one: with_companions(table, matches[name].rows[wanted == one])
             for one in {*wanted.tolist()} - {""}
         }
         if chosen and (np.sum(list(chosen.values()), axis=0) > 1).any():
@@ -112,7 +124,7 @@ def _move(opened: OpenedSet, matches: Mapping[str, Matches], targets: list[str |
     return count
 
 
-def _with_companions(table: Table, rows: np.ndarray) -> np.ndarray:
+def with_companions(table: Table, rows: np.ndarray) -> np.ndarray:
     """Whether each sample is one of these rows, or shares a group or a picture with one."""
     is_chosen = np.isin(table.selected_rows(), rows)
     together = table.index.column("group")

@@ -1,6 +1,6 @@
 """`remove`: leaving samples out of the next version."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from wdsgen.format.change import Change, SplitChange
 from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import private_folder
 from wdsgen.jobs.report import Report
+from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import take, takes
 from wdsgen.storage.location import Options, Url
@@ -48,18 +49,25 @@ def remove(
     if keys is not None and len(listed := _distinct(keys)):
         matches, opened.counts["unmatched keys"] = match(tables, "key", listed, "The list to remove")
         rows = {name: found.rows for name, found in matches.items()}
+    return remove_rows(opened, tables, rows, settings.dry_run)
 
+
+def remove_rows(
+    opened: OpenedSet, tables: Mapping[str, Table], chosen: Mapping[str, np.ndarray], dry_run: bool = False
+) -> Report:
+    """`remove`, for these rows of each of the tables."""
+    rows = {}
     for name, table in tables.items():
-        others = other_halves(table, rows[name])
-        others = np.setdiff1d(others[others >= 0], rows[name])
+        others = other_halves(table, chosen[name])
+        others = np.setdiff1d(others[others >= 0], chosen[name])
         opened.counts["removed with the other sample of their pair"] += len(others)
-        rows[name] = np.union1d(rows[name], others)
+        rows[name] = np.union1d(chosen[name], others)
 
     manifest, changes = opened.manifest, {"removed": sum(map(len, rows.values()))}
     left = {name: one.samples - len(rows.get(name, ())) for name, one in manifest.splits.items()}
     if not any(left.values()):
         raise WdsgenError(f"That would remove every sample of {opened.root}. The set is as it was.")
-    if settings.dry_run:
+    if dry_run:
         return replace(opened.report("remove", manifest, changes), samples=left, version=None)
 
     folder, splits = private_folder(), dict[str, SplitChange]()

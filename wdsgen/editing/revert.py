@@ -21,9 +21,13 @@ def revert(url: Url, version: int, *, storage_options: Options = None, **options
     Args:
         version: The one to go back to. `history` lists them.
     """
-    opened = OpenedSet(url, storage_options)
+    return revert_opened(OpenedSet(url, storage_options), version, Settings(**options).dry_run)
+
+
+def revert_opened(opened: OpenedSet, version: int, dry_run: bool = False) -> Report:
+    """`revert`, which conflicts with any change since `opened`."""
     newest, earlier = opened.manifest, read_manifest(opened.root, version)
-    if Settings(**options).dry_run:
+    if dry_run:
         return replace(opened.report(REVERT, earlier, {}), version=None)
     if earlier.version != newest.version:
         newest = opened.commit(

@@ -14,7 +14,7 @@ from wdsgen.editing.captioning.command import captioner_of, run_captioner
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.encoding.in_place import InPlace
 from wdsgen.encoding.options import EncodeOptions
-from wdsgen.encoding.remembered import note_models, placed_for, with_remembered
+from wdsgen.encoding.remembered import note_models, options_of, placed_for, with_remembered
 from wdsgen.format.manifest import producers_of
 from wdsgen.format.producers import CAPTIONER, FUNCTION, MODEL, ROLE_KEYS, SOURCE_KEYS, STALE, Producer
 from wdsgen.jobs.report import Progress
@@ -22,7 +22,6 @@ from wdsgen.read.pending import due, has_value, pending_samples
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.identity import callable_identity, callable_name
-from wdsgen.sources.sets.union import ENCODED_WITH
 
 Rows = dict[str, dict[str, np.ndarray]]
 """By split and by a producer's key: for each row, whether the producer is to run on it."""
@@ -143,11 +142,12 @@ class PendingWork:
 
     def _models(self, producers: Mapping[str, Producer]) -> tuple[InPlace, dict[str, Any]]:
         """These producers' models, which load only when they run, and their options."""
-        opened, stored = self._opened, next(iter(producers.values())).options
-        roles = [one.name for one in producers.values()]
-        if not stored:  # they ran as the set, or a set that it was made from, was written
-            stored = opened.manifest.provenance.get("options", {})
-            stored = stored if all(stored.get(role) for role in roles) else _inherited_options(opened)
+        opened, roles = self._opened, [one.name for one in producers.values()]
+        if not (stored := options_of(next(iter(producers.values())), roles, opened.manifest)):
+            raise WdsgenError(
+                f"{opened.root} has its models' values from another set, and not the options that made them. "
+                "Run `wdsgen encode` on it with those models and options, and with no DEST."
+            )
         given = {
             name: one for name, one in self._given.models.items() if name not in ROLE_KEYS or name in roles
         }
@@ -203,13 +203,3 @@ def _run_together(a: Producer, b: Producer) -> bool:
     if a.kind == MODEL:
         return b.kind == MODEL and a.options == b.options
     return (a.kind, a.identity, a.options, a.inputs) == (b.kind, b.identity, b.options, b.inputs)
-
-
-def _inherited_options(opened: OpenedSet) -> dict[str, Any]:
-    """The options with which the models ran in the set that this one was made from."""
-    if options := opened.manifest.provenance.get(ENCODED_WITH):
-        return dict(options)
-    raise WdsgenError(
-        f"{opened.root} has its models' values from another set, and not the options that made them. "
-        "Run `wdsgen encode` on it with those models and options, and with no DEST."
-    )

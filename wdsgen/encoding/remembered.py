@@ -16,7 +16,8 @@ from wdsgen.encoding.models.pretrained import is_name
 from wdsgen.encoding.options import OWN_VAE
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.privacy import with_short_paths
-from wdsgen.format.producers import ROLE_KEYS
+from wdsgen.format.producers import ROLE_KEYS, Producer
+from wdsgen.sources.sets.union import ENCODED_WITH
 from wdsgen.stages.batching.aspect_buckets import aspect_buckets
 from wdsgen.storage.location import Location
 
@@ -47,6 +48,20 @@ def with_remembered(
     if given.get("text_encoder") is not None:
         models.pop("tokenizer", None)
     return options | models | dict(given)
+
+
+def options_of(producer: Producer, roles: Collection[str], manifest: Manifest) -> Mapping[str, Any]:
+    """The options of `encode` with which the models in these roles ran. Empty if the set lacks them."""
+    if producer.options:
+        return producer.options
+    # It ran as the set, or a set that this one was made from, was written.
+    own = manifest.provenance.get("options", {})
+    return own if all(own.get(role) for role in roles) else manifest.provenance.get(ENCODED_WITH) or {}
+
+
+def is_noted(role: str, manifest: Manifest) -> bool:
+    """Whether this machine has run the model in this role of the set."""
+    return bool(_note(role, manifest.models.get(role, {}), {}))
 
 
 def placed_for(options: Mapping[str, Any], settings: Settings) -> Settings:

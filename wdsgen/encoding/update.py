@@ -15,7 +15,7 @@ from wdsgen.encoding.options import UPDATE, UPDATE_CAPTIONS, UPDATE_MODELS
 from wdsgen.encoding.pending import Given, PendingWork, all_producers, is_named
 from wdsgen.format.producers import FUNCTION, ROLE_KEYS
 from wdsgen.jobs.report import Progress, Report
-from wdsgen.read.pending import pending_counts
+from wdsgen.read.pending import Pending
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.options import takes
 from wdsgen.storage.location import Options, Url
@@ -61,7 +61,7 @@ def update(
             changes = {"added": 0, "replaced": 0, "removed": 0, "unchanged": unchanged}
             return opened.finish("update", changes | ({"computed": work.computed} if work.computed else {}))
     if source is None and settings.dry_run:
-        return replace(opened.dry_report("update", {}), pending=pending_counts(opened.tables().values()))
+        return replace(opened.dry_report("update", {}), pending=Pending(opened.tables().values()).counts)
     if source is None:
         work.run()
         return opened.finish("update", {"computed": work.computed})

@@ -19,7 +19,6 @@ from wdsgen.codecs.video.pages import Unread
 from wdsgen.codecs.video.spans import Span, read_span
 from wdsgen.exporting.clips import clip_file, control_file
 from wdsgen.exporting.destination import File, Memory
-from wdsgen.read.collate import RawSamples
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import errors_about
 from wdsgen.sources.base import PREFERRED
@@ -81,7 +80,13 @@ class Samples:
             stamps = [xxh3_64_hexdigest(own.tobytes(), seed) for own in sums]
             notes = memory.recall([stamp for stamp, known in zip(stamps, is_known, strict=True) if known])
             new = [i for i, stamp in enumerate(stamps) if not (is_known[i] and stamp in notes)]
-            raws = dict(zip(new, self._read(rows[new]) if new else (), strict=True))
+            raws = dict(
+                zip(
+                    new,
+                    self._table.reader.read_raw(rows[new], self._read_keys, by_page=True) if new else (),
+                    strict=True,
+                )
+            )
             found, learned = [], {}
             for i, row in enumerate(rows.tolist()):
                 if i in raws:
@@ -94,13 +99,6 @@ class Samples:
                 found.append(self._exported(note, row, raws.get(i), cells[i], scores[i]))
             memory.remember(learned)
             yield found
-
-    def _read(self, rows: np.ndarray) -> list[Raw]:
-        reader = self._table.reader
-        located = reader.locate(rows, self._read_keys, by_page=True)
-        sink = RawSamples([key.decode() for key in located.keys.tolist()])
-        reader.gather(located, sink, np.arange(len(rows)), reader.fetch(located))
-        return sink.samples
 
     def _describe(self, raw: Raw, sums: list[int], cells: dict[str, Any]) -> dict[str, Any]:
         """All that needs a sample's bytes: its values, and for each file its stamp, suffix and making."""
@@ -168,7 +166,7 @@ class Samples:
         return Exported(item, cells.get("origin", ""), target, mask, further)
 
     def _content(self, key: str, making: str, row: int, raw: Raw | None) -> AnyBytes:
-        raw = raw or self._read(np.array([row]))[0]
+        raw = raw or self._table.reader.read_raw(np.array([row]), self._read_keys, by_page=True)[0]
         value = raw[name := self._names[key]]
         if making == "copy":
             return (

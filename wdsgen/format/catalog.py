@@ -72,7 +72,7 @@ class Catalog:
     def column(self, name: str, constant: Constant = lambda group: None) -> np.ndarray:
         """A number that a row lacks is NaN, and anything else None."""
         # A part at a time, since Arrow's allocator is slow to give back what a whole column would take.
-        column = joined(map(_as_numpy, self._parts(name, constant)), int(self.starts[-1]))
+        column = joined(map(_as_numpy, self.parts(name, constant)), int(self.starts[-1]))
         if name == "position":
             return self._placed(column, first_places(self._fragments), SOURCE_PLACE)
         if name == "shard" and len(self._fragments) > 1:  # each fragment counts from 0
@@ -132,7 +132,7 @@ class Catalog:
 
     def arrow(self, name: str) -> pa.ChunkedArray:
         """A column as it is stored, with its nulls."""
-        parts = list(self._parts(name, lambda group: None))
+        parts = list(self.parts(name))
         kind = next((part.type for part in parts if part.type != pa.null()), pa.null())
         return pa.chunked_array([part if part.type == kind else part.cast(kind) for part in parts], kind)
 
@@ -150,7 +150,9 @@ class Catalog:
             self._cells = ((name, number, part), values)
         return values[within].as_py()
 
-    def _parts(self, name: str, constant: Constant) -> Iterator[pa.Array]:
+    def parts(self, name: str, constant: Constant = lambda group: None) -> Iterator[pa.Array]:
+        """A column in parts, each read when it is asked for. A part of nulls may have no type."""
+
         @lru_cache(16)
         def repeated(value: int, rows: int) -> pa.Array:
             return pa.Array.from_buffers(
@@ -161,9 +163,7 @@ class Catalog:
             layers = [parts for group in fragment.groups if (parts := layer(group, fragment.rows))]
             if len(layers) < 2:
                 return layers[0] if layers else [pa.nulls(fragment.rows)]
-            import pyarrow.compute as pc
-
-            return pc.coalesce(*(pa.chunked_array(list(parts)) for parts in reversed(layers))).chunks
+            return _overlaid(layers[0], [pa.chunked_array(list(parts)) for parts in layers[1:]])
 
         def layer(group: ColumnGroup, rows: int) -> Iterable[pa.Array] | None:
             if (value := constant(group)) is not None:  # so that a plan opens no catalog of such a group
@@ -237,6 +237,18 @@ class Catalog:
 def _kind_of_runs(fragment: Fragment) -> tuple[int, bool]:
     group = fragment.groups[0]
     return id(group.layout), not group.runs
+
+
+def _overlaid(parts: Iterable[pa.Array], later: Sequence[pa.ChunkedArray]) -> Iterator[pa.Array]:
+    """The parts, with the last value that a later layer has for each row."""
+    import pyarrow.compute as pc
+
+    start = 0
+    for part in parts:
+        above = [layer.slice(start, len(part)) for layer in reversed(later)]
+        above = [layer for layer in above if layer.null_count < len(layer)]
+        start += len(part)
+        yield from pc.coalesce(*above, part).chunks if above else [part]
 
 
 def _spread(values: pa.ChunkedArray, rows: np.ndarray, count: int) -> pa.ChunkedArray:

@@ -13,7 +13,7 @@ from wdsgen.editing.pairs import has_pairs
 from wdsgen.format.films import films_size
 from wdsgen.inspecting import loading
 from wdsgen.read.dataset import Dataset, stale_note, table_of
-from wdsgen.read.pending import pending_counts, pending_note
+from wdsgen.read.pending import Pending
 from wdsgen.read.table import Table
 from wdsgen.runtime.arguments import parse_frames
 from wdsgen.runtime.errors import WdsgenError
@@ -74,6 +74,7 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
     opened = table_of(dataset)
     manifest, resolution = opened.manifest, opened.schema.resolution
     splits = {name: Table(opened.root, manifest, name, resolution=resolution) for name in manifest.splits}
+    pending = Pending(splits.values())
     return {
         "url": str(opened.root),
         "version": manifest.version,
@@ -90,8 +91,8 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
         "provenance": manifest.provenance,
         "pairs": has_pairs(opened),
         "missing": _missing(opened),
-        "pending": pending_counts(splits.values()),
-        "note_on_pending": pending_note(splits.values()),
+        "pending": pending.counts,
+        "note_on_pending": pending.note,
         "note_for_other_readers": None if opened.split.is_flat else stale_note(opened),
     }
 

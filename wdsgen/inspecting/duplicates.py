@@ -107,7 +107,8 @@ def _also_in_train(groups: Sequence[list[Duplicate]]) -> dict[str, int]:
     return dict(Counter(sample.split for group in leaks for sample in group if sample.split != "train"))
 
 
-def _role(group: list[Duplicate], sample: Duplicate) -> str:
+def role_in(group: list[Duplicate], sample: Duplicate) -> str:
+    """Whether the sample is the one to "keep", or an "exact" or a "near" copy."""
     if sample is group[0]:
         return "keep"
     return "exact" if sample.is_exact else "near"
@@ -115,7 +116,7 @@ def _role(group: list[Duplicate], sample: Duplicate) -> str:
 
 def _as_json(group: list[Duplicate]) -> dict[str, Any]:
     samples = [
-        {"key": sample.key, "split": sample.split, "origin": sample.origin, "match": _role(group, sample)}
+        {"key": sample.key, "split": sample.split, "origin": sample.origin, "match": role_in(group, sample)}
         for sample in group
     ]
     return {"crosses_splits": crosses_splits(group), "samples": samples}
@@ -123,6 +124,7 @@ def _as_json(group: list[Duplicate]) -> dict[str, Any]:
 
 def _sheet_row(group: list[Duplicate], tables: Mapping[str, Table]) -> Row:
     cards = [
-        duplicate_card(sample, _role(group, sample), tables[sample.split]) for sample in group[:SHOWN_COPIES]
+        duplicate_card(sample, role_in(group, sample), tables[sample.split])
+        for sample in group[:SHOWN_COPIES]
     ]
     return Row(group_title(_as_json(group)), "", cards)

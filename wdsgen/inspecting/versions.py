@@ -22,7 +22,10 @@ def history(url: Url, *, limit: int | None = None, storage_options: Options = No
         For each version: its number as "version", its "time", the "command" that made it, that command's
         "changes", the "samples" in each split, and whether it is still "readable".
     """
-    root = Confined(url, storage_options)
+    return versions_of(Confined(url, storage_options), limit)
+
+
+def versions_of(root: Location, limit: int | None) -> list[dict[str, Any]]:
     newest = read_manifest(root)
     numbers = range(1, newest.version + 1)
     if limit is not None:
@@ -42,3 +45,18 @@ def _about(root: Location, newest: Manifest, number: int) -> dict[str, Any]:
         "samples": {name: split.samples for name, split in manifest.splits.items()},
         "readable": number >= newest.oldest,
     }
+
+
+def change_in_words(version: dict[str, Any]) -> str:
+    """What made one of the versions that `history` gives."""
+    changes = dict(version["changes"])
+    text = " ".join([version["command"], ", ".join(changes.pop("fields", ()))]).strip()
+    if "to" in changes:
+        text += f" to version {changes.pop('to')}"
+    changes.pop("unchanged", None)
+    counts = ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
+    if counts:
+        text += f": {counts}"
+    if not version["readable"]:
+        text += " (files deleted)"
+    return text

@@ -9,7 +9,7 @@ from wdsgen.format.films import films_size
 from wdsgen.format.manifest import Manifest, producers_of
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.footage import footage_of
-from wdsgen.read.pending import pending_counts, pending_note
+from wdsgen.read.pending import Pending
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import warn
 from wdsgen.storage.location import Location
@@ -76,9 +76,10 @@ def report_of(
 def with_pending(report: Report, root: Location, manifest: Manifest) -> Report:
     """The report with what is pending in this version. That is also a warning, which gives the command."""
     tables = [Table(root, manifest, name) for name in manifest.splits if producers_of(manifest, name)]
-    if note := pending_note(tables):
-        warn(note)
-    return replace(report, pending=pending_counts(tables) if note else {})
+    pending = Pending(tables)
+    if pending.note:
+        warn(pending.note)
+    return replace(report, pending=pending.counts)
 
 
 def with_footage(report: Report, root: Location) -> Report:

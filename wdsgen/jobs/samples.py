@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple, NoReturn, TypeVar
 
+from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import SKIPPED_LIST
-from wdsgen.format.sidefiles import SideFile, write_side_bytes
+from wdsgen.format.sidefiles import SideFile, SideFileReader, write_side_bytes
 from wdsgen.runtime.errors import OptionNeededError, StorageError, WdsgenError
 from wdsgen.runtime.threads import batched, ordered_map
 from wdsgen.storage import urls
@@ -123,10 +124,13 @@ def threads_for(sample_size: int, most: int) -> int:
     return max(min(BYTES_IN_FLIGHT // max(2 * sample_size, 1), most), 1)
 
 
-def read_skipped(root: Location) -> list[Skip]:
-    """The set's list of skipped samples. They sort ahead of any that are skipped later."""
-    lines = (root / SKIPPED_LIST).read().splitlines()
-    return [Skip(Position(-1, number), **json.loads(line)) for number, line in enumerate(lines)]
+def skipped_in(root: Location, manifest: Manifest) -> list[Skip]:
+    """A version's list of skipped samples. They sort ahead of any that are skipped later."""
+    if manifest.skipped:
+        data = SideFileReader(root, manifest.skipped).read()
+    else:  # format 1 has only the copy
+        data = (root / SKIPPED_LIST).read() if manifest.provenance.get("skipped") else b""
+    return [Skip(Position(-1, number), **json.loads(line)) for number, line in enumerate(data.splitlines())]
 
 
 def write_skipped(root: Location, folder: str, skipped: Sequence[Skip]) -> SideFile | None:

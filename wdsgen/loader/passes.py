@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import Any
 
@@ -75,11 +75,22 @@ class Passes:
             self.cursor.begin_epoch()
             self._lightning.measure(loader)
 
-    def count(self, step: Step, course: Course) -> None:
-        """Note a batch that is being delivered, and the samples that it has lost."""
-        if step.skipped:
-            self.losses.add(step, course.schedule.samples)
-        self.counters.add(step)
+    def batches(
+        self,
+        loader: DataPipeline,
+        supply: Supply,
+        course: Course,
+        steps: Iterable[Step],
+        following: Iterable[Step] | None = None,
+    ) -> Generator[tuple[Step, Any], None, None]:
+        """The finished batches of these steps. Each is counted, with the samples that it has lost."""
+        prefetcher = supply.prefetcher(course)
+        with naming_lost_versions(course.tables), closing(prefetcher.batches(steps, following)) as pairs:
+            for step, batch in on_device(course.program.finish(pairs, loader.invoke), supply.device):
+                if step.skipped:
+                    self.losses.add(step, course.schedule.samples)
+                self.counters.add(step)
+                yield step, batch
 
     def _run(self, loader: DataPipeline) -> Generator[Any, None, None]:
         cursor = self.cursor
@@ -105,12 +116,10 @@ class Passes:
         planner.warn_if_ranks_may_differ()
         planner.use_stages(loader.pipeline)
         cursor.begin_epoch()
-        position, course = cursor.position, planner.course
-        prefetcher, process = self.supply.prefetcher(course), os.getpid()
+        position, course, process = cursor.position, planner.course, os.getpid()
         rest, following = planner.steps(position.epoch, position.step)
-        with naming_lost_versions(course.tables), closing(prefetcher.batches(rest, following)) as pairs:
-            for step, batch in on_device(course.program.finish(pairs, loader.invoke), self.supply.device):
-                self.count(step, course)
+        with closing(self.batches(loader, self.supply, course, rest, following)) as pairs:
+            for step, batch in pairs:
                 self.last_step = step
                 cursor.deliver(step, is_held)
                 yield batch

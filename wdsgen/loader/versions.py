@@ -15,7 +15,7 @@ from wdsgen.format.versions import newest_since, require_kept
 from wdsgen.plan.hashing import derive
 from wdsgen.plan.ranges import Ranges
 from wdsgen.read.lineage import lineage
-from wdsgen.read.pending import pending_counts
+from wdsgen.read.pending import Pending
 from wdsgen.read.shared import manifest_of, once, opening_together
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import MissingError, WdsgenError, warn
@@ -67,7 +67,7 @@ def newest_complete(table: Table, newest: int) -> Table:
     for version in range(newest, latest.manifest.oldest - 1, -1):
         if table.name not in manifest_of(table.root, version).splits:
             break
-        if not pending_counts([found := at_version(latest, version)]):
+        if not Pending([found := at_version(latest, version)]).counts:
             return without_removed(found, newest)
     return latest  # whose reader refuses the pending values, with the cure
 

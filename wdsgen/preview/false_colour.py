@@ -1,6 +1,7 @@
 """Showing latents, which have any number of channels, as RGB pictures."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -10,6 +11,37 @@ Colouring = Callable[[np.ndarray], Image.Image]
 
 _PIXELS_FOR_COLOURS = 2048
 """How many latent cells of each batch are used to find the channels' principal directions."""
+_MOST_UNEXPLAINED = 0.5
+"""A fit to pictures that leaves more of their variance than this would show little but grey."""
+
+
+def colours_for(latents: Sequence[np.ndarray], pictures: Sequence[np.ndarray], scale: Any) -> Colouring:
+    """The truest colours that can be had without a VAE.
+
+    Args:
+        latents: Of some samples, each [C,1,H,W] and as it is stored.
+        pictures: The same samples' pictures as [3,H,W], or none.
+        scale: The set's latent scale.
+    """
+    if pictures:
+        cells, pixels = (
+            np.concatenate([one.reshape(len(one), -1).T for one in group]) for group in (latents, pictures)
+        )
+        cells = np.column_stack([cells, np.ones(len(cells))])
+        weights = np.linalg.lstsq(cells, pixels, rcond=None)[0]
+        if np.square(cells @ weights - pixels).mean() < _MOST_UNEXPLAINED * pixels.var():
+            return _linear(weights)
+    return fit_colours([one[None] for one in latents])
+
+
+def _linear(weights: np.ndarray) -> Colouring:
+    """`weights` has the red, green and blue of each channel, and last those of a cell of zeros."""
+
+    def colour(planes: np.ndarray) -> Image.Image:
+        pixels = np.moveaxis(planes, 0, -1) @ weights[:-1] + weights[-1]
+        return Image.fromarray(pixels.clip(0, 255).round().astype(np.uint8))
+
+    return colour
 
 
 def fit_colours(batches: Sequence[np.ndarray]) -> Colouring:

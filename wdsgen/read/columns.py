@@ -57,7 +57,8 @@ class Columns(Mapping[str, np.ndarray]):
         self._names |= {name.removeprefix(SCORE): name for name in stored if name.startswith(SCORE)}
         self._names |= {name: name for name in stored if name in INDEX_COLUMNS}
         self._names |= {f"has_{key}": f"has_{key}" for key in table.split.added if key in table.schema.fields}
-        self._is_all_listed = all(one.groups[0].layout.lists_metadata for one in table.fragments)
+        self.is_all_listed = all(one.groups[0].layout.lists_metadata for one in table.fragments)
+        """Whether the catalog has every caption and number of the metadata."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         if (column := self.find(name)) is not None:
@@ -78,7 +79,7 @@ class Columns(Mapping[str, np.ndarray]):
         if stored.startswith("has_") and stored.removeprefix("has_") in table.schema.fields:
             return table.index.has(stored.removeprefix("has_"))
         column = table.index.column(stored)
-        if not self._is_all_listed and (column is None or stored == "caption" or stored.startswith(META)):
+        if not self.is_all_listed and (column is None or stored == "caption" or stored.startswith(META)):
             column = self._from_tars(stored)
         if stored.startswith(SCORE) and column is not None:
             in_source = table.index.column(META + name)

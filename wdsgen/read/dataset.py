@@ -17,7 +17,7 @@ from wdsgen.read.collate import DecodeOptions, only_sample, to_tensors
 from wdsgen.read.columns import Where, selection
 from wdsgen.read.expression import parse_where
 from wdsgen.read.open_shards import ShardPool
-from wdsgen.read.pending import has_value, pending_counts, pending_samples, refusal, require_current
+from wdsgen.read.pending import Pending, has_value, pending_samples, refusal, require_current
 from wdsgen.read.shared import open_split
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
@@ -127,7 +127,7 @@ class Dataset:
     @property
     def pending(self) -> dict[str, int]:
         """By batch key or score, how many samples have it missing or out of date. `update` computes those."""
-        return pending_counts([self._table])
+        return Pending([self._table]).counts
 
     @property
     def urls(self) -> list[str]:

@@ -1,7 +1,8 @@
 """Computed values that are missing or out of date. No reader delivers them."""
 
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -52,32 +53,33 @@ def pending_samples(table: Table, key: str, seen: Collection[str] = ()) -> np.nd
     return is_pending if is_pending.any() else None
 
 
-def pending_counts(tables: Iterable[Table]) -> dict[str, int]:
-    """By batch key or score, how many of the selected samples have it pending."""
-    counts: dict[str, int] = {}
-    for table in tables:
-        for key, producer in table.marks.producers.items():
-            if (is_pending := pending_samples(table, key)) is not None:
-                for name in _delivered(table, key, producer):
-                    counts[name] = counts.get(name, 0) + int(is_pending.sum())
-    return counts
+class Pending:
+    """What is pending in some splits of one set.
+
+    Attributes:
+        counts: By batch key or score, how many of the selected samples have it pending.
+        note: The same in words, with the command that computes it. None if nothing is pending.
+    """
+
+    def __init__(self, tables: Collection[Table]) -> None:
+        counts, by_producer, producers = Counter[str](), Counter[str](), dict[str, Producer]()
+        for table in tables:
+            for key, producer in table.marks.producers.items():
+                if (is_pending := pending_samples(table, key)) is not None:
+                    count, producers[key] = int(is_pending.sum()), producer
+                    by_producer[key] += count
+                    counts.update(dict.fromkeys(_delivered(table, key, producer), count))
+        self.counts = dict(counts)
+        self.note: str | None = None
+        if by_producer:
+            listed = ", ".join(f"{key} for {counted(count, 'sample')}" for key, count in by_producer.items())
+            self.note = (
+                f"Pending, as missing or out of date: {listed}. {_cure(next(iter(tables)), producers)}"
+            )
 
 
 def _delivered(table: Table, key: str, producer: Producer) -> list[str]:
     return [name for name in producer.outputs if name == key or name in table.schema.fields]
-
-
-def pending_note(tables: Collection[Table]) -> str | None:
-    """What is pending in these splits of one set, with the command that computes it."""
-    counts, producers = dict[str, int](), dict[str, Producer]()
-    for table in tables:
-        for key, producer in table.marks.producers.items():
-            if (is_pending := pending_samples(table, key)) is not None:
-                counts[key], producers[key] = counts.get(key, 0) + int(is_pending.sum()), producer
-    if not counts:
-        return None
-    listed = ", ".join(f"{key} for {counted(count, 'sample')}" for key, count in counts.items())
-    return f"Pending, as missing or out of date: {listed}. {_cure(next(iter(tables)), producers)}"
 
 
 def require_current(table: Table, keys: Collection[str], *, if_stored: bool = False) -> None:

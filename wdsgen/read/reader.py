@@ -99,10 +99,15 @@ class SampleReader:
         self._shards.gatherer.gather(located, target, rows, fetched)
 
     def read_raw(
-        self, rows: np.ndarray, keys: Collection[str] | None = None, *, sparing: bool = False
+        self,
+        rows: np.ndarray,
+        keys: Collection[str] | None = None,
+        *,
+        sparing: bool = False,
+        by_page: bool = False,
     ) -> list[dict[str, Any]]:
         """Undecoded samples. Each row of a stacked record is a sample like any other."""
-        located = self.locate(rows, keys, sparing=sparing)
+        located = self.locate(rows, keys, sparing=sparing, by_page=by_page)
         sink = RawSamples([key.decode() for key in located.keys.tolist()])
         self.gather(located, sink, np.arange(len(rows)), self.fetch(located))
         return sink.samples

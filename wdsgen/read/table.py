@@ -255,6 +255,10 @@ class Table:
         """The rows of the samples with these numbers."""
         return self._selection.rows_of(numbers)
 
+    def numbers_of(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers of the selected samples that have these rows."""
+        return self._selection.count_before(rows)
+
     def row_runs(self) -> Runs:
         """The selected rows, without a value for each."""
         return self._selection.runs()

@@ -13,6 +13,7 @@ from wdsgen.conversion.index_builder import IndexBuilder
 from wdsgen.conversion.settings import Settings
 from wdsgen.format.change import Change, SplitChange, whole_split_folder
 from wdsgen.format.indexed_tars import shard_root_of, tars_folder
+from wdsgen.format.manifest import Manifest
 from wdsgen.format.paths import SCANS, check_split_name, private_folder
 from wdsgen.format.privacy import folders_above
 from wdsgen.format.publish import publish
@@ -21,7 +22,7 @@ from wdsgen.inputs.splits import splits_of
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress, Report, report_of
 from wdsgen.jobs.runner import WORTH_WORKERS, Runner
-from wdsgen.jobs.samples import read_skipped, write_skipped
+from wdsgen.jobs.samples import skipped_in, write_skipped
 from wdsgen.runtime.errors import WdsgenError, warn
 from wdsgen.runtime.options import declared, option, take, takes
 from wdsgen.sources.webdataset.samples import SUFFIXES
@@ -95,7 +96,7 @@ def index(
             # An overwrite would lose what another process removes or adds meanwhile.
             change.is_exclusive = own.overwrite and bool(manifest.splits)
             change.replaced |= _tally(
-                builder, {} if earlier.is_replaced else manifest.provenance, call, root, change
+                builder, Manifest() if earlier.is_replaced else manifest, call, root, change
             )
             manifest = destination.commit(change)
         else:
@@ -208,13 +209,14 @@ def _require_unique_keys(builder: IndexBuilder, earlier: EarlierIndex) -> None:
 
 
 def _tally(
-    builder: IndexBuilder, earlier: Mapping[str, Any], call: str, root: Location, change: Change
+    builder: IndexBuilder, base: Manifest, call: str, root: Location, change: Change
 ) -> dict[str, Any]:
-    """The manifest's provenance and list of skipped samples, added to those of the `earlier` provenance."""
-    skipped = list(builder.skipped)
-    if earlier.get("skipped"):
-        origins = {one.origin for one in skipped}
-        skipped += [one for one in read_skipped(builder.root) if one.origin not in origins]
+    """The manifest's provenance and list of skipped samples, added to those of `base`."""
+    earlier, origins = base.provenance, {one.origin for one in builder.skipped}
+    skipped = [
+        *builder.skipped,
+        *(one for one in skipped_in(builder.root, base) if one.origin not in origins),
+    ]
     calls = earlier.get("calls", {})
     if any(split.new and not split.is_whole for split in change.splits.values()):
         calls = {}  # they listed fewer tars than the split now has, so they must not pass for done

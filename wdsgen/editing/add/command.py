@@ -22,7 +22,7 @@ from wdsgen.editing.options import ADD, AddOptions, Choice
 from wdsgen.format.producers import FUNCTION, Producer
 from wdsgen.jobs.receipts import digest
 from wdsgen.jobs.report import Progress, Report
-from wdsgen.read.pending import pending_counts
+from wdsgen.read.pending import Pending
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.identity import callable_identity, callable_name
@@ -178,6 +178,6 @@ def _require_importable(function: Function) -> None:
 
 def _usual_keys(table: Table) -> Sequence[str]:
     """The table's fields, without those that some of the selected samples lack or have pending."""
-    partial, pending = table.split.partial_keys.intersection(table.split.added), pending_counts([table])
+    partial, pending = table.split.partial_keys.intersection(table.split.added), Pending([table]).counts
     keys = [key for key in table.schema.fields if key not in pending]
     return [key for key in keys if key not in partial or table.index.has(key).all()]

@@ -45,7 +45,7 @@ def as_sample(values: Mapping[str, Any], table: Table) -> Sample:
         elif name == CAPTIONS:
             sample.columns[BY + CAPTIONS] = HAND
         elif name == REPEATS:
-            sample.columns[REPEATS] = _repeats(value)
+            sample.columns[REPEATS] = check_repeats(value)
         elif name == "cls":
             sample.fields[stored.get("cls", "cls")] = _class_number(value, table.manifest.classes)
         elif (score := as_score(name, value)) is not None:
@@ -95,7 +95,7 @@ def _caption_list(value: Any) -> list[str]:
     return list(listed)
 
 
-def _repeats(value: Any) -> int:
+def check_repeats(value: Any) -> int:
     number = None if isinstance(value, bool) else as_score(REPEATS, value)
     if number is None or number % 1 or not 0 <= number <= MOST_REPEATS:
         raise WdsgenError(f"repeats must be a whole number from 0 to {MOST_REPEATS:,}, not {value!r:.100}")

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 
 from wdsgen.loader.course import Course
-from wdsgen.loader.device import on_device
 from wdsgen.loader.passes import Passes
 from wdsgen.loader.planner import Planner
 from wdsgen.loader.supply import Supply
-from wdsgen.loader.versions import naming_lost_versions
 from wdsgen.runtime.errors import WdsgenError
 
 _IN_A_ROW = 2
@@ -78,11 +76,9 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
     def _batches(
         self, supply: Supply, epoch: int, start: int, count: int | None
     ) -> Generator[Any, None, None]:
-        course = self._planner.course
         steps = islice(self._planner.steps(epoch, start)[0], count)
-        with naming_lost_versions(course.tables), closing(supply.prefetcher(course).batches(steps)) as pairs:
-            for step, batch in on_device(course.program.finish(pairs, self._loader.invoke), supply.device):
-                self._passes.count(step, course)
+        with closing(self._passes.batches(self._loader, supply, self._planner.course, steps)) as pairs:
+            for _, batch in pairs:
                 yield batch
 
     def _current(self) -> Planner:

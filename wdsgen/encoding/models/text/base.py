@@ -26,6 +26,10 @@ class TextModel(Model):
         """The captions' embeddings, and for each caption whether it was cut."""
         raise NotImplementedError
 
+    def cuts(self, caption: str) -> bool:
+        """Whether the end of this caption is lost. The encoder runs only if its tokenizer cannot tell."""
+        return self([caption])[1][0]
+
     @property
     def padded_length(self) -> int | None:
         """The number of tokens that a reader must pad the text to, if the denoiser expects that."""
@@ -56,6 +60,11 @@ class TextModel(Model):
             )
         mask[:, 0] |= ~mask.any(dim=1)  # attention over no token at all gives NaN
         return batch
+
+
+def exceeds(tokenizer: Any, caption: str, length: int) -> bool:
+    """Whether the caption has more tokens than this."""
+    return len(tokenizer(caption, truncation=True, max_length=length + 1)["input_ids"]) > length
 
 
 def hidden_size(config: dict[str, Any]) -> int:

@@ -12,7 +12,7 @@ from wdsgen.encoding.models.families.registry import family_of
 from wdsgen.encoding.models.families.stable_diffusion import STABLE_DIFFUSION
 from wdsgen.encoding.models.pipeline import INDEX
 from wdsgen.encoding.models.pretrained import Pretrained, is_name, library
-from wdsgen.encoding.models.text.base import Embeddings, TextModel, hidden_size
+from wdsgen.encoding.models.text.base import Embeddings, TextModel, exceeds, hidden_size
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import WdsgenError, warn
 
@@ -105,10 +105,12 @@ class TextEncoder(TextModel):
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
         if not self.config:
             return self._checked(self.loaded(captions), len(captions)), [False] * len(captions)
-        output, cut = self._encode(captions)
-        return self._checked(output, len(captions)), cut
+        return self._checked(self._encode(captions), len(captions)), list(map(self.cuts, captions))
 
-    def _encode(self, captions: list[str]) -> tuple[tuple[Any, ...], list[bool]]:
+    def cuts(self, caption: str) -> bool:
+        return exceeds(self._tokenizer, caption, self._length) if self.config else False
+
+    def _encode(self, captions: list[str]) -> tuple[Any, ...]:
         # Padding that is hidden and then dropped need not be computed.
         padding = "longest" if self.trims and self._masks else "max_length"
         tokens = self._tokenizer(
@@ -119,14 +121,13 @@ class TextEncoder(TextModel):
             max_length=self._length,
             return_tensors="pt",
         ).to(self.placement[0])
-        longer = self._tokenizer(captions, truncation=True, max_length=self._length + 1)["input_ids"]
         ids, mask = tokens["input_ids"], tokens["attention_mask"]
         output = self._encoder(input_ids=ids, attention_mask=mask if self._masks else None)
         pooled = output.get("text_embeds", output.get("pooler_output"))
         text = output["last_hidden_state"]
         if self._zeroes_padding:
             text = text.masked_fill(mask[..., None] == 0, 0)
-        return (text, mask, pooled), [len(row) > self._length for row in longer]
+        return text, mask, pooled
 
     @property
     def _encoder(self) -> Any:

@@ -14,7 +14,7 @@ from wdsgen.encoding.models.base import identify
 from wdsgen.encoding.models.contents import model_contents, tokenizer_contents
 from wdsgen.encoding.models.pipeline import Pipeline
 from wdsgen.encoding.models.pretrained import Pretrained, config_of, library, quiet
-from wdsgen.encoding.models.text.base import Embeddings, TextModel, hidden_size
+from wdsgen.encoding.models.text.base import Embeddings, TextModel, exceeds, hidden_size
 from wdsgen.encoding.models.text.unpadded import unpadded
 from wdsgen.encoding.options import EncodeOptions
 from wdsgen.runtime.errors import WdsgenError
@@ -81,7 +81,26 @@ class PipelineText(TextModel):
     def __call__(self, captions: list[str]) -> tuple[Embeddings, list[bool]]:
         with self._without_padding():
             batch = self._embeddings(self._encode_prompt(captions, with_null=False))
-        return batch, self._were_cut(captions, batch["mask"])
+        if self._only_mask_tells_cut:
+            return batch, (batch["mask"].sum(dim=1) >= self._settings[_LENGTH]).tolist()
+        return batch, list(map(self.cuts, captions))
+
+    def cuts(self, caption: str) -> bool:
+        if self._only_mask_tells_cut:
+            return super().cuts(caption)
+        if is_cut := self._family.is_cut:
+            with quiet():
+                return is_cut(self.loaded, caption, self._settings.get(_LENGTH, 0))
+        if self.trims:  # and has no limit
+            return False
+        tokenizer = getattr(self.loaded, self._family.tokenizers[-1])
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # it may have a processor around it
+        return exceeds(tokenizer, caption, self._settings.get(_LENGTH, tokenizer.model_max_length))
+
+    @property
+    def _only_mask_tells_cut(self) -> bool:
+        """The pipeline wraps captions in a template, so a caption counts as cut if no position is free."""
+        return self.trims and _LENGTH in self._settings and not self._family.is_cut
 
     def null(self) -> Embeddings:
         """What the pipeline gives the unconditional branch of CFG.
@@ -132,21 +151,6 @@ class PipelineText(TextModel):
             mask = (text != 0).any(dim=2)
         stored = {key: value for key, value in output.items() if not key.startswith("null_")}
         return self._checked(stored | {"text": text, "mask": mask}, len(text))
-
-    def _were_cut(self, captions: list[str], mask: torch.Tensor) -> list[bool]:
-        if is_cut := self._family.is_cut:
-            with quiet():
-                return [is_cut(self.loaded, text, self._settings.get(_LENGTH, 0)) for text in captions]
-        if self.trims and _LENGTH not in self._settings:
-            return [False] * len(captions)
-        if self.trims:
-            # The pipeline wraps captions in a template, so a caption counts as cut if no position is free.
-            return (mask.sum(dim=1) >= self._settings[_LENGTH]).tolist()
-        tokenizer = getattr(self.loaded, self._family.tokenizers[-1])
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # FLUX.2 has a processor around it
-        length = self._settings.get(_LENGTH, tokenizer.model_max_length)
-        longer = tokenizer(captions, truncation=True, max_length=length + 1)["input_ids"]
-        return [len(tokens) > length for tokens in longer]
 
     @cached_property
     def loaded(self) -> Any:

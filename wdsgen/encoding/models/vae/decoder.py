@@ -1,4 +1,4 @@
-"""Normalised latents back to pictures and clips, for `wdsgen preview --vae`."""
+"""Normalised latents back to pictures and clips, for the `--vae` of `preview` and `browse`."""
 
 from contextlib import suppress
 
@@ -17,7 +17,9 @@ from wdsgen.encoding.models.vae.folding import unfold
 from wdsgen.encoding.models.vae.strides import clip_rule, vae_factor
 from wdsgen.encoding.models.vae.tiling import Tiles
 from wdsgen.encoding.models.weights import Weights
-from wdsgen.runtime.errors import WdsgenError, cause_of
+from wdsgen.encoding.remembered import pipeline_of
+from wdsgen.format.manifest import Manifest
+from wdsgen.runtime.errors import WdsgenError, cause_of, warn
 
 
 class LatentDecoder:
@@ -126,3 +128,24 @@ class LatentDecoder:
                     'Free its memory, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
                 )
             free_memory(self._device)
+
+
+def decoder_for(name: str, manifest: Manifest, channels: int) -> LatentDecoder:
+    """The named VAE as the decoder of a set's latents. It warns if the set has another scale or shift."""
+    decoder = LatentDecoder(
+        name, channels, manifest.models.get("vae", {}).get("family"), pipeline_of(manifest)
+    )
+    scale, shift = manifest.latent_scale, manifest.latent_shift
+    if not decoder.agrees_with(scale, shift):
+        warn(
+            f"The set has latent scale {_brief(scale)} and shift {_brief(shift)}, and {name} has "
+            f"{_brief(decoder.scale)} and {_brief(decoder.shift)}. Unless the latents were stored "
+            "normalised, pass the VAE's scale and shift to sample_latents, or encode the set again."
+        )
+    return decoder
+
+
+def _brief(factor: float | list[float] | None) -> str:
+    if isinstance(factor, list):
+        return f"[{factor[0]:.5g}, …]"
+    return "none" if factor is None else f"{factor:.5g}"

@@ -1,0 +1,264 @@
+"""The page's changes. Each is one version that `edit`, `remove` or `revert` makes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from wdsgen.browser import words
+from wdsgen.browser.cards import all_captions, captions_in, tiles
+from wdsgen.browser.opened import BrowsedSet
+from wdsgen.browser.samples import Samples
+from wdsgen.codecs.caption_lists import CAPTIONS
+from wdsgen.editing.add.values import REPEATS, check_repeats
+from wdsgen.editing.edit import edit_rows, with_companions
+from wdsgen.editing.matching import Matches
+from wdsgen.editing.opened import OpenedSet
+from wdsgen.editing.remove import remove_rows
+from wdsgen.editing.revert import revert_opened
+from wdsgen.format.paths import check_split_name
+from wdsgen.format.producers import SPLIT
+from wdsgen.jobs.report import Report
+from wdsgen.plan.ranges import Ranges
+from wdsgen.read.lineage import lineage
+from wdsgen.read.table import Table
+from wdsgen.runtime.errors import ConflictError
+
+_EXAMPLES = 20
+_AT_ONCE = 4096
+_TRIES = 5
+
+
+class CaptionConflict(ConflictError):
+    """The sample's captions are not those that the typed text started from."""
+
+    def __init__(self, captions: list[str]) -> None:
+        super().__init__("Another tab or command has changed this caption.")
+        self.captions = captions
+
+
+class Made(NamedTuple):
+    before: int
+    """The version that the change started from."""
+    version: int
+
+
+def save_captions(
+    browsed: BrowsedSet, split: str, key: str, likely: int | None, earlier: list[str], typed: list[str]
+) -> Made:
+    """Replace a sample's captions, if they are still the `earlier` ones."""
+    typed = list(dict.fromkeys(text for text in typed if text.strip())) or [""]
+
+    def save() -> Made:
+        opened = browsed.open_for_change()
+        base = opened.manifest.version
+        samples = browsed.samples(split, base)
+        number = samples.find(key, likely)
+        stored = captions_in(samples, samples.read([number], ["caption", "meta"])[0])
+        if stored == typed:
+            return Made(base, base)
+        if stored != earlier:
+            raise CaptionConflict(stored)
+        columns: dict[str, Any] = (
+            {"caption": typed} if len(stored) == len(typed) == 1 else {CAPTIONS: [typed]}
+        )
+        return _made(opened, _edit(opened, {split: samples.rows_of([number])}, columns))
+
+    with browsed.changing:
+        for _ in range(_TRIES - 1):
+            try:
+                return save()
+            except CaptionConflict:
+                raise
+            except ConflictError:  # a change to other samples got in first
+                continue
+        return save()
+
+
+def restore(browsed: BrowsedSet, version: int, base: int) -> Made:
+    """Revert to a version, unless that would take back a change that the page has not shown."""
+    with browsed.changing:
+        opened = _opened_at(browsed, base)
+        return _made(opened, revert_opened(opened, version))
+
+
+@dataclass
+class Action:
+    """What to do with the selected samples."""
+
+    kind: Literal["remove", "move", "repeats", "add_words", "remove_words", "replace_words"]
+    split: str = ""
+    repeats: float = 1
+    text: str = ""
+    replacement: str = ""
+    match: words.Match = "words"
+    at_start: bool = False
+
+
+@dataclass
+class Plan:
+    """What an action would do to the newest version."""
+
+    base: int
+    changed: int = 0
+    """How many samples, those that go `along` included."""
+    along: int = 0
+    """The samples that are not selected, and share a pair, a group or a picture with one that is."""
+    unchanged: int = 0
+    gone: int = 0
+    """The selected samples that have left their split since they were listed."""
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+
+Selected = Mapping[Samples, np.ndarray]
+"""The numbers of the selected samples, by the split and version in which they were listed."""
+
+
+def preview(browsed: BrowsedSet, selected: Selected, action: Action) -> Plan:
+    return _planned(browsed, browsed.open_for_change(), selected, action)[0]
+
+
+def apply(browsed: BrowsedSet, selected: Selected, action: Action, base: int) -> Made:
+    """Do what `preview` showed for version `base`."""
+    with browsed.changing:
+        opened = _opened_at(browsed, base)
+        plan, run = _planned(browsed, opened, selected, action)
+        return _made(opened, run()) if plan.changed else Made(base, base)
+
+
+def _opened_at(browsed: BrowsedSet, base: int) -> OpenedSet:
+    opened = browsed.open_for_change()
+    if (newest := opened.manifest.version) != base:
+        raise ConflictError(
+            f"Another tab or command has made version {newest} meanwhile, so nothing was changed."
+        )
+    return opened
+
+
+def _made(opened: OpenedSet, report: Report) -> Made:
+    return Made(opened.draft.base.version, report.version or 0)
+
+
+def _planned(
+    browsed: BrowsedSet, opened: OpenedSet, selected: Selected, action: Action
+) -> tuple[Plan, Callable[[], Report]]:
+    plan, chosen = Plan(opened.manifest.version), dict[Samples, np.ndarray]()
+    for listed, numbers in selected.items():
+        if listed.split in opened.manifest.splits:
+            samples = browsed.samples(listed.split, plan.base)
+            chosen[samples] = _carried(listed, numbers, samples.table)
+    count = sum(int(is_chosen.sum()) for is_chosen in chosen.values())
+    plan.gone = sum(len(np.unique(numbers)) for numbers in selected.values()) - count
+
+    columns: dict[str, Any] = {}
+    if action.kind == "move":
+        check_split_name(action.split)
+        chosen = {
+            samples: is_chosen for samples, is_chosen in chosen.items() if samples.split != action.split
+        }
+    elif action.kind == "repeats":
+        repeats = check_repeats(action.repeats)
+        chosen = {
+            samples: is_chosen & (_repeats_of(samples) != repeats) for samples, is_chosen in chosen.items()
+        }
+    elif action.kind != "remove":
+        chosen, columns = _rewritten(chosen, _rewrite_of(action), plan.examples)
+    rows = {samples.split: samples.table.selected_rows()[is_chosen] for samples, is_chosen in chosen.items()}
+    plan.changed = sum(map(len, rows.values()))
+    plan.unchanged = count - plan.changed
+    if not columns:
+        plan.examples = _examples(chosen)
+
+    if action.kind == "remove":
+        tables = {samples.split: samples.table for samples in chosen}
+        plan.along = remove_rows(opened, tables, rows, dry_run=True).changes["removed"] - plan.changed
+        plan.changed += plan.along
+        return plan, partial(remove_rows, opened, tables, rows)
+    if action.kind == "move":
+        columns = {SPLIT: [action.split] * plan.changed}
+        moved = sum(int(with_companions(one.table, rows[one.split]).sum()) for one in chosen)
+        plan.along, plan.changed = moved - plan.changed, moved
+    elif action.kind == "repeats":
+        columns = {REPEATS: [repeats] * plan.changed}
+    return plan, partial(_edit, opened, rows, columns)
+
+
+def _carried(listed: Samples, numbers: np.ndarray, table: Table) -> np.ndarray:
+    """For each sample of a later version, whether it is one of those that had these numbers."""
+    rows = Ranges.each(np.unique(listed.rows_of(numbers)))
+    return lineage(listed.table, table).rows_of(rows).times(table.selected_rows()) > 0
+
+
+def _repeats_of(samples: Samples) -> np.ndarray:
+    repeats = samples.numbers(REPEATS)
+    return np.ones(len(samples)) if repeats is None else np.nan_to_num(repeats, nan=1)
+
+
+def _examples(chosen: Mapping[Samples, np.ndarray]) -> list[dict[str, Any]]:
+    first = (
+        (samples, np.flatnonzero(is_chosen)[:_EXAMPLES].tolist()) for samples, is_chosen in chosen.items()
+    )
+    return [
+        tile | {"split": samples.split}
+        for samples, numbers in first
+        if numbers
+        for tile in tiles(samples, numbers)
+    ][:_EXAMPLES]
+
+
+def _rewrite_of(action: Action) -> words.Rewrite:
+    if action.kind == "add_words":
+        return words.adding(action.text, action.match, action.at_start)
+    if action.kind == "remove_words":
+        return words.removing(action.text, action.match)
+    return words.replacing(action.text, action.match, action.replacement)
+
+
+def _rewritten(
+    chosen: Mapping[Samples, np.ndarray], rewrite: words.Rewrite, examples: list[dict[str, Any]]
+) -> tuple[dict[Samples, np.ndarray], dict[str, Any]]:
+    """The samples of which any caption changes, and their values for `edit`. It fills `examples`."""
+    changed, singles, lists = {}, [], []
+    for samples, is_chosen in chosen.items():
+        changed[samples], numbers = np.zeros(len(samples), bool), np.flatnonzero(is_chosen)
+        parts = (
+            part.slice(first, _AT_ONCE)
+            for part in samples.texts("caption", is_chosen)
+            for first in range(0, len(part), _AT_ONCE)
+        )
+        for part in parts:
+            own, numbers, new = numbers[: len(part)], numbers[len(part) :], []
+            members = (
+                samples.read(own, ["meta"]) if "meta" in samples.table.schema.fields else [{}] * len(own)
+            )
+            for number, caption, one in zip(own.tolist(), part.to_pylist(), members, strict=True):
+                before = all_captions(caption, samples.decoded(one, "meta"))
+                if (after := list(map(rewrite, before))) != before:
+                    changed[samples][number] = True
+                    new.append((len(before) > 1, [text for text in after if text] or [""]))
+                    if len(examples) < _EXAMPLES:
+                        examples.append(
+                            {"split": samples.split, "number": number, "before": before, "after": after}
+                        )
+            singles.append(
+                pa.array([None if is_list else texts[0] for is_list, texts in new], pa.large_string())
+            )
+            lists.append(
+                pa.array([texts if is_list else None for is_list, texts in new], pa.list_(pa.large_string()))
+            )
+    columns = {"caption": singles, CAPTIONS: lists}
+    joined = {name: pa.concat_arrays(parts) for name, parts in columns.items() if parts}
+    return changed, {name: column for name, column in joined.items() if column.null_count < len(column)}
+
+
+def _edit(opened: OpenedSet, rows: Mapping[str, np.ndarray], columns: Mapping[str, Any]) -> Report:
+    """The columns have a value for each of the rows, split by split."""
+    tables, first = opened.tables(), 0
+    matches = dict.fromkeys(tables, Matches(np.arange(0), np.arange(0)))
+    for split, own in rows.items():
+        matches[split] = Matches(own, np.arange(first, first + len(own)))
+        first += len(own)
+    return edit_rows(opened, tables, matches, columns)

@@ -1,0 +1,145 @@
+"""Which samples the grid lists, and in what order."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsgen.browser.facets import Facet, facets_of
+from wdsgen.browser.samples import CAPTION_LENGTH, TEXTS, Samples
+from wdsgen.read.columns import Columns
+from wdsgen.read.expression import parse_where
+from wdsgen.runtime.errors import WdsgenError
+
+_TERM = re.compile(r'(-?)(name:)?(?:["“”]([^"“”]*)["“”]?|(\S+))')
+_MOST_TERMS, _LONGEST_TERM = 32, 1000
+
+
+@dataclass
+class View:
+    """What the page has in its URL."""
+
+    split: str
+    version: int
+    search: str = ""
+    where: str = ""
+    filters: dict[str, list[str]] = field(default_factory=dict)
+    """By a histogram's name, the values of its chosen bars."""
+    sort: str = ""
+    """A column. By default, the order of the source."""
+    descending: bool = False
+    buckets: str = ""
+    """As for `--aspect-buckets`."""
+
+
+def listed(samples: Samples, view: View) -> np.ndarray:
+    """The numbers of the samples in the view, in its order."""
+
+    def make() -> np.ndarray:
+        order = _order(samples, view.sort, view.descending)
+        is_listed = np.logical_and.reduce([_found(samples, view), *_filtered(samples, view).values()])
+        return order if is_listed.all() else order[is_listed[order]]
+
+    return samples.keep(("listed", repr(view)), make)
+
+
+def histograms(samples: Samples, view: View) -> list[dict[str, Any]]:
+    """A histogram counts the samples that pass the other filters, so several of its bars can be chosen."""
+    found, filtered = _found(samples, view), _filtered(samples, view)
+
+    def histogram(name: str, facet: Facet) -> dict[str, Any]:
+        others = [mask for other, mask in filtered.items() if other != name or facet.needs_all]
+        bars = facet.bars(np.logical_and.reduce([found, *others]))
+        return {
+            "name": name,
+            "title": facet.title,
+            "is_range": facet.is_range,
+            "bars": [bar._asdict() for bar in bars],
+        }
+
+    return [histogram(name, facet) for name, facet in facets_of(samples, view.buckets).items()]
+
+
+def sortable(samples: Samples) -> list[str]:
+    names = [name for name in samples.columns if name not in ("position", "shard")]
+    return sorted([*names, CAPTION_LENGTH] if samples.has_captions else names)
+
+
+def _filtered(samples: Samples, view: View) -> dict[str, np.ndarray]:
+    """By histogram, the samples in its chosen bars."""
+    chosen = {name: values for name, values in view.filters.items() if values}
+    facets = facets_of(samples, view.buckets) if chosen else {}
+    # Another version or split may lack a histogram, as it does once nothing is pending.
+    return {
+        name: facets[name].select(values) if name in facets else np.full(len(samples), values == ["no"])
+        for name, values in chosen.items()
+    }
+
+
+def _found(samples: Samples, view: View) -> np.ndarray:
+    """Whether each sample has the words and passes the condition."""
+    is_found = samples.keep(("search", view.search), lambda: _searched(samples, view.search))
+    if view.where.strip():
+        passes = samples.keep(("where", view.where), lambda: parse_where(view.where)(Columns(samples.table)))
+        return is_found & passes
+    return is_found
+
+
+def _searched(samples: Samples, search: str) -> np.ndarray:
+    """Every term must occur, in any letter case, and none that has a minus in front."""
+    terms = [(bool(minus), bool(name), phrase or word) for minus, name, phrase, word in _TERM.findall(search)]
+    if len(terms) > _MOST_TERMS or any(len(text) > _LONGEST_TERM for _, _, text in terms):
+        raise WdsgenError(
+            f"A search takes up to {_MOST_TERMS} words or phrases, of {_LONGEST_TERM:,} characters each."
+        )
+    is_found = np.ones(len(samples), bool)
+    for is_excluded, is_name, text in terms:
+        if text:
+            is_found[is_found] = _having(samples, text, is_name, is_found) != is_excluded
+    return is_found
+
+
+def _having(samples: Samples, text: str, is_name: bool, among: np.ndarray) -> np.ndarray:
+    """For some samples: whether the caption or the class has this text, or else the key or the origin."""
+
+    def test(texts: pa.Array) -> pa.Array:
+        return pc.match_substring(texts, text, ignore_case=True)
+
+    classes = samples.table.manifest.classes if "cls" in samples.table.catalog.names else None
+    if is_name or not (samples.has_captions or classes):
+        return samples.of_texts("key", test, among) | samples.of_texts("origin", test, among)
+    has_text = np.zeros(np.count_nonzero(among), bool)
+    if samples.has_captions:
+        has_text |= samples.of_texts("caption", test, among)
+    if classes:
+        has_text |= np.isin(
+            np.asarray(samples.numbers("cls"))[among], np.flatnonzero(test(pa.array(classes)))
+        )
+    return has_text
+
+
+def _order(samples: Samples, name: str, descending: bool) -> np.ndarray:
+    """Equal values stay in the order of the source, and samples without a value come last."""
+
+    def of_source() -> np.ndarray:
+        return np.asarray(pc.sort_indices(samples.table.index.column("position"))).astype(np.int32)
+
+    source = samples.keep("order", of_source)
+    if not name:
+        return source[::-1] if descending else source
+    if name not in sortable(samples):
+        raise WdsgenError(f"These samples have no column {name!r:.100} to sort by. Choose another.")
+
+    def of_column() -> np.ndarray:
+        if name in TEXTS:
+            values = pa.chunked_array(samples.texts(name), pa.string()).cast(pa.large_string()).take(source)
+        else:
+            values = pa.array(np.asarray(samples.numbers(name))[source])
+        return source[
+            np.asarray(pc.array_sort_indices(values, order="descending" if descending else "ascending"))
+        ]
+
+    return samples.keep(("order", name, descending), of_column)
