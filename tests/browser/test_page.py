@@ -241,7 +241,7 @@ def test_a_damaged_picture_is_one_marked_tile(photos, serve, visit):
 
 def test_a_clip_plays_with_its_sound(tmp_path, serve, visit):
     video = with_sound(numbered_video(32), sweep(np.arange(96_000) / 48_000)[None], 48_000, "ac3", "mkv")
-    page = visit(serve(write(tmp_path / "set", [{"__key__": "a", "mkv": video}])).url)
+    page = visit(serve(write(tmp_path / "set", [{"__key__": "a", "mkv": video}], video=True)).url)
     expect(page.locator("#tile-0")).to_contain_text("2.0 s")
     page.locator("#tile-0").click()
     wait_for(page, "() => document.querySelector('video')?.readyState >= 2")

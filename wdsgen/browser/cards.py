@@ -64,14 +64,14 @@ def _notes(samples: Samples, number: int, sort: str) -> list[str]:
         notes.append("winner" if preferred else "loser")
     if (cls := samples.value("cls", number)) is not None:
         notes.append(class_name(samples, int(cls)))
-    if size := _size(samples, number):
-        notes.append(size)
     if (repeats := samples.value("repeats", number)) not in (None, 1):
         notes.append(f"{repeats:g} repeats")
     is_said = sort in ("", *TEXTS, "width", "height", "cls", "repeats", "duration", PREFERRED)
     for name in samples.scores[:1] if is_said else [sort]:
         if (value := samples.value(name, number)) is not None:
             notes.append(f"{name} {value:.4g}" if value % 1 else f"{name} {value:.0f}")
+    if size := _size(samples, number):
+        notes.append(size)
     return notes
 
 

@@ -33,7 +33,7 @@ def buckets_of(samples: Samples, chosen: str) -> Buckets | None:
     """None for samples without a size. `chosen` is as for `--aspect-buckets`, unless the set is encoded."""
     index = samples.table.index
     if "latents" in samples.table.schema.fields:
-        cell = _pixels_of_a_cell(samples)
+        cell = samples.keep("cell", lambda: _pixels_of_a_cell(samples))
 
         def of_grids() -> np.ndarray:
             return np.stack([index.dimension("latents", axis) * (cell or 1) for axis in (-1, -2)], 1)
@@ -55,7 +55,17 @@ def buckets_of(samples: Samples, chosen: str) -> Buckets | None:
 def _pixels_of_a_cell(samples: Samples) -> int | None:
     vae = samples.table.manifest.models.get("vae", {})
     family = family_named(vae.get("family"))
-    return vae.get("stride") and vae["stride"] * (family.patch if family and family.folds_patches else 1)
+    if stride := vae.get("stride"):
+        return stride * (family.patch if family and family.folds_patches else 1)
+    # A function has no config, but each grid must be one of the sizes that it was given, shrunk.
+    grids = np.stack([samples.table.index.dimension("latents", axis) for axis in (-1, -2)], 1)
+    width, height = grids[grids.all(axis=1).argmax()].tolist()
+    cells = [
+        size[0] // width
+        for size in vae.get("sizes", ())
+        if width and size == [size[0] // width * side for side in (width, height)]
+    ]
+    return cells[0] if len(cells) == 1 else None
 
 
 def crop_of(samples: Samples, number: int, chosen: str) -> dict[str, Any] | None:

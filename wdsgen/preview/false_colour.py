@@ -13,6 +13,12 @@ _PIXELS_FOR_COLOURS = 2048
 """How many latent cells of each batch are used to find the channels' principal directions."""
 _MOST_UNEXPLAINED = 0.5
 """A fit to pictures that leaves more of their variance than this would show little but grey."""
+_KNOWN = {
+    0.18215: [[8.2, 7.1, 6.8], [4.5, 5.3, 3.8], [-1.4, 2.8, 4.3], [-6, -8.1, -11.4], [122, 117, 104]],
+    0.13025: [[6.3, 6.7, 7.2], [-2.6, -0.3, 0.8], [1.8, 1.4, 0.2], [-5.1, -4.5, -3.9], [140, 131, 115]],
+}
+"""By its scale, the weights for the VAE of Stable Diffusion 1 and 2, and for that of SDXL. They are a
+least-squares fit of photographs to their latents from stabilityai/sd-vae-ft-mse and stabilityai/sdxl-vae."""
 
 
 def colours_for(latents: Sequence[np.ndarray], pictures: Sequence[np.ndarray], scale: Any) -> Colouring:
@@ -31,6 +37,8 @@ def colours_for(latents: Sequence[np.ndarray], pictures: Sequence[np.ndarray], s
         weights = np.linalg.lstsq(cells, pixels, rcond=None)[0]
         if np.square(cells @ weights - pixels).mean() < _MOST_UNEXPLAINED * pixels.var():
             return _linear(weights)
+    if len(latents[0]) == 4 and isinstance(scale, float) and round(scale, 5) in _KNOWN:
+        return _linear(np.array(_KNOWN[round(scale, 5)]))
     return fit_colours([one[None] for one in latents])
 
 

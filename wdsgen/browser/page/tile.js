@@ -55,6 +55,6 @@ export function tileContent(tile, { split, version }, width) {
       tile.is_pending && h("span.badge.warn", null, "pending"),
     ),
     h(caption ? ".caption" : ".caption.muted", { title: text, dir: "auto" }, text),
-    h(".notes.muted", null, tile.notes.join(" · ")),
+    h(".notes.muted", { title: tile.notes.join(" · ") }, tile.notes.join(" · ")),
   ];
 }
