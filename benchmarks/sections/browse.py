@@ -35,6 +35,7 @@ _VIEWS = {
     "a sort by score": {"sort": "aesthetic", "descending": True},
     "a sort by key": {"sort": "key"},
     "a word search": {"search": "Tag17 -tag3"},
+    "a sort by caption": {"sort": "caption"},
     "a condition on captions": {"where": '"tag170" in caption'},
 }
 _TARGETS = {"the first grid": 2, "a word search": 2, "a saved edit": 0.5} | dict.fromkeys(
@@ -97,7 +98,7 @@ def _round(browser: Any, root: Path, total: int, number: int) -> dict[str, float
             found["starting the server"] = time.perf_counter() - start
             found["the first grid"] = seconds_of(lambda: (page.goto(url), wait_for(page, PICTURES_ARE_IN)))
             require(page.locator(".thumb.loaded").count() >= 15, "The grid lacks pictures.")
-            wait_for(page, "() => document.querySelector('aside section')")
+            wait_for(page, "() => document.querySelector('aside [aria-label=Tags]')")
             found |= _requests(url, total, number)
             found |= _scrolling(page)
             usage.observe(server.pid)
@@ -125,13 +126,21 @@ def _requests(url: str, total: int, number: int) -> dict[str, float]:
             listed["tiles"] and (listed["total"] == total) == ("sort" in own),
             f"{work} lists the wrong samples.",
         )
-    ask("histograms", "all histograms", view=view | {"where": "cls > 0"})
+    ask("histograms", "the histograms of numbers", view=view | {"where": "cls > 0"})
+    ask("histograms", "the histogram of tags", view=view | {"where": "cls > 0"}, of_tags=True)
     for tile in listed["tiles"][:4]:  # several, since each leaves a version behind in the server
         place = {"split": "train", "key": tile["key"], "likely": tile["number"]}
         earlier = ask("sample", "opening a sample", **place)["captions"]
         typed = [f"{earlier[0]}, round {number}"]
         ask("save", "a saved edit", **place, earlier=earlier, typed=typed)
     require(ask("sample", **place)["captions"] == typed, "The caption was not saved.")
+    selection = {"view": view | {"search": f"tag{100 + number},"}, "places": [[0, total]]}
+    action = {"kind": "replace_words", "text": f"tag{100 + number}", "replacement": "a fixed tag"}
+    plan = ask("preview", selection=selection, action=action)
+    made = ask(
+        "apply", "replacing a word in all that have it", selection=selection, action=action, base=plan["base"]
+    )
+    require(made["version"] > made["before"], "No word was replaced.")
     return seconds
 
 

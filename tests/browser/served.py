@@ -72,7 +72,8 @@ class Client:
         return [tile["key"] for tile in self.tiles(**view)]
 
     def histograms(self, **view):
-        return {one["name"]: one["bars"] for one in self.ask("histograms", view=self.view(**view))}
+        found = (self.ask("histograms", view=self.view(**view), of_tags=of_tags) for of_tags in (False, True))
+        return {one["name"]: one["bars"] for some in found for one in some}
 
     def sample(self, key, split="train", **values):
         return self.ask("sample", split=split, key=key, **values)

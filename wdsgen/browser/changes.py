@@ -1,12 +1,11 @@
 """The page's changes. Each is one version that `edit`, `remove` or `revert` makes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from wdsgen.browser import words
 from wdsgen.browser.cards import all_captions, captions_in, tiles
@@ -28,7 +27,6 @@ from wdsgen.read.table import Table
 from wdsgen.runtime.errors import ConflictError
 
 _EXAMPLES = 20
-_AT_ONCE = 4096
 _TRIES = 5
 
 
@@ -118,14 +116,14 @@ Selected = Mapping[Samples, np.ndarray]
 
 
 def preview(browsed: BrowsedSet, selected: Selected, action: Action) -> Plan:
-    return _planned(browsed, browsed.open_for_change(), selected, action)[0]
+    return _planned(browsed, browsed.open_for_change(), selected, action, is_preview=True)[0]
 
 
 def apply(browsed: BrowsedSet, selected: Selected, action: Action, base: int) -> Made:
     """Do what `preview` showed for version `base`."""
     with browsed.changing:
         opened = _opened_at(browsed, base)
-        plan, run = _planned(browsed, opened, selected, action)
+        plan, run = _planned(browsed, opened, selected, action, is_preview=False)
         return _made(opened, run()) if plan.changed else Made(base, base)
 
 
@@ -143,52 +141,54 @@ def _made(opened: OpenedSet, report: Report) -> Made:
 
 
 def _planned(
-    browsed: BrowsedSet, opened: OpenedSet, selected: Selected, action: Action
+    browsed: BrowsedSet, opened: OpenedSet, selected: Selected, action: Action, is_preview: bool
 ) -> tuple[Plan, Callable[[], Report]]:
+    """The plan, and what carries it out."""
     plan, chosen = Plan(opened.manifest.version), dict[Samples, np.ndarray]()
     for listed, numbers in selected.items():
         if listed.split in opened.manifest.splits:
             samples = browsed.samples(listed.split, plan.base)
             chosen[samples] = _carried(listed, numbers, samples.table)
     count = sum(int(is_chosen.sum()) for is_chosen in chosen.values())
-    plan.gone = sum(len(np.unique(numbers)) for numbers in selected.values()) - count
+    if action.kind in ("remove", "move", "repeats"):
+        run = _plan_samples(opened, chosen, action, plan)
+    else:
+        run = _plan_words(opened, chosen, _rewrite_of(action), plan, is_preview)
+    plan.gone = sum(map(len, selected.values())) - count
+    plan.unchanged = count - (plan.changed - plan.along)
+    return plan, run
 
-    columns: dict[str, Any] = {}
+
+def _plan_samples(
+    opened: OpenedSet, chosen: Mapping[Samples, np.ndarray], action: Action, plan: Plan
+) -> Callable[[], Report]:
     if action.kind == "move":
-        check_split_name(action.split)
-        chosen = {
-            samples: is_chosen for samples, is_chosen in chosen.items() if samples.split != action.split
-        }
+        target = check_split_name(action.split)
+        chosen = {samples: is_chosen for samples, is_chosen in chosen.items() if samples.split != target}
     elif action.kind == "repeats":
         repeats = check_repeats(action.repeats)
         chosen = {
             samples: is_chosen & (_repeats_of(samples) != repeats) for samples, is_chosen in chosen.items()
         }
-    elif action.kind != "remove":
-        chosen, columns = _rewritten(chosen, _rewrite_of(action), plan.examples)
+    tables = {samples.split: samples.table for samples in chosen}
     rows = {samples.split: samples.table.selected_rows()[is_chosen] for samples, is_chosen in chosen.items()}
-    plan.changed = sum(map(len, rows.values()))
-    plan.unchanged = count - plan.changed
-    if not columns:
-        plan.examples = _examples(chosen)
-
-    if action.kind == "remove":
-        tables = {samples.split: samples.table for samples in chosen}
-        plan.along = remove_rows(opened, tables, rows, dry_run=True).changes["removed"] - plan.changed
-        plan.changed += plan.along
-        return plan, partial(remove_rows, opened, tables, rows)
+    plan.changed = count = sum(map(len, rows.values()))
+    plan.examples = _examples(chosen)
+    if action.kind == "repeats":
+        return partial(_edit, opened, rows, {REPEATS: [repeats] * count})
     if action.kind == "move":
-        columns = {SPLIT: [action.split] * plan.changed}
-        moved = sum(int(with_companions(one.table, rows[one.split]).sum()) for one in chosen)
-        plan.along, plan.changed = moved - plan.changed, moved
-    elif action.kind == "repeats":
-        columns = {REPEATS: [repeats] * plan.changed}
-    return plan, partial(_edit, opened, rows, columns)
+        plan.changed = sum(int(with_companions(tables[split], own).sum()) for split, own in rows.items())
+        run = partial(_edit, opened, rows, {SPLIT: [target] * count})
+    else:
+        plan.changed = remove_rows(opened, tables, rows, dry_run=True).changes["removed"]
+        run = partial(remove_rows, opened, tables, rows)
+    plan.along = plan.changed - count
+    return run
 
 
 def _carried(listed: Samples, numbers: np.ndarray, table: Table) -> np.ndarray:
     """For each sample of a later version, whether it is one of those that had these numbers."""
-    rows = Ranges.each(np.unique(listed.rows_of(numbers)))
+    rows = Ranges.each(np.sort(listed.rows_of(numbers)))
     return lineage(listed.table, table).rows_of(rows).times(table.selected_rows()) > 0
 
 
@@ -218,40 +218,42 @@ def _rewrite_of(action: Action) -> words.Rewrite:
 
 
 def _rewritten(
-    chosen: Mapping[Samples, np.ndarray], rewrite: words.Rewrite, examples: list[dict[str, Any]]
-) -> tuple[dict[Samples, np.ndarray], dict[str, Any]]:
-    """The samples of which any caption changes, and their values for `edit`. It fills `examples`."""
-    changed, singles, lists = {}, [], []
+    chosen: Mapping[Samples, np.ndarray], rewrite: words.Rewrite
+) -> Iterator[tuple[Samples, int, list[str], list[str]]]:
+    """Each sample of which any caption changes: its number, and its captions before and after."""
     for samples, is_chosen in chosen.items():
-        changed[samples], numbers = np.zeros(len(samples), bool), np.flatnonzero(is_chosen)
-        parts = (
-            part.slice(first, _AT_ONCE)
-            for part in samples.texts("caption", is_chosen)
-            for first in range(0, len(part), _AT_ONCE)
-        )
-        for part in parts:
-            own, numbers, new = numbers[: len(part)], numbers[len(part) :], []
-            members = (
-                samples.read(own, ["meta"]) if "meta" in samples.table.schema.fields else [{}] * len(own)
-            )
+        numbers, has_meta = np.flatnonzero(is_chosen), "meta" in samples.table.schema.fields
+        for part in samples.texts("caption", is_chosen):
+            own, numbers = numbers[: len(part)], numbers[len(part) :]
+            members = samples.read(own, ["meta"]) if has_meta else [{}] * len(own)
             for number, caption, one in zip(own.tolist(), part.to_pylist(), members, strict=True):
                 before = all_captions(caption, samples.decoded(one, "meta"))
                 if (after := list(map(rewrite, before))) != before:
-                    changed[samples][number] = True
-                    new.append((len(before) > 1, [text for text in after if text] or [""]))
-                    if len(examples) < _EXAMPLES:
-                        examples.append(
-                            {"split": samples.split, "number": number, "before": before, "after": after}
-                        )
-            singles.append(
-                pa.array([None if is_list else texts[0] for is_list, texts in new], pa.large_string())
-            )
-            lists.append(
-                pa.array([texts if is_list else None for is_list, texts in new], pa.list_(pa.large_string()))
-            )
-    columns = {"caption": singles, CAPTIONS: lists}
-    joined = {name: pa.concat_arrays(parts) for name, parts in columns.items() if parts}
-    return changed, {name: column for name, column in joined.items() if column.null_count < len(column)}
+                    yield samples, number, before, after
+
+
+def _plan_words(
+    opened: OpenedSet,
+    chosen: Mapping[Samples, np.ndarray],
+    rewrite: words.Rewrite,
+    plan: Plan,
+    is_preview: bool,
+) -> Callable[[], Report]:
+    """A preview holds no caption but its examples."""
+    numbers: dict[Samples, list[int]] = {samples: [] for samples in chosen}
+    columns: dict[str, list[Any]] = {"caption": [], CAPTIONS: []}
+    for samples, number, before, after in _rewritten(chosen, rewrite):
+        plan.changed += 1
+        if len(plan.examples) < _EXAMPLES:
+            plan.examples.append({"split": samples.split, "number": number, "before": before, "after": after})
+        if not is_preview:
+            numbers[samples].append(number)
+            columns["caption"].append(after[0] if len(after) == 1 else None)
+            columns[CAPTIONS].append(None if len(after) == 1 else list(filter(None, after)) or [""])
+    rows = {samples.split: samples.rows_of(own) for samples, own in numbers.items()}
+    return partial(
+        _edit, opened, rows, {name: own for name, own in columns.items() if own.count(None) < len(own)}
+    )
 
 
 def _edit(opened: OpenedSet, rows: Mapping[str, np.ndarray], columns: Mapping[str, Any]) -> Report:

@@ -1,14 +1,17 @@
 """The set that the page shows: its versions, and the arrays that are kept of them."""
 
+import math
 import time
 from collections.abc import Callable, Hashable
 from threading import Lock
 from typing import Any
 
+import pyarrow as pa
 from cachetools import LRUCache
 
 from wdsgen.browser.samples import Samples
 from wdsgen.editing.opened import OpenedSet
+from wdsgen.format.locations import Access
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.table import Table
@@ -18,7 +21,9 @@ from wdsgen.storage.location import Options, Url
 
 MOST_SAMPLES = 20_000_000
 """In one split. Searching and sorting hold some arrays with a value for each."""
-_KEPT_BYTES_A_SAMPLE, _LEAST_KEPT_BYTES = 100, 32 << 20
+_KEPT_BYTES_A_SAMPLE, _LEAST_KEPT_BYTES = 72, 72 << 20
+_OTHER_BYTES = 64 << 10
+"""What a small value counts for, such as some histograms."""
 _OPEN_SPLITS = 4
 _TRUSTED_SECONDS = 1
 """For so long, a picture is read without asking whether its sample has been erased."""
@@ -66,6 +71,8 @@ class BrowsedSet:
                 f"{MOST_SAMPLES:,}. Use `wdsgen ls` and `wdsgen preview`."
             )
 
+        table.expect(Access(streams=math.inf, run=1))  # a sorted page has rows from all over the index
+
         def keep(what: Hashable, make: Callable[[], Any]) -> Any:
             return kept.get((split, version, what), make)
 
@@ -91,7 +98,7 @@ class _Kept:
 
     def __init__(self, size: int) -> None:
         self._values: LRUCache[Hashable, Any] = LRUCache(
-            size, lambda value: getattr(value, "nbytes", 0) + 1024
+            size, lambda value: max(getattr(value, "nbytes", 0), _OTHER_BYTES)
         )
         self._lock = Lock()
 
@@ -100,6 +107,9 @@ class _Kept:
             if key in self._values:
                 return self._values[key]
         value = make()
+        # Each thread's allocator would hold on to what a search or a sort has freed: 100 MB and more.
+        for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+            pool.release_unused()
         with self._lock:
             if self._values.getsizeof(value) <= self._values.maxsize:
                 self._values[key] = value

@@ -19,8 +19,9 @@ from wdsgen.browser.crops import USUAL_BUCKETS, is_encoded
 from wdsgen.browser.duplicates import Duplicates
 from wdsgen.browser.models import Models
 from wdsgen.browser.opened import BrowsedSet
+from wdsgen.browser.order import sortable
 from wdsgen.browser.pictures import Painter, stored_video
-from wdsgen.browser.view import View, histograms, listed, sortable
+from wdsgen.browser.view import View, histograms, listed
 from wdsgen.inspecting.versions import change_in_words, versions_of
 from wdsgen.jobs.samples import skipped_in
 from wdsgen.read.pending import Pending
@@ -56,7 +57,9 @@ class Selection:
 
 
 def make_app(browsed: BrowsedSet, models: Models) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    # The environment could otherwise have requests, with the token and captions, sent to a collector.
+    telemetry: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=telemetry)
     duplicates = Duplicates(browsed)
     _add_errors(app)
     _add_set(app, browsed, models, duplicates)
@@ -160,8 +163,8 @@ def _add_samples(app: FastAPI, browsed: BrowsedSet, models: Models) -> None:
         return _Json({"total": len(numbers), "tiles": cards.tiles(samples, own, view.sort) if own else []})
 
     @app.post("/api/histograms")
-    def bars(view: Annotated[View, Body(embed=True)]) -> Response:
-        return _Json(histograms(browsed.samples(view.split, view.version), view))
+    def bars(view: View, of_tags: Flag = False) -> Response:
+        return _Json(histograms(browsed.samples(view.split, view.version), view, of_tags))
 
     @app.post("/api/sample")
     def sample(

@@ -21,6 +21,8 @@ T = TypeVar("T")
 TEXTS = ("caption", "key", "origin")
 """The columns that hold text."""
 CAPTION_LENGTH = "len(caption)"
+_TEXTS_AT_ONCE = 1 << 14
+_KEPT_TEXT_BYTES = 48 << 20
 
 
 class Keep(Protocol):
@@ -31,7 +33,7 @@ class Keep(Protocol):
 class Samples:
     """The page names a sample by its number here. An array has a value for each sample.
 
-    Text is never kept: it is read a part at a time, so that memory does not grow with the captions.
+    A large column of text is not kept. It is read a part at a time, so long captions take no more memory.
     """
 
     def __init__(self, table: Table, keep: Keep) -> None:
@@ -90,13 +92,18 @@ class Samples:
     def texts(self, name: str, is_wanted: np.ndarray | None = None) -> Iterator[pa.Array]:
         """A text column in parts, for all samples or for those that are wanted."""
         table = self.table
-        is_read = np.zeros(table.split.rows, bool)
-        is_read[table.selected_rows()] = True if is_wanted is None else is_wanted
+        is_read = np.ones(len(self), bool) if is_wanted is None else is_wanted
+        if not table.has_every_row:
+            is_read, of_samples = np.zeros(table.split.rows, bool), is_read
+            is_read[table.selected_rows()] = of_samples
         start = 0
         for part in self._stored_texts(name):
             own, start = is_read[start : start + len(part)], start + len(part)
             if own.any():
-                yield (part if own.all() else part.filter(own)).cast(pa.string()).fill_null("")
+                texts = (part if own.all() else part.filter(own)).cast(pa.string()).fill_null("")
+                yield from (
+                    texts.slice(first, _TEXTS_AT_ONCE) for first in range(0, len(texts), _TEXTS_AT_ONCE)
+                )
 
     def of_texts(
         self, name: str, function: Callable[[pa.Array], Any], is_wanted: np.ndarray | None = None
@@ -108,7 +115,17 @@ class Samples:
     def _stored_texts(self, name: str) -> Iterator[pa.Array]:
         if name == "caption" and not (self.columns.is_all_listed and name in self.table.catalog.names):
             return iter([self._captions_from_tars])
-        return self.table.catalog.parts(name)
+        kept = self.keep(("texts", name), lambda: self._if_small(name))
+        return self.table.catalog.parts(name) if kept is None else iter(kept.chunks)
+
+    def _if_small(self, name: str) -> pa.ChunkedArray | None:
+        parts, size, rows = [], 0, 0
+        for part in self.table.catalog.parts(name):
+            parts.append(part.cast(pa.string()))
+            size, rows = size + part.nbytes, rows + len(part)
+            if size * self.table.split.rows > _KEPT_TEXT_BYTES * rows:
+                return None
+        return pa.chunked_array(parts, pa.string())
 
     @cached_property
     def _captions_from_tars(self) -> pa.Array:

@@ -37,6 +37,8 @@ class Server:
         self._socket = _listening(
             range(first, first + _TRIED_PORTS) if port is None else range(port, port + 1)
         )
+        # asyncio sets this only on sockets of its own making. Without it, each answer waits 40 ms for an ACK.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port = self._socket.getsockname()[1]
         guard = Guard(make_app(browsed, models), port)
         self.url, self._ticket_url = (

@@ -1,21 +1,26 @@
 """Which samples the grid lists, and in what order."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain, starmap
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsgen.browser.facets import Facet, facets_of
-from wdsgen.browser.samples import CAPTION_LENGTH, TEXTS, Samples
-from wdsgen.read.columns import Columns
+from wdsgen.browser.facets import Facet, Tags, facets_of
+from wdsgen.browser.order import order_by
+from wdsgen.browser.samples import TEXTS, Samples
+from wdsgen.read.columns import Columns, TextColumn
 from wdsgen.read.expression import parse_where
 from wdsgen.runtime.errors import WdsgenError
+from wdsgen.runtime.threads import batched
 
 _TERM = re.compile(r'(-?)(name:)?(?:["“”]([^"“”]*)["“”]?|(\S+))')
 _MOST_TERMS, _LONGEST_TERM = 32, 1000
+_STRETCH = 1 << 15
 
 
 @dataclass
@@ -39,15 +44,19 @@ def listed(samples: Samples, view: View) -> np.ndarray:
     """The numbers of the samples in the view, in its order."""
 
     def make() -> np.ndarray:
-        order = _order(samples, view.sort, view.descending)
+        order = order_by(samples, view.sort, view.descending)
         is_listed = np.logical_and.reduce([_found(samples, view), *_filtered(samples, view).values()])
         return order if is_listed.all() else order[is_listed[order]]
 
     return samples.keep(("listed", repr(view)), make)
 
 
-def histograms(samples: Samples, view: View) -> list[dict[str, Any]]:
-    """A histogram counts the samples that pass the other filters, so several of its bars can be chosen."""
+def histograms(samples: Samples, view: View, of_tags: bool) -> list[dict[str, Any]]:
+    """A histogram counts the samples that pass the other filters, so several of its bars can be chosen.
+
+    Args:
+        of_tags: Give that of the tags, which takes the longest, and not all the others.
+    """
     found, filtered = _found(samples, view), _filtered(samples, view)
 
     def histogram(name: str, facet: Facet) -> dict[str, Any]:
@@ -60,12 +69,9 @@ def histograms(samples: Samples, view: View) -> list[dict[str, Any]]:
             "bars": [bar._asdict() for bar in bars],
         }
 
-    return [histogram(name, facet) for name, facet in facets_of(samples, view.buckets).items()]
-
-
-def sortable(samples: Samples) -> list[str]:
-    names = [name for name in samples.columns if name not in ("position", "shard")]
-    return sorted([*names, CAPTION_LENGTH] if samples.has_captions else names)
+    facets = facets_of(samples, view.buckets)
+    wanted = [(name, facet) for name, facet in facets.items() if isinstance(facet, Tags) == of_tags]
+    return samples.keep(("histograms", repr(view), of_tags), lambda: list(starmap(histogram, wanted)))
 
 
 def _filtered(samples: Samples, view: View) -> dict[str, np.ndarray]:
@@ -83,9 +89,44 @@ def _found(samples: Samples, view: View) -> np.ndarray:
     """Whether each sample has the words and passes the condition."""
     is_found = samples.keep(("search", view.search), lambda: _searched(samples, view.search))
     if view.where.strip():
-        passes = samples.keep(("where", view.where), lambda: parse_where(view.where)(Columns(samples.table)))
+        passes = samples.keep(("where", view.where), lambda: _passing(samples, view.where))
         return is_found & passes
     return is_found
+
+
+def _passing(samples: Samples, condition: str) -> np.ndarray:
+    where, stretches = parse_where(condition), _Stretches(samples)
+    return np.concatenate([where(cast(Columns, stretches)) for _ in stretches])
+
+
+class _Stretches:
+    """The columns for one stretch of samples at a time, as a condition makes an object of each text."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples, self._first = samples, 0
+        self._numbers: dict[str, np.ndarray] = {}
+        self._texts: dict[str, Iterator[list[str]]] = {}
+        self._current: dict[str, np.ndarray] = {}
+
+    def __iter__(self) -> Iterator[None]:
+        for first in range(0, len(self._samples), _STRETCH):
+            self._first, self._current = first, {}
+            yield
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """A condition asks for the same columns in every stretch."""
+        samples = self._samples
+        if name not in TEXTS or name not in samples.columns or samples.columns.stored_name(name) != name:
+            if name not in self._numbers:
+                self._numbers[name] = samples.columns[name]
+            return self._numbers[name][self._first : self._first + _STRETCH]
+        if name not in self._texts:
+            self._texts[name] = batched(
+                chain.from_iterable(part.to_pylist() for part in samples.texts(name)), _STRETCH
+            )
+        if name not in self._current:
+            self._current[name] = np.array(next(self._texts[name]), object).view(TextColumn)
+        return self._current[name]
 
 
 def _searched(samples: Samples, search: str) -> np.ndarray:
@@ -119,27 +160,3 @@ def _having(samples: Samples, text: str, is_name: bool, among: np.ndarray) -> np
             np.asarray(samples.numbers("cls"))[among], np.flatnonzero(test(pa.array(classes)))
         )
     return has_text
-
-
-def _order(samples: Samples, name: str, descending: bool) -> np.ndarray:
-    """Equal values stay in the order of the source, and samples without a value come last."""
-
-    def of_source() -> np.ndarray:
-        return np.asarray(pc.sort_indices(samples.table.index.column("position"))).astype(np.int32)
-
-    source = samples.keep("order", of_source)
-    if not name:
-        return source[::-1] if descending else source
-    if name not in sortable(samples):
-        raise WdsgenError(f"These samples have no column {name!r:.100} to sort by. Choose another.")
-
-    def of_column() -> np.ndarray:
-        if name in TEXTS:
-            values = pa.chunked_array(samples.texts(name), pa.string()).cast(pa.large_string()).take(source)
-        else:
-            values = pa.array(np.asarray(samples.numbers(name))[source])
-        return source[
-            np.asarray(pc.array_sort_indices(values, order="descending" if descending else "ascending"))
-        ]
-
-    return samples.keep(("order", name, descending), of_column)

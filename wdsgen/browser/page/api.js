@@ -54,3 +54,10 @@ function startJobs() {
     });
   }
 }
+
+/** Resolves once no picture is on its way, or after this long. */
+export async function picturesLoaded(milliseconds) {
+  const end = Date.now() + milliseconds;
+  do await new Promise((resolve) => setTimeout(resolve, 30));
+  while ((active || waiting.length) && Date.now() < end);
+}

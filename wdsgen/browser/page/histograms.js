@@ -63,5 +63,5 @@ export function histogram({ name, title, is_range, bars }) {
   const most = Math.max(...bars.map((one) => one.samples), 1);
   const draw = is_range && bars.length > 1 ? columns : foldable;
   const field = name === "bucket" && set.about.usual_buckets && bucketsField();
-  return (bars.length || field) && h("section", { "aria-label": title }, h("h3", null, title), field, draw(name, bars, most));
+  return (bars.length || field) && h("section", { "aria-label": title, "data-histogram": name }, h("h3", null, title), field, draw(name, bars, most));
 }

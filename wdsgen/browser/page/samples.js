@@ -1,6 +1,6 @@
 // The page of samples: search, sort, histograms, the grid, and the bar for a selection.
 
-import { ask } from "./api.js";
+import { ask, picturesLoaded } from "./api.js";
 import { ACTIONS, showAction } from "./actions.js";
 import { afterPause, button, counted, empty, failure, fill, h, keepingFocus, loading, number, select, toast } from "./dom.js";
 import { Grid } from "./grid.js";
@@ -97,7 +97,7 @@ export class SamplesPage {
     else this.#startGrid(place, hadFocus);
     this.#drawSummary(error);
     this.#drawSelection();
-    if (listing !== this.counted) this.#drawHistograms(listing);
+    if (listing !== this.counted) this.#countSoon(listing);
   }
 
   #startGrid(place, takesFocus) {
@@ -148,26 +148,39 @@ export class SamplesPage {
     ));
   }
 
-  async #drawHistograms(listing) {
+  /** They wait for the first pictures and for each other, since on a large set they keep the server busy. */
+  #countSoon(listing) {
     if (!this.side.children.length) fill(this.side, loading("Counting…"));
     this.side.setAttribute("aria-busy", "true");
-    let content;
+    this.counting = Promise.all([this.counting, picturesLoaded(1500)]).then(() => this.#drawHistograms(listing));
+  }
+
+  async #drawHistograms(listing) {
+    const found = [];
+    const draw = (...content) => {
+      if (listing !== this.listing) return;
+      this.side.removeAttribute("aria-busy");
+      keepingFocus(this.side, () => fill(this.side, content));
+      if (this.grid) this.#drawSummary();
+    };
     try {
-      const found = await ask("histograms", { view: listing.view });
-      for (const { name, title, bars } of found) {
-        this.#labels.set(name, title);
-        bars.forEach(({ value, label }) => this.#labels.set(`${name} ${value}`, label));
+      for (const of_tags of [false, true]) {
+        if (listing !== this.listing) return;
+        found.push(...(await ask("histograms", { view: listing.view, of_tags })));
+        for (const { name, title, bars } of found) {
+          this.#labels.set(name, title);
+          bars.forEach(({ value, label }) => this.#labels.set(`${name} ${value}`, label));
+        }
+        const sections = found.map(histogram).filter(Boolean);
+        // The earlier tags keep their place, and with it the focus, until the new ones come.
+        const earlierTags = of_tags ? null : this.side.querySelector("[data-histogram=tag]");
+        earlierTags?.setAttribute("aria-busy", "true");
+        draw(sections, earlierTags, of_tags && !sections.length && h("p.muted", null, "The index has nothing to count."));
       }
       this.counted = listing;
-      content = found.map(histogram).filter(Boolean);
-      if (!content.length) content = h("p.muted", null, "The index has nothing to count for these samples.");
     } catch (error) {
-      content = [h("p.muted", null, `No histograms. ${error.message}`), set.about.usual_buckets && bucketsField()];
+      draw(h("p.muted", null, `No histograms. ${error.message}`), set.about.usual_buckets && bucketsField());
     }
-    if (listing !== this.listing) return;
-    this.side.removeAttribute("aria-busy");
-    keepingFocus(this.side, () => fill(this.side, content));
-    if (this.grid) this.#drawSummary();
   }
 
   #act(kind) {
