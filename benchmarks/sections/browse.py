@@ -3,8 +3,8 @@
 Each sample has a class, a score and a caption of 12 tags. The first 200, which the first grid shows, are
 1536×1024 photographs, and the others are tiny JPEGs. Every round starts a new server, which does each job
 once, so no answer comes from a cache. The first grid lasts from the printed address until every picture in
-sight is drawn. The other times are those of the page's own requests. The page's memory is that of its
-scripts and its elements, after a collection.
+sight is drawn. The other times are those of the page's own requests. The page is measured after a
+collection. Its heap is that of its scripts, since the browser's own grows with Playwright's log of requests.
 """
 
 import io
@@ -25,10 +25,10 @@ from benchmarks import pictures
 from benchmarks.processes import Usage
 from benchmarks.rows import Row, require
 from benchmarks.run import Run
-from benchmarks.timing import Median, seconds_of
+from benchmarks.timing import Median, ratio, seconds_of
 from tests.browser.chromium import PICTURES_ARE_IN, chromium, wait_for
 
-_PHOTOGRAPHS, _TAGS, _LEAPS = 200, 12, 25
+_PHOTOGRAPHS, _TAGS, _LEAPS = 200, 12, 15
 _VIEWS = {
     "a filter by condition": {"where": "aesthetic > 6 and width < 30"},
     "a filter by histogram": {"filters": {"class": ["7"], "score:aesthetic": ["4..6"]}},
@@ -51,12 +51,13 @@ def measure(run: Run) -> Iterator[Row]:
         rounds = [_round(browser, root, total, number) for number in range(run.effort.rounds)]
     found = {name: Median.of(one[name] for one in rounds) for name in rounds[0]}
     title = f"`browse` on {total:,} samples"
-    memory, early, late = (found.pop(name) for name in ("server", "early", "late"))
+    yield Row(f"{title}, the server's peak memory", {}, "", found.pop("server"), " MB", most=500)
+    for what, unit in (("heap", "MB"), ("nodes", "nodes")):
+        early, late = found.pop(f"early {what}"), found.pop(f"late {what}")
+        sizes = {f"after {_LEAPS} leaps": early, f"after {4 * _LEAPS}": late}
+        yield Row(f"{title}, the page's {what} when scrolling far", sizes, unit, ratio(late, early), most=1.2)
     for name, seconds in found.items():
         yield Row(f"{title}, {name}", {}, "", seconds, " s", most=_TARGETS.get(name))
-    yield Row(f"{title}, the server's peak memory", {}, "", memory, " MB", most=500)
-    heaps = {f"after {_LEAPS} leaps": early, f"after {4 * _LEAPS}": late}
-    yield Row(f"{title}, the page's memory when scrolling far", heaps, "MB", late / early, most=1.2)
 
 
 def _linked(source: str, target: str) -> None:
@@ -147,7 +148,7 @@ def _requests(url: str, total: int, number: int) -> dict[str, float]:
 def _scrolling(page: Any) -> dict[str, float]:
     session, random = page.context.new_cdp_session(page), np.random.default_rng(0)
 
-    def after(leaps: int) -> float:
+    def after(leaps: int, when: str) -> dict[str, float]:
         for share in random.random(leaps).tolist():
             page.locator(".grid").evaluate(
                 "(grid, share) => grid.scrollTop = share * grid.scrollHeight", share
@@ -155,7 +156,10 @@ def _scrolling(page: Any) -> dict[str, float]:
             page.wait_for_timeout(30)
             wait_for(page, PICTURES_ARE_IN)
         session.send("HeapProfiler.collectGarbage")
-        heap = session.send("Runtime.getHeapUsage")
-        return (heap["usedSize"] + heap["embedderHeapUsedSize"]) / 1e6
+        heap, nodes = (
+            session.send("Runtime.getHeapUsage")["usedSize"],
+            session.send("Memory.getDOMCounters")["nodes"],
+        )
+        return {f"{when} heap": heap / 1e6, f"{when} nodes": nodes}
 
-    return {"early": after(_LEAPS), "late": after(3 * _LEAPS)}
+    return after(_LEAPS, "early") | after(3 * _LEAPS, "late")

@@ -63,7 +63,7 @@ class Client:
 
     def view(self, **view):
         about = self.ask("about", split=view.get("split", ""))
-        return {"split": about["split"], "version": about["version"]} | view
+        return {name: about[name] for name in ("split", "version", "generation")} | view
 
     def tiles(self, **view):
         return self.ask("tiles", view=self.view(**view), first=0, count=500)["tiles"]

@@ -5,10 +5,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from webdataset import TarWriter
 
 import wdsgen
 from tests.browser.served import record, write_photos
 from tests.pictures import encoded, scene
+from tests.servers.stores import s3_server
 from tests.sets import write
 from wdsgen.browser import changes, words
 
@@ -232,7 +234,11 @@ def test_undo_never_takes_back_a_change_that_the_page_has_not_seen(photos, serve
 def test_an_erased_sample_is_gone_from_every_version_at_once(photos, serve):
     client = serve(photos)
     assert KEY in client.keys(version=1) and client.sample(KEY, version=1)
+    selection = client.selection([[10, 11]])
     wdsgen.remove(photos, keys=[KEY], erase=True)
+    client.ask(
+        "preview", 409, selection=selection, action={"kind": "remove"}
+    )  # its place is now a neighbour's
     assert client.keys(version=1) == [one["key"] for one in RECORDS if one["key"] != KEY]
     client.ask("sample", 404, split="train", key=KEY, version=1)
 
@@ -257,3 +263,34 @@ def test_duplicates_are_those_of_dupes_and_their_copies_can_be_removed(tmp_path,
     assert (found["total"], found["leaks"]) == (4, 1)
     client.apply({"view": client.view(), "copies": "leaks"}, kind="remove")
     assert set(captions(root, version=2)) - set(captions(root)) == {record(8)["key"]}
+
+
+def test_a_set_on_s3_is_changed_like_a_local_one(serve):
+    with s3_server() as store:
+        url, options = f"{store.url}/photos", {"storage_options": store.options}
+        client = serve(write_photos(url, 8, **options), **options)
+        client.save(KEY, [CAPTION], ["mine"])
+        client.apply(client.selection([[0, 2]]), kind="move", split="val")
+        assert captions(url, **options) == {one["key"]: one["caption"] for one in RECORDS[2:8]} | {
+            KEY: "mine"
+        }
+        assert store.options["secret"] not in str(client.ask("about"))
+
+
+def test_another_tools_tars_are_shown_and_changed_without_being_touched(tmp_path, serve):
+    with TarWriter(str(tmp_path / "0.tar")) as writer:
+        for i in range(3):
+            caption = {"txt": "theirs"} if i else {}
+            writer.write(
+                {"__key__": f"a b/é{i}", "jpg": encoded(scene(20, 10, i), "JPEG", orientation=6), **caption}
+            )
+    wdsgen.index(tmp_path)
+    before, client = (tmp_path / "0.tar").read_bytes(), serve(tmp_path)
+    assert [tile["caption"] for tile in client.tiles()] == ["", "theirs", "theirs"]
+    assert client.picture(client.sample("a b/é1")).size == (10, 20)
+    client.save("a b/é0", [""], ["new"])
+    client.apply(client.selection([[2, 3]]), kind="add_words", text="tag")
+    assert list(captions(tmp_path).values()) == ["new", "theirs", "theirs, tag"]
+    move = {"selection": client.selection([[0, 1]]), "action": {"kind": "move", "split": "val"}}
+    assert "another tool's tars" in client.ask("apply", 400, base=3, **move)["error"]
+    assert (tmp_path / "0.tar").read_bytes() == before

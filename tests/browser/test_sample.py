@@ -212,8 +212,9 @@ def test_the_cut_is_where_later_words_stop_changing_the_embedding(
     assert client.sample("0")["crop"]["to"] == [64, 64]
     assert client.ask("cut", caption="a cat")["kept"] is None
     kept = client.ask("cut", caption=caption)["kept"]
-    # A word that the cut goes through counts as cut, so the text may still differ just after it.
-    changed = [caption[:at] + " x" * 400 for at in (kept - 3, kept + 8)]
+    # A word that the cut goes through counts as cut, and so does a template's end, of a token for each byte.
+    margin = {"qwen_image": 45, "klein": 25}.get(family, 8)
+    changed = [caption[:at] + " x" * 400 for at in (kept - 3, kept + margin)]
     (tmp_path / "again").mkdir()
     encoded_set(tmp_path / "again", models(family), [caption, *changed], **options)
     whole, before, after = (wdsgen.Dataset(tmp_path / "again/set")[key]["text"] for key in "012")
@@ -222,3 +223,28 @@ def test_the_cut_is_where_later_words_stop_changing_the_embedding(
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     assert not serve(tmp_path / "set").ask("about")["has_text_model"]
     assert serve(tmp_path / "pixels", model=models(family)).ask("about")["has_text_model"]
+
+
+@pytest.mark.parametrize("family", ["flux2", "klein"])
+def test_encode_counts_the_template_of_flux_2_in_its_cut(models, tmp_path, family):
+    report = encoded_set(tmp_path, models(family), ["a", "a" * 505])
+    assert report.counts["captions cut"] == 1
+
+
+def test_stable_diffusions_latents_have_true_colours_without_their_pictures(tmp_path, serve):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the VAE cannot be downloaded ({type(error).__name__})")
+    colours = {"red": (190, 50, 40), "green": (60, 150, 60), "blue": (50, 70, 190)}
+    pixels = write(
+        tmp_path / "pixels",
+        [{"__key__": key, "png": Image.new("RGB", (64, 64), one)} for key, one in colours.items()],
+    )
+    wdsgen.encode(pixels, tmp_path / "set", vae="stabilityai/sd-vae-ft-mse", size=64, workers=1)
+    client = serve(tmp_path / "set")
+    for key, colour in colours.items():
+        drawn = np.asarray(client.picture(client.sample(key), field="latents")).mean((0, 1))
+        assert drawn.argmax() == np.argmax(colour) and np.abs(drawn - colour).mean() < 45

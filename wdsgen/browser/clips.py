@@ -11,7 +11,7 @@ from wdsgen.codecs.image.crops import View
 from wdsgen.codecs.image.images import shrunk_size
 from wdsgen.codecs.video.clips import opened_clip, read_sound
 from wdsgen.codecs.video.container import require_av
-from wdsgen.codecs.video.facts import Video, VideoFacts
+from wdsgen.codecs.video.facts import ROUNDING, Video, VideoFacts
 from wdsgen.codecs.video.pixels import Fitter
 from wdsgen.runtime.errors import MissingError
 
@@ -36,7 +36,10 @@ def playable_part(video: Video, part: int) -> bytes:
         raise MissingError(f"The video has {parts} parts.")
     first, stop = (whole.frames * edge // parts for edge in (part, part + 1))
     frames, fps = stop - first, whole.fps
-    facts = whole._replace(frames=frames, duration=frames / fps, first_time=whole.first_time + first / fps)
+    early = ROUNDING if part else 0  # the part's first frame may have a rounded timestamp
+    facts = whole._replace(
+        frames=frames, duration=frames / fps, first_time=whole.first_time + first / fps - early
+    )
     video = Video(video.file, facts)
     width, height = (max(side - side % 2, 2) for side in shrunk_size(facts.size, _SIDE))
     sound, data = read_sound(video, frames, fps, _SOUND_RATE), io.BytesIO()

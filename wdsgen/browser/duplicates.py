@@ -72,7 +72,7 @@ class Duplicates:
     def copies(self, version: int, only_leaks: bool) -> dict[Samples, np.ndarray]:
         """All but the first sample of each group."""
         search = self._search
-        if search is None or search.groups is None or search.manifest.version != version:
+        if search is None or search.groups is None or search.manifest != self._browsed.manifest(version):
             raise ConflictError("Another tab has searched another version meanwhile. Search again.")
         rows: dict[str, list[int]] = {}
         for group in _chosen(search.groups, only_leaks):

@@ -6,16 +6,15 @@ from collections.abc import Callable, Hashable
 from threading import Lock
 from typing import Any
 
-import pyarrow as pa
 from cachetools import LRUCache
 
-from wdsgen.browser.samples import Samples
+from wdsgen.browser.samples import Samples, release_freed_memory
 from wdsgen.editing.opened import OpenedSet
 from wdsgen.format.locations import Access
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.table import Table
-from wdsgen.runtime.errors import DeniedError, WdsgenError
+from wdsgen.runtime.errors import ConflictError, DeniedError, WdsgenError
 from wdsgen.storage.confined import Confined
 from wdsgen.storage.location import Options, Url
 
@@ -34,22 +33,34 @@ class BrowsedSet:
 
     Attributes:
         changing: Is held during a change, so that the page's own changes never conflict.
+        generation: Rises when what a version holds has changed, as it does in an erasure.
     """
 
     def __init__(self, url: Url, storage_options: Options, read_only: bool) -> None:
         self.root, self.read_only = Confined(url, storage_options), read_only
-        self.changing, self._lock = Lock(), Lock()
+        self.changing, self._looking, self._lock = Lock(), Lock(), Lock()
+        self.generation = 0
         self._newest, self._looked = read_manifest(self.root), time.monotonic()
         self._forget()
 
     def newest(self) -> Manifest:
-        newest = read_manifest(self.root)
-        with self._lock:
-            known, self._newest, self._looked = self._newest, newest, time.monotonic()
+        with self._looking:
+            known, newest = self._newest, read_manifest(self.root)
             is_remade = newest.version <= known.version and newest != known
-            if is_remade or (newest.erasures, newest.oldest) != (known.erasures, known.oldest):
-                self._forget()
+            with self._lock:
+                self._newest, self._looked = newest, time.monotonic()
+                if is_remade or (newest.erasures, newest.oldest) != (known.erasures, known.oldest):
+                    self.generation += 1
+                    self._forget()
         return newest
+
+    def require_generation(self, generation: int) -> None:
+        """Refuse the numbers of samples that were listed in another generation."""
+        self.newest()
+        if generation != self.generation:
+            raise ConflictError(
+                "Samples or versions have been deleted since this list was made. Reload the page."
+            )
 
     def manifest(self, version: int | None) -> Manifest:
         """That version, or the newest."""
@@ -107,9 +118,7 @@ class _Kept:
             if key in self._values:
                 return self._values[key]
         value = make()
-        # Each thread's allocator would hold on to what a search or a sort has freed: 100 MB and more.
-        for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-            pool.release_unused()
+        release_freed_memory()
         with self._lock:
             if self._values.getsizeof(value) <= self._values.maxsize:
                 self._values[key] = value

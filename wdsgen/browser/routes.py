@@ -94,7 +94,7 @@ def _add_errors(app: FastAPI) -> None:
 def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Duplicates) -> None:
     @app.post("/api/about")
     def about(split: Text = "", version: AnyNumber = None) -> Response:
-        newest = browsed.newest()
+        newest, generation = browsed.newest(), browsed.generation
         manifest = newest if version is None else browsed.manifest(version)
         if split not in manifest.splits:
             split = "train" if "train" in manifest.splits else next(iter(manifest.splits))
@@ -106,6 +106,7 @@ def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Dupl
                 "id": xxh3_64_hexdigest(ascii(browsed.root.address).encode()),
                 "read_only": browsed.read_only,
                 "version": manifest.version,
+                "generation": generation,
                 "newest": newest.version,
                 "oldest": newest.oldest,
                 "split": split,
@@ -123,7 +124,7 @@ def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Dupl
 
     @app.post("/api/newest")
     def newest() -> Response:
-        return _Json({"version": browsed.newest().version})
+        return _Json({"version": browsed.newest().version, "generation": browsed.generation})
 
     @app.post("/api/pending")
     def pending(version: Number) -> Response:
@@ -157,6 +158,7 @@ def _add_samples(app: FastAPI, browsed: BrowsedSet, models: Models) -> None:
 
     @app.post("/api/tiles")
     def tiles(view: View, first: Number, count: Annotated[int, Body(ge=0, le=500)]) -> Response:
+        browsed.require_generation(view.generation)
         samples = browsed.samples(view.split, view.version)
         numbers = listed(samples, view)
         own = numbers[first : first + count].tolist()
@@ -204,6 +206,7 @@ def _add_samples(app: FastAPI, browsed: BrowsedSet, models: Models) -> None:
 def _add_changes(app: FastAPI, browsed: BrowsedSet, duplicates: Duplicates) -> None:
     def selected(selection: Selection) -> changes.Selected:
         view = selection.view
+        browsed.require_generation(view.generation)
         if selection.copies:
             return duplicates.copies(view.version, selection.copies == "leaks")
         samples = browsed.samples(view.split, view.version)

@@ -25,6 +25,12 @@ _TEXTS_AT_ONCE = 1 << 14
 _KEPT_TEXT_BYTES = 48 << 20
 
 
+def release_freed_memory() -> None:
+    """Each thread's allocator would hold on to what a pass over a column has freed: 100 MB and more."""
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
+
+
 class Keep(Protocol):
     def __call__(self, what: Hashable, make: Callable[[], T]) -> T:
         """The result of `make`, which may have been kept from an earlier call."""
@@ -114,9 +120,14 @@ class Samples:
 
     def _stored_texts(self, name: str) -> Iterator[pa.Array]:
         if name == "caption" and not (self.columns.is_all_listed and name in self.table.catalog.names):
-            return iter([self._captions_from_tars])
+            yield self._captions_from_tars
+            return
         kept = self.keep(("texts", name), lambda: self._if_small(name))
-        return self.table.catalog.parts(name) if kept is None else iter(kept.chunks)
+        if kept is not None:
+            yield from kept.chunks
+            return
+        yield from self.table.catalog.parts(name)
+        release_freed_memory()
 
     def _if_small(self, name: str) -> pa.ChunkedArray | None:
         parts, size, rows = [], 0, 0

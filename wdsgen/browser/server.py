@@ -18,7 +18,6 @@ from wdsgen.runtime.errors import WdsgenError
 _HOST = "127.0.0.1"
 _PORTS = range(20_000, 30_000)
 _TRIED_PORTS = 20
-_SECONDS_TO_STOP = 2
 
 
 class Server:
@@ -53,7 +52,6 @@ class Server:
             server_header=False,
             access_log=False,
             log_config=None,
-            timeout_graceful_shutdown=_SECONDS_TO_STOP,
         )
         self._server = uvicorn.Server(config)
 

@@ -29,6 +29,8 @@ class View:
 
     split: str
     version: int
+    generation: int = 0
+    """That of the set when the page was told of the version."""
     search: str = ""
     where: str = ""
     filters: dict[str, list[str]] = field(default_factory=dict)

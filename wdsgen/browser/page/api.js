@@ -18,7 +18,11 @@ async function request(url, options) {
 }
 
 export async function ask(name, values = {}) {
-  const options = { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(values) };
+  const options = {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    body: JSON.stringify(values),
+  };
   return (await request(`api/${name}`, options)).json();
 }
 
@@ -37,7 +41,11 @@ export function loadMedia(element, name, values, isUrgent = false) {
       const url = URL.createObjectURL(await (await request(`api/${name}?${query}`)).blob());
       if (!element.isConnected) return URL.revokeObjectURL(url);
       element.src = url;
-      if (name === "picture") element.decode().then(resolve, reject).finally(() => URL.revokeObjectURL(url));
+      if (name === "picture")
+        element
+          .decode()
+          .then(resolve, reject)
+          .finally(() => URL.revokeObjectURL(url));
       else resolve(url);
     };
     waiting[isUrgent ? "unshift" : "push"](() => job().catch(reject));
@@ -48,10 +56,12 @@ export function loadMedia(element, name, values, isUrgent = false) {
 function startJobs() {
   while (active < PICTURES_AT_ONCE && waiting.length) {
     active += 1;
-    waiting.shift()().finally(() => {
-      active -= 1;
-      startJobs();
-    });
+    waiting
+      .shift()()
+      .finally(() => {
+        active -= 1;
+        startJobs();
+      });
   }
 }
 

@@ -29,11 +29,16 @@ export function button(selector, label, onclick, properties) {
 /** `choices` are pairs of a value and its label. */
 export function select(label, choices, value, choose) {
   const options = choices.map(([own, text]) => h("option", { value: own }, text));
-  return h("select", { "aria-label": label, value, onchange: (event) => choose(event.target.value) }, options);
+  return h(
+    "select",
+    { "aria-label": label, value, onchange: (event) => choose(event.target.value) },
+    options,
+  );
 }
 
 export const number = (count) => count.toLocaleString("en-US");
-export const counted = (count, noun, plural = `${noun}s`) => `${number(count)} ${count === 1 ? noun : plural}`;
+export const counted = (count, noun, plural = `${noun}s`) =>
+  `${number(count)} ${count === 1 ? noun : plural}`;
 
 export const loading = (text) => h(".state", { role: "status" }, h(".spinner"), h("p", null, text));
 
@@ -55,7 +60,11 @@ export async function showIn(element, waiting, load) {
     const content = await load();
     if (element.turn === turn) fill(element, content);
   } catch (error) {
-    if (element.turn === turn) fill(element, failure(error, () => showIn(element, waiting, load)));
+    if (element.turn === turn)
+      fill(
+        element,
+        failure(error, () => showIn(element, waiting, load)),
+      );
   }
 }
 

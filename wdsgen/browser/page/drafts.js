@@ -24,7 +24,8 @@ export function allDrafts() {
   return drafts.sort((a, b) => b.time - a.time);
 }
 
-export const draftsOf = ({ split, key }) => allDrafts().filter((one) => one.split === split && one.key === key);
+export const draftsOf = ({ split, key }) =>
+  allDrafts().filter((one) => one.split === split && one.key === key);
 export const areSame = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 
 /** Keeps this tab's draft for a sample, in place of the draft that it was `replacing`. */
@@ -54,14 +55,25 @@ export function dropDraft({ name, typed }) {
 
 export function showDrafts() {
   const list = h(".list");
-  const element = dialog("Unsaved captions", h("p.muted", null, "This browser keeps them until you save or discard them."), list);
+  const element = dialog(
+    "Unsaved captions",
+    h("p.muted", null, "This browser keeps them until you save or discard them."),
+    list,
+  );
   const open = ({ split, key }) => {
     element.close();
     go({ page: "", version: "", split, sample: key, at: "" });
   };
   const entry = (draft) =>
-    h(".entry", null,
-      h(".grow", null, h(".muted.mono", null, `${draft.split} · ${draft.key}`), h(".text", null, draft.typed.join("\n\n"))),
+    h(
+      ".entry",
+      null,
+      h(
+        ".grow",
+        null,
+        h(".muted.mono", null, `${draft.split} · ${draft.key}`),
+        h(".text", null, draft.typed.join("\n\n")),
+      ),
       button("", "Open", () => open(draft)),
       button("", "Discard", () => dropDraft(draft)),
     );

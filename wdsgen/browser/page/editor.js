@@ -6,10 +6,19 @@ import { areSame, draftsOf, dropDraft, keepDraft } from "./drafts.js";
 import { canChange, set, tell } from "./state.js";
 import { noteChange } from "./undo.js";
 
+/** The latest request for a cut. They wait for each other, since the first has to load the model. */
+let cutting = Promise.resolve();
+
 /** A text box that grows with its text, and marks the part that the text encoder never reads. */
 function captionBox(label, oninput, onkeydown) {
   const [behind, note] = [h(".behind", { "aria-hidden": "true" }), h(".cut-note.muted")];
-  const input = h("textarea", { "aria-label": label, placeholder: "No caption", dir: "auto", rows: 1, onkeydown });
+  const input = h("textarea", {
+    "aria-label": label,
+    placeholder: "No caption",
+    dir: "auto",
+    rows: 1,
+    onkeydown,
+  });
   behind.dir = "auto";
   const mark = (kept) => {
     const characters = [...input.value];
@@ -17,19 +26,23 @@ function captionBox(label, oninput, onkeydown) {
     fill(behind, characters.join(""), cut && h("mark", null, cut), "\u200b");
     return cut;
   };
-  const findCut = afterPause(200, async () => {
+  const findCut = afterPause(200, () => (cutting = cutting.then(showCut)));
+  const showCut = async () => {
     const caption = input.value;
     if (!input.isConnected) return;
     try {
       const { kept } = await ask("cut", { caption });
       if (caption !== input.value) return;
       const cut = [...mark(kept).trim()].length;
-      note.textContent = kept === null ? "The text encoder reads all of it." : `The text encoder cuts the marked ${counted(cut, "character")}.`;
+      note.textContent =
+        kept === null
+          ? "The text encoder reads all of it."
+          : `The text encoder cuts the marked ${counted(cut, "character")}.`;
       note.classList.toggle("warn", kept !== null);
     } catch (error) {
       note.textContent = `The text encoder's cut is unknown. ${error.message}`;
     }
-  });
+  };
   const redraw = () => {
     mark(null);
     if (set.about.has_text_model) findCut();
@@ -59,7 +72,10 @@ export function captionEditor(sample, done) {
     const label = (i) => (i ? `Caption ${i + 1}` : "Caption");
     boxes = captions.map((_, i) => captionBox(label(i), noteTyping, onKey));
     boxes.forEach((box, i) => box.show(captions[i]));
-    fill(fields, boxes.map((box) => box.element));
+    fill(
+      fields,
+      boxes.map((box) => box.element),
+    );
     update();
   }
 
@@ -104,7 +120,13 @@ export function captionEditor(sample, done) {
     update();
     try {
       const { split, key, number } = sample;
-      const made = await ask("save", { split, key, likely: number, earlier: draft.earlier, typed: draft.typed });
+      const made = await ask("save", {
+        split,
+        key,
+        likely: number,
+        earlier: draft.earlier,
+        typed: draft.typed,
+      });
       if (split === set.about.split) {
         set.captions.set(key, draft.typed.find((text) => text.trim()) ?? "");
         if (made.before === set.shown) set.shown = made.version;
@@ -123,7 +145,13 @@ export function captionEditor(sample, done) {
   }
 
   function notice(kind, title, text, ...actions) {
-    return h(`.notice.${kind}`, { role: "alert" }, h("strong", null, title), h(".text", null, text), h(".row", null, actions));
+    return h(
+      `.notice.${kind}`,
+      { role: "alert" },
+      h("strong", null, title),
+      h(".text", null, text),
+      h(".row", null, actions),
+    );
   }
 
   function update() {
@@ -132,14 +160,32 @@ export function captionEditor(sample, done) {
       dropDraft(one);
       update();
     };
-    fill(notices,
+    fill(
+      notices,
       hasConflict() &&
-        notice("warn", "Conflict: another tab or command has changed this caption to", stored.join("\n\n") || "(no caption)",
-          button(".primary", "Save mine", keepMine), button("", "Keep theirs", discard)),
-      error && notice("bad", "Not saved. Your text is kept in this browser.", error.message, button("", "Try again", () => save(0))),
+        notice(
+          "warn",
+          "Conflict: another tab or command has changed this caption to",
+          stored.join("\n\n") || "(no caption)",
+          button(".primary", "Save mine", keepMine),
+          button("", "Keep theirs", discard),
+        ),
+      error &&
+        notice(
+          "bad",
+          "Not saved. Your text is kept in this browser.",
+          error.message,
+          button("", "Try again", () => save(0)),
+        ),
       others.map((one) =>
-        notice("plain", "Other unsaved text for this sample", one.typed.join("\n\n"),
-          button("", "Use it", () => takeUp(one)), button("", "Discard it", () => dropOther(one)))),
+        notice(
+          "plain",
+          "Other unsaved text for this sample",
+          one.typed.join("\n\n"),
+          button("", "Use it", () => takeUp(one)),
+          button("", "Discard it", () => dropOther(one)),
+        ),
+      ),
     );
     boxes.forEach((box) => (box.input.readOnly = isSaving || !canChange()));
     status.textContent = isSaving ? "Saving…" : draft ? "Not saved yet" : "";
@@ -153,10 +199,14 @@ export function captionEditor(sample, done) {
     input.setSelectionRange(input.value.length, input.value.length);
   }
 
-  const saveButton = button(".primary", "Save and next", () => save(1), { title: "Enter. Ctrl+Enter saves and stays." });
+  const saveButton = button(".primary", "Save and next", () => save(1), {
+    title: "Enter. Ctrl+Enter saves and stays.",
+  });
   const discardButton = button("", "Discard", discard);
   if (canChange()) {
-    draftsOf(sample).filter((one) => areSame(one.typed, stored)).forEach(dropDraft);
+    draftsOf(sample)
+      .filter((one) => areSame(one.typed, stored))
+      .forEach(dropDraft);
     draft = draftsOf(sample)[0] ?? null;
   }
   show(draft?.typed ?? stored);

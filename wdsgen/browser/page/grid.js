@@ -20,14 +20,18 @@ export class Grid {
     Object.assign(this, { listing, tileWidth, canSelect, on });
     this.layer = h(".layer");
     this.extent = h(".extent", null, this.layer);
-    this.element = h(".grid", {
-      role: "listbox",
-      tabIndex: 0,
-      "aria-label": "Samples",
-      "aria-multiselectable": String(canSelect),
-      onscroll: () => this.#scrolled(),
-      onkeydown: (event) => this.#key(event),
-    }, this.extent);
+    this.element = h(
+      ".grid",
+      {
+        role: "listbox",
+        tabIndex: 0,
+        "aria-label": "Samples",
+        "aria-multiselectable": String(canSelect),
+        onscroll: () => this.#scrolled(),
+        onkeydown: (event) => this.#key(event),
+      },
+      this.extent,
+    );
     this.element.classList.toggle("prompts", !way());
     this.settle = afterPause(120, () => this.#settled());
     this.resizes = new ResizeObserver(() => this.#layOut());
@@ -104,7 +108,10 @@ export class Grid {
   /** Unless it `fetches`, it asks the server for no page, since the scroll bar will soon have passed it. */
   #draw(fetches) {
     const first = Math.max(Math.floor(this.#offset / this.step) - 1, 0) * this.columns;
-    const stop = Math.min((Math.ceil((this.#offset + this.height) / this.step) + 1) * this.columns, this.listing.total);
+    const stop = Math.min(
+      (Math.ceil((this.#offset + this.height) / this.step) + 1) * this.columns,
+      this.listing.total,
+    );
     for (const [place, element] of this.#tiles) {
       if (place < first || place >= stop) {
         element.remove();
@@ -121,7 +128,8 @@ export class Grid {
       if (!element.isAsked && (fetches || this.listing.has(place))) this.#load(place, element);
     }
     this.element.classList.toggle("selecting", this.listing.selected.length > 0);
-    if (this.#tiles.has(this.#active)) this.element.setAttribute("aria-activedescendant", `tile-${this.#active}`);
+    if (this.#tiles.has(this.#active))
+      this.element.setAttribute("aria-activedescendant", `tile-${this.#active}`);
   }
 
   #newTile(place) {
@@ -144,7 +152,11 @@ export class Grid {
       if (!element.isConnected) return;
       element.dataset.key = tile.key;
       element.classList.remove("waiting");
-      fill(element, tileContent(tile, this.listing.view, this.width), this.canSelect && h(".check", { title: "Select" }));
+      fill(
+        element,
+        tileContent(tile, this.listing.view, this.width),
+        this.canSelect && h(".check", { title: "Select" }),
+      );
     } catch (error) {
       element.isAsked = false;
       this.on.failed(error);
@@ -186,7 +198,8 @@ export class Grid {
 
   #click(event, place) {
     this.#active = place;
-    const isSelecting = event.ctrlKey || event.metaKey || event.target.matches(".check") || this.listing.selected.length;
+    const isSelecting =
+      event.ctrlKey || event.metaKey || event.target.matches(".check") || this.listing.selected.length;
     if (this.canSelect && event.shiftKey) this.#extend(place);
     else if (this.canSelect && isSelecting) this.#toggle(place);
     else this.on.open(place);
@@ -195,8 +208,14 @@ export class Grid {
   #key(event) {
     const page = Math.max(Math.floor(this.height / this.step), 1) * this.columns;
     const steps = {
-      ArrowLeft: -1, ArrowRight: 1, ArrowUp: -this.columns, ArrowDown: this.columns,
-      PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity,
+      ArrowLeft: -1,
+      ArrowRight: 1,
+      ArrowUp: -this.columns,
+      ArrowDown: this.columns,
+      PageUp: -page,
+      PageDown: page,
+      Home: -Infinity,
+      End: Infinity,
     };
     if (event.altKey) return;
     if (event.key in steps) {

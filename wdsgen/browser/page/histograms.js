@@ -30,13 +30,26 @@ function columns(name, bars, most) {
   const every = Math.ceil((edges.length * (Math.max(...edges.map((edge) => edge.length)) + 2)) / 36);
   const tick = (i) => (i - 1) % every === 0 && edges[i] && h("span.tick", null, edges[i]);
   return [
-    h(".columns", null, ranges.map((one, i) => bar(".column", name, one, most, tick(i)))),
+    h(
+      ".columns",
+      null,
+      ranges.map((one, i) => bar(".column", name, one, most, tick(i))),
+    ),
     rows(name, bars.slice(ranges.length), most),
   ];
 }
 
 function rows(name, bars, most) {
-  return bars.map((one) => bar(".bar", name, one, most, h("span.label", { dir: "auto" }, one.label), h("span.muted", null, number(one.samples))));
+  return bars.map((one) =>
+    bar(
+      ".bar",
+      name,
+      one,
+      most,
+      h("span.label", { dir: "auto" }, one.label),
+      h("span.muted", null, number(one.samples)),
+    ),
+  );
 }
 
 function foldable(name, bars, most) {
@@ -52,10 +65,18 @@ function foldable(name, bars, most) {
 
 /** For a set whose buckets the trainer chooses. */
 export function bucketsField() {
-  const onchange = (event) => go({ buckets: event.target.value.trim(), filters: { ...route().filters, bucket: [] } });
-  return h("label.buckets", { title: "An area such as 1024 or 768x512, or a list such as 512x512,640x384" },
+  const onchange = (event) =>
+    go({ buckets: event.target.value.trim(), filters: { ...route().filters, bucket: [] } });
+  return h(
+    "label.buckets",
+    { title: "An area such as 1024 or 768x512, or a list such as 512x512,640x384" },
     h("span.muted", null, "Aspect buckets"),
-    h("input", { value: route().buckets, placeholder: set.about.usual_buckets, "data-name": "buckets", onchange }),
+    h("input", {
+      value: route().buckets,
+      placeholder: set.about.usual_buckets,
+      "data-name": "buckets",
+      onchange,
+    }),
   );
 }
 
@@ -63,5 +84,14 @@ export function histogram({ name, title, is_range, bars }) {
   const most = Math.max(...bars.map((one) => one.samples), 1);
   const draw = is_range && bars.length > 1 ? columns : foldable;
   const field = name === "bucket" && set.about.usual_buckets && bucketsField();
-  return (bars.length || field) && h("section", { "aria-label": title, "data-histogram": name }, h("h3", null, title), field, draw(name, bars, most));
+  return (
+    (bars.length || field) &&
+    h(
+      "section",
+      { "aria-label": title, "data-histogram": name },
+      h("h3", null, title),
+      field,
+      draw(name, bars, most),
+    )
+  );
 }

@@ -45,7 +45,10 @@ export class Listing {
   }
 
   select(start, stop, isSelected) {
-    const outside = this.selected.flatMap(([a, b]) => [[a, Math.min(b, start)], [Math.max(a, stop), b]]);
+    const outside = this.selected.flatMap(([a, b]) => [
+      [a, Math.min(b, start)],
+      [Math.max(a, stop), b],
+    ]);
     const all = isSelected ? [...outside, [start, stop]] : outside;
     this.selected = all.filter(([a, b]) => a < b).sort(([a], [b]) => a - b);
   }

@@ -10,7 +10,11 @@ import { undo } from "./undo.js";
 import { hideSample, showSample } from "./viewer.js";
 
 const POLL_MILLISECONDS = 4000;
-const REVIEWS = new Map([["duplicates", showDuplicates], ["skipped", showSkipped], ["history", showHistory]]);
+const REVIEWS = new Map([
+  ["duplicates", showDuplicates],
+  ["skipped", showSkipped],
+  ["history", showHistory],
+]);
 
 const page = document.getElementById("page");
 const samples = new SamplesPage();
@@ -34,8 +38,12 @@ async function render(refreshes) {
       if (own !== turn) return;
       hideSample();
       page.inert = false;
-      const newest = chosenVersion() && button("", "Show the newest version", () => go({ version: "", ...NO_SAMPLE }));
-      return fill(page, failure(error, () => render(true), newest));
+      const newest =
+        chosenVersion() && button("", "Show the newest version", () => go({ version: "", ...NO_SAMPLE }));
+      return fill(
+        page,
+        failure(error, () => render(true), newest),
+      );
     }
     // The key of a sample means nothing in another split.
     if (split && split !== set.about.split) return go({ split: "", ...NO_SAMPLE }, { replaces: true });
@@ -65,14 +73,18 @@ async function render(refreshes) {
 
 /** A new search, sort or page starts from the newest version, which has the captions that were saved meanwhile. */
 function onRoute() {
-  const { sample, at, show, size, ...list } = route();
+  const { sample, at, show, size, theme, ...list } = route();
+  document.documentElement.dataset.theme = theme;
   const isNewList = listName !== JSON.stringify(list);
   listName = JSON.stringify(list);
   render(isNewList && set.about?.version !== (chosenVersion() ?? set.newest));
 }
 
 async function poll() {
-  if (set.about && !document.hidden) await ask("newest").then(({ version }) => version > set.newest && noteNewest(version), () => {});
+  const found = set.about && !document.hidden && (await ask("newest").catch(() => null));
+  // An erased sample must leave the page at once. Any other change waits until the user asks for it.
+  if (found && found.generation !== set.about.generation) await render(true);
+  else if (found && found.version > set.newest) noteNewest(found.version);
   setTimeout(poll, POLL_MILLISECONDS);
 }
 

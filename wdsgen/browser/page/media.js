@@ -22,15 +22,25 @@ function cropWords({ of: [width, height], box: [left, top, right, bottom], to, i
     to ? `${width}×${height} → ${to[0]}×${to[1]}` : `${width}×${height}`,
     lost ? `${lost}% is cut${is_stored ? ", and not stored" : ""}` : "nothing is cut",
     enlarged > 1.05 && `enlarged ${enlarged.toFixed(1)}×`,
-  ].filter(Boolean).join(" · ");
+  ]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 /** One field. `drawing` has further values for the server, and `crop` is drawn over it. */
-function figure(sample, view, title, { drawing, crop, note, isLarge } = {}) {
+function figure(sample, view, { drawing, crop, note, isLarge }) {
+  const { title } = view;
   const isClip = view.kind === "clip";
-  const media = isClip ? h("video", { controls: true, loop: true, playsInline: true, "aria-label": title }) : h("img", { alt: title });
+  const media = isClip
+    ? h("video", { controls: true, loop: true, playsInline: true, "aria-label": title })
+    : h("img", { alt: title });
   const isCut = crop && String(crop.box) !== String([0, 0, ...crop.of]);
-  const frame = h(".frame.waiting", crop && boxOf(crop), media, isCut && h(".crop", { "aria-hidden": "true" }));
+  const frame = h(
+    ".frame.waiting",
+    crop && boxOf(crop),
+    media,
+    isCut && h(".crop", { "aria-hidden": "true" }),
+  );
   frame.classList.toggle("inset", Boolean(crop?.is_stored));
   const setRatio = (width, height) => element.style.setProperty("--ratio", width / height);
   const place = { split: sample.split, version: sample.version, number: sample.number, field: view.field };
@@ -46,50 +56,67 @@ function figure(sample, view, title, { drawing, crop, note, isLarge } = {}) {
       URL.revokeObjectURL(media.dataset.url);
       media.dataset.url = url;
     } else {
-      await loadMedia(media, "picture", { ...place, side: isLarge ? 2048 : 768, moves: true, ...drawing }, isLarge);
+      await loadMedia(
+        media,
+        "picture",
+        { ...place, side: isLarge ? 2048 : 768, moves: true, ...drawing },
+        isLarge,
+      );
       if (!crop) setRatio(media.naturalWidth, media.naturalHeight);
     }
     frame.classList.remove("waiting");
   }
 
   const parts = Array.from({ length: view.parts ?? 0 }, (_, i) => [i, `Part ${i + 1} of ${view.parts}`]);
-  const element = h("figure", null, frame,
-    h("figcaption", null,
+  const element = h(
+    "figure",
+    null,
+    frame,
+    h(
+      "figcaption",
+      null,
       h("strong", null, title),
       note && h("span.muted", null, note),
       parts.length > 1 && select("Part", parts, 0, (part) => load(part).catch(fail)),
-    ));
+    ),
+  );
   setRatio(...(crop?.of ?? view.size ?? sample.crop?.to ?? [1, 1]));
   load(0).catch(fail);
   return element;
 }
 
-function latentsFigure(sample, view, isLarge) {
+/** Without a picture beside them, latents are shown where their crop lay in it. */
+function latentsFigure(sample, view, isLarge, crop) {
   const decodes = set.about.has_vae;
-  const isStale = sample.pending.includes("latents");
-  const note = [decodes ? "decoded by the VAE" : "approximate colours", isStale && "out of date"].filter(Boolean).join(" · ");
-  return figure(sample, view, view.title, { drawing: { decodes }, note, isLarge });
+  const notes = [
+    decodes ? "decoded by the VAE" : "approximate colours",
+    sample.pending.includes("latents") && "out of date",
+    crop && cropWords({ ...crop, is_stored: false }),
+  ];
+  const note = notes.filter(Boolean).join(" · ");
+  return figure(sample, view, {
+    drawing: { decodes },
+    crop: crop && { ...crop, is_stored: true },
+    note,
+    isLarge,
+  });
 }
 
 export function mediaOf(sample) {
-  const { views, crop } = sample;
-  const draw = (view, isLarge) => {
-    if (view.kind === "latents") return latentsFigure(sample, view, isLarge);
-    const own = view.is_target ? crop : null;
-    return figure(sample, view, view.title, { crop: own, note: own && cropWords(own), isLarge });
+  const [latents, pictures] = [true, false].map((is) =>
+    sample.views.filter((view) => (view.kind === "latents") === is),
+  );
+  const hasPicture = pictures.some((view) => view.is_target);
+  const draw = (view) => {
+    const [isLarge, crop] = [view.is_target, view.is_target ? sample.crop : null];
+    if (view.kind === "latents") return latentsFigure(sample, view, isLarge, hasPicture ? null : crop);
+    return figure(sample, view, { crop, note: crop && cropWords(crop), isLarge });
   };
-  const targets = views.filter((view) => view.is_target).sort((a, b) => (a.kind === "latents") - (b.kind === "latents"));
-  const others = views.filter((view) => !view.is_target);
-  const hasPicture = targets.some((view) => view.kind !== "latents");
-  return [
-    targets.length && h(".targets", null, targets.map((view) => draw(view, true))),
-    (others.length || (crop && !hasPicture)) &&
-      h(".others", null,
-        crop && !hasPicture && h("figure", { "--ratio": crop.of[0] / crop.of[1] },
-          h(".frame.inset", boxOf(crop), h(".blank")),
-          h("figcaption", null, h("strong", null, "crop"), h("span.muted", null, cropWords({ ...crop, is_stored: false })))),
-        others.map((view) => draw(view, false))),
-  ];
+  const row = (selector, areTargets) => {
+    const views = [...pictures, ...latents].filter((view) => view.is_target === areTargets);
+    return views.length && h(selector, null, views.map(draw));
+  };
+  return [row(".targets", true), row(".others", false)];
 }
 
 /** Gives back the memory of the clips in an element. */

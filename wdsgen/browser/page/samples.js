@@ -2,7 +2,20 @@
 
 import { ask, picturesLoaded } from "./api.js";
 import { ACTIONS, showAction } from "./actions.js";
-import { afterPause, button, counted, empty, failure, fill, h, keepingFocus, loading, number, select, toast } from "./dom.js";
+import {
+  afterPause,
+  button,
+  counted,
+  empty,
+  failure,
+  fill,
+  h,
+  keepingFocus,
+  loading,
+  number,
+  select,
+  toast,
+} from "./dom.js";
 import { Grid } from "./grid.js";
 import { bucketsField, histogram, toggleFilter } from "./histograms.js";
 import { Listing } from "./listing.js";
@@ -16,16 +29,17 @@ export class SamplesPage {
   #labels = new Map();
 
   constructor() {
-    const field = (name, properties) => h("input", { type: "search", name, spellcheck: false, autocomplete: "off", ...properties });
+    const field = (name, properties) =>
+      h("input", { type: "search", name, spellcheck: false, autocomplete: "off", ...properties });
     this.search = field("search", {
       "aria-label": "Search",
-      title: 'All words must occur. Use "a phrase", -word to leave out, and name:text for keys and file names.',
+      title:
+        'All words must occur. Use "a phrase", -word to leave out, and name:text for keys and file names.',
       oninput: afterPause(350, () => this.#submit("search", Boolean(route().search))),
     });
     this.where = field("where", {
       className: "mono",
       "aria-label": "Condition",
-      placeholder: "where  width >= 512",
       oninput: () => this.where.value || this.#submit("where"),
     });
     const onkeydown = (event) => {
@@ -37,11 +51,24 @@ export class SamplesPage {
     this.side = h("aside", { "aria-label": "Filters" });
     this.results = h(".results");
     this.selection = h(".selection", { role: "toolbar", "aria-label": "Selection", hidden: true });
-    const filters = button(".narrow-only", "Filters", () => {
-      filters.setAttribute("aria-expanded", this.side.classList.toggle("open"));
-    }, { "aria-expanded": "false" });
-    this.element = h(".samples", { onkeydown: (event) => this.#key(event) },
-      h(".toolbar", null, filters, h(".fields", { role: "search", onkeydown }, this.search, this.where), this.controls),
+    const filters = button(
+      ".narrow-only",
+      "Filters",
+      () => {
+        filters.setAttribute("aria-expanded", this.side.classList.toggle("open"));
+      },
+      { "aria-expanded": "false" },
+    );
+    this.element = h(
+      ".samples",
+      { onkeydown: (event) => this.#key(event) },
+      h(
+        ".toolbar",
+        null,
+        filters,
+        h(".fields", { role: "search", onkeydown }, this.search, this.where),
+        this.controls,
+      ),
       h(".beside", null, this.side, h(".main", null, this.summary, this.results, this.selection)),
     );
     events.addEventListener("caption", ({ detail }) => this.grid?.renew(detail));
@@ -54,7 +81,8 @@ export class SamplesPage {
 
   #key(event) {
     const isInGrid = event.target === this.grid?.element;
-    if (isInGrid && ["Delete", "Backspace"].includes(event.key) && this.listing.selected.length) this.#act("remove");
+    if (isInGrid && ["Delete", "Backspace"].includes(event.key) && this.listing.selected.length)
+      this.#act("remove");
   }
 
   focus() {
@@ -69,9 +97,16 @@ export class SamplesPage {
       input.shown = wanted;
     }
     this.search.placeholder = set.about.has_captions ? "Search captions" : "Search";
+    const example = [
+      ["width", "width >= 512"],
+      ["caption", "len(caption) < 20"],
+    ].find(([name]) => set.about.columns.includes(name));
+    this.where.placeholder = `where  ${example?.[1] ?? 'key == "…"'}`;
     keepingFocus(this.controls, () => this.#drawControls());
-    const { version, ...asked } = view();
-    const names = [asked, version, [way(), route().size, canChange()]].map((one) => JSON.stringify(one));
+    const { version, generation, ...asked } = view();
+    const names = [asked, [version, generation], [way(), route().size, canChange()]].map((one) =>
+      JSON.stringify(one),
+    );
     const [isNewView, isNewVersion, isNewLook] = names.map((name, i) => name !== this.names?.[i]);
     if (!isNewView && !isNewVersion && !isNewLook && !wasAway) return;
     this.names = names;
@@ -88,12 +123,18 @@ export class SamplesPage {
     await listing.tile(place).catch((cause) => (error = cause));
     if (turn !== this.turn) return;
     this.element.removeAttribute("aria-busy");
-    const hadFocus = this.results.contains(document.activeElement) || document.activeElement === document.body;
+    const hadFocus =
+      this.results.contains(document.activeElement) || document.activeElement === document.body;
     this.grid?.stop();
     this.grid = null;
     const clear = button("", "Clear search and filters", () => go({ ...UNFILTERED, sort: "", buckets: "" }));
-    if (error) fill(this.results, failure(error, error.status !== 400 && (() => this.#show(place)), error.status === 400 && clear));
-    else if (!listing.total) fill(this.results, empty("No sample matches", "Try fewer words or filters.", clear));
+    if (error)
+      fill(
+        this.results,
+        failure(error, error.status !== 400 && (() => this.#show(place)), error.status === 400 && clear),
+      );
+    else if (!listing.total)
+      fill(this.results, empty("No sample matches", "Try fewer words or filters.", clear));
     else this.#startGrid(place, hadFocus);
     this.#drawSummary(error);
     this.#drawSelection();
@@ -103,7 +144,11 @@ export class SamplesPage {
   #startGrid(place, takesFocus) {
     const { listing } = this;
     this.grid = new Grid(listing, WIDTHS[route().size] ?? WIDTHS[""], canChange(), {
-      open: (at) => listing.tile(at).then((tile) => go({ sample: tile.key, at }), (error) => toast(error.message)),
+      open: (at) =>
+        listing.tile(at).then(
+          (tile) => go({ sample: tile.key, at }),
+          (error) => toast(error.message),
+        ),
       selection: () => this.#drawSelection(),
       scrolled: (first) => history.replaceState({ list: this.names[0], place: first }, ""),
       failed: (error) => toast(error.message),
@@ -118,16 +163,39 @@ export class SamplesPage {
     const named = (name, element) => Object.assign(element.dataset, { name }) && element;
     const columns = set.about.columns.map((name) => [name, name]);
     const shows = ways().map(([show, label]) =>
-      named(show, button("", label, () => go({ show }), { "aria-pressed": String(show === way()) })));
-    fill(this.controls,
-      named("sort", select("Sort by", [["", "Source order"], ...columns], sort, (value) => go({ sort: value }))),
-      named("order", button("", descending ? "↓" : "↑", () => go({ descending: !descending }), {
-        "aria-label": "Descending",
-        "aria-pressed": String(descending),
-        title: descending ? "Descending" : "Ascending",
-      })),
+      named(
+        show,
+        button("", label, () => go({ show }), { "aria-pressed": String(show === way()) }),
+      ),
+    );
+    fill(
+      this.controls,
+      named(
+        "sort",
+        select("Sort by", [["", "Source order"], ...columns], sort, (value) => go({ sort: value })),
+      ),
+      named(
+        "order",
+        button("", descending ? "↓" : "↑", () => go({ descending: !descending }), {
+          "aria-label": "Descending",
+          "aria-pressed": String(descending),
+          title: descending ? "Descending" : "Ascending",
+        }),
+      ),
       shows.length > 1 && h(".segments", { role: "group", "aria-label": "Show" }, shows),
-      named("size", select("Tile size", [["small", "Small"], ["", "Medium"], ["large", "Large"]], size, (value) => go({ size: value }))),
+      named(
+        "size",
+        select(
+          "Tile size",
+          [
+            ["small", "Small"],
+            ["", "Medium"],
+            ["large", "Large"],
+          ],
+          size,
+          (value) => go({ size: value }),
+        ),
+      ),
     );
   }
 
@@ -137,22 +205,32 @@ export class SamplesPage {
     const chips = Object.entries(route().filters).flatMap(([name, values]) =>
       values.map((value) => {
         const label = `${this.#labels.get(name) ?? name}: ${this.#labels.get(`${name} ${value}`) ?? value}`;
-        return button(".chip", `${label} ✕`, () => toggleFilter(name, value), { "aria-label": `Clear ${label}` });
-      }));
+        return button(".chip", `${label} ✕`, () => toggleFilter(name, value), {
+          "aria-label": `Clear ${label}`,
+        });
+      }),
+    );
     const count = total === all ? counted(all, "sample") : `${number(total)} of ${counted(all, "sample")}`;
-    keepingFocus(this.summary, () => fill(this.summary,
-      !error && h("strong.count", { role: "status" }, count),
-      chips,
-      h(".grow"),
-      this.grid && canChange() && button(".link", "Select all", () => this.grid.select(0, total, true), { "data-name": "all" }),
-    ));
+    keepingFocus(this.summary, () =>
+      fill(
+        this.summary,
+        !error && h("strong.count", { role: "status" }, count),
+        chips,
+        h(".grow"),
+        this.grid &&
+          canChange() &&
+          button(".link", "Select all", () => this.grid.select(0, total, true), { "data-name": "all" }),
+      ),
+    );
   }
 
   /** They wait for the first pictures and for each other, since on a large set they keep the server busy. */
   #countSoon(listing) {
     if (!this.side.children.length) fill(this.side, loading("Counting…"));
     this.side.setAttribute("aria-busy", "true");
-    this.counting = Promise.all([this.counting, picturesLoaded(1500)]).then(() => this.#drawHistograms(listing));
+    this.counting = Promise.all([this.counting, picturesLoaded(1500)]).then(() =>
+      this.#drawHistograms(listing),
+    );
   }
 
   async #drawHistograms(listing) {
@@ -175,7 +253,11 @@ export class SamplesPage {
         // The earlier tags keep their place, and with it the focus, until the new ones come.
         const earlierTags = of_tags ? null : this.side.querySelector("[data-histogram=tag]");
         earlierTags?.setAttribute("aria-busy", "true");
-        draw(sections, earlierTags, of_tags && !sections.length && h("p.muted", null, "The index has nothing to count."));
+        draw(
+          sections,
+          earlierTags,
+          of_tags && !sections.length && h("p.muted", null, "The index has nothing to count."),
+        );
       }
       this.counted = listing;
     } catch (error) {
@@ -194,10 +276,13 @@ export class SamplesPage {
       this.grid.select(0, total, isSelected);
       this.focus();
     };
-    fill(this.selection,
+    fill(
+      this.selection,
       h("strong", { role: "status" }, `${number(selectedCount)} selected`),
       selectedCount < total && button(".quiet", `Select all ${number(total)}`, selectAll(true)),
-      Object.entries(ACTIONS).map(([kind, { label }]) => button(kind === "remove" ? ".danger" : "", label, () => this.#act(kind))),
+      Object.entries(ACTIONS).map(([kind, { label }]) =>
+        button(kind === "remove" ? ".danger" : "", label, () => this.#act(kind)),
+      ),
       button(".quiet", "✕", selectAll(false), { "aria-label": "Clear the selection" }),
     );
   }

@@ -1,6 +1,19 @@
 // The view, which lives in the URL, and what the page knows of the set.
 
-const TEXTS = ["page", "split", "version", "search", "where", "sort", "show", "size", "buckets", "sample", "at"];
+const TEXTS = [
+  "page",
+  "split",
+  "version",
+  "search",
+  "where",
+  "sort",
+  "show",
+  "size",
+  "buckets",
+  "sample",
+  "at",
+  "theme",
+];
 const FLAGS = ["descending", "leaks"];
 const FILTER = "by.";
 
@@ -38,7 +51,8 @@ export function linkTo(changes) {
   for (const [name, value] of Object.entries(values)) {
     if (value !== "" && value !== false) query.set(name, value === true ? "1" : value);
   }
-  for (const [name, chosen] of Object.entries(filters)) chosen.forEach((value) => query.append(FILTER + name, value));
+  for (const [name, chosen] of Object.entries(filters))
+    chosen.forEach((value) => query.append(FILTER + name, value));
   return query.size ? `?${query}` : location.pathname;
 }
 
@@ -53,7 +67,8 @@ export const NO_SAMPLE = { sample: "", at: "" };
 /** The view as the server takes it. */
 export function view() {
   const { search, where, filters, sort, descending, buckets } = route();
-  return { split: set.about.split, version: set.about.version, search, where, filters, sort, descending, buckets };
+  const { split, version, generation } = set.about;
+  return { split, version, generation, search, where, filters, sort, descending, buckets };
 }
 
 /** The version that the user has chosen to look at, or null for the newest. */

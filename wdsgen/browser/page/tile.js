@@ -36,12 +36,18 @@ export function thumbnail(place, width, error, chosen = way()) {
   }[chosen];
   const side = Math.min(64 * Math.ceil((width * devicePixelRatio) / 64), 1024);
   if (error) fail({ message: error });
-  else loadMedia(picture, "picture", { ...place, side, ...drawing }).then(() => frame.classList.add("loaded"), fail);
+  else
+    loadMedia(picture, "picture", { ...place, side, ...drawing }).then(
+      () => frame.classList.add("loaded"),
+      fail,
+    );
   return frame;
 }
 
 const clock = (seconds) =>
-  seconds < 60 ? `${seconds.toFixed(1)} s` : `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
+  seconds < 60
+    ? `${seconds.toFixed(1)} s`
+    : `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 
 /** The content of a tile, for a sample of this split and version. */
 export function tileContent(tile, { split, version }, width) {
@@ -50,7 +56,9 @@ export function tileContent(tile, { split, version }, width) {
   const text = caption || (set.about.has_captions ? "No caption" : tile.key);
   return [
     (way() || tile.error) && thumbnail({ split, version, number: tile.number }, width, tile.error),
-    h(".badges", null,
+    h(
+      ".badges",
+      null,
       tile.seconds && h("span.badge", null, `▶ ${clock(tile.seconds)}`),
       tile.is_pending && h("span.badge.warn", null, "pending"),
     ),

@@ -45,31 +45,85 @@ function bar(sample) {
     go(next ? { sample: next.key } : NO_SAMPLE, { replaces: true });
   };
   const act = (kind) => () =>
-    showAction(kind, { view: { ...view(), version: sample.version }, number: sample.number }, 1, kind !== "repeats" ? leave : null);
-  return h(".top", null,
+    showAction(
+      kind,
+      { view: { ...view(), version: sample.version }, number: sample.number },
+      1,
+      kind !== "repeats" ? leave : null,
+    );
+  return h(
+    ".top",
+    null,
     button("", "← Back", close, { title: "Escape" }),
-    at !== null && h(".row", null,
-      button("", "‹", () => step(-1), { "aria-label": "Previous sample", title: "Page Up", disabled: at === 0 }),
-      h("span.muted.position", null, `${number(at + 1)} of ${number(listing.total)}`),
-      button("", "›", () => step(1), { "aria-label": "Next sample", title: "Page Down", disabled: at + 1 >= listing.total }),
-    ),
+    at !== null &&
+      h(
+        ".row",
+        null,
+        button("", "‹", () => step(-1), {
+          "aria-label": "Previous sample",
+          title: "Page Up",
+          disabled: at === 0,
+        }),
+        h("span.muted.position", null, `${number(at + 1)} of ${number(listing.total)}`),
+        button("", "›", () => step(1), {
+          "aria-label": "Next sample",
+          title: "Page Down",
+          disabled: at + 1 >= listing.total,
+        }),
+      ),
     h("h2.grow", null, sample?.origin),
-    sample && canChange() && ["move", "repeats", "remove"].map((kind) => button(kind === "remove" ? ".danger" : "", ACTIONS[kind].label, act(kind))),
+    sample &&
+      canChange() &&
+      ["move", "repeats", "remove"].map((kind) =>
+        button(kind === "remove" ? ".danger" : "", ACTIONS[kind].label, act(kind)),
+      ),
   );
 }
 
 function pairs(title, entries) {
-  return h("section", null, h("h3", null, title), h("dl", null, entries.map(([name, value]) => [h("dt", null, name), h("dd", null, value)])));
+  return h(
+    "section",
+    null,
+    h("h3", null, title),
+    h(
+      "dl",
+      null,
+      entries.map(([name, value]) => [h("dt", null, name), h("dd", null, value)]),
+    ),
+  );
 }
 
 function details(sample, editor) {
-  const partner = sample.partner && button(".link", sample.partner, () => go({ sample: sample.partner, at: "" }));
+  const partner =
+    sample.partner && button(".link", sample.partner, () => go({ sample: sample.partner, at: "" }));
   const fields = sample.fields.filter(({ name, error }) => error || name !== "caption");
-  return h(".details", null,
-    editor && h("section", null, h("h3", null, sample.captions.length > 1 ? "Captions" : "Caption"), editor.element),
-    sample.pending.length && h("p.notice.warn", null, h("strong", null, "Pending: "), `${sample.pending.join(", ")}. Loaders that need this refuse the set until it is updated.`),
-    pairs("Sample", [["key", sample.key], ["origin", sample.origin], ["split", sample.split], ...sample.facts, ...(partner ? [["paired with", partner]] : [])]),
-    fields.length && pairs("Fields", fields.map(({ name, value, error }) => [name, h(error ? "span.bad" : "span.mono", null, error ?? value)])),
+  return h(
+    ".details",
+    null,
+    editor &&
+      h("section", null, h("h3", null, sample.captions.length > 1 ? "Captions" : "Caption"), editor.element),
+    sample.pending.length &&
+      h(
+        "p.notice.warn",
+        null,
+        h("strong", null, "Pending: "),
+        `${sample.pending.join(", ")}. Loaders that need this refuse the set until it is updated.`,
+      ),
+    pairs("Sample", [
+      ["key", sample.key],
+      ["origin", sample.origin],
+      ["split", sample.split],
+      ...sample.facts,
+      ...(partner ? [["paired with", partner]] : []),
+    ]),
+    fields.length &&
+      pairs(
+        "Fields",
+        fields.map(({ name, value, error }) => [
+          name,
+          h(error ? "span.bad" : "span.mono", null, error ?? value),
+        ]),
+      ),
   );
 }
 
@@ -85,19 +139,39 @@ export async function showSample(list) {
   const { sample: key, buckets } = route();
   try {
     const tile = place() === null ? null : await listing.tile(place()).catch(() => null);
-    const sample = await ask("sample", { split: set.about.split, version: chosenVersion(), key, likely: tile?.number, buckets });
+    const sample = await ask("sample", {
+      split: set.about.split,
+      version: chosenVersion(),
+      key,
+      likely: tile?.number,
+      buckets,
+    });
     if (own !== turn) return;
     if (chosenVersion() === null) noteNewest(sample.version);
     const moveOn = async (by) => (by && (await step(by))) || showSample(listing);
-    const editor = sample.captions && (canChange() || set.about.has_captions) && captionEditor(sample, moveOn);
+    const editor =
+      sample.captions && (canChange() || set.about.has_captions) && captionEditor(sample, moveOn);
     const media = mediaOf(sample).filter(Boolean);
     releaseClips(element);
-    fill(element, bar(sample), h(media.length ? ".body" : ".body.text-only", null, media.length && h(".media", null, media), details(sample, editor)));
+    fill(
+      element,
+      bar(sample),
+      h(
+        media.length ? ".body" : ".body.text-only",
+        null,
+        media.length && h(".media", null, media),
+        details(sample, editor),
+      ),
+    );
     if (editor && canChange() && wasTyping && !document.querySelector("dialog")) editor.focus();
   } catch (error) {
     if (own !== turn) return;
     releaseClips(element);
-    fill(element, bar(null), failure(error, () => showSample(listing)));
+    fill(
+      element,
+      bar(null),
+      failure(error, () => showSample(listing)),
+    );
   }
 }
 
