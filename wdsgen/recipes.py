@@ -62,7 +62,10 @@ _Size = int | tuple[int, int]
 _BatchSize = int | Mapping[Any, int] | Callable[[tuple[int, int]], int]
 _Spatial = Mapping[str, bool] | Iterable[str] | None
 _SIZE_KEYS = ("original_size", "crop_top_left", "target_size")
-_NO_PAIRS = "are not all in groups of two. A `where` must keep both samples of a pair, or neither."
+_NO_PAIRS = (
+    "are not all in groups of two. A `where` must keep both samples of a pair, or neither, "
+    "and both need the same repeats."
+)
 
 
 class ScoreLoaders(NamedTuple):
@@ -341,9 +344,10 @@ def preference_pairs(
     stages += _live_text(model, datasets, options)
     loader = Loader(data, group_by_prompt(pairs_per_batch), *stages, map_batch(_winners_first), **options)
     # A `where` may have kept half of a pair. Refuse that now, and not in the middle of an epoch.
-    groups = sum(bucket.samples for bucket in loader.summary().buckets)
-    if not isinstance(data, Mixture) and len(datasets[0]) < 2 * groups:
-        raise WdsgenError(f"The samples of {datasets[0]!r} {_NO_PAIRS}")
+    if not isinstance(data, Mixture) and len(datasets[0]) < 2 * (groups := _items(loader)):
+        singly = Loader(datasets[0], bucket_batch(1), decode(fields=[]), rank=0, world_size=1)
+        if _items(singly) < 2 * groups:  # unlike the length, this counts repeats
+            raise WdsgenError(f"The samples of {datasets[0]!r} {_NO_PAIRS}")
     return loader
 
 
@@ -524,10 +528,16 @@ def _first_references(keys: list[str]) -> list[str]:
     return firsts
 
 
+def _items(loader: Loader) -> int:
+    """How many samples or groups an epoch has."""
+    return sum(bucket.samples for bucket in loader.summary().buckets)
+
+
 def _winners_first(batch: dict[str, Any], rng: Any) -> dict[str, Any]:
     """Reorder a batch of adjacent pairs, so that the first sample of each pair is in its first half."""
     groups = batch["group"].tolist()
-    if groups[::2] != groups[1::2] or 2 * len(set(groups)) != len(groups):
+    members = set(zip(groups, batch["__key__"], strict=True))  # a pair with repeats may come twice
+    if groups[::2] != groups[1::2] or 2 * len(set(groups)) != len(members):
         raise WdsgenError(f"The samples {', '.join(batch['__key__'])} {_NO_PAIRS}")
     order = [*range(0, len(groups), 2), *range(1, len(groups), 2)]
     for key, value in batch.items():

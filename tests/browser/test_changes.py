@@ -9,9 +9,10 @@ from webdataset import TarWriter
 
 import wdsgen
 from tests.browser.served import record, write_photos
+from tests.example_sets import build_sets_of_pairs_and_clips
 from tests.pictures import encoded, scene
 from tests.servers.stores import s3_server
-from tests.sets import write
+from tests.sets import plain, stacked, write
 from wdsgen.browser import changes, words
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsgen.WdsgenWarning")
@@ -31,7 +32,7 @@ def letters(batch):
 def test_a_saved_caption_is_an_edit_and_leaves_what_was_computed_from_it_pending(photos, serve):
     wdsgen.add(photos, letters, fields=["caption"])
     client, typed = serve(photos), '<b>"é"</b>\n=1+1 \U0001f408'
-    assert client.save(KEY, [CAPTION], [typed]) == {"before": 2, "version": 3}
+    assert client.save(KEY, [CAPTION], [typed]) == {"before": 2, "version": 3, "keys": [KEY]}
     assert wdsgen.history(photos)[-1]["command"] == "edit"
     assert {one["key"]: one["caption"] for one in wdsgen.ls(photos)} == {
         one["key"]: one["caption"] for one in RECORDS
@@ -40,7 +41,7 @@ def test_a_saved_caption_is_an_edit_and_leaves_what_was_computed_from_it_pending
     assert f"wdsgen update {photos}" in client.ask("pending", version=3)["note"]
     wdsgen.update(photos, letters=letters)
     assert client.ask("pending", version=4)["note"] is None and not client.keys(filters={"pending": ["yes"]})
-    assert client.save(KEY, [CAPTION], [typed]) == {"before": 4, "version": 4}  # as after a lost answer
+    assert client.save(KEY, [CAPTION], [typed])["version"] == 4  # as after a lost answer
 
 
 def test_a_caption_that_has_changed_is_a_conflict_and_a_change_to_others_is_none(photos, serve):
@@ -254,9 +255,7 @@ def test_duplicates_are_those_of_dupes_and_their_copies_can_be_removed(tmp_path,
     write(root, [copy | {"__key__": "held"}], split="val")
     client, expected = serve(root), wdsgen.dupes(root)["groups"]
     assert not client.ask("duplicates", version=2)["is_started"]
-    while "groups" not in (found := client.ask("duplicates", version=2, starts=True)):
-        assert not found["error"]
-        time.sleep(0.02)
+    found = search_duplicates(client)
     assert [[(one["key"], one["role"]) for one in group["tiles"]] for group in found["groups"]] == [
         [(one["key"], one["match"]) for one in group["samples"]] for group in expected
     ]
@@ -294,3 +293,69 @@ def test_another_tools_tars_are_shown_and_changed_without_being_touched(tmp_path
     move = {"selection": client.selection([[0, 1]]), "action": {"kind": "move", "split": "val"}}
     assert "another tool's tars" in client.ask("apply", 400, base=3, **move)["error"]
     assert (tmp_path / "0.tar").read_bytes() == before
+
+
+def search_duplicates(client):
+    version = client.ask("about")["version"]
+    while "groups" not in (found := client.ask("duplicates", version=version, starts=True)):
+        assert not found["error"]
+        time.sleep(0.02)
+    return found
+
+
+def test_removing_the_copies_leaves_one_of_each_picture_whichever_have_gone(tmp_path, serve):
+    pictures = {"a0": 0, "a1": 0, "b0": 1, "b1": 1, "b2": 1}
+    samples = [
+        {"__key__": key, "png": scene(32, 32, seed), "caption.txt": key} for key, seed in pictures.items()
+    ]
+    client = serve(root := write(tmp_path / "set", samples))
+    assert search_duplicates(client)["copies"] == 3
+    selection = {"view": client.view(), "copies": "all"}
+    wdsgen.remove(root, keys=["a0", "b0"])
+    [group] = client.ask("duplicates", version=2)["groups"]
+    assert [(one["key"], one["role"]) for one in group["tiles"]] == [("b1", "keep"), ("b2", "exact")]
+    client.apply(selection, kind="remove")
+    assert set(captions(root)) == {"a1", "b1"}
+    wdsgen.compact(root, prune=True, workers=1)
+    assert not client.ask("duplicates", version=4)["is_started"]
+
+
+def test_a_pair_gets_its_caption_words_and_repeats_as_a_whole(tmp_path, serve):
+    build_sets_of_pairs_and_clips(tmp_path, tmp_path / "sources")
+    client = serve(root := tmp_path / "preferences")
+    tile = client.tiles()[0]
+    assert len(client.save(tile["key"], [tile["caption"]], ["new"])["keys"]) == 2
+    for action in ({"kind": "add_words", "text": "TOK2"}, {"kind": "repeats", "repeats": 3}):
+        plan = client.apply(client.selection([[1, 2]]), **action)
+        assert (plan["changed"], plan["along"], plan["unchanged"]) == (2, 1, 0)
+    for size in (1, 5, 10):
+        batches = list(wdsgen.recipes.preference_pairs(root, size, size=16))
+        assert all(batch["caption"][:size] == batch["caption"][size:] for batch in batches)
+        assert [text for batch in batches for text in batch["caption"]].count("new, TOK2") == 6
+
+
+def test_a_stacked_group_moves_after_an_edit_and_keeps_its_values(tmp_path, serve):
+    records = [one | {"caption.txt": f"prompt {i}"} for i, one in enumerate(stacked(5))]
+    root = write(write(tmp_path / "set", records[:4]), [records[4] | {"__key__": "held"}], split="val")
+    client, before = serve(root), {one["__key__"]: plain(one) for one in wdsgen.Dataset(root)}
+    keys = list(before)
+    client.save(keys[1], ["prompt 0"], ["new"])
+    client.apply(client.selection([[0, 1], [3, 4]]), kind="move", split="val")
+    val = wdsgen.Dataset(root, "val", where=lambda s: s.group < 14)
+    moved = wdsgen.ls(root, split="val", columns=["caption", "hpsv2"])[3:]
+    assert [(one["key"], one["caption"]) for one in moved] == list(
+        zip(keys[:6], ["new"] * 3 + ["prompt 1"] * 3, strict=True)
+    )
+    assert all(
+        plain(val[key])[name] == before[key][name]
+        for key in keys[3:6]
+        for name in ("latents", "meta", "group")
+    )
+    wdsgen.edit(root, {keys[7]: {"caption": "its own"}})
+    with pytest.raises(wdsgen.WdsgenError, match="Move them to a new split"):
+        wdsgen.edit(root, {keys[6]: {"split": "val"}})
+    wdsgen.edit(root, {keys[6]: {"split": "test"}})
+    wdsgen.edit(root, {keys[0]: {"split": "test"}})
+    listed = [one["caption"] for one in wdsgen.ls(root, split="test")]
+    assert listed == ["prompt 2", "its own", "prompt 2", "new", "new", "new"]
+    assert not wdsgen.verify(root).problems

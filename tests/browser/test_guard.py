@@ -113,7 +113,7 @@ def test_the_command_listens_on_loopback_without_torch_and_stops_at_ctrl_c(photo
         try:
             url, one = [process.stdout.readline() for _ in range(2)][1].strip(), record(0)
             edit = {"split": "train", "key": one["key"], "earlier": [one["caption"]], "typed": ["new"]}
-            assert urllib3.request("POST", f"{url}api/save", json=edit).json() == {"before": 1, "version": 2}
+            assert urllib3.request("POST", f"{url}api/save", json=edit).json()["version"] == 2
             server = psutil.Process(process.pid)
             listening = [one for one in server.net_connections() if one.status == psutil.CONN_LISTEN]
             assert [(one.family, one.laddr.ip) for one in listening] == [(socket.AF_INET, "127.0.0.1")]

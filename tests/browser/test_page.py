@@ -298,3 +298,63 @@ def test_a_read_only_page_offers_no_change_and_fits_a_tablet(photos, serve, visi
     )
     red = int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
     assert (red < 50) == (scheme == "dark")
+
+
+def test_keys_that_are_typed_between_two_captions_go_to_the_next(photos, serve, visit):
+    page, held = visit(f"{serve(photos).url}?sample={RECORDS[2]['key']}&at=2"), []
+    caption_box(page).fill("fixed")
+    page.route("**/api/save", lambda route: held.append(route))
+    page.keyboard.type("\n, why? x")
+    page.keyboard.press("Backspace")
+    while not held:
+        page.wait_for_timeout(10)
+    held[0].continue_()
+    expect(caption_box(page)).to_have_value(f"{RECORDS[3]['caption']}, why? ")
+    assert captions(photos)[2] == "fixed"
+
+
+def test_moving_on_skips_nothing_after_the_list_has_changed(photos, serve, visit):
+    page = visit(serve(photos).url + "?search=indoors")
+    page.locator("#tile-0").click()
+    for i in (0, 5):
+        expect(caption_box(page)).to_have_value(RECORDS[i]["caption"])
+        caption_box(page).fill("fixed")
+        caption_box(page).press("Enter")
+    expect(caption_box(page)).to_have_value(RECORDS[10]["caption"])
+    page.reload()
+    expect(page.locator(".position")).to_have_text("1 of 6")
+    button(page, "Remove").click()
+    button(page, "Remove 1 sample").click()
+    expect(caption_box(page)).to_have_value(RECORDS[15]["caption"])
+    expect(page.locator(".position")).to_have_text("1 of 5")
+    page.keyboard.press("PageDown")
+    expect(caption_box(page)).to_have_value(RECORDS[20]["caption"])
+
+
+def test_unsaved_text_follows_its_sample_to_another_split(photos, serve, visit):
+    page = visit(f"{serve(photos).url}?sample={RECORDS[2]['key']}")
+    caption_box(page).fill("mine")
+    button(page, "Move…").first.click()
+    button(page, "Move 1 sample").click()
+    expect(count(page)).to_have_text("39 samples")
+    for name in ("1 unsaved", "Open", "Use it", "Save and next"):
+        button(page, name).click()
+    expect(button(page, "unsaved")).to_have_count(0)
+    assert wdsgen.ls(photos, split="val")[0]["caption"] == "mine"
+
+
+def test_a_group_of_duplicates_goes_with_its_copy_and_comes_back_with_an_undo(tmp_path, serve, visit):
+    root = write(tmp_path / "set", [{"__key__": str(i), "png": scene(32, 32, i // 2)} for i in range(4)])
+    page = visit(serve(root).url + "?page=duplicates")
+    button(page, "Find duplicates").click()
+    page.locator(".copy .tile").first.click()
+    expect(page.locator("#viewer")).to_contain_text("Fields")
+    page.keyboard.press("Escape")
+    for left in (1, 0):
+        page.locator(".copy").first.get_by_role("button", name="Remove").click()
+        button(page, "Remove 1 sample").click()
+        expect(page.locator(".group")).to_have_count(left)
+    page.keyboard.press("Control+z")
+    page.keyboard.press("Control+z")
+    expect(page.locator(".group")).to_have_count(2)
+    assert len(wdsgen.Dataset(root)) == 4

@@ -46,24 +46,29 @@ class Made(NamedTuple):
 
 def save_captions(
     browsed: BrowsedSet, split: str, key: str, likely: int | None, earlier: list[str], typed: list[str]
-) -> Made:
-    """Replace a sample's captions, if they are still the `earlier` ones."""
+) -> tuple[Made, list[str]]:
+    """Replace a sample's captions, if they are still the `earlier` ones. Gives the keys that it changed.
+
+    The samples of its group that have the same captions get them too, since a group shares its prompt.
+    """
     typed = list(dict.fromkeys(text for text in typed if text.strip())) or [""]
 
-    def save() -> Made:
+    def save() -> tuple[Made, list[str]]:
         opened = browsed.open_for_change()
         base = opened.manifest.version
         samples = browsed.samples(split, base)
         number = samples.find(key, likely)
-        stored = captions_in(samples, samples.read([number], ["caption", "meta"])[0])
-        if stored == typed:
-            return Made(base, base)
-        if stored != earlier:
-            raise CaptionConflict(stored)
-        columns: dict[str, Any] = (
-            {"caption": typed} if len(stored) == len(typed) == 1 else {CAPTIONS: [typed]}
-        )
-        return _made(opened, _edit(opened, {split: samples.rows_of([number])}, columns))
+        group = np.flatnonzero(samples.with_groups(np.arange(len(samples)) == number)).tolist()
+        members = samples.read(group, ["caption", "meta"])
+        stored = {own: captions_in(samples, one) for own, one in zip(group, members, strict=True)}
+        if stored[number] == typed:
+            return Made(base, base), [key]
+        if stored[number] != earlier:
+            raise CaptionConflict(stored[number])
+        numbers = [own for own in group if stored[own] == earlier]
+        name, value = ("caption", typed[0]) if len(earlier) == len(typed) == 1 else (CAPTIONS, typed)
+        report = _edit(opened, {split: samples.rows_of(numbers)}, {name: [value] * len(numbers)})
+        return _made(opened, report), samples.keys_of(numbers)
 
     with browsed.changing:
         for _ in range(_TRIES - 1):
@@ -167,9 +172,9 @@ def _plan_samples(
         chosen = {samples: is_chosen for samples, is_chosen in chosen.items() if samples.split != target}
     elif action.kind == "repeats":
         repeats = check_repeats(action.repeats)
-        chosen = {
-            samples: is_chosen & (_repeats_of(samples) != repeats) for samples, is_chosen in chosen.items()
-        }
+        selected = chosen
+        chosen = {one: one.with_groups(own) & (_repeats_of(one) != repeats) for one, own in selected.items()}
+        plan.along = sum(int((chosen[one] & ~own).sum()) for one, own in selected.items())
     tables = {samples.split: samples.table for samples in chosen}
     rows = {samples.split: samples.table.selected_rows()[is_chosen] for samples, is_chosen in chosen.items()}
     plan.changed = count = sum(map(len, rows.values()))
@@ -242,8 +247,11 @@ def _plan_words(
     """A preview holds no caption but its examples."""
     numbers: dict[Samples, list[int]] = {samples: [] for samples in chosen}
     columns: dict[str, list[Any]] = {"caption": [], CAPTIONS: []}
-    for samples, number, before, after in _rewritten(chosen, rewrite):
+    for samples, number, before, after in _rewritten(
+        {one: one.with_groups(own) for one, own in chosen.items()}, rewrite
+    ):
         plan.changed += 1
+        plan.along += not chosen[samples][number]
         if len(plan.examples) < _EXAMPLES:
             plan.examples.append({"split": samples.split, "number": number, "before": before, "after": after})
         if not is_preview:

@@ -10,7 +10,9 @@ from wdsgen.browser.opened import BrowsedSet
 from wdsgen.browser.samples import Samples
 from wdsgen.editing.dupes.groups import DISTANCE, Duplicate, crosses_splits, find_duplicates
 from wdsgen.editing.opened import OpenedSet
+from wdsgen.format.manifest import Manifest
 from wdsgen.inspecting.duplicates import role_in
+from wdsgen.read.lineage import lineage
 from wdsgen.runtime.errors import ConflictError, cause_of
 
 _GROUPS, _COPIES = 20, 12
@@ -18,8 +20,9 @@ _GROUPS, _COPIES = 20, 12
 
 
 class _Search:
-    def __init__(self, opened: OpenedSet) -> None:
-        self.manifest, self.done, self.is_wanted = opened.manifest, 0.0, True
+    def __init__(self, opened: OpenedSet, generation: int) -> None:
+        self.version, self.generation = opened.manifest.version, generation
+        self.done, self.is_wanted = 0.0, True
         self.groups: list[list[Duplicate]] | None = None
         self.error: str | None = None
         Thread(target=self._run, args=[opened], name="wdsgen-dupes", daemon=True).start()
@@ -37,49 +40,76 @@ class _Search:
 
 
 class Duplicates:
-    """The groups of one version at a time. Safe for threads."""
+    """The groups that the latest search found, less the samples that have gone since. Safe for threads."""
 
     def __init__(self, browsed: BrowsedSet) -> None:
         self._browsed, self._lock = browsed, Lock()
         self._search: _Search | None = None
 
     def page(self, version: int, starts: bool, only_leaks: bool, first: int) -> dict[str, Any]:
-        """Some groups, or how far the search has come. With `starts`, it begins unless it has."""
+        """Some groups as this version has them, or how far the search has come. `starts` searches it."""
         manifest = self._browsed.manifest(version)
         with self._lock:
-            search = self._search if self._search and self._search.manifest == manifest else None
-            if starts and (search is None or search.error):
+            search = self._latest()
+            if starts and (search is None or search.error or search.version != version):
                 if self._search:
                     self._search.is_wanted = False
-                search = self._search = _Search(OpenedSet(self._browsed.root, None, version))
+                opened = OpenedSet(self._browsed.root, None, version)
+                search = self._search = _Search(opened, self._browsed.generation)
         if search is None or search.groups is None:
             return {
                 "is_started": bool(search),
                 "done": search and search.done,
                 "error": search and search.error,
             }
-        groups = _chosen(search.groups, only_leaks)
+        left = self._left(search, manifest)
+        groups = _chosen(left, only_leaks)
+        first = max(min(first, (len(groups) - 1) // _GROUPS * _GROUPS), 0)
         return {
             "is_started": True,
+            "searched": search.version,
             "total": len(groups),
-            "all": len(search.groups),
-            "leaks": sum(map(crosses_splits, search.groups)),
+            "all": len(left),
+            "leaks": sum(map(crosses_splits, left)),
             "copies": sum(len(group) - 1 for group in groups),
+            "first": first,
             "page_size": _GROUPS,
-            "groups": [self._shown(version, group) for group in groups[first : first + _GROUPS]],
+            "groups": [self._shown(search.version, group) for group in groups[first : first + _GROUPS]],
         }
 
-    def copies(self, version: int, only_leaks: bool) -> dict[Samples, np.ndarray]:
-        """All but the first sample of each group."""
-        search = self._search
-        if search is None or search.groups is None or search.manifest != self._browsed.manifest(version):
-            raise ConflictError("Another tab has searched another version meanwhile. Search again.")
+    def copies(self, searched: int, only_leaks: bool) -> dict[Samples, np.ndarray]:
+        """Of each group, all but the first sample that the newest version has."""
+        search = self._latest()
+        if search is None or search.groups is None or search.version != searched:
+            raise ConflictError("Another tab has searched another version meanwhile. Reload the page.")
+        groups = _chosen(self._left(search, self._browsed.newest()), only_leaks)
         rows: dict[str, list[int]] = {}
-        for group in _chosen(search.groups, only_leaks):
-            for sample in group[1:]:
-                rows.setdefault(sample.split, []).append(sample.row)
-        found = {self._browsed.samples(split, version): own for split, own in rows.items()}
+        for sample in (sample for group in groups for sample in group[1:]):
+            rows.setdefault(sample.split, []).append(sample.row)
+        found = {self._browsed.samples(split, searched): own for split, own in rows.items()}
         return {samples: samples.table.numbers_of(np.array(own)) for samples, own in found.items()}
+
+    def _latest(self) -> _Search | None:
+        search = self._search
+        return search if search and search.generation == self._browsed.generation else None
+
+    def _left(self, search: _Search, manifest: Manifest) -> list[list[Duplicate]]:
+        """The groups of which two samples or more are still in their splits."""
+        groups, gone = search.groups or [], set()
+        for split in {sample.split for group in groups for sample in group}:
+            rows = np.array([sample.row for group in groups for sample in group if sample.split == split])
+            if split in manifest.splits:
+                tables = (
+                    self._browsed.samples(split, one).table for one in (search.version, manifest.version)
+                )
+                rows = rows[lineage(*tables).gone.times(rows) > 0]
+            gone.update((split, row) for row in rows.tolist())
+        left = ([sample for sample in group if (sample.split, sample.row) not in gone] for group in groups)
+        return [
+            [sample._replace(is_exact=sample.is_exact and group[0].is_exact) for sample in group]
+            for group in left
+            if len(group) > 1
+        ]
 
     def _shown(self, version: int, group: list[Duplicate]) -> dict[str, Any]:
         def tile(sample: Duplicate) -> dict[str, Any]:

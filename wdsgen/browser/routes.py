@@ -21,11 +21,11 @@ from wdsgen.browser.models import Models
 from wdsgen.browser.opened import BrowsedSet
 from wdsgen.browser.order import sortable
 from wdsgen.browser.pictures import Painter, stored_video
-from wdsgen.browser.view import View, histograms, listed
+from wdsgen.browser.view import View, first_listed, histograms, listed
+from wdsgen.format.manifest import producers_of
 from wdsgen.inspecting.versions import change_in_words, versions_of
 from wdsgen.jobs.samples import skipped_in
 from wdsgen.read.pending import Pending
-from wdsgen.read.table import Table
 from wdsgen.runtime.errors import ConflictError, DeniedError, MissingError, WdsgenError, cause_of
 
 _STATUSES = {ConflictError: 409, DeniedError: 403, MissingError: 404, WdsgenError: 400}
@@ -129,8 +129,13 @@ def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Dupl
     @app.post("/api/pending")
     def pending(version: Number) -> Response:
         manifest = browsed.manifest(version)
-        found = Pending([Table(browsed.root, manifest, split) for split in manifest.splits])
-        return _Json({"samples": max(found.counts.values(), default=0), "note": found.note})
+        splits = [
+            browsed.samples(split, version) for split in manifest.splits if producers_of(manifest, split)
+        ]
+        count = sum(int(np.logical_or.reduce(list(one.pending().values())).sum()) for one in splits)
+        return _Json(
+            {"samples": count, "note": Pending([one.table for one in splits]).note if count else None}
+        )
 
     @app.post("/api/history")
     def versions(limit: Number) -> Response:
@@ -163,6 +168,10 @@ def _add_samples(app: FastAPI, browsed: BrowsedSet, models: Models) -> None:
         numbers = listed(samples, view)
         own = numbers[first : first + count].tolist()
         return _Json({"total": len(numbers), "tiles": cards.tiles(samples, own, view.sort) if own else []})
+
+    @app.post("/api/place")
+    def place(view: View, keys: Texts) -> Response:
+        return _Json(first_listed(browsed.samples(view.split, view.version), view, keys))
 
     @app.post("/api/histograms")
     def bars(view: View, of_tags: Flag = False) -> Response:
@@ -220,7 +229,8 @@ def _add_changes(app: FastAPI, browsed: BrowsedSet, duplicates: Duplicates) -> N
 
     @app.post("/api/save")
     def save(split: Text, key: Text, earlier: Texts, typed: Texts, likely: AnyNumber = None) -> Response:
-        return _Json(changes.save_captions(browsed, split, key, likely, earlier, typed)._asdict())
+        made, keys = changes.save_captions(browsed, split, key, likely, earlier, typed)
+        return _Json(made._asdict() | {"keys": keys})
 
     @app.post("/api/preview")
     def preview(selection: Selection, action: changes.Action) -> Response:

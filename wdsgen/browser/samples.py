@@ -154,6 +154,11 @@ class Samples:
         }
         return {key: is_pending for key, is_pending in found.items() if is_pending is not None}
 
+    def with_groups(self, is_chosen: np.ndarray) -> np.ndarray:
+        """Whether each sample is chosen, or shares its prompt with one that is, as a pair does."""
+        groups = self.numbers("group")
+        return is_chosen if groups is None else is_chosen | np.isin(groups, groups[is_chosen])
+
     def rows_of(self, numbers: Collection[int] | np.ndarray) -> np.ndarray:
         numbers = np.asarray(numbers, np.int64)
         if len(numbers) and not 0 <= numbers.min() <= numbers.max() < len(self):

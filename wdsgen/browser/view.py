@@ -53,6 +53,13 @@ def listed(samples: Samples, view: View) -> np.ndarray:
     return samples.keep(("listed", repr(view)), make)
 
 
+def first_listed(samples: Samples, view: View, keys: list[str]) -> dict[str, Any] | None:
+    """Of the samples with these keys, the first that the view lists, and its place there."""
+    wanted, numbers = pa.array(keys, pa.string()), listed(samples, view)
+    places = np.flatnonzero(samples.of_texts("key", lambda own: pc.is_in(own, wanted))[numbers])
+    return {"place": int(places[0]), "key": samples.keys_of(numbers[places[:1]])[0]} if len(places) else None
+
+
 def histograms(samples: Samples, view: View, of_tags: bool) -> list[dict[str, Any]]:
     """A histogram counts the samples that pass the other filters, so several of its bars can be chosen.
 

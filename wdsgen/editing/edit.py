@@ -26,9 +26,11 @@ from wdsgen.format.fragments import Fragment
 from wdsgen.format.paths import WORK, check_split_name, private_folder
 from wdsgen.format.producers import BY, GIVEN, HAND, SPLIT
 from wdsgen.jobs.report import Report
+from wdsgen.read.schema import Schema
 from wdsgen.read.table import Table
 from wdsgen.runtime.errors import WdsgenError
 from wdsgen.runtime.options import takes
+from wdsgen.sources.sets.union import can_stay_stacked
 from wdsgen.storage.location import Options, Url
 from wdsgen.write.index_writer import write_columns
 
@@ -141,7 +143,16 @@ def _rewritten(opened: OpenedSet, table: Table, target: str, folder: str) -> Fra
     if opened.manifest.foreign:
         raise WdsgenError(f"{opened.root} indexes another tool's tars, so no sample can change its split.")
     settings = unlimited(split={table.name: 0, target: 1}, workers=1)
-    conversion = Conversion(*set_source([[table]], settings), settings, "edit", Earlier())
+    source, listing = set_source([[table]], settings)
+    if target in opened.manifest.splits:
+        source.union.stacks = Schema(opened.manifest, target, None).is_stacked
+        if source.union.stacks and not can_stay_stacked(table):
+            raise WdsgenError(
+                f"The {target} split of {opened.root} stacks each group in one record. These samples "
+                "do not fit one, as some of their group are removed or have values of their own. "
+                "Move them to a new split."
+            )
+    conversion = Conversion(source, listing, settings, "edit", Earlier())
     workspace = Workspace(
         opened.root, f"{WORK}/{folder.rpartition('/')[2]}", dict.fromkeys(conversion.splits, folder)
     )

@@ -154,7 +154,7 @@ function planned(plan) {
   ];
 }
 
-/** `after` is called once the change is made, before the page is listed anew. */
+/** `after` is given the change once it is made, before the page is listed anew. */
 export function showAction(kind, selection, count, after) {
   const { title, fields, unused, action, verb } = ACTIONS[kind];
   const [result, notice] = [h(".preview"), h("p.bad", { role: "alert" })];
@@ -222,7 +222,7 @@ export function showAction(kind, selection, count, after) {
       const made = await ask("apply", { selection, action: asked, base: plan.base });
       element.close();
       noteChange(made, `${verb[1]} ${counted(plan.changed, "sample")}`);
-      await after?.();
+      await after?.(made);
       tell("refresh");
     } catch (error) {
       if (!element.open) return toast(error.message);

@@ -1,5 +1,6 @@
 // Typed text that has not been saved. The browser keeps it, for each set and apart for each tab.
 
+import { ask } from "./api.js";
 import { button, dialog, fill, h } from "./dom.js";
 import { events, go, set, tell } from "./state.js";
 
@@ -24,8 +25,8 @@ export function allDrafts() {
   return drafts.sort((a, b) => b.time - a.time);
 }
 
-export const draftsOf = ({ split, key }) =>
-  allDrafts().filter((one) => one.split === split && one.key === key);
+/** Those of other splits count too, since the sample may have been moved. */
+export const draftsOf = ({ key }) => allDrafts().filter((one) => one.key === key);
 export const areSame = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 
 /** Keeps this tab's draft for a sample, in place of the draft that it was `replacing`. */
@@ -60,9 +61,17 @@ export function showDrafts() {
     h("p.muted", null, "This browser keeps them until you save or discard them."),
     list,
   );
-  const open = ({ split, key }) => {
-    element.close();
-    go({ page: "", version: "", split, sample: key, at: "" });
+  const notice = h("p.bad", { role: "alert" });
+  list.before(notice);
+  const open = async ({ split: first, key }) => {
+    for (const split of new Set([first, ...Object.keys(set.about.splits)])) {
+      const isThere = await ask("sample", { split, key }).catch(
+        (error) => void (notice.textContent = error.message),
+      );
+      if (!isThere) continue;
+      element.close();
+      return go({ page: "", version: "", split, sample: key, at: "" });
+    }
   };
   const entry = (draft) =>
     h(

@@ -9,6 +9,19 @@ import { noteChange } from "./undo.js";
 /** The latest request for a cut. They wait for each other, since the first has to load the model. */
 let cutting = Promise.resolve();
 
+/** What has been typed while the boxes were locked, between one caption and the next. */
+let typedAhead = "";
+
+/** Keeps a key for the next box that gets the focus. Returns whether the key was one that types. */
+export function typeAhead({ key, ctrlKey, metaKey, altKey }) {
+  const isCharacter = [...key].length === 1 && !metaKey && (!ctrlKey || altKey);
+  if (isCharacter) typedAhead += key;
+  else if (key === "Backspace") typedAhead = [...typedAhead].slice(0, -1).join("");
+  return isCharacter || key === "Backspace";
+}
+
+export const forgetTypedAhead = () => (typedAhead = "");
+
 /** A text box that grows with its text, and marks the part that the text encoder never reads. */
 function captionBox(label, oninput, onkeydown) {
   const [behind, note] = [h(".behind", { "aria-hidden": "true" }), h(".cut-note.muted")];
@@ -103,7 +116,7 @@ export function captionEditor(sample, done) {
   }
 
   function takeUp(other) {
-    draft = other;
+    draft = keepDraft(sample, other.earlier, other.typed, other);
     show(draft.typed);
     focus();
   }
@@ -128,12 +141,20 @@ export function captionEditor(sample, done) {
         typed: draft.typed,
       });
       if (split === set.about.split) {
-        set.captions.set(key, draft.typed.find((text) => text.trim()) ?? "");
         if (made.before === set.shown) set.shown = made.version;
-        tell("caption", key);
+        for (const own of made.keys) {
+          set.captions.set(own, draft.typed.find((text) => text.trim()) ?? "");
+          tell("caption", own);
+        }
       }
       dropDraft(draft);
-      noteChange(made, "Caption saved");
+      const others = made.keys.length - 1;
+      noteChange(
+        made,
+        others > 0
+          ? `Caption saved, also for ${counted(others, "other sample")} of its group`
+          : "Caption saved",
+      );
       // The boxes stay locked until the sample is shown anew.
       if (fields.isConnected) done(step);
     } catch (failure) {
@@ -141,6 +162,7 @@ export function captionEditor(sample, done) {
       else error = failure;
       isSaving = false;
       update();
+      if (typedAhead) focus();
     }
   }
 
@@ -197,6 +219,11 @@ export function captionEditor(sample, done) {
     const { input } = boxes[0];
     input.focus({ preventScroll: true });
     input.setSelectionRange(input.value.length, input.value.length);
+    if (typedAhead) {
+      input.setRangeText(typedAhead, input.value.length, input.value.length, "end");
+      typedAhead = "";
+      input.dispatchEvent(new Event("input"));
+    }
   }
 
   const saveButton = button(".primary", "Save and next", () => save(1), {
@@ -204,10 +231,11 @@ export function captionEditor(sample, done) {
   });
   const discardButton = button("", "Discard", discard);
   if (canChange()) {
-    draftsOf(sample)
+    const own = () => draftsOf(sample).filter((one) => one.split === sample.split);
+    own()
       .filter((one) => areSame(one.typed, stored))
       .forEach(dropDraft);
-    draft = draftsOf(sample)[0] ?? null;
+    draft = own()[0] ?? null;
   }
   show(draft?.typed ?? stored);
   const actions = canChange() && h(".row", null, saveButton, discardButton, status);

@@ -53,8 +53,12 @@ async function render(refreshes) {
   page.inert = Boolean(sample);
   if (!sample) hideSample();
   if (review) {
-    fill(page, h(".review"));
-    review(page.firstChild);
+    // The same page keeps its element, and with it its scroll position and the keyboard's place.
+    if (page.firstChild.dataset?.page !== route().page)
+      fill(page, h(".review", { "data-page": route().page, tabIndex: -1 }));
+    if (!sample) review(page.firstChild);
+    if (!sample && !document.getElementById("header").contains(document.activeElement))
+      page.firstChild.focus();
   } else {
     const wasAway = !samples.element.isConnected;
     if (wasAway) fill(page, samples.element);
@@ -92,7 +96,7 @@ document.addEventListener("keydown", (event) => {
   if (!set.about || isTyping(event) || document.querySelector("dialog")) return;
   if (event.key === "/" && !page.inert && samples.element.isConnected) samples.search.focus();
   else if (event.key === "?") showKeys();
-  else if (event.key === "z" && (event.ctrlKey || event.metaKey) && canChange()) undo();
+  else if (event.key === "z" && (event.ctrlKey || event.metaKey) && canChange() && !event.repeat) undo();
   else return;
   event.preventDefault();
 });
@@ -100,6 +104,9 @@ events.addEventListener("route", onRoute);
 events.addEventListener("refresh", () => render(true));
 events.addEventListener("newest", drawHeader);
 events.addEventListener("drafts", drawHeader);
-addEventListener("popstate", onRoute);
+addEventListener("popstate", () => {
+  document.querySelector("dialog")?.close();
+  onRoute();
+});
 onRoute();
 setTimeout(poll, POLL_MILLISECONDS);

@@ -10,9 +10,8 @@ import { noteChange } from "./undo.js";
 const ROLES = { keep: "Keep", exact: "Exact copy", near: "Near copy" };
 const HISTORY_STEP = 100;
 
-/** The version that was searched last. Its groups stay while copies are removed one by one. */
-let searched = null;
-const removed = new Set();
+/** The first group in sight. It stays while copies are removed. */
+let firstGroup = 0;
 
 const heading = (title, text, ...actions) =>
   h(".heading", null, h(".grow", null, h("h2", null, title), h("p.muted", null, text)), actions);
@@ -35,68 +34,82 @@ function pager(first, { total, page_size }, turnTo) {
 }
 
 function copy(tile, version) {
-  const name = JSON.stringify([version, tile.split, tile.number]);
   const selection = { view: { ...view(), split: tile.split, version }, number: tile.number };
-  const element = h(
+  const role = h(tile.role === "keep" ? "strong.good" : "strong", null, ROLES[tile.role]);
+  const open = () => go({ split: tile.split, sample: tile.key, at: "" });
+  return h(
     ".copy",
     null,
-    h(
-      ".row",
-      null,
-      h(tile.role === "keep" ? "strong.good" : "strong", null, ROLES[tile.role]),
-      h("span.tag", null, tile.split),
-    ),
-    button(".tile", tileContent(tile, { split: tile.split, version }, 200), () =>
-      go({ page: "", split: tile.split, sample: tile.key, at: "" }),
-    ),
+    h(".row", null, role, h("span.tag", null, tile.split)),
+    button(".tile", tileContent(tile, { split: tile.split, version }, 200), open),
     h(".muted.origin", { title: tile.origin }, tile.origin),
-    removed.has(name)
-      ? h("span.muted", null, "Removed")
-      : canChange() &&
-          button("", "Remove…", () => showAction("remove", selection, 1, () => removed.add(name))),
+    canChange() && button("", "Remove…", () => showAction("remove", selection, 1)),
   );
-  element.classList.toggle("removed", removed.has(name));
-  return element;
 }
 
-export function showDuplicates(element, first = 0, starts = false) {
-  if (starts || !searched || route().version) searched = set.about.version;
-  const [version, only_leaks] = [searched, route().leaks];
+function group({ size, is_leak, tiles }, version) {
+  const title = h(
+    "h3",
+    null,
+    `${number(size)} copies `,
+    is_leak && h("span.badge.warn", null, "leak between splits"),
+  );
+  return h(
+    "section.group",
+    null,
+    title,
+    h(
+      ".copies",
+      null,
+      tiles.map((tile) => copy(tile, version)),
+    ),
+  );
+}
+
+export function showDuplicates(element, first = firstGroup, starts = false) {
+  const [{ version }, only_leaks] = [set.about, route().leaks];
   const search = (label) => button(".primary", label, () => showDuplicates(element, 0, true));
   showIn(element, element.children.length ? null : "Looking…", async () => {
     const found = await ask("duplicates", { version, starts, only_leaks, first });
     if (found.error) return empty("The search failed", found.error, search("Search again"));
     if (!found.is_started) {
+      const about = "Find identical, resized and re-compressed copies, within and across splits.";
       return empty(
         "Duplicates and leaks",
-        "Find identical, resized and re-compressed copies, within and across splits. This reads every sample once.",
+        `${about} This reads every sample once.`,
         search("Find duplicates"),
       );
     }
     if (!found.groups) {
       const { turn } = element;
-      setTimeout(() => element.isConnected && element.turn === turn && showDuplicates(element), 400);
-      return empty(
-        "Comparing samples…",
-        "The search goes on if you leave this page.",
-        h("progress", { value: found.done, "aria-label": "Progress" }),
-      );
+      setTimeout(() => element.isConnected && element.turn === turn && showDuplicates(element, 0), 400);
+      const progress = h("progress", { value: found.done, "aria-label": "Progress" });
+      return empty("Comparing samples…", "The search goes on if you leave this page.", progress);
     }
-    const again = version !== set.about.version && search("Search the newest version");
-    if (!found.all) return empty("No duplicates", `No two samples of version ${version} are alike.`, again);
-    const filter = (label, leaks) =>
-      button("", label, () => go({ leaks }), { "aria-pressed": String(leaks === only_leaks) });
-    const selection = { view: { ...view(), version }, copies: only_leaks ? "leaks" : "all" };
-    const removeAll = () => showAction("remove", selection, found.copies, () => (searched = null));
+    firstGroup = found.first;
+    const { searched } = found;
+    const again = searched !== version && search(`Search version ${version}`);
+    if (!found.all) {
+      const words = again
+        ? `None is left of those that version ${searched} had.`
+        : "No two samples are alike.";
+      return empty("No duplicates", words, again);
+    }
+    const filter = (label, count, leaks) =>
+      button("", `${label} (${number(count)})`, () => go({ leaks }), {
+        "aria-pressed": String(leaks === only_leaks),
+      });
+    const selection = { view: { ...view(), version: searched }, copies: only_leaks ? "leaks" : "all" };
+    const removeAll = () => showAction("remove", selection, found.copies);
     return [
       heading(
         "Duplicates",
-        `In version ${version}. The sample to keep is held out if any is, and else the best original.`,
+        `Found in version ${searched}. The sample to keep is held out if any is, and else the best original.`,
         h(
           ".segments",
           null,
-          filter(`All groups (${number(found.all)})`, false),
-          filter(`Leaks between splits (${number(found.leaks)})`, true),
+          filter("All groups", found.all, false),
+          filter("Leaks between splits", found.leaks, true),
         ),
         again,
         canChange() &&
@@ -107,25 +120,9 @@ export function showDuplicates(element, first = 0, starts = false) {
       h(
         ".groups",
         null,
-        found.groups.map((group) =>
-          h(
-            "section.group",
-            null,
-            h(
-              "h3",
-              null,
-              `${number(group.size)} copies `,
-              group.is_leak && h("span.badge.warn", null, "leak between splits"),
-            ),
-            h(
-              ".copies",
-              null,
-              group.tiles.map((tile) => copy(tile, version)),
-            ),
-          ),
-        ),
+        found.groups.map((one) => group(one, searched)),
       ),
-      pager(first, found, (to) => showDuplicates(element, to)),
+      pager(found.first, found, (to) => showDuplicates(element, to)),
     ];
   });
 }

@@ -271,7 +271,7 @@ export class SamplesPage {
 
   #drawSelection() {
     const { selectedCount, total } = this.listing;
-    this.selection.hidden = !selectedCount || !this.grid;
+    this.selection.hidden = !selectedCount || !this.grid || !canChange();
     const selectAll = (isSelected) => () => {
       this.grid.select(0, total, isSelected);
       this.focus();

@@ -5,6 +5,7 @@ import { button, toast } from "./dom.js";
 import { noteNewest, tell } from "./state.js";
 
 const made = [];
+let undoing = Promise.resolve();
 
 /** Notes a change, and offers to undo it. */
 export function noteChange({ before, version }, words) {
@@ -14,7 +15,10 @@ export function noteChange({ before, version }, words) {
   toast(words, button(".quiet", "Undo", undo));
 }
 
-export async function undo() {
+/** Each undo waits for the one before, which gives it the version to start from. */
+export const undo = () => (undoing = undoing.then(undoLast));
+
+async function undoLast() {
   const last = made.pop();
   if (!last) return toast("This tab has no change to undo. The history has earlier ones.");
   try {

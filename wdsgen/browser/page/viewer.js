@@ -3,21 +3,55 @@
 import { ACTIONS, showAction } from "./actions.js";
 import { ask } from "./api.js";
 import { button, failure, fill, h, isTyping, loading, number, toast } from "./dom.js";
-import { captionEditor } from "./editor.js";
+import { captionEditor, forgetTypedAhead, typeAhead } from "./editor.js";
 import { mediaOf, releaseClips } from "./media.js";
-import { NO_SAMPLE, canChange, chosenVersion, go, noteNewest, route, set, view } from "./state.js";
+import { NO_SAMPLE, canChange, chosenVersion, go, linkTo, noteNewest, route, set, view } from "./state.js";
 
 const element = document.getElementById("viewer");
+const FOLLOWERS = 100;
 let [turn, listing] = [null, null];
+/** The open sample's place in the listing: -1 if it is not listed, and null if it was not opened from there. */
+let at = null;
 
-/** The open sample's place in the listing, or null if it was not opened from there. */
-const place = () => (listing && /^\d{1,9}$/.test(route().at) ? Number(route().at) : null);
+/** The first of these samples that a view lists, with its place. */
+const firstListed = (own, keys) => ask("place", { view: own, keys });
+
+/** The URL's place is checked, since the list may have been made anew. Gives the sample's tile too. */
+async function placeOf(key) {
+  if (!listing || !/^\d{1,9}$/.test(route().at)) return [null];
+  const tile = await listing.tile(Number(route().at));
+  if (tile?.key === key) return [Number(route().at), tile];
+  const found = await firstListed(listing.view, [key]);
+  return found ? [found.place, await listing.tile(found.place)] : [-1];
+}
+
+/** Goes on to the next sample that is left, once the open one has gone from its split. */
+async function leave({ version }) {
+  const places = Array.from({ length: at === null ? 0 : FOLLOWERS }, (_, i) => at + 1 + i);
+  const find = async () => {
+    const tiles = await Promise.all(
+      places.filter((place) => place < listing.total).map((place) => listing.tile(place)),
+    );
+    return (
+      tiles.length &&
+      firstListed(
+        { ...view(), version },
+        tiles.map((tile) => tile.key),
+      )
+    );
+  };
+  const next = await find().catch(() => null); // the whole split may have gone
+  history.replaceState(history.state, "", linkTo(next ? { sample: next.key, at: next.place } : NO_SAMPLE));
+}
 
 async function step(by) {
-  const at = place() === null ? -1 : place() + by;
+  const next = at === null ? -1 : at + by;
   try {
-    const tile = at >= 0 && (await listing.tile(at));
-    if (tile) go({ sample: tile.key, at }, { replaces: true });
+    const tile = next >= 0 && (await listing.tile(next));
+    if (tile) {
+      at = next;
+      go({ sample: tile.key, at }, { replaces: true });
+    }
     return Boolean(tile);
   } catch (error) {
     toast(error.message);
@@ -29,8 +63,10 @@ const close = () => go(NO_SAMPLE);
 
 element.addEventListener("keydown", (event) => {
   const isFree = !isTyping(event) && !event.target.matches("video") && !event.altKey;
+  const isLocked = canChange() && element.querySelector("textarea")?.readOnly;
   if (event.isComposing) return;
-  if (event.key === "Escape") close();
+  if (isLocked && typeAhead(event)) event.stopPropagation();
+  else if (event.key === "Escape") close();
   else if (event.key === "PageDown" || (isFree && event.key === "ArrowRight")) step(1);
   else if (event.key === "PageUp" || (isFree && event.key === "ArrowLeft")) step(-1);
   else return;
@@ -38,12 +74,6 @@ element.addEventListener("keydown", (event) => {
 });
 
 function bar(sample) {
-  const at = place();
-  // Where a sample leaves the list, the next one takes its place.
-  const leave = async () => {
-    const next = at !== null && (await listing.tile(at + 1));
-    go(next ? { sample: next.key } : NO_SAMPLE, { replaces: true });
-  };
   const act = (kind) => () =>
     showAction(
       kind,
@@ -62,9 +92,13 @@ function bar(sample) {
         button("", "‹", () => step(-1), {
           "aria-label": "Previous sample",
           title: "Page Up",
-          disabled: at === 0,
+          disabled: at <= 0,
         }),
-        h("span.muted.position", null, `${number(at + 1)} of ${number(listing.total)}`),
+        h(
+          "span.muted.position",
+          null,
+          at < 0 ? "not in the list" : `${number(at + 1)} of ${number(listing.total)}`,
+        ),
         button("", "›", () => step(1), {
           "aria-label": "Next sample",
           title: "Page Down",
@@ -131,14 +165,20 @@ function details(sample, editor) {
 export async function showSample(list) {
   const own = (turn = {});
   listing = list;
-  if (element.hidden) fill(element, bar(null), loading("Reading the sample…"));
+  if (element.hidden) {
+    at = null;
+    fill(element, bar(null), loading("Reading the sample…"));
+  }
   element.hidden = false;
   element.querySelectorAll("textarea").forEach((box) => (box.readOnly = true));
-  const wasTyping = !element.contains(document.activeElement) || document.activeElement.matches("textarea");
+  const wasTyping = !element.contains(document.activeElement) || !document.activeElement.matches("button");
   element.focus();
   const { sample: key, buckets } = route();
   try {
-    const tile = place() === null ? null : await listing.tile(place()).catch(() => null);
+    const [place, tile] = await placeOf(key).catch(() => [null]);
+    if (own !== turn) return;
+    at = place;
+    if (tile) history.replaceState(history.state, "", linkTo({ at }));
     const sample = await ask("sample", {
       split: set.about.split,
       version: chosenVersion(),
@@ -177,6 +217,7 @@ export async function showSample(list) {
 
 export function hideSample() {
   turn = null;
+  forgetTypedAhead();
   releaseClips(element);
   fill(element).hidden = true;
 }

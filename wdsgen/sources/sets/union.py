@@ -52,10 +52,12 @@ class SetUnion:
     Attributes:
         tables: The splits of all the sets.
         refuses_repeats: Whether a key that two sets have is an error, where the user could have avoided it.
+        stacks: Whether to write stacked records, where the split that they go to decides that.
     """
 
     def __init__(self, sets: Sequence[Sequence[Table]]) -> None:
         self.sets, self.refuses_repeats = sets, False
+        self.stacks: bool | None = None
         self.tables = [table for tables in sets for table in tables]
         for first, other in combinations(sets, 2):
             _require_alike(first, other)
@@ -103,18 +105,10 @@ class SetUnion:
 
     def stays_stacked(self, split: str) -> bool:
         """Whether records stay stacked. They cannot if a row has added fields, or if its key would change."""
-
-        def is_intact(table: Table) -> bool:
-            if not table.schema.is_stacked or any(
-                one.locations for item in table.fragments for one in item.groups[1:]
-            ):
-                return False
-            if table.has_every_row:
-                return True
-            rows = table.index.stacked_rows()
-            return bool(((rows == 0) | (np.diff(table.selected_rows(), prepend=-2) == 1)).all())
-
-        return all(is_intact(table) for table in self.tables if table.name == split)
+        if self.stacks is not None:
+            return self.stacks
+        tables = [table for table in self.tables if table.name == split]
+        return all(not _later_keys(table) and can_stay_stacked(table) for table in tables)
 
     def renamings(self, counts: Counter[str]) -> Iterator[Renaming]:
         """The renaming of each of `tables`, in order."""
@@ -250,3 +244,24 @@ def _require_same_fields(tables: Sequence[Table]) -> None:
                 raise WdsgenError(f"only one of them has {needed[0]}")
         except WdsgenError as error:
             raise WdsgenError(f"{first} and {other} cannot be one split: {error}.") from None
+
+
+def can_stay_stacked(table: Table) -> bool:
+    """Whether the selected rows keep their keys in stacked records, and agree in the shared fields."""
+    if not table.schema.is_stacked:
+        return False
+    shared = _later_keys(table) - {"meta"}
+    if table.has_every_row and not shared:
+        return True
+    rows, is_first = table.selected_rows(), table.index.stacked_rows() == 0
+    follows = np.diff(rows, prepend=-2) == 1
+    for key in shared:
+        checksums = table.reader.checksums(rows, key)
+        follows &= checksums == np.roll(checksums, 1)
+    return bool((is_first | follows).all())
+
+
+def _later_keys(table: Table) -> set[str]:
+    """The batch keys of the fields that were added or replaced after the samples were written."""
+    groups = (group for fragment in table.fragments for group in fragment.groups[1:] if group.locations)
+    return {key for group in groups for key in group.layout.keys}
