@@ -8,6 +8,7 @@ collection. Its heap is that of its scripts, since the browser's own grows with 
 """
 
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -91,11 +92,11 @@ def _write(run: Run, folder: Path, total: int) -> None:
 
 def _round(browser: Any, root: Path, total: int, number: int) -> dict[str, float]:
     page, usage, found = browser.new_page(viewport={"width": 1440, "height": 900}), Usage(), {}
-    command = [sys.executable, "-m", "wdsgen", "browse", str(root), "--no-open", "--port", "0"]
+    command = [sys.executable, "-m", "wdsgen", "browse", str(root), "--no-open", "--port", "0", "--json"]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            url = [server.stdout.readline() for _ in range(2)][1].strip()
+            url = json.loads(server.stdout.readline())["url"]
             found["starting the server"] = time.perf_counter() - start
             found["the first grid"] = seconds_of(lambda: (page.goto(url), wait_for(page, PICTURES_ARE_IN)))
             require(page.locator(".thumb.loaded").count() >= 15, "The grid lacks pictures.")

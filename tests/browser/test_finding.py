@@ -1,6 +1,5 @@
 """Searching, sorting and histograms, against plain Python on the records that were written."""
 
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -169,8 +168,8 @@ def frozen_sets():
 
 
 @pytest.mark.parametrize("root", frozen_sets(), ids=lambda root: f"{root.parent.name}-{root.name}")
-def test_the_sets_of_every_release_open_whole(root, serve, tmp_path):
-    client = serve(shutil.copytree(root, tmp_path / "set"))
+def test_the_sets_of_every_release_open_whole(root, serve):
+    client = serve(root, read_only=True)
     listed = wdsgen.ls(root, split="train")
     tiles = client.tiles()
     assert [(one["key"], one["caption"]) for one in tiles] == [

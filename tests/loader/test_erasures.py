@@ -193,7 +193,7 @@ def test_a_catalog_that_is_read_in_parts_is_replaced_under_its_reader(tmp_path, 
     monkeypatch.setattr(sidefiles.write_side_file, "__defaults__", (256,))
     root = make(tmp_path / "set", 48)
     reader = table_of(wdsgen.Dataset(root)).catalog
-    parts = iter(reader._parts("caption", lambda group: None))
+    parts = iter(reader.parts("caption", lambda group: None))
     next(parts)
     wdsgen.remove(root, keys=["k020"], erase=True)
     assert next(parts).to_pylist()[3:6] == ["a cat 19", "", "a cat 21"]

@@ -95,7 +95,7 @@ class Duplicates:
 
     def _left(self, search: _Search, manifest: Manifest) -> list[list[Duplicate]]:
         """The groups of which two samples or more are still in their splits."""
-        groups, gone = search.groups or [], set()
+        groups, gone = search.groups or [], set[tuple[str, int]]()
         for split in {sample.split for group in groups for sample in group}:
             rows = np.array([sample.row for group in groups for sample in group if sample.split == split])
             if split in manifest.splits:

@@ -23,6 +23,8 @@ MOST_SAMPLES = 20_000_000
 _KEPT_BYTES_A_SAMPLE, _LEAST_KEPT_BYTES = 72, 72 << 20
 _OTHER_BYTES = 64 << 10
 """What a small value counts for, such as some histograms."""
+_SCATTERED = Access(streams=math.inf, run=1)
+"""A sorted page or a selection has rows from all over the index."""
 _OPEN_SPLITS = 4
 _TRUSTED_SECONDS = 1
 """For so long, a picture is read without asking whether its sample has been erased."""
@@ -82,7 +84,7 @@ class BrowsedSet:
                 f"{MOST_SAMPLES:,}. Use `wdsgen ls` and `wdsgen preview`."
             )
 
-        table.expect(Access(streams=math.inf, run=1))  # a sorted page has rows from all over the index
+        table.expect(_SCATTERED)
 
         def keep(what: Hashable, make: Callable[[], Any]) -> Any:
             return kept.get((split, version, what), make)
@@ -96,7 +98,9 @@ class BrowsedSet:
             raise DeniedError(
                 "This page is read-only. Run `wdsgen browse` without --read-only to change the set."
             )
-        return OpenedSet(self.root, None)
+        opened = OpenedSet(self.root, None)
+        opened.access = _SCATTERED
+        return opened
 
     def _forget(self) -> None:
         rows = max(split.rows for split in self._newest.splits.values())

@@ -17,7 +17,7 @@ from wdsgen.codecs.video.clips import read_clip
 from wdsgen.codecs.video.codec import video_of
 from wdsgen.codecs.video.controls import holds_video, pages_key
 from wdsgen.codecs.video.facts import Video
-from wdsgen.preview.false_colour import Colouring, colours_for
+from wdsgen.preview.false_colour import Colouring, colours_for, with_frames
 from wdsgen.runtime.arguments import Size
 from wdsgen.runtime.errors import MissingError, StorageUnavailable, WdsgenError
 
@@ -52,12 +52,12 @@ class Painter:
             return _as_file([_picture(samples, number, [key], side, None)], "JPEG")
         latents = _latents(samples, number, key)
         if decodes:
-            pixels = _with_frames(self._models.decode(samples.table.manifest, latents))
+            pixels = with_frames(self._models.decode(samples.table.manifest, latents))
             frames = [Image.fromarray(frame.transpose(1, 2, 0)) for frame in _frames(pixels, moves)]
             return _as_file([_shrunk(frame, side) for frame in frames], "JPEG")
-        colour = self._colouring(samples, _with_frames(latents))
+        colour = self._colouring(samples, with_frames(latents))
         return _as_file(
-            [_shrunk(colour(frame), side) for frame in _frames(_with_frames(latents), moves)], "PNG"
+            [_shrunk(colour(frame), side) for frame in _frames(with_frames(latents), moves)], "PNG"
         )
 
     def target(self, samples: Samples, number: int, side: int, buckets: str | None) -> Drawn:
@@ -81,7 +81,7 @@ def _examples(samples: Samples, channels: int) -> tuple[list[np.ndarray], list[n
     is_pending = samples.pending().get("latents", np.zeros(len(samples), bool))
     for number in np.unique(np.linspace(0, len(samples) - 1, _FITTED_SAMPLES).astype(int)).tolist():
         try:
-            planes = _with_frames(_latents(samples, number, samples.latents_key or ""))[:, :1]
+            planes = with_frames(_latents(samples, number, samples.latents_key or ""))[:, :1]
             if len(planes) == channels and not is_pending[number]:
                 if samples.picture_keys:
                     grid = planes.shape[3], planes.shape[2]
@@ -100,11 +100,6 @@ def _latents(samples: Samples, number: int, key: str) -> np.ndarray:
     if not isinstance(latents, np.ndarray) or not latents.size:
         raise MissingError(f"This sample has no {key}.")
     return np.nan_to_num(npy.widen(latents).astype(np.float32))
-
-
-def _with_frames(array: np.ndarray) -> np.ndarray:
-    """A tensor of any rank as [C,T,H,W]."""
-    return array if array.ndim == 4 else array.reshape(-1, 1, *(1, 1, *array.shape)[-2:])
 
 
 def _frames(clip: np.ndarray, are_all_wanted: bool) -> np.ndarray:

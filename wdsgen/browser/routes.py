@@ -23,6 +23,7 @@ from wdsgen.browser.order import sortable
 from wdsgen.browser.pictures import Painter, stored_video
 from wdsgen.browser.view import View, first_listed, histograms, listed
 from wdsgen.format.manifest import producers_of
+from wdsgen.inspecting.loading import usual_split
 from wdsgen.inspecting.versions import change_in_words, versions_of
 from wdsgen.jobs.samples import skipped_in
 from wdsgen.read.pending import Pending
@@ -97,7 +98,7 @@ def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Dupl
         newest, generation = browsed.newest(), browsed.generation
         manifest = newest if version is None else browsed.manifest(version)
         if split not in manifest.splits:
-            split = "train" if "train" in manifest.splits else next(iter(manifest.splits))
+            split = usual_split(manifest)
         samples = browsed.samples(split, manifest.version)
         return _Json(
             {

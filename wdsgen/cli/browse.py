@@ -1,5 +1,6 @@
 """`wdsgen browse`: a local page that shows a set and changes it."""
 
+import json
 import warnings
 from importlib.util import find_spec
 from typing import Annotated
@@ -27,6 +28,7 @@ def browse(
     read_only: Annotated[bool, typer.Option("--read-only", help="Refuse every change.")] = False,
     opens: Annotated[bool, typer.Option("--open/--no-open", help="Open the page in a browser.")] = True,
     storage: flags.Storage = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the page's address as JSON.")] = False,
 ) -> None:
     """See a set as the model will, and fix its captions and samples, in a page that this machine serves."""
     if not all(map(find_spec, _PACKAGES)):
@@ -40,8 +42,11 @@ def browse(
     browsed = BrowsedSet(url, flags.storage_options(storage), read_only)
     server = Server(browsed, Models(browsed.root, browsed.newest(), vae, model), port)
     warnings.filterwarnings("ignore", "Pending", WdsgenWarning)  # the page says so
-    terminal.say(f"Browsing {browsed.root}{', read-only' if read_only else ''}. Ctrl-C stops it.", "bold")
-    terminal.say(server.url)
+    if as_json:
+        print(json.dumps({"url": server.url}), flush=True)
+    else:
+        terminal.say(f"Browsing {browsed.root}{', read-only' if read_only else ''}. Ctrl-C stops it.", "bold")
+        terminal.say(server.url)
     if opens:
         server.open_page()
     server.run()

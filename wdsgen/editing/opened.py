@@ -13,6 +13,7 @@ from wdsgen.conversion.identity import identities
 from wdsgen.format.change import Change
 from wdsgen.format.commit import commit
 from wdsgen.format.draft import Draft
+from wdsgen.format.locations import Access
 from wdsgen.format.manifest import Manifest
 from wdsgen.format.removed import write_removed
 from wdsgen.format.sidefiles import SideFile
@@ -33,6 +34,7 @@ class OpenedSet:
         draft: The next version.
         counts: Goes into the report.
         runners: Those whose work is in the draft. Their receipts are deleted after the commit.
+        access: In what order the change reads samples.
     """
 
     def __init__(self, url: Url | Location, storage_options: Options, version: int | None = None) -> None:
@@ -41,6 +43,7 @@ class OpenedSet:
         self.draft = Draft(self.root, read_manifest(self.root, version))
         self.counts: Counter[str] = Counter()
         self.runners: list[Runner] = []
+        self.access = Access()
 
     @classmethod
     def of_draft(cls, draft: Draft) -> "OpenedSet":
@@ -57,7 +60,10 @@ class OpenedSet:
         """That split, or all, with the samples that pass `where`."""
         select = selection(parse_where(where) if isinstance(where, str) else where)
         names = self.manifest.splits if split is None else [split]
-        return {name: Table(self.root, self.manifest, name, select=select) for name in names}
+        tables = {name: Table(self.root, self.manifest, name, select=select) for name in names}
+        for table in tables.values():
+            table.expect(self.access)
+        return tables
 
     def list_removed(self, rows: Mapping[Table, np.ndarray], folder: str) -> SideFile | None:
         """Write the list that keeps an update from bringing these rows back, if the set has a source."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ PARTS = 1 << 17
 Constant = Callable[[ColumnGroup], Any]
 """Gives the value of a column for all rows of a group, where its layout tells that, or None."""
 
+_CAPTIONS_AT_ONCE = 1 << 14
 _KEPT_BYTES = 32 << 20
 _KEPT_COLUMN_BYTES = 256 << 20
 
@@ -181,10 +182,26 @@ class Catalog:
     def _chunks(self, group: ColumnGroup, name: str) -> Iterable[pa.Array]:
         def read() -> Iterable[pa.Array]:
             file = self._open(group)
+            if name == "caption":
+                return self._captions(group, file)
             parts = (self._part(group, file, number, name) for number in range(file.num_row_groups))
             return (chunk for part in parts for chunk in part.chunks)
 
         return self._kept((group.catalog.name, name), read)
+
+    def _captions(self, group: ColumnGroup, file: pq.ParquetFile) -> Iterator[pa.Array]:
+        """In short parts, since reading a whole row group of them takes several times their size."""
+        for number in range(file.num_row_groups):
+            done = 0
+            while True:
+                try:
+                    batches = file.iter_batches(_CAPTIONS_AT_ONCE, [number], ["caption"], use_threads=False)
+                    for batch in islice(batches, done, None):
+                        done += 1
+                        yield batch[0]
+                    break
+                except ReplacedError:  # by a file with the same row groups
+                    file = self._open(group)
 
     def _part(self, group: ColumnGroup, file: pq.ParquetFile, number: int, name: str) -> pa.ChunkedArray:
         try:

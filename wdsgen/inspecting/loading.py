@@ -14,6 +14,7 @@ from wdsgen.codecs.video.facts import clip_lengths
 from wdsgen.editing.pairs import has_pairs
 from wdsgen.encoding.options import parse_buckets
 from wdsgen.format import format_1
+from wdsgen.format.manifest import Manifest
 from wdsgen.format.versions import read_manifest
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.read.table import Table
@@ -56,6 +57,11 @@ def call(name: str, *arguments: Any, **keywords: Any) -> Call:
     return Call(name, arguments, tuple((key, value) for key, value in keywords.items() if value is not None))
 
 
+def usual_split(manifest: Manifest) -> str:
+    """Train or, in a set without that, the first split."""
+    return "train" if "train" in manifest.splits else next(iter(manifest.splits))
+
+
 def open_split(
     url: Url,
     split: str | None,
@@ -64,10 +70,9 @@ def open_split(
     where: Any = None,
     resolution: int | None = None,
 ) -> Dataset:
-    """Open `split`, which by default is train or, in a set without that, the first split."""
+    """Open `split`, or by default the usual split."""
     if split is None:
-        splits = read_manifest(Confined(url, options), version).splits
-        split = "train" if "train" in splits else next(iter(splits))
+        split = usual_split(read_manifest(Confined(url, options), version))
     return Dataset(url, split, version=version, where=where, resolution=resolution, storage_options=options)
 
 

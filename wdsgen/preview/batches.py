@@ -12,7 +12,7 @@ from PIL import Image
 from wdsgen.codecs.fields import ALIGNED, REFERENCE, scores_of
 from wdsgen.codecs.video.controls import clip_key
 from wdsgen.preview.cards import Card, Row, strip
-from wdsgen.preview.false_colour import Colouring, fit_colours
+from wdsgen.preview.false_colour import Colouring, fit_colours, with_frames
 from wdsgen.preview.sheet import Bar, draw_sheet
 from wdsgen.read.dataset import Dataset, table_of
 from wdsgen.stages.batching.buckets import is_latents
@@ -223,9 +223,7 @@ def _notes(batch: Batch, i: int, classes: Sequence[str] | None) -> list[str]:
 
 def _array(tensor: Any) -> np.ndarray:
     """A batch tensor of any rank, as a float array [B,C,T,H,W]."""
-    array = np.nan_to_num(tensor.float().numpy())
-    height, width = (1, 1, *array.shape[1:])[-2:]
-    return array if array.ndim == 5 else array.reshape(len(array), -1, 1, height, width)
+    return np.stack(list(map(with_frames, np.nan_to_num(tensor.float().numpy()))))
 
 
 def _picture(planes: np.ndarray) -> Image.Image:

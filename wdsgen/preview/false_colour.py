@@ -21,6 +21,11 @@ _KNOWN = {
 least-squares fit of photographs to their latents from stabilityai/sd-vae-ft-mse and stabilityai/sdxl-vae."""
 
 
+def with_frames(array: np.ndarray) -> np.ndarray:
+    """One sample's tensor of any rank as [C,T,H,W]."""
+    return array if array.ndim == 4 else array.reshape(-1, 1, *(1, 1, *array.shape)[-2:])
+
+
 def colours_for(latents: Sequence[np.ndarray], pictures: Sequence[np.ndarray], scale: Any) -> Colouring:
     """The truest colours that can be had without a VAE.
 
