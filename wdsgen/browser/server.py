@@ -61,7 +61,8 @@ class Server:
             Thread(target=webbrowser.open, args=[self._ticket_url], daemon=True).start()
 
     def run(self) -> None:
-        self._server.run([self._socket])
+        with self._socket:
+            self._server.run([self._socket])
 
     def stop(self) -> None:
         self._server.should_exit = True
