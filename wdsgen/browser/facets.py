@@ -142,7 +142,7 @@ class Tags:
         for captions in self._samples.texts("caption", is_counted):
             owners, tags = _tags_of(captions)
             is_tag = np.asarray(pc.less_equal(pc.utf8_length(tags), _LONGEST_TAG))
-            coded = tags.filter(is_tag).dictionary_encode()
+            coded = tags.filter(pa.array(is_tag)).dictionary_encode()
             pairs = np.sort(np.asarray(coded.indices).astype(np.int64) << 32 | owners[is_tag])
             own = np.bincount(pairs[np.diff(pairs, prepend=-1) != 0] >> 32)  # a caption may repeat a tag
             commonest = np.argsort(-own, kind="stable")[:_COUNTED_TAGS]

@@ -106,7 +106,7 @@ class Samples:
         for part in self._stored_texts(name):
             own, start = is_read[start : start + len(part)], start + len(part)
             if own.any():
-                texts = (part if own.all() else part.filter(own)).cast(pa.string()).fill_null("")
+                texts = (part if own.all() else part.filter(pa.array(own))).cast(pa.string()).fill_null("")
                 yield from (
                     texts.slice(first, _TEXTS_AT_ONCE) for first in range(0, len(texts), _TEXTS_AT_ONCE)
                 )
