@@ -120,7 +120,9 @@ def test_the_command_listens_on_loopback_without_torch_and_stops_at_ctrl_c(photo
             assert not [one.path for one in server.memory_maps() if "libtorch" in os.path.basename(one.path)]
         finally:
             process.send_signal(signal.SIGINT)
-        assert (process.wait(30), process.stderr.read()) == (130, "")
+        # A job in the background passes on that Ctrl-C is ignored. The server still stops, but with 0.
+        status = 0 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else 130
+        assert (process.wait(30), process.stderr.read()) == (status, "")
 
 
 @pytest.mark.parametrize(("arguments", "words"), [([], "`browse` extra"), (["--vae", "x/y"], "has none")])
