@@ -9,13 +9,12 @@ import numpy as np
 from wdsgen.browser.clips import parts_of
 from wdsgen.browser.crops import buckets_of, crop_of
 from wdsgen.browser.facets import class_name
-from wdsgen.browser.samples import TEXTS, Samples
+from wdsgen.browser.samples import TEXTS, Samples, video_in
 from wdsgen.codecs.caption_lists import listed_captions
 from wdsgen.codecs.fields import ALIGNED, BYTES, IMAGE, JSON, REFERENCE, TENSOR, parse_field_name
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.variants import split_tags
-from wdsgen.codecs.video.codec import video_of
-from wdsgen.codecs.video.controls import clip_key, holds_video, is_pages, pages_key
+from wdsgen.codecs.video.controls import clip_key, holds_video, is_pages
 from wdsgen.editing.pairs import other_halves
 from wdsgen.runtime.arguments import format_bytes
 from wdsgen.runtime.errors import StorageUnavailable, WdsgenError
@@ -131,7 +130,7 @@ def _readable(samples: Samples, number: int, keys: Collection[str]) -> tuple[dic
     except WdsgenError:
         for key in keys:
             try:
-                members |= samples.read([number], [key, pages_key(key)] if holds_video(key) else [key])[0]
+                members |= samples.read([number], [key])[0]
             except WdsgenError as error:
                 errors[key] = str(error)
     return members, errors
@@ -141,7 +140,7 @@ def _described(samples: Samples, members: dict[str, Any], key: str) -> str:
     name = samples.table.schema.member_names[key]
     codec = parse_field_name(name)[1]
     if holds_video(key):
-        facts = video_of(members[key], members.get(pages_key(key))).facts
+        facts = video_in(members, key).facts
         return f"{facts.size[0]}×{facts.size[1]}, {facts.frames:,} frames at {facts.fps:.4g} fps"
     if codec is BYTES or _is_picture(key, name):
         return f"{name}, {format_bytes(len(members[key]))}"
@@ -161,7 +160,7 @@ def _views(samples: Samples, members: dict[str, Any], key: str) -> list[dict[str
     """How the page can draw this field, if it can."""
     view = {"field": key, "title": key, "is_target": key in (*samples.picture_keys, samples.latents_key)}
     if holds_video(key):
-        facts = video_of(members[key], members.get(pages_key(key))).facts
+        facts = video_in(members, key).facts
         return [view | {"kind": "clip", "title": clip_key(key), "parts": parts_of(facts), "size": facts.size}]
     if _is_picture(key, samples.table.schema.member_names[key]):
         return [view | {"kind": "picture"}]

@@ -173,7 +173,7 @@ def _plan_samples(
     elif action.kind == "repeats":
         repeats = check_repeats(action.repeats)
         selected = chosen
-        chosen = {one: one.with_groups(own) & (_repeats_of(one) != repeats) for one, own in selected.items()}
+        chosen = {one: one.with_groups(own) & (one.repeats() != repeats) for one, own in selected.items()}
         plan.along = sum(int((chosen[one] & ~own).sum()) for one, own in selected.items())
     tables = {samples.split: samples.table for samples in chosen}
     rows = {samples.split: samples.table.selected_rows()[is_chosen] for samples, is_chosen in chosen.items()}
@@ -195,11 +195,6 @@ def _carried(listed: Samples, numbers: np.ndarray, table: Table) -> np.ndarray:
     """For each sample of a later version, whether it is one of those that had these numbers."""
     rows = Ranges.each(np.sort(listed.rows_of(numbers)))
     return lineage(listed.table, table).rows_of(rows).times(table.selected_rows()) > 0
-
-
-def _repeats_of(samples: Samples) -> np.ndarray:
-    repeats = samples.numbers(REPEATS)
-    return np.ones(len(samples)) if repeats is None else np.nan_to_num(repeats, nan=1)
 
 
 def _examples(chosen: Mapping[Samples, np.ndarray]) -> list[dict[str, Any]]:

@@ -179,10 +179,10 @@ def facets_of(samples: Samples, buckets: str) -> dict[str, Facet]:
     def column(name: str) -> Callable[[], np.ndarray]:
         return lambda: np.asarray(samples.numbers(name))
 
-    if pending := samples.pending():
+    if samples.pending():
         facets["pending"] = Categories(
             "Computed values",
-            lambda: np.logical_or.reduce(list(pending.values())).astype(np.int8),
+            lambda: samples.is_pending().astype(np.int8),
             lambda code: ("yes", "pending") if code else ("no", "up to date"),
         )
     if "width" in stored:
@@ -204,7 +204,7 @@ def facets_of(samples: Samples, buckets: str) -> dict[str, Facet]:
     if "repeats" in stored:
         facets["repeats"] = Categories(
             "Repeats",
-            lambda: np.nan_to_num(column("repeats")(), nan=1).astype(np.int64),
+            lambda: samples.repeats().astype(np.int64),
             lambda code: (str(code), f"{code}×"),
         )
     if samples.has_captions:

@@ -7,6 +7,7 @@ from threading import Lock
 from typing import Any
 
 from cachetools import LRUCache
+from xxhash import xxh3_64_intdigest
 
 from wdsgen.browser.samples import Samples, release_freed_memory
 from wdsgen.editing.opened import OpenedSet
@@ -34,12 +35,14 @@ class BrowsedSet:
     """Safe for threads.
 
     Attributes:
+        id: A hash of the set's address, so it is the same in every run.
         changing: Is held during a change, so that the page's own changes never conflict.
         generation: Rises when what a version holds has changed, as it does in an erasure.
     """
 
     def __init__(self, url: Url, storage_options: Options, read_only: bool) -> None:
         self.root, self.read_only = Confined(url, storage_options), read_only
+        self.id = xxh3_64_intdigest(ascii(self.root.address).encode())
         self.changing, self._looking, self._lock = Lock(), Lock(), Lock()
         self.generation = 0
         self._newest, self._looked = read_manifest(self.root), time.monotonic()

@@ -8,14 +8,13 @@ from PIL import Image
 
 from wdsgen.browser.crops import buckets_of
 from wdsgen.browser.models import Models
-from wdsgen.browser.samples import Samples
+from wdsgen.browser.samples import Samples, video_in
 from wdsgen.codecs.fields import TENSOR, parse_field_name
 from wdsgen.codecs.image import images
 from wdsgen.codecs.image.crops import View, crop_box, fit_image, fit_mask
 from wdsgen.codecs.tensor import npy
 from wdsgen.codecs.video.clips import read_clip
-from wdsgen.codecs.video.codec import video_of
-from wdsgen.codecs.video.controls import holds_video, pages_key
+from wdsgen.codecs.video.controls import holds_video
 from wdsgen.codecs.video.facts import Video
 from wdsgen.preview.false_colour import Colouring, colours_for, with_frames
 from wdsgen.runtime.arguments import Size
@@ -32,10 +31,10 @@ class Drawn(NamedTuple):
 
 
 def stored_video(samples: Samples, number: int, key: str) -> Video:
-    members = samples.read([number], [key, pages_key(key)])[0] if holds_video(key) else {}
+    members = samples.read([number], [key])[0] if holds_video(key) else {}
     if key not in members:
         raise MissingError(f"This sample has no video {key!r:.100}.")
-    return video_of(members[key], members.get(pages_key(key)))
+    return video_in(members, key)
 
 
 class Painter:
@@ -55,10 +54,9 @@ class Painter:
             pixels = with_frames(self._models.decode(samples.table.manifest, latents))
             frames = [Image.fromarray(frame.transpose(1, 2, 0)) for frame in _frames(pixels, moves)]
             return _as_file([_shrunk(frame, side) for frame in frames], "JPEG")
-        colour = self._colouring(samples, with_frames(latents))
-        return _as_file(
-            [_shrunk(colour(frame), side) for frame in _frames(with_frames(latents), moves)], "PNG"
-        )
+        clip = with_frames(latents)
+        colour = self._colouring(samples, clip)
+        return _as_file([_shrunk(colour(frame), side) for frame in _frames(clip, moves)], "PNG")
 
     def target(self, samples: Samples, number: int, side: int, buckets: str | None) -> Drawn:
         """The sample's picture or a frame of its video: whole, or with `buckets` as its bucket crops it."""
@@ -112,7 +110,7 @@ def _picture(
     samples: Samples, number: int, keys: list[str], side: int, shape: Size | None, moment: float = 0.5
 ) -> Image.Image:
     """The first of these fields that the sample has, cropped to the proportions of `shape`."""
-    members = samples.read([number], [*keys, *(pages_key(key) for key in keys if holds_video(key))])[0]
+    members = samples.read([number], keys)[0]
     key = next((key for key in keys if key in members), None)
     if key is None:
         raise MissingError("This sample has no such picture.")
@@ -123,7 +121,7 @@ def _picture(
 
     value = members[key]
     if holds_video(key):
-        video = video_of(value, members.get(pages_key(key)))
+        video = video_in(members, key)
         planes = read_clip(video, 1, None, fitted(video.facts.size), View(start=moment))[:, 0]
         return Image.fromarray(planes.transpose(1, 2, 0))
     value = samples.decoded(members, key) if samples.table.schema.member_names[key].endswith(".gz") else value

@@ -11,7 +11,6 @@ from fastapi import Body, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
-from xxhash import xxh3_64_hexdigest
 
 from wdsgen.browser import cards, changes
 from wdsgen.browser.clips import playable_part
@@ -104,7 +103,7 @@ def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Dupl
             {
                 "name": browsed.root.name,
                 "url": str(browsed.root),
-                "id": xxh3_64_hexdigest(ascii(browsed.root.address).encode()),
+                "id": f"{browsed.id:016x}",
                 "read_only": browsed.read_only,
                 "version": manifest.version,
                 "generation": generation,
@@ -133,7 +132,7 @@ def _add_set(app: FastAPI, browsed: BrowsedSet, models: Models, duplicates: Dupl
         splits = [
             browsed.samples(split, version) for split in manifest.splits if producers_of(manifest, split)
         ]
-        count = sum(int(np.logical_or.reduce(list(one.pending().values())).sum()) for one in splits)
+        count = sum(int(one.is_pending().sum()) for one in splits)
         return _Json(
             {"samples": count, "note": Pending([one.table for one in splits]).note if count else None}
         )

@@ -11,6 +11,9 @@ import pyarrow.compute as pc
 from wdsgen.codecs.fields import TENSOR, decode_value
 from wdsgen.codecs.metadata import SCORE
 from wdsgen.codecs.optional import targets
+from wdsgen.codecs.video.codec import video_of
+from wdsgen.codecs.video.controls import holds_video, pages_key
+from wdsgen.codecs.video.facts import Video
 from wdsgen.read.columns import Columns
 from wdsgen.read.pending import pending_samples
 from wdsgen.read.table import Table
@@ -154,6 +157,14 @@ class Samples:
         }
         return {key: is_pending for key, is_pending in found.items() if is_pending is not None}
 
+    def is_pending(self) -> np.ndarray:
+        """Whether any producer has work to do for each sample."""
+        return np.logical_or.reduce([np.zeros(len(self), bool), *self.pending().values()])
+
+    def repeats(self) -> np.ndarray:
+        repeats = self.numbers("repeats")
+        return np.ones(len(self)) if repeats is None else np.nan_to_num(repeats, nan=1)
+
     def with_groups(self, is_chosen: np.ndarray) -> np.ndarray:
         """Whether each sample is chosen, or shares its prompt with one that is, as a pair does."""
         groups = self.numbers("group")
@@ -187,12 +198,17 @@ class Samples:
         return int(found[0])
 
     def read(self, numbers: Collection[int] | np.ndarray, keys: Collection[str]) -> list[dict[str, Any]]:
-        """The samples' members, by batch key. A long video is read only as it is used."""
-        names = self.table.schema.member_names
-        keys = [key for key in keys if key in names]
+        """The samples' members, by batch key. A video comes with its pages, and is read as it is used."""
+        names, pages = self.table.schema.member_names, map(pages_key, filter(holds_video, keys))
+        keys = [key for key in dict.fromkeys([*keys, *pages]) if key in names]
         samples = self.table.reader.read_raw(self.rows_of(numbers), keys, sparing=True, by_page=True)
         return [{key: one[names[key]] for key in keys if names[key] in one} for one in samples]
 
     def decoded(self, members: dict[str, Any], key: str) -> Any:
         """The value of one of the members that `read` gave, or None if the sample lacks it."""
         return decode_value(self.table.schema.member_names[key], members[key]) if key in members else None
+
+
+def video_in(members: dict[str, Any], key: str) -> Video:
+    """One of the videos that `Samples.read` gave."""
+    return video_of(members[key], members.get(pages_key(key)))

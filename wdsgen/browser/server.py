@@ -7,7 +7,6 @@ import webbrowser
 from threading import Thread
 
 import uvicorn
-from xxhash import xxh3_64_intdigest
 
 from wdsgen.browser.guard import Guard
 from wdsgen.browser.models import Models
@@ -32,7 +31,7 @@ class Server:
     """
 
     def __init__(self, browsed: BrowsedSet, models: Models, port: int | None) -> None:
-        first = _PORTS[xxh3_64_intdigest(ascii(browsed.root.address).encode()) % len(_PORTS)]
+        first = _PORTS[browsed.id % len(_PORTS)]
         self._socket = _listening(
             range(first, first + _TRIED_PORTS) if port is None else range(port, port + 1)
         )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, starmap
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -66,6 +66,10 @@ def histograms(samples: Samples, view: View, of_tags: bool) -> list[dict[str, An
     Args:
         of_tags: Give that of the tags, which takes the longest, and not all the others.
     """
+    return samples.keep(("histograms", repr(view), of_tags), lambda: _histograms(samples, view, of_tags))
+
+
+def _histograms(samples: Samples, view: View, of_tags: bool) -> list[dict[str, Any]]:
     found, filtered = _found(samples, view), _filtered(samples, view)
 
     def histogram(name: str, facet: Facet) -> dict[str, Any]:
@@ -79,8 +83,7 @@ def histograms(samples: Samples, view: View, of_tags: bool) -> list[dict[str, An
         }
 
     facets = facets_of(samples, view.buckets)
-    wanted = [(name, facet) for name, facet in facets.items() if isinstance(facet, Tags) == of_tags]
-    return samples.keep(("histograms", repr(view), of_tags), lambda: list(starmap(histogram, wanted)))
+    return [histogram(name, facet) for name, facet in facets.items() if isinstance(facet, Tags) == of_tags]
 
 
 def _filtered(samples: Samples, view: View) -> dict[str, np.ndarray]:

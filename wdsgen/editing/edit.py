@@ -73,7 +73,7 @@ def edit_rows(
 
     Args:
         tables, matches: Every split, and the samples to edit in it.
-        columns: By name, a list or an Arrow array with a value or None for each entry of the matches.
+        columns: By name, a list with a value or None for each entry of the matches.
     """
     values = {name: column for name, column in columns.items() if name != SPLIT}
     addition = Addition(opened, tables, None)
