@@ -106,3 +106,49 @@ def test_memory_holds_where_a_few_samples_are_far_larger_than_the_rest(tmp_path,
         assert tracemalloc.get_traced_memory()[1] < 8e6
     finally:
         tracemalloc.stop()
+
+
+def address_space():
+    return psutil.Process().memory_info().vms
+
+
+def test_many_loaders_reserve_no_more_than_they_use_so_that_the_trainer_can_fork(tmp_path):
+    with wdsgen.Writer(tmp_path) as writer:
+        for i in range(16):
+            writer.write({"latents.npy": np.full((4, 32, 32), i, np.float16)})
+    list(load(tmp_path, 4, threads=0))
+    before = address_space()
+    loaders = [load(tmp_path, 4, threads=0, memory="64GB", shuffle=False) for _ in range(40)]
+    loaders += [load(tmp_path, 4, threads=0, shuffle=False) for _ in range(40)]
+    held = [list(loader) for loader in loaders]
+    assert address_space() - before < 1e9
+    if not (child := os.fork()):
+        os._exit(int(held[-1][-1]["latents"][-1].max()))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 15
+
+
+@pytest.mark.parametrize("limit", [1 << 20, 50 << 20, 1 << 40])
+def test_a_pool_never_lends_a_byte_twice_as_it_grows_and_shrinks(limit):
+    pool, held, generator = MemoryPool(limit), {}, np.random.default_rng(0)
+    for number in range(1, 200):
+        held[number] = pool.allocate((int(2 ** generator.uniform(10, 23)),), np.dtype(np.uint8))
+        held[number][:] = number
+        if generator.random() < 0.4:
+            del held[generator.choice(list(held))]
+        if number % 50 == 0:
+            assert not pool.trim()
+    assert all((array == number).all() for number, array in held.items())
+    held.clear()
+    assert pool.trim()
+
+
+def test_a_pool_uses_its_memory_again_and_gives_all_of_it_back():
+    pool, before = MemoryPool(1 << 40), address_space()
+    places = []
+    for _ in range(3):
+        held = [pool.allocate((20 << 20,), np.dtype(np.uint8)) for _ in range(30)]
+        places.append({array.ctypes.data for array in held})
+        assert address_space() - before < 3 * 600 << 20
+        del held
+    assert places[0] == places[1] == places[2]
+    assert pool.trim() and address_space() - before < 100 << 20

@@ -84,7 +84,7 @@ def test_an_arena_is_used_again_and_overflows_into_copies():
         sender, receiver = Sender(descriptor), Receiver(descriptor)
 
     def send(value):
-        sender.blocks.release(receiver.returned())
+        sender.release(receiver.returned())
         array = sender.allocate((400_000,), np.dtype("u1"))
         array[:] = value
         shared = sender.pack(array)

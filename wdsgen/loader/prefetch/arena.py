@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsgen.codecs.tensor import npy
-from wdsgen.loader.prefetch.memory import SMALL, Blocks, Leases
+from wdsgen.loader.prefetch.memory import SLACK, SMALL, Blocks, Leases
 from wdsgen.runtime.errors import WdsgenError
 
 
@@ -49,15 +49,20 @@ class Sender:
     def __init__(self, descriptor: int) -> None:
         self._memory = mmap.mmap(descriptor, 0)
         self._address = _address(self._memory)
-        self.blocks = Blocks(self._memory, "MADV_REMOVE")
+        self._blocks = Blocks(self._memory, "MADV_REMOVE")
         self._fresh: list[tuple[int, int]] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """An array in the arena. If the arena is full, an ordinary array, which is then copied across."""
-        if not (block := self.blocks.take(math.prod(shape) * dtype.itemsize)):
+        if not (block := self._blocks.take(math.prod(shape) * dtype.itemsize)):
             return np.empty(shape, dtype)
         self._fresh.append(block)
         return np.ndarray(shape, dtype, self._memory, block[0])
+
+    def release(self, offsets: list[int]) -> None:
+        self._blocks.release(offsets)
+        if self._blocks.spare > 2 * SLACK:
+            self._blocks.cut(SLACK)
 
     def pack(self, value: Any) -> SharedBatch:
         found: list[tuple[int, int]] = []

@@ -47,7 +47,7 @@ class _Service:
         task, released = request
         if time.perf_counter() - self._finished > _RESTED_SECONDS:
             time.sleep(0.001)  # there is no hurry, and the trainer's thread may be about to wake on this core
-        self._sender.blocks.release(released)
+        self._sender.release(released)
         # A user's function may keep its input, so the input must not lie in memory that is used again.
         allocate: Allocate = np.empty if isinstance(self._assemble, Mapped) else self._sender.allocate
         with counting(Traffic()) as traffic:
