@@ -267,6 +267,25 @@ def test_a_loader_that_a_dataset_makes_in_the_middle_of_a_pass_is_noticed(folder
         assert len(list(dataloader)) == 3 + STEPS
 
 
+class Late(torch.utils.data.Dataset):
+    """A map-style dataset that starts a Loader for its fourth item."""
+
+    def __init__(self, loader):
+        self.batches = (batch for _ in range(1) for batch in loader)
+
+    def __len__(self):
+        return 3 + STEPS
+
+    def __getitem__(self, number):
+        return number if number < 3 else next(self.batches)
+
+
+def test_a_loader_that_a_map_style_dataset_starts_late_is_noticed(folder, accelerator):
+    dataloader = accelerator.prepare(torch.utils.data.DataLoader(Late(load(folder, 4)), batch_size=None))
+    with pytest.warns(WdsgenWarning, match="a resume will not be exact"):
+        assert len(list(dataloader)) == 3 + STEPS
+
+
 def test_deepspeed_finds_the_batch_size_as_accelerate_and_lightning_look_for_it(folder, accelerator):
     from lightning.pytorch.strategies import DeepSpeedStrategy
 

@@ -1,12 +1,12 @@
 """Refusing a Loader inside an ordinary `DataLoader`, where its batches would be repeated or lost."""
 
+import gc
 import sys
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from wdsgen.loader.frameworks.instances import live_instances
 from wdsgen.runtime.errors import WdsgenError, warn
 
 USE_A_DATALOADER = (
@@ -83,13 +83,10 @@ def _running_dataloaders() -> list[Any]:
 
 def _is_fetching(dataloader: Any) -> bool:
     """Whether the dataloader is waiting for its dataset, rather than for the body of the user's loop."""
-    for iterator in live_instances(_SingleProcessDataLoaderIter):
-        if getattr(iterator, "_dataset", None) is not dataloader.dataset:
-            continue
-        items = getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", None)
-        if iterator._num_yielded == 0 or getattr(items, "gi_running", False):
-            return True
-    return False
+    passes = [one for one in gc.get_referrers(type(dataloader).__iter__) if isinstance(one, GeneratorType)]
+    paused = [one for one in passes if one.gi_suspended]
+    is_paused = any(held is dataloader for held in gc.get_referents(*paused))
+    return not is_paused and any(one.gi_running for one in passes)
 
 
 def _divides_among(dataloader: Any) -> int:
