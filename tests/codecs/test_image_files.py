@@ -109,6 +109,22 @@ def test_jpeg_xl_is_read_and_a_repacked_jpeg_is_turned_upright():
     jpeg = saved(as_a_camera_stores(SCENE, 6), "JPEG", quality=98, exif=exif)
     repacked = pillow_jxl.Encoder(mode="RGB", lossless=True)(jpeg, 64, 96, jpeg_encode=True)
     assert psnr(stored(bytes(repacked))[0], SCENE) > 30
+    with pytest.raises(WdsgenError, match="claims 64×96 pixels"):
+        images.open_image(bytes(repacked), Limits(max_pixels=100))
+
+
+@pytest.mark.parametrize("use_container", [False, True])
+@pytest.mark.parametrize(
+    "size",
+    [(64, 64), (120, 100), (40, 30), (96, 64), (177, 100), (50, 40), (16, 8), (8, 256), (9000, 3), (7, 600)],
+)
+def test_a_jpeg_xl_over_the_limit_is_refused_before_it_is_decoded(monkeypatch, size, use_container):
+    plugin = pytest.importorskip("pillow_jxl.JpegXLImagePlugin")
+    data, pixels = saved(Image.new("RGB", size), "JXL", use_container=use_container), size[0] * size[1]
+    assert images.open_image(data, Limits(max_pixels=pixels)).size == size
+    monkeypatch.delattr(plugin, "Decoder")
+    with pytest.raises(WdsgenError, match=f"claims {size[0]}×{size[1]} pixels.*--max-pixels"):
+        images.open_image(data, Limits(max_pixels=pixels - 1))
 
 
 @pytest.mark.parametrize(

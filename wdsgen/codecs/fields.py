@@ -1,5 +1,7 @@
 """The list of codecs, and the codec that each field has."""
 
+import gzip
+import io
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -28,8 +30,7 @@ ROWS = "rows.json"
 """Marks a record that stacks several samples."""
 UNUSABLE = (WdsgenError, ValueError, RecursionError, zlib.error)
 """What a codec raises for a value that it cannot decode or accept."""
-_GZIP_STEP = 1 << 14
-"""This many bytes unpack to 17 MB at most."""
+_GZIP_STEP = 1 << 20
 _KEPT_WHILE_MEASURING = 1 << 25
 
 TENSOR = TensorCodec()
@@ -177,14 +178,21 @@ def _gunzip(data: Buffer, limits: Limits, is_text: bool) -> bytes:
             raise WdsgenError(limits.too_long("its content"))
         limits.check_size("its content", size)
 
-    inflater, pieces, size = zlib.decompressobj(wbits=31), [], 0
-    for start in range(0, len(data), _GZIP_STEP):
-        pieces.append(inflater.decompress(data[start : start + _GZIP_STEP]))
-        size += len(pieces[-1])
-        check(size)
-        if inflater.eof:
-            return b"".join(pieces) if size <= _KEPT_WHILE_MEASURING else zlib.decompress(data, 31, size)
-        if size > _KEPT_WHILE_MEASURING:
-            pieces.clear()
-            check(int.from_bytes(data[-4:], "little"))  # the size that the file states, which may be too low
-    raise WdsgenError("its gzip data is cut")
+    if not len(data):
+        raise WdsgenError("its gzip data is cut or damaged (it is empty)")
+    pieces, size = [], 0
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while piece := file.read(_GZIP_STEP):
+                pieces.append(piece)
+                size += len(piece)
+                check(size)
+                if size > _KEPT_WHILE_MEASURING:
+                    pieces.clear()
+                    check(int.from_bytes(data[-4:], "little"))  # the size that the last stream states
+            if size > _KEPT_WHILE_MEASURING:
+                file.rewind()
+                return file.read(size)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise WdsgenError(f"its gzip data is cut or damaged ({cause_of(error)})") from None
+    return b"".join(pieces)

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from PIL import Image, ImageFile, PngImagePlugin
 
-from wdsgen.codecs.image import ppm
+from wdsgen.codecs.image import jpeg_xl, ppm
 from wdsgen.codecs.limits import Limits
 from wdsgen.runtime.errors import WdsgenError, cause_of
 
@@ -21,7 +21,6 @@ ORIGINAL_SIZE = "original_size"
 # Not every format that Pillow knows: it hands EPS, for example, to another program.
 _READABLE = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_JPEG_XL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _PNG_START = b"\x89PNG"
 _PILLOWS_PNG_METADATA = 1 << 20
 _raising_limit = threading.RLock()
@@ -43,8 +42,8 @@ def open_bytes(data: bytes, limits: Limits | None) -> Image.Image:
             raise WdsgenError("the image is AVIF, which needs a decoder: pip install 'Pillow>=11.3'")
         if not is_avif and data[8:12] in _HEIF_BRANDS:
             return _open_heif(data)
-    if data.startswith(_JPEG_XL_STARTS):
-        return _open_jpeg_xl(data)
+    if data.startswith(jpeg_xl.STARTS):
+        return _open_jpeg_xl(data, limits)
     if has_large_png_metadata(data):
         return _open_large_png(data, limits or Limits())
     image = _open(data, _formats())
@@ -131,11 +130,13 @@ def _open_heif(data: bytes) -> Image.Image:
         raise OSError(f"as HEIC: {cause_of(error)}") from None
 
 
-def _open_jpeg_xl(data: bytes) -> Image.Image:
+def _open_jpeg_xl(data: bytes, limits: Limits | None) -> Image.Image:
     try:
         from pillow_jxl.JpegXLImagePlugin import JXLImageFile
     except ImportError:
         raise _needs_extra("JPEG XL", "jxl") from None
+    if limits:
+        limits.check_pixels(*jpeg_xl.stated_size(data))
     try:
         image = JXLImageFile(io.BytesIO(data))
     except RuntimeError as error:
