@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from wdsgen.storage import backend
+
 # No client may look for a cloud's metadata service, and nothing may report its use.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -36,6 +38,14 @@ def _with_earlier_objects_frozen():
     """Or each collection would go through all that torch, transformers and their like have made."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_connections_to_stopped_servers():
+    """A process keeps its connections to each server, and the tests start hundreds of servers."""
+    yield
+    for key in [key for key in backend._backends if key[1].startswith("http")]:
+        del backend._backends[key]
 
 
 @pytest.fixture(autouse=True)

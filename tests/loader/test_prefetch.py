@@ -125,13 +125,16 @@ def test_fifty_epochs_of_abandoned_loaders_leak_nothing(folder, remote):
         gc.collect()
         return threading.active_count(), process.num_fds(), len(process.children())
 
-    before = run(3)
-    tracemalloc.start()
-    try:
-        assert all(np.less_equal(run(50), before))
-        assert tracemalloc.get_traced_memory()[0] < 500_000  # one epoch is 1 MB
-    finally:
-        tracemalloc.stop()
+    before, kept_bytes = run(3), []
+    for _ in range(2):
+        tracemalloc.start()
+        try:
+            assert all(np.less_equal(run(25), before))
+            kept_bytes.append(tracemalloc.get_traced_memory()[0])
+        finally:
+            tracemalloc.stop()
+    # A leak shows in both halves. One of the interpreter's own tables may be resized in either.
+    assert min(kept_bytes) < 250_000  # one epoch is 1 MB
     assert not [area for area in process.memory_maps() if "memfd:wdsgen" in area.path]
 
 

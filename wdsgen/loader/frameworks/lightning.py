@@ -34,7 +34,7 @@ class LightningLink:
         if running:
             # A callback may run a second Trainer, so prefer the Trainer that trains on this Loader.
             self._trainer = weakref.ref(max(running, key=lambda trainer: _trains_on(trainer, loader)))
-        elif gc.get_freeze_count():
+        elif loader.repetitions < 0 and gc.get_freeze_count():  # the count walks every frozen object
             _refuse_hidden_trainer(loader)
 
     @property
@@ -121,7 +121,7 @@ def _load_states(loop: Any, kind: type[Any], has_epochs: bool) -> bool:
 
 def _refuse_hidden_trainer(loader: Any) -> None:
     """A loop makes its fetcher just before it calls `iter()`, so `gc.freeze()` has not hidden that."""
-    if loader.repetitions < 0 and is_read_by_lightning(loader):
+    if is_read_by_lightning(loader):
         raise WdsgenError(
             "gc.freeze() has hidden Lightning's Trainer, and without it a Loader that repeats cannot resume "
             "exactly. Call gc.freeze() before you make the Trainer, or in on_train_start."
