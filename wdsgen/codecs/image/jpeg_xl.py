@@ -1,6 +1,6 @@
 """The size that a JPEG XL file states. Pillow's plugin tells it only after it has decoded every pixel."""
 
-import struct
+from wdsgen.codecs.tags.mp4_boxes import Box, each_child
 
 STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
@@ -32,14 +32,11 @@ def _start_of_codestream(data: bytes) -> bytes:
     """A container holds the codestream in one box, or in several that each start with a number."""
     if data.startswith(STARTS[0]):
         return data[:_HEADER]
-    found, position = b"", 0
-    while len(found) < _HEADER and position + 8 <= len(data):
-        size, kind = struct.unpack_from(">I4s", data, position)
-        start = position + 8
-        if size == 1:
-            size, start = int.from_bytes(data[start : start + 8], "big"), start + 8
-        position = max(position + size, start) if size else len(data)
-        if kind in (b"jxlc", b"jxlp"):
-            start += 4 if kind == b"jxlp" else 0
-            found += data[start : min(start + _HEADER, position)]
+    found = b""
+    for box in each_child(data, Box(b"", 0, 0, len(data))):
+        if box.kind in (b"jxlc", b"jxlp"):
+            start = box.body + (4 if box.kind == b"jxlp" else 0)
+            found += data[start : min(start + _HEADER, box.stop)]
+        if len(found) >= _HEADER:
+            break
     return found
